@@ -1,0 +1,116 @@
+#include "arguments.h"
+
+#include "../drivers/runtime.h"
+
+namespace gq {
+namespace {
+
+constexpr int64_t kMaxInFeatures = int64_t{1} << 24;
+
+// The block size is the largest of 128, 64, 32 and 16 that gives this many blocks.
+int64_t block_size_for(int64_t in_features, int64_t block_count) {
+  for (int64_t size = 128; size >= 16; size /= 2) {
+    if (ceil_div(in_features, size) == block_count) return size;
+  }
+  return 0;
+}
+
+}  // namespace
+
+void check_float(const Tensor& tensor, const char* name) {
+  GQ_CHECK(is_float(tensor.dtype()), name, " must have a floating-point dtype, not ",
+           tensor.dtype());
+}
+
+const float* read_vector(Tensor& tensor, int64_t length, const char* name) {
+  if (!tensor) return nullptr;
+  check_float(tensor, name);
+  GQ_CHECK(tensor.has_shape({length}), name, " must have shape [", length, "], not ",
+           tensor.shape());
+  return tensor.dense<float>();
+}
+
+const int32_t* read_zero_points(Tensor& tensor, int64_t quant_min, int64_t quant_max) {
+  GQ_CHECK(is_integer(tensor.dtype()), "zero_point must have an integer dtype, not ",
+           tensor.dtype());
+  const auto check_range = [&](const auto* values) {
+    std::decay_t<decltype(*values)> low = int32_t(quant_min), high = int32_t(quant_max);
+    for (int64_t i = 0, end = tensor.numel(); i < end; ++i) {
+      low = std::min(low, values[i]);
+      high = std::max(high, values[i]);
+    }
+    GQ_CHECK(low == quant_min && high == quant_max, "zero_point must lie within [", quant_min, ", ",
+             quant_max, "]");
+  };
+  if (tensor.dtype() == DType::int32) {
+    check_range(tensor.dense<int32_t>());
+  } else {
+    check_range(tensor.dense<int64_t>());
+  }
+  return tensor.dense<int32_t>();
+}
+
+Weight read_weight(Tensor& codes, Tensor& scale, Tensor& blocks, Tensor& bias,
+                   int64_t in_features) {
+  GQ_CHECK(in_features >= 1 && in_features <= kMaxInFeatures, "in_features must be from 1 to ",
+           kMaxInFeatures, ", not ", in_features);
+  GQ_CHECK(scale.dtype() == DType::float32 && scale.dim() == 1,
+           "weight_scale must be a float32 vector, not ", scale.dtype(), " of shape ",
+           scale.shape(), "; cast a model before quantizing it, not after");
+  Weight weight{};
+  weight.in_features = in_features;
+  weight.out_features = scale.size(0);
+  const int64_t panels = ceil_div(weight.out_features, kPanel);
+
+  const bool is_unsigned = codes.dtype() == DType::uint8;
+  const bool four_bit = is_unsigned && codes.has_shape({panels, ceil_div(in_features, 8), 64});
+  const bool eight_bit = (is_unsigned || codes.dtype() == DType::int8) &&
+                         codes.has_shape({panels, ceil_div(in_features, 4), kPanel, 4});
+  GQ_CHECK(four_bit || eight_bit, "weight is not a packed weight of ", weight.out_features, " x ",
+           in_features, ": it is ", codes.dtype(), " of shape ", codes.shape());
+  weight.format = four_bit      ? WeightFormat::uint4
+                  : is_unsigned ? WeightFormat::uint8
+                                : WeightFormat::int8;
+  weight.panel_bytes = codes.size(1) * 4 * kPanel;
+
+  if (blocks.dtype() == DType::int32 && blocks.dim() == 4) {
+    weight.block_count = blocks.size(1);
+    weight.block_words = eight_bit && blocks.size(2) == 2 ? 2 : 1;
+    weight.block_size = block_size_for(in_features, weight.block_count);
+  }
+  GQ_CHECK(weight.block_size &&
+               blocks.has_shape({panels, weight.block_count, weight.block_words, kPanel}),
+           "weight_blocks does not belong to this weight: it is ", blocks.dtype(), " of shape ",
+           blocks.shape());
+  weight.scale_per_block = four_bit || weight.block_words == 2;
+
+  weight.bias = read_vector(bias, weight.out_features, "bias");
+  weight.codes = codes.make_dense(codes.dtype()).data<uint8_t>();
+  weight.blocks = blocks.dense<int32_t>();
+  weight.scale = scale.dense<float>();
+  return weight;
+}
+
+int64_t read_group_size(int64_t group_size, const Weight& weight) {
+  GQ_CHECK(group_size >= -1, "group_size must be positive, -1 (token) or 0 (tensor), not ",
+           group_size);
+  if (group_size <= 0 || group_size >= weight.in_features) return weight.in_features;
+  GQ_CHECK(group_size % weight.block_size == 0, "group_size ", group_size,
+           " is not a multiple of the weight's block size, ", weight.block_size);
+  return group_size;
+}
+
+QuantizedRows::QuantizedRows(const Shape& shape, int64_t group_size)
+    : group_size(group_size),
+      codes(Tensor::empty(shape, DType::uint8)),
+      scale(Tensor::empty(with_last(shape, ceil_div(shape.back(), group_size)), DType::float32)),
+      zero_point(Tensor::empty(scale.shape(), DType::int32)) {}
+
+void QuantizedRows::attach_to(Output& out) const {
+  out.codes = codes.data<uint8_t>();
+  out.scale = scale.data<float>();
+  out.zero_point = zero_point.data<int32_t>();
+  out.group_size = group_size;
+}
+
+}  // namespace gq

@@ -1,0 +1,30 @@
+// Checks and conversions that several ops share.
+#pragma once
+
+#include "../drivers/drivers.h"
+#include "tensor.h"
+
+namespace gq {
+
+void check_float(const Tensor&, const char* name);
+
+// Null for an absent tensor.
+const float* read_vector(Tensor&, int64_t length, const char* name);
+
+const int32_t* read_zero_points(Tensor&, int64_t quant_min, int64_t quant_max);
+
+// Every size that the tile relies on is checked here.
+Weight read_weight(Tensor& codes, Tensor& scale, Tensor& blocks, Tensor& bias, int64_t in_features);
+
+// The number of values that share qparams within a row; -1 and 0 mean all of them.
+int64_t read_group_size(int64_t group_size, const Weight&);
+
+struct QuantizedRows {
+  QuantizedRows(const Shape& shape, int64_t group_size);
+  void attach_to(Output&) const;
+
+  int64_t group_size;
+  Tensor codes, scale, zero_point;
+};
+
+}  // namespace gq

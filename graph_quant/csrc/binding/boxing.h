@@ -1,0 +1,93 @@
+// Adapts a typed function to torch's stack of boxed values.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "tensor.h"
+
+namespace gq {
+
+// `Tensor?`: false when absent.
+struct OptionalTensor : Tensor {
+  using Tensor::Tensor;
+};
+
+using OptionalDType = std::optional<DType>;
+
+// Takes ownership of an optional's box, which must be present.
+inline Boxed open_optional(Boxed value) {
+  Boxed* box = reinterpret_cast<Boxed*>(value);
+  const Boxed content = *box;
+  if (api.torch_delete_stable_ivalue) {
+    api.torch_delete_stable_ivalue(box);
+  } else {
+    delete box;
+  }
+  return content;
+}
+
+template <class T>
+T unbox(Boxed value) {
+  const Handle handle = reinterpret_cast<Handle>(value);
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return Tensor(handle);
+  } else if constexpr (std::is_same_v<T, OptionalTensor>) {
+    return OptionalTensor(value ? reinterpret_cast<Handle>(open_optional(value)) : nullptr);
+  } else if constexpr (std::is_same_v<T, OptionalDType>) {
+    return value ? OptionalDType(DType(int32_t(open_optional(value)))) : std::nullopt;
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    const char* text = "";
+    api.torch_string_c_str(handle, &text);
+    std::string copy = text;
+    api.torch_delete_string(handle);
+    return copy;
+  } else if constexpr (std::is_same_v<T, Shape>) {
+    size_t count = 0;
+    api.torch_list_size(handle, &count);
+    Shape items(count);
+    for (size_t i = 0; i < count; ++i) {
+      api.torch_list_get_item(handle, i, reinterpret_cast<Boxed*>(&items[i]));
+    }
+    api.torch_delete_list(handle);
+    return items;
+  } else {
+    static_assert(std::is_arithmetic_v<T>);
+    T number;
+    std::memcpy(&number, &value, sizeof number);
+    return number;
+  }
+}
+
+inline void box(Boxed* slot, Tensor& tensor) { *slot = reinterpret_cast<Boxed>(tensor.release()); }
+inline void box(Boxed* slot, int64_t number) { *slot = Boxed(number); }
+inline void box(Boxed* slot, double number) { std::memcpy(slot, &number, sizeof number); }
+
+template <class... Results>
+void box(Boxed* slot, std::tuple<Results...>& results) {
+  std::apply([&](auto&... result) { (box(slot++, result), ...); }, results);
+}
+
+template <class T>
+void describe(T& argument) {
+  if constexpr (std::is_base_of_v<Tensor, T>) argument.describe();
+}
+
+template <class Result, class... Arguments>
+void call_boxed(const char* name, Result (*op)(Arguments...), Boxed* stack, uint64_t inputs) {
+  try {
+    GQ_CHECK(inputs == sizeof...(Arguments), "the library does not match the op's schema");
+    // Every argument has an owner before anything can throw.
+    const Boxed* next = stack;
+    std::tuple<std::decay_t<Arguments>...> arguments{unbox<std::decay_t<Arguments>>(*next++)...};
+    std::apply([](auto&... argument) { (describe(argument), ...); }, arguments);
+    Result result = std::apply(op, arguments);
+    box(stack, result);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(std::string("graph_quant::") + name + ": " + error.what());
+  }
+}
+
+}  // namespace gq

@@ -1,0 +1,85 @@
+// Registers the ops when the library loads, and exports the switch between paths.
+#include "../drivers/dispatch.h"
+#include "ops.h"
+
+namespace gq {
+namespace {
+
+constexpr const char* kNamespace = "graph_quant";
+// With the kernels withdrawn, the dispatcher falls back to Python's reference ops.
+constexpr const char* kReference = "reference";
+
+Handle kernels = nullptr;
+
+void define_schemas() {
+  Handle schemas = nullptr;
+  succeed(api.aoti_torch_library_init_fragment(kNamespace, __FILE__, __LINE__, &schemas),
+          "open the op namespace");
+#define GQ_OP(name, signature) \
+  succeed(api.aoti_torch_library_def(schemas, #name signature), "define " #name);
+#include "../schemas.inc"
+#undef GQ_OP
+}
+
+void register_kernels() {
+  succeed(api.aoti_torch_library_init_impl(kNamespace, "CPU", __FILE__, __LINE__, &kernels),
+          "open the op namespace");
+#define GQ_OP(name, signature)                               \
+  succeed(api.torch_library_impl(                            \
+              kernels, #name,                                \
+              [](Boxed* stack, uint64_t inputs, uint64_t) {  \
+                call_boxed(#name, ops::name, stack, inputs); \
+              },                                             \
+              kAbiVersion),                                  \
+          "register " #name);
+#include "../schemas.inc"
+#undef GQ_OP
+}
+
+std::string start() {
+  try {
+    resolve_torch_api();
+    define_schemas();
+    register_kernels();
+    return "";
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+const std::string load_error = start();
+
+std::string join_paths() {
+  std::string names = kReference;
+  for (const std::string& name : available_paths()) names += " " + name;
+  return names;
+}
+
+}  // namespace
+}  // namespace gq
+
+#define GQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Empty if the ops are registered.
+GQ_EXPORT const char* graph_quant_load_error() { return gq::load_error.c_str(); }
+
+// Separated by spaces, slowest first.
+GQ_EXPORT const char* graph_quant_available_paths() {
+  static const std::string names = gq::join_paths();
+  return names.c_str();
+}
+
+GQ_EXPORT const char* graph_quant_path() { return gq::kernels ? gq::path_name() : gq::kReference; }
+
+// Returns 0, and changes nothing, if the path is not available. No op may be running.
+GQ_EXPORT int graph_quant_select_path(const char* name) {
+  using namespace gq;
+  if (!load_error.empty()) return 0;
+  if (std::string(name) == kReference) {
+    if (kernels) api.aoti_torch_delete_library_object(std::exchange(kernels, nullptr));
+    return 1;
+  }
+  if (!select_path(name)) return 0;
+  if (!kernels) register_kernels();
+  return 1;
+}

@@ -1,0 +1,32 @@
+#include <algorithm>
+
+#include "arguments.h"
+#include "ops.h"
+
+namespace gq::ops {
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTensor& weight,
+                                                         OptionalTensor& bias, double eps,
+                                                         bool center, int64_t group_size,
+                                                         bool keep_values) {
+  check_float(x, "the input");
+  GQ_CHECK(x.dim() >= 1 && x.size(-1) >= 1, "the input needs a last dimension, not shape ",
+           x.shape());
+  GQ_CHECK(group_size >= 1 || group_size == -1, "group_size must be positive or -1 (token), not ",
+           group_size);
+  const DType dtype = x.dtype();
+  const int64_t width = x.size(-1);
+  const Norm norm{read_vector(weight, width, "weight"), read_vector(bias, width, "bias"),
+                  float(eps), center};
+  QuantizedRows result(x.shape(), group_size == -1 ? width : std::min(group_size, width));
+  Tensor values = Tensor::empty(keep_values ? x.shape() : Shape{0}, DType::float32);
+  Output out{width};
+  result.attach_to(out);
+  if (keep_values) out.values = values.data<float>();
+  const float* rows = x.dense<float>();
+  gq::norm_quantize(rows, x.numel() / width, norm, out);
+  return {std::move(result.codes), std::move(result.scale), std::move(result.zero_point),
+          converted(std::move(values), dtype)};
+}
+
+}  // namespace gq::ops

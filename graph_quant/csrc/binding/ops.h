@@ -1,0 +1,46 @@
+// The ops of schemas.inc. Each checks its arguments, then calls a driver.
+#pragma once
+
+#include "../drivers/drivers.h"
+#include "boxing.h"
+
+namespace gq::ops {
+
+std::tuple<Tensor, Tensor> choose_qparams(Tensor& x, Shape& block_size, int64_t quant_min,
+                                          int64_t quant_max, bool symmetric, double eps,
+                                          OptionalDType scale_dtype);
+std::tuple<double, int64_t> choose_qparams_per_tensor(Tensor& x, bool reduce_range);
+Tensor quantize(Tensor& x, Tensor& scale, Tensor& zero_point, Shape& block_size, int64_t quant_min,
+                int64_t quant_max, OptionalDType dtype);
+Tensor dequantize(Tensor& codes, Tensor& scale, Tensor& zero_point, Shape& block_size,
+                  OptionalDType dtype);
+
+#define GQ_WEIGHT_PARAMETERS \
+  Tensor &weight, Tensor &weight_scale, Tensor &weight_blocks, OptionalTensor &bias
+
+Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
+              int64_t in_features, int64_t group_size, std::string& activation,
+              OptionalTensor& residual, OptionalDType dtype);
+std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
+                                                   GQ_WEIGHT_PARAMETERS, int64_t in_features,
+                                                   int64_t group_size, std::string& activation,
+                                                   int64_t out_group_size);
+Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
+                      std::string& activation, OptionalTensor& residual);
+Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
+                     int64_t in_features, std::string& activation, OptionalTensor& residual);
+
+Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
+                 OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype);
+std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTensor& weight,
+                                                         OptionalTensor& bias, double eps,
+                                                         bool center, int64_t group_size,
+                                                         bool keep_values);
+Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask, int64_t head_size,
+                 double scale, bool causal);
+std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batch_sizes,
+                                             Tensor& hidden, OptionalTensor& cell,
+                                             GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse,
+                                             int64_t group_size);
+
+}  // namespace gq::ops

@@ -1,0 +1,66 @@
+#include "torch_api.h"
+
+#include <dlfcn.h>
+
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#ifdef __APPLE__
+#include <mach-o/dyld.h>
+#endif
+
+#include "../drivers/runtime.h"
+
+namespace gq {
+namespace {
+
+// Python loads libtorch privately, so its symbols are not in the global scope.
+void* loaded_libtorch() {
+#ifdef __APPLE__
+  for (uint32_t i = 0; i < _dyld_image_count(); ++i) {
+    const char* name = _dyld_get_image_name(i);
+    if (std::strstr(name, "/libtorch_cpu.dylib")) return dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+  }
+  return nullptr;
+#else
+  return dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+#endif
+}
+
+template <class Function>
+bool find(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library ? library : RTLD_DEFAULT, name));
+  return function != nullptr;
+}
+
+}  // namespace
+
+TorchApi api;
+
+void resolve_torch_api() {
+  void* library = loaded_libtorch();
+#define GQ_RESOLVE(name, ...)                                                                 \
+  if (!find(library, #name, api.name)) {                                                      \
+    throw std::runtime_error("the process has no " #name "; load torch 2.10 or newer first"); \
+  }
+  GQ_TORCH_FUNCTIONS(GQ_RESOLVE)
+#undef GQ_RESOLVE
+  find(library, "torch_delete_stable_ivalue", api.torch_delete_stable_ivalue);
+}
+
+void throw_torch_failure(const char* doing) {
+  throw std::runtime_error(std::string("torch failed to ") + doing);
+}
+
+int host_thread_count() {
+  uint32_t count = 1;
+  succeed(api.torch_get_num_threads(&count), "count its threads");
+  return int(count);
+}
+
+void host_parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  succeed(api.torch_parallel_for(0, count, 1, body, context), "run the kernel (out of memory?)");
+}
+
+}  // namespace gq

@@ -1,0 +1,99 @@
+// The ops on raw, contiguous, already validated memory. They own the loops and the threads.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "../path.h"
+
+namespace gq {
+
+// Rows of floats, to be quantized by group or with fixed qparams; or rows already quantized.
+struct LinearInput {
+  int64_t rows;
+  int64_t group_size;  // the row length, if a row or the whole input shares its qparams
+  const float* values = nullptr;
+  const QParams* fixed = nullptr;
+  const uint8_t* codes = nullptr;
+  const float* scale = nullptr;
+  const int32_t* zero_point = nullptr;
+  int64_t qparams_stride = 0;
+};
+
+void linear(const LinearInput&, const Weight&, const Output&);
+
+// `weight.blocks` is null for a plain int8 table, one row after another.
+void embedding(const int64_t* indices, int64_t count, const Weight& weight, float* rows);
+
+// Fills `out.values` too, unless it is null.
+void norm_quantize(const float* x, int64_t rows, const Norm&, const Output& out);
+
+// (batch, position, heads * head_size), with a last stride of 1.
+struct Sequence {
+  const float* data;
+  int64_t length, heads, batch_stride, stride;
+};
+
+// (batch, head, query, key), with a stride of 0 where it broadcasts and a last stride of 1.
+struct AttentionMask {
+  const uint8_t* keep = nullptr;
+  const float* add = nullptr;
+  int64_t batch_stride = 0, head_stride = 0, query_stride = 0;
+  bool causal = false;
+};
+
+struct Attention {
+  Sequence query, key, value;
+  AttentionMask mask;
+  int64_t batch, head_size;
+  float scale;
+};
+
+void attention(const Attention&, float* output);
+
+struct Recurrence {
+  Cell kind;
+  const float* input_gates;
+  const int64_t* batch_sizes;  // null if every step has the whole batch
+  int64_t steps, batch, group_size;
+  bool reverse;
+};
+
+// `hidden` and `cell` go in as the first state and come out as the last.
+void recurrent(const Recurrence&, const Weight&, float* hidden, float* cell, float* output);
+
+// A tensor cut into blocks; the last on each axis may be shorter. The rank is at least 1.
+struct Blocks {
+  std::vector<int64_t> shape, size, counts;
+};
+
+enum class ScaleType { float16, bfloat16, float32, float64 };
+
+struct QParamsRule {
+  int32_t quant_min, quant_max;
+  bool symmetric;
+  double eps;
+  ScaleType scale_type;
+};
+
+Range scan_all(const float* x, int64_t count);
+QParams activation_qparams(Range);
+std::pair<double, int64_t> torch_compatible_qparams(Range, bool reduce_range);
+
+// Each scale is exact in the rule's type, or infinite where that type is too narrow.
+template <class Real>
+void choose_qparams(const Real* x, const Blocks&, const QParamsRule&, double* scale,
+                    int32_t* zero_point);
+
+// `Code` is uint8_t for either 8-bit type, int32_t for wider ones, or Real for float8, which
+// the caller rounds.
+template <class Real, class Code>
+void quantize(const Real* x, const Blocks&, const Real* scale, const int32_t* zero_point,
+              int32_t quant_min, int32_t quant_max, Code* codes);
+
+// `values` holds the codes on entry. Finite results are held within `limit`.
+template <class Real>
+void dequantize(Real* values, const Blocks&, const Real* scale, const int32_t* zero_point,
+                Real limit);
+
+}  // namespace gq

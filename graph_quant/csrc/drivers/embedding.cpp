@@ -1,0 +1,64 @@
+#include <cstring>
+
+#include "drivers.h"
+#include "runtime.h"
+
+namespace gq {
+namespace {
+
+float float_from_bits(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <WeightFormat Format>
+int packed_code(const uint8_t* channel, int64_t k) {
+  if (Format == WeightFormat::uint4) return channel[k / 8 * 64 + k % 4] >> (k & 4) & 15;
+  const uint8_t byte = channel[k / 4 * 64 + k % 4];
+  return Format == WeightFormat::uint8 ? byte - 128 : int8_t(byte);
+}
+
+template <WeightFormat Format>
+void read_packed_row(const Weight& weight, int64_t index, float* row) {
+  constexpr bool kFourBit = Format == WeightFormat::uint4;
+  const int64_t panel = index / kPanel, lane = index % kPanel;
+  const uint8_t* channel = weight.codes + panel * weight.panel_bytes + 4 * lane;
+  for (int64_t b = 0; b < weight.block_count; ++b) {
+    const int32_t* word =
+        weight.blocks + (panel * weight.block_count + b) * weight.block_words * kPanel + lane;
+    const int zero_point = kFourBit ? *word & 15 : *word >> 16;
+    float scale = weight.scale[index];
+    if (weight.scale_per_block) {
+      scale *= float_from_bits(kFourBit ? *word & 0xffff0000u : word[kPanel]);
+    }
+    const int64_t end = std::min(weight.in_features, (b + 1) * weight.block_size);
+    for (int64_t k = b * weight.block_size; k < end; ++k) {
+      row[k] = float(packed_code<Format>(channel, k) - zero_point) * scale;
+    }
+  }
+}
+
+void read_plain_row(const Weight& weight, int64_t index, float* __restrict row) {
+  const int64_t width = weight.in_features;
+  const auto* codes = reinterpret_cast<const int8_t*>(weight.codes) + index * width;
+  const float scale = weight.scale[index];
+  for (int64_t k = 0; k < width; ++k) row[k] = codes[k] * scale;
+}
+
+}  // namespace
+
+void embedding(const int64_t* indices, int64_t count, const Weight& weight, float* rows) {
+  const auto read_row = !weight.blocks                        ? read_plain_row
+                        : weight.format == WeightFormat::int8 ? read_packed_row<WeightFormat::int8>
+                        : weight.format == WeightFormat::uint8
+                            ? read_packed_row<WeightFormat::uint8>
+                            : read_packed_row<WeightFormat::uint4>;
+  for_rows(count, weight.in_features, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      read_row(weight, indices[i], rows + i * weight.in_features);
+    }
+  });
+}
+
+}  // namespace gq

@@ -1,0 +1,146 @@
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "dispatch.h"
+#include "drivers.h"
+#include "runtime.h"
+
+namespace gq {
+namespace {
+
+// A block of input rows stays in L2 while the weights stream past it.
+constexpr int64_t kRowBlockBytes = 192 * 1024;
+constexpr int64_t kMaxBlockRows = 256;
+// With fewer rows each, workers share the rows and split the weights.
+constexpr int64_t kLeastRowsPerWorker = 48;
+constexpr int64_t kLeastProductsPerWorker = 400'000;
+
+// Brings blocks of input rows into the form that the tile reads, in this thread's scratch.
+class RowPreparer {
+ public:
+  RowPreparer(const Path& path, const LinearInput& input, const Weight& weight)
+      : path_(path),
+        input_(input),
+        weight_(weight),
+        width_(weight.in_features),
+        groups_(ceil_div(width_, input.group_size)),
+        blocks_per_group_(ceil_div(input.group_size, weight.block_size)) {}
+
+  Rows prepare(int64_t first, int64_t count) const {
+    thread_local Scratch<uint8_t> code_scratch;
+    thread_local Scratch<BlockTerm> term_scratch;
+    thread_local Scratch<float> scale_scratch;
+    thread_local Scratch<int32_t> zero_point_scratch;
+    const bool in_place = input_.codes && width_ % 8 == 0 && !path_.signed_codes;
+    const int64_t stride = in_place ? width_ : round_up(width_, 64);
+    uint8_t* const copies = in_place ? nullptr : code_scratch.reserve(count * stride);
+    BlockTerm* const terms = term_scratch.reserve(count * weight_.block_count);
+    float* const scale = scale_scratch.reserve(groups_);
+    int32_t* const zero_point = zero_point_scratch.reserve(groups_);
+
+    for (int64_t r = 0; r < count; ++r) {
+      const int64_t row = first + r;
+      uint8_t* const copy = in_place ? nullptr : copies + r * stride;
+      BlockTerm* const row_terms = terms + r * weight_.block_count;
+      if (input_.codes) {
+        const uint8_t* codes = input_.codes + row * width_;
+        const int64_t at = row * input_.qparams_stride;
+        fill_terms(codes, input_.scale + at, input_.zero_point + at, row_terms);
+        if (copy) std::memcpy(copy, codes, width_);
+      } else {
+        quantize(input_.values + row * width_, copy, scale, zero_point);
+        fill_terms(copy, scale, zero_point, row_terms);
+      }
+      if (copy) finish_copy(copy);
+    }
+    return {in_place ? input_.codes + first * width_ : copies, terms, count, stride,
+            std::min(blocks_per_group_, kMaxSpan / weight_.block_size)};
+  }
+
+ private:
+  void quantize(const float* x, uint8_t* codes, float* scale, int32_t* zero_point) const {
+    if (!input_.fixed) {
+      return path_.quantize_groups(x, width_, input_.group_size, codes, scale, zero_point);
+    }
+    path_.quantize(x, width_, *input_.fixed, 0, 255, codes);
+    // Codes cannot hold NaN, so the scale carries it to the output.
+    const Range range = path_.scan(x, width_);
+    *scale = std::isfinite(range.low) && std::isfinite(range.high) ? input_.fixed->scale : NAN;
+    *zero_point = input_.fixed->zero_point;
+  }
+
+  void fill_terms(const uint8_t* codes, const float* scale, const int32_t* zero_point,
+                  BlockTerm* terms) const {
+    const int flip = path_.signed_codes ? 128 : 0;
+    for (int64_t g = 0, b = 0; g < groups_; ++g) {
+      BlockTerm term{scale[g], int16_t(flip - zero_point[g]), 0};
+      // A group of zeros has a denormal scale, which some CPUs multiply very slowly.
+      if (term.scale < FLT_MIN && is_all_zero(codes, g, zero_point[g])) term.scale = 0;
+      const int64_t end = std::min(weight_.block_count, b + blocks_per_group_);
+      for (; b < end; ++b) terms[b] = term;
+    }
+    // Only weights with zero points need the sums.
+    if (weight_.format != WeightFormat::int8) {
+      path_.sum_blocks(codes, width_, weight_.block_size, terms);
+    }
+  }
+
+  bool is_all_zero(const uint8_t* codes, int64_t group, int32_t zero_point) const {
+    const int64_t end = std::min(width_, (group + 1) * input_.group_size);
+    return std::all_of(codes + group * input_.group_size, codes + end,
+                       [&](uint8_t code) { return code == zero_point; });
+  }
+
+  void finish_copy(uint8_t* codes) const {
+    if (path_.signed_codes) {
+      for (int64_t i = 0, end = width_; i < end; ++i) codes[i] ^= 0x80;
+    }
+    std::fill(codes + width_, codes + round_up(width_, 8), 0);
+  }
+
+  const Path& path_;
+  const LinearInput& input_;
+  const Weight& weight_;
+  const int64_t width_, groups_, blocks_per_group_;
+};
+
+int64_t row_block_count(int64_t rows, int64_t in_features, int64_t strips, int workers) {
+  const int64_t most_rows = std::clamp<int64_t>(kRowBlockBytes / in_features, 12, kMaxBlockRows);
+  const int64_t for_cache = ceil_div(rows, most_rows);
+  // A worker with rows of its own prepares only those.
+  if (rows >= workers * kLeastRowsPerWorker) return round_up(for_cache, workers);
+  const int64_t for_workers = std::max(rows / kLeastRowsPerWorker, ceil_div(workers, strips));
+  return std::min(rows, std::max(for_cache, for_workers));
+}
+
+}  // namespace
+
+void linear(const LinearInput& input, const Weight& weight, const Output& out) {
+  if (input.rows == 0 || out.width == 0) return;
+  const Path& kernels = path();
+  const RowPreparer preparer(kernels, input, weight);
+  // A row or two cost what it takes to read the weights, which is as much as four rows.
+  const int64_t products =
+      std::max<int64_t>(input.rows, 4) * weight.in_features * weight.out_features;
+  const int workers = workers_for(products, kLeastProductsPerWorker);
+  const int64_t strip_width = out.codes ? kMaxStrip : kMaxStrip / 2;
+  const int64_t strips = ceil_div(out.width, strip_width);
+  const int64_t row_blocks = row_block_count(input.rows, weight.in_features, strips, workers);
+
+  run_tasks(row_blocks * strips, workers, [&] {
+    return [&, prepared = int64_t{-1}, rows = Rows{}](int64_t task) mutable {
+      const int64_t block = task / strips, column = task % strips * strip_width;
+      const int64_t first = input.rows * block / row_blocks;
+      if (block != prepared) {
+        rows = preparer.prepare(first, input.rows * (block + 1) / row_blocks - first);
+        prepared = block;
+      }
+      const int64_t columns = std::min(strip_width, out.width - column);
+      kernels.linear_strip(weight, rows, out,
+                           {first, column, columns, (task + 1) % strips * strip_width});
+    };
+  });
+}
+
+}  // namespace gq

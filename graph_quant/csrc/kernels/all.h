@@ -1,0 +1,15 @@
+// Compiles every kernel over the including file's primitives and exports them as GQ_PATH.
+#pragma once
+
+#include "attention.h"
+#include "cell.h"
+#include "norm.h"
+#include "strip.h"
+
+namespace gq {
+
+extern const Path GQ_PATH;
+const Path GQ_PATH = {kSignedCodes, scan,      quantize,       quantize_groups, sum_blocks,
+                      linear_strip, normalize, transpose_keys, attend,          step_cell};
+
+}  // namespace gq

@@ -1,0 +1,70 @@
+// Loops over rows of any length, a vector at a time.
+#pragma once
+
+#include "../path.h"
+
+#define GQ_LAMBDA __attribute__((always_inline))
+
+namespace gq {
+namespace {
+
+// A vector's place in a row; only the last may be short.
+struct Lanes {
+  int64_t at;
+  int count;
+
+  GQ_INLINE Floats read(const float* row) const {
+    return count == kLanes ? load<Floats>(row + at) : load_first(row + at, count);
+  }
+  GQ_INLINE void write(float* row, Floats v) const {
+    count == kLanes ? store(row + at, v) : store_first(row + at, v, count);
+  }
+  GQ_INLINE Floats zero_rest(Floats v) const {
+    static constexpr int32_t kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return count == kLanes ? v : (load<Ints>(kIndex) < count ? v : Floats{});
+  }
+};
+
+template <class Body>
+GQ_INLINE void for_lanes(int64_t count, Body body) {
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) body(Lanes{at, kLanes});
+  if (at < count) body(Lanes{at, int(count - at)});
+}
+
+// Adds in 32 chains whatever the vector width, so that every path gives the same bits.
+template <class Term>
+GQ_INLINE float ordered_sum(int64_t count, Term term) {
+  constexpr int kParts = 32 / kLanes;
+  Floats parts[kParts] = {};
+  int64_t at = 0;
+  for (; at + 32 <= count; at += 32) {
+    GQ_UNROLL for (int i = 0; i < kParts; ++i) parts[i] += term(Lanes{at + i * kLanes, kLanes});
+  }
+  GQ_UNROLL for (int i = 0; i < kParts; ++i, at += kLanes) {
+    if (at >= count) break;
+    const Lanes lanes{at, int(smaller<int64_t>(kLanes, count - at))};
+    parts[i] += lanes.zero_rest(term(lanes));
+  }
+  GQ_UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
+    GQ_UNROLL for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  }
+  return lane_sum(parts[0]);
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Turns a count from 1 to Most into a compile-time one.
+template <int Most, class Body>
+GQ_INLINE void with_constant(int64_t count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(Constant<Most>{});
+}
+
+}  // namespace
+}  // namespace gq

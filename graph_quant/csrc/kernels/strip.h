@@ -1,0 +1,134 @@
+// A block of rows times a strip of channels. The output stage runs while the tile is in cache.
+#pragma once
+
+#include "quantize.h"
+#include "tile.h"
+
+namespace gq {
+namespace {
+
+template <int R, WeightFormat Format, bool ScalePerBlock>
+void multiply_panels(const Weight& weight, const Rows& rows, int64_t row, int64_t column,
+                     int64_t columns, Prefetcher& prefetcher, float* totals) {
+  constexpr int P = tile_panels(R);
+  const int64_t first = column / kPanel, count = (columns + kPanel - 1) / kPanel;
+  int64_t p = 0;
+  for (; p + P <= count; p += P) {
+    multiply_tile<R, P, Format, ScalePerBlock>(weight, rows, row, first + p, prefetcher,
+                                               totals + p * kPanel);
+  }
+  for (; p < count; ++p) {
+    multiply_tile<R, 1, Format, ScalePerBlock>(weight, rows, row, first + p, prefetcher,
+                                               totals + p * kPanel);
+  }
+}
+
+using MultiplyPanels = void (*)(const Weight&, const Rows&, int64_t, int64_t, int64_t, Prefetcher&,
+                                float*);
+
+MultiplyPanels multiplier_for(const Weight& weight, int64_t rows) {
+  MultiplyPanels chosen = nullptr;
+  with_constant<kTileRows>(rows, [&](auto count) {
+    constexpr int R = decltype(count)::value;
+    if (weight.format == WeightFormat::uint4) {
+      chosen = multiply_panels<R, WeightFormat::uint4, true>;
+    } else if (weight.format == WeightFormat::uint8) {
+      chosen = weight.scale_per_block ? multiply_panels<R, WeightFormat::uint8, true>
+                                      : multiply_panels<R, WeightFormat::uint8, false>;
+    } else {
+      chosen = weight.scale_per_block ? multiply_panels<R, WeightFormat::int8, true>
+                                      : multiply_panels<R, WeightFormat::int8, false>;
+    }
+  });
+  return chosen;
+}
+
+// Applies the channel scales, bias, activation, gate and residual. The result goes to the
+// output, or back into `totals` if it is to be quantized.
+template <Floats (*Activate)(Floats)>
+void finish_rows(const Weight& weight, const Output& out, int64_t row, int64_t count,
+                 int64_t column, int64_t columns, float* totals) {
+  const int64_t width = out.width, corner = row * width + column;
+  const float* const scale = weight.scale + column;
+  const float* const bias = weight.bias ? weight.bias + column : nullptr;
+  const float* const residual = out.residual ? out.residual + corner : nullptr;
+  float* const result = out.values ? out.values + corner : totals;
+  const int64_t result_stride = out.values ? width : kSumsStride;
+  const bool gated = out.gated;
+  for_lanes(columns, [&](Lanes lanes) GQ_LAMBDA {
+    const Floats channel_scale = lanes.read(scale);
+    const Floats channel_bias = bias ? lanes.read(bias) : Floats{};
+    for (int64_t r = 0; r < count; ++r) {
+      const float* total = totals + r * kSumsStride + lanes.at;
+      Floats y = Activate(fma(load<Floats>(total), channel_scale, channel_bias));
+      if (gated) {
+        y *= fma(load<Floats>(total + kMaxStrip), lanes.read(scale + width),
+                 bias ? lanes.read(bias + width) : Floats{});
+      }
+      if (residual) y += lanes.read(residual + r * width);
+      lanes.write(result + r * result_stride, y);
+    }
+  });
+}
+
+GQ_INLINE Floats identity(Floats x) { return x; }
+
+auto finisher_for(Activation activation) {
+  switch (activation) {
+    case Activation::relu:
+      return finish_rows<relu>;
+    case Activation::gelu:
+      return finish_rows<gelu>;
+    case Activation::gelu_tanh:
+      return finish_rows<gelu_tanh>;
+    case Activation::silu:
+      return finish_rows<silu>;
+    default:
+      return finish_rows<identity>;
+  }
+}
+
+void quantize_rows(const Output& out, int64_t row, int64_t count, int64_t column, int64_t columns,
+                   const float* totals) {
+  const int64_t groups = (out.width + out.group_size - 1) / out.group_size;
+  for (int64_t r = 0; r < count; ++r) {
+    const int64_t group = (row + r) * groups + column / out.group_size;
+    quantize_groups(totals + r * kSumsStride, columns, out.group_size,
+                    out.codes + (row + r) * out.width + column, out.scale + group,
+                    out.zero_point + group);
+  }
+}
+
+void linear_strip(const Weight& weight, const Rows& rows, const Output& out, const Strip& strip) {
+  alignas(64) float totals[kTileRows * kSumsStride];
+  const auto finish = finisher_for(out.activation);
+  const int64_t column = strip.first_column, columns = strip.columns;
+  const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
+  const int64_t halves = out.gated ? 2 : 1;
+
+  // Paced so that the next strip has arrived by the last tile.
+  const int64_t panels = tile_panels(int((rows.count + tiles - 1) / tiles));
+  const int64_t pace = smaller((panels * kStepBytes + tiles - 1) / tiles, (panels + 1) / 2 * 64);
+  Prefetcher prefetchers[2];
+  for (int64_t half = 0; half < halves; ++half) {
+    const int64_t panel = (strip.next_column + half * out.width) / kPanel;
+    prefetchers[half] = {reinterpret_cast<uintptr_t>(weight.codes) + panel * weight.panel_bytes,
+                         pace};
+  }
+
+  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+    // Even tiles: a lone row at the end would cost almost as much as a full tile.
+    const int64_t count = rows.count / tiles + (tile < rows.count % tiles);
+    const MultiplyPanels multiply = multiplier_for(weight, count);
+    for (int64_t half = 0; half < halves; ++half) {
+      multiply(weight, rows, row, column + half * out.width, columns, prefetchers[half],
+               totals + half * kMaxStrip);
+    }
+    finish(weight, out, strip.first_row + row, count, column, columns, totals);
+    if (out.codes) quantize_rows(out, strip.first_row + row, count, column, columns, totals);
+    row += count;
+  }
+}
+
+}  // namespace
+}  // namespace gq

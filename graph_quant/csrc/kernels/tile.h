@@ -1,0 +1,143 @@
+// The register tile: a few input rows times a few weight panels, over the whole row length.
+#pragma once
+
+#include "lanes.h"
+
+namespace gq {
+namespace {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int64_t kStepBytes = 4 * kPanel;
+constexpr int64_t kSumsStride = 2 * kMaxStrip;
+
+constexpr int tile_panels(int rows) {
+  const int fit = kAccumulators / (rows * kPanelVectors);
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+// Walks the next strip's weights while this one's are multiplied. It holds an integer, as it
+// may run past the tensor's end.
+struct Prefetcher {
+  uintptr_t address;
+  int64_t bytes_per_step;
+
+  template <int Lines>
+  GQ_INLINE void step() {
+    GQ_UNROLL for (int i = 0; i < Lines; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * i), 0, 2);
+    }
+    address += bytes_per_step;
+  }
+};
+
+// Four codes for each channel, as signed bytes. `Half` picks the nibble of 4-bit weights.
+template <WeightFormat Format, int Half>
+GQ_INLINE Ints load_weights(const uint8_t* from) {
+  const Words stored = load<Words>(from);
+  if constexpr (Format == WeightFormat::uint4) return Ints((stored >> (4 * Half)) & 0x0f0f0f0fu);
+  if constexpr (Format == WeightFormat::uint8) return Ints(stored ^ 0x80808080u);
+  return Ints(stored);
+}
+
+// The block's weight sum and zero point, as two int16 halves.
+template <WeightFormat Format>
+GQ_INLINE Ints load_offsets(const int32_t* block) {
+  const Words word = load<Words>(block);
+  if constexpr (Format != WeightFormat::uint4) return Ints(word);
+  return Ints(((word & 15u) << 16) | (Words(Ints(word << 16) >> 20) & 0xffffu));
+}
+
+template <WeightFormat Format>
+GQ_INLINE Floats load_block_scale(const int32_t* block) {
+  if constexpr (Format == WeightFormat::uint4) return Floats(load<Words>(block) & 0xffff0000u);
+  return load<Floats>(block + kPanel);
+}
+
+template <int R, int P, WeightFormat Format, int Half>
+GQ_INLINE void multiply_step(Ints (&sums)[R][P * kPanelVectors], const uint8_t* codes,
+                             int64_t stride, const uint8_t* weights, int64_t panel_bytes) {
+  constexpr int V = P * kPanelVectors;
+  Ints columns[V];
+  GQ_UNROLL for (int v = 0; v < V; ++v) {
+    columns[v] = load_weights<Format, Half>(weights + v / kPanelVectors * panel_bytes +
+                                            v % kPanelVectors * sizeof(Ints));
+  }
+  GQ_UNROLL for (int r = 0; r < R; ++r) {
+    const Ints four_codes = splat(load<int32_t>(codes + r * stride + 4 * Half));
+    GQ_UNROLL for (int v = 0; v < V; ++v) {
+      sums[r][v] = dot<Format != WeightFormat::uint8>(sums[r][v], four_codes, columns[v]);
+    }
+  }
+}
+
+// Writes, for each row and channel, the sum over blocks of scale * exact integer product.
+template <int R, int P, WeightFormat Format, bool ScalePerBlock>
+__attribute__((noinline)) void multiply_tile(const Weight& weight, const Rows& rows, int64_t row,
+                                             int64_t panel, Prefetcher& next_strip,
+                                             float* __restrict totals) {
+  constexpr int V = P * kPanelVectors;
+  constexpr int64_t kStepCodes = Format == WeightFormat::uint4 ? 8 : 4;
+  constexpr int64_t kBlockWords = ScalePerBlock && Format != WeightFormat::uint4 ? 2 : 1;
+  const int64_t stride = rows.stride, panel_bytes = weight.panel_bytes;
+  const int64_t block_count = weight.block_count;
+  const int64_t block_bytes = weight.block_size / kStepCodes * kStepBytes;
+  const int64_t panel_words = block_count * kBlockWords * kPanel;
+  const uint8_t* codes = rows.codes + row * stride;
+  const BlockTerm* terms = rows.terms + row * block_count;
+  const uint8_t* weights = weight.codes + panel * panel_bytes;
+  const uint8_t* const weights_end = weights + panel_bytes;
+  const int32_t* blocks = weight.blocks + panel * panel_words;
+  Prefetcher prefetcher = next_strip;
+
+  const auto block_at = [&](int64_t b, int v) GQ_LAMBDA {
+    return blocks + v / kPanelVectors * panel_words + b * kBlockWords * kPanel +
+           v % kPanelVectors * kLanes;
+  };
+  const auto offset_at = [&](int64_t b, int r, int v) GQ_LAMBDA {
+    return multiply_pairs(splat(load<int32_t>(&terms[r * block_count + b].minus_zero_point)),
+                          load_offsets<Format>(block_at(b, v)));
+  };
+
+  GQ_UNROLL for (int r = 0; r < R; ++r) {
+    GQ_UNROLL for (int v = 0; v < V; ++v) store(totals + r * kSumsStride + v * kLanes, Floats{});
+  }
+  for (int64_t b = 0; b < block_count;) {
+    const int64_t span = ScalePerBlock ? 1 : smaller(rows.blocks_per_sum, block_count - b);
+    Ints sums[R][V];
+    GQ_UNROLL for (int r = 0; r < R; ++r) {
+      GQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = offset_at(b, r, v);
+    }
+    for (int64_t later = b + 1; later < b + span; ++later) {
+      GQ_UNROLL for (int v = 0; v < V; ++v) {
+        GQ_UNROLL for (int r = 0; r < R; ++r) { sums[r][v] += offset_at(later, r, v); }
+      }
+    }
+    const uint8_t* const stop =
+        weights + smaller<int64_t>(span * block_bytes, weights_end - weights);
+    do {
+      prefetcher.step<(P + 1) / 2>();
+      multiply_step<R, P, Format, 0>(sums, codes, stride, weights, panel_bytes);
+      if constexpr (Format == WeightFormat::uint4) {
+        multiply_step<R, P, Format, 1>(sums, codes, stride, weights, panel_bytes);
+      }
+      codes += kStepCodes;
+      weights += kStepBytes;
+    } while (weights != stop);
+    // Keeps the totals in memory: the registers belong to the integer sums.
+    asm volatile("" : : "r"(totals) : "memory");
+    GQ_UNROLL for (int r = 0; r < R; ++r) {
+      const Floats row_scale = splat(terms[r * block_count + b].scale);
+      GQ_UNROLL for (int v = 0; v < V; ++v) {
+        float* total = totals + r * kSumsStride + v * kLanes;
+        Floats product = to_floats(sums[r][v]);
+        if constexpr (ScalePerBlock) product *= load_block_scale<Format>(block_at(b, v));
+        store(total, fma(product, row_scale, load<Floats>(total)));
+      }
+    }
+    b += span;
+  }
+  next_strip = prefetcher;
+}
+
+}  // namespace
+}  // namespace gq

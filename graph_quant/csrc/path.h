@@ -1,0 +1,122 @@
+// What an instruction set provides to the drivers. A kernel holds no state, and neither
+// allocates nor starts threads.
+#pragma once
+
+#include <stdint.h>
+
+namespace gq {
+
+constexpr int64_t kPanel = 16;       // output channels stored side by side
+constexpr int64_t kMaxStrip = 128;   // most output channels in one call of `linear_strip`
+constexpr int64_t kMaxSpan = 32768;  // most products in one int32 sum: 32768 * 255 * 255 < 2^31
+constexpr int64_t kKeyAlign = 16;    // attention pads keys and head sizes to this
+constexpr int64_t kQueryTile = 6;    // queries whose scores are held at once
+
+// Always holds zero. A NaN or an infinity among the values shows up as one here.
+struct Range {
+  float low, high;
+};
+
+struct QParams {
+  float scale;
+  int32_t zero_point;
+};
+
+enum class WeightFormat { int8, uint8, uint4 };
+
+// docs/format.md describes the layout.
+struct Weight {
+  const uint8_t* codes;
+  const int32_t* blocks;
+  const float* scale;
+  const float* bias;  // may be null
+  WeightFormat format;
+  int64_t in_features, out_features;
+  int64_t panel_bytes;
+  int64_t block_size, block_count, block_words;
+  bool scale_per_block;
+};
+
+// What one block of one input row adds to the product besides its codes.
+struct BlockTerm {
+  float scale;
+  int16_t minus_zero_point, minus_sum;
+};
+
+// Input rows ready for the tile: readable up to a multiple of 8 codes.
+struct Rows {
+  const uint8_t* codes;
+  const BlockTerm* terms;
+  int64_t count, stride;
+  int64_t blocks_per_sum;
+};
+
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+
+// Holds either `values` or the quantized form.
+struct Output {
+  int64_t width;
+  Activation activation = Activation::none;
+  bool gated = false;  // activation(first half of the channels) * second half
+  const float* residual = nullptr;
+  float* values = nullptr;
+  uint8_t* codes = nullptr;
+  float* scale = nullptr;
+  int32_t* zero_point = nullptr;
+  int64_t group_size = 0;
+};
+
+struct Strip {
+  int64_t first_row, first_column, columns;
+  int64_t next_column;  // the strip to prefetch
+};
+
+struct Norm {
+  const float* weight;  // may be null
+  const float* bias;    // may be null
+  float eps;
+  bool center;
+};
+
+// The keys that one query may see: those before `end`, less the masked ones.
+struct MaskRow {
+  int64_t end;
+  const uint8_t* keep;  // may be null
+  const float* add;     // may be null
+};
+
+struct Head {
+  const float* keys;  // transposed, (size, padded_keys)
+  const float* values;
+  int64_t size, padded_keys, value_stride;
+  float scale;
+};
+
+struct Queries {
+  const float* values;
+  float* output;
+  const MaskRow* masks;
+  int64_t count, stride, output_stride;
+};
+
+enum class Cell { lstm, gru, rnn_tanh, rnn_relu };
+
+struct Path {
+  // The tile takes codes less 128, since Arm's dot product wants equal signs.
+  bool signed_codes;
+  Range (*scan)(const float* x, int64_t count);
+  void (*quantize)(const float* x, int64_t count, QParams qparams, int32_t quant_min,
+                   int32_t quant_max, uint8_t* codes);
+  void (*quantize_groups)(const float* x, int64_t count, int64_t group_size, uint8_t* codes,
+                          float* scale, int32_t* zero_point);
+  void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms);
+  void (*linear_strip)(const Weight&, const Rows&, const Output&, const Strip&);
+  void (*normalize)(const float* x, int64_t count, const Norm&, float* y);
+  void (*transpose_keys)(const float* keys, int64_t count, int64_t size, int64_t stride,
+                         int64_t padded_keys, float* transposed);
+  void (*attend)(const Head&, const Queries&, float* scores);
+  void (*step_cell)(Cell, const float* input_gates, const float* hidden_gates, int64_t size,
+                    float* hidden, float* cell);
+};
+
+}  // namespace gq

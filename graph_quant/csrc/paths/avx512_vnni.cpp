@@ -1,0 +1,58 @@
+#define GQ_LANES 16
+#include "../simd/portable.h"
+#include "../simd/x86.h"
+
+namespace gq {
+namespace {
+
+constexpr bool kSignedCodes = false;
+constexpr int kTileRows = 6;
+constexpr int kAccumulators = 24;
+constexpr int kFloatAccumulators = 24;
+
+#ifdef GQ_SIMDE
+// SIMDe lacks the masked loads and stores, and rounds its 512-bit FMA twice on some hosts.
+using portable::load_first;
+using portable::store_first;
+using portable::store_low_bytes;
+
+inline Floats fma(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+#else
+GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+GQ_INLINE Floats load_first(const float* from, int count) {
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+}
+
+GQ_INLINE void store_first(float* to, Floats v, int count) {
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+}
+
+GQ_INLINE void store_low_bytes(uint8_t* to, Ints v) {
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
+}
+#endif
+
+GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+
+template <bool PairSafe>
+GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
+#ifdef GQ_SIMDE
+  return Ints(simde_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(weights)));
+#else
+  // In assembly, since GCC copies the sums around its intrinsic.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+  return sums;
+#endif
+}
+
+}  // namespace
+}  // namespace gq
+
+#define GQ_PATH avx512_vnni_path
+#include "../kernels/all.h"

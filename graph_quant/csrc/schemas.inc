@@ -1,0 +1,41 @@
+// Every op's schema, read by the library and by Python. Saved files name these ops, so a
+// released schema may only gain trailing arguments with defaults.
+GQ_OP(choose_qparams,
+      "(Tensor x, int[] block_size=[], int quant_min=0, int quant_max=255, bool symmetric=False, "
+      "float eps=0.0, ScalarType? scale_dtype=None) -> (Tensor scale, Tensor zero_point)")
+GQ_OP(choose_qparams_per_tensor, "(Tensor x, bool reduce_range=False) -> (float, int)")
+GQ_OP(quantize,
+      "(Tensor x, Tensor scale, Tensor zero_point, int[] block_size=[], int quant_min=0, "
+      "int quant_max=255, ScalarType? dtype=None) -> Tensor")
+GQ_OP(dequantize,
+      "(Tensor codes, Tensor scale, Tensor zero_point, int[] block_size=[], "
+      "ScalarType? dtype=None) -> Tensor")
+GQ_OP(linear,
+      "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
+      "Tensor weight_blocks, Tensor? bias, int in_features, int group_size=128, "
+      "str activation='none', Tensor? residual=None, ScalarType? dtype=None) -> Tensor")
+GQ_OP(linear_quantize,
+      "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
+      "Tensor weight_blocks, Tensor? bias, int in_features, int group_size, str activation, "
+      "int out_group_size) -> (Tensor, Tensor, Tensor)")
+GQ_OP(dynamic_linear,
+      "(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, "
+      "int in_features, int group_size=128, str activation='none', Tensor? residual=None) "
+      "-> Tensor")
+GQ_OP(static_linear,
+      "(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
+      "Tensor weight_blocks, Tensor? bias, int in_features, str activation='none', "
+      "Tensor? residual=None) -> Tensor")
+GQ_OP(embedding,
+      "(Tensor indices, Tensor weight, Tensor weight_scale, Tensor? weight_blocks, int width, "
+      "ScalarType? dtype=None) -> Tensor")
+GQ_OP(norm_quantize,
+      "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool center, int group_size, "
+      "bool keep_values) -> (Tensor, Tensor, Tensor, Tensor)")
+GQ_OP(attention,
+      "(Tensor query, Tensor key, Tensor value, Tensor? mask, int head_size, float scale, "
+      "bool causal) -> Tensor")
+GQ_OP(recurrent,
+      "(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weight, "
+      "Tensor weight_scale, Tensor weight_blocks, Tensor? bias, str mode, bool reverse, "
+      "int group_size) -> (Tensor, Tensor, Tensor)")

@@ -1,0 +1,38 @@
+// 256-bit primitives, shared by the AVX2 and AVX-VNNI paths.
+#pragma once
+
+#define GQ_LANES 8
+#include "vector.h"
+#include "x86.h"
+
+namespace gq {
+namespace {
+
+constexpr bool kSignedCodes = false;
+constexpr int kFloatAccumulators = 12;
+
+GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+GQ_INLINE __m256i first_lanes(int count) { return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+
+GQ_INLINE Floats load_first(const float* from, int count) {
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
+
+GQ_INLINE void store_first(float* to, Floats v, int count) {
+  _mm256_maskstore_ps(to, first_lanes(count), v);
+}
+
+GQ_INLINE void store_low_bytes(uint8_t* to, Ints v) {
+  const __m256i gathered = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
+  const __m128i low = _mm256_castsi256_si128(gathered);
+  const __m128i high = _mm256_extracti128_si256(gathered, 1);
+  store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(low, high)));
+}
+
+GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+}  // namespace
+}  // namespace gq

@@ -1,0 +1,33 @@
+// Lane-by-lane forms of the primitives that an instruction set has nothing better for.
+#pragma once
+
+#include "vector.h"
+
+namespace gq {
+namespace {
+namespace portable {
+
+// Lanes from `count` on are zero.
+GQ_INLINE Floats load_first(const float* from, int count) {
+  Floats v{};
+  for (int i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+
+GQ_INLINE void store_first(float* to, Floats v, int count) {
+  for (int i = 0; i < count; ++i) to[i] = v[i];
+}
+
+GQ_INLINE void store_low_bytes(uint8_t* to, Ints v) {
+  GQ_UNROLL for (int i = 0; i < kLanes; ++i) to[i] = uint8_t(v[i]);
+}
+
+// The sum of the products of each lane's two int16 halves.
+GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
+  const auto low = [](Ints v) { return Ints(Words(v) << 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+
+}  // namespace portable
+}  // namespace
+}  // namespace gq
