@@ -1,0 +1,1 @@
+"""Where accuracy goes, and how to win it back."""

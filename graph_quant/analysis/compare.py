@@ -1,0 +1,68 @@
+"""Compares a quantized model with its source, output by output and layer by layer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from graph_quant.analysis.eager_layers import EagerLayers
+from graph_quant.analysis.graph_layers import GraphLayers
+from graph_quant.analysis.metrics import Error, Measures, add_output_errors, named_tensors
+from graph_quant.analysis.report import LayerRow, OutputRow, Report
+from graph_quant.analysis.watching import copied
+from graph_quant.capture import inference_copy
+from graph_quant.capture.call import each_batch
+from graph_quant.capture.probes import NoFastPaths
+from graph_quant.errors import GraphQuantError
+from graph_quant.record import Layer, has_summary, summary
+
+
+class _OutputsOnly:
+    """A loaded file cannot be watched from inside."""
+
+    def __init__(self, model: nn.Module, q: nn.Module, _: Any) -> None:
+        self.measures: dict[str, Measures] = {}
+        self._models = (model, q)
+
+    def run(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        return tuple(model(*copied(args), **copied(kwargs)) for model in self._models)
+
+
+def _output_row(name: str, error: Error) -> OutputRow:
+    # An output without a name of its own may well be logits.
+    may_be_logits = "logit" in name or name.startswith("output")
+    agreement = error.agreeing_rows / error.rows if may_be_logits and error.rows else None
+    return OutputRow(name, error.sqnr_db, error.cosine, agreement)
+
+
+def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
+    row = LayerRow(layer.name, layer.kind, layer.scheme, layer.reason, layer.bytes)
+    row.own_sqnr_db = measures.own.sqnr_db if measures.own else None
+    row.carried_sqnr_db = measures.carried.sqnr_db if measures.carried else None
+    peaks = measures.channel_peaks
+    if peaks is not None and (peaks > 0).any():
+        row.outlier_ratio = float(peaks.max() / peaks[peaks > 0].median())
+        row.outlier_channel = int(peaks.argmax())
+    return row
+
+
+def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
+    """Runs both models on `batches`: tuples of arguments, or dicts of keywords."""
+    if not isinstance(q, nn.Module) or not has_summary(q):
+        raise GraphQuantError("compare takes the float model first, then graph-quant's result")
+    record = summary(q)
+    watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
+    if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
+        watcher = _OutputsOnly
+    layers = watcher(inference_copy(model), q, record)
+    errors: dict[str, Error] = {}
+    with torch.no_grad():
+        for args, kwargs in each_batch(batches):
+            with NoFastPaths():
+                expected, found = layers.run(args, kwargs)
+            add_output_errors(errors, named_tensors(expected), found)
+    return Report(
+        [_output_row(name, error) for name, error in errors.items()],
+        [_layer_row(layer, layers.measures.get(layer.name, Measures())) for layer in record.layers],
+    )

@@ -1,0 +1,132 @@
+"""Measures each layer of a quantized graph against the float one."""
+
+import itertools
+from collections import defaultdict, deque
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.fx import Node
+
+from graph_quant.analysis.metrics import Error, Measures
+from graph_quant.analysis.watching import copied, float_site, run_watched
+from graph_quant.capture import capture
+from graph_quant.config import Config
+from graph_quant.graph.constants import constant_of
+from graph_quant.graph.layers import site_of
+from graph_quant.graph.nodes import arguments, calls
+from graph_quant.layout import PackedWeight, unpack
+from graph_quant.ops import ops
+from graph_quant.passes.pipeline import prepare
+from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
+from graph_quant.record import Layer, Summary
+
+_WEIGHT = ("weight", "weight_scale", "weight_blocks", "bias", "in_features")
+_LINEARS = tuple(
+    getattr(ops, name).default
+    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
+)
+
+
+class GraphLayers:
+    """Captures the float model again, and pairs its layers with the quantized graph's ops."""
+
+    def __init__(self, model: nn.Module, q: fx.GraphModule, record: Summary) -> None:
+        self.measures: dict[str, Measures] = defaultdict(Measures)
+        self._model, self._q, self._record = model, q, record
+        self._float: fx.GraphModule | None = None
+        self._seen: dict[str, deque[Any]] = defaultdict(deque)
+        self._turns = itertools.count()
+        self._stored: dict[Any, list[Layer]] = defaultdict(list)
+        for layer in record.quantized:
+            self._stored[layer.stored_in].append(layer)
+
+    def run(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self._float is None:
+            self._float = prepare(
+                capture(self._model, args, kwargs), Config(**self._record.config or {})
+            )
+        self._seen.clear()
+        expected = run_watched(self._float, copied(args), copied(kwargs), self._record_float)
+        return expected, run_watched(self._q, copied(args), copied(kwargs), self._measure)
+
+    def _record_float(self, node: Node, values: Any, result: Any) -> Any:
+        if site := float_site(node):
+            x = values[0 if node.args[1] is site.weight_node else 1]
+            self._seen[site.name].append((x.clone(), result.clone(), next(self._turns)))
+        elif calls(node, *RECURRENT_OPS):
+            # A direction is judged by its last hidden state.
+            is_cell = "w_ih" in arguments(node)
+            last = [result[0] if isinstance(result, tuple) else result] if is_cell else result[1]
+            sites = (site_of(node, x) for x in node.all_input_nodes)
+            weights = [site for site in sites if site and "weight" in site.name.rpartition(".")[2]]
+            for index, site in enumerate(weights):
+                self._seen[site.name].append(
+                    (
+                        site.weight,
+                        last[index * len(last) // len(weights)].clone(),
+                        next(self._turns),
+                    )
+                )
+        return result
+
+    def _layers_at(self, node: Node) -> list[Layer]:
+        """The layers that this op computes: several if merged, the next to run if tied."""
+        is_lookup = calls(node, ops.embedding.default)
+        waiting = [
+            layer
+            for layer in self._stored[arguments(node)["weight"].target]
+            if self._seen[layer.name] and (layer.kind == "embedding") == is_lookup
+        ]
+        waiting.sort(key=lambda layer: self._seen[layer.name][0][2], reverse=True)
+        return list({layer.first_channel: layer for layer in waiting}.values())
+
+    def _measure(self, node: Node, values: Any, result: Any) -> Any:
+        if (site := float_site(node)) and self._seen[site.name]:
+            x, expected, _ = self._seen[site.name].popleft()
+            self.measures[site.name].add(x, expected, expected, result)
+        elif calls(node, ops.recurrent.default):
+            for product in (node.all_input_nodes[0], node):
+                self._measure_recurrent(product, result[1])
+        elif calls(node, ops.embedding.default):
+            for layer in self._layers_at(node):
+                indices, expected, _ = self._seen[layer.name].popleft()
+                own = ops.embedding(indices, *values[1:])
+                self.measures[layer.name].add(None, expected, own, result)
+        elif calls(node, *_LINEARS):
+            self._measure_linear(node, dict(zip(arguments(node), values, strict=False)))
+        return result
+
+    def _measure_linear(self, node: Node, given: dict[str, Any]) -> None:
+        """Runs the product again without its output stage."""
+        layers = [layer for layer in self._layers_at(node) if layer.kind == "linear"]
+        weight, group_size = [given[name] for name in _WEIGHT], given.get("group_size", 128)
+        is_calibrated = constant_of(arguments(node).get("scale")) is not None
+
+        def product(x: Tensor) -> Any:
+            if is_calibrated:
+                return ops.static_linear(x, given["scale"], given["zero_point"], *weight)
+            return ops.dynamic_linear(x, *weight, group_size)
+
+        if not layers:
+            return
+        if "codes" in given:
+            carried = ops.linear(
+                given["codes"], given["scale"], given["zero_point"], *weight, group_size
+            )
+        else:
+            carried = product(given["x"])
+        own = product(self._seen[layers[0].name][0][0])
+        for layer in layers:
+            x, expected, _ = self._seen[layer.name].popleft()
+            parts = (y.narrow(-1, layer.first_channel, layer.channels) for y in (own, carried))
+            self.measures[layer.name].add(x, expected, *parts)
+
+    def _measure_recurrent(self, node: Node, last_hidden: Tensor) -> None:
+        """A recurrent weight's own error is that of its rounding."""
+        stored: Any = [constant_of(arguments(node)[name]) for name in _WEIGHT[:3]]
+        for layer in self._layers_at(node):
+            weight, expected, _ = self._seen[layer.name].popleft()
+            measures = self.measures[layer.name]
+            measures.add(None, expected, None, last_hidden)
+            measures.own = Error()
+            measures.own.add(weight, unpack(PackedWeight(*stored), weight.shape[1]).dequantize())

@@ -1,0 +1,107 @@
+"""Errors of one tensor against another, summed over batches."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant.capture.call import Leaf, Record, flatten_output
+from graph_quant.errors import GraphQuantError
+
+
+@dataclass
+class Error:
+    signal: float = 0.0
+    noise: float = 0.0
+    found_power: float = 0.0
+    rows: int = 0
+    agreeing_rows: int = 0
+
+    def add(self, expected: Tensor, found: Tensor) -> None:
+        if expected.dim() and expected.numel():
+            agrees = expected.argmax(-1) == found.argmax(-1)
+            self.rows += agrees.numel()
+            self.agreeing_rows += int(agrees.sum())
+        if not expected.is_floating_point():
+            expected, found = expected.double(), found.double()
+        # Masked logits are huge or infinite in both, and say nothing about the error.
+        masked = (expected.abs() >= torch.finfo(expected.dtype).max / 2) & (expected == found)
+        masked |= expected.isnan() & found.isnan()
+        if masked.any():
+            expected, found = expected[~masked], found[~masked]
+        self.signal += _power(expected)
+        self.found_power += _power(found)
+        self.noise += _power(expected - found)
+
+    @property
+    def sqnr_db(self) -> float:
+        if self.noise == 0:
+            return math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+    @property
+    def cosine(self) -> float:
+        norms = math.sqrt(self.signal * self.found_power)
+        return (
+            (self.signal + self.found_power - self.noise) / 2 / norms
+            if norms
+            else float(not self.noise)
+        )
+
+
+def _power(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.detach(), dtype=torch.float64)) ** 2
+
+
+def named_tensors(output: Any) -> dict[str, Tensor]:
+    leaves, structure = flatten_output(output)
+
+    def walk(part: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+        part = part.fields if isinstance(part, Record) else part
+        if isinstance(part, Leaf) and isinstance(leaves[part.index], Tensor):
+            yield name or "output", leaves[part.index]
+        elif isinstance(part, Mapping):
+            for key, item in part.items():
+                yield from walk(item, f"{name}.{key}" if name else str(key))
+        elif isinstance(part, list | tuple):
+            for index, item in enumerate(part):
+                yield from walk(item, f"{name or 'output'}[{index}]")
+
+    return dict(walk(structure, ""))
+
+
+def add_output_errors(
+    errors: dict[str, Error], expected: Mapping[str, Tensor], output: Any
+) -> None:
+    found = list(named_tensors(output).values())
+    if [x.shape for x in found] != [x.shape for x in expected.values()]:
+        raise GraphQuantError("the two models' outputs differ in shape; is q made from this model?")
+    for (name, wanted), given in zip(expected.items(), found, strict=True):
+        errors.setdefault(name, Error()).add(wanted, given)
+
+
+@dataclass
+class Measures:
+    """`own` is the layer's error on the float model's input; `carried`, in the whole model."""
+
+    own: Error | None = None
+    carried: Error | None = None
+    channel_peaks: Tensor | None = field(default=None, repr=False)
+
+    def add(self, x: Any, expected: Tensor, own: Tensor | None, carried: Tensor) -> None:
+        # Control flow, such as routing to experts, may give the two models other rows.
+        if carried.numel() == expected.numel():
+            self.carried = self.carried or Error()
+            self.carried.add(expected, carried.reshape(expected.shape))
+        if own is not None:
+            self.own = self.own or Error()
+            self.own.add(expected, own)
+        if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and x.dim():
+            peaks = x.abs().reshape(-1, x.shape[-1]).amax(0).float()
+            self.channel_peaks = (
+                peaks if self.channel_peaks is None else self.channel_peaks.maximum(peaks)
+            )

@@ -1,0 +1,43 @@
+"""Runs a graph while watching its nodes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from graph_quant.graph.layers import Site, site_of
+from graph_quant.graph.nodes import aten, calls
+
+
+class _Watcher(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, watch: Callable[[Node, Any, Any], Any]) -> None:
+        super().__init__(module)
+        self.watch, self.extra_traceback = watch, False
+
+    def run_node(self, node: Node) -> Any:
+        return self.watch(node, self.fetch_args_kwargs_from_env(node)[0], super().run_node(node))
+
+
+def run_watched(
+    module: fx.GraphModule, args: Any, kwargs: Any, watch: Callable[[Node, Any, Any], Any]
+) -> Any:
+    """`watch(node, argument values, result)` returns the result to go on with."""
+    bound = inspect.signature(module.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return _Watcher(module, watch).run(*bound.arguments.values())
+
+
+def float_site(node: Node) -> Site | None:
+    """The layer that a node of a normalized graph is, if it is a float linear or embedding."""
+    if calls(node, aten.linear.default):
+        return site_of(node, node.args[1])
+    return site_of(node, node.args[0]) if calls(node, aten.embedding.default) else None
+
+
+def copied(value: Any) -> Any:
+    """The model may change a tensor in place after it was watched."""
+    if type(value) in (tuple, list, dict) or isinstance(value, Tensor):
+        return fx.node.map_aggregate(value, lambda x: x.clone() if isinstance(x, Tensor) else x)
+    return value

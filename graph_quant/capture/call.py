@@ -1,0 +1,174 @@
+"""An example call of a model, taken apart into its tensors."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from graph_quant.errors import GraphQuantError
+
+PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def map_tensors(value: Any, change: Callable[[Tensor, str], Any], name: str) -> Any:
+    """Rebuilds an input with `change(tensor, name)` in place of each tensor."""
+    if isinstance(value, Tensor):
+        return change(value, name)
+    if isinstance(value, PLAIN_VALUES):
+        return value
+    if isinstance(value, Mapping):
+        items = {key: map_tensors(item, change, f"{name}[{key!r}]") for key, item in value.items()}
+        return items if type(value) is dict else type(value)(items)  # type: ignore[call-arg]
+    if isinstance(value, list | tuple):
+        parts = [map_tensors(item, change, f"{name}[{i}]") for i, item in enumerate(value)]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    raise GraphQuantError(
+        f"the input {name} is a {type(value).__name__}, and a graph takes only tensors, plain "
+        "values, and lists, tuples and dicts of them; wrap the model in a module that takes "
+        "those, or use quantize_dynamic"
+    )
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def split_batch(batch: Any) -> Arguments:
+    """A batch is a tuple of arguments, a dict of keywords, or one tensor."""
+    if isinstance(batch, Arguments):
+        return batch
+    if isinstance(batch, Mapping):
+        return Arguments((), dict(batch))
+    if isinstance(batch, Tensor) or hasattr(batch, "_fields"):
+        return Arguments((batch,), {})
+    if isinstance(batch, list | tuple):
+        return Arguments(tuple(batch), {})
+    raise GraphQuantError(
+        "example inputs must be a tuple of arguments or a dict of keywords, "
+        f"not {type(batch).__name__}"
+    )
+
+
+def each_batch(batches: Any) -> Iterable[Arguments]:
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise GraphQuantError(
+            f"batches must be an iterable of batches, such as [(x,)], not {type(batches).__name__}"
+        )
+    empty = True
+    for batch in batches:
+        empty = False
+        yield split_batch(batch)
+    if empty:
+        raise GraphQuantError("there are no batches; give at least one batch of example inputs")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`value` is the example's, or the default if the example gave none."""
+
+    name: str
+    value: Any
+    default: Any = inspect.Parameter.empty
+
+
+class Call:
+    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.parameters, positional = _bind(model, args, kwargs)
+        self.args, self.kwargs = dict(zip(positional, args, strict=True)), dict(kwargs)
+        self.names: list[str] = []
+        self.tensors: list[Tensor] = []
+        self._map(self._collect)
+        if not self.tensors:
+            raise GraphQuantError("the example inputs hold no tensor; pass them as (x,)")
+
+    def _collect(self, tensor: Tensor, name: str) -> Tensor:
+        if not tensor.is_cpu:
+            raise GraphQuantError(
+                f"the input {name} is on the device '{tensor.device}'; move it to the CPU"
+            )
+        self.names.append(name)
+        self.tensors.append(tensor.detach())
+        return tensor
+
+    def _map(self, change: Callable[[Tensor, str], Any]) -> tuple[list[Any], dict[str, Any]]:
+        args = [map_tensors(value, change, name) for name, value in self.args.items()]
+        return args, {name: map_tensors(value, change, name) for name, value in self.kwargs.items()}
+
+    def run(self, module: Callable[..., Any], tensors: Iterable[Tensor]) -> Any:
+        """Makes the same call with other tensors."""
+        by_name = dict(zip(self.names, tensors, strict=True))
+        args, kwargs = self._map(lambda _, name: by_name[name])
+        return module(*args, **kwargs)
+
+
+def _bind(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Parameter], list[str]]:
+    """The model's parameters in its own order, and the names of the positional arguments."""
+    signature = inspect.signature(model.forward)
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise GraphQuantError(
+            f"the example inputs do not fit {type(model).__name__}.forward: {error}"
+        ) from None
+    parameters = []
+    for name, declared in signature.parameters.items():
+        if declared.kind is declared.VAR_POSITIONAL:
+            parameters += [Parameter(f"{name}_{i}", x) for i, x in enumerate(given.get(name, ()))]
+        elif declared.kind is declared.VAR_KEYWORD:
+            parameters += [Parameter(*item) for item in given.get(name, {}).items()]
+        elif declared.default is declared.empty:
+            parameters.append(Parameter(name, given[name]))
+        else:
+            default = declared.default if isinstance(declared.default, PLAIN_VALUES) else None
+            parameters.append(Parameter(name, given.get(name, default), default))
+    return parameters, [parameter.name for parameter in parameters[: len(args)]]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    index: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """An output that is built as `kind(**fields)`: a named tuple or a dataclass."""
+
+    kind: type
+    fields: dict[str, Any]
+
+
+def flatten_output(output: Any) -> tuple[list[Any], Any]:
+    """The tensors and numbers of an output, and its structure with a Leaf for each."""
+    leaves: list[Any] = []
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, (Tensor, *_NUMBERS)):
+            leaves.append(value)
+            return Leaf(len(leaves) - 1)
+        if isinstance(value, PLAIN_VALUES):
+            return value
+        if isinstance(value, Mapping):
+            items = {key: visit(item) for key, item in value.items()}
+            return Record(type(value), items) if dataclasses.is_dataclass(value) else items
+        if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+            names = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value)]
+            return Record(type(value), {name: visit(getattr(value, name)) for name in names})
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        # A tuple, or an object such as a key-value cache that gives its tensors when iterated.
+        if isinstance(value, Iterable):
+            return tuple(visit(item) for item in value)
+        raise GraphQuantError(
+            f"the model returns a {type(value).__name__}, which a graph cannot; wrap the model "
+            "in a module that returns tensors, or use quantize_dynamic"
+        )
+
+    return leaves, visit(output)

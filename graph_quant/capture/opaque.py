@@ -1,0 +1,82 @@
+"""Hides the recurrent ops from export, which would fix the sequence length to the example's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from graph_quant import compat
+from graph_quant.graph.nodes import aten
+
+_NAMESPACE = "graph_quant_capture"
+_library = torch.library.Library(_NAMESPACE, "FRAGMENT")
+# Each stand-in has its ATen op's schema, and the op takes its place again after export.
+REAL_OPS: dict[Any, Any] = {}
+_stand_ins: dict[Any, Any] = {}
+
+
+def _declare(op: Any, fake: Callable[..., Any]) -> None:
+    name = str(op).replace(".", "_")
+    signature = str(compat.schema(op))
+    _library.define(name + signature[signature.index("(") :])
+    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_library)
+    _stand_ins[op] = getattr(getattr(torch.ops, _NAMESPACE), name).default
+    REAL_OPS[_stand_ins[op]] = op
+
+
+def _layer_outputs(x: Tensor, state: Tensor | Sequence[Tensor], bidirectional: bool) -> Any:
+    states = [state] if isinstance(state, Tensor) else state
+    output = x.new_empty((*x.shape[:-1], states[0].shape[-1] * (2 if bidirectional else 1)))
+    return output, *(one.new_empty(one.shape) for one in states)
+
+
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    unknown = torch.library.get_ctx().new_dynamic_size
+    return x.new_empty((unknown(), *x.shape[2:])), lengths.new_empty(unknown())
+
+
+def _pad(data: Tensor, sizes: Tensor, batch_first: bool, _: float, total: int) -> Any:
+    unknown = torch.library.get_ctx().new_dynamic_size
+    steps, batch = unknown(), unknown()
+    leading = (batch, steps) if batch_first else (steps, batch)
+    return data.new_empty((*leading, *data.shape[1:])), sizes.new_empty(batch)
+
+
+_LAYERS = {
+    compat.sequence_function(name): getattr(aten, name)
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+}
+for _layer in _LAYERS.values():
+    _declare(_layer.input, lambda *args: _layer_outputs(args[0], args[1], args[7]))
+    _declare(_layer.data, lambda *args: _layer_outputs(args[0], args[2], args[8]))
+_PACKING = {
+    compat.sequence_function(name): getattr(aten, name).default
+    for name in ("_pack_padded_sequence", "_pad_packed_sequence")
+}
+for _op, _fake in zip(_PACKING.values(), (_pack, _pad), strict=True):
+    _declare(_op, _fake)
+
+
+class OpaqueSequences(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LAYERS:
+            func = _LAYERS[func].input if isinstance(args[3], bool) else _LAYERS[func].data
+        func = _PACKING.get(func, func)
+        if func is aten._pad_packed_sequence.default and not isinstance(args[4], int):
+            # Padding to the longest sequence, as a length of 0 asks too.
+            args = (*args[:4], 0)
+        return _stand_ins.get(func, func)(*args, **kwargs or {})
+
+
+def skip_packed_checks(model: nn.Module) -> None:
+    """A layer checks a packed batch by its values, which export lacks. The op checks it too."""
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+
+            def check(x: Any, state: Any, sizes: Any, full: Any = layer.check_forward_args) -> None:
+                if sizes is None:
+                    full(x, state, sizes)
+
+            vars(layer)["check_forward_args"] = check

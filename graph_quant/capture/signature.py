@@ -1,0 +1,114 @@
+"""Gives a graph the model's own signature, with a check of every input."""
+
+import inspect
+import operator
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from graph_quant.capture.call import Call, Leaf, Record
+from graph_quant.graph.guards import check_constant, check_items, check_tensor
+
+
+def _annotation(value: Any) -> Any:
+    """In `typing`'s older spelling, which FX and TorchScript both read."""
+    if isinstance(value, Tensor):
+        return Tensor
+    if isinstance(value, tuple) and value:
+        return _GENERICS["tuple"][tuple(map(_annotation, value))]
+    if isinstance(value, list | Mapping):
+        kinds = set(map(_annotation, value.values() if isinstance(value, Mapping) else value))
+        item = kinds.pop() if len(kinds) == 1 else Any
+        if isinstance(value, list):
+            return _GENERICS["list"][item]
+        return _GENERICS["dict"][type(next(iter(value), "")), item]
+    return Any
+
+
+_GENERICS: dict[str, Any] = {
+    name: getattr(typing, name.capitalize()) for name in ("tuple", "list", "dict", "optional")
+}
+
+
+def add_inputs(graph: Graph, call: Call, sizes: Mapping[str, list[int]]) -> list[Node]:
+    """Returns the checked tensors, in the order of `call.tensors`."""
+    placeholders, optional = [], False
+    for parameter in call.parameters:
+        annotation, default = _annotation(parameter.value), parameter.default
+        optional = optional or default is not inspect.Parameter.empty
+        if optional and annotation is not Any:
+            annotation, default = _GENERICS["optional"][annotation], None
+        elif optional and default is inspect.Parameter.empty:
+            # Python allows no required parameter here, so leaving it out must fail its check.
+            default = "" if parameter.value is None else None
+        placeholders.append(graph.placeholder(parameter.name, annotation, default))
+
+    tensors: dict[str, Node] = {}
+
+    def check(node: Node, value: Any, name: str) -> None:
+        if isinstance(value, Tensor):
+            tensors[name] = graph.call_function(
+                check_tensor, (node, name, value.dtype, sizes[name])
+            )
+        elif isinstance(value, Mapping | list | tuple):
+            keys = list(value) if isinstance(value, Mapping) else list(range(len(value)))
+            checked = graph.call_function(check_items, (node, name, keys))
+            for key in keys:
+                item = graph.call_function(operator.getitem, (checked, key))
+                check(item, value[key], f"{name}[{key!r}]")
+        else:
+            graph.call_function(check_constant, (node, name, value))
+
+    for parameter, placeholder in zip(call.parameters, placeholders, strict=True):
+        check(placeholder, parameter.value, parameter.name)
+    return [tensors[name] for name in call.names]
+
+
+def build_output(graph: Graph, structure: Any, leaves: list[Any]) -> Any:
+    if isinstance(structure, Leaf):
+        return leaves[structure.index]
+    if isinstance(structure, Record):
+        return graph.call_function(
+            structure.kind, (), build_output(graph, structure.fields, leaves)
+        )
+    if isinstance(structure, dict):
+        return {key: build_output(graph, item, leaves) for key, item in structure.items()}
+    if isinstance(structure, list | tuple):
+        return type(structure)(build_output(graph, item, leaves) for item in structure)
+    return structure
+
+
+def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:
+    """The call as JSON, with shapes in place of tensors. `example_inputs` reads it."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return {"tensor": [str(value.dtype), list(value.shape)]}
+        if isinstance(value, Mapping):
+            return {"dict": [[key, describe(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": list(map(describe, value))}
+        if isinstance(value, torch.dtype | torch.device):
+            return {type(value).__name__: str(value)}
+        return {"value": value}
+
+    described: dict[str, Any] = call.run(lambda *args, **kwargs: describe((args, kwargs)), tensors)
+    return described
+
+
+def example_inputs(described: dict[str, Any]) -> Any:
+    """(args, kwargs) of the captured shapes, filled with zeros."""
+    ((kind, content),) = described.items()
+    if kind == "tensor":
+        return torch.zeros(content[1], dtype=example_inputs({"dtype": content[0]}))
+    if kind == "dict":
+        return {key: example_inputs(item) for key, item in content}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(map(example_inputs, content))
+    if kind == "dtype":
+        return getattr(torch, content.removeprefix("torch."))
+    return torch.device(content) if kind == "device" else content

@@ -1,0 +1,75 @@
+"""The `graph-quant` command."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from graph_quant import native
+from graph_quant.cli import quantize
+from graph_quant.errors import GraphQuantError
+from graph_quant.files import examine
+from graph_quant.version import FORMAT_VERSION, __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _info(_: argparse.Namespace) -> None:
+    print(f"graph-quant: {__version__} (file format {FORMAT_VERSION})")
+    print(f"torch: {torch.__version__} ({torch.get_num_threads()} threads)")
+    print(f"kernel path: {native.current_path()}")
+    print(f"available paths: {' '.join(native.available_paths())}")
+    print(f"library: {native.library_file or 'none'}")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    contents = examine(options.file)
+    record = contents.summary
+    if record is None:
+        raise GraphQuantError(
+            f"{options.file} has no graph-quant record; graph_quant.save writes one"
+        )
+    kind = "exported program" if contents.is_program else "TorchScript"
+    print(f"file: {kind}, {'portable' if record.portable else 'native'}")
+    print(f"format version: {record.format_version}")
+    print(f"written by: graph-quant {record.library_version}")
+    print(f"config: {json.dumps(record.config) if record.config else 'none recorded'}")
+    print(f"layers quantized: {len(record.quantized)}, left in float: {len(record.left_in_float)}")
+    for layer in record.layers:
+        print(f"  {layer.name} ({layer.kind}, {layer.bytes:,} bytes): {layer.outcome}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="graph-quant", description="Quantizes PyTorch models for the CPU.")
+    parser.add_argument("--version", action="version", version=f"graph-quant {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = commands.add_parser("quantize", help="quantize a model, save it and measure it")
+    quantize.add_arguments(command)
+    command.set_defaults(run=quantize.run)
+    command = commands.add_parser("inspect", help="print a file's record without running it")
+    command.add_argument("file", metavar="FILE", type=Path)
+    command.set_defaults(run=_inspect)
+    commands.add_parser("info", help="print the kernel path and library").set_defaults(run=_info)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # The hub client logs every retry; a failure is reported once, below.
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        options.run(options)
+    except (GraphQuantError, OSError) as error:
+        print(f"graph-quant: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,145 @@
+"""What to quantize, and how."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from graph_quant.errors import GraphQuantError
+from graph_quant.layout import BLOCK_SIZES
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "weights": ("int8", "uint8", "int4", "uint4"),
+    "activations": ("group", "token", "tensor"),
+    "group_size": BLOCK_SIZES,
+    "weight_group_size": (None, *BLOCK_SIZES),
+}
+_FOUR_BIT_GROUP = 32
+
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        known = ", ".join(map(repr, choices))
+        raise GraphQuantError(f"Config: {name}={value!r} is not one of {known}")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the glob matches the module's name or that of a module above it."""
+    parts = name.split(".")
+    return any(fnmatchcase(".".join(parts[: end + 1]), pattern) for end in range(len(parts)))
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The settings of one layer."""
+
+    weights: str = "int8"
+    activations: str = "group"
+    group_size: int = 128
+    weight_group_size: int | None = None
+
+    @property
+    def bits(self) -> int:
+        return int(self.weights[-1])
+
+    @property
+    def weight_group(self) -> int | None:
+        """None for one scale to a channel."""
+        return self.weight_group_size or (_FOUR_BIT_GROUP if self.bits == 4 else None)
+
+    @property
+    def activation_group(self) -> int:
+        """The ops' `group_size`."""
+        return {"group": self.group_size, "token": -1, "tensor": 0}[self.activations]
+
+    @property
+    def block_size(self) -> int:
+        sizes = (BLOCK_SIZES[0], self.activation_group, self.weight_group or 0)
+        return min(size for size in sizes if size > 0)
+
+    def __str__(self) -> str:
+        weights = f"group {self.weight_group}" if self.weight_group else "channel"
+        activations = (
+            f"group {self.group_size}" if self.activations == "group" else self.activations
+        )
+        return f"{self.weights} by {weights}, activations by {activations}"
+
+
+@dataclass(frozen=True)
+class Config:
+    """Settings for `quantize`, `calibrate` and `tune`. docs/api.md describes each."""
+
+    weights: str = "int8"
+    activations: str = "group"
+    skip: Sequence[str] = ()
+    embeddings: bool = True
+    fuse: bool = True
+    group_size: int = 128
+    weight_group_size: int | None = None
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name, choices in {
+            **_CHOICES,
+            "embeddings": (True, False),
+            "fuse": (True, False),
+        }.items():
+            _check_choice(name, getattr(self, name), choices)
+        single = isinstance(self.skip, str) or not isinstance(self.skip, Iterable)
+        skip = (self.skip,) if single else tuple(self.skip)
+        if not all(isinstance(pattern, str) for pattern in skip):
+            raise GraphQuantError(f"Config: skip takes globs over module names, not {self.skip!r}")
+        object.__setattr__(self, "skip", skip)
+        object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
+
+    def skips(self, name: str) -> bool:
+        return any(matches(pattern, name) for pattern in self.skip)
+
+    def scheme_for(self, name: str, *, is_head: bool = False) -> Scheme:
+        """Later overrides win. An output head stays at 8 bits unless an override says not."""
+        settings = {key: getattr(self, key) for key in _CHOICES}
+        if is_head and Scheme(**settings).bits == 4:
+            settings.update(weights="int8", weight_group_size=None)
+        for pattern, changes in self.overrides.items():
+            if matches(pattern, name):
+                settings.update(changes)
+        return Scheme(**settings)
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Config":
+        try:
+            settings = json.loads(text)
+        except ValueError as error:
+            raise GraphQuantError(f"the config is not valid JSON: {error}") from None
+        known = [setting.name for setting in dataclasses.fields(cls)]
+        _check_keys(settings, known, "the config")
+        return cls(**settings)
+
+
+def _check_keys(settings: Any, known: Iterable[str], what: str) -> None:
+    if not isinstance(settings, Mapping):
+        raise GraphQuantError(f"{what} must map settings to values, not be {settings!r}")
+    for key in settings:
+        if key not in known:
+            raise GraphQuantError(f"{what} has no setting {key!r}; it takes {', '.join(known)}")
+
+
+def _checked_overrides(overrides: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
+        raise GraphQuantError(f"Config: overrides must map globs to settings, not be {overrides!r}")
+    for pattern, changes in overrides.items():
+        _check_keys(changes, _CHOICES, f"Config: the override {pattern!r}")
+        for name, value in changes.items():
+            _check_choice(name, value, _CHOICES[name])
+    return {pattern: dict(changes) for pattern, changes in overrides.items()}
+
+
+def config_or_default(config: Config | None) -> Config:
+    if config is not None and not isinstance(config, Config):
+        raise GraphQuantError(f"config must be a graph_quant.Config, not {type(config).__name__}")
+    return config or Config()

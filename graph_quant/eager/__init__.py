@@ -1,0 +1,1 @@
+"""Quantized layers for `quantize_dynamic`, which needs no capture."""

@@ -1,0 +1,42 @@
+"""Which quantized class stands in for which float layer."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from graph_quant.eager import layers, recurrent
+from graph_quant.eager.attention import QuantizedMultiheadAttention
+
+# Each with the name that the summary gives its kind.
+KINDS: dict[Any, str] = {
+    layers.QuantizedLinear: "linear",
+    layers.QuantizedConv1D: "linear",
+    QuantizedMultiheadAttention: "attention",
+    layers.QuantizedEmbedding: "embedding",
+    layers.QuantizedEmbeddingBag: "embedding",
+    recurrent.QuantizedLSTM: "lstm",
+    recurrent.QuantizedLSTMCell: "lstm",
+    recurrent.QuantizedGRU: "gru",
+    recurrent.QuantizedGRUCell: "gru",
+    recurrent.QuantizedRNN: "rnn",
+    recurrent.QuantizedRNNCell: "rnn",
+}
+
+
+def float_class(layer: nn.Module) -> Any:
+    return parametrize.type_before_parametrizations(layer)
+
+
+def replacement_for(layer: nn.Module) -> Any:
+    """None for a layer that has none, or is quantized already."""
+    if isinstance(layer, layers.QuantizedLayer):
+        return None
+    found = next((kind for kind in KINDS if any(map(kind.replaces, type(layer).__mro__))), None)
+    if found is layers.QuantizedConv1D:
+        shape = getattr(getattr(layer, "weight", None), "shape", ())
+        is_gpt2s = (
+            len(shape) == 2 and shape[1] == getattr(layer, "nf", None) and hasattr(layer, "bias")
+        )
+        return found if is_gpt2s else None
+    return found

@@ -1,0 +1,133 @@
+"""Quantized linear and embedding layers. Each is a subclass of the layer that it replaces."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
+from graph_quant.eager.matrices import Matrix
+from graph_quant.errors import GraphQuantError
+
+
+class QuantizedLayer(nn.Module):
+    """Never constructed: a float layer becomes one, and so keeps its hooks and attributes."""
+
+    @classmethod
+    def replaces(cls, kind: type) -> bool:
+        """Whether `kind` is the stock class that this one stands in for."""
+        return kind is cls.__bases__[-1]
+
+    @classmethod
+    def float_weights(cls, layer: Any) -> dict[str, Tensor]:
+        """Each weight to store, as (out_features, in_features)."""
+        return {"weight": layer.weight}
+
+    @classmethod
+    def reason_to_stay_float(cls, layer: Any) -> str | None:
+        return None
+
+    def adopt(self, matrices: dict[str, Matrix]) -> None:
+        """Drops the float weights for the stored ones."""
+        nn.Module.__delattr__(self, "weight")
+        self.matrix = matrices["weight"]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)
+        # Tying a weight to itself again changes nothing.
+        if not (isinstance(value, LazyWeight) and value.matrix is self.matrix):
+            raise GraphQuantError(READ_ONLY)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return new_layer, getattr(type(self), "made_from", (type(self),)), vars(self)
+
+
+@functools.cache
+def quantized_class(quantized: Any, own: Any) -> Any:
+    """A class that keeps the user's methods, and whose `super()` reaches the quantized ones."""
+    if issubclass(quantized, own):
+        return quantized
+    stock = [base for base in own.__mro__ if quantized.replaces(base)][-1]
+    if not issubclass(quantized, stock):
+        bases = (quantized, own) if own is stock else (own, quantized_class(quantized, stock))
+    else:
+        bases = (own, quantized)
+    members = {"made_from": (quantized, own), "__module__": __name__}
+    return type(f"Quantized{own.__name__}", bases, members)
+
+
+def new_layer(quantized: Any, own: Any = None) -> Any:
+    """Saved pickles name this function and the layer classes, so none may move."""
+    return object.__new__(quantized_class(quantized, own or quantized))
+
+
+class _HasWeight(QuantizedLayer):
+    @property
+    def weight(self) -> Tensor:
+        if torch.jit.is_scripting():
+            return self.matrix.dense().to(self.matrix.like.dtype)
+        else:
+            return weight_of(self.matrix)
+
+
+class QuantizedLinear(_HasWeight, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return self.matrix.linear(input, self.bias)
+
+
+class QuantizedConv1D(QuantizedLayer):
+    """GPT-2's linear, whose weight is (in_features, out_features)."""
+
+    @classmethod
+    def replaces(cls, kind: type) -> bool:
+        # By name, so as not to import transformers.
+        return kind.__name__ == "Conv1D"
+
+    @classmethod
+    def float_weights(cls, layer: Any) -> dict[str, Tensor]:
+        return {"weight": layer.weight.T}
+
+    @property
+    def weight(self) -> Tensor:
+        if torch.jit.is_scripting():
+            return self.matrix.dense().to(self.matrix.like.dtype).t()
+        else:
+            return weight_of(self.matrix, transposed=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix.linear(x, self.bias)
+
+
+class _Lookup(_HasWeight):
+    @classmethod
+    def reason_to_stay_float(cls, layer: Any) -> str | None:
+        return None if layer.max_norm is None else "max_norm changes its table while it runs"
+
+
+class QuantizedEmbedding(_Lookup, nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return self.matrix.lookup(input)
+
+
+class QuantizedEmbeddingBag(_Lookup, nn.EmbeddingBag):
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        # The bags are taken over the rows that were looked up, after a row 0 for padding.
+        rows = functional.pad(self.matrix.lookup(input.reshape(-1)), [0, 0, 1, 0])
+        places = torch.arange(1, input.numel() + 1, dtype=input.dtype).reshape(input.shape)
+        padding = self.padding_idx
+        if padding is not None:
+            places = places * (input != padding)
+        return functional.embedding_bag(
+            places,
+            rows,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=0,
+        )

@@ -1,0 +1,105 @@
+"""What a quantized layer's `.weight` gives to the model's own code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from graph_quant import compat
+from graph_quant.eager.matrices import Matrix
+from graph_quant.errors import GraphQuantError
+
+READ_ONLY = "a quantized weight cannot be changed; change the float model and quantize it again"
+_NEED_MEMORY = ("tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__")
+
+
+class LazyWeight(Tensor):
+    """Has the float weight's shape and dtype, and no memory.
+
+    Products with it run on the int8 kernel. Any other use dequantizes it for that call.
+    """
+
+    matrix: Matrix
+    transposed: bool
+
+    @staticmethod
+    def __new__(cls, matrix: Matrix, transposed: bool = False) -> "LazyWeight":
+        shape = (matrix.out_features, matrix.in_features)
+        self: LazyWeight = compat.make_storageless(
+            cls, shape[::-1] if transposed else shape, matrix.like.dtype
+        )
+        self.matrix, self.transposed = matrix, transposed
+        return self
+
+    def dense(self) -> Tensor:
+        weight = self.matrix.dense().to(self.matrix.like.dtype)
+        return weight.T.contiguous() if self.transposed else weight
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = func.__self__.__name__
+        if name in ("__set__", "__setitem__"):
+            raise GraphQuantError(READ_ONLY)
+        with compat.without_subclass_functions():
+            result = _without_dequantizing(name, func, args, kwargs)
+            if result is None:
+                result = func(*(_dense(args) if name in _NEED_MEMORY else args), **kwargs)
+        return result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if compat.schema(func).is_mutable and isinstance(args[0], cls):
+            raise GraphQuantError(READ_ONLY)
+        return func(*_dense(args), **_dense(kwargs or {}))
+
+
+def _dense(arguments: Any) -> Any:
+    return fx.node.map_aggregate(arguments, lambda x: x.dense() if isinstance(x, LazyWeight) else x)
+
+
+def _linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor | None:
+    if (
+        not isinstance(weight, LazyWeight)
+        or weight.transposed != transposed
+        or type(x) is LazyWeight
+    ):
+        return None
+    if bias is None or bias.shape == (weight.matrix.out_features,):
+        return weight.matrix.linear(x, bias)
+    return weight.matrix.linear(x, None) + bias
+
+
+def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """None if the call needs the float values."""
+    if func is functional.linear:
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        return _linear(given["input"], given["weight"], given.get("bias"), transposed=False)
+    if func is functional.embedding and isinstance(args[1], LazyWeight):
+        is_plain = not args[1].transposed and kwargs.get("max_norm") is None
+        return args[1].matrix.lookup(args[0]) if is_plain else None
+    if kwargs:
+        return None
+    if name in ("matmul", "mm", "__matmul__"):
+        return _linear(args[0], args[1], None, transposed=True)
+    if name == "addmm":
+        return _linear(args[1], args[2], args[0], transposed=True)
+    first = args[0]
+    if not isinstance(first, LazyWeight):
+        return None
+    if name in ("T", "mT", "t") or (name == "transpose" and args[1] % 2 != args[2] % 2):
+        return LazyWeight(first.matrix, not first.transposed)
+    unchanged = name in ("data", "detach", "contiguous") or (
+        name == "to" and args[1:] == (first.dtype,)
+    )
+    return first if unchanged else None
+
+
+def weight_of(matrix: Matrix, transposed: bool = False) -> Tensor:
+    if torch.compiler.is_compiling():
+        weight = matrix.dense().to(matrix.like.dtype)
+        return weight.T if transposed else weight
+    return LazyWeight(matrix, transposed)

@@ -1,0 +1,89 @@
+"""Reads torch.ao's `qconfig_spec` and `dtype`: which layers to quantize, and how."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from graph_quant import compat
+from graph_quant.config import Config
+from graph_quant.eager.kinds import KINDS, replacement_for
+from graph_quant.errors import GraphQuantError
+
+HALF: Literal["float16"] = "float16"
+# None leaves a layer in float.
+Choice = Config | Literal["float16"] | None
+
+
+def _choice_for_dtype(dtype: Any) -> Choice:
+    # By name: the qint8 dtype is on its way out of torch.
+    if str(dtype) in ("torch.qint8", "torch.int8"):
+        return Config()
+    if dtype is torch.float16:
+        return HALF
+    raise GraphQuantError(
+        f"dtype={dtype} is not supported; use torch.qint8, torch.int8 or torch.float16 "
+        "(to quantize embeddings, name nn.Embedding in qconfig_spec)"
+    )
+
+
+def _choice_for_qconfig(key: Any, qconfig: Any) -> Choice:
+    if qconfig is None or isinstance(qconfig, Config):
+        return qconfig
+    if isinstance(qconfig, torch.dtype):
+        return _choice_for_dtype(qconfig)
+    if not (callable(getattr(qconfig, "weight", None)) and hasattr(qconfig, "activation")):
+        raise GraphQuantError(
+            f"qconfig_spec[{key!r}] must be a dynamic QConfig, a graph_quant.Config or None, "
+            f"not {qconfig!r}"
+        )
+    with compat.ignore_warnings():
+        weight, activation = qconfig.weight(), qconfig.activation()
+    is_static = hasattr(activation, "calculate_qparams") and not (
+        getattr(activation, "is_dynamic", False)
+        or type(activation).__name__ == "PlaceholderObserver"
+    )
+    if is_static:
+        raise GraphQuantError(
+            f"qconfig_spec[{key!r}] is a static QConfig, which needs data; use graph_quant.calibrate"
+        )
+    return Config() if str(weight.dtype) == "torch.quint8" else _choice_for_dtype(weight.dtype)
+
+
+def _read_spec(model: nn.Module, spec: Any, dtype: Any) -> dict[Any, Choice]:
+    default = _choice_for_dtype(dtype)
+    if spec is None or isinstance(spec, Config):
+        if spec is not None and default == HALF:
+            raise GraphQuantError("dtype=torch.float16 cannot be combined with a Config")
+        wants_tables = spec is not None and spec.embeddings
+        tables = (nn.Embedding, nn.EmbeddingBag) if wants_tables else ()
+        return dict.fromkeys((nn.Linear, nn.RNNBase, nn.RNNCellBase, *tables), spec or default)
+    if isinstance(spec, str) or not isinstance(spec, Collection):
+        raise GraphQuantError(
+            f"qconfig_spec must be a set or dict of layer types and module names, not {spec!r}"
+        )
+    names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    for key in spec:
+        if isinstance(key, str) and key not in names:
+            raise GraphQuantError(f"qconfig_spec names {key!r}, but the model has no such module")
+        if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, nn.Module)):
+            raise GraphQuantError(f"qconfig_spec holds {key!r}, not a layer type or a module name")
+    if isinstance(spec, Mapping):
+        return {key: _choice_for_qconfig(key, qconfig) for key, qconfig in spec.items()}
+    return dict.fromkeys(spec, default)
+
+
+def select(model: nn.Module, spec: Any, dtype: Any) -> Iterator[tuple[str, nn.Module, Choice]]:
+    """Each module once. A name beats a type, and either beats what the parent has."""
+    choices = _read_spec(model, spec, dtype)
+    by_path: dict[str, Choice] = {}
+    found: dict[nn.Module, tuple[str, Choice]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        is_linear = KINDS.get(replacement_for(module)) in ("linear", "attention")
+        keys = [name, *type(module).__mro__, *([nn.Linear] if is_linear else [])]
+        inherited = by_path.get(name.rpartition(".")[0])
+        by_path[name] = next((choices[key] for key in keys if key in choices), inherited)
+        if module not in found or name in choices:
+            found[module] = (name, by_path[name])
+    return ((name, module, choice) for module, (name, choice) in found.items())

@@ -1,0 +1,1 @@
+"""What capture, the passes and lowering share about FX graphs."""

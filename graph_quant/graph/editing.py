@@ -1,0 +1,133 @@
+"""Writing nodes, and the clean-up that ends every pass."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from graph_quant import compat
+from graph_quant.errors import GraphQuantError
+from graph_quant.graph.constants import add_constant, constant_of, drop_unused
+from graph_quant.graph.effects import is_pure
+from graph_quant.graph.module import Branch
+
+Options = ParamSpec("Options")
+
+
+class Builder:
+    """Inserts nodes before `anchor`, and infers their shapes where the graph has any."""
+
+    def __init__(self, anchor: Node) -> None:
+        self._anchor, self._graph = anchor, anchor.graph
+
+    def _create(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> Node:
+        with self._graph.inserting_before(self._anchor):
+            node = self._graph.create_node(op, target, args, kwargs)
+        if "nn_module_stack" in self._anchor.meta:
+            node.meta["nn_module_stack"] = self._anchor.meta["nn_module_stack"]
+        return node
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = self._create("call_function", target, args, kwargs)
+        infer_value(node)
+        return node
+
+    def items(self, node: Node, count: int) -> list[Node]:
+        return [self.call(operator.getitem, node, index) for index in range(count)]
+
+    def attribute(self, name: str) -> Node:
+        return self._create("get_attr", name)
+
+    def constant(self, tensor: Tensor, source: str) -> Node:
+        assert self._graph.owning_module is not None
+        return self.attribute(add_constant(self._graph.owning_module, tensor, source))
+
+
+def infer_value(node: Node) -> None:
+    target: Any = node.target
+    if target is operator.getitem:
+        values = node.all_input_nodes[0].meta.get("val")
+        if isinstance(values, list | tuple) and isinstance(node.args[1], int):
+            node.meta["val"] = values[node.args[1]]
+        return
+    inputs = node.all_input_nodes
+    modes = (compat.fake_mode_of(source.meta.get("val")) for source in inputs)
+    mode = next((mode for mode in modes if mode is not None), None)
+    if mode is None:
+        return
+    for source in inputs:
+        if "val" not in source.meta and (tensor := constant_of(source)) is not None:
+            source.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
+    if all("val" in source.meta for source in inputs):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+        # A shape that depends on the data stays unknown, which only stops fusions.
+        with contextlib.suppress(RuntimeError), compat.shape_inference(mode):
+            node.meta["val"] = target(*args, **kwargs)
+
+
+def replace(old: Node, new: Node) -> None:
+    if "val" in old.meta:
+        new.meta.setdefault("val", old.meta["val"])
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def replace_items(old: Node, items: list[Node]) -> None:
+    """Replaces a node that returns a tuple."""
+    for user in list(old.users):
+        if user.target is operator.getitem and isinstance(user.args[1], int):
+            replace(user, items[user.args[1]])
+    for user in list(old.users):
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda source: tuple(items) if source is old else source
+        )
+    old.graph.erase_node(old)
+
+
+def find(module: fx.GraphModule, *targets: Any) -> list[Node]:
+    return [n for n in module.graph.nodes if n.op == "call_function" and n.target in targets]
+
+
+def drop_dead_nodes(nodes: Iterable[Node]) -> None:
+    """FX's own elimination drops a bare `y.relu_()`."""
+    for node in nodes:
+        if not node.users and is_pure(node):
+            node.graph.erase_node(node)
+
+
+def tidy(module: fx.GraphModule) -> None:
+    drop_dead_nodes(reversed(module.graph.nodes))
+    drop_unused(module)
+    module.recompile()
+
+
+def graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """The module, and both sides of each of its branches."""
+    branches = [part for part in module.modules() if isinstance(part, Branch)]
+    return [module, *(side for branch in branches for side in (branch.then, branch.otherwise))]
+
+
+def graph_pass(
+    rewrite: Callable[Concatenate[fx.GraphModule, Options], None],
+) -> Callable[Concatenate[fx.GraphModule, Options], fx.GraphModule]:
+    """A pass changes its GraphModule in place and returns it, ready to run."""
+
+    @functools.wraps(rewrite)
+    def run(module: fx.GraphModule, /, *args: Options.args, **kwargs: Options.kwargs) -> Any:
+        if not isinstance(module, fx.GraphModule):
+            raise GraphQuantError(
+                f"a pass takes a torch.fx.GraphModule, not {type(module).__name__}; "
+                "trace or export the model first, or call graph_quant.quantize"
+            )
+        for graph_module in graphs_of(module):
+            try:
+                rewrite(graph_module, *args, **kwargs)
+            finally:
+                tidy(graph_module)
+        return module
+
+    return run

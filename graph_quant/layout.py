@@ -1,0 +1,149 @@
+"""The stored form of a quantized weight, the same for every CPU. See docs/format.md."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from graph_quant.errors import GraphQuantError
+
+PANEL = 16
+BLOCK_SIZES = (128, 64, 32, 16)
+MAX_IN_FEATURES = 2**24
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def split_blocks(rows: Tensor, size: int) -> Tensor:
+    """(..., K) to (..., blocks, size), filling the last block with zeros."""
+    shortfall = -rows.shape[-1] % size
+    return (pad(rows, (0, shortfall)) if shortfall else rows).unflatten(-1, (-1, size))
+
+
+class PackedWeight(NamedTuple):
+    """In the order that the ops take them."""
+
+    codes: Tensor
+    scale: Tensor
+    blocks: Tensor
+
+
+class WeightCodes(NamedTuple):
+    """A weight, row by row: (codes - zero_point) * block_scale * scale."""
+
+    codes: Tensor  # int8 (N, K); 0 to 15 at 4 bits
+    scale: Tensor  # float32 (N,)
+    zero_point: Tensor | None  # int32 (N, blocks); None promises pair-safe codes
+    block_scale: Tensor | None  # float32 (N, blocks); bfloat16 values at 4 bits
+    block_size: int
+    bits: int
+
+    def per_value(self, per_block: Tensor) -> Tensor:
+        return per_block.repeat_interleave(self.block_size, 1)[:, : self.codes.shape[1]]
+
+    def centered(self) -> Tensor:
+        codes = self.codes.to(torch.int32)
+        return codes if self.zero_point is None else codes - self.per_value(self.zero_point)
+
+    def dequantize(self) -> Tensor:
+        scale = self.scale[:, None]
+        if self.block_scale is not None:
+            scale = self.per_value(scale * self.block_scale)
+        return self.centered().float() * scale
+
+
+def _to_panels(per_row: Tensor) -> Tensor:
+    """(N, A, B) to (panels, A, 16, B)."""
+    padded = pad(per_row, (0, 0, 0, 0, 0, -len(per_row) % PANEL))
+    return padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+
+
+def _from_panels(panels: Tensor, rows: int) -> Tensor:
+    return panels.transpose(1, 2).flatten(0, 1)[:rows]
+
+
+def _check_pair_safe(codes: Tensor) -> None:
+    pairs = split_blocks(codes, 2)
+    sums = pairs[..., 0].to(torch.int16) + pairs[..., 1]
+    if sums.abs().max() > 128:
+        raise GraphQuantError(
+            "two neighbouring weight codes add up to more than 128, which would overflow on "
+            "AVX2; give the weight zero points, which selects the kernel for any codes"
+        )
+
+
+def pack(weight: WeightCodes) -> PackedWeight:
+    sums = split_blocks(weight.centered(), weight.block_size).sum(-1, dtype=torch.int32)
+    zero_point = torch.zeros_like(sums) if weight.zero_point is None else weight.zero_point
+    scale_bits = [] if weight.block_scale is None else [weight.block_scale.view(torch.int32)]
+    if weight.bits == 4:
+        eights = split_blocks(weight.codes.view(torch.uint8), 8)
+        codes = _to_panels(eights[..., :4] | eights[..., 4:] << 4).flatten(2)
+        words = [scale_bits[0] | (sums & 0xFFF) << 4 | zero_point]
+    else:
+        codes = _to_panels(split_blocks(weight.codes, 4))
+        if weight.zero_point is None:
+            _check_pair_safe(weight.codes)
+        else:
+            codes = codes.view(torch.uint8) ^ 0x80
+        words = [zero_point << 16 | sums & 0xFFFF, *scale_bits]
+    blocks = _to_panels(torch.stack(words, -1)).transpose(2, 3).contiguous()
+    return PackedWeight(codes, weight.scale, blocks)
+
+
+def block_size_of(weight: PackedWeight, in_features: int) -> int:
+    """Checks that the three tensors belong together."""
+    codes, scale, blocks = weight
+    if not 1 <= in_features <= MAX_IN_FEATURES:
+        raise GraphQuantError(f"in_features must be from 1 to {MAX_IN_FEATURES}, not {in_features}")
+    if scale.dtype != torch.float32 or scale.dim() != 1:
+        raise GraphQuantError(
+            f"weight_scale must be a float32 vector, not {scale.dtype} of shape "
+            f"{list(scale.shape)}; cast a model before quantizing it, not after"
+        )
+    panels = ceil_div(scale.shape[0], PANEL)
+    if codes.dim() == 3:
+        fits = codes.dtype == torch.uint8 and codes.shape == (panels, ceil_div(in_features, 8), 64)
+    else:
+        shape = (panels, ceil_div(in_features, 4), PANEL, 4)
+        fits = codes.dtype in (torch.int8, torch.uint8) and codes.shape == shape
+    if not fits:
+        raise GraphQuantError(
+            f"weight is not a packed weight of {scale.shape[0]} x {in_features}: "
+            f"it is {codes.dtype} of shape {list(codes.shape)}"
+        )
+    for size in BLOCK_SIZES if blocks.dtype == torch.int32 and blocks.dim() == 4 else ():
+        for words in (1, 2) if codes.dim() == 4 else (1,):
+            if blocks.shape == (panels, ceil_div(in_features, size), words, PANEL):
+                return size
+    raise GraphQuantError(
+        f"weight_blocks does not belong to this weight: "
+        f"it is {blocks.dtype} of shape {list(blocks.shape)}"
+    )
+
+
+def unpack(weight: PackedWeight, in_features: int) -> WeightCodes:
+    block_size, rows = block_size_of(weight, in_features), len(weight.scale)
+    words = _from_panels(weight.blocks.transpose(2, 3), rows)
+    zero_point = block_scale = None
+    if weight.codes.dim() == 3:
+        both = _from_panels(weight.codes.unflatten(2, (PANEL, 4)), rows)
+        codes = torch.cat([both & 15, both >> 4], -1)
+        zero_point, block_scale = words[..., 0] & 15, (words[..., 0] & -65536).view(torch.float32)
+    else:
+        codes = _from_panels(weight.codes, rows)
+        if codes.dtype == torch.uint8:
+            codes, zero_point = codes ^ 0x80, words[..., 0] >> 16
+        if words.shape[-1] == 2:
+            block_scale = words[..., 1].contiguous().view(torch.float32)
+    codes = codes.flatten(1)[:, :in_features].view(torch.int8)
+    bits = 4 if weight.codes.dim() == 3 else 8
+    return WeightCodes(codes, weight.scale, zero_point, block_scale, block_size, bits)
+
+
+def concatenate(weights: list[PackedWeight]) -> PackedWeight:
+    """Joins output channels. All but the last must be whole panels."""
+    return PackedWeight(*(torch.cat(parts) for parts in zip(*weights, strict=True)))

@@ -1,0 +1,65 @@
+"""The guard nodes as TorchScript source."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from graph_quant.graph import guards
+from graph_quant.graph.nodes import aten
+
+# Each gives (failing condition, message) pairs, as source.
+_Checks = list[tuple[str, str]]
+_Text = Callable[[Any], str]
+
+
+def _tensor_checks(text: _Text, node: Node, name: str, dtype: Any, sizes: list[int]) -> _Checks:
+    x, message = text(node), guards.tensor_message(name, dtype, sizes)
+    wrong = [f"{x}.dim() != {len(sizes)}", f"{x}.dtype != {dtype}", f"not {x}.is_cpu"]
+    wrong += [f"{x}.size({axis}) != {size}" for axis, size in enumerate(sizes) if size >= 0]
+    found = f"{message + '; this one has shape '!r} + str({x}.shape) + {'. ' + guards.WAY_OUT!r}"
+    return [(f"not isinstance({x}, Tensor)", repr(message)), (" or ".join(wrong), found)]
+
+
+def _constant_checks(text: _Text, node: Node, name: str, expected: Any) -> _Checks:
+    x, message = text(node), repr(guards.constant_message(name, expected))
+    if expected is None:
+        # TorchScript takes `is None` for false on a value of type Any.
+        return [(f"not isinstance({x}, NoneType)", message)]
+    kind = {torch.dtype: "int", torch.device: "torch.device"}.get(type(expected))
+    kind = kind or type(expected).__name__
+    return [(f"not isinstance({x}, {kind})", message), (f"{x} != {text(expected)}", message)]
+
+
+def _items_checks(text: _Text, node: Node, name: str, keys: list[Any]) -> _Checks:
+    x, message = text(node), repr(guards.items_message(name, keys))
+    wrong = [
+        f"len({x}) != {len(keys)}",
+        *(f"{key!r} not in {x}" for key in keys if isinstance(key, str)),
+    ]
+    return [(f"{x} is None", message), (" or ".join(wrong), message)]
+
+
+def _not_all_checks(
+    text: _Text, sizes: list[Node], value: int, unless: list[Node], condition: str
+) -> _Checks:
+    def all_equal(group: list[Node]) -> str:
+        return " and ".join(f"{text(size)} == {value}" for size in group) or "False"
+
+    fails = f"{all_equal(sizes)} and not ({all_equal(unless)})"
+    return [(fails, repr(guards.shape_message(condition)))]
+
+
+GUARD_WRITERS: dict[Any, Callable[..., _Checks]] = {
+    guards.check_tensor: _tensor_checks,
+    guards.check_constant: _constant_checks,
+    guards.check_items: _items_checks,
+    guards.check_not_all: _not_all_checks,
+    guards.check_shapes: lambda text, holds, condition: [
+        (f"not {text(holds)}", repr(guards.shape_message(condition)))
+    ],
+    aten._assert_scalar.default: lambda text, holds, message: [
+        (f"not {text(holds)}", repr(message))
+    ],
+}

@@ -1,0 +1,54 @@
+"""Exports a quantized graph as an ExportedProgram with dynamic shapes."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graph_quant.capture.call import map_tensors
+from graph_quant.capture.export import dynamic_sizes, quietly
+from graph_quant.capture.signature import example_inputs
+from graph_quant.errors import GraphQuantError, first_line
+from graph_quant.record import own_summary
+
+
+def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
+    """The model's output classes may not exist where the file is loaded."""
+    plain = copy.copy(module)
+    for node in list(plain.graph.nodes):
+        if isinstance(node.target, type):
+            fields: Any = (
+                tuple(node.kwargs.values()) if issubclass(node.target, tuple) else node.kwargs
+            )
+            for user in list(node.users):
+                user.args, user.kwargs = fx.map_arg(
+                    (user.args, user.kwargs),
+                    lambda x, old=node, new=fields: new if x is old else x,  # type: ignore[misc]
+                )
+            plain.graph.erase_node(node)
+    plain.recompile()
+    return plain
+
+
+def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
+    example = own_summary(module).example
+    assert example is not None
+    args, kwargs = example_inputs(example)
+    sizes = torch.export.ShapesCollection()
+
+    def mark_dynamic(tensor: Tensor, name: str) -> None:
+        sizes[tensor] = dynamic_sizes(tensor)
+
+    map_tensors((args, kwargs), mark_dynamic, "")
+    try:
+        with quietly(), torch.no_grad():
+            program = torch.export.export(
+                _with_plain_outputs(module), args, kwargs, dynamic_shapes=sizes, strict=False
+            )
+    except Exception as error:
+        raise GraphQuantError(
+            f"torch.export fails on this model ({first_line(error)}); save it as TorchScript, "
+            "under a name that does not end in .pt2"
+        ) from error
+    return program

@@ -1,0 +1,73 @@
+"""Registers `torch.ops.graph_quant`.
+
+Each op has a reference in plain tensor operations, which defines it, and a `describe_` function
+that checks its arguments and gives its outputs' shapes. The native kernels, where they are
+loaded and selected, take the CPU dispatch key and so come first.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# The library defines the schemas itself, so it must load first.
+from graph_quant import compat, native  # noqa: F401
+from graph_quant.errors import GraphQuantError
+from graph_quant.ops import attention, embedding, linear, norm, qparams, recurrent
+from graph_quant.ops.autocast import AUTOCAST_KERNELS
+
+_REFERENCES = (attention, embedding, linear, norm, qparams, recurrent)
+_library = torch.library.Library("graph_quant", "FRAGMENT")
+
+ops: Any = torch.ops.graph_quant
+
+
+def _read_schemas() -> dict[str, str]:
+    text = (Path(__file__).parents[1] / "csrc" / "schemas.inc").read_text()
+    entries = re.findall(r'GQ_OP\((\w+),((?:\s*"[^"]*")+)\)', text)
+    return {name: "".join(re.findall(r'"([^"]*)"', pieces)) for name, pieces in entries}
+
+
+def _check_one_device(name: str, arguments: tuple[Any, ...]) -> None:
+    devices = {str(value.device) for value in arguments if isinstance(value, torch.Tensor)}
+    if len(devices) > 1:
+        raise GraphQuantError(
+            f"graph_quant::{name} got tensors on the devices {' and '.join(sorted(devices))}; "
+            "move the input to the CPU"
+        )
+
+
+def _kernel(name: str, *steps: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs the steps on the full argument list: the dispatcher leaves out trailing defaults."""
+    defaults = [
+        argument.default_value for argument in compat.schema(getattr(ops, name).default).arguments
+    ]
+
+    def kernel(*given: Any) -> Any:
+        arguments = (*given, *defaults[len(given) :])
+        _check_one_device(name, arguments)
+        with torch.no_grad():
+            return [step(*arguments) for step in steps][-1]
+
+    return kernel
+
+
+def _register(name: str, signature: str) -> None:
+    if not hasattr(ops, name):
+        _library.define(name + signature)
+    module = next(module for module in _REFERENCES if hasattr(module, f"describe_{name}"))
+    describe, reference = getattr(module, f"describe_{name}"), getattr(module, name)
+    _library.impl(name, _kernel(name, describe, reference), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"graph_quant::{name}", _kernel(name, describe), lib=_library)
+    # Inference only: results never require grad.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if name in AUTOCAST_KERNELS:
+        cast = functools.partial(AUTOCAST_KERNELS[name], getattr(ops, name).default)
+        _library.impl(name, _kernel(name, cast), "AutocastCPU")
+
+
+for _name, _signature in _read_schemas().items():
+    _register(_name, _signature)

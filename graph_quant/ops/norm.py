@@ -1,0 +1,48 @@
+"""Reference of LayerNorm or RMSNorm fused with the quantization after it."""
+
+import torch
+from torch import Tensor
+
+from graph_quant.ops.checks import check_float, check_vector, require
+from graph_quant.ops.qparams import describe_quantized_activation, quantize_activation
+
+
+def describe_norm_quantize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    group_size: int,
+    keep_values: bool,
+) -> tuple[Tensor, ...]:
+    check_float(x.dtype, "the input")
+    require(x.dim() >= 1 and x.shape[-1] >= 1, "the input needs a last dimension")
+    require(
+        group_size >= 1 or group_size == -1,
+        f"group_size must be positive or -1 (token), not {group_size}",
+    )
+    check_vector(weight, x.shape[-1], "weight")
+    check_vector(bias, x.shape[-1], "bias")
+    values = x.new_empty(x.shape if keep_values else (0,))
+    return *describe_quantized_activation(x, group_size), values
+
+
+def norm_quantize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    group_size: int,
+    keep_values: bool,
+) -> tuple[Tensor, ...]:
+    y = x.float().contiguous()
+    if center:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        y = y * weight.float()
+    if bias is not None:
+        y = y + bias.float()
+    return *quantize_activation(y, group_size), y.to(x.dtype) if keep_values else x.new_empty(0)

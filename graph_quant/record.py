@@ -1,0 +1,146 @@
+"""The record of what was quantized, which travels with the module and into its files."""
+
+import dataclasses
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from graph_quant.errors import GraphQuantError
+from graph_quant.version import FORMAT_VERSION, __version__
+
+# A string attribute survives copying, pickling and scripting alike.
+_ATTRIBUTE = "graph_quant_metadata"
+SKIPPED = "skipped by the settings"
+
+
+@dataclass
+class Layer:
+    """One weight's fate. It has a `scheme` if it was quantized and a `reason` if not."""
+
+    name: str
+    kind: str
+    parameters: int
+    bytes: int
+    scheme: str | None = None
+    reason: str | None = None
+    # In a graph: the buffer of its codes, and its place among the output channels there.
+    stored_in: str | None = None
+    first_channel: int = 0
+    channels: int = 0
+
+    @property
+    def outcome(self) -> str:
+        return self.scheme or f"float: {self.reason}"
+
+
+@dataclass
+class Summary:
+    layers: list[Layer] = field(default_factory=list)
+    config: dict[str, Any] | None = None
+    portable: bool = False
+    # How a captured graph was called, for building inputs without the example.
+    example: dict[str, Any] | None = None
+    format_version: int = FORMAT_VERSION
+    library_version: str = __version__
+
+    @property
+    def quantized(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.scheme]
+
+    @property
+    def left_in_float(self) -> list[Layer]:
+        return [layer for layer in self.layers if not layer.scheme]
+
+    def to_json(self) -> str:
+        return json.dumps({**vars(self), "layers": [vars(layer) for layer in self.layers]})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Summary":
+        try:
+            record = json.loads(text)
+            check_format_version(record["format_version"], record.get("library_version"))
+            layers = [Layer(**_known_fields(Layer, layer)) for layer in record["layers"]]
+            return cls(**{**_known_fields(cls, record), "layers": layers})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise GraphQuantError(f"the graph-quant metadata is damaged ({error!r})") from None
+
+    def __str__(self) -> str:
+        schemes = Counter((layer.kind, layer.scheme) for layer in self.quantized)
+        lines = [f"layers quantized: {len(self.quantized)}"]
+        lines += [f"  {count} x {kind}: {scheme}" for (kind, scheme), count in schemes.items()]
+        lines += [f"layers left in float: {len(self.left_in_float)}"]
+        lines += [f"  {layer.name}: {layer.reason}" for layer in self.left_in_float]
+        return "\n".join(lines)
+
+
+def _known_fields(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
+    names = {known.name for known in dataclasses.fields(kind)}
+    return {name: value for name, value in record.items() if name in names}
+
+
+def check_format_version(version: int, written_by: str | None = None) -> None:
+    if version > FORMAT_VERSION:
+        writer = f" (graph-quant {written_by})" if written_by else ""
+        raise GraphQuantError(
+            f"this was saved in a newer format, version {version}{writer}, and graph-quant "
+            f"{__version__} reads up to version {FORMAT_VERSION}; upgrade graph-quant"
+        )
+
+
+def byte_count(tensors: Iterable[Tensor | None]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def has_summary(module: nn.Module) -> bool:
+    return any(hasattr(part, _ATTRIBUTE) for part in module.modules())
+
+
+def own_summary(module: nn.Module) -> Summary:
+    text = getattr(module, _ATTRIBUTE, None)
+    return Summary.from_json(text) if text else Summary()
+
+
+def attach_summary(module: nn.Module, record: Summary) -> None:
+    setattr(module, _ATTRIBUTE, record.to_json())
+
+
+def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
+    """A layer that is called many times is listed once."""
+    record = own_summary(module)
+    merged = {(one.name, one.kind, one.stored_in): one for one in (*record.layers, *layers)}
+    record.layers = list(merged.values())
+    attach_summary(module, record)
+
+
+def summary(module: nn.Module) -> Summary:
+    """Lists the layers of a quantized module, and why any stayed in float."""
+    whole = own_summary(module)
+    for prefix, part in module.named_modules():
+        if part is not module and hasattr(part, _ATTRIBUTE):
+            inner = own_summary(part)
+            whole.portable |= inner.portable
+            for layer in inner.layers:
+                # A captured graph's branches already use the source model's names.
+                if whole.example is None:
+                    layer.name = f"{prefix}.{layer.name}".rstrip(".")
+                whole.layers.append(layer)
+    return whole
+
+
+def log_float_layers(record: Summary) -> None:
+    log = logging.getLogger("graph_quant")
+    unasked = [layer for layer in record.left_in_float if layer.reason != SKIPPED]
+    if unasked:
+        log.warning(
+            "%d layer(s) stay in float, such as %s: %s. graph_quant.summary(q) lists them.",
+            len(unasked),
+            unasked[0].name,
+            unasked[0].reason,
+        )
+    elif not record.layers:
+        log.warning("graph-quant found no layer to quantize in this model.")

@@ -1,0 +1,98 @@
+"""Our ops' work in stock ATen ops, for portable files. All of it compiles as TorchScript."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int) -> Tensor:
+    """Rows of (..., blocks, codes) to (..., width) floats. Bytes that are unsigned hold nibbles."""
+    if codes.dtype == torch.uint8:
+        high = torch.bitwise_right_shift(codes, 4)
+        codes = torch.cat([torch.bitwise_and(codes, 15), high], -1)
+    values = codes.to(torch.float32)
+    if zero_point is not None:
+        values.sub_(zero_point.to(torch.float32))
+    return values.mul_(scale.to(torch.float32)).flatten(-2).narrow(-1, 0, width)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not x.is_floating_point():
+        raise RuntimeError("the input must have a floating-point dtype")
+    if bias is not None:
+        bias = bias.to(torch.float32)
+    y = functional.linear(x.to(torch.float32), weight, bias)
+    return y if x.dtype == torch.float32 else y.to(x.dtype)
+
+
+def lookup(
+    indices: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int
+) -> Tensor:
+    flat = indices.reshape(-1)
+    if zero_point is not None:
+        zero_point = zero_point.index_select(0, flat)
+    rows = decode(codes.index_select(0, flat), scale.index_select(0, flat), zero_point, width)
+    return rows.reshape(list(indices.shape) + [width])  # noqa: RUF005
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    head_size: int,
+    scale: float,
+    causal: bool,
+) -> Tensor:
+    q = query.unflatten(2, [-1, head_size]).transpose(1, 2)
+    k = key.unflatten(2, [-1, head_size]).transpose(1, 2)
+    v = value.unflatten(2, [-1, head_size]).transpose(1, 2)
+    grouped = q.size(1) != k.size(1)
+    heads = functional.scaled_dot_product_attention(
+        q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+    )
+    return heads.transpose(1, 2).flatten(2)
+
+
+def step_cell(
+    mode: str, input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor, cell: Tensor
+) -> tuple[Tensor, Tensor]:
+    if mode == "lstm":
+        write, keep, candidate, show = (input_gates + hidden_gates).chunk(4, 1)
+        cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+        return show.sigmoid() * cell.tanh(), cell
+    if mode == "gru":
+        x, h = input_gates.chunk(3, 1), hidden_gates.chunk(3, 1)
+        fresh = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
+        return fresh + (x[1] + h[1]).sigmoid() * (hidden - fresh), cell
+    total = input_gates + hidden_gates
+    return total.tanh() if mode == "rnn_tanh" else total.relu(), cell
+
+
+def recurrent(
+    gates: Tensor,
+    batch_sizes: Tensor | None,
+    hidden: Tensor,
+    cell: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    mode: str,
+    reverse: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if batch_sizes is None:
+        steps = list(gates.unbind(0))
+    else:
+        sizes: list[int] = batch_sizes.tolist()
+        steps = list(gates.split(sizes))
+    h = hidden.to(gates.dtype)
+    c = torch.zeros_like(h) if cell is None else cell.to(gates.dtype)
+    outputs: list[Tensor] = []
+    for index in range(len(steps)):
+        step = steps[len(steps) - 1 - index if reverse else index]
+        n = step.size(0)
+        new_h, new_c = step_cell(mode, step, linear(h[:n], weight, bias), h[:n], c[:n])
+        h, c = torch.cat([new_h, h[n:]]), torch.cat([new_c, c[n:]])
+        outputs.append(new_h)
+    if reverse:
+        outputs.reverse()
+    return torch.stack(outputs) if batch_sizes is None else torch.cat(outputs), h, c

@@ -1,0 +1,148 @@
+"""Quantizes float weights, for the passes and for `quantize_dynamic` alike."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from graph_quant.config import Scheme
+from graph_quant.errors import GraphQuantError
+from graph_quant.layout import (
+    MAX_IN_FEATURES,
+    PANEL,
+    PackedWeight,
+    WeightCodes,
+    ceil_div,
+    pack,
+    split_blocks,
+)
+from graph_quant.ops import ops
+from graph_quant.ops.checks import FLOAT_DTYPES
+
+# Rows are taken this many values at a time, so the temporaries stay small and in cache.
+_CHUNK_VALUES = 2**18
+# Shares of a group's range that the 4-bit search tries.
+_CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
+
+
+def reason_to_stay_float(weight: Tensor) -> str | None:
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if weight.layout != torch.strided or type(weight.detach()) is not Tensor:
+        return "its weight is not a plain dense tensor"
+    if weight.numel() == 0:
+        return "its weight is empty"
+    if weight.shape[-1] > MAX_IN_FEATURES:
+        return f"its rows are longer than {MAX_IN_FEATURES}"
+    return None
+
+
+def _chunks(weight: Tensor) -> Iterator[Tensor]:
+    rows = max(_CHUNK_VALUES // weight.shape[1] // PANEL, 1) * PANEL
+    return (chunk.float().contiguous() for chunk in weight.detach().split(rows))
+
+
+def check_weight(weight: Tensor, name: str) -> None:
+    if weight.device.type != "cpu":
+        raise GraphQuantError(
+            f"{name} is on the device '{weight.device}'; graph-quant runs on the CPU, "
+            "so load the model there"
+        )
+    if not torch.stack(torch.aminmax(weight.detach())).float().isfinite().all():
+        raise GraphQuantError(
+            f"{name} holds NaN or an infinity (as float32); repair the weight or skip its layer"
+        )
+
+
+def _symmetric_scale(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    return tuple(ops.choose_qparams(x, [group], -127, 127, True))
+
+
+def _pair_safe_codes(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    scale, zero_point = _symmetric_scale(rows, group)
+    pairs = split_blocks(rows, 2)
+    # Just under 127.5 steps, each code rounding up by a half still leaves the pair within 128.
+    shrunk_sums = (pairs[..., 0] * (127 / 127.5)).add_(pairs[..., 1], alpha=127 / 127.5)
+    scale = scale.maximum(_symmetric_scale(shrunk_sums, group // 2 if group > 0 else -1)[0])
+    return ops.quantize(rows, scale, zero_point, [group], -127, 127, torch.int8), scale
+
+
+def _searched_qparams(rows: Tensor, group: int, symmetric: bool) -> tuple[Tensor, Tensor]:
+    """The 4-bit qparams, among clipped ranges, with the least squared error in each group."""
+    groups = split_blocks(rows, group)
+    bounds = torch.stack([groups.amin(-1), groups.amax(-1)], -1)
+    candidates, errors = [], []
+    for ratio in _CLIP_RATIOS:
+        scale, zero_point = ops.choose_qparams(
+            bounds * ratio, [-1], 0, 15, symmetric, 0.0, torch.bfloat16
+        )
+        codes = ops.quantize(groups, scale, zero_point, [-1], 0, 15)
+        error = ops.dequantize(codes, scale, zero_point, [-1]).sub_(groups)
+        candidates.append((scale.float(), zero_point))
+        errors.append(torch.linalg.vector_norm(error, dim=-1))
+    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
+    scales, zero_points = (torch.cat(parts, -1) for parts in zip(*candidates, strict=True))
+    return scales.gather(-1, best).squeeze(-1), zero_points.gather(-1, best).squeeze(-1)
+
+
+def _quantize_rows(rows: Tensor, scheme: Scheme) -> WeightCodes:
+    group, zero_point = scheme.weight_group or -1, None
+    if scheme.bits == 4:
+        scale, zero_point = _searched_qparams(rows, group, scheme.weights == "int4")
+        codes = ops.quantize(rows, scale, zero_point, [group], 0, 15, torch.int8)
+    elif scheme.weights == "uint8":
+        # Codes of 0 to 255, less 128.
+        scale, zero_point = ops.choose_qparams(rows, [group], -128, 127)
+        codes = ops.quantize(rows, scale, zero_point, [group], -128, 127, torch.int8)
+    else:
+        codes, scale = _pair_safe_codes(rows, group)
+
+    blocks = ceil_div(rows.shape[1], scheme.block_size)
+    repeats = group // scheme.block_size if group > 0 else blocks
+
+    def per_block(per_group: Tensor) -> Tensor:
+        return per_group.repeat_interleave(repeats, 1)[:, :blocks].contiguous()
+
+    return WeightCodes(
+        codes,
+        scale[:, 0].contiguous() if group < 0 else scale.new_ones(len(rows)),
+        None if zero_point is None else per_block(zero_point),
+        None if group < 0 else per_block(scale),
+        scheme.block_size,
+        scheme.bits,
+    )
+
+
+def quantize_weight(weight: Tensor, scheme: Scheme) -> PackedWeight:
+    """Packs a checked (out_features, in_features) weight."""
+    panels, packed, done = ceil_div(len(weight), PANEL), None, 0
+    for chunk in _chunks(weight):
+        codes, scale, blocks = pack(_quantize_rows(chunk, scheme))
+        if packed is None:
+            packed = PackedWeight(
+                codes.new_empty(panels, *codes.shape[1:]),
+                scale.new_empty(len(weight)),
+                blocks.new_empty(panels, *blocks.shape[1:]),
+            )
+        packed.codes[done : done + len(codes)] = codes
+        packed.blocks[done : done + len(codes)] = blocks
+        packed.scale[done * PANEL : done * PANEL + len(scale)] = scale
+        done += len(codes)
+    assert packed is not None
+    return packed
+
+
+def quantize_table(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Int8 rows and a scale for each, for an embedding that no linear shares."""
+    codes, scales, done = torch.empty(table.shape, dtype=torch.int8), [], 0
+    for chunk in _chunks(table):
+        scale, zero_point = _symmetric_scale(chunk, -1)
+        rows = ops.quantize(chunk, scale, zero_point, [-1], -127, 127, torch.int8)
+        codes[done : done + len(rows)] = rows
+        scales.append(scale[:, 0])
+        done += len(rows)
+    return codes, torch.cat(scales)
+
+
+def float_bias(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.detach().to(torch.float32, copy=True)

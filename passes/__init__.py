@@ -1,0 +1,39 @@
+"""The FX passes. Each changes a GraphModule in place, leaves it runnable and returns it.
+
+docs/passes.md describes them.
+"""
+
+from graph_quant.passes.fold_constants import fold_constants
+from graph_quant.passes.fuse_attention import fuse_attention
+from graph_quant.passes.fuse_norm import fuse_norm
+from graph_quant.passes.fuse_output_stage import fuse_output_stage
+from graph_quant.passes.fuse_quantization import fuse_quantization
+from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
+from graph_quant.passes.insert_observers import fold_observers, insert_observers
+from graph_quant.passes.merge_linears import merge_linears
+from graph_quant.passes.normalize import normalize
+from graph_quant.passes.pipeline import fuse
+from graph_quant.passes.recognize_formulas import recognize_formulas
+from graph_quant.passes.rewrite_embedding import rewrite_embedding
+from graph_quant.passes.rewrite_linear import rewrite_linear
+from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
+from graph_quant.passes.simplify import simplify
+
+__all__ = [
+    "fold_constants",
+    "fold_observers",
+    "fuse",
+    "fuse_attention",
+    "fuse_norm",
+    "fuse_output_stage",
+    "fuse_quantization",
+    "insert_choose_qparams",
+    "insert_observers",
+    "merge_linears",
+    "normalize",
+    "recognize_formulas",
+    "rewrite_embedding",
+    "rewrite_linear",
+    "rewrite_recurrent",
+    "simplify",
+]

@@ -1,0 +1,74 @@
+"""Finds the float linears to quantize, and reads the quantization of a linear's input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.config import Config, Scheme
+from graph_quant.graph.constants import constant_of, identity
+from graph_quant.graph.editing import find
+from graph_quant.graph.effects import Memory
+from graph_quant.graph.layers import Site, site_of
+from graph_quant.graph.nodes import arguments, aten, calls, item_of
+from graph_quant.ops import ops
+
+
+@dataclass
+class Plan:
+    site: Site
+    scheme: Scheme
+    reason_to_stay_float: str | None
+
+
+def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
+    """In a model with an embedding: the linears tied to one, and those that feed no other."""
+    lookups = find(module, aten.embedding.default, ops.embedding.default)
+    if not lookups:
+        return set()
+    tables = {identity(t) for node in lookups if (t := constant_of(node.args[0])) is not None}
+    linears, feeds_one = {site.node for site in sites}, set()
+    for node in reversed(module.graph.nodes):
+        if any(user in linears or user in feeds_one for user in node.users):
+            feeds_one.add(node)
+    return {s.node for s in sites if s.node not in feeds_one or identity(s.weight) in tables}
+
+
+def plan_linears(module: GraphModule, config: Config) -> list[Plan]:
+    """Raises for a bad weight, before any pass has changed the graph."""
+    found = (site_of(node, arguments(node)["weight"]) for node in find(module, aten.linear.default))
+    sites = [site for site in found if site and site.weight.dim() == 2]
+    memory, heads, plans = Memory(module.graph), _heads(module, sites), []
+    for site in sites:
+        reason = site.reason_to_stay_float(config, memory)
+        if reason is None:
+            site.check()
+        plans.append(Plan(site, config.scheme_for(site.name, is_head=site.node in heads), reason))
+    return plans
+
+
+@dataclass
+class Quantization:
+    """The nodes that quantize one activation to uint8."""
+
+    x: Node
+    codes: Node
+    scale: Node
+    zero_point: Node
+    group_size: int
+    is_dynamic: bool
+
+
+def read_quantization(codes: Any) -> Quantization | None:
+    if not calls(codes, ops.quantize.default):
+        return None
+    x, scale, zero_point, block, *target = arguments(codes).values()
+    if target != [0, 255, None] or len(block) > 1:
+        return None
+    chooser = item_of(scale, 0)
+    is_dynamic = (
+        calls(chooser, ops.choose_qparams.default)
+        and chooser is item_of(zero_point, 1)
+        and list(arguments(chooser).values()) == [x, block, 0, 255, False, 0.0, None]
+    )
+    return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic)

@@ -1,0 +1,231 @@
+"""Each spelling of a product with a constant, as `linear`.
+
+A rule returns the node that replaces its own, the reason why none can, or None if the node
+has no constant weight.
+"""
+
+import math
+import string
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from graph_quant.graph.constants import constant_of, source_of
+from graph_quant.graph.editing import Builder
+from graph_quant.graph.nodes import arguments, aten, dtype_of, shape_of
+
+Outcome = Node | str | None
+_BATCHED = "its weight is a batch of matrices"
+
+
+def _linear(node: Node, x: Any, origin: Node, weight: Tensor, bias: Any = None) -> Node:
+    """`weight` is (out, in), derived from the constant `origin`."""
+    builder, stored = Builder(node), constant_of(bias)
+    weight_node = builder.constant(weight, source_of(origin))
+    if bias is None or (stored is not None and stored.shape == weight.shape[:1]):
+        return builder.call(aten.linear.default, x, weight_node, bias)
+    return builder.call(aten.add.Tensor, builder.call(aten.linear.default, x, weight_node), bias)
+
+
+def linear(node: Node) -> Outcome:
+    x, weight_node, bias = arguments(node).values()
+    weight, stored = constant_of(weight_node), constant_of(bias)
+    if weight is not None and weight.dim() != 2:
+        return "its weight is a vector"
+    if weight is None or bias is None or (stored is not None and stored.shape == weight.shape[:1]):
+        return None
+    return _linear(node, x, weight_node, weight, bias)
+
+
+def _product(node: Node, left: Any, right: Any, bias: Any = None, gain: float = 1) -> Outcome:
+    on_right = constant_of(right) is not None
+    origin, x = (right, left) if on_right else (left, right)
+    weight, shape, call = constant_of(origin), shape_of(x), Builder(node).call
+    if weight is None:
+        return None
+    if weight.dim() == 1:
+        return "its weight is a vector"
+    if math.prod(weight.shape[:-2]) != 1 or (weight.dim() > 2 and len(shape or ()) < weight.dim()):
+        return _BATCHED
+    weight = (
+        weight.reshape(weight.shape[-2:]) * gain if gain != 1 else weight.reshape(weight.shape[-2:])
+    )
+    if on_right:
+        return _linear(node, x, origin, weight.T, bias)
+    if shape is None and node.target is aten.matmul.default:
+        return "its weight is on the left, and the graph has no shapes"
+    if shape is not None and len(shape) == 1:
+        return _linear(node, x, origin, weight, bias)
+    y = _linear(node, call(aten.transpose.int, x, -1, -2), origin, weight)
+    y = call(aten.contiguous.default, call(aten.transpose.int, y, -1, -2))
+    return y if bias is None else call(aten.add.Tensor, y, bias)
+
+
+def matmul(node: Node) -> Outcome:
+    return _product(node, *arguments(node).values())
+
+
+def addmm(node: Node) -> Outcome:
+    bias, left, right, beta, alpha = arguments(node).values()
+    if isinstance(beta, Node) or isinstance(alpha, Node):
+        return "its factors are computed while it runs"
+    stored = constant_of(bias)
+    if beta == 0:
+        bias = None
+    elif beta != 1 and stored is not None:
+        bias = Builder(node).constant(stored * beta, source_of(bias))
+    elif beta != 1:
+        bias = Builder(node).call(aten.mul.Tensor, bias, beta)
+    return _product(node, left, right, bias, alpha)
+
+
+def _contract(node: Node, operands: list[Any], labels: list[str], result: str) -> Outcome:
+    if constant_of(operands[0]) is not None:
+        operands, labels = operands[::-1], labels[::-1]
+    (x, origin), (x_axes, weight_axes) = operands, labels
+    weight, shape = constant_of(origin), shape_of(x)
+    if weight is None or shape is None:
+        return None
+    summed = [axis for axis in x_axes if axis in weight_axes]
+    kept = [axis for axis in x_axes if axis not in summed]
+    made = [axis for axis in weight_axes if axis not in summed]
+    if any(axis in result for axis in summed):
+        return _BATCHED
+    sizes = dict(zip(weight_axes, weight.shape, strict=True))
+    if (
+        not (summed and made)
+        or any(len(set(axes)) != len(axes) for axes in labels)
+        or sorted(result) != sorted(kept + made)
+        or any(shape[x_axes.index(axis)] != sizes[axis] for axis in summed)
+    ):
+        return "its equation is not a matrix product"
+    call, made_sizes = Builder(node).call, [sizes[axis] for axis in made]
+    if kept + summed != list(x_axes):
+        x = call(aten.permute.default, x, [x_axes.index(axis) for axis in kept + summed])
+    if len(summed) > 1:
+        x = call(aten.flatten.using_ints, x, len(kept))
+    matrix = weight.permute([weight_axes.index(axis) for axis in made + summed])
+    y = _linear(node, x, origin, matrix.reshape(math.prod(made_sizes), -1))
+    if len(made) > 1:
+        y = call(aten.unflatten.int, y, -1, made_sizes)
+    if kept + made != list(result):
+        y = call(aten.permute.default, y, [(kept + made).index(axis) for axis in result])
+        y = call(aten.contiguous.default, y)
+    return y
+
+
+def _ranks(operands: list[Any]) -> list[int] | None:
+    stored = [constant_of(operand) for operand in operands]
+    shapes = [shape_of(x) if w is None else w.shape for x, w in zip(operands, stored, strict=True)]
+    return None if None in shapes else [len(shape or ()) for shape in shapes]
+
+
+def einsum(node: Node) -> Outcome:
+    equation, operands, _ = arguments(node).values()
+    ranks = _ranks(operands)
+    if len(operands) != 2 or ranks is None:
+        return "its equation is not a product of two operands of known rank"
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    labels = given.split(",")
+    # Digits name the axes under an ellipsis, lined up from the right.
+    hidden = [
+        rank - len(axes) + 3 if "..." in axes else 0
+        for axes, rank in zip(labels, ranks, strict=True)
+    ]
+    digits = string.digits[: max(hidden)]
+    if not arrow:
+        result = "..." + "".join(sorted(a for a in given if a.isalpha() and given.count(a) == 1))
+    labels = [
+        axes.replace("...", digits[len(digits) - n :])
+        for axes, n in zip(labels, hidden, strict=True)
+    ]
+    return _contract(node, list(operands), labels, result.replace("...", digits))
+
+
+def tensordot(node: Node) -> Outcome:
+    left, right, left_summed, right_summed = arguments(node).values()
+    ranks = _ranks([left, right])
+    if ranks is None:
+        return None
+    a, b = list(string.ascii_lowercase[: ranks[0]]), list(string.ascii_uppercase[: ranks[1]])
+    for i, j in zip(left_summed, right_summed, strict=True):
+        b[j] = a[i]
+    result = "".join(axis for axis in a + b if (axis in a) != (axis in b))
+    return _contract(node, [left, right], ["".join(a), "".join(b)], result)
+
+
+def convolution(node: Node) -> Outcome:
+    given = arguments(node)
+    x, origin, bias = given["input"], given["weight"], given["bias"]
+    weight = constant_of(origin)
+    if weight is None:
+        return None
+    kernel, rank = list(weight.shape[2:]), weight.dim() - 2
+    stride = (list(given["stride"]) * rank)[:rank]
+    pointwise, padding = set(kernel) == {1}, given["padding"]
+    unpadded = padding == "valid" or (pointwise if padding == "same" else not any(padding))
+    is_patch = kernel == stride and set(given["dilation"]) == {1}
+    if given["groups"] != 1 or not unpadded or not (pointwise or is_patch):
+        return "only unpadded, ungrouped 1x1 and patch convolutions are quantized"
+    call = Builder(node).call
+    if set(stride) == {1}:
+        x = call(aten.movedim.int, x, -rank - 1, -1)
+    else:
+        # Each unfold appends an axis, so the next spatial one is always `rank` from the end.
+        for size, step in zip(kernel, stride, strict=True):
+            x = call(aten.unfold.default, x, -rank, size, step)
+        x = call(aten.movedim.int, x, -2 * rank - 1, -rank - 1)
+        x = call(aten.flatten.using_ints, x, -rank - 1)
+    y = _linear(node, x, origin, weight.flatten(1), bias)
+    return call(aten.contiguous.default, call(aten.movedim.int, y, -1, -rank - 1))
+
+
+def embedding_bag(node: Node) -> Outcome:
+    """Looks the rows up first, so that the table is an ordinary embedding."""
+    given = arguments(node)
+    table, indices, padding = given["weight"], given["indices"], given.get("padding_idx")
+    stored = constant_of(table)
+    if stored is None or dtype_of(indices) is None:
+        return None
+    call = Builder(node).call
+    rows = call(aten.embedding.default, table, indices)
+    places = call(
+        aten.cumsum.default, call(aten.ones_like.default, indices), 0, dtype=dtype_of(indices)
+    )
+    if padding is None:
+        places = call(aten.sub.Tensor, places, 1)
+    else:
+        rows = call(aten.constant_pad_nd.default, rows, [0, 0, 1, 0])
+        places = call(aten.mul.Tensor, places, call(aten.ne.Scalar, indices, padding % len(stored)))
+        given["padding_idx"] = 0
+    return call(node.target, *{**given, "weight": rows, "indices": places}.values())
+
+
+def _refuse(reason: str) -> Callable[[Node], Outcome]:
+    return lambda node: reason
+
+
+RULES: dict[Any, Callable[[Node], Outcome]] = {
+    aten.linear: linear,
+    aten.matmul: matmul,
+    aten.linalg_matmul: matmul,
+    aten.mm: matmul,
+    aten.bmm: matmul,
+    aten.mv: matmul,
+    aten.addmm: addmm,
+    aten.addmv: addmm,
+    aten.einsum: einsum,
+    aten.tensordot: tensordot,
+    aten.conv1d: convolution,
+    aten.conv2d: convolution,
+    aten.conv3d: convolution,
+    aten.embedding_bag: embedding_bag,
+    aten.baddbmm: _refuse(_BATCHED),
+    aten.bilinear: _refuse("bilinear layers are not quantized"),
+    **dict.fromkeys(
+        (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution),
+        _refuse("this form of convolution is not quantized"),
+    ),
+}

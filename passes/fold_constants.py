@@ -1,0 +1,72 @@
+"""Computes now whatever depends on constants alone, such as a transposed or normed weight."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.constants import constant_of, source_of
+from graph_quant.graph.editing import Builder, graph_pass
+from graph_quant.graph.effects import Memory, is_pure
+from graph_quant.graph.nodes import aten, calls, is_op
+
+# A larger tensor that is made from nothing, or by repetition, is cheaper to make than to store.
+_MOST_MADE_VALUES = 2**16
+_REPEATERS = (aten.expand.default, aten.repeat.default, aten.broadcast_to.default)
+# Symbolic tracing records these on a weight.
+_TRACED_METHODS = ("t", "transpose", "permute", "contiguous", "view", "reshape", "chunk", "split")
+_TRACED_FUNCTIONS = (torch.t, torch.transpose, torch.permute, torch.chunk, torch.split, torch.cat)
+
+
+def _can_fold(node: Node) -> bool:
+    if node.op == "call_method":
+        return node.target in _TRACED_METHODS
+    if calls(node, getattr):
+        return node.args[1] in ("T", "mT")
+    # Folding our own ops would turn int8 weights back into floats.
+    if is_op(node) and str(node.target).startswith("graph_quant."):
+        return False
+    return is_pure(node) or calls(node, *_TRACED_FUNCTIONS)
+
+
+def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    target: Any = node.target
+    with torch.no_grad():
+        if node.op == "call_method":
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        return target(*args, **kwargs)
+
+
+@graph_pass
+def fold_constants(module: GraphModule) -> None:
+    """linear(x, chunk(weight)[0] * mask)  ->  linear(x, constant)"""
+    memory = Memory(module.graph)
+    values: dict[Node, Any] = {}
+    # The largest stored tensor behind each value, which names it.
+    origins: dict[Node, tuple[int, str]] = {}
+    for node in module.graph.nodes:
+        inputs = node.all_input_nodes
+        if not memory.is_stable(node):
+            continue
+        if (tensor := constant_of(node)) is not None:
+            values[node], origins[node] = tensor.detach(), (tensor.numel(), source_of(node))
+        elif node.op != "get_attr" and all(x in values for x in inputs) and _can_fold(node):
+            value, known = _evaluate(node, values), [origins[x] for x in inputs if x in origins]
+            is_made = not known or calls(node, *_REPEATERS)
+            is_large = isinstance(value, Tensor) and value.numel() > _MOST_MADE_VALUES
+            if memory.is_private(node) and not (is_made and is_large):
+                values[node] = value
+                if known:
+                    origins[node] = max(known, key=operator.itemgetter(0))
+
+    needed = [node for node in values if any(user not in values for user in node.users)]
+    for node in needed:
+        if node.op != "get_attr" and isinstance(values[node], Tensor):
+            source = origins[node][1] if node in origins else "constant"
+            node.replace_all_uses_with(Builder(node).constant(values[node], source))
+    for node in reversed(values):
+        if not node.users:
+            module.graph.erase_node(node)

@@ -1,0 +1,84 @@
+"""Moves the activation, gate and residual add after a linear into its kernel."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, graph_pass, replace
+from graph_quant.graph.effects import Memory
+from graph_quant.graph.nodes import arguments, aten, calls, only_user, same_shape_and_dtype
+from graph_quant.ops import ops
+from graph_quant.ops.linear import GATE
+from graph_quant.passes._merging import Merger, is_plain_linear, merge_key, out_features
+
+
+def _activation_name(node: Any) -> str | None:
+    if calls(node, aten.gelu.default):
+        return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu"
+    if calls(node, aten.relu.default, aten.silu.default):
+        return "relu" if node.target is aten.relu.default else "silu"
+    return None
+
+
+def _gated_pair(product: Node) -> list[Node] | None:
+    """[gate, up] if the product is activation(gate) * up and nothing else reads them."""
+    for activation, up in (product.args, product.args[::-1]):
+        if not (
+            isinstance(activation, Node) and isinstance(up, Node) and _activation_name(activation)
+        ):
+            continue
+        gate: Any = activation.args[0]
+        readers = [only_user(node) for node in (gate, activation, up)]
+        joinable = merge_key(gate) is not None and merge_key(gate) == merge_key(up)
+        if readers == [activation, product, product] and joinable:
+            return [gate, up] if out_features(gate) == out_features(up) else None
+    return None
+
+
+def _fuse_gates(module: GraphModule, memory: Memory) -> None:
+    found = {product: _gated_pair(product) for product in find(module, aten.mul.Tensor)}
+    pairs = {product: pair for product, pair in found.items() if pair}
+    merger = Merger(module, list(pairs.values()))
+    for product, pair in pairs.items():
+        if merger.can_join(pair) and memory.is_stable([linear.args for linear in pair]):
+            activation = f"{_activation_name(only_user(pair[0]))}{GATE}"
+            replace(product, merger.join(pair, Builder(product), activation))
+    merger.update_summary()
+
+
+def _absorb(linear: Node, user: Node, **changes: Any) -> Node:
+    """Rebuilds the linear at its user, where a residual is sure to exist."""
+    fused = Builder(user).call(linear.target, *(arguments(linear) | changes).values())
+    replace(user, fused)
+    linear.graph.erase_node(linear)
+    return fused
+
+
+def _residual(linear: Node, user: Any) -> Any:
+    if not calls(user, aten.add.Tensor) or arguments(user)["alpha"] != 1:
+        return None
+    other = user.args[1] if user.args[0] is linear else user.args[0]
+    # In 16 bits, the float model rounds before it adds.
+    fits = same_shape_and_dtype(other, linear) and arguments(linear)["dtype"] in (
+        None,
+        torch.float32,
+    )
+    return other if fits and other is not linear else None
+
+
+@graph_pass
+def fuse_output_stage(module: GraphModule) -> None:
+    """gelu(linear(x)) + r  ->  linear(x, "gelu", r);  silu(gate(x)) * up(x)  ->  one linear"""
+    memory = Memory(module.graph)
+    _fuse_gates(module, memory)
+    drop_dead_nodes(reversed(module.graph.nodes))
+    for linear in find(module, ops.linear.default):
+        if not memory.is_stable(linear.args) or arguments(linear)["residual"] is not None:
+            continue
+        user = only_user(linear)
+        if user and is_plain_linear(linear) and (activation := _activation_name(user)):
+            linear = _absorb(linear, user, activation=activation)
+            user = only_user(linear)
+        if user and (residual := _residual(linear, user)) is not None:
+            _absorb(linear, user, residual=residual)

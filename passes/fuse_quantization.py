@@ -1,0 +1,76 @@
+"""Moves the quantization of an activation into the linear that makes it or reads it."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.constants import constant_of
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, graph_pass, replace
+from graph_quant.graph.effects import Memory, written_inputs
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
+from graph_quant.ops import ops
+from graph_quant.passes._linears import Quantization, read_quantization
+
+
+def _fuse_into_producer(found: Quantization) -> None:
+    """The float activation is never stored. The producer's own input must be codes already."""
+    linear, chooser = found.x, found.scale.all_input_nodes[0]
+    if not calls(linear, ops.linear.default) or set(linear.users) != {chooser, found.codes}:
+        return
+    *inputs, residual, dtype = arguments(linear).values()
+    if residual is not None or dtype not in (None, torch.float32) or read_quantization(inputs[0]):
+        return
+    builder = Builder(linear)
+    fused = builder.call(ops.linear_quantize.default, *inputs, found.group_size)
+    old = (found.codes, found.scale, found.zero_point)
+    for node, item in zip(old, builder.items(fused, 3), strict=True):
+        replace(node, item)
+    drop_dead_nodes([chooser, linear])
+
+
+def _float_input(found: Quantization, dtype: Any, memory: Memory) -> Any:
+    """The activation in the linear's own dtype, which the fused ops also return."""
+    x: Any = found.x
+    if dtype == torch.float64:
+        return x.args[0] if calls(x, aten.to.dtype) and x.args[1] == torch.float32 else None
+    # The kernels take any strides.
+    if calls(x, aten.contiguous.default) and len(x.users) == 2 and memory.is_stable(x):
+        x = x.args[0]
+    return x if dtype_of(x) in (None, dtype or torch.float32) else None
+
+
+def _fuse_into_reader(linear: Node, found: Quantization, x: Node) -> None:
+    _, _, _, *layer, group_size, activation, residual, _ = arguments(linear).values()
+    call = Builder(linear).call
+    # Trailing defaults are left out, since each argument costs time on every call.
+    stage = [activation, residual][: 2 if residual is not None else int(activation != "none")]
+    if found.is_dynamic:
+        replace(linear, call(ops.dynamic_linear.default, x, *layer, group_size, *stage))
+    elif group_size == 0 and constant_of(found.scale) is not None:
+        replace(
+            linear,
+            call(ops.static_linear.default, x, found.scale, found.zero_point, *layer, *stage),
+        )
+
+
+@graph_pass
+def fuse_quantization(module: GraphModule) -> None:
+    """linear(quantize(x, *choose_qparams(x)))  ->  dynamic_linear(x)"""
+    memory = Memory(module.graph)
+    for codes in find(module, ops.quantize.default):
+        found = read_quantization(codes)
+        if found and found.is_dynamic and found.group_size in (16, 32, 64, 128):
+            _fuse_into_producer(found)
+
+    # A reader may quantize for itself only if the activation has not been written to since.
+    position, last_write = {}, {}
+    for index, node in enumerate(list(module.graph.nodes)):
+        position[node] = index
+        last_write.update({memory.group(written): index for written in written_inputs(node)})
+        found = read_quantization(node.args[0]) if calls(node, ops.linear.default) else None
+        if found is None or node.args[1:3] != (found.scale, found.zero_point):
+            continue
+        x = _float_input(found, arguments(node)["dtype"], memory)
+        if x is not None and last_write.get(memory.group(x), -1) < position[found.codes]:
+            _fuse_into_reader(node, found, x)

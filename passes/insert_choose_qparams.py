@@ -1,0 +1,47 @@
+"""Quantizes the input of every linear, with one `choose_qparams` node for each activation."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from graph_quant.config import Config, config_or_default
+from graph_quant.graph.editing import Builder, graph_pass
+from graph_quant.graph.effects import Memory, written_inputs
+from graph_quant.graph.nodes import arguments, aten, calls
+from graph_quant.ops import ops
+from graph_quant.ops.qparams import activation_block
+from graph_quant.passes._linears import plan_linears
+
+
+def _round_trip(linear: Node, x: Node, group_size: int, dtype: torch.dtype) -> Node:
+    builder, block = Builder(linear), activation_block(group_size)
+    if dtype == torch.float64:
+        # The kernels work in float32, and fusing must not change the bits.
+        x = builder.call(aten.to.dtype, x, torch.float32)
+    scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
+    codes = builder.call(ops.quantize.default, x, scale, zero_point, block)
+    return builder.call(ops.dequantize.default, codes, scale, zero_point, block, dtype)
+
+
+@graph_pass
+def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> None:
+    """linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)"""
+    plans = {plan.site.node: plan for plan in plan_linears(module, config_or_default(config))}
+    memory = Memory(module.graph)
+    # By the memory that the activation lives in: a write there ends the sharing.
+    shared: dict[Any, dict[Any, Node]] = {}
+    for node in list(module.graph.nodes):
+        for written in written_inputs(node):
+            shared.pop(memory.group(written), None)
+        plan = plans.get(node)
+        if plan is None or plan.reason_to_stay_float:
+            continue
+        x, weight, bias = arguments(node).values()
+        if calls(x, ops.dequantize.default):
+            continue
+        key = (x, plan.scheme.activation_group, plan.site.weight.dtype)
+        known = shared.setdefault(memory.group(x), {})
+        if key not in known:
+            known[key] = _round_trip(node, *key)
+        node.args, node.kwargs = (known[key], weight, bias), {}

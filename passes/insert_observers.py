@@ -1,0 +1,69 @@
+"""Puts observers where the `choose_qparams` nodes are, and later folds them to constants."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from graph_quant.errors import GraphQuantError
+from graph_quant.graph.editing import Builder, find, graph_pass, replace_items
+from graph_quant.graph.nodes import calls, module_path
+from graph_quant.observers import MinMaxObserver
+from graph_quant.ops import ops
+
+_OBSERVED = "graph_quant.observer"
+
+
+@graph_pass
+def insert_observers(
+    module: GraphModule, observer: Callable[[], nn.Module] = MinMaxObserver
+) -> None:
+    """choose_qparams(x)  ->  observer(x); choose_qparams(x)"""
+    for chooser in find(module, ops.choose_qparams.default):
+        name = f"observer_{chooser.name}"
+        module.add_module(name, observer())
+        with module.graph.inserting_before(chooser):
+            chooser.meta[_OBSERVED] = module.graph.call_module(name, chooser.args[:1])
+
+
+def _fixed_qparams(observer: Any, place: str) -> tuple[Any, Any]:
+    if hasattr(observer, "min_val") and (observer.min_val > observer.max_val).any():
+        raise GraphQuantError(f"no batch reached {place}; calibrate on batches that are not empty")
+    scale, zero_point = observer.calculate_qparams()
+    if (
+        scale.numel() != 1
+        or not 0 <= zero_point.item() <= 255
+        or getattr(observer, "quant_min", 0) < 0
+    ):
+        raise GraphQuantError(
+            "calibration needs an observer that gives one scale and zero point for uint8 codes"
+        )
+    if not scale.isfinite().all():
+        raise GraphQuantError(f"the batches gave NaN or an infinity at {place}; leave those out")
+    return scale.float().reshape(()), zero_point.int().reshape(())
+
+
+@graph_pass
+def fold_observers(module: GraphModule) -> None:
+    """observer(x); choose_qparams(x)  ->  the observer's scale and zero point"""
+    choosers = [node for node in find(module, ops.choose_qparams.default) if _OBSERVED in node.meta]
+    places = [module_path(chooser) or chooser.name for chooser in choosers]
+    fixed = [
+        _fixed_qparams(
+            module.get_submodule(chooser.meta[_OBSERVED].target), f"the input of {place}"
+        )
+        for chooser, place in zip(choosers, places, strict=True)
+    ]
+    for chooser, place, (scale, zero_point) in zip(choosers, places, fixed, strict=True):
+        module.graph.erase_node(chooser.meta[_OBSERVED])
+        # One scale now serves the whole tensor.
+        for reader in {reader for item in chooser.users for reader in item.users}:
+            if calls(reader, ops.quantize.default, ops.dequantize.default):
+                reader.update_arg(3, [])
+        constant = Builder(chooser).constant
+        items = [
+            constant(scale, f"{place}.input_scale"),
+            constant(zero_point, f"{place}.input_zero_point"),
+        ]
+        replace_items(chooser, items)

@@ -1,0 +1,49 @@
+"""Merges the linears that read one activation, such as Q, K and V."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, graph_pass, replace
+from graph_quant.graph.effects import Memory
+from graph_quant.graph.nodes import aten, calls
+from graph_quant.ops import ops
+from graph_quant.passes._merging import Merger, merge_key, out_features
+
+
+@graph_pass
+def merge_linears(module: GraphModule) -> None:
+    """linear(x, q), linear(x, k), linear(x, v)  ->  split(linear(x, qkv))"""
+    memory = Memory(module.graph)
+    by_input: dict[Any, list[Node]] = defaultdict(list)
+    for node in module.graph.nodes:
+        if (key := merge_key(node)) and memory.is_stable(node, node.args):
+            by_input[key].append(node)
+    merger = Merger(module, list(by_input.values()))
+    for group in filter(merger.can_join, by_input.values()):
+        builder, widths = Builder(group[0]), [out_features(linear) for linear in group]
+        split = builder.call(aten.split_with_sizes.default, merger.join(group, builder), widths, -1)
+        parts = builder.items(split, len(group))
+        # A slice has other strides than the tensor that it stands for.
+        for index, linear in enumerate(group):
+            if not memory.is_private(linear) or not all(map(_takes_any_strides, linear.users)):
+                parts[index] = builder.call(aten.contiguous.default, parts[index])
+        for linear, part in zip(group, parts, strict=True):
+            replace(linear, part)
+    merger.update_summary()
+
+
+def _takes_any_strides(user: Node) -> bool:
+    if calls(
+        user, aten.reshape.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor
+    ):
+        return all(map(_takes_any_strides, user.users))
+    return calls(
+        user,
+        ops.attention.default,
+        aten.mul.Tensor,
+        aten.neg.default,
+        aten.cat.default,
+        aten.matmul.default,
+    )

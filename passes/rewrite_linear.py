@@ -1,0 +1,49 @@
+"""Replaces each linear that reads a dequantized activation by the integer one."""
+
+import dataclasses
+
+from torch.fx import GraphModule
+
+from graph_quant.config import Config, Scheme, config_or_default
+from graph_quant.graph.editing import Builder, graph_pass, replace
+from graph_quant.graph.layers import WeightStore
+from graph_quant.graph.nodes import arguments, calls
+from graph_quant.ops import ops
+from graph_quant.passes._linears import Quantization, plan_linears, read_quantization
+from graph_quant.record import add_layers
+
+
+def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
+    """The graph's own nodes say how the activation is quantized."""
+    if quantization.group_size > 0:
+        return dataclasses.replace(scheme, activations="group", group_size=quantization.group_size)
+    return dataclasses.replace(scheme, activations="token" if quantization.group_size else "tensor")
+
+
+@graph_pass
+def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
+    """linear(dequantize(codes, scale, zero_point), w)  ->  graph_quant.linear(codes, ..., int8 w)"""
+    plans = plan_linears(module, config_or_default(config))
+    store, layers = WeightStore(module), []
+    for plan in plans:
+        site = plan.site
+        x, _, bias = arguments(site.node).values()
+        quantization = read_quantization(x.args[0]) if calls(x, ops.dequantize.default) else None
+        if plan.reason_to_stay_float or quantization is None:
+            reason = (
+                plan.reason_to_stay_float or "insert_choose_qparams has not quantized its input"
+            )
+            layers.append(site.in_float("linear", reason))
+            continue
+        scheme = _with_activations(plan.scheme, quantization)
+        packed = store.packed(site, scheme)
+        product = Builder(site.node).call(
+            ops.linear.default,
+            *(quantization.codes, quantization.scale, quantization.zero_point),
+            *(*packed, store.bias(site, bias), site.weight.shape[1]),
+            *(quantization.group_size, "none", None, site.weight.dtype),
+        )
+        replace(site.node, product)
+        label = f"{scheme}{'' if quantization.is_dynamic else ', calibrated'}"
+        layers.append(site.quantized("linear", label, packed))
+    add_layers(module, layers)

@@ -1,0 +1,119 @@
+"""Replaces LSTM, GRU and RNN layers and cells by int8 products and the recurrent op."""
+
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.config import Config, config_or_default
+from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
+from graph_quant.graph.effects import Memory
+from graph_quant.graph.layers import Site, WeightStore, site_of
+from graph_quant.graph.nodes import arguments, aten
+from graph_quant.ops import ops
+from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.record import Layer, add_layers
+
+_LAYERS = {
+    getattr(getattr(aten, mode), overload): mode
+    for mode in GATE_COUNTS
+    for overload in ("input", "data")
+}
+_CELLS = {getattr(aten, f"{mode}_cell").default: mode for mode in GATE_COUNTS}
+RECURRENT_OPS = (*_LAYERS, *_CELLS)
+
+
+class _Rewriter:
+    def __init__(self, node: Node, config: Config, store: WeightStore) -> None:
+        self.node, self.config, self.store = node, config, store
+        self.given, self.call = arguments(node), Builder(node).call
+        self.mode = {**_LAYERS, **_CELLS}[node.target]
+        self.states = list(self.given["hx"]) if self.mode == "lstm" else [self.given["hx"]]
+        self.layers: list[Layer] = []
+        if node.target in _CELLS:
+            flat = [self.given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh")]
+            self.directions = [flat]
+        else:
+            flat, count = self.given["params"], self.given["num_layers"]
+            step = len(flat) // (count * (2 if self.given["bidirectional"] else 1))
+            self.directions = [list(flat[i : i + step]) for i in range(0, len(flat), step)]
+        weights = [weight for direction in self.directions for weight in direction[:2]]
+        self.sites = {weight: site for weight in weights if (site := site_of(node, weight))}
+        self.has_constant_weights = all(weight in self.sites for weight in weights)
+
+    def reason_to_stay_float(self, memory: Memory) -> str | None:
+        if len(self.directions[0]) % 2:
+            return "an LSTM with proj_size is not quantized"
+        if not self.has_constant_weights or (self.given.get("train") and self.given["dropout"]):
+            return "it is in training mode, or computes a weight while it runs"
+        reasons = (site.reason_to_stay_float(self.config, memory) for site in self.sites.values())
+        return next(filter(None, reasons), None)
+
+    def _operands(self, site: Site, bias: Any) -> tuple[list[Any], int]:
+        scheme = self.config.scheme_for(site.name)
+        packed = self.store.packed(site, scheme)
+        self.layers.append(site.quantized(self.mode, scheme, packed))
+        return [*packed, self.store.bias(site, bias)], scheme.activation_group
+
+    def _run(self, x: Node, states: list[Node], direction: list[Any], reverse: bool) -> list[Node]:
+        w_ih, w_hh, b_ih, b_hh = [*direction, None, None][:4]
+        weight, group_size = self._operands(self.sites[w_ih], b_ih)
+        width = self.sites[w_ih].weight.shape[1]
+        gates = self.call(ops.dynamic_linear.default, x, *weight, width, group_size)
+        weight, group_size = self._operands(self.sites[w_hh], b_hh)
+        hidden, cell = [*states, None][:2]
+        inputs = (gates, self.given.get("batch_sizes"), hidden, cell, *weight)
+        step = self.call(ops.recurrent.default, *inputs, self.mode, reverse, group_size)
+        return Builder(self.node).items(step, 1 + len(states))
+
+    def rewrite_cell(self) -> None:
+        x = self.call(aten.unsqueeze.default, self.given["input"], 0)
+        _, *states = self._run(x, self.states, self.directions[0], False)
+        if self.mode == "lstm":
+            replace_items(self.node, states)
+        else:
+            replace(self.node, states[0])
+
+    def rewrite_layers(self) -> None:
+        x: Any = self.node.args[0]
+        batch_first, ways = self.given.get("batch_first"), 2 if self.given["bidirectional"] else 1
+        if batch_first:
+            x = self.call(aten.transpose.int, x, 0, 1)
+        results = []
+        for index, direction in enumerate(self.directions):
+            states = [self.call(aten.select.int, state, 0, index) for state in self.states]
+            results.append(self._run(x, states, direction, reverse=index % ways == 1))
+            if index % ways == ways - 1:
+                outputs = [result[0] for result in results[-ways:]]
+                x = outputs[0] if ways == 1 else self.call(aten.cat.default, outputs, -1)
+        if batch_first:
+            x = self.call(aten.transpose.int, x, 0, 1)
+        last_states = list(zip(*results, strict=True))[1:]
+        replace_items(
+            self.node, [x, *(self.call(aten.stack.default, list(s)) for s in last_states)]
+        )
+
+
+@graph_pass
+def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None:
+    """lstm(x, ...)  ->  graph_quant.recurrent(dynamic_linear(x, ...), ...) for each direction"""
+    memory, store, layers = Memory(module.graph), WeightStore(module), []
+    chosen = []
+    for node in find(module, *RECURRENT_OPS):
+        rewriter = _Rewriter(node, config_or_default(config), store)
+        reason = rewriter.reason_to_stay_float(memory)
+        for site in rewriter.sites.values():
+            if reason:
+                layers.append(site.in_float(rewriter.mode, reason))
+            else:
+                site.check()
+        if not reason:
+            chosen.append(node)
+    for node in chosen:
+        # Read again, since rewriting one layer replaces the inputs of the next.
+        rewriter = _Rewriter(node, config_or_default(config), store)
+        if node.target in _CELLS:
+            rewriter.rewrite_cell()
+        else:
+            rewriter.rewrite_layers()
+        layers += rewriter.layers
+    add_layers(module, layers)

@@ -1,0 +1,76 @@
+"""Drops ops that do nothing, joins chains of views, and computes repeated values once."""
+
+from typing import Any
+
+from torch import fx
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import graph_pass, replace
+from graph_quant.graph.effects import Memory, is_pure
+from graph_quant.graph.nodes import arguments, aten, calls, is_op, same_shape_and_dtype, shape_of
+
+_DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)
+_CASTS = (aten.to, aten.type_as, aten._to_copy)
+# These return their input whenever shape and dtype are unchanged.
+_RESHAPERS = (aten.reshape, aten.expand, aten.flatten, aten.alias, aten.detach, aten.view_as)
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+_WHOLE_AXIS = 2**63 - 1
+
+
+def _swapped_axes(node: Node) -> set[int] | None:
+    shape = shape_of(node)
+    if not calls(node, aten.transpose.int) or not shape:
+        return None
+    return {arguments(node)[name] % len(shape) for name in ("dim0", "dim1")}
+
+
+def _equivalent_input(node: Node, memory: Memory) -> Any:
+    """An earlier node with the same value, if there is one."""
+    target: Any = node.target
+    given, source = arguments(node), node.args[0] if node.args else None
+    if target.overloadpacket in _DROPOUTS:
+        return None if given["train"] else source
+    if not isinstance(source, Node) or not memory.is_stable(node, source):
+        return None
+    if (axes := _swapped_axes(node)) and axes == _swapped_axes(source):
+        return source.args[0]
+    if not same_shape_and_dtype(node, source):
+        return None
+    if target is aten.slice.Tensor:
+        # Equal symbolic sizes do not prove it: `x[:2]` and `x` differ only below size 2.
+        whole = not given["start"] and given["end"] in (None, _WHOLE_AXIS) and given["step"] == 1
+        return source if whole else None
+    if target.overloadpacket in _RESHAPERS:
+        return source
+    # The caller could tell a new tensor from an old one, and under autocast a last cast matters.
+    if not memory.is_private(node):
+        return None
+    if target.overloadpacket in _CASTS and given.get("memory_format") is None:
+        return source
+    is_number = target in _NEUTRAL and not isinstance(node.args[1], Node)
+    return source if is_number and node.args[1] == _NEUTRAL[target] else None
+
+
+def _key(node: Node) -> tuple[Any, ...]:
+    # By repr, since 1, 1.0 and True are equal but give different dtypes.
+    return node.target, repr(fx.map_arg((node.args, node.kwargs), lambda source: (source.name,)))
+
+
+@graph_pass
+def simplify(module: GraphModule) -> None:
+    """view(transpose(transpose(dropout(x))), x.shape)  ->  x"""
+    memory, seen = Memory(module.graph), {}
+    for node in module.graph.nodes:
+        stable = memory.is_stable(node, node.all_input_nodes)
+        if stable and calls(node, *_VIEWS):
+            # Later passes change strides, which a reshape does not mind.
+            node.target = aten.reshape.default
+        if stable and calls(node, aten.reshape.default) and calls(node.args[0], node.target):
+            node.update_arg(0, node.args[0].args[0])
+        if is_op(node) and (earlier := _equivalent_input(node, memory)) is not None:
+            replace(node, earlier)
+        elif stable and is_pure(node) and memory.is_private(node):
+            first = seen.setdefault(_key(node), node)
+            if first is not node:
+                replace(node, first)
