@@ -97,7 +97,7 @@ class ShapeChecks:
     def __init__(self, module: GraphModule, inputs: Sequence[Node], names: Sequence[str]) -> None:
         self._module, self._graph = module, module.graph
         self._inputs, self._names = inputs, names
-        self._last = next(iter(reversed(module.graph.nodes)))
+        self._last_input = self._last = next(iter(reversed(module.graph.nodes)))
 
     def _size(self, axis: Axis) -> Node:
         return self._graph.call_function(aten.sym_size.int, (self._inputs[axis[0]], axis[1]))
@@ -105,20 +105,23 @@ class ShapeChecks:
     def _readable(self, condition: str) -> str:
         return _SIZE.sub(lambda m: f"{self._names[int(m[1])]}.shape[{m[2]}]", condition)
 
-    def _add(self, guard: Any, arguments: Callable[[], tuple[Any, ...]], condition: str) -> None:
-        with self._graph.inserting_before(self._last.next):
-            self._last = self._graph.call_function(guard, (*arguments(), self._readable(condition)))
+    def _add(self, after: Node, guard: Any, operands: Callable[[], Any], condition: str) -> Node:
+        with self._graph.inserting_before(after.next):
+            node = self._graph.call_function(guard, (*operands(), self._readable(condition)))
         self._module.recompile()
+        return node
 
     def require(self, condition: str) -> None:
         tree = ast.parse(condition, mode="eval").body
-        self._add(check_shapes, lambda: (self._build(tree),), condition)
+        self._last = self._add(self._last, check_shapes, lambda: [self._build(tree)], condition)
 
     def refuse(self, axes: Sequence[Axis], value: int, unless: Sequence[Axis] = ()) -> None:
+        """Goes before the conditions, which may divide by a size."""
         cases = [f"{size_name(axis)} != {value}" for axis in axes]
         if unless:
             cases.append(" == ".join([*map(size_name, unless), str(value)]))
         self._add(
+            self._last_input,
             check_not_all,
             lambda: ([*map(self._size, axes)], value, [*map(self._size, unless)]),
             " or ".join(cases),

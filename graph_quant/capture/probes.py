@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graph_quant import compat
 from graph_quant.capture.call import Call, flatten_output
 from graph_quant.capture.conditions import Axis
+from graph_quant.capture.export import quietly
 from graph_quant.errors import GraphQuantError
 
 _MOST_COMBINED_AXES = 6
@@ -48,7 +48,7 @@ def _repeatably(module: nn.Module) -> Iterator[None]:
         for name, buffer in owner.named_buffers(recurse=False)
     ]
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), compat.ignore_warnings():
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), quietly():
             yield
     finally:
         for owner, name, buffer, before in saved:

@@ -181,6 +181,9 @@ class Source:
             return f"{self._value(args[0])}[{self._index(args[1])}]"
         if target is getattr:
             return f"{self._value(args[0])}.{args[1]}"
+        if target is operator.mod and self._is_captured and isinstance(args[1], Node):
+            # TorchScript's `%` kills the process on a zero; its `//` raises.
+            return "{0} - {0} // {1} * {1}".format(*map(self._value, args))
         if target in _TEMPLATES:
             text = _TEMPLATES[target].format(*(f"({self._value(arg)})" for arg in args))
             # A captured graph applies Python's operators to sizes only, and these must stay ints.

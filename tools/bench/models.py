@@ -1,0 +1,111 @@
+"""Six encoder workloads against every peer."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tools.bench.contenders import CONTENDERS, FLOAT, OURS, Source
+from tools.bench.encoder import LastHiddenState
+from tools.bench.worker import Worker
+from tools.common import BERT, MINILM, markdown_table, pretrained, sqnr_db, sst2
+
+WORKLOADS = {
+    "MiniLM": (MINILM, [(1, 16), (1, 128), (16, 64)]),
+    "BERT-base": (BERT, [(1, 16), (1, 128), (8, 128)]),
+}
+_PAUSE = 0.25
+_FALLBACK_TEXT = Path(__file__).parents[2] / "LICENSE"
+
+
+def _encode(tokenizer: Any, sentences: list[str]) -> dict[str, Any]:
+    encoded = tokenizer(sentences, padding=True, return_tensors="np")
+    return {name: encoded[name].astype(np.int64) for name in ("input_ids", "attention_mask")}
+
+
+def _random_tokens(shape: tuple[int, int]) -> dict[str, Any]:
+    ids = np.random.default_rng(0).integers(1000, 20000, shape)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+def _measure(workers: dict[str, Worker], shapes: list[Any], text: Any, rounds: int) -> Any:
+    results = {name: dict(worker.start_up) for name, worker in workers.items()}
+    tokens = text["attention_mask"] > 0
+    expected = workers[FLOAT].ask("output", text)[tokens]
+    for name, worker in workers.items():
+        results[name]["sqnr_db"] = sqnr_db(expected, worker.ask("output", text)[tokens])
+    for shape in shapes:
+        turns: dict[str, list[float]] = {name: [] for name in workers}
+        for turn in range(rounds):
+            fastest = min((times[0] for times in turns.values() if times), default=0)
+            for name, worker in workers.items():
+                # Those far behind would only make the run long.
+                if turn < 2 or turns[name][0] < 5 * fastest:
+                    time.sleep(_PAUSE)
+                    turns[name].append(worker.ask("seconds", _random_tokens(shape)))
+        for name, times in turns.items():
+            results[name]["{}x{} ms".format(*shape)] = statistics.median(times) * 1e3
+    return results
+
+
+def run(threads: list[int], rounds: int, data: Path | None) -> dict[str, Any]:
+    """results[model][threads][contender][figure]"""
+    sentences = sst2(data) if data else [*filter(None, _FALLBACK_TEXT.read_text().splitlines())]
+    results: dict[str, Any] = {}
+    for label, (name, shapes) in WORKLOADS.items():
+        model, tokenizer = pretrained(name)
+        example = {k: torch.from_numpy(x) for k, x in _encode(tokenizer, sentences[-2:]).items()}
+        calibration = [_encode(tokenizer, [sentence]) for sentence in sentences[-64:]]
+        with tempfile.TemporaryDirectory() as scratch:
+            source = Source(LastHiddenState(model).eval(), example, calibration, Path(scratch), name)
+            folders = {one.name: Path(scratch, str(i)) for i, one in enumerate(CONTENDERS)}
+            for contender in CONTENDERS:
+                print(f"{label}: building {contender.name}", flush=True)
+                contender.build(source, folders[contender.name])
+            for count in threads:
+                print(f"{label}: timing on {count} thread(s)", flush=True)
+                first = _random_tokens((1, 128))
+                workers = {c.name: Worker(c, folders[c.name], count, first) for c in CONTENDERS}
+                measured = _measure(workers, shapes, _encode(tokenizer, sentences[:24]), rounds)
+                for contender, worker in workers.items():
+                    worker.close()
+                    size = sum(file.stat().st_size for file in folders[contender].iterdir())
+                    measured[contender]["file_mb"] = size / 1e6
+                results.setdefault(label, {})[str(count)] = measured
+    return results
+
+
+def _speed_table(results: dict[str, Any], threads: str) -> str:
+    families = list(dict.fromkeys(contender.family for contender in CONTENDERS))
+    rows, leads = [], []
+    for label, (_, shapes) in WORKLOADS.items():
+        for shape in shapes:
+            key, measured = "{}x{} ms".format(*shape), results[label][threads]
+            best = {
+                family: min(measured[c.name][key] for c in CONTENDERS if c.family == family)
+                for family in families
+            }
+            leads.append(min(ms for family, ms in best.items() if family != OURS) / best[OURS])
+            times = (f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}" for ms in best.values())
+            rows.append([f"{label} {key[:-3]}", *times, f"**{leads[-1]:.2f}x**"])
+    table = markdown_table([f"ms, {threads} thread(s)", *families, "lead"], rows)
+    return f"{table}\n\nGeometric mean of the lead: **{statistics.geometric_mean(leads):.2f}x**."
+
+
+def tables(results: dict[str, Any]) -> str:
+    counts = sorted(results["MiniLM"], reverse=True)
+    minilm, bert = (results[label][counts[0]] for label in WORKLOADS)
+    rows = [
+        [
+            name,
+            *(f"{one[name]['sqnr_db']:.1f}" if name != FLOAT else "-" for one in (minilm, bert)),
+            *(f"{bert[name][key]:.0f}" for key in ("file_mb", "resident_mb", "first_call_ms", "warm_ms")),
+        ]
+        for name in bert
+    ]
+    header = ["", "MiniLM dB", "BERT dB", "BERT file MB", "resident MB", "first call ms", "warm ms"]
+    return "\n\n".join([*(_speed_table(results, n) for n in counts), markdown_table(header, rows)])

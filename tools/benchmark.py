@@ -1,0 +1,42 @@
+"""Times graph-quant against float and its peers. Needs the extra `peers`, and an idle machine."""
+
+import argparse
+from pathlib import Path
+
+from tools.bench import features, linears, models
+from tools.bench.plot import plot
+from tools.common import DOCS, machine, publish, update_json
+
+SECTIONS = ("models", "linears", "ports", "features")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=Path, help="a folder with sst2-dev.tsv, to measure error on")
+    parser.add_argument("--out", type=Path, default=Path("build"), help="for the JSON and the plot")
+    parser.add_argument("--write-docs", action="store_true", help="update the figures in docs/")
+    options = parser.parse_args()
+    folder = DOCS if options.write_docs else options.out
+    folder.mkdir(parents=True, exist_ok=True)
+    sections = {
+        "models": (lambda: models.run(options.threads, options.rounds, options.data), models.tables),
+        "linears": (lambda: linears.sweep(options.threads, options.rounds), linears.sweep_table),
+        "ports": (lambda: linears.port_share(options.rounds), linears.port_table),
+        "features": (lambda: features.run(options.rounds), features.table),
+    }
+    update_json(folder / "benchmark.json", "machine", machine())
+    publish("speed.md", "machine", f"Measured on {machine()}.", options.write_docs)
+    for name in options.only:
+        measure, describe = sections[name]
+        results = measure()
+        update_json(folder / "benchmark.json", name, results)
+        publish("speed.md", name, describe(results), options.write_docs)
+        if name == "models":
+            plot(results, folder / "speed.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""What the measuring tools share."""
+
+import csv
+import json
+import math
+import platform
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+DOCS = Path(__file__).parents[1] / "docs"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BERT = "google-bert/bert-base-uncased"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pretrained(name: str, kind: str = "AutoModel") -> tuple[Any, Any]:
+    """(model in float32, tokenizer)"""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = getattr(transformers, kind).from_pretrained(name).float().eval()
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+def torch_ao(model: Any, *layers: type) -> Any:
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.ao.quantization.quantize_dynamic(model, set(layers or [torch.nn.Linear]))
+
+
+def sst2(data: Path) -> list[str]:
+    with (data / "sst2-dev.tsv").open(encoding="utf-8-sig", newline="") as file:
+        return [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+
+
+def sqnr_db(expected: Any, found: Any) -> float:
+    expected, found = np.asarray(expected, np.float64), np.asarray(found, np.float64)
+    noise = np.linalg.norm(expected - found)
+    return 20 * math.log10(np.linalg.norm(expected) / noise) if noise else math.inf
+
+
+def machine() -> str:
+    import torch
+
+    from graph_quant import native
+
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    found = [re.search(rf"{key}\s*: (.*)", text) for key in ("model name", "cpu family")]
+    cpu = f"{found[0][1]} (family {found[1][1]})" if found[0] and found[1] else platform.processor()
+    return f"{cpu}, kernel path `{native.current_path()}`, torch {torch.__version__}"
+
+
+def markdown_table(header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def publish(page: str, section: str, text: str, write_docs: bool) -> None:
+    """Prints the text, and with `write_docs` puts it between the section's markers."""
+    print(f"\n## {section}\n\n{text}", flush=True)
+    if write_docs:
+        path = DOCS / page
+        before, start, rest = path.read_text().partition(f"<!-- {section} -->\n")
+        _, end, after = rest.partition(f"<!-- /{section} -->")
+        if not end:
+            raise SystemExit(f"{path} has no markers for {section}")
+        path.write_text(f"{before}{start}{text}\n{end}{after}")
+
+
+def update_json(path: Path, section: str, results: Any) -> None:
+    def rounded(value: Any) -> Any:
+        if isinstance(value, float):
+            return float(f"{value:.4g}") if math.isfinite(value) else None
+        if isinstance(value, dict):
+            return {key: rounded(item) for key, item in value.items()}
+        return [rounded(item) for item in value] if isinstance(value, list) else value
+
+    content = json.loads(path.read_text()) if path.exists() else {}
+    content[section] = rounded(results)
+    path.write_text(json.dumps(content, indent=1) + "\n")
