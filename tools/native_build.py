@@ -32,6 +32,8 @@ PATH_FLAGS = {
     },
     "aarch64": {"neon_dot": ["-march=armv8.2-a+dotprod"]},
 }
+# Where 32 registers leave room, GCC's early scheduler overlaps long chains. Clang refuses these.
+TUNING_FLAGS = {"avx512_vnni": ["-fschedule-insns", "-fsched-pressure"]}
 
 
 class BuildError(Exception):
@@ -75,6 +77,9 @@ class Toolchain:
     def build(self, output: Path, host_sources: Sequence[Path], *link_flags: str) -> None:
         """Links the drivers and every path that the compiler knows with `host_sources`."""
         paths = {name: flags for name, flags in self.path_flags.items() if self.accepts(flags)}
+        for name, tuning in TUNING_FLAGS.items():
+            if name in paths and self.accepts(tuning):
+                paths[name] = [*paths[name], *tuning]
         defines = [f"-DGQ_HAS_{name.upper()}" for name in paths]
         units = [(SOURCES / "paths" / f"{name}.cpp", flags) for name, flags in paths.items()]
         portable = [SOURCES / "paths" / "scalar.cpp", *sorted(SOURCES.glob("drivers/*.cpp"))]

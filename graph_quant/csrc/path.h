@@ -22,6 +22,18 @@ struct QParams {
   int32_t zero_point;
 };
 
+struct FloatRows {
+  const float* values;
+  int64_t count, width, stride;
+};
+
+struct CodeRows {
+  uint8_t* codes;
+  float* scale;
+  int32_t* zero_point;
+  int64_t stride, qparams_stride;
+};
+
 enum class WeightFormat { int8, uint8, uint4 };
 
 // docs/format.md describes the layout.
@@ -46,7 +58,7 @@ struct BlockTerm {
 // Input rows ready for the tile: readable up to a multiple of 8 codes.
 struct Rows {
   const uint8_t* codes;
-  const BlockTerm* terms;
+  const BlockTerm* terms;  // (blocks, count)
   int64_t count, stride;
   int64_t blocks_per_sum;
 };
@@ -107,9 +119,9 @@ struct Path {
   Range (*scan)(const float* x, int64_t count);
   void (*quantize)(const float* x, int64_t count, QParams qparams, int32_t quant_min,
                    int32_t quant_max, uint8_t* codes);
-  void (*quantize_groups)(const float* x, int64_t count, int64_t group_size, uint8_t* codes,
-                          float* scale, int32_t* zero_point);
-  void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms);
+  void (*quantize_rows)(const FloatRows&, int64_t group_size, const CodeRows&);
+  void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
+                     int64_t terms_stride);
   void (*linear_strip)(const Weight&, const Rows&, const Output&, const Strip&);
   void (*normalize)(const float* x, int64_t count, const Norm&, float* y);
   void (*transpose_keys)(const float* keys, int64_t count, int64_t size, int64_t stride,

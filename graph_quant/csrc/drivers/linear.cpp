@@ -1,6 +1,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <tuple>
 
 #include "dispatch.h"
 #include "drivers.h"
@@ -10,8 +11,8 @@ namespace gq {
 namespace {
 
 // A block of input rows stays in L2 while the weights stream past it.
-constexpr int64_t kRowBlockBytes = 192 * 1024;
-constexpr int64_t kMaxBlockRows = 256;
+constexpr int64_t kRowBlockBytes = 160 * 1024;
+constexpr int64_t kMaxBlockRows = 132;
 // With fewer rows each, workers share the rows and split the weights.
 constexpr int64_t kLeastRowsPerWorker = 48;
 constexpr int64_t kLeastProductsPerWorker = 400'000;
@@ -36,53 +37,57 @@ class RowPreparer {
     const int64_t stride = in_place ? width_ : round_up(width_, 64);
     uint8_t* const copies = in_place ? nullptr : code_scratch.reserve(count * stride);
     BlockTerm* const terms = term_scratch.reserve(count * weight_.block_count);
-    float* const scale = scale_scratch.reserve(groups_);
-    int32_t* const zero_point = zero_point_scratch.reserve(groups_);
+    const float* scale = input_.scale + first * input_.qparams_stride;
+    const int32_t* zero_point = input_.zero_point + first * input_.qparams_stride;
+    int64_t qparams_stride = input_.qparams_stride;
+    if (!input_.codes) {
+      const CodeRows made{copies, scale_scratch.reserve(count * groups_),
+                          zero_point_scratch.reserve(count * groups_), stride, groups_};
+      quantize({input_.values + first * width_, count, width_, width_}, made);
+      std::tie(scale, zero_point, qparams_stride) =
+          std::tuple(made.scale, made.zero_point, groups_);
+    }
 
     for (int64_t r = 0; r < count; ++r) {
-      const int64_t row = first + r;
-      uint8_t* const copy = in_place ? nullptr : copies + r * stride;
-      BlockTerm* const row_terms = terms + r * weight_.block_count;
-      if (input_.codes) {
-        const uint8_t* codes = input_.codes + row * width_;
-        const int64_t at = row * input_.qparams_stride;
-        fill_terms(codes, input_.scale + at, input_.zero_point + at, row_terms);
-        if (copy) std::memcpy(copy, codes, width_);
-      } else {
-        quantize(input_.values + row * width_, copy, scale, zero_point);
-        fill_terms(copy, scale, zero_point, row_terms);
-      }
-      if (copy) finish_copy(copy);
+      const uint8_t* codes =
+          input_.codes ? input_.codes + (first + r) * width_ : copies + r * stride;
+      fill_terms(codes, scale + r * qparams_stride, zero_point + r * qparams_stride, terms + r,
+                 count);
+      if (in_place) continue;
+      if (input_.codes) std::memcpy(copies + r * stride, codes, width_);
+      finish_copy(copies + r * stride);
     }
     return {in_place ? input_.codes + first * width_ : copies, terms, count, stride,
             std::min(blocks_per_group_, kMaxSpan / weight_.block_size)};
   }
 
  private:
-  void quantize(const float* x, uint8_t* codes, float* scale, int32_t* zero_point) const {
-    if (!input_.fixed) {
-      return path_.quantize_groups(x, width_, input_.group_size, codes, scale, zero_point);
+  void quantize(const FloatRows& x, const CodeRows& out) const {
+    if (!input_.fixed) return path_.quantize_rows(x, input_.group_size, out);
+    for (int64_t r = 0; r < x.count; ++r) {
+      const float* row = x.values + r * x.stride;
+      path_.quantize(row, width_, *input_.fixed, 0, 255, out.codes + r * out.stride);
+      // Codes cannot hold NaN, so the scale carries it to the output.
+      const Range range = path_.scan(row, width_);
+      const bool is_finite = std::isfinite(range.low) && std::isfinite(range.high);
+      out.scale[r] = is_finite ? input_.fixed->scale : NAN;
+      out.zero_point[r] = input_.fixed->zero_point;
     }
-    path_.quantize(x, width_, *input_.fixed, 0, 255, codes);
-    // Codes cannot hold NaN, so the scale carries it to the output.
-    const Range range = path_.scan(x, width_);
-    *scale = std::isfinite(range.low) && std::isfinite(range.high) ? input_.fixed->scale : NAN;
-    *zero_point = input_.fixed->zero_point;
   }
 
   void fill_terms(const uint8_t* codes, const float* scale, const int32_t* zero_point,
-                  BlockTerm* terms) const {
+                  BlockTerm* terms, int64_t terms_stride) const {
     const int flip = path_.signed_codes ? 128 : 0;
     for (int64_t g = 0, b = 0; g < groups_; ++g) {
       BlockTerm term{scale[g], int16_t(flip - zero_point[g]), 0};
       // A group of zeros has a denormal scale, which some CPUs multiply very slowly.
       if (term.scale < FLT_MIN && is_all_zero(codes, g, zero_point[g])) term.scale = 0;
       const int64_t end = std::min(weight_.block_count, b + blocks_per_group_);
-      for (; b < end; ++b) terms[b] = term;
+      for (; b < end; ++b) terms[b * terms_stride] = term;
     }
     // Only weights with zero points need the sums.
     if (weight_.format != WeightFormat::int8) {
-      path_.sum_blocks(codes, width_, weight_.block_size, terms);
+      path_.sum_blocks(codes, width_, weight_.block_size, terms, terms_stride);
     }
   }
 

@@ -9,11 +9,16 @@ void norm_quantize(const float* x, int64_t rows, const Norm& norm, const Output&
   const int64_t width = out.width, groups = ceil_div(width, out.group_size);
   for_rows(rows, 2 * width, [&](int64_t begin, int64_t end) {
     thread_local Scratch<float> row_scratch;
-    for (int64_t r = begin; r < end; ++r) {
-      float* y = out.values ? out.values + r * width : row_scratch.reserve(width);
-      kernels.normalize(x + r * width, width, norm, y);
-      kernels.quantize_groups(y, width, out.group_size, out.codes + r * width,
-                              out.scale + r * groups, out.zero_point + r * groups);
+    // As many rows at a time as stay in L1.
+    const int64_t batch = ceil_div(3072, width);
+    for (int64_t first = begin; first < end; first += batch) {
+      const int64_t count = std::min(batch, end - first), at = first * width;
+      float* y = out.values ? out.values + at : row_scratch.reserve(batch * width);
+      for (int64_t r = 0; r < count; ++r)
+        kernels.normalize(x + at + r * width, width, norm, y + r * width);
+      kernels.quantize_rows({y, count, width, width}, out.group_size,
+                            {out.codes + at, out.scale + first * groups,
+                             out.zero_point + first * groups, width, groups});
     }
   });
 }

@@ -8,8 +8,6 @@ namespace gq {
 namespace {
 
 constexpr float kLog2E = 1.44269504f;
-// Adding this leaves the nearest integer, ties to even, in the low bits.
-constexpr float kRounder = 0x1.8p23f;
 
 GQ_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 

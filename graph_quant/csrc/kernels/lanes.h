@@ -52,6 +52,21 @@ GQ_INLINE float ordered_sum(int64_t count, Term term) {
   return lane_sum(parts[0]);
 }
 
+template <int R, int V, class Body>
+GQ_INLINE void for_tile(Body body) {
+  GQ_UNROLL for (int r = 0; r < R; ++r) { GQ_UNROLL for (int v = 0; v < V; ++v) body(r, v); }
+}
+
+// Asks for `rows` rows of `columns` values, which the hardware would not see coming.
+template <bool ForWriting, class T>
+GQ_INLINE void prefetch_rows(const T* first, int64_t rows, int64_t columns, int64_t stride) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t at = 0; at < columns; at += 64 / sizeof(T)) {
+      __builtin_prefetch(first + r * stride + at, ForWriting);
+    }
+  }
+}
+
 template <int N>
 struct Constant {
   static constexpr int value = N;

@@ -9,25 +9,33 @@ namespace {
 
 // As integers, the signed maximum is the highest float and the unsigned maximum the lowest,
 // and NaN beats every number, so it needs no test of its own.
-GQ_INLINE Range scan_inline(const float* x, int64_t count) {
-  Ints high[2] = {};
-  Words low[2] = {Words{} + 0x80000000u, Words{} + 0x80000000u};
-  const auto take = [&](int chain, Floats v) GQ_LAMBDA {
-    high[chain] = larger(high[chain], Ints(v));
-    low[chain] = larger(low[chain], Words(v));
-  };
-  int64_t at = 0;
-  for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
-    take(0, load<Floats>(x + at));
-    take(1, load<Floats>(x + at + kLanes));
+struct Extremes {
+  Ints high{};
+  Words low = Words{} + 0x80000000u;
+
+  GQ_INLINE void include(Floats v) {
+    high = larger(high, Ints(v));
+    low = larger(low, Words(v));
   }
-  for_lanes(count - at, [&](Lanes lanes) GQ_LAMBDA { take(0, lanes.read(x + at)); });
-  const int32_t high_bits = largest_lane(larger(high[0], high[1]));
-  const uint32_t low_bits = largest_lane(larger(low[0], low[1]));
-  return {load<float>(&low_bits), load<float>(&high_bits)};
+};
+
+GQ_INLINE Extremes extremes_of(const float* x, int64_t count) {
+  Extremes even, odd;
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= count; at += 4 * kLanes) {
+    GQ_UNROLL for (int i = 0; i < 4; ++i)(i % 2 ? odd : even)
+        .include(load<Floats>(x + at + i * kLanes));
+  }
+  for_lanes(count - at, [&](Lanes lanes) GQ_LAMBDA { even.include(lanes.read(x + at)); });
+  return {larger(even.high, odd.high), larger(even.low, odd.low)};
 }
 
-Range scan(const float* x, int64_t count) { return scan_inline(x, count); }
+Range scan(const float* x, int64_t count) {
+  const Extremes found = extremes_of(x, count);
+  const int32_t high_bits = largest_lane(found.high);
+  const uint32_t low_bits = largest_lane(found.low);
+  return {load<float>(&low_bits), load<float>(&high_bits)};
+}
 
 GQ_INLINE void quantize_inline(const float* x, int64_t count, float reciprocal, int32_t zero_point,
                                int32_t quant_min, int32_t quant_max, uint8_t* codes) {
@@ -48,37 +56,75 @@ void quantize(const float* x, int64_t count, QParams qparams, int32_t quant_min,
   quantize_inline(x, count, 1 / qparams.scale, qparams.zero_point, quant_min, quant_max, codes);
 }
 
-void quantize_groups(const float* x, int64_t count, int64_t group_size, uint8_t* codes,
-                     float* scale, int32_t* zero_point) {
-  // Several groups go through each step together, so that their divisions overlap.
-  constexpr int kBatch = 16;
-  for (int64_t first = 0; first < count; first += kBatch * group_size) {
-    const int64_t end = smaller(count, first + kBatch * group_size);
-    Range ranges[kBatch];
-    float reciprocals[kBatch];
-    int groups = 0;
-    for (int64_t at = first; at < end; at += group_size) {
-      ranges[groups++] = scan_inline(x + at, smaller(group_size, end - at));
+// Where a run of groups lies: each is `size` long, and the strides lead to the next.
+struct Groups {
+  int64_t count, size, values_stride, codes_stride, qparams_stride;
+};
+
+// Several groups go through each step together, so that one vector holds all their ranges.
+GQ_INLINE void quantize_run(const float* x, Groups groups, uint8_t* codes, float* scale,
+                            int32_t* zero_point) {
+  constexpr int kBatch = kLanes / 2;
+  for (int64_t first = 0; first < groups.count; first += kBatch) {
+    const int count = int(smaller<int64_t>(kBatch, groups.count - first));
+    Words bounds[kLanes];
+    for (int g = 0; g < kBatch; ++g) {
+      const Extremes found =
+          g < count ? extremes_of(x + (first + g) * groups.values_stride, groups.size) : Extremes{};
+      bounds[g] = found.low;
+      bounds[kBatch + g] = Words(found.high);
     }
-    for (int g = 0; g < groups; ++g) {
-      scale[g] = activation_scale(ranges[g].low, ranges[g].high);
-      zero_point[g] = zero_point_for(ranges[g].low, scale[g], kActivationTarget);
-      reciprocals[g] = 1 / scale[g];
+    float ranges[kLanes], scales[kBatch], reciprocals[kBatch];
+    int32_t zero_points[kBatch];
+    store(ranges, largest_lanes(bounds));
+    _Pragma("GCC unroll 1") for (int g = 0; g < kBatch; ++g) {
+      scales[g] = activation_scale(ranges[g], ranges[kBatch + g]);
+      zero_points[g] = zero_point_for(ranges[g], scales[g], kActivationTarget);
+      reciprocals[g] = 1 / scales[g];
     }
-    for (int g = 0; g < groups; ++g) {
-      const int64_t at = first + g * group_size;
-      quantize_inline(x + at, smaller(group_size, end - at), reciprocals[g], zero_point[g], 0, 255,
-                      codes + at);
+    for (int g = 0; g < count; ++g) {
+      const float* from = x + (first + g) * groups.values_stride;
+      uint8_t* to = codes + (first + g) * groups.codes_stride;
+      const float reciprocal = reciprocals[g];
+      const int32_t shift = zero_points[g];
+      scale[(first + g) * groups.qparams_stride] = scales[g];
+      zero_point[(first + g) * groups.qparams_stride] = shift;
+      int64_t at = 0;
+      for (; at + 4 * kLanes <= groups.size; at += 4 * kLanes) {
+        Floats steps[4];
+        GQ_UNROLL for (int i = 0; i < 4; ++i) steps[i] =
+            load<Floats>(from + at + i * kLanes) * reciprocal;
+        store_codes(to + at, steps, shift);
+      }
+      if (at < groups.size)
+        quantize_inline(from + at, groups.size - at, reciprocal, shift, 0, 255, to + at);
     }
-    scale += groups;
-    zero_point += groups;
+  }
+}
+
+void quantize_rows(const FloatRows& x, int64_t group_size, const CodeRows& out) {
+  const int64_t whole = x.width / group_size, groups = (x.width + group_size - 1) / group_size;
+  const auto run = [&](int64_t row, int64_t group, Groups shape) {
+    const int64_t column = group * group_size, at = row * out.qparams_stride + group;
+    quantize_run(x.values + row * x.stride + column, shape, out.codes + row * out.stride + column,
+                 out.scale + at, out.zero_point + at);
+  };
+  const bool is_one_run = whole == groups && x.stride == x.width && out.stride == x.width &&
+                          out.qparams_stride == groups;
+  if (is_one_run || x.count == 1) {
+    run(0, 0, {x.count * whole, group_size, group_size, group_size, 1});
+  }
+  for (int64_t g = is_one_run || x.count == 1 ? whole : 0; g < groups; ++g) {
+    const int64_t size = smaller(group_size, x.width - g * group_size);
+    run(0, g, {x.count, size, x.stride, out.stride, out.qparams_stride});
   }
 }
 
 // Sums the codes as the tile reads them. `block_size` is a multiple of 16.
-void sum_blocks(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms) {
+void sum_blocks(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
+                int64_t terms_stride) {
   constexpr int kFlip = kSignedCodes ? 128 : 0;
-  for (int64_t first = 0; first < count; first += block_size) {
+  for (int64_t first = 0; first < count; first += block_size, terms += terms_stride) {
     const int64_t end = smaller(count, first + block_size);
     int32_t sum = 0;
     int64_t at = first;
@@ -86,7 +132,7 @@ void sum_blocks(const uint8_t* codes, int64_t count, int64_t block_size, BlockTe
       _Pragma("GCC unroll 1") for (int i = 0; i < 16; ++i) sum += codes[at + i];
     }
     for (; at < end; ++at) sum += codes[at];
-    terms++->minus_sum = int16_t(kFlip * (end - first) - sum);
+    terms->minus_sum = int16_t(kFlip * (end - first) - sum);
   }
 }
 

@@ -45,9 +45,9 @@ MultiplyPanels multiplier_for(const Weight& weight, int64_t rows) {
 
 // Applies the channel scales, bias, activation, gate and residual. The result goes to the
 // output, or back into `totals` if it is to be quantized.
-template <Floats (*Activate)(Floats)>
-void finish_rows(const Weight& weight, const Output& out, int64_t row, int64_t count,
-                 int64_t column, int64_t columns, float* totals) {
+template <int R, Floats (*Activate)(Floats)>
+void finish_rows(const Weight& weight, const Output& out, int64_t row, int64_t column,
+                 int64_t columns, float* totals) {
   const int64_t width = out.width, corner = row * width + column;
   const float* const scale = weight.scale + column;
   const float* const bias = weight.bias ? weight.bias + column : nullptr;
@@ -58,57 +58,64 @@ void finish_rows(const Weight& weight, const Output& out, int64_t row, int64_t c
   for_lanes(columns, [&](Lanes lanes) GQ_LAMBDA {
     const Floats channel_scale = lanes.read(scale);
     const Floats channel_bias = bias ? lanes.read(bias) : Floats{};
-    for (int64_t r = 0; r < count; ++r) {
-      const float* total = totals + r * kSumsStride + lanes.at;
-      Floats y = Activate(fma(load<Floats>(total), channel_scale, channel_bias));
-      if (gated) {
-        y *= fma(load<Floats>(total + kMaxStrip), lanes.read(scale + width),
-                 bias ? lanes.read(bias + width) : Floats{});
-      }
-      if (residual) y += lanes.read(residual + r * width);
-      lanes.write(result + r * result_stride, y);
+    // All the rows go through each step together, which hides an activation's long chain.
+    Floats y[R];
+    GQ_UNROLL for (int r = 0; r < R; ++r) {
+      y[r] = Activate(
+          fma(load<Floats>(totals + r * kSumsStride + lanes.at), channel_scale, channel_bias));
     }
+    if (gated) {
+      const Floats up_scale = lanes.read(scale + width),
+                   up_bias = bias ? lanes.read(bias + width) : Floats{};
+      GQ_UNROLL for (int r = 0; r < R; ++r) {
+        y[r] *=
+            fma(load<Floats>(totals + r * kSumsStride + kMaxStrip + lanes.at), up_scale, up_bias);
+      }
+    }
+    if (residual) {
+      GQ_UNROLL for (int r = 0; r < R; ++r) y[r] += lanes.read(residual + r * width);
+    }
+    GQ_UNROLL for (int r = 0; r < R; ++r) lanes.write(result + r * result_stride, y[r]);
   });
 }
 
 GQ_INLINE Floats identity(Floats x) { return x; }
 
+template <int R>
 auto finisher_for(Activation activation) {
   switch (activation) {
     case Activation::relu:
-      return finish_rows<relu>;
+      return finish_rows<R, relu>;
     case Activation::gelu:
-      return finish_rows<gelu>;
+      return finish_rows<R, gelu>;
     case Activation::gelu_tanh:
-      return finish_rows<gelu_tanh>;
+      return finish_rows<R, gelu_tanh>;
     case Activation::silu:
-      return finish_rows<silu>;
+      return finish_rows<R, silu>;
     default:
-      return finish_rows<identity>;
+      return finish_rows<R, identity>;
   }
 }
 
-void quantize_rows(const Output& out, int64_t row, int64_t count, int64_t column, int64_t columns,
-                   const float* totals) {
+void quantize_output(const Output& out, int64_t row, int64_t count, int64_t column, int64_t columns,
+                     const float* totals) {
   const int64_t groups = (out.width + out.group_size - 1) / out.group_size;
-  for (int64_t r = 0; r < count; ++r) {
-    const int64_t group = (row + r) * groups + column / out.group_size;
-    quantize_groups(totals + r * kSumsStride, columns, out.group_size,
-                    out.codes + (row + r) * out.width + column, out.scale + group,
-                    out.zero_point + group);
-  }
+  const int64_t at = row * groups + column / out.group_size;
+  quantize_rows({totals, count, columns, kSumsStride}, out.group_size,
+                {out.codes + row * out.width + column, out.scale + at, out.zero_point + at,
+                 out.width, groups});
 }
 
 void linear_strip(const Weight& weight, const Rows& rows, const Output& out, const Strip& strip) {
   alignas(64) float totals[kTileRows * kSumsStride];
-  const auto finish = finisher_for(out.activation);
   const int64_t column = strip.first_column, columns = strip.columns;
   const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
   const int64_t halves = out.gated ? 2 : 1;
 
   // Paced so that the next strip has arrived by the last tile.
-  const int64_t panels = tile_panels(int((rows.count + tiles - 1) / tiles));
-  const int64_t pace = smaller((panels * kStepBytes + tiles - 1) / tiles, (panels + 1) / 2 * 64);
+  const int tile_rows = int((rows.count + tiles - 1) / tiles), panels = tile_panels(tile_rows);
+  const int64_t pace = smaller<int64_t>((panels * kStepBytes + tiles - 1) / tiles,
+                                        prefetch_lines(tile_rows, panels) * 64);
   Prefetcher prefetchers[2];
   for (int64_t half = 0; half < halves; ++half) {
     const int64_t panel = (strip.next_column + half * out.width) / kPanel;
@@ -120,12 +127,19 @@ void linear_strip(const Weight& weight, const Rows& rows, const Output& out, con
     // Even tiles: a lone row at the end would cost almost as much as a full tile.
     const int64_t count = rows.count / tiles + (tile < rows.count % tiles);
     const MultiplyPanels multiply = multiplier_for(weight, count);
+    const int64_t corner = (strip.first_row + row) * out.width + column;
+    if (out.values) prefetch_rows<true>(out.values + corner, count, columns, out.width);
+    if (out.residual) prefetch_rows<false>(out.residual + corner, count, columns, out.width);
+    if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
     for (int64_t half = 0; half < halves; ++half) {
       multiply(weight, rows, row, column + half * out.width, columns, prefetchers[half],
                totals + half * kMaxStrip);
     }
-    finish(weight, out, strip.first_row + row, count, column, columns, totals);
-    if (out.codes) quantize_rows(out, strip.first_row + row, count, column, columns, totals);
+    with_constant<kTileRows>(count, [&](auto tile_rows) {
+      finisher_for<decltype(tile_rows)::value>(out.activation)(weight, out, strip.first_row + row,
+                                                               column, columns, totals);
+    });
+    if (out.codes) quantize_output(out, strip.first_row + row, count, column, columns, totals);
     row += count;
   }
 }

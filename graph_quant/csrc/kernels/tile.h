@@ -15,6 +15,9 @@ constexpr int tile_panels(int rows) {
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
+// A short tile is likely the strip's only one, and must ask for as much as it reads.
+constexpr int prefetch_lines(int rows, int panels) { return rows <= 4 ? panels : (panels + 1) / 2; }
+
 // Walks the next strip's weights while this one's are multiplied. It holds an integer, as it
 // may run past the tensor's end.
 struct Prefetcher {
@@ -83,39 +86,39 @@ __attribute__((noinline)) void multiply_tile(const Weight& weight, const Rows& r
   const int64_t block_bytes = weight.block_size / kStepCodes * kStepBytes;
   const int64_t panel_words = block_count * kBlockWords * kPanel;
   const uint8_t* codes = rows.codes + row * stride;
-  const BlockTerm* terms = rows.terms + row * block_count;
+  const BlockTerm* terms = rows.terms + row;
   const uint8_t* weights = weight.codes + panel * panel_bytes;
   const uint8_t* const weights_end = weights + panel_bytes;
   const int32_t* blocks = weight.blocks + panel * panel_words;
+  const int64_t blocks_per_sum = ScalePerBlock ? 1 : rows.blocks_per_sum, row_count = rows.count;
   Prefetcher prefetcher = next_strip;
 
-  const auto block_at = [&](int64_t b, int v) GQ_LAMBDA {
-    return blocks + v / kPanelVectors * panel_words + b * kBlockWords * kPanel +
-           v % kPanelVectors * kLanes;
+  const auto block_of = [&](int v) GQ_LAMBDA {
+    return blocks + v / kPanelVectors * panel_words + v % kPanelVectors * kLanes;
   };
-  const auto offset_at = [&](int64_t b, int r, int v) GQ_LAMBDA {
-    return multiply_pairs(splat(load<int32_t>(&terms[r * block_count + b].minus_zero_point)),
-                          load_offsets<Format>(block_at(b, v)));
+  const auto offset_of = [&](int r, int v) GQ_LAMBDA {
+    return multiply_pairs(splat(load<int32_t>(&terms[r].minus_zero_point)),
+                          load_offsets<Format>(block_of(v)));
+  };
+  const auto next_block = [&]() GQ_LAMBDA {
+    terms += row_count;
+    blocks += kBlockWords * kPanel;
   };
 
-  GQ_UNROLL for (int r = 0; r < R; ++r) {
-    GQ_UNROLL for (int v = 0; v < V; ++v) store(totals + r * kSumsStride + v * kLanes, Floats{});
-  }
-  for (int64_t b = 0; b < block_count;) {
-    const int64_t span = ScalePerBlock ? 1 : smaller(rows.blocks_per_sum, block_count - b);
+  for (bool is_first = true; weights != weights_end; is_first = false, next_block()) {
     Ints sums[R][V];
-    GQ_UNROLL for (int r = 0; r < R; ++r) {
-      GQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = offset_at(b, r, v);
-    }
-    for (int64_t later = b + 1; later < b + span; ++later) {
-      GQ_UNROLL for (int v = 0; v < V; ++v) {
-        GQ_UNROLL for (int r = 0; r < R; ++r) { sums[r][v] += offset_at(later, r, v); }
+    for_tile<R, V>([&](int r, int v) GQ_LAMBDA { sums[r][v] = offset_of(r, v); });
+    int64_t bytes = block_bytes;
+    if (__builtin_expect(blocks_per_sum > 1, false)) {
+      for (int64_t b = 1; b < blocks_per_sum && bytes < weights_end - weights; ++b) {
+        next_block();
+        for_tile<R, V>([&](int r, int v) GQ_LAMBDA { sums[r][v] += offset_of(r, v); });
+        bytes += block_bytes;
       }
     }
-    const uint8_t* const stop =
-        weights + smaller<int64_t>(span * block_bytes, weights_end - weights);
+    const uint8_t* const stop = weights + smaller<int64_t>(bytes, weights_end - weights);
     do {
-      prefetcher.step<(P + 1) / 2>();
+      prefetcher.step<prefetch_lines(R, P)>();
       multiply_step<R, P, Format, 0>(sums, codes, stride, weights, panel_bytes);
       if constexpr (Format == WeightFormat::uint4) {
         multiply_step<R, P, Format, 1>(sums, codes, stride, weights, panel_bytes);
@@ -125,16 +128,23 @@ __attribute__((noinline)) void multiply_tile(const Weight& weight, const Rows& r
     } while (weights != stop);
     // Keeps the totals in memory: the registers belong to the integer sums.
     asm volatile("" : : "r"(totals) : "memory");
-    GQ_UNROLL for (int r = 0; r < R; ++r) {
-      const Floats row_scale = splat(terms[r * block_count + b].scale);
-      GQ_UNROLL for (int v = 0; v < V; ++v) {
-        float* total = totals + r * kSumsStride + v * kLanes;
-        Floats product = to_floats(sums[r][v]);
-        if constexpr (ScalePerBlock) product *= load_block_scale<Format>(block_at(b, v));
-        store(total, fma(product, row_scale, load<Floats>(total)));
+    const auto add_to_totals = [&](auto add) GQ_LAMBDA {
+      GQ_UNROLL for (int r = 0; r < R; ++r) {
+        const Floats row_scale = splat(terms[r].scale);
+        GQ_UNROLL for (int v = 0; v < V; ++v) {
+          float* total = totals + r * kSumsStride + v * kLanes;
+          Floats product = to_floats(sums[r][v]);
+          if constexpr (ScalePerBlock) product *= load_block_scale<Format>(block_of(v));
+          store(total, add(product, row_scale, total));
+        }
       }
+    };
+    if (is_first) {
+      add_to_totals([](Floats a, Floats b, float*) GQ_LAMBDA { return a * b; });
+    } else {
+      add_to_totals([](Floats a, Floats b, float* c)
+                        GQ_LAMBDA { return fma(a, b, load<Floats>(c)); });
     }
-    b += span;
   }
   next_strip = prefetcher;
 }

@@ -13,6 +13,7 @@ constexpr int kFloatAccumulators = 24;
 #ifdef GQ_SIMDE
 // SIMDe lacks the masked loads and stores, and rounds its 512-bit FMA twice on some hosts.
 using portable::load_first;
+using portable::store_codes;
 using portable::store_first;
 using portable::store_low_bytes;
 
@@ -33,6 +34,16 @@ GQ_INLINE void store_first(float* to, Floats v, int count) {
 
 GQ_INLINE void store_low_bytes(uint8_t* to, Ints v) {
   store(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
+}
+
+GQ_INLINE void store_codes(uint8_t* to, const Floats (&steps)[4], int32_t zero_point) {
+  const auto rounded = [&](int i) { return _mm512_maskz_cvtps_epi32(0xffff, steps[i]); };
+  const auto shifted = [&](int i) {
+    return _mm512_add_epi16(_mm512_packs_epi32(rounded(i), rounded(i + 1)),
+                            _mm512_set1_epi16(int16_t(zero_point)));
+  };
+  const Ints bytes = Ints(_mm512_packus_epi16(shifted(0), shifted(2)));
+  store(to, shuffle<Unpack>(bytes, bytes));
 }
 #endif
 

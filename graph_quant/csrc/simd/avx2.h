@@ -30,6 +30,16 @@ GQ_INLINE void store_low_bytes(uint8_t* to, Ints v) {
   store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(low, high)));
 }
 
+GQ_INLINE void store_codes(uint8_t* to, const Floats (&steps)[4], int32_t zero_point) {
+  const auto shifted = [&](Floats a, Floats b) {
+    const __m256i shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+    return _mm256_add_epi16(shorts, _mm256_set1_epi16(int16_t(zero_point)));
+  };
+  const __m256i bytes =
+      _mm256_packus_epi16(shifted(steps[0], steps[1]), shifted(steps[2], steps[3]));
+  store(to, shuffle<Unpack>(Ints(bytes), Ints(bytes)));
+}
+
 GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }

@@ -22,6 +22,15 @@ GQ_INLINE void store_low_bytes(uint8_t* to, Ints v) {
   GQ_UNROLL for (int i = 0; i < kLanes; ++i) to[i] = uint8_t(v[i]);
 }
 
+// Rounds, shifts and clamps four vectors to 0..255. The steps are NaN or under 2^14 in size.
+GQ_INLINE void store_codes(uint8_t* to, const Floats (&steps)[4], int32_t zero_point) {
+  const Floats low = splat(float(-zero_point)), high = low + 255.0f;
+  GQ_UNROLL for (int i = 0; i < 4; ++i) {
+    const Floats clamped = smaller(larger(steps[i], low), high);
+    store_low_bytes(to + i * kLanes, Ints(clamped + kRounder) + zero_point);
+  }
+}
+
 // The sum of the products of each lane's two int16 halves.
 GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
   const auto low = [](Ints v) { return Ints(Words(v) << 16) >> 16; };

@@ -17,6 +17,9 @@ typedef float Floats __attribute__((vector_size(4 * GQ_LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * GQ_LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * GQ_LANES)));
 
+// Adding this leaves the nearest integer, ties to even, in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
 template <class Vector>
 GQ_INLINE Vector load(const void* from) {
   Vector v;
@@ -68,6 +71,11 @@ struct Zip {
   static constexpr int lane(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
 };
 
+// Undoes the order in which x86 packs four vectors, 128 bits at a time.
+struct Unpack {
+  static constexpr int lane(int i) { return i % (kLanes / 4) * 4 + i / (kLanes / 4); }
+};
+
 // Combines the halves, then their halves, and so on.
 template <int Distance = kLanes / 2, class Vector, class Combine>
 GQ_INLINE auto reduce(Vector v, Combine combine) {
@@ -87,6 +95,17 @@ GQ_INLINE auto largest_lane(Vector v) {
 template <class Vector>
 GQ_INLINE auto lane_sum(Vector v) {
   return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+
+// Lane i of the result is the largest lane of `rows[i]`.
+GQ_INLINE Words largest_lanes(Words (&rows)[kLanes]) {
+  GQ_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    GQ_UNROLL for (int i = 0; i < half; ++i) {
+      rows[i] = larger(shuffle<Zip<0>>(rows[i], rows[i + half]),
+                       shuffle<Zip<1>>(rows[i], rows[i + half]));
+    }
+  }
+  return rows[0];
 }
 
 GQ_INLINE void transpose(Floats (&rows)[kLanes]) {
