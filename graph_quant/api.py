@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
@@ -14,22 +13,16 @@ from tqdm.auto import tqdm
 from graph_quant import passes
 from graph_quant.capture import capture
 from graph_quant.capture.call import each_batch, split_batch
-from graph_quant.config import Config, config_or_default, matches
+from graph_quant.config import Config, config_or_default
 from graph_quant.errors import GraphQuantError
 from graph_quant.graph.editing import graphs_of
 from graph_quant.observers import MinMaxObserver
 from graph_quant.passes.pipeline import convert, prepare
-from graph_quant.record import attach_summary, log_float_layers, own_summary, summary
+from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
-def _warn_of_unused_globs(config: Config, names: list[str]) -> None:
-    for pattern in (*config.skip, *config.overrides):
-        if not any(matches(pattern, name) for name in names):
-            logging.getLogger("graph_quant").warning("The glob %r matches no layer.", pattern)
 
 
 def _finish(module: fx.GraphModule, config: Config) -> fx.GraphModule:
@@ -50,9 +43,7 @@ def _finish(module: fx.GraphModule, config: Config) -> fx.GraphModule:
     record = own_summary(module)
     record.config = dataclasses.asdict(config)
     attach_summary(module, record)
-    whole = summary(module)
-    log_float_layers(whole)
-    _warn_of_unused_globs(config, [layer.name for layer in whole.layers])
+    log_surprises(summary(module), config)
     return module
 
 

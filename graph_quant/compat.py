@@ -139,12 +139,12 @@ def shape_inference(fake_mode: Any) -> Iterator[None]:
         yield
 
 
-def unknown_float_and_int(x: Tensor) -> tuple[Any, Any]:
-    """Stand-ins, in a fake kernel, for numbers that depend on the data."""
-    shape_env = getattr(fake_mode_of(x), "shape_env", None)
-    if shape_env is None:
-        return 1.0, 0
-    return shape_env.create_unbacked_symfloat(), shape_env.create_unbacked_symint()
+def depends_on_data(op: Any) -> Exception:
+    """For a fake kernel to raise: `torch.compile` then runs the op outside its graph."""
+    error: Exception = _find(
+        "fake kernels", "torch._subclasses.fake_tensor:DataDependentOutputException"
+    )(op)
+    return error
 
 
 def assert_tensor(condition: Tensor, message: str) -> None:

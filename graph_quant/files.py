@@ -54,6 +54,10 @@ class _Sink(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
+    def seek(self, offset: int, whence: int = 0) -> int:
+        """Export only rewinds a stream that it has finished."""
+        return 0
+
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
         size = len(rest)
@@ -158,10 +162,14 @@ def _examine(stream: IO[bytes], name: str) -> Contents:
         raise GraphQuantError(f"{name} is empty; save the model again")
     if not _ZIP_MAGIC.startswith(start):
         raise GraphQuantError(f"{name} is not a graph-quant file: it is not even a zip archive")
+    truncated = GraphQuantError(f"{name} is truncated or damaged; copy or save it again")
     try:
         archive = zipfile.ZipFile(stream)
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
-        raise GraphQuantError(f"{name} is truncated or damaged; copy or save it again") from None
+        raise truncated from None
+    # A file that has lost its end may still hold a whole archive nested inside it.
+    if all(entry.header_offset for entry in archive.infolist()):
+        raise truncated
     with archive:
         entries = {entry.partition("/")[2]: entry for entry in archive.namelist()}
         try:

@@ -124,6 +124,5 @@ class MinMaxDynamicQuantObserver(MinMaxObserver):
         scale, zero_point = torch.ops.graph_quant.choose_qparams_per_tensor(
             bounds, self.reduce_range
         )
-        return torch.tensor([scale], dtype=torch.float64), torch.tensor(
-            [zero_point], dtype=torch.int32
-        )
+        scales = torch.full([1], scale, dtype=torch.float64)
+        return scales, torch.full([1], zero_point, dtype=torch.int32)

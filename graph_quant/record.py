@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graph_quant.config import Config, matches
 from graph_quant.errors import GraphQuantError
 from graph_quant.version import FORMAT_VERSION, __version__
 
@@ -28,7 +29,7 @@ class Layer:
     bytes: int
     scheme: str | None = None
     reason: str | None = None
-    # In a graph: the buffer of its codes, and its place among the output channels there.
+    # In a graph: the buffer of its weight, and its place among the output channels there.
     stored_in: str | None = None
     first_channel: int = 0
     channels: int = 0
@@ -132,8 +133,12 @@ def summary(module: nn.Module) -> Summary:
     return whole
 
 
-def log_float_layers(record: Summary) -> None:
+def log_surprises(record: Summary, config: Config) -> None:
+    """Logs what the caller would not expect from `config`."""
     log = logging.getLogger("graph_quant")
+    for pattern in (*config.skip, *config.overrides):
+        if not any(matches(pattern, layer.name) for layer in record.layers):
+            log.warning("The glob %r matches no layer.", pattern)
     unasked = [layer for layer in record.left_in_float if layer.reason != SKIPPED]
     if unasked:
         log.warning(

@@ -62,8 +62,10 @@ def _pair_safe_codes(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     scale, zero_point = _symmetric_scale(rows, group)
     pairs = split_blocks(rows, 2)
     # Just under 127.5 steps, each code rounding up by a half still leaves the pair within 128.
-    shrunk_sums = (pairs[..., 0] * (127 / 127.5)).add_(pairs[..., 1], alpha=127 / 127.5)
-    scale = scale.maximum(_symmetric_scale(shrunk_sums, group // 2 if group > 0 else -1)[0])
+    # The sums are halved so as not to overflow.
+    share = 127 / 127.5 / 2
+    half_sums = (pairs[..., 0] * share).add_(pairs[..., 1], alpha=share)
+    scale = scale.maximum(2 * _symmetric_scale(half_sums, group // 2 if group > 0 else -1)[0])
     return ops.quantize(rows, scale, zero_point, [group], -127, 127, torch.int8), scale
 
 

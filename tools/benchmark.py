@@ -22,7 +22,10 @@ def main() -> None:
     folder = DOCS if options.write_docs else options.out
     folder.mkdir(parents=True, exist_ok=True)
     sections = {
-        "models": (lambda: models.run(options.threads, options.rounds, options.data), models.tables),
+        "models": (
+            lambda: models.run(options.threads, options.rounds, options.data),
+            models.tables,
+        ),
         "linears": (lambda: linears.sweep(options.threads, options.rounds), linears.sweep_table),
         "ports": (lambda: linears.port_share(options.rounds), linears.port_table),
         "features": (lambda: features.run(options.rounds), features.table),

@@ -40,7 +40,9 @@ def torch_ao(model: Any, *layers: type) -> Any:
 
 def sst2(data: Path) -> list[str]:
     with (data / "sst2-dev.tsv").open(encoding="utf-8-sig", newline="") as file:
-        return [row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
+        return [
+            row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
+        ]
 
 
 def sqnr_db(expected: Any, found: Any) -> float:

@@ -56,7 +56,9 @@ class Toolchain:
     path_flags: dict[str, list[str]] = field(
         default_factory=lambda: PATH_FLAGS.get(_this_machine(), {})
     )
-    extra_flags: Sequence[str] = ()
+    extra_flags: list[str] = field(
+        default_factory=lambda: shlex.split(os.environ.get("CXXFLAGS", ""))
+    )
 
     def run(self, *arguments: str | Path) -> None:
         command = [*self.compiler, *FLAGS, *self.extra_flags, *map(str, arguments)]

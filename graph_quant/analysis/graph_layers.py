@@ -13,7 +13,7 @@ from graph_quant.capture import capture
 from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.layers import site_of
-from graph_quant.graph.nodes import arguments, calls
+from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.layout import PackedWeight, unpack
 from graph_quant.ops import ops
 from graph_quant.passes.pipeline import prepare
@@ -37,7 +37,7 @@ class GraphLayers:
         self._seen: dict[str, deque[Any]] = defaultdict(deque)
         self._turns = itertools.count()
         self._stored: dict[Any, list[Layer]] = defaultdict(list)
-        for layer in record.quantized:
+        for layer in record.layers:
             self._stored[layer.stored_in].append(layer)
 
     def run(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -71,7 +71,7 @@ class GraphLayers:
 
     def _layers_at(self, node: Node) -> list[Layer]:
         """The layers that this op computes: several if merged, the next to run if tied."""
-        is_lookup = calls(node, ops.embedding.default)
+        is_lookup = calls(node, ops.embedding.default, aten.embedding.default)
         waiting = [
             layer
             for layer in self._stored[arguments(node)["weight"].target]
@@ -81,9 +81,10 @@ class GraphLayers:
         return list({layer.first_channel: layer for layer in waiting}.values())
 
     def _measure(self, node: Node, values: Any, result: Any) -> Any:
-        if (site := float_site(node)) and self._seen[site.name]:
-            x, expected, _ = self._seen[site.name].popleft()
-            self.measures[site.name].add(x, expected, expected, result)
+        if float_site(node):
+            for layer in self._layers_at(node):
+                x, expected, _ = self._seen[layer.name].popleft()
+                self.measures[layer.name].add(x, expected, expected, result)
         elif calls(node, ops.recurrent.default):
             for product in (node.all_input_nodes[0], node):
                 self._measure_recurrent(product, result[1])

@@ -1,4 +1,4 @@
-"""Hides the recurrent ops from export, which would fix the sequence length to the example's."""
+"""Hides the sequence ops from export, which would fix the sequence length to the example's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,8 +59,19 @@ for _op, _fake in zip(_PACKING.values(), (_pack, _pad), strict=True):
     _declare(_op, _fake)
 
 
+def _flat_bags(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    """Torch's own way to flatten bags of one length fixes that length."""
+    offsets = torch.arange(ids.shape[0], dtype=ids.dtype) * ids.shape[1]
+    if options.get("per_sample_weights") is not None:
+        options["per_sample_weights"] = options["per_sample_weights"].flatten()
+    options.update(offsets=offsets, include_last_offset=False)
+    return nn.functional.embedding_bag(ids.flatten(), weight, **options)
+
+
 class OpaqueSequences(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding_bag and len(args) == 2 and args[0].dim() == 2:
+            return _flat_bags(*args, **kwargs)
         if func in _LAYERS:
             func = _LAYERS[func].input if isinstance(args[3], bool) else _LAYERS[func].data
         func = _PACKING.get(func, func)

@@ -25,7 +25,7 @@ class NoFastPaths(TorchFunctionMode):
 
 
 def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor]:
-    """Copies that are cut short, or lengthened by repeating from the start."""
+    """Copies that are cut short, or lengthened by repeating the end, which keeps an order."""
     result = [tensor.clone() for tensor in tensors]
     for (index, axis), size in sizes.items():
         tensor = result[index]
@@ -34,7 +34,9 @@ def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor
                 (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
             )
         else:
-            result[index] = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+            result[index] = tensor.index_select(
+                axis, torch.arange(size).clamp(max=tensor.shape[axis] - 1)
+            )
     return result
 
 

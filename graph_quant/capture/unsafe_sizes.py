@@ -25,6 +25,11 @@ def guard_unsafe_sizes(
     def size_of(axis: Axis) -> int:
         return tensors[axis[0]].shape[axis[1]]
 
+    def may_be_offsets(axis: Axis) -> bool:
+        """Empty offsets crash some of torch's own kernels, so they are refused untried."""
+        example = call.tensors[axis[0]]
+        return example.dim() == 1 and len(example) > 0 and not example.is_floating_point()
+
     # Sizes that export left independent often must move together, as a mask's batch does.
     alike: dict[Any, list[list[Axis]]] = {}
     for axes in graph.axes:
@@ -34,7 +39,7 @@ def guard_unsafe_sizes(
     for family in families:
         if not is_safe({axis: size_of(axis) + 1 for axis in family}):
             graph.checks.require(f"{size_name(family[0])} == {size_of(family[0])}")
-        if not is_safe(dict.fromkeys(family, 0)):
+        if any(map(may_be_offsets, family)) or not is_safe(dict.fromkeys(family, 0)):
             graph.checks.refuse(family, 0)
 
     every = len(families)

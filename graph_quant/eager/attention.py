@@ -48,9 +48,10 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
         return self.v_matrix.dense().to(self.v_matrix.like.dtype)
 
     @property
-    def in_proj_weight(self) -> Tensor | None:
-        if not self._qkv_same_embed_dim:
-            return None
+    def in_proj_weight(self) -> Tensor:
+        # Not optional to TorchScript, or the stock encoder layer would not compile.
+        if not torch.jit.is_scripting() and not self._qkv_same_embed_dim:
+            return None  # type: ignore[return-value]
         weights = [self.q_matrix.dense(), self.k_matrix.dense(), self.v_matrix.dense()]
         return torch.cat(weights).to(self.q_matrix.like.dtype)
 

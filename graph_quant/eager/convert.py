@@ -22,14 +22,17 @@ from graph_quant.record import (
     Layer,
     attach_summary,
     byte_count,
-    log_float_layers,
+    log_surprises,
     own_summary,
     summary,
 )
 from graph_quant.weights import check_weight, quantize_table, quantize_weight, reason_to_stay_float
 
-_OTHER_PRODUCTS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear)
-_OTHER_PRODUCTS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)  # type: ignore[assignment]
+_OTHER_PRODUCTS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_QINT8 = getattr(torch, "qint8", torch.int8)
 
 
 @dataclass
@@ -62,7 +65,7 @@ def _plan(name: str, layer: nn.Module, choice: Choice) -> _Job | None:
     reasons = (replacement.reason_to_stay_float(layer), *map(reason_to_stay_float, weights))
     record.reason = next(filter(None, reasons), None)
     if isinstance(choice, Config) and choice.skips(name):
-        return _Job(layer, replacement, None, record, [])
+        record.reason = record.reason or SKIPPED
     # A derived weight is freed at once, and the next may get its address.
     is_derived = compat.weight_hooks(layer) or float_class(layer) is not type(layer)
     keys = [object() if is_derived else identity(weight) for weight in weights]
@@ -83,10 +86,15 @@ def _choose_jobs(jobs: list[_Job]) -> list[_Job]:
     tables = [job for job in able if job.record.kind == "embedding"]
     others = [job for job in able if job.choice and job.record.kind != "embedding"]
     choices = {key: job.choice for job in others for key in job.keys}
+    in_float = {
+        key for job in jobs if job.record.kind == "linear" for key in job.keys
+    } - choices.keys()
     for job in tables:
         job.choice = job.choice or next((choices.get(key) for key in job.keys), None)
+        if job.choice and in_float.intersection(job.keys):
+            job.choice, job.record.reason = None, "the model also reads its table in float"
     for job in able:
-        job.record.reason = None if job.choice else SKIPPED
+        job.record.reason = None if job.choice else job.record.reason or SKIPPED
     return others + [job for job in tables if job.choice]
 
 
@@ -134,7 +142,7 @@ def _heads(jobs: list[_Job]) -> set[int]:
 def quantize_dynamic(
     model: Model,
     qconfig_spec: Any = None,
-    dtype: torch.dtype = getattr(torch, "qint8", torch.int8),
+    dtype: torch.dtype = _QINT8,
     mapping: Any = None,
     inplace: bool = False,
 ) -> Model:
@@ -174,7 +182,7 @@ def quantize_dynamic(
     if isinstance(qconfig_spec, Config):
         record.config = dataclasses.asdict(qconfig_spec)
     attach_summary(model, record)
-    log_float_layers(summary(model))
+    log_surprises(summary(model), qconfig_spec if isinstance(qconfig_spec, Config) else Config())
     return model
 
 

@@ -1,7 +1,7 @@
 """Modules that hold one stored weight and multiply by it. All of them compile as TorchScript."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +86,9 @@ class Table(Matrix):
 
     codes: Tensor
     scale: Tensor
-    blocks: Tensor | None
+    if TYPE_CHECKING:
+        # TorchScript finds from the buffer itself whether it is None.
+        blocks: Any
 
     def _rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         rows: Tensor = torch.ops.graph_quant.embedding(
@@ -148,7 +150,8 @@ class PackedMatrix(Table):
 class PortableMatrix(Matrix):
     codes: Tensor
     scale: Tensor
-    zero_point: Tensor | None
+    if TYPE_CHECKING:
+        zero_point: Any
 
     def lookup(self, indices: Tensor) -> Tensor:
         rows = stock_ops.lookup(indices, self.codes, self.scale, self.zero_point, self.in_features)

@@ -39,7 +39,9 @@ class Site:
         check_weight(self.weight, source_of(self.weight_node))
 
     def in_float(self, kind: str, reason: str) -> Layer:
-        return Layer(self.name, kind, self.weight.numel(), byte_count([self.weight]), reason=reason)
+        layer = Layer(self.name, kind, self.weight.numel(), self.weight.nbytes, reason=reason)
+        layer.stored_in = str(self.weight_node.target)
+        return layer
 
     def quantized(self, kind: str, scheme: object, stored: list[Node]) -> Layer:
         size = byte_count(map(constant_of, stored))

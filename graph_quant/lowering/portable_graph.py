@@ -9,6 +9,7 @@ from graph_quant import compat, stock_ops
 from graph_quant.errors import GraphQuantError
 from graph_quant.graph.constants import constant_of, source_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, replace_items
+from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.ops.linear import GATE
 from graph_quant.ops.recurrent import GATE_COUNTS
@@ -25,7 +26,8 @@ _ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
 class _Rewriter:
     """Has a method for each op. Codes become the floats that they stood for."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
         self._stored: dict[Any, list[Any]] = {}
 
     def _weight(self, node: Node, width: int) -> list[Any]:
@@ -70,7 +72,9 @@ class _Rewriter:
         replace_items(node, node.all_input_nodes[:1] * 2)
 
     def quantize(self, node: Node) -> None:
-        replace(node, node.all_input_nodes[0])
+        x = node.all_input_nodes[0]
+        # Codes keep the value that x had, whatever is written to it later.
+        replace(node, x if self._memory.is_stable(x) else Builder(node).call(aten.clone.default, x))
 
     dequantize = quantize
 
@@ -102,7 +106,7 @@ class _Rewriter:
 
 @graph_pass
 def make_portable(module: GraphModule) -> None:
-    rewriter = _Rewriter()
+    rewriter = _Rewriter(Memory(module.graph))
     for node in list(module.graph.nodes):
         namespace, name = compat.overload_packet_name(node.target) if is_op(node) else ("aten", "")
         if namespace == "graph_quant" and hasattr(rewriter, name):

@@ -24,9 +24,23 @@ _TEMPLATES: dict[Any, str] = {
     **{
         getattr(operator, name): f"{{}} {sign} {{}}"
         for name, sign in {
-            "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
-            "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
-            "and_": "&", "or_": "|", "xor": "^", "matmul": "@", "pow": "**",
+            "add": "+",
+            "sub": "-",
+            "mul": "*",
+            "truediv": "/",
+            "floordiv": "//",
+            "mod": "%",
+            "eq": "==",
+            "ne": "!=",
+            "lt": "<",
+            "le": "<=",
+            "gt": ">",
+            "ge": ">=",
+            "and_": "&",
+            "or_": "|",
+            "xor": "^",
+            "matmul": "@",
+            "pow": "**",
         }.items()
     },
     operator.neg: "-{}",

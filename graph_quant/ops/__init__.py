@@ -25,7 +25,7 @@ _library = torch.library.Library("graph_quant", "FRAGMENT")
 ops: Any = torch.ops.graph_quant
 
 
-def _read_schemas() -> dict[str, str]:
+def read_schemas() -> dict[str, str]:
     text = (Path(__file__).parents[1] / "csrc" / "schemas.inc").read_text()
     entries = re.findall(r'GQ_OP\((\w+),((?:\s*"[^"]*")+)\)', text)
     return {name: "".join(re.findall(r'"([^"]*)"', pieces)) for name, pieces in entries}
@@ -69,5 +69,5 @@ def _register(name: str, signature: str) -> None:
         _library.impl(name, _kernel(name, cast), "AutocastCPU")
 
 
-for _name, _signature in _read_schemas().items():
+for _name, _signature in read_schemas().items():
     _register(_name, _signature)

@@ -162,9 +162,11 @@ def choose_qparams(
     return scale.contiguous(), zero_point.clamp(quant_min, quant_max).int().contiguous()
 
 
-def describe_choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> tuple[Any, Any]:
+def describe_choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> None:
     _check_numeric(x)
-    return compat.unknown_float_and_int(x)
+    # Any stand-in for these Python numbers would be baked into a traced graph.
+    if x.is_meta or compat.fake_mode_of(x):
+        raise compat.depends_on_data(torch.ops.graph_quant.choose_qparams_per_tensor.default)
 
 
 def choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> tuple[float, int]:

@@ -35,6 +35,7 @@ def describe_recurrent(
         cell is not None and cell.shape == hidden.shape if mode == "lstm" else cell is None,
         "an LSTM, and only an LSTM, takes a cell state, shaped like hidden",
     )
+    check_float(None if cell is None else cell.dtype, "cell")
     size = hidden.shape[1]
     width = GATE_COUNTS[mode] * size
     check_weight(PackedWeight(weight, weight_scale, weight_blocks), bias, size, group_size)

@@ -155,7 +155,9 @@ def _read_openvino(settings: dict[str, Any], folder: Path, threads: int) -> Load
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", **settings}
-    request = openvino.Core().compile_model(folder / "model.xml", "CPU", settings).create_infer_request()
+    request = (
+        openvino.Core().compile_model(folder / "model.xml", "CPU", settings).create_infer_request()
+    )
     infer = functools.partial(request.infer, share_inputs=True, share_outputs=True)
     return lambda inputs: lambda: infer(list(inputs.values()))[0]
 
@@ -198,7 +200,11 @@ CONTENDERS = [
         for reduce in (False, True)
     ),
     Contender("OpenVINO", "int8 weights", _part(_write_openvino, False), _part(_read_openvino, {})),
-    Contender("OpenVINO", "dynamic", _part(_write_openvino, False), _part(_read_openvino, _DYNAMIC)),
-    Contender("OpenVINO", "calibrated", _part(_write_openvino, True), _part(_read_openvino, {}), True),
+    Contender(
+        "OpenVINO", "dynamic", _part(_write_openvino, False), _part(_read_openvino, _DYNAMIC)
+    ),
+    Contender(
+        "OpenVINO", "calibrated", _part(_write_openvino, True), _part(_read_openvino, {}), True
+    ),
     Contender("CTranslate2", "", _write_ctranslate2, _read_ctranslate2, True),
 ]

@@ -34,7 +34,12 @@ def _saved(q: nn.Module, portable: bool = False) -> Any:
 def _qparams() -> Iterator[Case]:
     x = torch.randn(1_000_000)
     theirs, ours = torch._choose_qparams_per_tensor, torch.ops.graph_quant.choose_qparams_per_tensor
-    yield "`choose_qparams_per_tensor`, a million values", "torch's op", _call(theirs, x), _call(ours, x)
+    yield (
+        "`choose_qparams_per_tensor`, a million values",
+        "torch's op",
+        _call(theirs, x),
+        _call(ours, x),
+    )
 
 
 def _encoders() -> Iterator[Case]:
@@ -44,7 +49,12 @@ def _encoders() -> Iterator[Case]:
     yield "saved DistilBERT, 1x128", "torch.ao", _call(torch_ao(model), **long), _call(ours, **long)
     model, _ = pretrained(BERT)
     theirs, ours = torch_ao(model), gq.quantize_dynamic(model)
-    yield "`quantize_dynamic` BERT-base, 1x128", "torch.ao", _call(theirs, **long), _call(ours, **long)
+    yield (
+        "`quantize_dynamic` BERT-base, 1x128",
+        "torch.ao",
+        _call(theirs, **long),
+        _call(ours, **long),
+    )
     ours = _saved(gq.quantize(model, (), short), portable=True)
     for label, inputs in (("8x128", batch), ("1x16", short)):
         yield f"portable BERT-base, {label}", "fp32", _call(model, **inputs), _call(ours, **inputs)
@@ -53,7 +63,9 @@ def _encoders() -> Iterator[Case]:
 def _generation() -> Iterator[Case]:
     model, _ = pretrained(SMOLLM, "AutoModelForCausalLM")
     settings = {**_tokens(1, 16), "min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False}
-    theirs, ours = (_call(m.generate, **settings) for m in (torch_ao(model), gq.quantize_dynamic(model)))
+    theirs, ours = (
+        _call(m.generate, **settings) for m in (torch_ao(model), gq.quantize_dynamic(model))
+    )
     yield "`quantize_dynamic` SmolLM2 `generate`, 24 tokens", "torch.ao", theirs, ours
 
 
@@ -74,14 +86,23 @@ def _four_bit() -> Iterator[Case]:
     )
     for rows in (1, 64):
         x = torch.randn(rows, 4096)
-        yield f"`uint4`, {rows} row(s) through 235 million weights", "`int8`", _call(wide, x), _call(narrow, x)
+        yield (
+            f"`uint4`, {rows} row(s) through 235 million weights",
+            "`int8`",
+            _call(wide, x),
+            _call(narrow, x),
+        )
 
 
 def _pass_time() -> Iterator[Case]:
     def run_passes(layers: int) -> Callable[[], Any]:
-        blocks = (nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU()) for _ in range(layers))
+        blocks = (
+            nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU()) for _ in range(layers)
+        )
         graph, config = capture(nn.Sequential(*blocks), (torch.randn(2, 32),), {}), gq.Config()
-        return lambda: convert(gq.passes.insert_choose_qparams(prepare(graph.__copy__(), config)), config)
+        return lambda: convert(
+            gq.passes.insert_choose_qparams(prepare(graph.__copy__(), config)), config
+        )
 
     yield "all passes on 30 layers", "300 layers", run_passes(300), run_passes(30)
 
@@ -92,7 +113,9 @@ def run(rounds: int) -> dict[str, Any]:
     with torch.no_grad():
         for cases in (_qparams, _encoders, _generation, _recurrent, _four_bit, _pass_time):
             for label, baseline, theirs, ours in cases():
-                seconds = median_seconds({"theirs": theirs, "ours": ours}, rounds=rounds, pause=0.05)
+                seconds = median_seconds(
+                    {"theirs": theirs, "ours": ours}, rounds=rounds, pause=0.05
+                )
                 times = {"baseline_ms": seconds["theirs"] * 1e3, "ms": seconds["ours"] * 1e3}
                 results[label] = {"baseline": baseline, **times}
     return results
@@ -100,7 +123,13 @@ def run(rounds: int) -> dict[str, Any]:
 
 def table(results: dict[str, Any]) -> str:
     rows = [
-        [label, f"{r['ms']:.4g}", r["baseline"], f"{r['baseline_ms']:.4g}", f"{r['baseline_ms'] / r['ms']:.2f}x"]
+        [
+            label,
+            f"{r['ms']:.4g}",
+            r["baseline"],
+            f"{r['baseline_ms']:.4g}",
+            f"{r['baseline_ms'] / r['ms']:.2f}x",
+        ]
         for label, r in results.items()
     ]
     return markdown_table(["2 threads", "ms", "against", "ms", "speed-up"], rows)

@@ -72,7 +72,12 @@ def port_share(rounds: int) -> dict[str, Any]:
 
 def port_table(results: dict[str, Any]) -> str:
     rows = [
-        [f"`{path}`", f"{r['limit_gmacs']:.0f}", f"{r['gmacs']:.0f}", f"{r['gmacs'] / r['limit_gmacs']:.0%}"]
+        [
+            f"`{path}`",
+            f"{r['limit_gmacs']:.0f}",
+            f"{r['gmacs']:.0f}",
+            f"{r['gmacs'] / r['limit_gmacs']:.0%}",
+        ]
         for path, r in results.items()
     ]
     return markdown_table(["path", "port limit, GMAC/s", "ours", "share"], rows)

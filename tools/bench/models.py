@@ -61,7 +61,9 @@ def run(threads: list[int], rounds: int, data: Path | None) -> dict[str, Any]:
         example = {k: torch.from_numpy(x) for k, x in _encode(tokenizer, sentences[-2:]).items()}
         calibration = [_encode(tokenizer, [sentence]) for sentence in sentences[-64:]]
         with tempfile.TemporaryDirectory() as scratch:
-            source = Source(LastHiddenState(model).eval(), example, calibration, Path(scratch), name)
+            source = Source(
+                LastHiddenState(model).eval(), example, calibration, Path(scratch), name
+            )
             folders = {one.name: Path(scratch, str(i)) for i, one in enumerate(CONTENDERS)}
             for contender in CONTENDERS:
                 print(f"{label}: building {contender.name}", flush=True)
@@ -103,7 +105,10 @@ def tables(results: dict[str, Any]) -> str:
         [
             name,
             *(f"{one[name]['sqnr_db']:.1f}" if name != FLOAT else "-" for one in (minilm, bert)),
-            *(f"{bert[name][key]:.0f}" for key in ("file_mb", "resident_mb", "first_call_ms", "warm_ms")),
+            *(
+                f"{bert[name][key]:.0f}"
+                for key in ("file_mb", "resident_mb", "first_call_ms", "warm_ms")
+            ),
         ]
         for name in bert
     ]

@@ -23,12 +23,16 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 for row in rows
             ]
             size = 260 if family == OURS else 50
-            axes.scatter([row["sqnr_db"] for row in rows], speeds, size, marker=marker, label=family)
+            axes.scatter(
+                [row["sqnr_db"] for row in rows], speeds, size, marker=marker, label=family
+            )
         axes.axhline(1, color="grey", linewidth=0.8, linestyle="--")
         axes.margins(0.1)
         axes.set(title=f"{label}, {threads} threads", xlabel="dB against float (higher is closer)")
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("speed-up over fp32")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False
+    )
     figure.savefig(path, dpi=110)

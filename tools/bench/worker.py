@@ -20,7 +20,9 @@ _PICKLED_CLASSES = "transformers.models.bert.modeling_bert"
 def _serve(name: str, folder: Path, threads: int, first_inputs: Any, pipe: Any) -> None:
     contender = next(one for one in CONTENDERS if one.name == name)
     is_pickle = (folder / "model.pkl").exists()
-    importlib.import_module(_RUNTIMES.get(contender.family, _PICKLED_CLASSES if is_pickle else "torch"))
+    importlib.import_module(
+        _RUNTIMES.get(contender.family, _PICKLED_CLASSES if is_pickle else "torch")
+    )
     before = psutil.Process().memory_info().rss
     bind = contender.read(folder, threads)
     run, start = bind(first_inputs), time.perf_counter()

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import graph_quant as gq
+from graph_quant import native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=native.available_paths())
+def path(request):
+    """Runs the test on each kernel path, the reference included."""
+    with gq.use_kernels(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["graph", "dynamic"])
+def quantize(request):
+    """Each entry point, as `quantize(model, *example_args, **example_kwargs)`."""
+
+    def through(model, *args, **kwargs):
+        if request.param == "graph":
+            return gq.quantize(model, args, kwargs)
+        return gq.quantize_dynamic(model)
+
+    through.is_graph = request.param == "graph"
+    return through

@@ -1,0 +1,172 @@
+// Runs seeded random problems on every path that this CPU has, with no torch, so that it can
+// run under an emulator. Prints a checksum of each path's bits; they must all be equal.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "../../graph_quant/csrc/drivers/dispatch.h"
+#include "../../graph_quant/csrc/drivers/drivers.h"
+#include "../../graph_quant/csrc/drivers/runtime.h"
+
+namespace gq {
+
+int host_thread_count() { return 3; }
+
+void host_parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  for (int64_t i = count; i-- > 0;) body(i, i + 1, context);
+}
+
+}  // namespace gq
+
+namespace {
+
+using namespace gq;
+using std::vector;
+
+uint64_t state, checksum;
+
+int between(int low, int high) {
+  state = state * 6364136223846793005u + 1442695040888963407u;
+  return low + int((state >> 33) % (high - low + 1));
+}
+
+vector<float> random_floats(int64_t count) {
+  vector<float> values(count);
+  for (float& value : values) value = between(-30000, 30000) / 1e4f;
+  return values;
+}
+
+template <class T>
+void absorb(const vector<T>& values) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+  for (size_t i = 0; i < values.size() * sizeof(T); ++i) checksum = (checksum ^ bytes[i]) * 1099511628211u;
+}
+
+// Extreme codes with unit scales, packed as docs/format.md says.
+struct RandomWeight {
+  RandomWeight(int out, int in, WeightFormat format) : centered(out * in), scale(out, 1) {
+    const bool four_bit = format == WeightFormat::uint4;
+    const int block = four_bit ? 32 : 128, count = int(ceil_div(in, block));
+    const int64_t panels = ceil_div(out, kPanel), panel_bytes = ceil_div(in, four_bit ? 8 : 4) * 64;
+    codes.assign(panels * panel_bytes, format == WeightFormat::uint8 ? 128 : 0);
+    blocks.assign(panels * count * kPanel, 0);
+    const int low = four_bit ? 0 : format == WeightFormat::int8 ? -64 : -128;
+    const int high = four_bit ? 15 : format == WeightFormat::int8 ? 64 : 127;
+    for (int n = 0; n < out; ++n) {
+      uint8_t* channel = &codes[n / kPanel * panel_bytes + n % kPanel * 4];
+      for (int b = 0; b < count; ++b) {
+        const int zero_point = format == WeightFormat::int8 ? 0 : between(low, high);
+        int sum = 0;
+        for (int k = b * block; k < in && k < (b + 1) * block; ++k) {
+          const int code = between(0, 1) ? low : high;
+          sum += centered[n * in + k] = code - zero_point;
+          if (four_bit) channel[k / 8 * 64 + k % 4] |= code << (k & 4);
+          if (!four_bit) channel[k / 4 * 64 + k % 4] ^= uint8_t(code);
+        }
+        blocks[(n / kPanel * count + b) * kPanel + n % kPanel] =
+            four_bit ? 0x3f800000 | (sum & 0xfff) << 4 | zero_point : zero_point * 65536 + (sum & 0xffff);
+      }
+    }
+    view = {codes.data(), blocks.data(), scale.data(), nullptr, format, in, out, panel_bytes, block, count, 1, four_bit};
+  }
+
+  vector<uint8_t> codes;
+  vector<int32_t> blocks, centered;
+  vector<float> scale;
+  Weight view;
+};
+
+void check_integer_product(const RandomWeight& weight, int rows) {
+  const int64_t in = weight.view.in_features, out = weight.view.out_features;
+  vector<uint8_t> codes(rows * in);
+  for (uint8_t& code : codes) code = between(0, 2) ? 255 : 0;
+  const float scale = 1;
+  const int32_t zero_point = between(0, 255);
+  vector<float> y(rows * out);
+  Output output{out};
+  output.values = y.data();
+  linear({rows, in, nullptr, nullptr, codes.data(), &scale, &zero_point, 0}, weight.view, output);
+  for (int64_t i = 0; i < rows * out; ++i) {
+    int64_t exact = 0;
+    for (int64_t k = 0; k < in; ++k) {
+      exact += (codes[i / out * in + k] - zero_point) * weight.centered[i % out * in + k];
+    }
+    if (y[i] != float(exact)) {
+      std::fprintf(stderr, "%s: %g, not %lld\n", path_name(), y[i], static_cast<long long>(exact));
+      std::exit(1);
+    }
+  }
+}
+
+struct Codes {
+  Codes(int rows, Output& out) : codes(rows * out.width), scale(rows * ceil_div(out.width, 32)), zero_point(scale.size()) {
+    out.codes = codes.data();
+    out.scale = scale.data();
+    out.zero_point = zero_point.data();
+    out.group_size = 32;
+  }
+  ~Codes() { absorb(codes), absorb(scale), absorb(zero_point); }
+
+  vector<uint8_t> codes;
+  vector<float> scale;
+  vector<int32_t> zero_point;
+};
+
+void absorb_linear(RandomWeight& weight, int rows) {
+  for (float& scale : weight.scale) scale = between(1, 9) / 3000.0f;
+  const int64_t out = weight.view.out_features;
+  const vector<float> x = random_floats(rows * weight.view.in_features), bias = random_floats(out);
+  weight.view.bias = bias.data();
+  const bool gated = out % 32 == 0;
+  Output floats{gated ? out / 2 : out, Activation(between(0, 4)), gated}, quantized = floats;
+  vector<float> y = random_floats(rows * floats.width), residual = y;
+  floats.values = y.data();
+  floats.residual = residual.data();
+  const Codes codes(rows, quantized);
+  for (const Output& output : {floats, quantized}) linear({rows, 128, x.data()}, weight.view, output);
+  absorb(y);
+}
+
+void absorb_norm_and_attention(int rows) {
+  const int size = between(1, 40), width = 2 * size, keys = between(1, 50);
+  const vector<float> x = random_floats(rows * width), kv = random_floats(keys * size);
+  vector<float> y(x.size());
+  Output out{width};
+  const Codes codes(rows, out);
+  norm_quantize(x.data(), rows, {x.data(), nullptr, 1e-5f, between(0, 1) == 1}, out);
+  vector<uint8_t> keep(rows * keys);
+  for (uint8_t& kept : keep) kept = between(0, 3) > 0;
+  const Sequence query{x.data(), rows, 2, 0, width}, key{kv.data(), keys, 1, 0, size};
+  attention({query, key, key, {keep.data(), nullptr, 0, 0, keys}, 1, size, 0.2f}, y.data());
+  absorb(y);
+}
+
+void absorb_recurrence(int kind, int batch) {
+  const int size = between(1, 40), width = size * (kind == 0 ? 4 : kind == 1 ? 3 : 1);
+  RandomWeight weight(width, size, WeightFormat::int8);
+  for (float& scale : weight.scale) scale = 1e-3f;
+  const vector<float> gates = random_floats(3 * batch * width);
+  vector<float> hidden = random_floats(batch * size), cell = hidden, output(3 * batch * size);
+  recurrent({Cell(kind), gates.data(), nullptr, 3, batch, size, false}, weight.view, hidden.data(), cell.data(), output.data());
+  absorb(output);
+}
+
+}  // namespace
+
+int main() {
+  std::printf("default %s\n", path_name());
+  for (const std::string& name : available_paths()) {
+    select_path(name);
+    state = checksum = 1;
+    for (int trial = 0; trial < 60; ++trial) {
+      const int rows = between(1, 20), in = between(1, 500);
+      const int out = trial % 5 ? between(1, 150) : 32 * between(1, 9);
+      RandomWeight weight(out, in, WeightFormat(trial % 3));
+      check_integer_product(weight, rows);
+      absorb_linear(weight, rows);
+      absorb_norm_and_attention(rows);
+      absorb_recurrence(trial % 4, rows);
+    }
+    std::printf("%s %016llx\n", name.c_str(), static_cast<unsigned long long>(checksum));
+  }
+}

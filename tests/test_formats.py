@@ -1,0 +1,52 @@
+"""What every released format version saved still opens and gives the same outputs."""
+
+import pytest
+import safetensors.torch
+import torch
+
+import graph_quant as gq
+from graph_quant import compat
+from graph_quant.version import FORMAT_VERSION
+from helpers import assert_close, ops
+from tools.make_fixtures import FIXTURES, IDS, quantized_forms
+
+# Torch's own float ops may round otherwise on another CPU, which can move a code by one.
+TOLERANCE = 3e-3
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def folder(request):
+    return FIXTURES / f"v{request.param}"
+
+
+def expected(folder, name):
+    return safetensors.torch.load_file(folder / "expected.safetensors")[name.partition(".")[0]]
+
+
+@pytest.mark.parametrize(
+    "name", ["graph.pt", "explicit.pt", "calibrated.pt", "dynamic.pt", "portable.pt", "graph.pt2"]
+)
+def test_files(folder, name):
+    if name.endswith("2") and torch.__version__ < "2.13":
+        pytest.skip("torch does not read a newer torch's exported programs")
+    loaded = gq.load(folder / name)
+    assert_close(loaded(IDS), expected(folder, name), TOLERANCE)
+    assert f"v{gq.summary(loaded).format_version}" == folder.name
+
+
+def test_state_dicts(folder):
+    for name, q in quantized_forms().items():
+        q.load_state_dict(safetensors.torch.load_file(folder / f"{name}.safetensors"))
+        assert_close(q(IDS), expected(folder, name), TOLERANCE)
+
+
+def test_a_pickled_module(folder):
+    loaded = torch.load(folder / "graph.pickle", weights_only=False)
+    assert_close(loaded(IDS), expected(folder, "graph"), TOLERANCE)
+
+
+def test_released_schemas_only_gain_defaulted_arguments(folder):
+    for line in (folder / "schemas.txt").read_text().splitlines():
+        released = torch._C.parse_schema(line)
+        current = compat.schema(getattr(ops, released.name.partition("::")[2]).default)
+        assert current.is_backward_compatible_with(released), line

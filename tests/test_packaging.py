@@ -1,0 +1,71 @@
+"""Installs the project in the ways that users do, and runs it outside the checkout."""
+
+import shutil
+import sys
+
+import pytest
+
+from helpers import ROOT, run, run_python
+
+pytestmark = pytest.mark.toolchain
+
+USE = """if True:
+    import sys, torch, graph_quant as gq, graph_quant.passes
+    from graph_quant import native
+    assert gq.__file__.startswith(sys.argv[1])
+    model, x = torch.nn.Linear(40, 8), torch.randn(3, 40)
+    gq.save(gq.quantize(model, (x,)), "model.pt")
+    assert (gq.load("model.pt")(x) - model(x)).norm() < 0.03 * model(x).norm()
+    print(native.current_path())"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    ignored = shutil.ignore_patterns(
+        ".*", "*.so", "*.pt", "*.egg-info", "build", "dist", "__pycache__"
+    )
+    return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+
+
+def install_and_use(requirement, tmp_path, **environment):
+    site = tmp_path / "site"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        site,
+        requirement,
+        **environment,
+    )
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "graph_quant"}
+    assert (site / "graph_quant" / "py.typed").exists()
+    assert (
+        "kernel path"
+        in run(site / "bin" / "graph-quant", "info", cwd=tmp_path, PYTHONPATH=site).stdout
+    )
+    return run_python(USE, site, cwd=tmp_path, PYTHONPATH=site)
+
+
+def test_a_wheel_built_from_the_sdist(source, tmp_path):
+    run(sys.executable, "-m", "build", cwd=source, CXXFLAGS="-O0")
+    (wheel,) = source.glob("dist/*-py3-none-*.whl")
+    result = install_and_use(wheel, tmp_path)
+    assert result.stdout.strip() != "reference"
+    assert "no native kernels" not in result.stderr
+    # The checkout hides the installed package, and borrows its library.
+    assert run_python(USE, source, cwd=source, PYTHONPATH=tmp_path / "site").stdout == result.stdout
+
+
+def test_a_git_url_without_a_compiler(source, tmp_path):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *command, cwd=source)
+    # Other sources, so that it cannot borrow the library of the install that runs these tests.
+    (source / "graph_quant" / "csrc" / "path.h").write_text("")
+    run("git", *identity, "commit", "-am", "other", cwd=source)
+    result = install_and_use(f"git+file://{source}", tmp_path, CXX="no-such-compiler")
+    assert result.stdout.strip() == "reference"
+    assert result.stderr.count("no native kernels") == 1

@@ -1,0 +1,80 @@
+"""Small Hugging Face models with random weights, and inputs for them at any size."""
+
+import torch
+import transformers as hf
+
+VOCABULARY = 120
+_ENCODER = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 96,
+}
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def text(batch, length):
+    mask = torch.ones(batch, length, dtype=torch.int64)
+    mask[1:, length // 2 + 1 :] = 0
+    return {"input_ids": torch.randint(3, VOCABULARY, (batch, length)), "attention_mask": mask}
+
+
+def translation(batch, length):
+    return {**text(batch, length), "decoder_input_ids": text(batch, (length + 1) // 2)["input_ids"]}
+
+
+def speech(batch, length):
+    ids = text(batch, length)["input_ids"]
+    return {"input_features": torch.randn(batch, 8, 20), "decoder_input_ids": ids}
+
+
+def images(batch, _):
+    return {"pixel_values": torch.randn(batch, 3, 16, 16)}
+
+
+_WHISPER = {
+    f"{side}_{name}": value
+    for side in ("encoder", "decoder")
+    for name, value in {"layers": 1, "attention_heads": 2, "ffn_dim": 96}.items()
+}
+_WHISPER["decoder_start_token_id"] = 1
+_MODELS = {
+    "bert": (hf.BertForMaskedLM, {**_ENCODER, **_TOKENS}, text),
+    "distilbert": (
+        hf.DistilBertForSequenceClassification,
+        {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96, **_TOKENS},
+        text,
+    ),
+    "gpt2": (hf.GPT2LMHeadModel, {"n_embd": 64, "n_layer": 2, "n_head": 4, **_TOKENS}, text),
+    "llama": (hf.LlamaForCausalLM, {**_ENCODER, **_TOKENS, "num_key_value_heads": 2}, text),
+    "t5": (
+        hf.T5ForConditionalGeneration,
+        {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4, **_TOKENS},
+        translation,
+    ),
+    "vit": (hf.ViTModel, {**_ENCODER, "image_size": 16, "patch_size": 4}, images),
+    "whisper": (
+        hf.WhisperForConditionalGeneration,
+        {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 10, **_WHISPER, **_TOKENS},
+        speech,
+    ),
+}
+NAMES = list(_MODELS)
+
+
+def tiny(name):
+    """(model, a function from (batch, length) to its keyword inputs)"""
+    kind, settings, inputs = _MODELS[name]
+    return kind(kind.config_class(**settings)).eval(), inputs
+
+
+def tokenizer():
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *"the a film was good bad café .".split(),
+    ]
+    return hf.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
