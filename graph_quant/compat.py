@@ -160,7 +160,7 @@ def sequence_function(name: str) -> Any:
 
 
 def make_storageless(cls: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def without_subclass_functions() -> Any:
@@ -170,6 +170,7 @@ def without_subclass_functions() -> Any:
 def weight_hooks(module: nn.Module) -> list[tuple[Any, Callable[[], Any]]]:
     """The pre-hooks of the older weight_norm, spectral_norm and prune, each with its remover."""
     found: list[tuple[Any, Callable[[], Any]]] = []
+    hook: Any
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, prune.BasePruningMethod):
             found.append((hook, functools.partial(prune.remove, module, hook._tensor_name)))
@@ -205,3 +206,8 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def members(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters, buffers and children, those that are None or repeated too."""
     return {**module._parameters, **module._buffers, **module._modules}
+
+
+def buffers(module: nn.Module) -> Any:
+    """The module's own buffers, in the order of their registration."""
+    return module._buffers.values()

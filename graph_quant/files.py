@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import nn
 
 from graph_quant import compat
 from graph_quant.capture.export import quietly
@@ -196,7 +195,7 @@ def examine(file: File) -> Contents:
         return _examine(stream, _name_of(file))
 
 
-def _load_program(stream: IO[bytes]) -> nn.Module:
+def _load_program(stream: IO[bytes]) -> Any:
     with quietly():
         return torch.export.load(stream).module()
 

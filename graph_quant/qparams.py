@@ -11,7 +11,7 @@ from graph_quant.ops import ops
 from graph_quant.ops.qparams import CODE_LIMITS, check_code_range, qparams_shape
 
 # Four-bit codes are held one to a byte.
-_FOUR_BIT = {torch.int4: (torch.int8, (-8, 7)), torch.uint4: (torch.uint8, (0, 15))}
+_FOUR_BIT = {torch.int4: (torch.int8, (-8, 7)), torch.uint4: (torch.uint8, (0, 15))}  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

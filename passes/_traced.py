@@ -47,7 +47,7 @@ class _Hoister:
 
 
 def _respell_module(node: Node, layer: Any, hoist: Callable[..., Node]) -> Node | None:
-    kind = parametrize.type_before_parametrizations(layer)
+    kind: Any = parametrize.type_before_parametrizations(layer)
     if compat.has_forward_hooks(layer) or len(node.all_input_nodes) != 1:
         return None
     x, call = node.all_input_nodes[0], Builder(node).call

@@ -77,8 +77,8 @@ def _as_single_op(node: Node, memory: Memory) -> Node | None:
             return call(aten.gelu.default, found["x"], approximate=approximate)
     if found := match(_SILU):
         return call(aten.silu.default, found["x"])
-    for pattern in _RMS_NORMS:
-        if (found := match(pattern)) and isinstance(found["eps"], float):
+    for formula in _RMS_NORMS:
+        if (found := match(formula)) and isinstance(found["eps"], float):
             weight, shape = constant_of(found["weight"]), shape_of(node) or ()
             if weight is not None and weight.shape == shape[-1:] and weight.dtype == dtype_of(node):
                 return call(
@@ -89,7 +89,7 @@ def _as_single_op(node: Node, memory: Memory) -> Node | None:
 
 @graph_pass
 def recognize_formulas(module: GraphModule) -> None:
-    """0.5 * x * (1 + tanh(...))  ->  gelu(x);  weight * x * rsqrt(mean(x ** 2) + eps)  ->  rms_norm"""
+    """0.5 * x * (1 + tanh(...))  ->  gelu(x);  w * x * rsqrt(mean(x**2) + eps)  ->  rms_norm"""
     memory = Memory(module.graph)
     for node in find(module, _MUL):
         if (single := _as_single_op(node, memory)) is not None:

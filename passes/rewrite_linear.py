@@ -22,7 +22,7 @@ def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
 
 @graph_pass
 def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
-    """linear(dequantize(codes, scale, zero_point), w)  ->  graph_quant.linear(codes, ..., int8 w)"""
+    """linear(dequantize(codes, *qparams), w)  ->  graph_quant.linear(codes, *qparams, int8 w)"""
     plans = plan_linears(module, config_or_default(config))
     store, layers = WeightStore(module), []
     for plan in plans:

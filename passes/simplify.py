@@ -60,7 +60,8 @@ def _key(node: Node) -> tuple[Any, ...]:
 @graph_pass
 def simplify(module: GraphModule) -> None:
     """view(transpose(transpose(dropout(x))), x.shape)  ->  x"""
-    memory, seen = Memory(module.graph), {}
+    memory = Memory(module.graph)
+    seen: dict[Any, Node] = {}
     for node in module.graph.nodes:
         stable = memory.is_stable(node, node.all_input_nodes)
         if stable and calls(node, *_VIEWS):

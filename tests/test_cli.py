@@ -3,13 +3,13 @@ import json
 
 import pytest
 import torch
+from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 from graph_quant import native
 from graph_quant.cli import main
 from graph_quant.cli.text import read_samples
 from helpers import mlp
-from tiny_models import tiny, tokenizer
 
 FACTORIES = """
 import torch

@@ -1,7 +1,6 @@
 """`quantize_dynamic` as a replacement for torch.ao's."""
 
 import copy
-
 import warnings
 import weakref
 

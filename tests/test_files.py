@@ -11,7 +11,7 @@ from torch import nn
 
 import graph_quant as gq
 from graph_quant import compat
-from helpers import Net, assert_close, assert_same_bits, mlp, reloaded, relative_error, run_python
+from helpers import Net, assert_close, assert_same_bits, mlp, relative_error, reloaded, run_python
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_a_bad_file_is_refused_with_its_cause(saved, damage, cause):
 def test_no_flipped_byte_gives_a_wrong_result(q):
     data, x = serialized(gq.save, q), torch.randn(2, 256)
     places = [
-        *range(0, 200),
+        *range(200),
         *range(200, len(data) - 1500, 1499),
         *range(len(data) - 1500, len(data), 3),
     ]

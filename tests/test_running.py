@@ -156,7 +156,7 @@ def test_no_warning_and_no_change_to_torchs_settings(tmp_path):
         model, x = torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.randn(1, 8)
         before = settings()
         import graph_quant as gq
-        for q in (gq.quantize(model, (x,)), gq.calibrate(model, [(x,)]), gq.quantize_dynamic(model)):
+        for q in (gq.quantize(model, x), gq.calibrate(model, [x]), gq.quantize_dynamic(model)):
             for portable in (False, True):
                 gq.save(q, sys.argv[1], portable=portable)
                 gq.load(sys.argv[1])(x)

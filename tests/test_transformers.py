@@ -1,11 +1,11 @@
 import pytest
 import torch
 import transformers
+from tiny_models import NAMES, tiny, tokenizer
 
 import graph_quant as gq
 from examples import generate_text
 from helpers import assert_close, assert_same_bits, count, ops, reloaded
-from tiny_models import NAMES, tiny, tokenizer
 
 
 def int8_share(q):

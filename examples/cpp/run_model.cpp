@@ -16,7 +16,8 @@
 void load_kernels(const char* path) {
   void* library = dlopen(path, RTLD_NOW);
   if (!library) throw std::runtime_error(dlerror());
-  const auto load_error = reinterpret_cast<const char* (*)()>(dlsym(library, "graph_quant_load_error"));
+  const auto load_error =
+      reinterpret_cast<const char* (*)()>(dlsym(library, "graph_quant_load_error"));
   if (!load_error) throw std::runtime_error("that is not graph-quant's kernel library");
   if (*load_error()) throw std::runtime_error(load_error());
 }
@@ -31,7 +32,8 @@ int main(int argc, char** argv) try {
   std::ifstream input_file(argv[2], std::ios::binary);
   if (!input_file) throw std::runtime_error(std::string("cannot read ") + argv[2]);
   const std::vector<char> bytes(std::istreambuf_iterator<char>(input_file), {});
-  const c10::IValue output = model.forward(torch::jit::pickle_load(bytes).toTupleRef().elements().vec());
+  const c10::IValue output =
+      model.forward(torch::jit::pickle_load(bytes).toTupleRef().elements().vec());
 
   const std::vector<char> saved = torch::jit::pickle_save(output);
   std::ofstream output_file(argv[3], std::ios::binary);

@@ -30,13 +30,11 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _plot(points: Sequence[Point]) -> str:
+    own = [(index, name, db) for index, (name, db, _) in enumerate(points)]
+    carried = [(index, name, db) for index, (name, _, db) in enumerate(points)]
     series = [
-        [
-            (i, point[0], db)
-            for i, point in enumerate(points)
-            if (db := point[k]) is not None and math.isfinite(db)
-        ]
-        for k in (1, 2)
+        [(index, name, db) for index, name, db in one if db is not None and math.isfinite(db)]
+        for one in (own, carried)
     ]
     values = [db for one in series for _, _, db in one]
     if not values:
@@ -72,8 +70,8 @@ def _plot(points: Sequence[Point]) -> str:
         f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 10}" text-anchor="middle">'
         "layers in order; point at one for its name</text>"
     )
-    label = "Signal-to-noise ratio of each layer"
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+    about = 'role="img" aria-label="Signal-to-noise ratio of each layer"'
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {about}>{"".join(parts)}</svg>'
 
 
 def body(

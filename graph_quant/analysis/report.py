@@ -89,7 +89,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         points = [(x.name, x.own_sqnr_db, x.carried_sqnr_db) for x in self._in_model_order]
-        return page.body(*self._tables(), points)
+        outputs, layers = self._tables()
+        return page.body(outputs, layers, points)
 
     def to_html(self) -> str:
         """One page that needs no other file."""

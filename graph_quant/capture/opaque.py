@@ -55,8 +55,8 @@ _PACKING = {
     compat.sequence_function(name): getattr(aten, name).default
     for name in ("_pack_padded_sequence", "_pad_packed_sequence")
 }
-for _op, _fake in zip(_PACKING.values(), (_pack, _pad), strict=True):
-    _declare(_op, _fake)
+_declare(aten._pack_padded_sequence.default, _pack)
+_declare(aten._pad_packed_sequence.default, _pad)
 
 
 def _flat_bags(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:

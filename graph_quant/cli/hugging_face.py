@@ -9,7 +9,7 @@ import torch
 from graph_quant.errors import GraphQuantError, first_line
 
 _SENTENCES = [
-    "The ferry left the harbour at dawn, and by noon we could see the cliffs of the northern coast.",
+    "The ferry left the harbour at dawn, and by noon we could see the cliffs of the north coast.",
     "I wanted to like this film, but the plot wanders and the jokes fall flat.",
     "Please restart the server after you have changed the settings in the second file.",
     "What a wonderful surprise it was to find fresh bread on the table!",

@@ -103,9 +103,8 @@ def run(options: argparse.Namespace) -> None:
         )
     before, after = _float_bytes(model), options.output.stat().st_size
     print(gq.summary(q))
-    print(
-        f"size: {before / 1e6:.2f} MB before, {after / 1e6:.2f} MB after ({after / max(before, 1):.0%})"
-    )
+    share = after / max(before, 1)
+    print(f"size: {before / 1e6:.2f} MB before, {after / 1e6:.2f} MB after ({share:.0%})")
     print(
         f"error against float, on {len(batches)} sample(s):",
         *map(_describe_error, outputs),

@@ -36,19 +36,19 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
         self.q_matrix, self.k_matrix, self.v_matrix = matrices.values()
 
     @property
-    def q_proj_weight(self) -> Tensor:
+    def q_proj_weight(self) -> Tensor:  # type: ignore[override]
         return self.q_matrix.dense().to(self.q_matrix.like.dtype)
 
     @property
-    def k_proj_weight(self) -> Tensor:
+    def k_proj_weight(self) -> Tensor:  # type: ignore[override]
         return self.k_matrix.dense().to(self.k_matrix.like.dtype)
 
     @property
-    def v_proj_weight(self) -> Tensor:
+    def v_proj_weight(self) -> Tensor:  # type: ignore[override]
         return self.v_matrix.dense().to(self.v_matrix.like.dtype)
 
     @property
-    def in_proj_weight(self) -> Tensor:
+    def in_proj_weight(self) -> Tensor:  # type: ignore[override]
         # Not optional to TorchScript, or the stock encoder layer would not compile.
         if not torch.jit.is_scripting() and not self._qkv_same_embed_dim:
             return None  # type: ignore[return-value]

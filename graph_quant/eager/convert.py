@@ -126,7 +126,7 @@ def _convert(job: _Job, is_head: bool, stored: dict[Any, dict[Any, Matrix]]) -> 
         else:
             forms[form] = _store(weight, form)
         matrices[part] = forms[form]
-    layer.__class__ = quantized_class(job.replacement, type(layer))
+    layer.__class__ = quantized_class(job.replacement, layer.__class__)
     layer.adopt(matrices)
     job.record.scheme = str(form)
     job.record.bytes = byte_count(x for one in matrices.values() for x in one.stored().values())

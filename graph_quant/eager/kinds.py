@@ -34,7 +34,7 @@ def replacement_for(layer: nn.Module) -> Any:
         return None
     found = next((kind for kind in KINDS if any(map(kind.replaces, type(layer).__mro__))), None)
     if found is layers.QuantizedConv1D:
-        shape = getattr(getattr(layer, "weight", None), "shape", ())
+        shape: Any = getattr(getattr(layer, "weight", None), "shape", ())
         is_gpt2s = (
             len(shape) == 2 and shape[1] == getattr(layer, "nf", None) and hasattr(layer, "bias")
         )

@@ -73,13 +73,15 @@ class _HasWeight(QuantizedLayer):
             return weight_of(self.matrix)
 
 
-class QuantizedLinear(_HasWeight, nn.Linear):
+class QuantizedLinear(_HasWeight, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.matrix.linear(input, self.bias)
 
 
 class QuantizedConv1D(QuantizedLayer):
     """GPT-2's linear, whose weight is (in_features, out_features)."""
+
+    bias: Tensor
 
     @classmethod
     def replaces(cls, kind: type) -> bool:
@@ -107,12 +109,12 @@ class _Lookup(_HasWeight):
         return None if layer.max_norm is None else "max_norm changes its table while it runs"
 
 
-class QuantizedEmbedding(_Lookup, nn.Embedding):
+class QuantizedEmbedding(_Lookup, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.matrix.lookup(input)
 
 
-class QuantizedEmbeddingBag(_Lookup, nn.EmbeddingBag):
+class QuantizedEmbeddingBag(_Lookup, nn.EmbeddingBag):  # type: ignore[override]
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:

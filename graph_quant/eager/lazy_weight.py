@@ -23,7 +23,6 @@ class LazyWeight(Tensor):
     matrix: Matrix
     transposed: bool
 
-    @staticmethod
     def __new__(cls, matrix: Matrix, transposed: bool = False) -> "LazyWeight":
         shape = (matrix.out_features, matrix.in_features)
         self: LazyWeight = compat.make_storageless(
@@ -51,7 +50,9 @@ class LazyWeight(Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if compat.schema(func).is_mutable and isinstance(args[0], cls):
             raise GraphQuantError(READ_ONLY)
         return func(*_dense(args), **_dense(kwargs or {}))

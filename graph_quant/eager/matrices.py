@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant import stock_ops
+from graph_quant import compat, stock_ops
 from graph_quant.layout import PackedWeight
 from graph_quant.portable import portable_weight
 
@@ -60,7 +60,7 @@ class Matrix(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`model.half()` must not round the scales."""
         before = self.stored()
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         for name, after in self.stored().items():
             if after.dtype != before[name].dtype:
                 setattr(self, name, before[name].to(after.device))
@@ -74,7 +74,7 @@ class Matrix(nn.Module):
         ):
             destination[prefix + _TIED] = torch.ones((), dtype=torch.bool)
         else:
-            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if not (self.is_tied and prefix + _TIED in state):
@@ -116,8 +116,13 @@ class PackedMatrix(Table):
         self.group_size = group_size
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.jit.is_scripting():
+            codes, scale, blocks = self.codes, self.scale, self.blocks
+        else:
+            # A module's attribute lookup costs as much as a small product.
+            codes, scale, blocks, _ = compat.buffers(self)
         y: Tensor = torch.ops.graph_quant.dynamic_linear(
-            x, self.codes, self.scale, self.blocks, bias, self.in_features, self.group_size
+            x, codes, scale, blocks, bias, self.in_features, self.group_size
         )
         return y
 

@@ -46,7 +46,7 @@ def _choice_for_qconfig(key: Any, qconfig: Any) -> Choice:
     )
     if is_static:
         raise GraphQuantError(
-            f"qconfig_spec[{key!r}] is a static QConfig, which needs data; use graph_quant.calibrate"
+            f"qconfig_spec[{key!r}] is a static QConfig; for that, use graph_quant.calibrate"
         )
     return Config() if str(weight.dtype) == "torch.quint8" else _choice_for_dtype(weight.dtype)
 

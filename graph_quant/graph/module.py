@@ -65,7 +65,11 @@ def _describe(node: fx.Node) -> tuple[Any, ...]:
     target: Any = node.target
     if isinstance(target, compat.OpOverload):
         target = OpName(str(target))
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: NodeName(used.name))
+
+    def by_name(used: fx.Node) -> Any:
+        return NodeName(used.name)
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), by_name)
     return node.op, target, args, kwargs, node.name, node.type
 
 

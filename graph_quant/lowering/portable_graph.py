@@ -35,12 +35,13 @@ class _Rewriter:
         codes = given["weight"]
         if codes.target not in self._stored:
             parts: Any = [constant_of(given[f"weight{part}"]) for part in ("", "_scale", "_blocks")]
+            parts.append(width)
             stem = source_of(codes).removesuffix("codes")
             self._stored[codes.target] = [
                 None
                 if tensor is None
                 else builder.constant(tensor, f"{stem}portable_{part}").target
-                for part, tensor in portable_weight(*parts, width)._asdict().items()
+                for part, tensor in portable_weight(*parts)._asdict().items()
             ]
         return [*(name and builder.attribute(name) for name in self._stored[codes.target]), width]
 

@@ -35,7 +35,7 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
     example = own_summary(module).example
     assert example is not None
     args, kwargs = example_inputs(example)
-    sizes = torch.export.ShapesCollection()
+    sizes: Any = torch.export.ShapesCollection()
 
     def mark_dynamic(tensor: Tensor, name: str) -> None:
         sizes[tensor] = dynamic_sizes(tensor)

@@ -72,6 +72,7 @@ def skip_warm_up(module: torch.jit.ScriptModule) -> None:
     """
     if own_summary(module).example is None:
         return
-    values = [_refused_value(argument.type) for argument in module.forward.schema.arguments[1:]]
+    forward: Any = module.forward
+    values = [_refused_value(argument.type) for argument in forward.schema.arguments[1:]]
     with compat.jit_without_profiling(), contextlib.suppress(torch.jit.Error, RuntimeError):
-        module.forward(*values)
+        forward(*values)

@@ -189,7 +189,8 @@ class Source:
             layer = self._attribute(target)
             if isinstance(self._module.get_submodule(target), Branch):
                 operands, condition = self._arguments(args[1:], {}), self._value(args[0])
-                return f"{layer}.then({operands}) if bool({condition}) else {layer}.otherwise({operands})"
+                sides = (f"{layer}.{side}({operands})" for side in ("then", "otherwise"))
+                return f" if bool({condition}) else ".join(sides)
             return f"{layer}({self._arguments(args, kwargs)})"
         if target is operator.getitem:
             return f"{self._value(args[0])}[{self._index(args[1])}]"

@@ -92,11 +92,11 @@ def describe_dynamic_linear(
 
 
 def describe_linear(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, group_size, activation, residual, dtype = rest
+    *_, group_size, _, _, dtype = rest
     require(codes.dtype == torch.uint8, f"codes must have dtype uint8, not {codes.dtype}")
     check_float(dtype, "dtype")
     x = codes.new_empty(codes.shape, dtype=dtype or torch.float32)
-    y = describe_dynamic_linear(x, *(*layer, group_size, activation, residual))
+    y = describe_dynamic_linear(x, *rest[:-1])
     check_qparams_dtypes(scale, zero_point)
     if group_size == 0:
         fits = scale.numel() == 1
@@ -148,26 +148,30 @@ def linear(
 
 
 def dynamic_linear(x: Tensor, *rest: Any) -> Tensor:
-    *layer, group_size, activation, residual = rest
-    quantized = qparams.quantize_activation(x, group_size)
-    return linear(*quantized, *(*layer, group_size, activation, residual, x.dtype))
+    *_, group_size, _, _ = rest
+    arguments: list[Any] = [*qparams.quantize_activation(x, group_size), *rest, x.dtype]
+    return linear(*arguments)
+
+
+def _per_tensor(rest: tuple[Any, ...]) -> list[Any]:
+    """A static linear's last arguments, with the `group_size` that it has no need of."""
+    *layer, activation, residual = rest
+    return [*layer, 0, activation, residual]
 
 
 def describe_static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, activation, residual = rest
     check_qparams_dtypes(scale, zero_point)
     require(
         scale.numel() == 1 and zero_point.shape == scale.shape,
         f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} "
         "must each hold one value",
     )
-    return describe_dynamic_linear(x, *(*layer, 0, activation, residual))
+    return describe_dynamic_linear(x, *_per_tensor(rest))
 
 
 def static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, activation, residual = rest
     codes = qparams.quantize(x.float(), scale.float(), zero_point, [])
-    y = linear(codes, scale, zero_point, *(*layer, 0, activation, residual, x.dtype))
+    y = linear(codes, scale, zero_point, *_per_tensor(rest)).to(x.dtype)
     return y.masked_fill(~x.float().isfinite().all(-1, keepdim=True), math.nan)
 
 
@@ -177,7 +181,8 @@ def describe_linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         out_group_size > 0 and 128 % out_group_size == 0,
         f"out_group_size must divide 128, not be {out_group_size}",
     )
-    y = describe_linear(*(*inputs, None, None))
+    inputs += [None, None]
+    y = describe_linear(*inputs)
     return qparams.describe_quantized_activation(y, out_group_size)
 
 

@@ -39,7 +39,8 @@ vector<float> random_floats(int64_t count) {
 template <class T>
 void absorb(const vector<T>& values) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
-  for (size_t i = 0; i < values.size() * sizeof(T); ++i) checksum = (checksum ^ bytes[i]) * 1099511628211u;
+  for (size_t i = 0; i < values.size() * sizeof(T); ++i)
+    checksum = (checksum ^ bytes[i]) * 1099511628211u;
 }
 
 // Extreme codes with unit scales, packed as docs/format.md says.
@@ -64,10 +65,12 @@ struct RandomWeight {
           if (!four_bit) channel[k / 4 * 64 + k % 4] ^= uint8_t(code);
         }
         blocks[(n / kPanel * count + b) * kPanel + n % kPanel] =
-            four_bit ? 0x3f800000 | (sum & 0xfff) << 4 | zero_point : zero_point * 65536 + (sum & 0xffff);
+            four_bit ? 0x3f800000 | (sum & 0xfff) << 4 | zero_point
+                     : zero_point * 65536 + (sum & 0xffff);
       }
     }
-    view = {codes.data(), blocks.data(), scale.data(), nullptr, format, in, out, panel_bytes, block, count, 1, four_bit};
+    view = {codes.data(), blocks.data(), scale.data(), nullptr, format, in,
+            out,          panel_bytes,   block,        count,   1,      four_bit};
   }
 
   vector<uint8_t> codes;
@@ -99,7 +102,8 @@ void check_integer_product(const RandomWeight& weight, int rows) {
 }
 
 struct Codes {
-  Codes(int rows, Output& out) : codes(rows * out.width), scale(rows * ceil_div(out.width, 32)), zero_point(scale.size()) {
+  Codes(int rows, Output& out)
+      : codes(rows * out.width), scale(rows * ceil_div(out.width, 32)), zero_point(scale.size()) {
     out.codes = codes.data();
     out.scale = scale.data();
     out.zero_point = zero_point.data();
@@ -123,7 +127,8 @@ void absorb_linear(RandomWeight& weight, int rows) {
   floats.values = y.data();
   floats.residual = residual.data();
   const Codes codes(rows, quantized);
-  for (const Output& output : {floats, quantized}) linear({rows, 128, x.data()}, weight.view, output);
+  for (const Output& output : {floats, quantized})
+    linear({rows, 128, x.data()}, weight.view, output);
   absorb(y);
 }
 
@@ -147,7 +152,8 @@ void absorb_recurrence(int kind, int batch) {
   for (float& scale : weight.scale) scale = 1e-3f;
   const vector<float> gates = random_floats(3 * batch * width);
   vector<float> hidden = random_floats(batch * size), cell = hidden, output(3 * batch * size);
-  recurrent({Cell(kind), gates.data(), nullptr, 3, batch, size, false}, weight.view, hidden.data(), cell.data(), output.data());
+  recurrent({Cell(kind), gates.data(), nullptr, 3, batch, size, false}, weight.view, hidden.data(),
+            cell.data(), output.data());
   absorb(output);
 }
 

@@ -2,11 +2,11 @@ import sys
 
 import pytest
 import torch
+from tiny_models import tiny
 
 import graph_quant as gq
 from graph_quant import native
 from helpers import ROOT, assert_close, assert_same_bits, run
-from tiny_models import tiny
 
 pytestmark = pytest.mark.toolchain
 

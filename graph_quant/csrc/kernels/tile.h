@@ -106,6 +106,14 @@ __attribute__((noinline)) void multiply_tile(const Weight& weight, const Rows& r
   };
 
   for (bool is_first = true; weights != weights_end; is_first = false, next_block()) {
+    if constexpr (R <= 4) {
+      // The block words are a fifth of a 4-bit weight. These are the next strip's.
+      GQ_UNROLL for (int p = 0; p < P; ++p) {
+        const uintptr_t word =
+            reinterpret_cast<uintptr_t>(blocks) + (4 + p) * panel_words * sizeof *blocks;
+        __builtin_prefetch(reinterpret_cast<const void*>(word), 0, 2);
+      }
+    }
     Ints sums[R][V];
     for_tile<R, V>([&](int r, int v) GQ_LAMBDA { sums[r][v] = offset_of(r, v); });
     int64_t bytes = block_bytes;

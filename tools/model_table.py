@@ -1,0 +1,65 @@
+"""Quantizes eight models from one example each, and measures the saved files at other shapes."""
+
+import argparse
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import graph_quant as gq
+from graph_quant.cli.hugging_face import example_batches, load_model
+from graph_quant.timing import median_seconds
+from tools.common import BERT, DISTILBERT, MINILM, SMOLLM, markdown_table, publish
+
+MODELS = [
+    *(MINILM, BERT, DISTILBERT, "distilbert/distilgpt2", "google-t5/t5-small"),
+    *("google/vit-base-patch16-224", "openai/whisper-tiny", SMOLLM),
+]
+
+
+def measure(name: str, folder: Path) -> dict[str, Any]:
+    model = load_model(name)
+    example, *others = example_batches(name, model)
+    # Other lengths where there are any, and a batch of 2.
+    batches = [*others, {key: torch.cat([x, x]) for key, x in example.items()}]
+    gq.save(gq.quantize(model, (), example), folder / "model.pt")
+    saved = gq.load(folder / "model.pt")
+    linears = [layer for layer in gq.summary(saved).layers if layer.kind == "linear"]
+    output = gq.compare(model, saved, batches).outputs[0]
+    runs = {label: functools.partial(m, **example) for label, m in (("float", model), ("q", saved))}
+    with torch.no_grad():
+        seconds = median_seconds(runs, rounds=3)
+    return {
+        "int8_share": sum(x.parameters for x in linears if x.scheme)
+        / sum(x.parameters for x in linears),
+        "output": output.name,
+        "sqnr_db": output.sqnr_db,
+        "float_mb": sum(x.nbytes for x in model.parameters()) / 1e6,
+        "file_mb": (folder / "model.pt").stat().st_size / 1e6,
+        "speed_up": seconds["float"] / seconds["q"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--write-docs", action="store_true", help="update the figures in docs/")
+    options, rows = parser.parse_args(), []
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            r = measure(name, Path(folder))
+        error, size = (
+            f"{r['sqnr_db']:.1f} ({r['output']})",
+            f"{r['float_mb']:.0f} to {r['file_mb']:.0f}",
+        )
+        rows.append(
+            [Path(name).name, f"{r['int8_share']:.0%}", error, size, f"{r['speed_up']:.1f}x"]
+        )
+    header = ["model", "linear weights in int8", "dB", "MB", "speed-up"]
+    publish("accuracy.md", "models", markdown_table(header, rows), options.write_docs)
+
+
+if __name__ == "__main__":
+    main()
