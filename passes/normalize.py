@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.effects import Memory, aliased_inputs
 from graph_quant.graph.layers import site_of
 from graph_quant.graph.nodes import aten, calls, dtype_of, is_op, only_user, shape_of
 from graph_quant.passes._products import RULES
@@ -14,6 +14,7 @@ from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.record import SKIPPED, Layer, add_layers
 
+_PICKS = (aten.index.Tensor, aten.index_select.default)
 _OUT_OF_PLACE = {
     aten.relu_.default: aten.relu.default,
     aten.gelu_.default: aten.gelu.default,
@@ -48,6 +49,31 @@ def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
     return left_in_float
 
 
+def _unreached_weights(module: GraphModule) -> list[Layer]:
+    """Weights that reach a product only through an index or a view, or that feed a product
+    which has no rule, as a mixture's experts do."""
+    layers = []
+    for node in filter(is_op, module.graph.nodes):
+        target: Any = node.target
+        has_rule = target.overloadpacket in RULES
+        is_unknown = target.namespace not in ("aten", "graph_quant") or "_mm" in target.__name__
+        for operand in node.all_input_nodes if has_rule or is_unknown else ():
+            source = operand
+            while is_op(source) and (aliased_inputs(source) or calls(source, *_PICKS)):
+                source = source.all_input_nodes[0]
+            site = site_of(node, source)
+            if (
+                site
+                and site.weight.is_floating_point()
+                and sum(n > 1 for n in site.weight.shape) > 1
+            ):
+                if source is not operand:
+                    layers.append(site.in_float("product", "its weight is picked while it runs"))
+                elif not has_rule:
+                    layers.append(site.in_float("product", f"{target} has no int8 form"))
+    return layers
+
+
 def _lift_reshape(linear: Node, memory: Memory) -> None:
     """reshape(linear(reshape(x))) -> reshape(linear(x)), where x's rows are the same rows."""
     inner, outer = linear.args[0], only_user(linear)
@@ -77,6 +103,7 @@ def normalize(module: GraphModule, config: Config | None = None) -> None:
     respell_traced(module)
     fold_constants(module)
     add_layers(module, _respell_products(module, config_or_default(config)))
+    add_layers(module, _unreached_weights(module))
     for linear in find(module, aten.linear.default):
         _make_out_of_place(linear)
     memory = Memory(module.graph)

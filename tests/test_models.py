@@ -259,3 +259,13 @@ def test_the_result_shares_nothing_with_its_source(quantize):
     for tensor in q.state_dict().values():
         tensor.zero_()
     assert_same_bits(model.state_dict(), before)
+
+
+def test_experts_that_stay_in_float_are_reported(quantize):
+    def forward(m, x):
+        return torch.bmm(x[:, None], m.experts[m.router(x).argmax(1)])
+
+    model = Net(forward, router=nn.Linear(8, 4), experts=torch.randn(4, 8, 8))
+    record = gq.summary(quantize(model, torch.randn(3, 8)))
+    assert [layer.parameters for layer in record.left_in_float] == [4 * 8 * 8]
+    assert [layer.name for layer in record.quantized] == ["router"]

@@ -62,6 +62,8 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
             with NoFastPaths():
                 expected, found = layers.run(args, kwargs)
             add_output_errors(errors, named_tensors(expected), found)
+    turns = {name: turn for turn, name in enumerate(layers.measures)}
+    record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(
         [_output_row(name, error) for name, error in errors.items()],
         [_layer_row(layer, layers.measures.get(layer.name, Measures())) for layer in record.layers],

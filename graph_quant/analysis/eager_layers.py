@@ -8,7 +8,7 @@ from torch import nn
 
 from graph_quant.analysis.metrics import Measures, named_tensors
 from graph_quant.analysis.watching import copied
-from graph_quant.eager.kinds import replacement_for
+from graph_quant.eager.kinds import BARE_WEIGHTS, replacement_for
 from graph_quant.errors import GraphQuantError
 from graph_quant.record import Summary
 
@@ -19,7 +19,7 @@ class EagerLayers:
     def __init__(self, model: nn.Module, q: nn.Module, record: Summary) -> None:
         self.measures: dict[str, Measures] = defaultdict(Measures)
         self._model, self._q = model, q
-        self._names = [layer.name for layer in record.layers]
+        self._names = [layer.name for layer in record.layers if layer.kind != BARE_WEIGHTS]
         missing = set(self._names) - {
             name for name, _ in model.named_modules(remove_duplicate=False)
         }

@@ -1,5 +1,6 @@
 """An example call of a model, taken apart into its tensors."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -165,10 +166,11 @@ def flatten_output(output: Any) -> tuple[list[Any], Any]:
             return [visit(item) for item in value]
         # A tuple, or an object such as a key-value cache that gives its tensors when iterated.
         if isinstance(value, Iterable):
-            return tuple(visit(item) for item in value)
+            with contextlib.suppress(AttributeError, TypeError):
+                return tuple(visit(item) for item in value)
         raise GraphQuantError(
-            f"the model returns a {type(value).__name__}, which a graph cannot; wrap the model "
-            "in a module that returns tensors, or use quantize_dynamic"
+            f"the model returns a {type(value).__name__}, which a graph cannot; have it return "
+            "tensors (for a cache, pass use_cache=False), or use quantize_dynamic"
         )
 
     return leaves, visit(output)

@@ -1,6 +1,7 @@
 """The `graph-quant` command."""
 
 import argparse
+import io
 import json
 import logging
 import sys
@@ -63,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A layer's name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The hub client logs every retry; a failure is reported once, below.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:

@@ -90,7 +90,7 @@ def run(options: argparse.Namespace) -> None:
     _progress(f"saving {options.output}")
     gq.save(q, options.output, portable=options.portable)
     if report:
-        text = report.to_json() if options.report.suffix == ".json" else report.to_html()
+        text = report.to_json() if options.report.suffix.lower() == ".json" else report.to_html()
         write_atomically(options.report, lambda stream: stream.write(text.encode()))
 
     _progress("measuring the saved file")

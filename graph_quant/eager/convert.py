@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from graph_quant import compat
 from graph_quant.config import Config, Scheme
 from graph_quant.copying import Model, copy_sharing_parameters, set_eval
 from graph_quant.eager.derived import fix_weights, refresh_weights
-from graph_quant.eager.kinds import KINDS, float_class, replacement_for
+from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, replacement_for
 from graph_quant.eager.layers import quantized_class
 from graph_quant.eager.matrices import HalfMatrix, Matrix, PackedMatrix, Table
 from graph_quant.eager.selection import HALF, Choice, select
@@ -47,16 +48,27 @@ class _Job:
     keys: list[Any]
 
 
+def _unsupported(name: str, layer: nn.Module) -> Layer | None:
+    """The record of a module that has weight matrices of its own and no quantized class."""
+    if isinstance(layer, _OTHER_PRODUCTS):
+        kind, candidates = float_class(layer).__name__.lower(), [layer.weight]
+    else:
+        is_part = isinstance(layer, parametrize.ParametrizationList)
+        kind, candidates = BARE_WEIGHTS, [] if is_part else list(layer.parameters(recurse=False))
+    weights = [x for x in candidates if not nn.parameter.is_lazy(x) and x.dim() > 1]
+    # Position tables and class tokens have a leading axis of 1.
+    weights = [x for x in weights if kind != BARE_WEIGHTS or len(x) > 1]
+    if not weights:
+        return None
+    reason = f"quantize_dynamic has no int8 form of {float_class(layer).__name__}"
+    return Layer(name, kind, sum(map(Tensor.numel, weights)), byte_count(weights), reason=reason)
+
+
 def _plan(name: str, layer: nn.Module, choice: Choice) -> _Job | None:
     replacement = replacement_for(layer)
     if replacement is None:
-        if not isinstance(layer, _OTHER_PRODUCTS) or nn.parameter.is_lazy(layer.weight):
-            return None
-        reason = f"quantize_dynamic has no int8 form of {float_class(layer).__name__}"
-        kind, weight = float_class(layer).__name__.lower(), layer.weight
-        return _Job(
-            layer, None, None, Layer(name, kind, weight.numel(), weight.nbytes, reason=reason), []
-        )
+        record = _unsupported(name, layer)
+        return record and _Job(layer, None, None, record, [])
     if any(map(nn.parameter.is_lazy, layer.parameters())):
         raise GraphQuantError(f"{name or 'the model'} has no weights yet; run the model once first")
     refresh_weights(layer)

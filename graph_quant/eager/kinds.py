@@ -22,6 +22,8 @@ KINDS: dict[Any, str] = {
     recurrent.QuantizedRNN: "rnn",
     recurrent.QuantizedRNNCell: "rnn",
 }
+# The kind of any other module that holds weight matrices.
+BARE_WEIGHTS = "parameters"
 
 
 def float_class(layer: nn.Module) -> Any:
