@@ -68,7 +68,7 @@ def _plan(name: str, layer: nn.Module, choice: Choice) -> _Job | None:
     replacement = replacement_for(layer)
     if replacement is None:
         record = _unsupported(name, layer)
-        return record and _Job(layer, None, None, record, [])
+        return _Job(layer, None, None, record, []) if record else None
     if any(map(nn.parameter.is_lazy, layer.parameters())):
         raise GraphQuantError(f"{name or 'the model'} has no weights yet; run the model once first")
     refresh_weights(layer)
