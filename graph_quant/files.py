@@ -32,7 +32,7 @@ def _is_path(file: Any) -> bool:
 
 def _name_of(file: File) -> str:
     name = file if _is_path(file) else getattr(file, "name", None)
-    return str(name) if _is_path(name) else "the file"
+    return os.fsdecode(name) if isinstance(name, str | os.PathLike) else "the file"
 
 
 def _check_file(file: Any, method: str) -> None:

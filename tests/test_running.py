@@ -120,6 +120,20 @@ def test_a_process_pool(quantize):
         assert_same_bits(list(pool.map(q, inputs)), [q(x) for x in inputs])
 
 
+@pytest.mark.skipif(native.library_file is None, reason="needs the native kernels")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """if True:
+        import os, signal, torch, graph_quant as gq
+        torch.set_num_threads(2)
+        q, x = gq.quantize_dynamic(torch.nn.Linear(512, 512)), torch.randn(32, 512)
+        expected = q(x).tolist()
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(q(x).tolist() != expected)
+        print(os.wait()[1])"""
+    assert run_python(code).stdout == "0\n"
+
+
 def test_stored_size(quantize):
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8)))
     saved = reloaded(quantize(model, torch.randn(1, 2048)))

@@ -176,9 +176,9 @@ def tuning(data: Path) -> Rows:
     model, tokenizer = pretrained(BERT)
     sentences, ids = sst2(data), torch.randint(1000, 20000, (1, 128))
     batches = [_encode(tokenizer, sentence) for sentence in sentences[100:148]]
-    q, cost = _tuned(model, batches, 28, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    q, cost = _tuned(model, batches, 30, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     found_db = _hidden_db(model, q, _encode(tokenizer, sentences[:24]))
-    yield ["BERT-base tuned to 28 dB, last hidden state, dB", "-", f"{found_db:.1f} {cost}", "-"]
+    yield ["BERT-base tuned to 30 dB, last hidden state, dB", "-", f"{found_db:.1f} {cost}", "-"]
 
 
 def main() -> None:

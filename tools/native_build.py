@@ -105,7 +105,7 @@ class Toolchain:
         if sys.platform == "darwin":
             link_flags = ["-dynamiclib", f"-Wl,-install_name,@rpath/{LIBRARY_NAME}"]
         else:
-            link_flags = ["-shared", f"-Wl,-soname,{LIBRARY_NAME}", "-ldl"]
+            link_flags = ["-shared", f"-Wl,-soname,{LIBRARY_NAME}", "-ldl", "-pthread"]
         self.build(output, sorted(SOURCES.glob("binding/*.cpp")), *link_flags)
 
 

@@ -71,8 +71,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         options.run(options)
-    except (GraphQuantError, OSError) as error:
-        print(f"graph-quant: error: {' '.join(str(error).split())}", file=sys.stderr)
+    except (GraphQuantError, OSError, torch.jit.Error) as error:
+        # TorchScript puts a guard's message after its own traceback.
+        message = str(error).rpartition("builtins.RuntimeError: ")[2]
+        print(f"graph-quant: error: {' '.join(message.split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -59,7 +59,10 @@ def _text_batches(name: str, model: Any, samples: list[str] | None) -> list[dict
             raise GraphQuantError(f"--data needs a tokenizer, and {name} has none")
         ids = torch.randint(model.config.vocab_size, (1, min(16, limit // 2)))
         return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)}]
-    tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    try:
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise GraphQuantError(f"cannot load {name}'s tokenizer: {first_line(error)}") from error
     accepted = inspect.signature(model.forward).parameters
     # One sample to a batch, so that no padding counts toward the error.
     encodings = (

@@ -21,7 +21,7 @@ import graph_quant as gq
 from tools.common import torch_ao
 
 Loaded = Callable[[dict[str, Any]], Callable[[], Any]]
-OURS, FLOAT = "graph-quant", "fp32"
+OURS, FLOAT, CALIBRATED = "graph-quant", "fp32", "calibrated"
 
 
 @dataclass
@@ -204,7 +204,7 @@ CONTENDERS = [
         "OpenVINO", "dynamic", _part(_write_openvino, False), _part(_read_openvino, _DYNAMIC)
     ),
     Contender(
-        "OpenVINO", "calibrated", _part(_write_openvino, True), _part(_read_openvino, {}), True
+        "OpenVINO", CALIBRATED, _part(_write_openvino, True), _part(_read_openvino, {}), True
     ),
     Contender("CTranslate2", "", _write_ctranslate2, _read_ctranslate2, True),
 ]

@@ -1,6 +1,7 @@
 """Single linears against the peers, and against the limit of the multiply ports."""
 
 import functools
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -63,21 +64,23 @@ def port_share(rounds: int) -> dict[str, Any]:
         program = Path(scratch, "port_limit")
         Toolchain().run(Path(__file__).with_name("port_limit.cpp"), "-o", program)
         for path in native.available_paths()[2:]:
-            limit = float(subprocess.check_output([program, path]))
-            with gq.use_kernels(path):
-                seconds = median_seconds({path: run}, rounds=3 * rounds)[path]
-            results[path] = {"limit_gmacs": limit, "gmacs": 128 * 768 * 3072 / seconds / 1e9}
+            limits, rates = [], []
+            for _ in range(3 * rounds):
+                limits.append(float(subprocess.check_output([program, path])))
+                with gq.use_kernels(path):
+                    seconds = median_seconds({path: run}, rounds=1)[path]
+                rates.append(128 * 768 * 3072 / seconds / 1e9)
+            results[path] = {
+                "limit_gmacs": max(limits),
+                "median_gmacs": statistics.median(rates),
+                "best_turn_gmacs": max(rates),
+            }
     return results
 
 
 def port_table(results: dict[str, Any]) -> str:
-    rows = [
-        [
-            f"`{path}`",
-            f"{r['limit_gmacs']:.0f}",
-            f"{r['gmacs']:.0f}",
-            f"{r['gmacs'] / r['limit_gmacs']:.0%}",
-        ]
-        for path, r in results.items()
-    ]
-    return markdown_table(["path", "port limit, GMAC/s", "ours", "share"], rows)
+    rows = []
+    for path, measured in results.items():
+        limit, *ours = measured.values()
+        rows.append([f"`{path}`", f"{limit:.0f}", *(f"{x:.0f} ({x / limit:.0%})" for x in ours)])
+    return markdown_table(["GMAC/s", "port limit", "ours, median turn", "ours, best turn"], rows)

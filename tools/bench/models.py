@@ -1,5 +1,6 @@
 """Six encoder workloads against every peer."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tools.bench.contenders import CONTENDERS, FLOAT, OURS, Source
+from tools.bench.contenders import CALIBRATED, CONTENDERS, FLOAT, OURS, Source
 from tools.bench.encoder import LastHiddenState
 from tools.bench.worker import Worker
 from tools.common import BERT, MINILM, markdown_table, pretrained, sqnr_db, sst2
@@ -82,20 +83,24 @@ def run(threads: list[int], rounds: int, data: Path | None) -> dict[str, Any]:
 
 
 def _speed_table(results: dict[str, Any], threads: str) -> str:
-    families = list(dict.fromkeys(contender.family for contender in CONTENDERS))
+    # Calibration gives static quantization, so it has a column of its own.
+    columns = {c.name: c.name if c.variant == CALIBRATED else c.family for c in CONTENDERS}
+    static = {c.name for c in CONTENDERS if c.variant == CALIBRATED}
     rows, leads = [], []
     for label, (_, shapes) in WORKLOADS.items():
         for shape in shapes:
             key, measured = "{}x{} ms".format(*shape), results[label][threads]
-            best = {
-                family: min(measured[c.name][key] for c in CONTENDERS if c.family == family)
-                for family in families
-            }
-            leads.append(min(ms for family, ms in best.items() if family != OURS) / best[OURS])
+            best: dict[str, float] = {}
+            for name, column in columns.items():
+                best[column] = min(measured[name][key], best.get(column, math.inf))
+            rivals = (best.keys() - {OURS} - static, best.keys() - {OURS})
+            leads.append([min(best[name] for name in names) / best[OURS] for names in rivals])
             times = (f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}" for ms in best.values())
-            rows.append([f"{label} {key[:-3]}", *times, f"**{leads[-1]:.2f}x**"])
-    table = markdown_table([f"ms, {threads} thread(s)", *families, "lead"], rows)
-    return f"{table}\n\nGeometric mean of the lead: **{statistics.geometric_mean(leads):.2f}x**."
+            rows.append([f"{label} {key[:-3]}", *times, *(f"{x:.2f}x" for x in leads[-1])])
+    means = (f"**{statistics.geometric_mean(x):.2f}x**" for x in zip(*leads, strict=True))
+    rows.append(["geometric mean", *[""] * len(best), *means])
+    header = [f"ms, {threads} thread(s)", *best, "lead, no calibration", "lead, all"]
+    return markdown_table(header, rows)
 
 
 def tables(results: dict[str, Any]) -> str:

@@ -1,7 +1,9 @@
 #include "torch_api.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -14,6 +16,9 @@
 
 namespace gq {
 namespace {
+
+// A forked child lacks its parent's OpenMP threads, and would wait for them for ever.
+std::atomic<bool> threads_started{false}, threads_lost{false};
 
 // Python loads libtorch privately, so its symbols are not in the global scope.
 void* loaded_libtorch() {
@@ -47,6 +52,7 @@ void resolve_torch_api() {
   GQ_TORCH_FUNCTIONS(GQ_RESOLVE)
 #undef GQ_RESOLVE
   find(library, "torch_delete_stable_ivalue", api.torch_delete_stable_ivalue);
+  pthread_atfork(nullptr, nullptr, [] { threads_lost = threads_started.load(); });
 }
 
 void throw_torch_failure(const char* doing) {
@@ -54,12 +60,14 @@ void throw_torch_failure(const char* doing) {
 }
 
 int host_thread_count() {
+  if (threads_lost) return 1;
   uint32_t count = 1;
   succeed(api.torch_get_num_threads(&count), "count its threads");
   return int(count);
 }
 
 void host_parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  if (!threads_started) threads_started = true;
   succeed(api.torch_parallel_for(0, count, 1, body, context), "run the kernel (out of memory?)");
 }
 
