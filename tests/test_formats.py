@@ -8,7 +8,7 @@ import graph_quant as gq
 from graph_quant import compat
 from graph_quant.version import FORMAT_VERSION
 from helpers import assert_close, ops
-from tools.make_fixtures import FIXTURES, IDS, quantized_forms
+from tools.make_fixtures import FIXTURES, IDS, MIXED, STATES, quantized_forms, through
 
 # Torch's own float ops may round otherwise on another CPU, which can move a code by one.
 TOLERANCE = 3e-3
@@ -43,6 +43,29 @@ def test_state_dicts(folder):
 def test_a_pickled_module(folder):
     loaded = torch.load(folder / "graph.pickle", weights_only=False)
     assert_close(loaded(IDS), expected(folder, "graph"), TOLERANCE)
+
+
+def recorded(folder, name):
+    return safetensors.torch.load_file(folder / "states" / "expected.safetensors")[name]
+
+
+@pytest.mark.parametrize("entry_point", ["graph", "dynamic"])
+@pytest.mark.parametrize("name", STATES)
+def test_states_of_other_schemes(folder, entry_point, name):
+    kind, config = STATES[name]
+    q, name = through(entry_point, kind(), config), f"{entry_point}_{name}"
+    q.load_state_dict(safetensors.torch.load_file(folder / "states" / f"{name}.safetensors"))
+    assert_close(q(IDS), recorded(folder, name), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["dynamic_uint4", "dynamic_derived", "dynamic_float16"])
+def test_a_pickled_drop_in(folder, name):
+    loaded = torch.load(folder / f"{name}.pickle", weights_only=False)
+    assert_close(loaded(IDS), recorded(folder, name), TOLERANCE)
+
+
+def test_a_config(folder):
+    assert gq.Config.from_json((folder / "config.json").read_text()) == MIXED
 
 
 def test_released_schemas_only_gain_defaulted_arguments(folder):

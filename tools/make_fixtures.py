@@ -36,15 +36,55 @@ class Sample(nn.Module):
         return self.head(self.down(nn.functional.silu(self.gate(y)) * self.up(y)) + x)
 
 
+class Derived(nn.Module):
+    """Its weights are transposed, sliced, normed or shared. It must not change either."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.attention = nn.Embedding(16, 32), nn.MultiheadAttention(32, 2)
+        self.cell, self.mix = nn.LSTMCell(32, 32), nn.Conv1d(32, 32, 1)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(32, 32))
+        # Its hook for older checkpoints cannot be pickled.
+        self.normed._load_state_dict_pre_hooks.clear()
+        self.right, self.left = (nn.Parameter(torch.randn(32, 32) / 6) for _ in range(2))
+        self.gain, self.twice = nn.Parameter(torch.rand(32)), nn.Linear(32, 32)
+        self.register_buffer("shift", torch.arange(32) / 32, persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.words(ids) * (1 + self.gain) + self.shift
+        memory = self.normed(x @ self.right) @ self.left.T
+        x = self.attention(x, memory, memory)[0] + x
+        x = self.mix(x.transpose(1, 2)).transpose(1, 2)
+        return self.twice(self.twice(self.cell(x.flatten(0, 1))[0]).tanh())
+
+
+MIXED = gq.Config(
+    overrides={"down": {"weights": "uint4"}, "rnn": {"weights": "uint8", "weight_group_size": 16}}
+)
+# The states that each entry point saves: a name, then the model and its config.
+STATES = {
+    "uint8": (Sample, gq.Config(weights="uint8")),
+    "int4": (Sample, gq.Config(weights="int4")),
+    "uint4": (Sample, gq.Config(weights="uint4", group_size=16)),
+    "partly_float": (Sample, gq.Config(skip=["rnn", "k", "head"], embeddings=False)),
+    "derived": (Derived, gq.Config()),
+    "derived_float": (Derived, gq.Config(skip=["right", "left", "mix", "attention", "cell"])),
+}
+
+
+def through(entry_point: str, model: nn.Module, config: gq.Config) -> Any:
+    if entry_point == "graph":
+        return gq.quantize(model.eval(), (IDS,), config=config)
+    return gq.quantize_dynamic(model, config)
+
+
 def quantized_forms() -> dict[str, Any]:
     """Each has fresh random weights."""
-    mixed = {"down": {"weights": "uint4"}, "rnn": {"weights": "uint8", "weight_group_size": 16}}
-    config = gq.Config(overrides=mixed)
     return {
-        "graph": gq.quantize(Sample(), (IDS,), config=config),
+        "graph": gq.quantize(Sample(), (IDS,), config=MIXED),
         "explicit": gq.quantize(Sample(), (IDS,), config=gq.Config(fuse=False)),
         "calibrated": gq.calibrate(Sample(), [(IDS,)]),
-        "dynamic": gq.quantize_dynamic(Sample(), config),
+        "dynamic": gq.quantize_dynamic(Sample(), MIXED),
     }
 
 
@@ -56,6 +96,24 @@ def _drop_source_paths(file: Path) -> None:
         for name, data in entries.items():
             if not name.endswith(".debug_pkl"):
                 archive.writestr(name, data)
+
+
+def write_states(folder: Path) -> None:
+    forms = {
+        f"{entry_point}_{name}": through(entry_point, kind(), config)
+        for name, (kind, config) in STATES.items()
+        for entry_point in ("graph", "dynamic")
+    }
+    forms["dynamic_float16"] = gq.quantize_dynamic(Sample(), dtype=torch.float16)
+    (folder / "states").mkdir()
+    for name, q in forms.items():
+        state = {key: x.clone() for key, x in q.state_dict().items()}
+        safetensors.torch.save_file(state, folder / "states" / f"{name}.safetensors")
+    expected = {name: q(IDS).detach() for name, q in forms.items()}
+    for name in ("dynamic_uint4", "dynamic_derived", "dynamic_float16"):
+        torch.save(forms[name], folder / f"{name}.pickle")
+    safetensors.torch.save_file(expected, folder / "states" / "expected.safetensors")
+    (folder / "config.json").write_text(MIXED.to_json() + "\n")
 
 
 def main() -> None:
@@ -76,7 +134,11 @@ def main() -> None:
     safetensors.torch.save_file(expected, folder / "expected.safetensors")
     schemas = (f"graph_quant::{name}{signature}\n" for name, signature in read_schemas().items())
     (folder / "schemas.txt").write_text("".join(schemas))
+    write_states(folder)
 
 
 if __name__ == "__main__":
-    main()
+    # Pickles must name the models by this module's own name.
+    from tools import make_fixtures
+
+    make_fixtures.main()
