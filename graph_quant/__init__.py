@@ -1,19 +1,20 @@
 """Graph-mode dynamic quantization for PyTorch on CPUs. Importing it registers its ops."""
 
 from graph_quant import observers, passes
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.moved import forward_old_names
+from graph_quant._support.version import __version__
 from graph_quant.analysis.compare import compare
 from graph_quant.analysis.report import Report
 from graph_quant.analysis.tune import tune
 from graph_quant.api import calibrate, quantize
 from graph_quant.config import Config
 from graph_quant.eager.convert import quantize_dynamic
-from graph_quant.errors import GraphQuantError
-from graph_quant.files import load, save
-from graph_quant.lowering import to_torchscript
-from graph_quant.native import use_kernels
-from graph_quant.qparams import choose_qparams, dequantize_tensor, quantize_tensor
+from graph_quant.export.files import load, save
+from graph_quant.export.lowering import to_torchscript
+from graph_quant.ops.native import use_kernels
+from graph_quant.quant.qparams import choose_qparams, dequantize_tensor, quantize_tensor
 from graph_quant.record import summary
-from graph_quant.version import __version__
 
 __all__ = [
     "Config",
@@ -36,3 +37,5 @@ __all__ = [
     "tune",
     "use_kernels",
 ]
+
+forward_old_names()

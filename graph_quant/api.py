@@ -11,13 +11,13 @@ from torch import fx, nn
 from tqdm.auto import tqdm
 
 from graph_quant import passes
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture import capture
 from graph_quant.capture.call import each_batch, split_batch
 from graph_quant.config import Config, config_or_default
-from graph_quant.errors import GraphQuantError
 from graph_quant.graph.editing import graphs_of
-from graph_quant.observers import MinMaxObserver
 from graph_quant.passes.pipeline import convert, prepare
+from graph_quant.quant.observers import MinMaxObserver
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
 

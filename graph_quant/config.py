@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from graph_quant.errors import GraphQuantError
-from graph_quant.layout import BLOCK_SIZES
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.quant.layout import BLOCK_SIZES
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "weights": ("int8", "uint8", "int4", "uint4"),

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.version import FORMAT_VERSION, __version__
 from graph_quant.config import Config, matches
-from graph_quant.errors import GraphQuantError
-from graph_quant.version import FORMAT_VERSION, __version__
 
 # A string attribute survives copying, pickling and scripting alike.
 _ATTRIBUTE = "graph_quant_metadata"

@@ -9,8 +9,8 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.constants import constant_of, source_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, calls
-from graph_quant.layout import PANEL, PackedWeight, concatenate
 from graph_quant.ops import ops
+from graph_quant.quant.layout import PANEL, PackedWeight, concatenate
 from graph_quant.record import attach_summary, own_summary
 
 _WEIGHT_PARTS = ("weight", "weight_scale", "weight_blocks")

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from graph_quant import compat
+from graph_quant._support import compat
 from graph_quant.graph.constants import constant_of, identity, source_of
 from graph_quant.graph.editing import Builder, replace
 from graph_quant.graph.nodes import aten

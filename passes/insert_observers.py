@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.editing import Builder, find, graph_pass, replace_items
 from graph_quant.graph.nodes import calls, module_path
-from graph_quant.observers import MinMaxObserver
 from graph_quant.ops import ops
+from graph_quant.quant.observers import MinMaxObserver
 
 _OBSERVED = "graph_quant.observer"
 

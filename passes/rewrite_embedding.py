@@ -11,8 +11,8 @@ from graph_quant.graph.effects import Memory
 from graph_quant.graph.layers import Site, WeightStore, site_of
 from graph_quant.graph.nodes import aten, calls
 from graph_quant.ops import ops
+from graph_quant.quant.rounding import quantize_table
 from graph_quant.record import SKIPPED, add_layers
-from graph_quant.weights import quantize_table
 
 
 def _kept_in_float(module: GraphModule) -> set[Any]:

@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import graph_quant as gq
-from graph_quant import native
+from graph_quant.ops import native
 
 settings.register_profile(
     "seeded",

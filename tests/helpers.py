@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from graph_quant import native
 from graph_quant.analysis.metrics import named_tensors
+from graph_quant.ops import native
 
 ROOT = Path(__file__).parents[1]
 ops = torch.ops.graph_quant

@@ -55,7 +55,7 @@ def sqnr_db(expected: Any, found: Any) -> float:
 def machine() -> str:
     import torch
 
-    from graph_quant import native
+    from graph_quant.ops import native
 
     info = Path("/proc/cpuinfo")
     text = info.read_text() if info.exists() else ""

@@ -19,7 +19,7 @@ import torch
 from scipy.stats import spearmanr
 
 import graph_quant as gq
-from graph_quant.timing import median_seconds
+from graph_quant._support.timing import median_seconds
 from tools.common import (
     BERT,
     DISTILBERT,

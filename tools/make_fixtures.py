@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import graph_quant as gq
+from graph_quant._support.version import FORMAT_VERSION
 from graph_quant.ops import read_schemas
-from graph_quant.version import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 IDS = torch.arange(12).view(3, 4)

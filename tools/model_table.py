@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import graph_quant as gq
+from graph_quant._support.timing import median_seconds
 from graph_quant.cli.hugging_face import example_batches, load_model
-from graph_quant.timing import median_seconds
 from tools.common import BERT, DISTILBERT, MINILM, SMOLLM, markdown_table, publish
 
 MODELS = [

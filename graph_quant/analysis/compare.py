@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.eager_layers import EagerLayers
 from graph_quant.analysis.graph_layers import GraphLayers
 from graph_quant.analysis.metrics import Error, Measures, add_output_errors, named_tensors
@@ -14,7 +15,6 @@ from graph_quant.analysis.watching import copied
 from graph_quant.capture import inference_copy
 from graph_quant.capture.call import each_batch
 from graph_quant.capture.probes import NoFastPaths
-from graph_quant.errors import GraphQuantError
 from graph_quant.record import Layer, has_summary, summary
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.metrics import Measures, named_tensors
 from graph_quant.analysis.watching import copied
 from graph_quant.eager.kinds import BARE_WEIGHTS, replacement_for
-from graph_quant.errors import GraphQuantError
 from graph_quant.record import Summary
 
 

@@ -14,10 +14,10 @@ from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.layers import site_of
 from graph_quant.graph.nodes import arguments, aten, calls
-from graph_quant.layout import PackedWeight, unpack
 from graph_quant.ops import ops
 from graph_quant.passes.pipeline import prepare
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
+from graph_quant.quant.layout import PackedWeight, unpack
 from graph_quant.record import Layer, Summary
 
 _WEIGHT = ("weight", "weight_scale", "weight_blocks", "bias", "in_features")

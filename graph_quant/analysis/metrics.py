@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.call import Leaf, Record, flatten_output
-from graph_quant.errors import GraphQuantError
 
 
 @dataclass

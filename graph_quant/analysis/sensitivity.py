@@ -17,7 +17,7 @@ from graph_quant.analysis.watching import copied, float_site, run_watched
 from graph_quant.config import Scheme
 from graph_quant.graph.layers import Site
 from graph_quant.ops import ops
-from graph_quant.weights import quantize_table, quantize_weight
+from graph_quant.quant.rounding import quantize_table, quantize_weight
 
 
 @dataclass

@@ -12,13 +12,13 @@ import torch
 from tqdm.auto import tqdm
 
 from graph_quant import passes
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.metrics import Error, add_output_errors, named_tensors
 from graph_quant.analysis.sensitivity import Level, add_noise_estimates
 from graph_quant.analysis.watching import copied
 from graph_quant.capture import capture
 from graph_quant.capture.call import each_batch
 from graph_quant.config import Config, Scheme, config_or_default
-from graph_quant.errors import GraphQuantError
 from graph_quant.passes._linears import plan_linears
 from graph_quant.passes.pipeline import convert, prepare
 from graph_quant.record import summary

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.copying import copy_sharing_parameters, set_eval
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture import probes
 from graph_quant.capture.assembly import Assembly
 from graph_quant.capture.call import Call
@@ -15,8 +17,6 @@ from graph_quant.capture.export import export
 from graph_quant.capture.opaque import skip_packed_checks
 from graph_quant.capture.signature import describe_example
 from graph_quant.capture.unsafe_sizes import guard_unsafe_sizes
-from graph_quant.copying import copy_sharing_parameters, set_eval
-from graph_quant.errors import GraphQuantError, first_line
 from graph_quant.graph.module import CapturedModule
 from graph_quant.record import attach_summary, summary
 

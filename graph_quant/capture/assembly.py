@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.body import add_tensor, copy_body, empty_module, source_name
 from graph_quant.capture.call import Call
 from graph_quant.capture.conditions import ShapeChecks, assumed_conditions, dynamic_axes
 from graph_quant.capture.export import Exported
 from graph_quant.capture.signature import add_inputs, build_output
-from graph_quant.errors import GraphQuantError
 from graph_quant.graph.constants import constant_of, identity
 from graph_quant.graph.editing import tidy
 from graph_quant.graph.effects import Memory

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.export import PREFIX
 from graph_quant.capture.opaque import REAL_OPS
-from graph_quant.errors import GraphQuantError
 from graph_quant.graph.constants import add_constant, attribute, constant_of, source_of
 from graph_quant.graph.editing import tidy
 from graph_quant.graph.effects import aliased_inputs, written_inputs

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 
 PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

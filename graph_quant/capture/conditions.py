@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant import compat
-from graph_quant.errors import GraphQuantError
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.guards import check_not_all, check_shapes
 from graph_quant.graph.nodes import aten, shape_of
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import Call, flatten_output
 from graph_quant.capture.opaque import OpaqueSequences
-from graph_quant.errors import GraphQuantError, first_line
 
 # What export puts before the source model's own names.
 PREFIX = "model"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graph_quant import compat
+from graph_quant._support import compat
 from graph_quant.graph.nodes import aten
 
 _NAMESPACE = "graph_quant_capture"

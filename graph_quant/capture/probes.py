@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.call import Call, flatten_output
 from graph_quant.capture.conditions import Axis
 from graph_quant.capture.export import quietly
-from graph_quant.errors import GraphQuantError
 
 _MOST_COMBINED_AXES = 6
 

@@ -11,11 +11,11 @@ from typing import NoReturn
 
 import torch
 
-from graph_quant import native
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.version import FORMAT_VERSION, __version__
 from graph_quant.cli import quantize
-from graph_quant.errors import GraphQuantError
-from graph_quant.files import examine
-from graph_quant.version import FORMAT_VERSION, __version__
+from graph_quant.export.files import examine
+from graph_quant.ops import native
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graph_quant.errors import GraphQuantError, first_line
+from graph_quant._support.errors import GraphQuantError, first_line
 
 _SENTENCES = [
     "The ferry left the harbour at dawn, and by noon we could see the cliffs of the north coast.",

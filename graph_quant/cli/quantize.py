@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 import graph_quant as gq
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.timing import median_seconds
 from graph_quant.capture import inference_copy
 from graph_quant.cli.sources import load_source
 from graph_quant.cli.text import read_samples, read_text
-from graph_quant.errors import GraphQuantError
-from graph_quant.files import write_atomically
+from graph_quant.export.files import write_atomically
 from graph_quant.graph.constants import identity
 from graph_quant.record import byte_count
-from graph_quant.timing import median_seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

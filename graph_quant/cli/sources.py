@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import Arguments, split_batch
 from graph_quant.capture.export import quietly
 from graph_quant.cli import hugging_face
-from graph_quant.errors import GraphQuantError, first_line
 
 _FACTORY = re.compile(r"([\w.]+):(\w+)")
 

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (

@@ -8,16 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.copying import Model, copy_sharing_parameters, set_eval
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Config, Scheme
-from graph_quant.copying import Model, copy_sharing_parameters, set_eval
 from graph_quant.eager.derived import fix_weights, refresh_weights
 from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, replacement_for
 from graph_quant.eager.layers import quantized_class
 from graph_quant.eager.matrices import HalfMatrix, Matrix, PackedMatrix, Table
 from graph_quant.eager.selection import HALF, Choice, select
-from graph_quant.errors import GraphQuantError
 from graph_quant.graph.constants import identity
+from graph_quant.quant.rounding import (
+    check_weight,
+    quantize_table,
+    quantize_weight,
+    reason_to_stay_float,
+)
 from graph_quant.record import (
     SKIPPED,
     Layer,
@@ -27,7 +33,6 @@ from graph_quant.record import (
     own_summary,
     summary,
 )
-from graph_quant.weights import check_weight, quantize_table, quantize_weight, reason_to_stay_float
 
 _OTHER_PRODUCTS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear),

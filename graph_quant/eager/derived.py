@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from graph_quant import compat
+from graph_quant._support import compat
 
 
 def refresh_weights(layer: nn.Module) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
-from graph_quant.errors import GraphQuantError
 
 
 class QuantizedLayer(nn.Module):

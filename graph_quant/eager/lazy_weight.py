@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.matrices import Matrix
-from graph_quant.errors import GraphQuantError
 
 READ_ONLY = "a quantized weight cannot be changed; change the float model and quantize it again"
 _NEED_MEMORY = ("tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__")

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant import compat, stock_ops
-from graph_quant.layout import PackedWeight
-from graph_quant.portable import portable_weight
+from graph_quant._support import compat
+from graph_quant.portable import stock_ops
+from graph_quant.portable.weight import portable_weight
+from graph_quant.quant.layout import PackedWeight
 
 _TIED = "tied"
 

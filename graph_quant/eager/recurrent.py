@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from graph_quant import compat
+from graph_quant._support import compat
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import weight_of
 from graph_quant.eager.matrices import Matrix

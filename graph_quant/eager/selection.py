@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Config
 from graph_quant.eager.kinds import KINDS, replacement_for
-from graph_quant.errors import GraphQuantError
 
 HALF: Literal["float16"] = "float16"
 # None leaves a layer in float.

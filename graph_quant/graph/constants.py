@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from graph_quant import compat
+from graph_quant._support import compat
 
 _SOURCES = "graph_quant.sources"
 

@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec
 from torch import Tensor, fx
 from torch.fx import Node
 
-from graph_quant import compat
-from graph_quant.errors import GraphQuantError
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.constants import add_constant, constant_of, drop_unused
 from graph_quant.graph.effects import is_pure
 from graph_quant.graph.module import Branch

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from graph_quant import compat
+from graph_quant._support import compat
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.nodes import arguments, aten, is_op
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant import compat
-from graph_quant.errors import GraphQuantError
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 
 WAY_OUT = "Quantize again with such an example, or use quantize_dynamic, which needs none."
 

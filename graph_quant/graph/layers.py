@@ -12,8 +12,13 @@ from graph_quant.graph.constants import constant_of, identity, source_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import module_path
+from graph_quant.quant.rounding import (
+    check_weight,
+    float_bias,
+    quantize_weight,
+    reason_to_stay_float,
+)
 from graph_quant.record import SKIPPED, Layer, byte_count
-from graph_quant.weights import check_weight, float_bias, quantize_weight, reason_to_stay_float
 
 _WEIGHT_SUFFIX = re.compile(r"\.(parametrizations\.weight\..*|weight(_g|_v|_orig|_mask)?)$")
 _PACKED = "graph_quant.packed"

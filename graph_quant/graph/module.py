@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from graph_quant import compat
+from graph_quant._support import compat
 
 
 class CapturedModule(fx.GraphModule):

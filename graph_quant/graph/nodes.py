@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from graph_quant import compat
+from graph_quant._support import compat
 
 aten: Any = torch.ops.aten
 

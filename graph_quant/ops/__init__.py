@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-# The library defines the schemas itself, so it must load first.
-from graph_quant import compat, native  # noqa: F401
-from graph_quant.errors import GraphQuantError
-from graph_quant.ops import attention, embedding, linear, norm, qparams, recurrent
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
+
+# Importing `native` loads the library, which defines the schemas itself.
+from graph_quant.ops import attention, embedding, linear, native, norm, qparams, recurrent  # noqa: F401
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
 
 _REFERENCES = (attention, embedding, linear, norm, qparams, recurrent)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import FLOAT_DTYPES, check_float, require
 
 

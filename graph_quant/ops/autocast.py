@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant import compat
+from graph_quant._support import compat
 
 
 def _cast_result(op: Any, *arguments: Any) -> Tensor:

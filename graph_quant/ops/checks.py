@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from graph_quant.errors import GraphQuantError
-from graph_quant.layout import PackedWeight, block_size_of, unpack
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, require
+from graph_quant.quant.layout import PackedWeight, block_size_of, unpack
 
 
 def describe_embedding(

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graph_quant.errors import GraphQuantError
-from graph_quant.layout import PANEL, PackedWeight, block_size_of, unpack
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops import qparams
 from graph_quant.ops.checks import (
     check_float,
@@ -19,6 +18,7 @@ from graph_quant.ops.checks import (
     check_zero_points,
     require,
 )
+from graph_quant.quant.layout import PANEL, PackedWeight, block_size_of, unpack
 
 GATE = "_gate"
 _MAX_SPAN = 32768

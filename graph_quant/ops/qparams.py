@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graph_quant import compat
-from graph_quant.errors import GraphQuantError
-from graph_quant.layout import ceil_div
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, check_qparams_dtypes, check_zero_points, require
+from graph_quant.quant.layout import ceil_div
 
 CODE_LIMITS = {
     torch.uint8: (0, 255),

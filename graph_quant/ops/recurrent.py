@@ -5,11 +5,11 @@ import itertools
 import torch
 from torch import Tensor
 
-from graph_quant.errors import GraphQuantError
-from graph_quant.layout import PackedWeight
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, require
 from graph_quant.ops.linear import check_weight, dynamic_linear
-from graph_quant.stock_ops import step_cell
+from graph_quant.portable.stock_ops import step_cell
+from graph_quant.quant.layout import PackedWeight
 
 GATE_COUNTS = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -64,7 +64,7 @@ def recurrent(
     reverse: bool,
     group_size: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, (batch, size) = gates.float().flatten(0, -2), hidden.shape
+    rows, (batch, size) = gates.float().contiguous().flatten(0, -2), hidden.shape
     sizes = [batch] * len(gates) if batch_sizes is None else batch_sizes.tolist()
     require(
         sum(sizes) == len(rows) and all(a >= b for a, b in itertools.pairwise([batch, *sizes, 0])),

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graph_quant as gq
-from graph_quant import compat
+from graph_quant._support import compat
 from graph_quant.config import Scheme
 from graph_quant.ops import read_schemas
-from graph_quant.weights import quantize_table, quantize_weight
+from graph_quant.quant.rounding import quantize_table, quantize_weight
 from helpers import assert_close, assert_same_bits, on_every_path, ops, run_python
 
 
@@ -177,7 +177,7 @@ def test_results_need_no_gradient(path):
 def test_the_switch_is_checked():
     with pytest.raises(gq.GraphQuantError, match="reference"), gq.use_kernels("avx9"):
         pass
-    code = "from graph_quant import native; print(native.current_path())"
+    code = "from graph_quant.ops import native; print(native.current_path())"
     assert run_python(code, GRAPH_QUANT_KERNELS="reference").stdout.strip() == "reference"
     assert "not available" in run_python(code, check=False, GRAPH_QUANT_KERNELS="avx9").stderr
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_quant import compat
+from graph_quant._support import compat
 from helpers import ops
 
 oracle = getattr(torch, "_choose_qparams_per_tensor", None)

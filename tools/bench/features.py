@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import graph_quant as gq
+from graph_quant._support.timing import median_seconds
 from graph_quant.capture import capture
 from graph_quant.passes.pipeline import convert, prepare
-from graph_quant.timing import median_seconds
 from tools.common import BERT, DISTILBERT, SMOLLM, markdown_table, pretrained, torch_ao
 
 # (what is timed, what the baseline is, the baseline, ours)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import graph_quant as gq
-from graph_quant import native
-from graph_quant.timing import median_seconds
+from graph_quant._support.timing import median_seconds
+from graph_quant.ops import native
 from tools.bench.contenders import CONTENDERS, FLOAT, OURS, Source
 from tools.common import markdown_table
 from tools.native_build import Toolchain

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from graph_quant.timing import median_seconds
+from graph_quant._support.timing import median_seconds
 from tools.bench.contenders import CONTENDERS, Contender
 
 # Imported before the memory is measured.

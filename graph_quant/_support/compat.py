@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import prune
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 
 OLDEST_TORCH = (2, 10)
 

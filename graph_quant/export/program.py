@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import map_tensors
 from graph_quant.capture.export import dynamic_sizes, quietly
 from graph_quant.capture.signature import example_inputs
-from graph_quant.errors import GraphQuantError, first_line
 from graph_quant.record import own_summary
 
 

@@ -5,7 +5,7 @@ import torch
 from tiny_models import tiny
 
 import graph_quant as gq
-from graph_quant import native
+from graph_quant.ops import native
 from helpers import ROOT, assert_close, assert_same_bits, run
 
 pytestmark = pytest.mark.toolchain

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from graph_quant.errors import GraphQuantError, first_line
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import CODE_LIMITS, check_code_range, qparams_shape
 

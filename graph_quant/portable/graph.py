@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant import compat, stock_ops
-from graph_quant.errors import GraphQuantError
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.constants import constant_of, source_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, replace_items
 from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.ops.linear import GATE
 from graph_quant.ops.recurrent import GATE_COUNTS
-from graph_quant.portable import portable_weight
+from graph_quant.portable import stock_ops
+from graph_quant.portable.weight import portable_weight
 
 _ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "relu": (aten.relu_.default, {}),

@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import torch
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.export import quietly
-from graph_quant.errors import GraphQuantError, first_line
-from graph_quant.lowering import to_program, to_torchscript
-from graph_quant.lowering.script import skip_warm_up
+from graph_quant.export.lowering import to_program, to_torchscript
+from graph_quant.export.script import skip_warm_up
 from graph_quant.record import Summary, attach_summary, has_summary, summary
 
 File = str | os.PathLike[str] | IO[bytes]

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Scheme
-from graph_quant.errors import GraphQuantError
-from graph_quant.layout import (
+from graph_quant.ops import ops
+from graph_quant.ops.checks import FLOAT_DTYPES
+from graph_quant.quant.layout import (
     MAX_IN_FEATURES,
     PANEL,
     PackedWeight,
@@ -16,8 +18,6 @@ from graph_quant.layout import (
     pack,
     split_blocks,
 )
-from graph_quant.ops import ops
-from graph_quant.ops.checks import FLOAT_DTYPES
 
 # Rows are taken this many values at a time, so the temporaries stay small and in cache.
 _CHUNK_VALUES = 2**18

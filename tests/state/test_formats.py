@@ -5,8 +5,8 @@ import safetensors.torch
 import torch
 
 import graph_quant as gq
-from graph_quant import compat
-from graph_quant.version import FORMAT_VERSION
+from graph_quant._support import compat
+from graph_quant._support.version import FORMAT_VERSION
 from helpers import assert_close, ops
 from tools.make_fixtures import FIXTURES, IDS, MIXED, STATES, quantized_forms, through
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from graph_quant import compat
+from graph_quant._support import compat
 from helpers import Net, assert_close, assert_same_bits, mlp, relative_error, reloaded, run_python
 
 

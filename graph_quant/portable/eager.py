@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from graph_quant import compat
-from graph_quant.copying import copy_sharing_parameters
+from graph_quant._support import compat
+from graph_quant._support.copying import copy_sharing_parameters
 from graph_quant.eager.matrices import Matrix
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graph_quant as gq
-from graph_quant import compat
+from graph_quant._support import compat
 from graph_quant.observers import (
     MinMaxDynamicQuantObserver,
     MinMaxObserver,

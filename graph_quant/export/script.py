@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant import compat
-from graph_quant.errors import first_line
+from graph_quant._support import compat
+from graph_quant._support.errors import first_line
+from graph_quant.export.source import Source, cannot_lower
 from graph_quant.graph.module import Branch
-from graph_quant.lowering.source import Source, cannot_lower
 from graph_quant.record import attach_summary, own_summary
 
 _serial = itertools.count()

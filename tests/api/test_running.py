@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from graph_quant import native
+from graph_quant.ops import native
 from helpers import assert_same_bits, mlp, reloaded, run_python
 
 

@@ -6,9 +6,9 @@ import torch
 from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
-from graph_quant import native
 from graph_quant.cli import main
 from graph_quant.cli.text import read_samples
+from graph_quant.ops import native
 from helpers import mlp
 
 FACTORIES = """

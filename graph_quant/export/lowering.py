@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant import compat
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture import capture
-from graph_quant.eager.portable import portable_copy
-from graph_quant.errors import GraphQuantError, first_line
+from graph_quant.export.program import export_graph
+from graph_quant.export.script import script_graph, skip_warm_up
 from graph_quant.graph.module import CapturedModule
-from graph_quant.lowering.portable_graph import make_portable
-from graph_quant.lowering.program import export_graph
-from graph_quant.lowering.script import script_graph, skip_warm_up
+from graph_quant.portable.eager import portable_copy
+from graph_quant.portable.graph import make_portable
 from graph_quant.record import attach_summary, own_summary, summary
 
 

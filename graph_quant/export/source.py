@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from graph_quant import compat
-from graph_quant.errors import GraphQuantError
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.export.guard_source import GUARD_WRITERS
 from graph_quant.graph import guards
 from graph_quant.graph.module import Branch
 from graph_quant.graph.nodes import aten, is_op
-from graph_quant.lowering.guard_source import GUARD_WRITERS
 
 _TEMPLATES: dict[Any, str] = {
     **{

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant.layout import PackedWeight, split_blocks, unpack
+from graph_quant.quant.layout import PackedWeight, split_blocks, unpack
 
 
 class PortableWeight(NamedTuple):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch  # noqa: F401  (the library resolves its functions from the loaded libtorch)
 
-from graph_quant.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError
 
 REFERENCE = "reference"
 _PATH_VARIABLE = "GRAPH_QUANT_KERNELS"
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _LIBRARY_NAME = "libgraph_quant.dylib" if sys.platform == "darwin" else "libgraph_quant.so"
 
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.toolchain
 
 USE = """if True:
     import sys, torch, graph_quant as gq, graph_quant.passes
-    from graph_quant import native
+    from graph_quant.ops import native
     assert gq.__file__.startswith(sys.argv[1])
     model, x = torch.nn.Linear(40, 8), torch.randn(3, 40)
     gq.save(gq.quantize(model, (x,)), "model.pt")

@@ -1,0 +1,1 @@
+"""Ways out: TorchScript, exported programs, and the files that hold them."""

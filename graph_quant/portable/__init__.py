@@ -1,0 +1,1 @@
+"""Portable forms, which keep the quantized weights and need only stock torch."""

@@ -1,0 +1,1 @@
+"""Quantization itself: qparams, observers, and how a weight is rounded and stored."""
