@@ -7,9 +7,8 @@ from graph_quant._support.version import __version__
 from graph_quant.analysis.compare import compare
 from graph_quant.analysis.report import Report
 from graph_quant.analysis.tune import tune
-from graph_quant.api import calibrate, quantize
+from graph_quant.api import calibrate, quantize, quantize_dynamic
 from graph_quant.config import Config
-from graph_quant.eager.convert import quantize_dynamic
 from graph_quant.export.files import load, save
 from graph_quant.export.lowering import to_torchscript
 from graph_quant.ops.native import use_kernels

@@ -1,7 +1,6 @@
 """Graph-mode quantization: capture, then the passes."""
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
@@ -11,40 +10,17 @@ from torch import fx, nn
 from tqdm.auto import tqdm
 
 from graph_quant import passes
+from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture import capture
 from graph_quant.capture.call import each_batch, split_batch
 from graph_quant.config import Config, config_or_default
-from graph_quant.graph.editing import graphs_of
-from graph_quant.passes.pipeline import convert, prepare
+from graph_quant.eager.convert import quantize_layers
+from graph_quant.eager.libraries import connect_libraries
+from graph_quant.passes.pipeline import finish, prepare
 from graph_quant.quant.observers import MinMaxObserver
-from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
-def _finish(module: fx.GraphModule, config: Config) -> fx.GraphModule:
-    """Converts, then cuts every tie to the source model and to the capture."""
-    borrowed = set(map(_storage, module.buffers()))
-    convert(module, config)
-    for part in graphs_of(module):
-        for holder in (part, *part.graph.nodes):
-            holder.meta.clear()
-        for name, tensor in list(part.named_buffers(recurse=False)):
-            if _storage(tensor) in borrowed:
-                dense = tensor.layout == torch.strided
-                setattr(
-                    part,
-                    name,
-                    tensor.clone(memory_format=torch.contiguous_format if dense else None),
-                )
-    record = own_summary(module)
-    record.config = dataclasses.asdict(config)
-    attach_summary(module, record)
-    log_surprises(summary(module), config)
-    return module
+_QINT8 = getattr(torch, "qint8", torch.int8)
 
 
 def quantize(
@@ -64,7 +40,7 @@ def quantize(
         args, kwargs = model.example_inputs or ((), {})
     positional, keywords = split_batch(() if args is None else args)
     module = prepare(capture(model, positional, {**keywords, **(kwargs or {})}), config)
-    return _finish(passes.insert_choose_qparams(module, config), config)
+    return finish(passes.insert_choose_qparams(module, config), config)
 
 
 def calibrate(
@@ -92,4 +68,24 @@ def calibrate(
             itertools.chain([first], calls), "calibrating", total, unit="batch"
         ):
             module(*args, **kwargs)
-    return _finish(passes.fold_observers(module), config)
+    return finish(passes.fold_observers(module), config)
+
+
+def quantize_dynamic(
+    model: Model,
+    qconfig_spec: Any = None,
+    dtype: torch.dtype = _QINT8,
+    mapping: Any = None,
+    inplace: bool = False,
+) -> Model:
+    """Replaces `torch.ao.quantization.quantize_dynamic`. docs/migrating.md has the differences.
+
+    `qconfig_spec` is a set or dict of layer types and module names, or a `Config`.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise GraphQuantError(
+            f"the model must be a torch.nn.Module that is not scripted, not {type(model).__name__}"
+        )
+    if mapping:
+        raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
+    return connect_libraries(quantize_layers(model, qconfig_spec, dtype, inplace))

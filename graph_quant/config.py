@@ -33,7 +33,11 @@ def matches(pattern: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Scheme:
-    """The settings of one layer."""
+    """How one weight is stored, and how the activations that meet it are quantized.
+
+    Beyond a Config's choices, `weights` may be "float16", and `activations` may be "calibrated"
+    or, where they are not quantized, "none".
+    """
 
     weights: str = "int8"
     activations: str = "group"
@@ -42,7 +46,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return int(self.weights[-1])
+        return {"int4": 4, "uint4": 4, "float16": 16}.get(self.weights, 8)
 
     @property
     def weight_group(self) -> int | None:
@@ -52,7 +56,7 @@ class Scheme:
     @property
     def activation_group(self) -> int:
         """The ops' `group_size`."""
-        return {"group": self.group_size, "token": -1, "tensor": 0}[self.activations]
+        return {"group": self.group_size, "token": -1}.get(self.activations, 0)
 
     @property
     def block_size(self) -> int:
@@ -60,11 +64,17 @@ class Scheme:
         return min(size for size in sizes if size > 0)
 
     def __str__(self) -> str:
+        if self.activations == "none":
+            return "int8 by row" if self.bits == 8 else self.weights
         weights = f"group {self.weight_group}" if self.weight_group else "channel"
-        activations = (
-            f"group {self.group_size}" if self.activations == "group" else self.activations
-        )
+        names = {"group": f"group {self.group_size}", "calibrated": "tensor, calibrated"}
+        activations = names.get(self.activations, self.activations)
         return f"{self.weights} by {weights}, activations by {activations}"
+
+
+# An embedding that no linear shares, and what `dtype=torch.float16` stores.
+TABLE = Scheme("int8", "none")
+HALF = Scheme("float16", "none")
 
 
 @dataclass(frozen=True)

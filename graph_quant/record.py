@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
@@ -17,6 +18,7 @@ from graph_quant.config import Config, matches
 # A string attribute survives copying, pickling and scripting alike.
 _ATTRIBUTE = "graph_quant_metadata"
 SKIPPED = "skipped by the settings"
+LOADED_IN_FLOAT = "it was loaded in float"
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Layer:
     bytes: int
     scheme: str | None = None
     reason: str | None = None
-    # In a graph: the buffer of its weight, and its place among the output channels there.
+    # In a graph: the buffer of its weight. In format 1, layers that were merged share one.
     stored_in: str | None = None
     first_channel: int = 0
     channels: int = 0
@@ -46,6 +48,10 @@ class Summary:
     portable: bool = False
     # How a captured graph was called, for building inputs without the example.
     example: dict[str, Any] | None = None
+    # Each group of names that the source model gives to one weight.
+    ties: list[list[str]] = field(default_factory=list)
+    # The source model's tensors that a graph never reads, and so does not hold.
+    unused: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
     library_version: str = __version__
 
@@ -97,13 +103,18 @@ def byte_count(tensors: Iterable[Tensor | None]) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
+def has_own_summary(module: nn.Module) -> bool:
+    """A wrapper that forwards attributes, as PEFT's does, has none."""
+    is_script = isinstance(module, torch.jit.ScriptModule)
+    return hasattr(module, _ATTRIBUTE) if is_script else _ATTRIBUTE in vars(module)
+
+
 def has_summary(module: nn.Module) -> bool:
-    return any(hasattr(part, _ATTRIBUTE) for part in module.modules())
+    return any(map(has_own_summary, module.modules()))
 
 
 def own_summary(module: nn.Module) -> Summary:
-    text = getattr(module, _ATTRIBUTE, None)
-    return Summary.from_json(text) if text else Summary()
+    return Summary.from_json(getattr(module, _ATTRIBUTE)) if has_own_summary(module) else Summary()
 
 
 def attach_summary(module: nn.Module, record: Summary) -> None:
@@ -122,9 +133,10 @@ def summary(module: nn.Module) -> Summary:
     """Lists the layers of a quantized module, and why any stayed in float."""
     whole = own_summary(module)
     for prefix, part in module.named_modules():
-        if part is not module and hasattr(part, _ATTRIBUTE):
+        if part is not module and has_own_summary(part):
             inner = own_summary(part)
             whole.portable |= inner.portable
+            whole.ties += [[f"{prefix}.{name}" for name in names] for names in inner.ties]
             for layer in inner.layers:
                 # A captured graph's branches already use the source model's names.
                 if whole.example is None:

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
+from graph_quant._support.tensors import identity
 from graph_quant.config import Config, Scheme
-from graph_quant.graph.constants import constant_of, identity
-from graph_quant.graph.editing import find
+from graph_quant.graph.constants import constant_of
+from graph_quant.graph.editing import Builder, find
 from graph_quant.graph.effects import Memory
 from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
+from graph_quant.graph.origins import Origin
 from graph_quant.ops import ops
 
 
@@ -43,7 +46,7 @@ def plan_linears(module: GraphModule, config: Config) -> list[Plan]:
         reason = site.reason_to_stay_float(config, memory)
         if reason is None:
             site.check()
-        plans.append(Plan(site, config.scheme_for(site.name, is_head=site.node in heads), reason))
+        plans.append(Plan(site, site.scheme(config, site.node in heads), reason))
     return plans
 
 
@@ -72,3 +75,13 @@ def read_quantization(codes: Any) -> Quantization | None:
         and list(arguments(chooser).values()) == [x, block, 0, 255, False, 0.0, None]
     )
     return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic)
+
+
+def qparams_constants(builder: Builder, qparams: tuple[float, int], place: str) -> list[Node]:
+    scale, zero_point = qparams
+    return [
+        builder.constant(torch.tensor(scale, dtype=torch.float32), Origin(f"{place}.input_scale")),
+        builder.constant(
+            torch.tensor(zero_point, dtype=torch.int32), Origin(f"{place}.input_zero_point")
+        ),
+    ]

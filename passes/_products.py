@@ -4,6 +4,7 @@ A rule returns the node that replaces its own, the reason why none can, or None 
 has no constant weight.
 """
 
+import dataclasses
 import math
 import string
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from graph_quant.graph.constants import constant_of, source_of
+from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, aten, dtype_of, shape_of
 
@@ -20,10 +21,21 @@ Outcome = Node | str | None
 _BATCHED = "its weight is a batch of matrices"
 
 
-def _linear(node: Node, x: Any, origin: Node, weight: Tensor, bias: Any = None) -> Node:
-    """`weight` is (out, in), derived from the constant `origin`."""
+def _linear(
+    node: Node,
+    x: Any,
+    base: Node,
+    weight: Tensor,
+    bias: Any = None,
+    *,
+    is_flipped: bool = False,
+    is_reshaped: bool = False,
+) -> Node:
+    """`weight` is (out, in), derived from the constant `base`."""
     builder, stored = Builder(node), constant_of(bias)
-    weight_node = builder.constant(weight, source_of(origin))
+    origin = derived_origin(base, weight, is_reshaped)
+    changes = {"is_flipped": is_flipped, "is_derived": origin_of(base).is_derived}
+    weight_node = builder.constant(weight, dataclasses.replace(origin, **changes))  # type: ignore[arg-type]
     if bias is None or (stored is not None and stored.shape == weight.shape[:1]):
         return builder.call(aten.linear.default, x, weight_node, bias)
     return builder.call(aten.add.Tensor, builder.call(aten.linear.default, x, weight_node), bias)
@@ -53,7 +65,7 @@ def _product(node: Node, left: Any, right: Any, bias: Any = None, gain: float = 
         weight.reshape(weight.shape[-2:]) * gain if gain != 1 else weight.reshape(weight.shape[-2:])
     )
     if on_right:
-        return _linear(node, x, origin, weight.T, bias)
+        return _linear(node, x, origin, weight.T, bias, is_flipped=True)
     if shape is None and node.target is aten.matmul.default:
         return "its weight is on the left, and the graph has no shapes"
     if shape is not None and len(shape) == 1:
@@ -75,7 +87,7 @@ def addmm(node: Node) -> Outcome:
     if beta == 0:
         bias = None
     elif beta != 1 and stored is not None:
-        bias = Builder(node).constant(stored * beta, source_of(bias))
+        bias = Builder(node).derived(stored * beta, bias)
     elif beta != 1:
         bias = Builder(node).call(aten.mul.Tensor, bias, beta)
     return _product(node, left, right, bias, alpha)
@@ -178,7 +190,7 @@ def convolution(node: Node) -> Outcome:
             x = call(aten.unfold.default, x, -rank, size, step)
         x = call(aten.movedim.int, x, -2 * rank - 1, -rank - 1)
         x = call(aten.flatten.using_ints, x, -rank - 1)
-    y = _linear(node, x, origin, weight.flatten(1), bias)
+    y = _linear(node, x, origin, weight.flatten(1), bias, is_reshaped=True)
     return call(aten.contiguous.default, call(aten.movedim.int, y, -1, -rank - 1))
 
 

@@ -11,9 +11,11 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from graph_quant._support import compat
-from graph_quant.graph.constants import constant_of, identity, source_of
+from graph_quant._support.tensors import identity
+from graph_quant.graph.constants import constant_of, source_of
 from graph_quant.graph.editing import Builder, replace
 from graph_quant.graph.nodes import aten
+from graph_quant.graph.origins import Origin, origins_in
 
 _FUNCTIONS: dict[Any, Any] = {
     functional.linear: aten.linear.default,
@@ -35,13 +37,15 @@ _FUNCTIONS: dict[Any, Any] = {
 class _Hoister:
     """Moves tensors to the root, one buffer for each, so the model's own layers can go."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: GraphModule) -> None:
+        self._origins = origins_in(module) if any(module.children()) else {}
         self._names: dict[Any, str] = {}
 
     def __call__(self, anchor: Node, tensor: Tensor, source: str) -> Node:
         if identity(tensor) in self._names:
             return Builder(anchor).attribute(self._names[identity(tensor)])
-        node = Builder(anchor).constant(tensor, source)
+        origin = self._origins.get(source) or Origin.of(source, tensor)
+        node = Builder(anchor).constant(tensor, origin)
         self._names[identity(tensor)] = str(node.target)
         return node
 
@@ -88,7 +92,7 @@ def _respell_function(node: Node) -> Node | None:
 
 
 def respell_traced(module: GraphModule) -> None:
-    hoist = _Hoister()
+    hoist = _Hoister(module)
     for node in list(module.graph.nodes):
         new = None
         if node.op == "call_module":

@@ -1,5 +1,6 @@
 """Computes now whatever depends on constants alone, such as a transposed or normed weight."""
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.constants import constant_of, source_of
+from graph_quant.graph.constants import constant_of, derived_origin
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import Memory, is_pure
-from graph_quant.graph.nodes import aten, calls, is_op
+from graph_quant.graph.nodes import arguments, aten, calls, is_op, module_path
+from graph_quant.graph.origins import Origin, layer_name
+from graph_quant.state.places import Place
 
 # A larger tensor that is made from nothing, or by repetition, is cheaper to make than to store.
 _MOST_MADE_VALUES = 2**16
@@ -40,19 +43,33 @@ def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
         return target(*args, **kwargs)
 
 
+def _origin(node: Node, value: Tensor, base: Node | None) -> Origin:
+    if base is None:
+        return Origin("constant")
+    origin = derived_origin(base, value)
+    layer = layer_name(origin.source)
+    # A normed or pruned weight goes by the name that its layer reads it under.
+    is_effective = origin.source not in (layer, f"{layer}.weight") and any(
+        module_path(user) == layer and is_op(user) and arguments(user).get("weight") is node
+        for user in node.users
+    )
+    place = Place((f"{layer}.weight",), tuple(value.shape))
+    return dataclasses.replace(origin, place=place) if is_effective else origin
+
+
 @graph_pass
 def fold_constants(module: GraphModule) -> None:
     """linear(x, chunk(weight)[0] * mask)  ->  linear(x, constant)"""
     memory = Memory(module.graph)
     values: dict[Node, Any] = {}
     # The largest stored tensor behind each value, which names it.
-    origins: dict[Node, tuple[int, str]] = {}
+    origins: dict[Node, tuple[int, Node]] = {}
     for node in module.graph.nodes:
         inputs = node.all_input_nodes
         if not memory.is_stable(node):
             continue
         if (tensor := constant_of(node)) is not None:
-            values[node], origins[node] = tensor.detach(), (tensor.numel(), source_of(node))
+            values[node], origins[node] = tensor.detach(), (tensor.numel(), node)
         elif node.op != "get_attr" and all(x in values for x in inputs) and _can_fold(node):
             value, known = _evaluate(node, values), [origins[x] for x in inputs if x in origins]
             is_made = not known or calls(node, *_REPEATERS)
@@ -65,8 +82,9 @@ def fold_constants(module: GraphModule) -> None:
     needed = [node for node in values if any(user not in values for user in node.users)]
     for node in needed:
         if node.op != "get_attr" and isinstance(values[node], Tensor):
-            source = origins[node][1] if node in origins else "constant"
-            node.replace_all_uses_with(Builder(node).constant(values[node], source))
+            base = origins[node][1] if node in origins else None
+            origin = _origin(node, values[node], base)
+            node.replace_all_uses_with(Builder(node).constant(values[node], origin))
     for node in reversed(values):
         if not node.users:
             module.graph.erase_node(node)

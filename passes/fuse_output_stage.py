@@ -10,7 +10,7 @@ from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import arguments, aten, calls, only_user, same_shape_and_dtype
 from graph_quant.ops import ops
 from graph_quant.ops.linear import GATE
-from graph_quant.passes._merging import Merger, is_plain_linear, merge_key, out_features
+from graph_quant.passes._merging import is_plain_linear, join, merge_key, out_features
 
 
 def _activation_name(node: Any) -> str | None:
@@ -37,19 +37,16 @@ def _gated_pair(product: Node) -> list[Node] | None:
 
 
 def _fuse_gates(module: GraphModule, memory: Memory) -> None:
-    found = {product: _gated_pair(product) for product in find(module, aten.mul.Tensor)}
-    pairs = {product: pair for product, pair in found.items() if pair}
-    merger = Merger(module, list(pairs.values()))
-    for product, pair in pairs.items():
-        if merger.can_join(pair) and memory.is_stable([linear.args for linear in pair]):
+    for product in find(module, aten.mul.Tensor):
+        pair = _gated_pair(product)
+        if pair and memory.is_stable([linear.args for linear in pair]):
             activation = f"{_activation_name(only_user(pair[0]))}{GATE}"
-            replace(product, merger.join(pair, Builder(product), activation))
-    merger.update_summary()
+            replace(product, join(pair, Builder(product), activation))
 
 
 def _absorb(linear: Node, user: Node, **changes: Any) -> Node:
     """Rebuilds the linear at its user, where a residual is sure to exist."""
-    fused = Builder(user).call(linear.target, *(arguments(linear) | changes).values())
+    fused = Builder(user).op(linear.target, arguments(linear) | changes)
     replace(user, fused)
     linear.graph.erase_node(linear)
     return fused

@@ -18,11 +18,13 @@ def _fuse_into_producer(found: Quantization) -> None:
     linear, chooser = found.x, found.scale.all_input_nodes[0]
     if not calls(linear, ops.linear.default) or set(linear.users) != {chooser, found.codes}:
         return
-    *inputs, residual, dtype = arguments(linear).values()
-    if residual is not None or dtype not in (None, torch.float32) or read_quantization(inputs[0]):
+    given = arguments(linear)
+    if given["residual"] is not None or given["dtype"] not in (None, torch.float32):
+        return
+    if read_quantization(given["codes"]):
         return
     builder = Builder(linear)
-    fused = builder.call(ops.linear_quantize.default, *inputs, found.group_size)
+    fused = builder.op(ops.linear_quantize.default, given | {"out_group_size": found.group_size})
     old = (found.codes, found.scale, found.zero_point)
     for node, item in zip(old, builder.items(fused, 3), strict=True):
         replace(node, item)
@@ -41,17 +43,11 @@ def _float_input(found: Quantization, dtype: Any, memory: Memory) -> Any:
 
 
 def _fuse_into_reader(linear: Node, found: Quantization, x: Node) -> None:
-    _, _, _, *layer, group_size, activation, residual, _ = arguments(linear).values()
-    call = Builder(linear).call
-    # Trailing defaults are left out, since each argument costs time on every call.
-    stage = [activation, residual][: 2 if residual is not None else int(activation != "none")]
+    given = arguments(linear) | {"x": x}
     if found.is_dynamic:
-        replace(linear, call(ops.dynamic_linear.default, x, *layer, group_size, *stage))
-    elif group_size == 0 and constant_of(found.scale) is not None:
-        replace(
-            linear,
-            call(ops.static_linear.default, x, found.scale, found.zero_point, *layer, *stage),
-        )
+        replace(linear, Builder(linear).op(ops.dynamic_linear.default, given))
+    elif given["group_size"] == 0 and constant_of(found.scale) is not None:
+        replace(linear, Builder(linear).op(ops.static_linear.default, given))
 
 
 @graph_pass

@@ -8,18 +8,24 @@ from torch.fx import GraphModule, Node
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import Memory, written_inputs
-from graph_quant.graph.nodes import arguments, aten, calls
+from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
-from graph_quant.passes._linears import plan_linears
+from graph_quant.passes._linears import plan_linears, qparams_constants
+
+# On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
+FIXED = "graph_quant.fixed"
 
 
-def _round_trip(linear: Node, x: Node, group_size: int, dtype: torch.dtype) -> Node:
+def _round_trip(linear: Node, x: Node, group_size: int, dtype: torch.dtype, fixed: Any) -> Node:
     builder, block = Builder(linear), activation_block(group_size)
     if dtype == torch.float64:
         # The kernels work in float32, and fusing must not change the bits.
         x = builder.call(aten.to.dtype, x, torch.float32)
-    scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
+    if fixed:
+        scale, zero_point = qparams_constants(builder, fixed, module_path(linear) or linear.name)
+    else:
+        scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
     codes = builder.call(ops.quantize.default, x, scale, zero_point, block)
     return builder.call(ops.dequantize.default, codes, scale, zero_point, block, dtype)
 
@@ -40,7 +46,7 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
         x, weight, bias = arguments(node).values()
         if calls(x, ops.dequantize.default):
             continue
-        key = (x, plan.scheme.activation_group, plan.site.weight.dtype)
+        key = (x, plan.scheme.activation_group, plan.site.weight.dtype, node.meta.get(FIXED))
         known = shared.setdefault(memory.group(x), {})
         if key not in known:
             known[key] = _round_trip(node, *key)

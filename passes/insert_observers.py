@@ -8,8 +8,9 @@ from torch.fx import GraphModule
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.editing import Builder, find, graph_pass, replace_items
-from graph_quant.graph.nodes import calls, module_path
+from graph_quant.graph.nodes import arguments, calls, module_path
 from graph_quant.ops import ops
+from graph_quant.passes._linears import qparams_constants
 from graph_quant.quant.observers import MinMaxObserver
 
 _OBSERVED = "graph_quant.observer"
@@ -27,7 +28,7 @@ def insert_observers(
             chooser.meta[_OBSERVED] = module.graph.call_module(name, chooser.args[:1])
 
 
-def _fixed_qparams(observer: Any, place: str) -> tuple[Any, Any]:
+def _fixed_qparams(observer: Any, place: str) -> tuple[float, int]:
     if hasattr(observer, "min_val") and (observer.min_val > observer.max_val).any():
         raise GraphQuantError(f"no batch reached {place}; calibrate on batches that are not empty")
     scale, zero_point = observer.calculate_qparams()
@@ -41,7 +42,7 @@ def _fixed_qparams(observer: Any, place: str) -> tuple[Any, Any]:
         )
     if not scale.isfinite().all():
         raise GraphQuantError(f"the batches gave NaN or an infinity at {place}; leave those out")
-    return scale.float().reshape(()), zero_point.int().reshape(())
+    return float(scale), int(zero_point)
 
 
 @graph_pass
@@ -55,15 +56,11 @@ def fold_observers(module: GraphModule) -> None:
         )
         for chooser, place in zip(choosers, places, strict=True)
     ]
-    for chooser, place, (scale, zero_point) in zip(choosers, places, fixed, strict=True):
+    for chooser, place, qparams in zip(choosers, places, fixed, strict=True):
         module.graph.erase_node(chooser.meta[_OBSERVED])
         # One scale now serves the whole tensor.
         for reader in {reader for item in chooser.users for reader in item.users}:
             if calls(reader, ops.quantize.default, ops.dequantize.default):
-                reader.update_arg(3, [])
-        constant = Builder(chooser).constant
-        items = [
-            constant(scale, f"{place}.input_scale"),
-            constant(zero_point, f"{place}.input_zero_point"),
-        ]
-        replace_items(chooser, items)
+                given: dict[str, Any] = arguments(reader) | {"block_size": []}
+                reader.args, reader.kwargs = tuple(given.values()), {}
+        replace_items(chooser, qparams_constants(Builder(chooser), qparams, place))

@@ -9,7 +9,7 @@ from graph_quant.graph.editing import Builder, graph_pass, replace
 from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import aten, calls
 from graph_quant.ops import ops
-from graph_quant.passes._merging import Merger, merge_key, out_features
+from graph_quant.passes._merging import join, merge_key, out_features
 
 
 @graph_pass
@@ -20,10 +20,9 @@ def merge_linears(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if (key := merge_key(node)) and memory.is_stable(node, node.args):
             by_input[key].append(node)
-    merger = Merger(module, list(by_input.values()))
-    for group in filter(merger.can_join, by_input.values()):
+    for group in (group for group in by_input.values() if len(group) > 1):
         builder, widths = Builder(group[0]), [out_features(linear) for linear in group]
-        split = builder.call(aten.split_with_sizes.default, merger.join(group, builder), widths, -1)
+        split = builder.call(aten.split_with_sizes.default, join(group, builder), widths, -1)
         parts = builder.items(split, len(group))
         # A slice has other strides than the tensor that it stands for.
         for index, linear in enumerate(group):
@@ -31,7 +30,6 @@ def merge_linears(module: GraphModule) -> None:
                 parts[index] = builder.call(aten.contiguous.default, parts[index])
         for linear, part in zip(group, parts, strict=True):
             replace(linear, part)
-    merger.update_summary()
 
 
 def _takes_any_strides(user: Node) -> bool:

@@ -1,8 +1,14 @@
 """The passes in the order that `quantize` runs them."""
 
+import dataclasses
+
 from torch.fx import GraphModule
 
+from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
+from graph_quant.graph.constants import ORIGINS, origins
+from graph_quant.graph.editing import graphs_of
+from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.passes.fuse_attention import fuse_attention
 from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage
@@ -14,6 +20,7 @@ from graph_quant.passes.rewrite_embedding import rewrite_embedding
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
 from graph_quant.passes.simplify import simplify
+from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
 
 def prepare(module: GraphModule, config: Config) -> GraphModule:
@@ -41,3 +48,29 @@ def fuse(module: GraphModule) -> GraphModule:
     ):
         step(module)
     return module
+
+
+def finish(module: GraphModule, config: Config) -> GraphModule:
+    """Converts, then cuts every tie to the source model and to the capture."""
+    borrowed = set(map(storage_of, module.buffers()))
+    convert(module, config)
+    for part in graphs_of(module):
+        forget_capture(part)
+        for name, tensor in list(part.named_buffers(recurse=False)):
+            if storage_of(tensor) in borrowed:
+                # With its strides, on which a product's last bits and a layout depend.
+                setattr(part, name, tensor.clone())
+    record = own_summary(module)
+    record.config = dataclasses.asdict(config)
+    attach_summary(module, record)
+    log_surprises(summary(module), config)
+    return module
+
+
+def forget_capture(module: GraphModule) -> None:
+    """Keeps, as plain data, what loading a state needs to run the passes again."""
+    module.meta = {ORIGINS: origins(module)}
+    for node in module.graph.nodes:
+        path, value = module_path(node), described(node)
+        node.meta = {"val": value} if value else {}
+        set_module_path(node, path)

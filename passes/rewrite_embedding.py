@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from graph_quant.config import Config, config_or_default
-from graph_quant.graph.constants import constant_of, identity
+from graph_quant._support.tensors import identity
+from graph_quant.config import TABLE, Config, config_or_default
+from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.effects import Memory
-from graph_quant.graph.layers import Site, WeightStore, site_of
-from graph_quant.graph.nodes import aten, calls
+from graph_quant.graph.layers import LOADED, Site, WeightStore, site_of
+from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
-from graph_quant.quant.rounding import quantize_table
 from graph_quant.record import SKIPPED, add_layers
 
 
@@ -34,7 +34,9 @@ def rewrite_embedding(module: GraphModule, config: Config | None = None) -> None
     sites: list[Site] = []
     for site in filter(None, found):
         reason = site.reason_to_stay_float(config, memory) if config.embeddings else SKIPPED
-        if not reason and identity(site.weight) in kept and not store.existing(site):
+        if LOADED in site.weight_node.meta:
+            reason = site.reason_to_stay_float(config, memory)
+        elif not reason and identity(site.weight) in kept and not store.existing(site):
             reason = "the model also reads its table in float"
         if reason:
             layers.append(site.in_float("embedding", reason))
@@ -42,21 +44,12 @@ def rewrite_embedding(module: GraphModule, config: Config | None = None) -> None
             site.check()
             sites.append(site)
 
-    tables: dict[Any, list[Node]] = {}
     for site in sites:
-        builder, key = Builder(site.node), identity(site.weight)
-        if tied := next(iter(store.existing(site)), None):
-            stored, scheme = store.packed(site, tied), f"{tied.weights}, shared with a linear"
-        else:
-            if key not in tables:
-                parts = zip(quantize_table(site.weight), ("codes", "scale"), strict=True)
-                tables[key] = [builder.constant(x, f"{site.name}.{part}") for x, part in parts]
-            stored, scheme = tables[key], "int8 by row"
-        codes, scale, blocks = [*stored, None][:3]
-        width, dtype = site.weight.shape[1], site.weight.dtype
-        lookup = builder.call(
-            ops.embedding.default, site.node.args[1], codes, scale, blocks, width, dtype
-        )
+        scheme = site.loaded.scheme if site.loaded else next(iter(store.existing(site)), TABLE)
+        stored, width, dtype = store.stored(site, scheme), site.weight.shape[1], site.weight.dtype
+        indices = arguments(site.node)["indices"]
+        lookup = Builder(site.node).call(ops.embedding.default, indices, *stored, width, dtype)
         replace(site.node, lookup)
-        layers.append(site.quantized("embedding", scheme, stored))
+        label = scheme if scheme == TABLE else f"{scheme.weights}, shared with a linear"
+        layers.append(site.quantized("embedding", label, stored))
     add_layers(module, layers)

@@ -15,6 +15,8 @@ from graph_quant.record import add_layers
 
 def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
     """The graph's own nodes say how the activation is quantized."""
+    if not quantization.is_dynamic:
+        return dataclasses.replace(scheme, activations="calibrated")
     if quantization.group_size > 0:
         return dataclasses.replace(scheme, activations="group", group_size=quantization.group_size)
     return dataclasses.replace(scheme, activations="token" if quantization.group_size else "tensor")
@@ -36,14 +38,13 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
             layers.append(site.in_float("linear", reason))
             continue
         scheme = _with_activations(plan.scheme, quantization)
-        packed = store.packed(site, scheme)
+        packed = store.stored(site, scheme)
         product = Builder(site.node).call(
             ops.linear.default,
             *(quantization.codes, quantization.scale, quantization.zero_point),
-            *(*packed, store.bias(site, bias), site.weight.shape[1]),
+            *(*packed, bias, site.weight.shape[1]),
             *(quantization.group_size, "none", None, site.weight.dtype),
         )
         replace(site.node, product)
-        label = f"{scheme}{'' if quantization.is_dynamic else ', calibrated'}"
-        layers.append(site.quantized("linear", label, packed))
+        layers.append(site.quantized("linear", scheme, packed))
     add_layers(module, layers)

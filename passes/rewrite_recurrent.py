@@ -11,6 +11,7 @@ from graph_quant.graph.layers import Site, WeightStore, site_of
 from graph_quant.graph.nodes import arguments, aten
 from graph_quant.ops import ops
 from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.portable import stock_ops
 from graph_quant.record import Layer, add_layers
 
 _LAYERS = {
@@ -19,17 +20,18 @@ _LAYERS = {
     for overload in ("input", "data")
 }
 _CELLS = {getattr(aten, f"{mode}_cell").default: mode for mode in GATE_COUNTS}
-RECURRENT_OPS = (*_LAYERS, *_CELLS)
+RECURRENT_OPS = (*_LAYERS, *_CELLS, stock_ops.direction)
 
 
 class _Rewriter:
     def __init__(self, node: Node, config: Config, store: WeightStore) -> None:
         self.node, self.config, self.store = node, config, store
         self.given, self.call = arguments(node), Builder(node).call
-        self.mode = {**_LAYERS, **_CELLS}[node.target]
-        self.states = list(self.given["hx"]) if self.mode == "lstm" else [self.given["hx"]]
+        self.mode = {**_LAYERS, **_CELLS}.get(node.target) or self.given["mode"]
+        state = self.given.get("hx", [self.given.get("hidden"), self.given.get("cell")])
+        self.states = list(state) if isinstance(state, list | tuple) else [state]
         self.layers: list[Layer] = []
-        if node.target in _CELLS:
+        if node.target not in _LAYERS:
             flat = [self.given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh")]
             self.directions = [flat]
         else:
@@ -49,10 +51,10 @@ class _Rewriter:
         return next(filter(None, reasons), None)
 
     def _operands(self, site: Site, bias: Any) -> tuple[list[Any], int]:
-        scheme = self.config.scheme_for(site.name)
-        packed = self.store.packed(site, scheme)
+        scheme = site.scheme(self.config)
+        packed = self.store.stored(site, scheme)
         self.layers.append(site.quantized(self.mode, scheme, packed))
-        return [*packed, self.store.bias(site, bias)], scheme.activation_group
+        return [*packed, bias], scheme.activation_group
 
     def _run(self, x: Node, states: list[Node], direction: list[Any], reverse: bool) -> list[Node]:
         w_ih, w_hh, b_ih, b_hh = [*direction, None, None][:4]
@@ -73,6 +75,10 @@ class _Rewriter:
         else:
             replace(self.node, states[0])
 
+    def rewrite_direction(self) -> None:
+        results = self._run(self.given["x"], self.states, self.directions[0], self.given["reverse"])
+        replace_items(self.node, results)
+
     def rewrite_layers(self) -> None:
         x: Any = self.node.args[0]
         batch_first, ways = self.given.get("batch_first"), 2 if self.given["bidirectional"] else 1
@@ -91,6 +97,13 @@ class _Rewriter:
         replace_items(
             self.node, [x, *(self.call(aten.stack.default, list(s)) for s in last_states)]
         )
+
+
+def recurrent_weights(node: Node) -> list[Site]:
+    """The weights of a node that could be quantized."""
+    rewriter = _Rewriter(node, Config(), None)  # type: ignore[arg-type]
+    is_able = rewriter.has_constant_weights and len(rewriter.directions[0]) % 2 == 0
+    return list(rewriter.sites.values()) if is_able else []
 
 
 @graph_pass
@@ -113,7 +126,9 @@ def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None
         rewriter = _Rewriter(node, config_or_default(config), store)
         if node.target in _CELLS:
             rewriter.rewrite_cell()
-        else:
+        elif node.target in _LAYERS:
             rewriter.rewrite_layers()
+        else:
+            rewriter.rewrite_direction()
         layers += rewriter.layers
     add_layers(module, layers)

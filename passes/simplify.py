@@ -5,6 +5,7 @@ from typing import Any
 from torch import fx
 from torch.fx import GraphModule, Node
 
+from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import graph_pass, replace
 from graph_quant.graph.effects import Memory, is_pure
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, same_shape_and_dtype, shape_of
@@ -57,6 +58,10 @@ def _key(node: Node) -> tuple[Any, ...]:
     return node.target, repr(fx.map_arg((node.args, node.kwargs), lambda source: (source.name,)))
 
 
+def _names_a_layer(node: Node) -> bool:
+    return constant_of(node) is not None and origin_of(node).form is not None
+
+
 @graph_pass
 def simplify(module: GraphModule) -> None:
     """view(transpose(transpose(dropout(x))), x.shape)  ->  x"""
@@ -71,7 +76,7 @@ def simplify(module: GraphModule) -> None:
             node.update_arg(0, node.args[0].args[0])
         if is_op(node) and (earlier := _equivalent_input(node, memory)) is not None:
             replace(node, earlier)
-        elif stable and is_pure(node) and memory.is_private(node):
+        elif stable and is_pure(node) and memory.is_private(node) and not _names_a_layer(node):
             first = seen.setdefault(_key(node), node)
             if first is not node:
                 replace(node, first)

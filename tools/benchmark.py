@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from tools.bench import features, linears, models
+from tools.bench import features, linears, loading, models
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
-SECTIONS = ("models", "linears", "ports", "features")
+SECTIONS = ("models", "linears", "ports", "features", "loading")
 
 
 def main() -> None:
@@ -29,6 +29,7 @@ def main() -> None:
         "linears": (lambda: linears.sweep(options.threads, options.rounds), linears.sweep_table),
         "ports": (lambda: linears.port_share(options.rounds), linears.port_table),
         "features": (lambda: features.run(options.rounds), features.table),
+        "loading": (lambda: loading.run(options.rounds), loading.table),
     }
     update_json(folder / "benchmark.json", "machine", machine())
     publish("speed.md", "machine", f"Measured on {machine()}.", options.write_docs)

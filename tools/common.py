@@ -18,6 +18,7 @@ BERT = "google-bert/bert-base-uncased"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM_BASE = "HuggingFaceTB/SmolLM2-135M"
 
 

@@ -116,6 +116,19 @@ def write_states(folder: Path) -> None:
     (folder / "config.json").write_text(MIXED.to_json() + "\n")
 
 
+def write_pretrained(folder: Path) -> None:
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=16, num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    q = gq.quantize_dynamic(transformers.LlamaForCausalLM(config), gq.Config("uint4"))
+    q.save_pretrained(folder / "pretrained")
+    expected = {"logits": q(IDS).logits.detach()}
+    safetensors.torch.save_file(expected, folder / "pretrained" / "expected.safetensors")
+
+
 def main() -> None:
     folder = FIXTURES / f"v{FORMAT_VERSION}"
     folder.mkdir()
@@ -124,6 +137,7 @@ def main() -> None:
     for name, q in forms.items():
         gq.save(q, folder / f"{name}.pt")
         safetensors.torch.save_file(q.state_dict(), folder / f"{name}.safetensors")
+        gq.save(q, folder / f"{name}.whole.safetensors")
         expected[name] = q(IDS).detach()
     gq.save(forms["graph"], folder / "graph.pt2")
     gq.save(forms["graph"], folder / "portable.pt", portable=True)
@@ -135,6 +149,7 @@ def main() -> None:
     schemas = (f"graph_quant::{name}{signature}\n" for name, signature in read_schemas().items())
     (folder / "schemas.txt").write_text("".join(schemas))
     write_states(folder)
+    write_pretrained(folder)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -211,3 +212,68 @@ def members(module: nn.Module) -> dict[str, Any]:
 def buffers(module: nn.Module) -> Any:
     """The module's own buffers, in the order of their registration."""
     return module._buffers.values()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dict itself, so that a write goes around the module's `__setattr__`."""
+    return module._parameters
+
+
+def load_is_strict() -> bool:
+    """Of the `load_state_dict` call that is running. Its hooks are always told True."""
+    code = nn.Module.load_state_dict.__code__
+    calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+    return next((bool(frame.f_locals["strict"]) for frame in calls), False)
+
+
+def load_assigns(metadata: dict[str, Any]) -> bool:
+    """Whether the call had `assign=True`, from what its hooks are given."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
+def remember_flat_weights(layer: nn.Module, names: list[list[str]]) -> None:
+    """Undoes `forget_flat_weights`, given the parameters' names in each direction."""
+    if isinstance(layer, nn.RNNBase):
+        layer._all_weights = names
+        layer._flat_weights_names = [name for direction in names for name in direction]
+        layer._init_flat_weights()
+
+
+def rewrites_states(model: nn.Module, ours: Any) -> bool:
+    """Whether the model's own code may add, drop or rename keys while a state loads."""
+
+    def does(module: nn.Module) -> bool:
+        hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+        home = type(module)._load_from_state_dict.__module__
+        return (
+            any(hook is not ours for hook in hooks)
+            or bool(module._load_state_dict_post_hooks)
+            or not home.startswith(("torch.", "graph_quant."))
+        )
+
+    return any(map(does, model.modules()))
+
+
+def state_hooks(module: nn.Module) -> list[Any]:
+    return list(module._state_dict_hooks.values())
+
+
+def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """TorchScript modules refuse their own method for this."""
+    nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
+
+
+def replace_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
+    """Keeps the way that the module takes and returns its values."""
+    graph._codegen = module.graph._codegen
+    module.graph = graph
+
+
+def tensor_holders(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts of the module's own parameters, buffers and plain attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def refresh_flat_weights(layer: nn.Module) -> None:
+    if isinstance(layer, nn.RNNBase):
+        layer._init_flat_weights()

@@ -3,4 +3,4 @@
 __version__ = "0.1.0"
 
 # Covers the op schemas, the weight layout, the metadata and the state_dict keys.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2

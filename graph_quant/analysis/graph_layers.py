@@ -15,12 +15,12 @@ from graph_quant.graph.constants import constant_of
 from graph_quant.graph.layers import site_of
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
+from graph_quant.passes._merging import layers_in
 from graph_quant.passes.pipeline import prepare
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
 from graph_quant.quant.layout import PackedWeight, unpack
 from graph_quant.record import Layer, Summary
 
-_WEIGHT = ("weight", "weight_scale", "weight_blocks", "bias", "in_features")
 _LINEARS = tuple(
     getattr(ops, name).default
     for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
@@ -69,12 +69,12 @@ class GraphLayers:
                 )
         return result
 
-    def _layers_at(self, node: Node) -> list[Layer]:
-        """The layers that this op computes: several if merged, the next to run if tied."""
+    def _layers_at(self, node: Node, weight: Any = None) -> list[Layer]:
+        """The layers of a weight: the next to run if tied, and several if merged in format 1."""
         is_lookup = calls(node, ops.embedding.default, aten.embedding.default)
         waiting = [
             layer
-            for layer in self._stored[arguments(node)["weight"].target]
+            for layer in self._stored[(weight or arguments(node)["weight"]).target]
             if self._seen[layer.name] and (layer.kind == "embedding") == is_lookup
         ]
         waiting.sort(key=lambda layer: self._seen[layer.name][0][2], reverse=True)
@@ -94,13 +94,19 @@ class GraphLayers:
                 own = ops.embedding(indices, *values[1:])
                 self.measures[layer.name].add(None, expected, own, result)
         elif calls(node, *_LINEARS):
-            self._measure_linear(node, dict(zip(arguments(node), values, strict=False)))
+            given = dict(zip(arguments(node), values, strict=False))
+            for parts in layers_in(node):
+                self._measure_linear(node, parts, given)
         return result
 
-    def _measure_linear(self, node: Node, given: dict[str, Any]) -> None:
+    def _measure_linear(self, node: Node, parts: list[Any], given: dict[str, Any]) -> None:
         """Runs the product again without its output stage."""
-        layers = [layer for layer in self._layers_at(node) if layer.kind == "linear"]
-        weight, group_size = [given[name] for name in _WEIGHT], given.get("group_size", 128)
+        layers = [layer for layer in self._layers_at(node, parts[0]) if layer.kind == "linear"]
+        # Only the first weight's bias may have been computed while the graph ran.
+        is_first = parts[0] is arguments(node)["weight"]
+        bias = given["bias"] if is_first else constant_of(parts[3])
+        weight = [*map(constant_of, parts[:3]), bias, given["in_features"]]
+        group_size = given.get("group_size", 128)
         is_calibrated = constant_of(arguments(node).get("scale")) is not None
 
         def product(x: Tensor) -> Any:
@@ -119,12 +125,12 @@ class GraphLayers:
         own = product(self._seen[layers[0].name][0][0])
         for layer in layers:
             x, expected, _ = self._seen[layer.name].popleft()
-            parts = (y.narrow(-1, layer.first_channel, layer.channels) for y in (own, carried))
-            self.measures[layer.name].add(x, expected, *parts)
+            ours = (y.narrow(-1, layer.first_channel, layer.channels) for y in (own, carried))
+            self.measures[layer.name].add(x, expected, *ours)
 
     def _measure_recurrent(self, node: Node, last_hidden: Tensor) -> None:
         """A recurrent weight's own error is that of its rounding."""
-        stored: Any = [constant_of(arguments(node)[name]) for name in _WEIGHT[:3]]
+        stored: Any = [*map(constant_of, layers_in(node)[0][:3])]
         for layer in self._layers_at(node):
             weight, expected, _ = self._seen[layer.name].popleft()
             measures = self.measures[layer.name]

@@ -15,10 +15,13 @@ from graph_quant.capture.assembly import Assembly
 from graph_quant.capture.call import Call
 from graph_quant.capture.export import export
 from graph_quant.capture.opaque import skip_packed_checks
-from graph_quant.capture.signature import describe_example
+from graph_quant.capture.signature import describe_example, example_inputs
 from graph_quant.capture.unsafe_sizes import guard_unsafe_sizes
+from graph_quant.graph.constants import origin_of
+from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import CapturedModule
-from graph_quant.record import attach_summary, summary
+from graph_quant.graph.origins import Origin, origins_in
+from graph_quant.record import Summary, attach_summary, summary
 
 _MOST_ATTEMPTS = 4
 
@@ -36,6 +39,35 @@ def inference_copy(model: Any) -> nn.Module:
     duplicate = copy_sharing_parameters(model)
     set_eval(duplicate)
     return duplicate
+
+
+def assemble(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> Assembly:
+    """Exports the model, and runs nothing on real values."""
+    traced = copy_sharing_parameters(model)
+    skip_packed_checks(traced)
+    origins = origins_in(traced)
+    graph = Assembly(export(traced, call, tensors), call, origins)
+    record = summary(model)
+    record.example = describe_example(call, list(tensors))
+    record.unused = _unused_keys(origins, graph.module)
+    attach_summary(graph.module, record)
+    return graph
+
+
+def recapture(model: nn.Module, record: Summary) -> CapturedModule:
+    """The graph that `capture` gave when it made the record, from a model with any values."""
+    assert record.example is not None
+    call = Call(model, *example_inputs(record.example))
+    return assemble(model, call, call.tensors).module
+
+
+def _unused_keys(listed: dict[str, Origin], module: CapturedModule) -> list[str]:
+    read = {
+        origin_of(x).place
+        for part in graphs_of(module)
+        for x in part.graph.find_nodes(op="get_attr")
+    }
+    return [name for name, origin in listed.items() if origin.place not in read]
 
 
 def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CapturedModule:
@@ -56,18 +88,13 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captu
     for grown in [*itertools.islice(choices, _MOST_ATTEMPTS), ()]:
         tensors = probes.widened(call, grown)
         try:
-            traced = copy_sharing_parameters(model)
-            skip_packed_checks(traced)
-            graph = Assembly(export(traced, call, tensors), call)
+            graph = assemble(model, call, tensors)
         except GraphQuantError:
             if grown:
                 continue
             raise
         guard_unsafe_sizes(graph, model, call, tensors)
         if probes.agree(expected, probes.outcome(graph.module, call, call.tensors)):
-            record = summary(model)
-            record.example = describe_example(call, tensors)
-            attach_summary(graph.module, record)
             return graph.module
     raise GraphQuantError(
         "the captured graph does not give the model's outputs on the example, as happens when a "

@@ -7,19 +7,21 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.tensors import identity
 from graph_quant.capture.body import add_tensor, copy_body, empty_module, source_name
 from graph_quant.capture.call import Call
 from graph_quant.capture.conditions import ShapeChecks, assumed_conditions, dynamic_axes
 from graph_quant.capture.export import Exported
 from graph_quant.capture.signature import add_inputs, build_output
-from graph_quant.graph.constants import constant_of, identity
+from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import tidy
 from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import aten, shape_of
+from graph_quant.graph.origins import Origin
 
 
 class Assembly:
-    def __init__(self, exported: Exported, call: Call) -> None:
+    def __init__(self, exported: Exported, call: Call, origins: dict[str, Origin]) -> None:
         program, self.module = exported.program, empty_module()
         graph = self.module.graph
         specs = program.graph_signature.input_specs
@@ -54,9 +56,9 @@ class Assembly:
                     "not a tensor. Use graph_quant.quantize_dynamic, which needs no capture."
                 )
             if identity(tensor) not in by_identity:
-                by_identity[identity(tensor)] = add_tensor(
-                    self.module, tensor, source_name(spec.target)
-                )
+                name = source_name(spec.target)
+                origin = origins.get(name) or Origin(name)
+                by_identity[identity(tensor)] = add_tensor(self.module, tensor, origin)
             return by_identity[identity(tensor)]
 
         leaves = copy_body(self.module, program.graph_module, [add_input(spec) for spec in specs])

@@ -11,11 +11,12 @@ from torch.fx import Node
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.export import PREFIX
 from graph_quant.capture.opaque import REAL_OPS
-from graph_quant.graph.constants import add_constant, attribute, constant_of, source_of
+from graph_quant.graph.constants import add_constant, attribute, constant_of, origin_of
 from graph_quant.graph.editing import tidy
 from graph_quant.graph.effects import aliased_inputs, written_inputs
 from graph_quant.graph.module import Branch, CapturedModule
-from graph_quant.graph.nodes import aten, dtype_of, is_op, module_path
+from graph_quant.graph.nodes import aten, dtype_of, is_op, module_path, set_module_path
+from graph_quant.graph.origins import Origin
 
 _NUMBER_CASTS = {torch.SymInt: torch.sym_int, torch.SymFloat: torch.sym_float}
 
@@ -28,8 +29,8 @@ def empty_module() -> CapturedModule:
     return CapturedModule(nn.Module(), fx.Graph()).eval()
 
 
-def add_tensor(module: CapturedModule, tensor: Tensor, source: str) -> Node:
-    return module.graph.get_attr(add_constant(module, tensor, source))
+def add_tensor(module: CapturedModule, tensor: Tensor, origin: Origin) -> Node:
+    return module.graph.get_attr(add_constant(module, tensor, origin))
 
 
 def copy_body(
@@ -45,7 +46,7 @@ def copy_body(
         if node.op == "get_attr":
             value = attribute(exported, node.target)
             copies[node] = (
-                add_tensor(module, value, node.name) if isinstance(value, Tensor) else value
+                add_tensor(module, value, Origin(node.name)) if isinstance(value, Tensor) else value
             )
         elif node.op != "placeholder":
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
@@ -78,7 +79,7 @@ def _copy_call(module: CapturedModule, node: Node, args: Any, kwargs: Any, autoc
             args, kwargs = _cast_like_result(module.graph, node, (args, kwargs))
         copy = module.graph.call_function(REAL_OPS.get(target, target), args, kwargs)
     if (path := module_path(node)) is not None:
-        copy.meta["nn_module_stack"] = {path: (source_name(path), "")}
+        set_module_path(copy, source_name(path))
     if "val" in node.meta:
         copy.meta["val"] = node.meta["val"]
     # TorchScript must be told which kind of number comes out.
@@ -116,7 +117,7 @@ def _add_branch(
         kinds = [Tensor if dtype_of(variable) else int for variable in variables]
         placeholders = iter([side.graph.placeholder(f"x{i}", kind) for i, kind in enumerate(kinds)])
         inputs = [
-            next(placeholders) if weight is None else add_tensor(side, weight, source_of(operand))
+            next(placeholders) if weight is None else add_tensor(side, weight, origin_of(operand))
             for operand, weight in zip(operands, map(constant_of, operands), strict=True)
         ]
         side.graph.output(tuple(copy_body(side, exported, inputs)))

@@ -38,8 +38,7 @@ def _inspect(options: argparse.Namespace) -> None:
         raise GraphQuantError(
             f"{options.file} has no graph-quant record; graph_quant.save writes one"
         )
-    kind = "exported program" if contents.is_program else "TorchScript"
-    print(f"file: {kind}, {'portable' if record.portable else 'native'}")
+    print(f"file: {contents.kind}, {'portable' if record.portable else 'native'}")
     print(f"format version: {record.format_version}")
     print(f"written by: graph-quant {record.library_version}")
     print(f"config: {json.dumps(record.config) if record.config else 'none recorded'}")

@@ -12,12 +12,12 @@ import torch
 
 import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.tensors import identity
 from graph_quant._support.timing import median_seconds
 from graph_quant.capture import inference_copy
 from graph_quant.cli.sources import load_source
 from graph_quant.cli.text import read_samples, read_text
-from graph_quant.export.files import write_atomically
-from graph_quant.graph.constants import identity
+from graph_quant.export.streams import write_atomically
 from graph_quant.record import byte_count
 
 
@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a Hugging Face name or folder, a .pt2 file, or package.module:factory",
     )
-    add("-o", "--output", metavar="FILE", type=Path, required=True, help="TorchScript, or .pt2")
+    add(
+        "-o", "--output", metavar="FILE", type=Path, required=True, help=".pt, .pt2 or .safetensors"
+    )
     add("--weights", help="int8 (the default), uint8, int4 or uint4")
     add("--activations", help="group (the default), token or tensor")
     add("--skip", metavar="GLOB", action="append", default=[], help="modules to leave in float")
@@ -94,7 +96,8 @@ def run(options: argparse.Namespace) -> None:
         write_atomically(options.report, lambda stream: stream.write(text.encode()))
 
     _progress("measuring the saved file")
-    saved = gq.load(options.output)
+    is_tensors = options.output.suffix.lower() == ".safetensors"
+    saved = gq.load(options.output, model=model if is_tensors else None)
     outputs = gq.compare(model, saved, batches).outputs
     contenders = {"float": model, "saved": saved}
     with torch.no_grad():

@@ -78,9 +78,16 @@ struct Output {
   int64_t group_size = 0;
 };
 
+// Some neighbouring output channels of one weight.
+struct Channels {
+  const Weight* weight;
+  int64_t first;
+};
+
 struct Strip {
-  int64_t first_row, first_column, columns;
-  int64_t next_column;  // the strip to prefetch
+  int64_t first_row, first_column, columns;  // in the output
+  Channels channels[2];                      // the second is what a gate multiplies
+  Channels next[2];                          // to prefetch
 };
 
 struct Norm {
@@ -122,7 +129,7 @@ struct Path {
   void (*quantize_rows)(const FloatRows&, int64_t group_size, const CodeRows&);
   void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
                      int64_t terms_stride);
-  void (*linear_strip)(const Weight&, const Rows&, const Output&, const Strip&);
+  void (*linear_strip)(const Rows&, const Output&, const Strip&);
   void (*normalize)(const float* x, int64_t count, const Norm&, float* y);
   void (*transpose_keys)(const float* keys, int64_t count, int64_t size, int64_t stride,
                          int64_t padded_keys, float* transposed);

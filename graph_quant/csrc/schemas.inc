@@ -13,19 +13,20 @@ GQ_OP(dequantize,
 GQ_OP(linear,
       "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, int group_size=128, "
-      "str activation='none', Tensor? residual=None, ScalarType? dtype=None) -> Tensor")
+      "str activation='none', Tensor? residual=None, ScalarType? dtype=None, "
+      "Tensor?[]? more=None) -> Tensor")
 GQ_OP(linear_quantize,
       "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, int group_size, str activation, "
-      "int out_group_size) -> (Tensor, Tensor, Tensor)")
+      "int out_group_size, Tensor?[]? more=None) -> (Tensor, Tensor, Tensor)")
 GQ_OP(dynamic_linear,
       "(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, "
-      "int in_features, int group_size=128, str activation='none', Tensor? residual=None) "
-      "-> Tensor")
+      "int in_features, int group_size=128, str activation='none', Tensor? residual=None, "
+      "Tensor?[]? more=None) -> Tensor")
 GQ_OP(static_linear,
       "(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, str activation='none', "
-      "Tensor? residual=None) -> Tensor")
+      "Tensor? residual=None, Tensor?[]? more=None) -> Tensor")
 GQ_OP(embedding,
       "(Tensor indices, Tensor weight, Tensor weight_scale, Tensor? weight_blocks, int width, "
       "ScalarType? dtype=None) -> Tensor")

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graph_quant._support import compat
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.matrices import Matrix
+from graph_quant.eager.matrices import Matrix, matrix_of
+from graph_quant.quant.weight import join
 
+_JOINED = "in_proj_weight"
 _PROJECTIONS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
@@ -25,15 +28,27 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
     """`out_proj` is a linear, and is quantized as one."""
 
     @classmethod
-    def float_weights(cls, layer: Any) -> dict[str, Tensor]:
-        if layer.in_proj_weight is None:
-            return {name: getattr(layer, name) for name in _PROJECTIONS}
-        return dict(zip(_PROJECTIONS, layer.in_proj_weight.chunk(3), strict=True))
+    def weight_names(cls, layer: Any) -> list[str]:
+        return [_JOINED] if layer._qkv_same_embed_dim else list(_PROJECTIONS)
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
-        for name in ("in_proj_weight", *_PROJECTIONS):
-            nn.Module.__delattr__(self, name)
-        self.q_matrix, self.k_matrix, self.v_matrix = matrices.values()
+        for name in (_JOINED, *_PROJECTIONS):
+            compat.own_parameters(self).pop(name, None)
+        parts = list(matrices.values())
+        if _JOINED in matrices:
+            whole, size = parts[0].quantized_weight(), self.embed_dim
+            parts = [matrix_of(whole.rows(i * size, (i + 1) * size)) for i in range(3)]
+        self.q_matrix, self.k_matrix, self.v_matrix = parts
+
+    def release(self) -> None:
+        del self.q_matrix, self.k_matrix, self.v_matrix
+        compat.own_parameters(self).update(dict.fromkeys((_JOINED, *_PROJECTIONS)))
+
+    def matrices(self) -> dict[str, Matrix]:
+        parts = [self.q_matrix, self.k_matrix, self.v_matrix]
+        if self._qkv_same_embed_dim:
+            return {_JOINED: matrix_of(join([part.quantized_weight() for part in parts]))}
+        return dict(zip(_PROJECTIONS, parts, strict=True))
 
     @property
     def q_proj_weight(self) -> Tensor:  # type: ignore[override]

@@ -30,6 +30,11 @@ def float_class(layer: nn.Module) -> Any:
     return parametrize.type_before_parametrizations(layer)
 
 
+def kind_of(layer: nn.Module) -> Any:
+    """The quantized class that a layer has or could have."""
+    return next((kind for kind in KINDS if isinstance(layer, kind)), None) or replacement_for(layer)
+
+
 def replacement_for(layer: nn.Module) -> Any:
     """None for a layer that has none, or is quantized already."""
     if isinstance(layer, layers.QuantizedLayer):

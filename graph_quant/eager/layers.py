@@ -10,10 +10,14 @@ from torch.nn import functional
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
+from graph_quant.state.entries import entries_of
 
 
 class QuantizedLayer(nn.Module):
     """Never constructed: a float layer becomes one, and so keeps its hooks and attributes."""
+
+    # Whether the float layer holds its weights as (in_features, out_features).
+    weights_are_transposed = False
 
     @classmethod
     def replaces(cls, kind: type) -> bool:
@@ -21,18 +25,39 @@ class QuantizedLayer(nn.Module):
         return kind is cls.__bases__[-1]
 
     @classmethod
-    def float_weights(cls, layer: Any) -> dict[str, Tensor]:
-        """Each weight to store, as (out_features, in_features)."""
-        return {"weight": layer.weight}
+    def weight_names(cls, layer: Any) -> list[str]:
+        """The float layer's parameters that are quantized."""
+        return ["weight"]
 
     @classmethod
     def reason_to_stay_float(cls, layer: Any) -> str | None:
         return None
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
-        """Drops the float weights for the stored ones."""
-        nn.Module.__delattr__(self, "weight")
+        """Takes stored weights, by those names, for the float ones that have been dropped."""
         self.matrix = matrices["weight"]
+
+    def release(self) -> None:
+        """Drops the stored weights."""
+        del self.matrix
+
+    def matrices(self) -> dict[str, Matrix]:
+        return {"weight": self.matrix}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, matrix in self.matrices().items():
+            weight = matrix.quantized_weight(self.weights_are_transposed)
+            # A tied weight is written once, since safetensors refuses shared tensors.
+            if not (matrix.is_tied and any(x is weight.codes for x in destination.values())):
+                destination.update(entries_of(prefix + name, weight))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        # A pickle of format 1 has no hook. That module imports this one.
+        from graph_quant.eager.adoption import adopt_states
+
+        adopt_states(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -82,15 +107,12 @@ class QuantizedConv1D(QuantizedLayer):
     """GPT-2's linear, whose weight is (in_features, out_features)."""
 
     bias: Tensor
+    weights_are_transposed = True
 
     @classmethod
     def replaces(cls, kind: type) -> bool:
         # By name, so as not to import transformers.
         return kind.__name__ == "Conv1D"
-
-    @classmethod
-    def float_weights(cls, layer: Any) -> dict[str, Tensor]:
-        return {"weight": layer.weight.T}
 
     @property
     def weight(self) -> Tensor:

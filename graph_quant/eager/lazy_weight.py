@@ -22,6 +22,8 @@ class LazyWeight(Tensor):
 
     matrix: Matrix
     transposed: bool
+    # For `get_parameter`, with which transformers ties weights.
+    _is_param = True
 
     def __new__(cls, matrix: Matrix, transposed: bool = False) -> "LazyWeight":
         shape = (matrix.out_features, matrix.in_features)

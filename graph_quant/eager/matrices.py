@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant._support import compat
+from graph_quant.config import HALF, Scheme
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
-from graph_quant.quant.layout import PackedWeight
-
-_TIED = "tied"
+from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.state.entries import decode_form, encode_form
+from graph_quant.state.format1 import infer_scheme
 
 
 class Matrix(nn.Module):
@@ -23,10 +24,12 @@ class Matrix(nn.Module):
         super().__init__()
         self.out_features, self.in_features = shape
         self.is_tied = False
+        # As numbers, which TorchScript and pickles take.
+        self.form_numbers: list[int] = []
         for name, tensor in stored.items():
             self.register_buffer(name, tensor)
         # Has the dtype that the float weight would have now.
-        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
+        self.register_buffer("like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
 
     def lookup(self, indices: Tensor) -> Tensor:
         raise NotImplementedError
@@ -55,6 +58,21 @@ class Matrix(nn.Module):
     def portable(self) -> "Matrix":
         return self
 
+    def quantized_weight(self, transposed: bool = False) -> QuantizedWeight:
+        parts: Any = [*self.stored().values(), None, None][:3]
+        if numbers := vars(self).get("form_numbers"):
+            scheme = decode_form(numbers).scheme
+        else:
+            scheme = infer_scheme(*parts, self.in_features, _with_groups(self))  # type: ignore[call-arg]
+        form = Form(scheme, self.out_features, self.in_features, self.like.dtype, transposed)
+        return QuantizedWeight(form, *parts)
+
+    def become(self, other: "Matrix") -> "Matrix":
+        """Takes the other's class and tensors, for every layer that shares this one."""
+        other.is_tied = self.is_tied
+        self.__class__, self.__dict__ = type(other), vars(other)
+        return self
+
     def stored(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.named_buffers() if name != "like"}
 
@@ -67,19 +85,11 @@ class Matrix(nn.Module):
                 setattr(self, name, before[name].to(after.device))
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """A tied weight is written once, since safetensors refuses shared tensors."""
-        mine = next(iter(self.stored().values()))
-        if self.is_tied and any(
-            isinstance(x, Tensor) and x.is_set_to(mine) for x in destination.values()
-        ):
-            destination[prefix + _TIED] = torch.ones((), dtype=torch.bool)
-        else:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _save_to_state_dict(self, *_: Any) -> None:
+        """Its layer does that, under the source parameter's name."""
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        if not (self.is_tied and prefix + _TIED in state):
-            super()._load_from_state_dict(state, prefix, *rest)
+    def _load_from_state_dict(self, *_: Any) -> None:
+        pass
 
 
 class Table(Matrix):
@@ -110,11 +120,7 @@ class Table(Matrix):
 
 
 class PackedMatrix(Table):
-    def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, packed: PackedWeight, group_size: int
-    ) -> None:
-        super().__init__(shape, dtype, **packed._asdict())
-        self.group_size = group_size
+    group_size: int
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():
@@ -175,3 +181,24 @@ class HalfMatrix(Matrix):
 
     def dense(self) -> Tensor:
         return self.values.to(torch.float32)
+
+
+def _with_groups(matrix: Matrix) -> Scheme:
+    """What a pickle of format 1 tells of its activations."""
+    size = getattr(matrix, "group_size", Scheme.group_size)
+    return (
+        Scheme(group_size=size) if size > 0 else Scheme(activations="token" if size else "tensor")
+    )
+
+
+def matrix_of(weight: QuantizedWeight) -> Matrix:
+    form = weight.form
+    if form.scheme == HALF:
+        matrix: Matrix = HalfMatrix(form.shape, form.dtype, values=weight.codes)
+    elif weight.blocks is None:
+        matrix = Table(form.shape, form.dtype, **weight.packed._asdict())
+    else:
+        matrix = PackedMatrix(form.shape, form.dtype, **weight.packed._asdict())
+        matrix.group_size = form.scheme.activation_group
+    matrix.form_numbers = encode_form(form)
+    return matrix

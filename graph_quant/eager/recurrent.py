@@ -1,7 +1,6 @@
 """Quantized LSTM, GRU and RNN layers and cells."""
 
-import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +12,23 @@ from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import weight_of
 from graph_quant.eager.matrices import Matrix
 
-_PARAMETER = re.compile(r"(weight|bias)_(ih|hh)(.*)")
-
 
 class Direction(nn.Module):
     """One direction of one layer."""
 
-    def __init__(self, ih: Matrix, hh: Matrix, biases: list[Any], mode: str, reverse: bool) -> None:
+    if TYPE_CHECKING:
+        bias_ih: Any
+        bias_hh: Any
+
+    def __init__(self, ih: Matrix, hh: Matrix, mode: str, reverse: bool) -> None:
         super().__init__()
         self.weight_ih, self.weight_hh, self.mode, self.reverse = ih, hh, mode, reverse
-        self.bias_ih, self.bias_hh = biases
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        """Its biases are borrowed."""
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        pass
 
     def forward(
         self, x: Tensor, batch_sizes: Tensor | None, hidden: Tensor, cell: Tensor | None
@@ -49,34 +55,70 @@ def _mode(layer: Any) -> str:
     return "lstm" if isinstance(layer, nn.LSTMCell) else "gru"
 
 
+def parameter_names(layer: Any) -> list[list[str]]:
+    """For each direction, in torch's order."""
+    kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
+    return [[kind + suffix for kind in kinds] for suffix in _suffixes(layer)]
+
+
 class _Recurrent(QuantizedLayer):
+    """The biases stay the layer's own parameters, and its directions borrow them."""
+
     @classmethod
-    def float_weights(cls, layer: Any) -> dict[str, Tensor]:
-        names = (f"weight_{kind}{suffix}" for suffix in _suffixes(layer) for kind in ("ih", "hh"))
-        return {name: getattr(layer, name) for name in names}
+    def weight_names(cls, layer: Any) -> list[str]:
+        return [name for direction in parameter_names(layer) for name in direction[:2]]
 
     @classmethod
     def reason_to_stay_float(cls, layer: Any) -> str | None:
         return "an LSTM with proj_size is not quantized" if getattr(layer, "proj_size", 0) else None
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
-        members, directions = compat.members(self), nn.ModuleList()
-        for suffix in _suffixes(self):
-            ih, hh = matrices[f"weight_ih{suffix}"], matrices[f"weight_hh{suffix}"]
-            biases = [members.get(f"bias_{kind}{suffix}") for kind in ("ih", "hh")]
-            directions.append(Direction(ih, hh, biases, _mode(self), suffix.endswith("_reverse")))
-        for name in filter(_PARAMETER.fullmatch, members):
-            nn.Module.__delattr__(self, name)
         compat.forget_flat_weights(self)
-        self.directions = directions
+        self.directions = nn.ModuleList(
+            Direction(matrices[ih], matrices[hh], _mode(self), ih.endswith("_reverse"))
+            for ih, hh, *_ in parameter_names(self)
+        )
+        self._lend_biases()
+
+    def release(self) -> None:
+        del self.directions
+
+    def _members(self, kind: str) -> dict[str, tuple[nn.Module, str]]:
+        """The direction that has each weight or bias, and its name there."""
+        return {
+            f"{kind}_{side}{suffix}": (direction, f"{kind}_{side}")
+            for suffix, direction in zip(_suffixes(self), self.directions, strict=True)
+            for side in ("ih", "hh")
+        }
+
+    def matrices(self) -> dict[str, Matrix]:
+        return {name: getattr(*member) for name, member in self._members("weight").items()}
+
+    def _lend_biases(self) -> None:
+        for name, (direction, there) in self._members("bias").items():
+            direction.register_parameter(there, compat.own_parameters(self).get(name))
 
     def __getattr__(self, name: str) -> Any:
-        """The float layer's parameters can still be read by name."""
-        found = _PARAMETER.fullmatch(name)
-        if not found or found[3] not in _suffixes(self):
-            return super().__getattr__(name)
-        member = getattr(self.directions[_suffixes(self).index(found[3])], f"{found[1]}_{found[2]}")
-        return weight_of(member) if isinstance(member, Matrix) else member
+        """The float layer's weights can still be read by name."""
+        if name.startswith("weight_") and name in self.weight_names(self):
+            return weight_of(self.matrices()[name])
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name.startswith("bias_"):
+            self._lend_biases()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._lend_biases()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # In a pickle of format 1, only the directions have them.
+        for name, member in self._members("bias").items():
+            compat.own_parameters(self).setdefault(name, getattr(*member))
 
 
 class _Layers(_Recurrent):
@@ -85,8 +127,9 @@ class _Layers(_Recurrent):
     def flatten_parameters(self) -> None:
         pass
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
+    @property
+    def all_weights(self) -> list[list[Any]]:
+        return [[getattr(self, name) for name in names] for names in parameter_names(self)]
 
     @torch.jit.ignore
     def forward(self, input: Any, hx: Any = None) -> Any:

@@ -1,19 +1,18 @@
 """Reads torch.ao's `qconfig_spec` and `dtype`: which layers to quantize, and how."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.config import Config
+from graph_quant.config import HALF, Config, Scheme
 from graph_quant.eager.kinds import KINDS, replacement_for
 
-HALF: Literal["float16"] = "float16"
 # None leaves a layer in float.
-Choice = Config | Literal["float16"] | None
+Choice = Config | Scheme | None
 
 
 def _choice_for_dtype(dtype: Any) -> Choice:

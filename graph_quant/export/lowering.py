@@ -15,6 +15,7 @@ from graph_quant.graph.module import CapturedModule
 from graph_quant.portable.eager import portable_copy
 from graph_quant.portable.graph import make_portable
 from graph_quant.record import attach_summary, own_summary, summary
+from graph_quant.state.graph import refuse_other_schemes
 
 
 def _with_guards(module: nn.Module) -> nn.Module:
@@ -63,6 +64,7 @@ def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.Sc
     if isinstance(module, fx.GraphModule):
         scripted = script_graph(module)
         skip_warm_up(scripted)
+        refuse_other_schemes(scripted)
         return scripted
     try:
         return compat.jit_script(module)

@@ -10,6 +10,7 @@ from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import map_tensors
 from graph_quant.capture.export import dynamic_sizes, quietly
 from graph_quant.capture.signature import example_inputs
+from graph_quant.graph.editing import spell_out
 from graph_quant.record import own_summary
 
 
@@ -18,15 +19,8 @@ def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
     plain = copy.copy(module)
     for node in list(plain.graph.nodes):
         if isinstance(node.target, type):
-            fields: Any = (
-                tuple(node.kwargs.values()) if issubclass(node.target, tuple) else node.kwargs
-            )
-            for user in list(node.users):
-                user.args, user.kwargs = fx.map_arg(
-                    (user.args, user.kwargs),
-                    lambda x, old=node, new=fields: new if x is old else x,  # type: ignore[misc]
-                )
-            plain.graph.erase_node(node)
+            is_tuple = issubclass(node.target, tuple)
+            spell_out(node, tuple(node.kwargs.values()) if is_tuple else node.kwargs)
     plain.recompile()
     return plain
 

@@ -1,16 +1,20 @@
 """The tensors that a graph holds as attributes of its module."""
 
+import keyword
 import re
+from collections import Counter
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from graph_quant._support import compat
+from graph_quant.graph.origins import Origin
+from graph_quant.state.places import Place
 
-_SOURCES = "graph_quant.sources"
+ORIGINS = "graph_quant.origins"
+_DERIVED = "graph_quant.derived"
 
 
 def attribute(module: nn.Module, target: Any) -> Any:
@@ -25,29 +29,52 @@ def constant_of(node: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
+def origins(module: Any) -> dict[str, Origin]:
+    """By the name of each buffer that was ever added, in that order."""
+    table: dict[str, Origin] = module.meta.setdefault(ORIGINS, {})
+    return table
+
+
+def origin_of(node: Node) -> Origin:
+    """A constant that no pass has added is still the source model's own."""
+    known = origins(node.graph.owning_module).get(str(node.target))
+    return known or Origin.of(str(node.target), attribute(node.graph.owning_module, node.target))  # type: ignore[arg-type]
+
+
 def source_of(node: Node) -> str:
-    """The name, in the source model, of the tensor that this constant came from."""
-    assert node.graph.owning_module is not None
-    return str(node.graph.owning_module.meta.get(_SOURCES, {}).get(node.target, node.target))
+    return origin_of(node).source
 
 
-def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tied tensors, and for equal views of one tensor."""
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.numel() == 0:
-        return (id(tensor),)
-    return tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
+def derived_origin(node: Node, tensor: Tensor, is_reshaped: bool = False) -> Origin:
+    """Of a tensor that was made from this constant. Unless it is a plain view or a reshape of the
+    source, it gets a numbered key of its own."""
+    module: Any = node.graph.owning_module
+    origin, base = origin_of(node), attribute(module, node.target)
+    if origin.place is None:
+        return origin
+    is_in_place = is_reshaped and not origin.place.transposed
+    place = origin.place if is_in_place else origin.place.narrowed(base, tensor)
+    if place is None:
+        counts = module.meta.setdefault(_DERIVED, Counter())
+        counts[origin.place.names[0]] += 1
+        key = f"{origin.place.names[0]}#{counts[origin.place.names[0]]}"
+        place = Place((key,), tuple(tensor.shape))
+    return Origin(origin.source, place, origin.listing, is_derived=True)
 
 
-def add_constant(module: fx.GraphModule, tensor: Tensor, source: str) -> str:
-    """Registers a buffer on the root, where it is quickest to reach, and returns its name."""
+def buffer_stem(source: str) -> str:
     stem = re.sub(r"\W", "_", source, flags=re.ASCII).strip("_")
-    stem = stem if stem[:1].isalpha() else f"layer_{stem}"
-    sources = module.meta.setdefault(_SOURCES, {})
-    name = stem
-    while hasattr(module, name) or name in sources:
-        name = f"{stem}_{len(sources)}" if name == stem else f"{name}_"
+    return stem if stem[:1].isalpha() else f"layer_{stem}"
+
+
+def add_constant(module: fx.GraphModule, tensor: Tensor, origin: Origin, label: str = "") -> str:
+    """Registers a buffer on the root, where it is quickest to reach, and returns its name."""
+    name = stem = buffer_stem(label or origin.source)
+    table = origins(module)
+    while hasattr(module, name) or name in table or keyword.iskeyword(name):
+        name = f"{stem}_{len(table)}" if name == stem else f"{name}_"
     module.register_buffer(name, tensor.detach())
-    sources[name] = source
+    table[name] = origin
     return name
 
 

@@ -11,9 +11,10 @@ from torch.fx import Node
 
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.constants import add_constant, constant_of, drop_unused
+from graph_quant.graph.constants import add_constant, constant_of, derived_origin, drop_unused
 from graph_quant.graph.effects import is_pure
 from graph_quant.graph.module import Branch
+from graph_quant.graph.origins import Origin
 
 Options = ParamSpec("Options")
 
@@ -36,15 +37,35 @@ class Builder:
         infer_value(node)
         return node
 
+    def op(self, target: Any, given: dict[str, Any]) -> Node:
+        """Takes from `given` what the op has a name for. Trailing defaults are left out, since
+        each argument costs time on every call."""
+        parameters = compat.schema(target).arguments
+        values = [given.get(one.name, one.default_value) for one in parameters]
+        while (last := parameters[len(values) - 1]).has_default_value():
+            if isinstance(values[-1], Node) or values[-1] != last.default_value:
+                break
+            values.pop()
+        return self.call(target, *values)
+
+    def moved(self, attribute: Node) -> Node:
+        """A node for the same constant that comes before the anchor."""
+        node = self.attribute(str(attribute.target))
+        node.meta = dict(attribute.meta)
+        return node
+
     def items(self, node: Node, count: int) -> list[Node]:
         return [self.call(operator.getitem, node, index) for index in range(count)]
 
     def attribute(self, name: str) -> Node:
         return self._create("get_attr", name)
 
-    def constant(self, tensor: Tensor, source: str) -> Node:
+    def constant(self, tensor: Tensor, origin: Origin, label: str = "") -> Node:
         assert self._graph.owning_module is not None
-        return self.attribute(add_constant(self._graph.owning_module, tensor, source))
+        return self.attribute(add_constant(self._graph.owning_module, tensor, origin, label))
+
+    def derived(self, tensor: Tensor, base: Node) -> Node:
+        return self.constant(tensor, derived_origin(base, tensor))
 
 
 def infer_value(node: Node) -> None:
@@ -81,9 +102,14 @@ def replace_items(old: Node, items: list[Node]) -> None:
     for user in list(old.users):
         if user.target is operator.getitem and isinstance(user.args[1], int):
             replace(user, items[user.args[1]])
+    spell_out(old, tuple(items))
+
+
+def spell_out(old: Node, container: Any) -> None:
+    """Puts a tuple or dict of nodes in a node's place."""
     for user in list(old.users):
         user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda source: tuple(items) if source is old else source
+            (user.args, user.kwargs), lambda source: container if source is old else source
         )
     old.graph.erase_node(old)
 
@@ -128,6 +154,10 @@ def graph_pass(
                 rewrite(graph_module, *args, **kwargs)
             finally:
                 tidy(graph_module)
+        # That module runs the passes, which import this one.
+        from graph_quant.state.graph import use_source_keys
+
+        use_source_keys(module)
         return module
 
     return run

@@ -11,6 +11,7 @@ from torch.fx import Node
 from graph_quant._support import compat
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.portable import stock_ops
 
 _IN_PLACE_OPERATORS = {
     getattr(operator, name)
@@ -62,6 +63,8 @@ def written_inputs(node: Node) -> list[Node]:
         writes_all = not known or compat.has_forward_hooks(module)
         return node.all_input_nodes if writes_all or getattr(module, "inplace", False) else []
     if node.op not in ("call_function", "call_method") or node.target in GUARDS:
+        return []
+    if getattr(node.target, "__module__", None) == stock_ops.__name__:
         return []
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     if _is_size_function(node) or node.target is getattr or isinstance(node.target, type):

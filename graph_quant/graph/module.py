@@ -9,33 +9,57 @@ import torch
 from torch import fx, nn
 
 from graph_quant._support import compat
+from graph_quant.graph.constants import origins
+from graph_quant.graph.nodes import Described, described, module_path, set_module_path
+from graph_quant.graph.origins import Origin
+
+# Set on a graph whose `state_dict` has the source model's keys.
+HAS_KEYS = "graph_quant_has_keys"
+# Set on the sides of a branch, whose keys the whole graph gives.
+IS_SIDE = "graph_quant_is_side"
 
 
 class CapturedModule(fx.GraphModule):
     """Pickles node by node. FX's own way traces the code again, which the guards would stop."""
 
     def __reduce__(self) -> Any:
-        parts = {**dict(self.named_buffers(recurse=False)), **dict(self.named_children())}
-        attributes = {
-            name: value for name, value in vars(self).items() if name.startswith("graph_quant_")
-        }
-        return restore, ([_describe(node) for node in self.graph.nodes], parts, attributes)
+        return restore, _parts(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CapturedModule":
-        nodes, parts, attributes = self.__reduce__()[1]
-        return restore(nodes, copy.deepcopy(parts, memo), attributes)
+        nodes, members, *rest = _parts(self)
+        return restore(nodes, copy.deepcopy(members, memo), *rest)
 
     def __copy__(self) -> "CapturedModule":
-        """A graph of its own over the same tensors, with what the passes know about it."""
-        nodes, parts, attributes = self.__reduce__()[1]
-        for name, part in parts.items():
-            if isinstance(part, Branch):
-                parts[name] = Branch(copy.copy(part.then), copy.copy(part.otherwise))
-        duplicate = restore(nodes, parts, attributes)
-        duplicate.meta = copy.deepcopy(self.meta)
-        for new, old in zip(duplicate.graph.nodes, self.graph.nodes, strict=True):
-            new.meta = dict(old.meta)
-        return duplicate
+        return copy_graph(self)
+
+
+def copy_graph(module: fx.GraphModule) -> CapturedModule:
+    """A graph of its own over the same tensors, with what the passes know about it."""
+    nodes, members, *rest = _parts(module)
+    for name, member in members.items():
+        if isinstance(member, Branch):
+            members[name] = Branch(copy_graph(member.then), copy_graph(member.otherwise))
+        elif isinstance(member, nn.Module):
+            members[name] = _copy_containers(member)
+    duplicate = restore(nodes, members, *rest)
+    duplicate.meta = {key: copy.copy(value) for key, value in module.meta.items()}
+    for new, old in zip(duplicate.graph.nodes, module.graph.nodes, strict=True):
+        new.meta = dict(old.meta)
+    return duplicate
+
+
+def _copy_containers(member: nn.Module) -> nn.Module:
+    """The passes prune FX's own containers, and share the layers in them."""
+    if type(member) is not nn.Module:
+        return member
+    duplicate = nn.Module()
+    for name, inner in compat.members(member).items():
+        _add_member(duplicate, name, _copy_containers(inner) if type(inner) is nn.Module else inner)
+    return duplicate
+
+
+def _add_member(owner: nn.Module, name: str, member: Any) -> None:
+    (owner.add_module if isinstance(member, nn.Module) else owner.register_buffer)(name, member)
 
 
 class Branch(nn.Module):
@@ -44,6 +68,8 @@ class Branch(nn.Module):
     def __init__(self, then: CapturedModule, otherwise: CapturedModule) -> None:
         super().__init__()
         self.then, self.otherwise = then, otherwise
+        for side in (then, otherwise):
+            vars(side)[IS_SIDE] = True
 
     def forward(self, condition: Any, *operands: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -73,13 +99,34 @@ def _describe(node: fx.Node) -> tuple[Any, ...]:
     return node.op, target, args, kwargs, node.name, node.type
 
 
+def _parts(module: fx.GraphModule) -> tuple[Any, ...]:
+    """The arguments of `restore`."""
+    attributes = {name: x for name, x in vars(module).items() if name.startswith("graph_quant_")}
+    attributes.pop(HAS_KEYS, None)
+    facts = {
+        "origins": {name: origin.to_plain() for name, origin in origins(module).items()},
+        "nodes": [
+            (module_path(node), (value := described(node)) and tuple(value))
+            for node in module.graph.nodes
+        ],
+        "has_keys": HAS_KEYS in vars(module),
+    }
+    return [*map(_describe, module.graph.nodes)], compat.members(module), attributes, facts
+
+
 def restore(
-    nodes: list[tuple[Any, ...]], parts: dict[str, Any], attributes: dict[str, Any]
+    nodes: list[tuple[Any, ...]],
+    members: dict[str, Any],
+    attributes: dict[str, Any],
+    facts: dict[str, Any] | None = None,
 ) -> CapturedModule:
-    """Saved pickles name this function and the classes above, so none may move."""
+    """Saved pickles name this function and the classes above, so none may move.
+
+    Those of format 1 have no `facts`, and keep that format's keys.
+    """
     module, by_name = CapturedModule(nn.Module(), fx.Graph()), {}
-    for name, part in parts.items():
-        (module.add_module if isinstance(part, nn.Module) else module.register_buffer)(name, part)
+    for name, member in members.items():
+        _add_member(module, name, member)
     vars(module).update(attributes)
     for op, target, args, kwargs, name, annotation in nodes:
         if isinstance(target, OpName):
@@ -88,5 +135,17 @@ def restore(
             (args, kwargs), lambda item: by_name[item.name] if isinstance(item, NodeName) else item
         )
         by_name[name] = module.graph.create_node(op, target, args, kwargs, name, annotation)
+    if facts:
+        origins(module).update({k: Origin.from_plain(x) for k, x in facts["origins"].items()})
+        for node, (path, value) in zip(module.graph.nodes, facts["nodes"], strict=True):
+            set_module_path(node, path)
+            node.meta.update({"val": Described(*value)} if value else {})
     module.recompile()
+    # That module runs the passes, which import this one.
+    from graph_quant.state import graph as state
+
+    if facts is None:
+        state.refuse_other_schemes(module)
+    elif facts["has_keys"]:
+        state.use_source_keys(module)
     return module.eval()

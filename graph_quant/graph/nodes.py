@@ -1,7 +1,8 @@
 """Reading nodes: their arguments, and what capture knew of their values."""
 
+import inspect
 import operator
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,7 +22,11 @@ def is_op(node: Node) -> bool:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An op's arguments by their schema names, defaults included."""
+    """An op's or a function's arguments by their names, defaults included."""
+    if inspect.isfunction(node.target):
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
     return {
         parameter.name: node.args[index]
         if index < len(node.args)
@@ -41,19 +46,39 @@ def item_of(node: Any, index: int) -> Node | None:
     return None
 
 
-def fake_tensor(node: Any) -> Tensor | None:
+class Described(NamedTuple):
+    """What a finished graph keeps of a value, in place of its fake tensor."""
+
+    sizes: tuple[int | str, ...]
+    dtype: torch.dtype
+
+
+def _value(node: Any) -> Tensor | Described | None:
     value = node.meta.get("val") if isinstance(node, Node) else None
-    return value if isinstance(value, Tensor) else None
+    return value if isinstance(value, Tensor | Described) else None
+
+
+def described(node: Node) -> Described | None:
+    value = _value(node)
+    if not isinstance(value, Tensor):
+        return value
+    sizes = map(compat.symbol_of, value.shape)
+    return Described(tuple(x if isinstance(x, int) else str(x) for x in sizes), value.dtype)
 
 
 def shape_of(node: Any) -> tuple[Any, ...] | None:
     """Ints and sympy expressions, so that comparing them assumes nothing. None if unknown."""
-    value = fake_tensor(node)
+    value = _value(node)
+    if isinstance(value, Described):
+        # Slow to import, and a saved model needs none of it.
+        import sympy
+
+        return tuple(x if isinstance(x, int) else sympy.Symbol(x) for x in value.sizes)
     return None if value is None else tuple(compat.symbol_of(size) for size in value.shape)
 
 
 def dtype_of(node: Any) -> torch.dtype | None:
-    value = fake_tensor(node)
+    value = _value(node)
     return None if value is None else value.dtype
 
 
@@ -65,3 +90,8 @@ def module_path(node: Node) -> str | None:
     """The name of the source model's innermost module that ran this node."""
     stack = node.meta.get("nn_module_stack")
     return str(next(reversed(stack.values()))[0]) if stack else None
+
+
+def set_module_path(node: Node, path: str | None) -> None:
+    if path is not None:
+        node.meta["nn_module_stack"] = {path: (path, "")}

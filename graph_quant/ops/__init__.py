@@ -33,7 +33,8 @@ def read_schemas() -> dict[str, str]:
 
 
 def _check_one_device(name: str, arguments: tuple[Any, ...]) -> None:
-    devices = {str(value.device) for value in arguments if isinstance(value, torch.Tensor)}
+    flat = (x for value in arguments for x in (value if isinstance(value, list) else [value]))
+    devices = {str(value.device) for value in flat if isinstance(value, torch.Tensor)}
     if len(devices) > 1:
         raise GraphQuantError(
             f"graph_quant::{name} got tensors on the devices {' and '.join(sorted(devices))}; "

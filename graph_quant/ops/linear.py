@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,13 @@ from graph_quant.ops.checks import (
     check_zero_points,
     require,
 )
-from graph_quant.quant.layout import PANEL, PackedWeight, block_size_of, unpack
+from graph_quant.quant.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 
 GATE = "_gate"
 _MAX_SPAN = 32768
+_PER_TENSOR = 0
+# The codes, scale, blocks and bias of each weight after the first.
+More = Sequence[Tensor | None] | None
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda y: y,
     "relu": functional.relu,
@@ -55,6 +58,36 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
     )
 
 
+def layers_of(
+    weight: Any, weight_scale: Any, weight_blocks: Any, bias: Any, more: More
+) -> list[tuple[PackedWeight, Any]]:
+    """Each of an op's weights, with its bias."""
+    flat: list[Any] = [weight, weight_scale, weight_blocks, bias, *(more or ())]
+    require(len(flat) % 4 == 0, "more must hold a weight, scale, blocks and bias for each weight")
+    layers = [(PackedWeight(*flat[i : i + 3]), flat[i + 3]) for i in range(0, len(flat), 4)]
+    require(
+        all(x is not None for one, _ in layers for x in one), "in more, only a bias may be None"
+    )
+    return layers
+
+
+def _output_width(layers: list[tuple[PackedWeight, Any]], activation: str) -> int:
+    forms = [(one.codes.dtype, one.codes.dim(), *one.blocks.shape[1:]) for one, _ in layers]
+    require(
+        all(form == forms[0] for form in forms),
+        "the weights of one linear must have the same scheme",
+    )
+    require(activation.removesuffix(GATE) in _ACTIVATIONS, f"unknown activation '{activation}'")
+    widths = [one.scale.shape[0] for one, _ in layers]
+    if not activation.endswith(GATE):
+        return sum(widths)
+    require(
+        widths[0] % (2 * PANEL) == 0 if len(widths) == 1 else widths == widths[:1] * 2,
+        "a gated activation needs two weights of one size, or one with a multiple of 32 channels",
+    )
+    return sum(widths) // 2
+
+
 def describe_dynamic_linear(
     x: Tensor,
     weight: Tensor,
@@ -65,23 +98,18 @@ def describe_dynamic_linear(
     group_size: int,
     activation: str,
     residual: Tensor | None,
+    more: More,
 ) -> Tensor:
     check_float(x.dtype, "the input")
-    check_weight(PackedWeight(weight, weight_scale, weight_blocks), bias, in_features, group_size)
+    layers = layers_of(weight, weight_scale, weight_blocks, bias, more)
+    for layer in layers:
+        check_weight(*layer, in_features, group_size)
     if x.dim() == 0 or x.shape[-1] != in_features:
         raise GraphQuantError(
             f"the input has shape {list(x.shape)}, "
             f"but the layer takes a last dimension (in_features) of {in_features}"
         )
-    require(activation.removesuffix(GATE) in _ACTIVATIONS, f"unknown activation '{activation}'")
-    width = weight_scale.shape[0]
-    if activation.endswith(GATE):
-        require(
-            width % (2 * PANEL) == 0,
-            f"a gated activation needs a multiple of 32 channels, not {width}",
-        )
-        width //= 2
-    y = x.new_empty((*x.shape[:-1], width))
+    y = x.new_empty((*x.shape[:-1], _output_width(layers, activation)))
     if residual is not None:
         check_float(residual.dtype, "residual")
         if residual.shape != y.shape:
@@ -92,11 +120,12 @@ def describe_dynamic_linear(
 
 
 def describe_linear(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *_, group_size, _, _, dtype = rest
+    *layer, group_size, activation, residual, dtype, more = rest
     require(codes.dtype == torch.uint8, f"codes must have dtype uint8, not {codes.dtype}")
     check_float(dtype, "dtype")
     x = codes.new_empty(codes.shape, dtype=dtype or torch.float32)
-    y = describe_dynamic_linear(x, *rest[:-1])
+    layer += [group_size, activation, residual, more]
+    y = describe_dynamic_linear(x, *layer)
     check_qparams_dtypes(scale, zero_point)
     if group_size == 0:
         fits = scale.numel() == 1
@@ -108,6 +137,27 @@ def describe_linear(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any
             f"codes {list(codes.shape)} with group_size {group_size}"
         )
     return y
+
+
+def _product(
+    codes: Tensor, scale: Tensor, zero_point: Tensor, weight: WeightCodes, bias: Any, group: int
+) -> Tensor:
+    centered, in_features = weight.centered(), codes.shape[-1]
+    span = _MAX_SPAN if weight.block_scale is None else weight.block_size
+    total = scale.new_zeros((*codes.shape[:-1], len(weight.scale)), dtype=torch.float32)
+    for index, first in enumerate(range(0, in_features, group)):
+        end = min(first + group, in_features)
+        for start in range(first, end, span):
+            columns = slice(start, min(start + span, end))
+            # Doubles hold these integer sums exactly.
+            x = codes[..., columns].double() - zero_point[..., index, None]
+            product = (x @ centered[:, columns].double().T).float()
+            if weight.block_scale is not None:
+                product = product * weight.block_scale[:, start // span]
+            total = _fma(product, scale[..., index, None].float(), total)
+    return _fma(
+        total, weight.scale, torch.zeros_like(weight.scale) if bias is None else bias.float()
+    )
 
 
 def linear(
@@ -123,40 +173,25 @@ def linear(
     activation: str = "none",
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    more: More = None,
 ) -> Tensor:
     check_zero_points(zero_point, 0, 255)
-    unpacked = unpack(PackedWeight(weight, weight_scale, weight_blocks), in_features)
-    centered = unpacked.centered()
     group = group_size if group_size > 0 else in_features
-    span = _MAX_SPAN if unpacked.block_scale is None else unpacked.block_size
     if group_size == 0:
         scale, zero_point = scale.reshape(1), zero_point.reshape(1)
-    total = scale.new_zeros((*codes.shape[:-1], len(weight_scale)), dtype=torch.float32)
-    for index, first in enumerate(range(0, in_features, group)):
-        end = min(first + group, in_features)
-        for start in range(first, end, span):
-            columns = slice(start, min(start + span, end))
-            # Doubles hold these integer sums exactly.
-            x = codes[..., columns].double() - zero_point[..., index, None]
-            product = (x @ centered[:, columns].double().T).float()
-            if unpacked.block_scale is not None:
-                product = product * unpacked.block_scale[:, start // span]
-            total = _fma(product, scale[..., index, None].float(), total)
-    y = _fma(total, weight_scale, torch.zeros_like(weight_scale) if bias is None else bias.float())
+    products = [
+        _product(codes, scale, zero_point, unpack(packed, in_features), its_bias, group)
+        for packed, its_bias in layers_of(weight, weight_scale, weight_blocks, bias, more)
+    ]
+    y = torch.cat(products, -1)
     y = output_stage(y, activation, None if residual is None else residual.float())
     return y.to(dtype or torch.float32).contiguous()
 
 
 def dynamic_linear(x: Tensor, *rest: Any) -> Tensor:
-    *_, group_size, _, _ = rest
-    arguments: list[Any] = [*qparams.quantize_activation(x, group_size), *rest, x.dtype]
+    *layer, more = rest
+    arguments: list[Any] = [*qparams.quantize_activation(x, layer[-3]), *layer, x.dtype, more]
     return linear(*arguments)
-
-
-def _per_tensor(rest: tuple[Any, ...]) -> list[Any]:
-    """A static linear's last arguments, with the `group_size` that it has no need of."""
-    *layer, activation, residual = rest
-    return [*layer, 0, activation, residual]
 
 
 def describe_static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
@@ -166,26 +201,38 @@ def describe_static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: 
         f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} "
         "must each hold one value",
     )
-    return describe_dynamic_linear(x, *_per_tensor(rest))
+    arguments: list[Any] = [*rest[:-3], _PER_TENSOR, *rest[-3:]]
+    return describe_dynamic_linear(x, *arguments)
 
 
 def static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
+    *layer, activation, residual, more = rest
     codes = qparams.quantize(x.float(), scale.float(), zero_point, [])
-    y = linear(codes, scale, zero_point, *_per_tensor(rest)).to(x.dtype)
+    layer += [_PER_TENSOR, activation, residual, x.dtype, more]
+    y = linear(codes, scale, zero_point, *layer)
     return y.masked_fill(~x.float().isfinite().all(-1, keepdim=True), math.nan)
 
 
+def _with_float_output(arguments: tuple[Any, ...]) -> tuple[list[Any], int]:
+    """`linear`'s arguments from those of `linear_quantize`, and its `out_group_size`."""
+    *inputs, out_group_size, more = arguments
+    return [*inputs, None, None, more], out_group_size
+
+
 def describe_linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *inputs, out_group_size = arguments
+    *_, activation, out_group_size, more = arguments
     require(
         out_group_size > 0 and 128 % out_group_size == 0,
         f"out_group_size must divide 128, not be {out_group_size}",
     )
-    inputs += [None, None]
-    y = describe_linear(*inputs)
+    require(
+        activation.endswith(GATE) or not more,
+        "only a gated linear may quantize the output of several weights",
+    )
+    y = describe_linear(*_with_float_output(arguments)[0])
     return qparams.describe_quantized_activation(y, out_group_size)
 
 
 def linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *inputs, out_group_size = arguments
+    inputs, out_group_size = _with_float_output(arguments)
     return qparams.quantize_activation(linear(*inputs), out_group_size)

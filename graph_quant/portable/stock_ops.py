@@ -96,3 +96,20 @@ def recurrent(
     if reverse:
         outputs.reverse()
     return torch.stack(outputs) if batch_sizes is None else torch.cat(outputs), h, c
+
+
+def direction(
+    x: Tensor,
+    batch_sizes: Tensor | None,
+    hidden: Tensor,
+    cell: Tensor | None,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    mode: str,
+    reverse: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One direction of one recurrent layer."""
+    gates = linear(x, w_ih.to(torch.float32), b_ih)
+    return recurrent(gates, batch_sizes, hidden, cell, w_hh.to(torch.float32), b_hh, mode, reverse)

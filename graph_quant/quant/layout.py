@@ -11,6 +11,7 @@ from graph_quant._support.errors import GraphQuantError
 PANEL = 16
 BLOCK_SIZES = (128, 64, 32, 16)
 MAX_IN_FEATURES = 2**24
+_CHECKED_AT_ONCE = 2**19
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -144,6 +145,16 @@ def unpack(weight: PackedWeight, in_features: int) -> WeightCodes:
     return WeightCodes(codes, weight.scale, zero_point, block_scale, block_size, bits)
 
 
-def concatenate(weights: list[PackedWeight]) -> PackedWeight:
-    """Joins output channels. All but the last must be whole panels."""
-    return PackedWeight(*(torch.cat(parts) for parts in zip(*weights, strict=True)))
+def check_packed(weight: PackedWeight, in_features: int) -> None:
+    """Checks the values too: the sums in `blocks` serve as a checksum of the codes."""
+    block_size_of(weight, in_features)
+    step = max(_CHECKED_AT_ONCE // (in_features * PANEL), 1)
+    pieces = (weight.codes.split(step), weight.scale.split(step * PANEL), weight.blocks.split(step))
+    for piece in map(PackedWeight, *pieces):
+        rows = unpack(piece, in_features)
+        scale = rows.block_scale
+        if scale is not None and not ((scale > 0) & scale.isfinite()).all():
+            raise GraphQuantError("a scale in blocks is not positive and finite")
+        again = pack(rows)
+        if not (torch.equal(again.blocks, piece.blocks) and torch.equal(again.codes, piece.codes)):
+            raise GraphQuantError("its codes and blocks do not belong together")

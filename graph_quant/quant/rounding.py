@@ -46,7 +46,7 @@ def check_weight(weight: Tensor, name: str) -> None:
     if weight.device.type != "cpu":
         raise GraphQuantError(
             f"{name} is on the device '{weight.device}'; graph-quant runs on the CPU, "
-            "so load the model there"
+            "so load the model there, or fill it from a file with graph_quant.load"
         )
     if not torch.stack(torch.aminmax(weight.detach())).float().isfinite().all():
         raise GraphQuantError(
@@ -144,7 +144,3 @@ def quantize_table(table: Tensor) -> tuple[Tensor, Tensor]:
         scales.append(scale[:, 0])
         done += len(rows)
     return codes, torch.cat(scales)
-
-
-def float_bias(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.detach().to(torch.float32, copy=True)

@@ -48,7 +48,7 @@ def test_a_factory(command):
         assert text in out
     assert gq.load("model.pt")(torch.randn(3, 32)).shape == (3, 16)
     status, out, _ = command("inspect model.pt")
-    for text in ("format version: 1", gq.__version__, '"weights": "uint8"', "0 (linear"):
+    for text in ("format version: 2", gq.__version__, '"weights": "uint8"', "0 (linear"):
         assert text in out
 
 

@@ -19,6 +19,7 @@ def examples():
     qparams, fixed = ops.choose_qparams(x, [32]), ops.choose_qparams(x)
     codes = (ops.quantize(x, *qparams, [32]), *qparams)
     layer = (*quantize_weight(torch.randn(32, 40), Scheme(group_size=32)), torch.randn(32), 40)
+    more = [*quantize_weight(torch.randn(32, 40), Scheme(group_size=32)), None]
     hidden = (*quantize_weight(torch.randn(40, 10), Scheme("uint4")), torch.randn(40))
     states = torch.randn(2, 3, 10)
     return {
@@ -26,10 +27,10 @@ def examples():
         "choose_qparams_per_tensor": (x, False),
         "quantize": (x, *qparams, [32], 0, 255, torch.uint8),
         "dequantize": (*codes, [32], torch.float32),
-        "linear": (*codes, *layer, 32, "relu", residual, torch.float32),
-        "linear_quantize": (*codes, *layer, 32, "relu", 16),
-        "dynamic_linear": (x, *layer, 32, "relu", residual),
-        "static_linear": (x, *fixed, *layer, "relu", residual),
+        "linear": (*codes, *layer, 32, "relu", residual, torch.float32, None),
+        "linear_quantize": (*codes, *layer, 32, "relu_gate", 16, more),
+        "dynamic_linear": (x, *layer, 32, "relu_gate", residual, more),
+        "static_linear": (x, *fixed, *layer, "relu", None, more),
         "embedding": (torch.tensor([[1, 4]]), *quantize_table(torch.randn(5, 9)), None, 9, None),
         "norm_quantize": (x, torch.randn(40), torch.randn(40), 1e-5, True, 32, True),
         "attention": (x, x + 1, x + 2, torch.rand(2, 1, 3, 3) < 0.7, 8, 0.3, False),
@@ -71,6 +72,8 @@ def test_opcheck(name):
 
 
 def restrided(value):
+    if isinstance(value, list):
+        return list(map(restrided, value))
     if not isinstance(value, torch.Tensor) or value.dim() == 0:
         return value
     return value.repeat_interleave(2, -1).transpose(0, -1).contiguous().transpose(0, -1)[..., ::2]
@@ -109,6 +112,10 @@ def damaged(draw, value):
             torch.ones(shape, dtype=value.dtype),
         ]
         return options[draw(st.integers(0, len(options) - 1))]
+    if isinstance(value, list) and isinstance(value[0], torch.Tensor):
+        index = draw(st.integers(0, len(value) - 1))
+        item = draw(st.none() | damaged(value[index]))
+        return [*value[:index], item, *value[index + 1 :]][: draw(st.sampled_from([3, 4, 4, 4]))]
     numbers = st.integers(-2, 70) | st.sampled_from([2**31, 2**62, 2**63 - 1, -(2**63)])
     by_type = {
         bool: st.booleans(),

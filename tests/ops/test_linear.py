@@ -37,6 +37,24 @@ def test_every_path_gives_the_references_bits(rows, width, out, scheme, seed):
         assert_same_bits(result, results[0])
 
 
+@given(st.integers(0, 9), st.lists(st.integers(1, 150), min_size=2, max_size=4), schemes, seeds)
+def test_several_weights_give_the_bits_of_each_alone(rows, outs, scheme, seed):
+    torch.manual_seed(seed)
+    x, group = torch.randn(rows, 70), scheme.activation_group
+    first, *others = [layer(out, 70, scheme)[:4] for out in outs]
+    others[0] = (*others[0][:3], None)
+    alone = [ops.dynamic_linear(x, *one, 70, group) for one in (first, *others)]
+    more = [part for one in others for part in one]
+    for result in on_every_path(lambda: ops.dynamic_linear(x, *first, 70, group, more=more)):
+        assert_same_bits(result, torch.cat(alone, 1))
+    up = layer(outs[0], 70, scheme)
+    gated = on_every_path(
+        lambda: ops.dynamic_linear(x, *first, 70, group, "relu_gate", None, up[:4])
+    )
+    for result in gated:
+        assert_same_bits(result, alone[0].relu() * ops.dynamic_linear(x, *up, group))
+
+
 def integer_product(codes, zero_point, weight):
     packed, width = pack(weight), codes.shape[1]
     ones = torch.ones(len(codes), 1)

@@ -17,6 +17,9 @@ struct OptionalTensor : Tensor {
 
 using OptionalDType = std::optional<DType>;
 
+// `Tensor?[]?`: empty when absent.
+using TensorList = std::vector<OptionalTensor>;
+
 // Takes ownership of an optional's box, which must be present.
 inline Boxed open_optional(Boxed value) {
   Boxed* box = reinterpret_cast<Boxed*>(value);
@@ -27,6 +30,23 @@ inline Boxed open_optional(Boxed value) {
     delete box;
   }
   return content;
+}
+
+template <class T>
+T unbox(Boxed value);
+
+template <class Item>
+std::vector<Item> unbox_list(Handle list) {
+  size_t count = 0;
+  api.torch_list_size(list, &count);
+  std::vector<Item> items(count);
+  for (size_t i = 0; i < count; ++i) {
+    Boxed item = 0;
+    api.torch_list_get_item(list, i, &item);
+    items[i] = unbox<Item>(item);
+  }
+  api.torch_delete_list(list);
+  return items;
 }
 
 template <class T>
@@ -45,14 +65,9 @@ T unbox(Boxed value) {
     api.torch_delete_string(handle);
     return copy;
   } else if constexpr (std::is_same_v<T, Shape>) {
-    size_t count = 0;
-    api.torch_list_size(handle, &count);
-    Shape items(count);
-    for (size_t i = 0; i < count; ++i) {
-      api.torch_list_get_item(handle, i, reinterpret_cast<Boxed*>(&items[i]));
-    }
-    api.torch_delete_list(handle);
-    return items;
+    return unbox_list<int64_t>(handle);
+  } else if constexpr (std::is_same_v<T, TensorList>) {
+    return value ? unbox_list<OptionalTensor>(reinterpret_cast<Handle>(open_optional(value))) : T{};
   } else {
     static_assert(std::is_arithmetic_v<T>);
     T number;
@@ -73,6 +88,9 @@ void box(Boxed* slot, std::tuple<Results...>& results) {
 template <class T>
 void describe(T& argument) {
   if constexpr (std::is_base_of_v<Tensor, T>) argument.describe();
+  if constexpr (std::is_same_v<T, TensorList>) {
+    for (Tensor& item : argument) item.describe();
+  }
 }
 
 template <class Result, class... Arguments>

@@ -13,7 +13,26 @@ int64_t count_rows(const Tensor& x, const Weight& weight) {
   return x.numel() / weight.in_features;
 }
 
-Output output_stage(const std::string& activation, const Weight& weight) {
+// `more` has the codes, scale, blocks and bias of each further weight.
+std::vector<Weight> read_weights(GQ_WEIGHT_PARAMETERS, int64_t in_features, TensorList& more) {
+  GQ_CHECK(more.size() % 4 == 0, "more must hold a weight, scale, blocks and bias for each weight");
+  std::vector<Weight> all;
+  all.reserve(1 + more.size() / 4);
+  all.push_back(read_weight(weight, weight_scale, weight_blocks, bias, in_features));
+  for (size_t i = 0; i < more.size(); i += 4) {
+    GQ_CHECK(more[i] && more[i + 1] && more[i + 2], "in more, only a bias may be None");
+    const Weight next = read_weight(more[i], more[i + 1], more[i + 2], more[i + 3], in_features);
+    GQ_CHECK(next.format == all[0].format && next.block_count == all[0].block_count &&
+                 next.block_words == all[0].block_words,
+             "the weights of one linear must have the same scheme");
+    all.push_back(next);
+  }
+  return all;
+}
+
+Output output_stage(const std::string& activation, const std::vector<Weight>& weights) {
+  int64_t channels = 0;
+  for (const Weight& weight : weights) channels += weight.out_features;
   constexpr std::string_view kGate = "_gate";
   constexpr std::pair<std::string_view, Activation> kNames[] = {
       {"none", Activation::none},           {"relu", Activation::relu}, {"gelu", Activation::gelu},
@@ -23,11 +42,13 @@ Output output_stage(const std::string& activation, const Weight& weight) {
   const bool gated = name.size() > kGate.size() && name.substr(name.size() - kGate.size()) == kGate;
   if (gated) {
     name.remove_suffix(kGate.size());
-    GQ_CHECK(weight.out_features % (2 * kPanel) == 0,
-             "a gated activation needs a multiple of 32 channels, not ", weight.out_features);
+    GQ_CHECK(weights.size() == 1 ? channels % (2 * kPanel) == 0
+                                 : weights.size() == 2 && channels == 2 * weights[0].out_features,
+             "a gated activation needs two weights of one size, or one with a multiple of 32 "
+             "channels");
   }
   for (const auto& [known, function] : kNames) {
-    if (name == known) return {weight.out_features / (gated ? 2 : 1), function, gated};
+    if (name == known) return {channels / (gated ? 2 : 1), function, gated};
   }
   fail("unknown activation '", activation, "'");
 }
@@ -52,10 +73,11 @@ LinearInput read_quantized_input(Tensor& codes, Tensor& scale, Tensor& zero_poin
 
 // Checks the output's arguments, and only then asks for the input, which may scan memory.
 template <class ReadInput>
-Tensor run_to_floats(const Tensor& x, const Weight& weight, const std::string& activation,
-                     Tensor& residual, DType dtype, ReadInput read_input) {
-  Output out = output_stage(activation, weight);
-  count_rows(x, weight);
+Tensor run_to_floats(const Tensor& x, const std::vector<Weight>& weights,
+                     const std::string& activation, Tensor& residual, DType dtype,
+                     ReadInput read_input) {
+  Output out = output_stage(activation, weights);
+  count_rows(x, weights[0]);
   const Shape shape = with_last(x.shape(), out.width);
   if (residual) {
     check_float(residual, "residual");
@@ -66,7 +88,7 @@ Tensor run_to_floats(const Tensor& x, const Weight& weight, const std::string& a
   const LinearInput input = read_input();
   Tensor y = Tensor::empty(shape, DType::float32);
   out.values = y.data<float>();
-  gq::linear(input, weight, out);
+  gq::linear(input, weights, out);
   return converted(std::move(y), dtype);
 }
 
@@ -74,24 +96,26 @@ Tensor run_to_floats(const Tensor& x, const Weight& weight, const std::string& a
 
 Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
               int64_t in_features, int64_t group_size, std::string& activation,
-              OptionalTensor& residual, OptionalDType dtype) {
+              OptionalTensor& residual, OptionalDType dtype, TensorList& more) {
   const DType result_dtype = dtype.value_or(DType::float32);
   GQ_CHECK(is_float(result_dtype), "dtype must be a floating-point dtype, not ", result_dtype);
-  const Weight packed = read_weight(weight, weight_scale, weight_blocks, bias, in_features);
+  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   return run_to_floats(codes, packed, activation, residual, result_dtype, [&] {
-    return read_quantized_input(codes, scale, zero_point, group_size, packed);
+    return read_quantized_input(codes, scale, zero_point, group_size, packed[0]);
   });
 }
 
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
                                                    GQ_WEIGHT_PARAMETERS, int64_t in_features,
                                                    int64_t group_size, std::string& activation,
-                                                   int64_t out_group_size) {
+                                                   int64_t out_group_size, TensorList& more) {
   GQ_CHECK(out_group_size > 0 && kMaxStrip % out_group_size == 0,
            "out_group_size must divide 128, not be ", out_group_size);
-  const Weight packed = read_weight(weight, weight_scale, weight_blocks, bias, in_features);
+  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   Output out = output_stage(activation, packed);
-  const LinearInput input = read_quantized_input(codes, scale, zero_point, group_size, packed);
+  GQ_CHECK(out.gated || more.empty(),
+           "only a gated linear may quantize the output of several weights");
+  const LinearInput input = read_quantized_input(codes, scale, zero_point, group_size, packed[0]);
   QuantizedRows result(with_last(codes.shape(), out.width), out_group_size);
   result.attach_to(out);
   gq::linear(input, packed, out);
@@ -99,12 +123,13 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
 }
 
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
-                      std::string& activation, OptionalTensor& residual) {
+                      std::string& activation, OptionalTensor& residual, TensorList& more) {
   check_float(x, "the input");
-  const Weight packed = read_weight(weight, weight_scale, weight_blocks, bias, in_features);
+  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   QParams whole_tensor;
   return run_to_floats(x, packed, activation, residual, x.dtype(), [&] {
-    LinearInput input{count_rows(x, packed), read_group_size(group_size, packed), x.dense<float>()};
+    LinearInput input{count_rows(x, packed[0]), read_group_size(group_size, packed[0]),
+                      x.dense<float>()};
     if (group_size == 0) {
       whole_tensor = activation_qparams(scan_all(input.values, x.numel()));
       input.fixed = &whole_tensor;
@@ -114,15 +139,16 @@ Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int6
 }
 
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
-                     int64_t in_features, std::string& activation, OptionalTensor& residual) {
+                     int64_t in_features, std::string& activation, OptionalTensor& residual,
+                     TensorList& more) {
   check_float(x, "the input");
   check_float(scale, "scale");
   GQ_CHECK(scale.numel() == 1 && zero_point.shape() == scale.shape(), "scale ", scale.shape(),
            " and zero_point ", zero_point.shape(), " must each hold one value");
-  const Weight packed = read_weight(weight, weight_scale, weight_blocks, bias, in_features);
+  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   const QParams fixed{*scale.dense<float>(), *read_zero_points(zero_point, 0, 255)};
   return run_to_floats(x, packed, activation, residual, x.dtype(), [&] {
-    return LinearInput{count_rows(x, packed), in_features, x.dense<float>(), &fixed};
+    return LinearInput{count_rows(x, packed[0]), in_features, x.dense<float>(), &fixed};
   });
 }
 

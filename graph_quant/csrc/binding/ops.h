@@ -20,15 +20,16 @@ Tensor dequantize(Tensor& codes, Tensor& scale, Tensor& zero_point, Shape& block
 
 Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
               int64_t in_features, int64_t group_size, std::string& activation,
-              OptionalTensor& residual, OptionalDType dtype);
+              OptionalTensor& residual, OptionalDType dtype, TensorList& more);
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
                                                    GQ_WEIGHT_PARAMETERS, int64_t in_features,
                                                    int64_t group_size, std::string& activation,
-                                                   int64_t out_group_size);
+                                                   int64_t out_group_size, TensorList& more);
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
-                      std::string& activation, OptionalTensor& residual);
+                      std::string& activation, OptionalTensor& residual, TensorList& more);
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
-                     int64_t in_features, std::string& activation, OptionalTensor& residual);
+                     int64_t in_features, std::string& activation, OptionalTensor& residual,
+                     TensorList& more);
 
 Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
                  OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype);

@@ -20,7 +20,17 @@ struct LinearInput {
   int64_t qparams_stride = 0;
 };
 
-void linear(const LinearInput&, const Weight&, const Output&);
+// Weights of one format whose outputs lie side by side. A gated output takes the gate and what
+// it multiplies, as two weights or as the halves of one. Only those may be quantized.
+struct Weights {
+  Weights(const Weight& only) : parts(&only), count(1) {}
+  Weights(const std::vector<Weight>& all) : parts(all.data()), count(int64_t(all.size())) {}
+
+  const Weight* parts;
+  int64_t count;
+};
+
+void linear(const LinearInput&, Weights, const Output&);
 
 // `weight.blocks` is null for a plain int8 table, one row after another.
 void embedding(const int64_t* indices, int64_t count, const Weight& weight, float* rows);

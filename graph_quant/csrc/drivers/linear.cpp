@@ -119,31 +119,71 @@ int64_t row_block_count(int64_t rows, int64_t in_features, int64_t strips, int w
   return std::min(rows, std::max(for_cache, for_workers));
 }
 
+// Cuts the output's columns into strips, none of which spans two weights.
+class Strips {
+ public:
+  Strips(Weights weights, const Output& out)
+      : weights_(weights), out_(out), width_(out.codes ? kMaxStrip : kMaxStrip / 2) {
+    for (int64_t p = 0; p < (out.gated ? 1 : weights.count); ++p) {
+      count_ += ceil_div(columns_of(p), width_);
+    }
+  }
+
+  int64_t count() const { return count_; }
+
+  Strip at(int64_t index, int64_t first_row) const {
+    Strip strip = locate(index);
+    const Strip next = locate((index + 1) % count_);
+    strip.first_row = first_row;
+    std::copy_n(next.channels, 2, strip.next);
+    return strip;
+  }
+
+ private:
+  int64_t columns_of(int64_t part) const {
+    return out_.gated ? out_.width : weights_.parts[part].out_features;
+  }
+
+  Strip locate(int64_t index) const {
+    int64_t part = 0, start = 0;
+    for (; index * width_ >= columns_of(part); start += columns_of(part++)) {
+      index -= ceil_div(columns_of(part), width_);
+    }
+    const int64_t first = index * width_;
+    const Weight* own = weights_.parts + part;
+    const Channels up = weights_.count == 1 ? Channels{own, first + out_.width}
+                                            : Channels{weights_.parts + 1, first};
+    return {0, start + first, std::min(width_, columns_of(part) - first), {{own, first}, up}, {}};
+  }
+
+  const Weights weights_;
+  const Output& out_;
+  const int64_t width_;
+  int64_t count_ = 0;
+};
+
 }  // namespace
 
-void linear(const LinearInput& input, const Weight& weight, const Output& out) {
+void linear(const LinearInput& input, Weights weights, const Output& out) {
   if (input.rows == 0 || out.width == 0) return;
   const Path& kernels = path();
-  const RowPreparer preparer(kernels, input, weight);
+  const int64_t in_features = weights.parts->in_features;
+  const RowPreparer preparer(kernels, input, *weights.parts);
   // A row or two cost what it takes to read the weights, which is as much as four rows.
   const int64_t products =
-      std::max<int64_t>(input.rows, 4) * weight.in_features * weight.out_features;
+      std::max<int64_t>(input.rows, 4) * in_features * out.width * (out.gated ? 2 : 1);
   const int workers = workers_for(products, kLeastProductsPerWorker);
-  const int64_t strip_width = out.codes ? kMaxStrip : kMaxStrip / 2;
-  const int64_t strips = ceil_div(out.width, strip_width);
-  const int64_t row_blocks = row_block_count(input.rows, weight.in_features, strips, workers);
+  const Strips strips(weights, out);
+  const int64_t row_blocks = row_block_count(input.rows, in_features, strips.count(), workers);
 
-  run_tasks(row_blocks * strips, workers, [&] {
+  run_tasks(row_blocks * strips.count(), workers, [&] {
     return [&, prepared = int64_t{-1}, rows = Rows{}](int64_t task) mutable {
-      const int64_t block = task / strips, column = task % strips * strip_width;
-      const int64_t first = input.rows * block / row_blocks;
+      const int64_t block = task / strips.count(), first = input.rows * block / row_blocks;
       if (block != prepared) {
         rows = preparer.prepare(first, input.rows * (block + 1) / row_blocks - first);
         prepared = block;
       }
-      const int64_t columns = std::min(strip_width, out.width - column);
-      kernels.linear_strip(weight, rows, out,
-                           {first, column, columns, (task + 1) % strips * strip_width});
+      kernels.linear_strip(rows, out, strips.at(task % strips.count(), first));
     };
   });
 }

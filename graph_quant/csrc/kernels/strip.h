@@ -46,16 +46,19 @@ MultiplyPanels multiplier_for(const Weight& weight, int64_t rows) {
 // Applies the channel scales, bias, activation, gate and residual. The result goes to the
 // output, or back into `totals` if it is to be quantized.
 template <int R, Floats (*Activate)(Floats)>
-void finish_rows(const Weight& weight, const Output& out, int64_t row, int64_t column,
-                 int64_t columns, float* totals) {
-  const int64_t width = out.width, corner = row * width + column;
-  const float* const scale = weight.scale + column;
-  const float* const bias = weight.bias ? weight.bias + column : nullptr;
+void finish_rows(const Output& out, const Strip& strip, int64_t row, float* totals) {
+  const int64_t width = out.width, corner = row * width + strip.first_column;
+  const auto bias_of = [](const Channels& of) {
+    return of.weight->bias ? of.weight->bias + of.first : nullptr;
+  };
+  const Channels &own = strip.channels[0], &up = strip.channels[out.gated];
+  const float *const scale = own.weight->scale + own.first, *const bias = bias_of(own);
+  const float *const up_scales = up.weight->scale + up.first, *const up_biases = bias_of(up);
   const float* const residual = out.residual ? out.residual + corner : nullptr;
   float* const result = out.values ? out.values + corner : totals;
   const int64_t result_stride = out.values ? width : kSumsStride;
   const bool gated = out.gated;
-  for_lanes(columns, [&](Lanes lanes) GQ_LAMBDA {
+  for_lanes(strip.columns, [&](Lanes lanes) GQ_LAMBDA {
     const Floats channel_scale = lanes.read(scale);
     const Floats channel_bias = bias ? lanes.read(bias) : Floats{};
     // All the rows go through each step together, which hides an activation's long chain.
@@ -65,8 +68,8 @@ void finish_rows(const Weight& weight, const Output& out, int64_t row, int64_t c
           fma(load<Floats>(totals + r * kSumsStride + lanes.at), channel_scale, channel_bias));
     }
     if (gated) {
-      const Floats up_scale = lanes.read(scale + width),
-                   up_bias = bias ? lanes.read(bias + width) : Floats{};
+      const Floats up_scale = lanes.read(up_scales),
+                   up_bias = up_biases ? lanes.read(up_biases) : Floats{};
       GQ_UNROLL for (int r = 0; r < R; ++r) {
         y[r] *=
             fma(load<Floats>(totals + r * kSumsStride + kMaxStrip + lanes.at), up_scale, up_bias);
@@ -106,7 +109,7 @@ void quantize_output(const Output& out, int64_t row, int64_t count, int64_t colu
                  out.width, groups});
 }
 
-void linear_strip(const Weight& weight, const Rows& rows, const Output& out, const Strip& strip) {
+void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
   alignas(64) float totals[kTileRows * kSumsStride];
   const int64_t column = strip.first_column, columns = strip.columns;
   const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
@@ -118,26 +121,26 @@ void linear_strip(const Weight& weight, const Rows& rows, const Output& out, con
                                         prefetch_lines(tile_rows, panels) * 64);
   Prefetcher prefetchers[2];
   for (int64_t half = 0; half < halves; ++half) {
-    const int64_t panel = (strip.next_column + half * out.width) / kPanel;
-    prefetchers[half] = {reinterpret_cast<uintptr_t>(weight.codes) + panel * weight.panel_bytes,
-                         pace};
+    const auto& [weight, first] = strip.next[half];
+    prefetchers[half] = {
+        reinterpret_cast<uintptr_t>(weight->codes) + first / kPanel * weight->panel_bytes, pace};
   }
 
   for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
     // Even tiles: a lone row at the end would cost almost as much as a full tile.
     const int64_t count = rows.count / tiles + (tile < rows.count % tiles);
-    const MultiplyPanels multiply = multiplier_for(weight, count);
+    const MultiplyPanels multiply = multiplier_for(*strip.channels[0].weight, count);
     const int64_t corner = (strip.first_row + row) * out.width + column;
     if (out.values) prefetch_rows<true>(out.values + corner, count, columns, out.width);
     if (out.residual) prefetch_rows<false>(out.residual + corner, count, columns, out.width);
     if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
     for (int64_t half = 0; half < halves; ++half) {
-      multiply(weight, rows, row, column + half * out.width, columns, prefetchers[half],
-               totals + half * kMaxStrip);
+      const auto& [weight, first] = strip.channels[half];
+      multiply(*weight, rows, row, first, columns, prefetchers[half], totals + half * kMaxStrip);
     }
     with_constant<kTileRows>(count, [&](auto tile_rows) {
-      finisher_for<decltype(tile_rows)::value>(out.activation)(weight, out, strip.first_row + row,
-                                                               column, columns, totals);
+      finisher_for<decltype(tile_rows)::value>(out.activation)(out, strip, strip.first_row + row,
+                                                               totals);
     });
     if (out.codes) quantize_output(out, strip.first_row + row, count, column, columns, totals);
     row += count;

@@ -1,0 +1,40 @@
+"""Turns a layer into its quantized class and back, where it stands."""
+
+from typing import Any
+
+from torch import nn
+
+from graph_quant._support import compat
+from graph_quant.eager.derived import fix_weights
+from graph_quant.eager.kinds import kind_of
+from graph_quant.eager.layers import QuantizedLayer, quantized_class
+from graph_quant.eager.matrices import Matrix
+from graph_quant.eager.recurrent import parameter_names
+
+
+def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
+    if not isinstance(layer, QuantizedLayer):
+        kind = kind_of(layer)
+        fix_weights(layer)
+        for name in matrices:
+            nn.Module.__delattr__(layer, name)
+        layer.__class__ = quantized_class(kind, layer.__class__)
+    layer.adopt(matrices)
+
+
+def make_float(layer: Any, weights: dict[str, nn.Parameter]) -> None:
+    layer.release()
+    layer.__class__ = getattr(layer, "made_from", type(layer).__bases__)[-1]
+    compat.own_parameters(layer).update(weights)
+    if isinstance(layer, nn.RNNBase):
+        compat.remember_flat_weights(layer, parameter_names(layer))
+
+
+def dequantize(layer: QuantizedLayer) -> None:
+    weights = {}
+    for name, matrix in layer.matrices().items():
+        values = matrix.dense().to(matrix.like.dtype)
+        weights[name] = nn.Parameter(
+            values.T.contiguous() if layer.weights_are_transposed else values
+        )
+    make_float(layer, weights)

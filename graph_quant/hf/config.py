@@ -1,0 +1,34 @@
+"""What `from_pretrained` takes, and what `config.json` holds."""
+
+import json
+from typing import Any
+
+from transformers.quantizers.auto import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from graph_quant._support.version import FORMAT_VERSION
+from graph_quant.config import Config, config_or_default
+from graph_quant.record import check_format_version
+
+METHOD = "graph_quant"
+
+
+@register_quantization_config(METHOD)
+class QuantizationConfig(QuantizationConfigMixin):
+    """Quantizes as `quantize_dynamic(model, config)` does; by default, with `Config()`."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        self.quant_method = METHOD
+        self.config = config_or_default(config)
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = json.loads(self.config.to_json())
+        return {"quant_method": METHOD, "format_version": FORMAT_VERSION, "config": settings}
+
+    @classmethod
+    def from_dict(
+        cls, saved: dict[str, Any], return_unused_kwargs: bool = False, **unused: Any
+    ) -> Any:
+        check_format_version(saved.get("format_version", FORMAT_VERSION))
+        made = cls(Config.from_json(json.dumps(saved.get("config", {}))))
+        return (made, unused) if return_unused_kwargs else made

@@ -1,0 +1,66 @@
+"""graph-quant behind transformers' quantizer interface."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantizer
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.eager.libraries import connect_libraries
+from graph_quant.hf.checkpoint import state_and_metadata
+from graph_quant.hf.config import METHOD
+from graph_quant.hf.loading import FromFloat, FromQuantized
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    _loading: Any = None
+
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        if int(transformers.__version__.split(".")[0]) < 5:
+            raise GraphQuantError("graph-quant needs transformers 5 or newer for this; upgrade it")
+        devices = device_map.values() if isinstance(device_map, dict) else ()
+        if any(device == "disk" or torch.device(device).type != "cpu" for device in devices):
+            raise GraphQuantError(
+                'graph-quant runs on the CPU; pass device="cpu" or device_map="cpu", '
+                f"not {device_map!r}"
+            )
+
+    def update_device_map(self, device_map: Any) -> Any:
+        return {"": "cpu"} if isinstance(device_map, str) else device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
+        config = self.quantization_config.config
+        if self.pre_quantized:
+            self._loading = FromQuantized(model, config, given.get("checkpoint_files"))
+        else:
+            self._loading = FromFloat(model, config)
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        """A quantized folder has the model's own names and layouts."""
+        return [] if self.pre_quantized and self._loading else conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        # An adapter that is loaded later comes through here too.
+        return self._loading is not None and bool(self._loading.wants(param_name))
+
+    def get_quantize_ops(self) -> Any:
+        return self._loading
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        loading, self._loading = self._loading, None
+        loading.complete()
+        return connect_libraries(model)
+
+    def get_state_dict_and_metadata(self, model: Any) -> Any:
+        return state_and_metadata(model)
+
+    def is_serializable(self, **_: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        """Its adapters are."""
+        return True

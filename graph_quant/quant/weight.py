@@ -1,0 +1,169 @@
+"""The one stored form of a weight, for both entry points and every file."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.config import HALF, TABLE, Scheme
+from graph_quant.ops import ops
+from graph_quant.ops.checks import require
+from graph_quant.quant import rounding
+from graph_quant.quant.layout import (
+    PANEL,
+    PackedWeight,
+    WeightCodes,
+    ceil_div,
+    check_packed,
+    pack,
+    unpack,
+)
+
+PARTS = ("codes", "scale", "blocks", "input_scale", "input_zero_point")
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that describes a quantized weight but its values."""
+
+    scheme: Scheme
+    out_features: int
+    in_features: int
+    # Of the float weight that it stands for.
+    dtype: torch.dtype
+    # Whether the source model holds it as (in_features, out_features).
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        if self.scheme.activations == "calibrated":
+            return PARTS
+        return PARTS[: {HALF: 1, TABLE: 2}.get(self.scheme, 3)]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """Has the parts that its form names. docs/format.md describes them."""
+
+    form: Form
+    codes: Tensor
+    scale: Any = None
+    blocks: Any = None
+    # One entry for each call of a calibrated layer.
+    input_scale: Any = None
+    input_zero_point: Any = None
+
+    @classmethod
+    def of(cls, weight: Tensor, scheme: Scheme, transposed: bool = False) -> "QuantizedWeight":
+        """From a checked (out_features, in_features) weight."""
+        form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype, transposed)
+        if scheme == HALF:
+            dense = torch.contiguous_format
+            return cls(form, weight.detach().to(torch.float16, copy=True, memory_format=dense))
+        if scheme == TABLE:
+            return cls(form, *rounding.quantize_table(weight))
+        return cls(form, *rounding.quantize_weight(weight, scheme))
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.form.scheme
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.codes, self.scale, self.blocks)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.packed if part is not None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name in PARTS if (x := getattr(self, name)) is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        return QuantizedWeight(self.form, **{k: change(x) for k, x in self.tensors().items()})
+
+    def with_form(self, **changes: Any) -> "QuantizedWeight":
+        return dataclasses.replace(self, form=dataclasses.replace(self.form, **changes))
+
+    def equals(self, other: "QuantizedWeight") -> bool:
+        pairs = zip(self.tensors().values(), other.tensors().values(), strict=False)
+        return self.form == other.form and all(a is b or torch.equal(a, b) for a, b in pairs)
+
+    def dequantize(self) -> Tensor:
+        """(out_features, in_features), in float32."""
+        if self.scheme == HALF:
+            return self.codes.float()
+        rows = torch.arange(self.form.out_features)
+        values: Tensor = ops.embedding(rows, *self.packed, self.form.in_features)
+        return values
+
+    def rows(self, start: int, stop: int) -> "QuantizedWeight":
+        """Output channels are rounded apart, so they can be cut and joined with no loss."""
+        return join([self], slice(start, stop))
+
+    def check(self) -> None:
+        """Refuses parts that do not belong to the form or to each other."""
+        scheme, shape = self.scheme, self.form.shape
+        if scheme in (HALF, TABLE):
+            _check_part("codes", self.codes, torch.int8 if scheme == TABLE else torch.half, shape)
+        if scheme == HALF:
+            return require(bool(self.codes.isfinite().all()), "it holds NaN or an infinity")
+        _check_scale("scale", self.scale, shape[:1])
+        if scheme != TABLE:
+            check_packed(self.packed, shape[1])
+            dtype = torch.int8 if scheme.weights == "int8" else torch.uint8
+            words = 2 if scheme.bits == 8 and scheme.weight_group else 1
+            require(
+                (self.codes.dtype, self.codes.dim() == 3, *self.blocks.shape[1:3])
+                == (dtype, scheme.bits == 4, ceil_div(shape[1], scheme.block_size), words),
+                f"its tensors are not those of its scheme, {scheme}",
+            )
+        if self.input_scale is not None:
+            calls = (self.input_scale.numel(),)
+            _check_scale("input_scale", self.input_scale, calls)
+            _check_part("input_zero_point", self.input_zero_point, torch.int32, calls)
+            require(not (self.input_zero_point >> 8).any(), "input_zero_point is not a uint8 code")
+
+
+def _check_part(name: str, part: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if (part.dtype, part.shape) != (dtype, shape):
+        raise GraphQuantError(
+            f"{name} must be {dtype} of shape {list(shape)}, "
+            f"not {part.dtype} of shape {list(part.shape)}"
+        )
+
+
+def _check_scale(name: str, scale: Tensor, shape: tuple[int, ...]) -> None:
+    _check_part(name, scale, torch.float32, shape)
+    require(bool(((scale > 0) & scale.isfinite()).all()), f"{name} is not positive and finite")
+
+
+def join(weights: Sequence[QuantizedWeight], kept: slice = slice(None)) -> QuantizedWeight:
+    """The `kept` ones of all the output channels of weights that have one scheme."""
+    first = weights[0]
+
+    def joined(parts: Sequence[Any], rows: slice = kept) -> Any:
+        if not isinstance(parts[0], Tensor):
+            return parts[0]
+        return torch.cat(list(parts))[rows].clone()
+
+    start, stop, _ = kept.indices(sum(one.form.out_features for one in weights))
+    packed: Any = list(zip(*(one.packed for one in weights), strict=True))
+    if first.blocks is None:
+        codes, scale, blocks = map(joined, packed)
+    elif not any(n % PANEL for n in (start, stop, *(one.form.out_features for one in weights))):
+        panels = slice(start // PANEL, stop // PANEL)
+        codes, scale, blocks = map(joined, packed, (panels, kept, panels))
+    else:
+        rows = [unpack(one.packed, first.form.in_features) for one in weights]
+        codes, scale, blocks = pack(WeightCodes(*map(joined, zip(*rows, strict=True))))
+    cut = first.with_form(out_features=stop - start)
+    return dataclasses.replace(cut, codes=codes, scale=scale, blocks=blocks)

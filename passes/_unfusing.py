@@ -1,0 +1,142 @@
+"""Spells our ops out again as float ones, for a graph that is to be stored some other way."""
+
+import abc
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from graph_quant._support import compat
+from graph_quant.graph.constants import constant_of
+from graph_quant.graph.editing import Builder, replace, replace_items
+from graph_quant.graph.effects import Memory
+from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
+from graph_quant.ops import ops
+from graph_quant.ops.linear import GATE
+from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.passes._merging import layers_in
+from graph_quant.portable import stock_ops
+
+_ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "relu": (aten.relu.default, {}),
+    "gelu": (aten.gelu.default, {}),
+    "gelu_tanh": (aten.gelu.default, {"approximate": "tanh"}),
+    "silu": (aten.silu.default, {}),
+}
+
+
+def _shaped_like(node: Node, other: Node) -> Node:
+    node.meta.update({"val": other.meta["val"]} if "val" in other.meta else {})
+    return node
+
+
+def _stand_for(values: Node, node: Node) -> None:
+    """Codes and their qparams become the floats that they stood for."""
+    for reader in (*node.users, node):
+        reader.meta.pop("val", None)
+    replace_items(node, [values] * 4)
+
+
+class Unfuser(abc.ABC):
+    """Has a method for each op. A subclass says what becomes of the weights."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module, self._memory = module, Memory(module.graph)
+
+    @abc.abstractmethod
+    def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
+        """`layer` has the nodes of the codes, the scale, the blocks and the bias."""
+
+    @abc.abstractmethod
+    def product(self, node: Node, x: Node, layer: list[Any]) -> Node: ...
+
+    @abc.abstractmethod
+    def embedding(self, node: Node) -> None: ...
+
+    def run(self) -> None:
+        for node in list(self.module.graph.nodes):
+            namespace, name = compat.overload_packet_name(node.target) if is_op(node) else ("", "")
+            if namespace == "graph_quant" and hasattr(self, name):
+                getattr(self, name)(node)
+
+    def _products(self, node: Node) -> list[Node]:
+        given = arguments(node)
+        x = given["codes"] if "codes" in given else given["x"]
+        return [self.product(node, x, layer) for layer in layers_in(node)]
+
+    def _output_stage(self, node: Node) -> Node:
+        given, builder = arguments(node), Builder(node)
+        name, parts, up = given["activation"].removesuffix(GATE), self._products(node), None
+        y = parts[0]
+        if name != given["activation"]:
+            y, up = (
+                parts if parts[1:] else builder.items(builder.call(aten.chunk.default, y, 2, -1), 2)
+            )
+        elif parts[1:]:
+            y = builder.call(aten.cat.default, parts, -1)
+
+        def then(op: Any, *operands: Any, **options: Any) -> Node:
+            return builder.call(op, _shaped_like(y, node), *operands, **options)
+
+        if name in _ACTIVATIONS:
+            y = then(_ACTIVATIONS[name][0], **_ACTIVATIONS[name][1])
+        if up is not None:
+            y = then(aten.mul.Tensor, _shaped_like(up, node))
+        return y if given.get("residual") is None else then(aten.add.Tensor, given["residual"])
+
+    def linear(self, node: Node) -> None:
+        user = only_user(node)
+        if calls(user, ops.recurrent.default):
+            return
+        is_merged = arguments(node)["more"] and arguments(node)["activation"] == "none"
+        if not (is_merged and calls(user, aten.split_with_sizes.default)):
+            return replace(node, self._output_stage(node))
+        parts = self._products(node)
+        replace_items(user, parts)
+        for copy in [x for part in parts for x in part.users if calls(x, aten.contiguous.default)]:
+            replace(copy, copy.all_input_nodes[0])
+        node.graph.erase_node(node)
+
+    dynamic_linear = static_linear = linear
+
+    def linear_quantize(self, node: Node) -> None:
+        node.meta.pop("val", None)
+        _stand_for(self._output_stage(node), node)
+
+    def choose_qparams(self, node: Node) -> None:
+        _stand_for(node.all_input_nodes[0], node)
+
+    def quantize(self, node: Node) -> None:
+        x = node.all_input_nodes[0]
+        node.meta.pop("val", None)
+        # Codes keep the value that x had, whatever is written to it later.
+        replace(node, x if self._memory.is_stable(x) else Builder(node).call(aten.clone.default, x))
+
+    def norm_quantize(self, node: Node) -> None:
+        given, call = arguments(node), Builder(node).call
+        x, shape = given["x"], [call(aten.sym_size.int, given["x"], -1)]
+        if given["center"]:
+            y = call(
+                aten.layer_norm.default, x, shape, given["weight"], given["bias"], given["eps"]
+            )
+        else:
+            y = call(aten.rms_norm.default, x, shape, given["weight"], given["eps"])
+        _stand_for(_shaped_like(y, x), node)
+
+    def dequantize(self, node: Node) -> None:
+        given = arguments(node)
+        dtype = given["dtype"] or torch.float32
+        replace(node, Builder(node).call(aten.to.dtype, given["codes"], dtype))
+
+    def recurrent(self, node: Node) -> None:
+        given = arguments(node)
+        gates = given["gates"]
+        (ih,), (hh,) = layers_in(gates), layers_in(node)
+        size = len(constant_of(hh[1])) // GATE_COUNTS[given["mode"]]  # type: ignore[arg-type]
+        weights = (
+            self.float_weight(node, ih, arguments(gates)["in_features"]),
+            self.float_weight(node, hh, size),
+        )
+        inputs = (arguments(gates)["x"], given["batch_sizes"], given["hidden"], given["cell"])
+        rest = (ih[3], hh[3], given["mode"], given["reverse"])
+        replace(node, Builder(node).call(stock_ops.direction, *inputs, *weights, *rest))
