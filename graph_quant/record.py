@@ -18,6 +18,8 @@ from graph_quant.config import Config, matches
 # A string attribute survives copying, pickling and scripting alike.
 _ATTRIBUTE = "graph_quant_metadata"
 SKIPPED = "skipped by the settings"
+NOT_A_PARAMETER = "its matrix is a buffer or a constant; an override that names it quantizes it"
+NOT_REWRITTEN = "no pass has rewritten it"
 LOADED_IN_FLOAT = "it was loaded in float"
 
 
@@ -48,6 +50,8 @@ class Summary:
     portable: bool = False
     # How a captured graph was called, for building inputs without the example.
     example: dict[str, Any] | None = None
+    # What the capture found out by running the model, so that it can be made again.
+    capture: dict[str, Any] | None = None
     # Each group of names that the source model gives to one weight.
     ties: list[list[str]] = field(default_factory=list)
     # The source model's tensors that a graph never reads, and so does not hold.
@@ -124,7 +128,9 @@ def attach_summary(module: nn.Module, record: Summary) -> None:
 def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
     """A layer that is called many times is listed once."""
     record = own_summary(module)
-    merged = {(one.name, one.kind, one.stored_in): one for one in (*record.layers, *layers)}
+    names = {layer.name for layer in layers}
+    kept = [x for x in record.layers if x.reason != NOT_REWRITTEN or x.name not in names]
+    merged = {(one.name, one.kind, one.stored_in): one for one in (*kept, *layers)}
     record.layers = list(merged.values())
     attach_summary(module, record)
 
@@ -159,5 +165,6 @@ def log_surprises(record: Summary, config: Config) -> None:
             unasked[0].name,
             unasked[0].reason,
         )
-    elif not record.layers:
-        log.warning("graph-quant found no layer to quantize in this model.")
+    if not record.quantized:
+        why = "every layer stays in float" if record.layers else "it found no layer to quantize"
+        log.warning("graph-quant quantized nothing in this model: %s.", why)

@@ -10,11 +10,13 @@ from graph_quant._support.tensors import identity
 from graph_quant.config import Config, Scheme
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find
-from graph_quant.graph.effects import Memory
 from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
+from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops
+
+_UINT8 = {"quant_min": 0, "quant_max": 255}
 
 
 @dataclass
@@ -41,9 +43,9 @@ def plan_linears(module: GraphModule, config: Config) -> list[Plan]:
     """Raises for a bad weight, before any pass has changed the graph."""
     found = (site_of(node, arguments(node)["weight"]) for node in find(module, aten.linear.default))
     sites = [site for site in found if site and site.weight.dim() == 2]
-    memory, heads, plans = Memory(module.graph), _heads(module, sites), []
+    changing, heads, plans = changing_constants(module), _heads(module, sites), []
     for site in sites:
-        reason = site.reason_to_stay_float(config, memory)
+        reason = site.reason_to_stay_float(config, changing)
         if reason is None:
             site.check()
         plans.append(Plan(site, site.scheme(config, site.node in heads), reason))
@@ -65,14 +67,15 @@ class Quantization:
 def read_quantization(codes: Any) -> Quantization | None:
     if not calls(codes, ops.quantize.default):
         return None
-    x, scale, zero_point, block, *target = arguments(codes).values()
-    if target != [0, 255, None] or len(block) > 1:
+    given = arguments(codes)
+    x, scale, zero_point, block = (given[k] for k in ("x", "scale", "zero_point", "block_size"))
+    if any(given[name] != x for name, x in _UINT8.items()) or given["dtype"] or len(block) > 1:
         return None
-    chooser = item_of(scale, 0)
+    chooser, plain = item_of(scale, 0), {"symmetric": False, "eps": 0.0, "scale_dtype": None}
     is_dynamic = (
         calls(chooser, ops.choose_qparams.default)
         and chooser is item_of(zero_point, 1)
-        and list(arguments(chooser).values()) == [x, block, 0, 255, False, 0.0, None]
+        and arguments(chooser) == {"x": x, "block_size": block, **_UINT8, **plain}
     )
     return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic)
 

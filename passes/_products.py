@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder
-from graph_quant.graph.nodes import arguments, aten, dtype_of, shape_of
+from graph_quant.graph.nodes import arguments, aten, dtype_of, order_at, shape_of
 
 Outcome = Node | str | None
 _BATCHED = "its weight is a batch of matrices"
@@ -52,9 +52,9 @@ def linear(node: Node) -> Outcome:
 
 
 def _product(node: Node, left: Any, right: Any, bias: Any = None, gain: float = 1) -> Outcome:
-    on_right = constant_of(right) is not None
+    on_right = _fixed(right) is not None
     origin, x = (right, left) if on_right else (left, right)
-    weight, shape, call = constant_of(origin), shape_of(x), Builder(node).call
+    weight, shape, call = _fixed(origin), shape_of(x), Builder(node).call
     if weight is None:
         return None
     if weight.dim() == 1:
@@ -71,7 +71,7 @@ def _product(node: Node, left: Any, right: Any, bias: Any = None, gain: float = 
     if shape is not None and len(shape) == 1:
         return _linear(node, x, origin, weight, bias)
     y = _linear(node, call(aten.transpose.int, x, -1, -2), origin, weight)
-    y = call(aten.contiguous.default, call(aten.transpose.int, y, -1, -2))
+    y = Builder(node).in_order(call(aten.transpose.int, y, -1, -2), order_at(node))
     return y if bias is None else call(aten.add.Tensor, y, bias)
 
 
@@ -83,7 +83,7 @@ def addmm(node: Node) -> Outcome:
     bias, left, right, beta, alpha = arguments(node).values()
     if isinstance(beta, Node) or isinstance(alpha, Node):
         return "its factors are computed while it runs"
-    stored = constant_of(bias)
+    stored = _fixed(bias)
     if beta == 0:
         bias = None
     elif beta != 1 and stored is not None:
@@ -93,11 +93,22 @@ def addmm(node: Node) -> Outcome:
     return _product(node, left, right, bias, alpha)
 
 
+def _is_plain(node: Node) -> bool:
+    order = order_at(node) or []
+    return order == sorted(order)
+
+
+def _fixed(node: Any) -> Tensor | None:
+    """A constant that is not the model's state."""
+    tensor = constant_of(node)
+    return None if tensor is None or origin_of(node).is_state else tensor
+
+
 def _contract(node: Node, operands: list[Any], labels: list[str], result: str) -> Outcome:
-    if constant_of(operands[0]) is not None:
+    if _fixed(operands[0]) is not None:
         operands, labels = operands[::-1], labels[::-1]
     (x, origin), (x_axes, weight_axes) = operands, labels
-    weight, shape = constant_of(origin), shape_of(x)
+    weight, shape = _fixed(origin), shape_of(x)
     if weight is None or shape is None:
         return None
     summed = [axis for axis in x_axes if axis in weight_axes]
@@ -124,8 +135,11 @@ def _contract(node: Node, operands: list[Any], labels: list[str], result: str) -
         y = call(aten.unflatten.int, y, -1, made_sizes)
     if kept + made != list(result):
         y = call(aten.permute.default, y, [(kept + made).index(axis) for axis in result])
-        y = call(aten.contiguous.default, y)
-    return y
+    return (
+        y
+        if kept + made == list(result) and _is_plain(node)
+        else Builder(node).in_order(y, order_at(node))
+    )
 
 
 def _ranks(operands: list[Any]) -> list[int] | None:
@@ -171,7 +185,7 @@ def tensordot(node: Node) -> Outcome:
 def convolution(node: Node) -> Outcome:
     given = arguments(node)
     x, origin, bias = given["input"], given["weight"], given["bias"]
-    weight = constant_of(origin)
+    weight = _fixed(origin)
     if weight is None:
         return None
     kernel, rank = list(weight.shape[2:]), weight.dim() - 2
@@ -191,7 +205,7 @@ def convolution(node: Node) -> Outcome:
         x = call(aten.movedim.int, x, -2 * rank - 1, -rank - 1)
         x = call(aten.flatten.using_ints, x, -rank - 1)
     y = _linear(node, x, origin, weight.flatten(1), bias, is_reshaped=True)
-    return call(aten.contiguous.default, call(aten.movedim.int, y, -1, -rank - 1))
+    return Builder(node).in_order(call(aten.movedim.int, y, -1, -rank - 1), order_at(node))
 
 
 def embedding_bag(node: Node) -> Outcome:

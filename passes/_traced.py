@@ -44,7 +44,7 @@ class _Hoister:
     def __call__(self, anchor: Node, tensor: Tensor, source: str) -> Node:
         if identity(tensor) in self._names:
             return Builder(anchor).attribute(self._names[identity(tensor)])
-        origin = self._origins.get(source) or Origin.of(source, tensor)
+        origin = self._origins.get(source) or Origin.of(source, nn.Parameter(tensor, False))
         node = Builder(anchor).constant(tensor, origin)
         self._names[identity(tensor)] = str(node.target)
         return node

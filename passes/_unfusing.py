@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from graph_quant._support import compat
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, replace, replace_items
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.effects import is_functional
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
 from graph_quant.ops import ops
 from graph_quant.ops.linear import GATE
@@ -41,7 +41,7 @@ class Unfuser(abc.ABC):
     """Has a method for each op. A subclass says what becomes of the weights."""
 
     def __init__(self, module: GraphModule) -> None:
-        self.module, self._memory = module, Memory(module.graph)
+        self.module, self._is_functional = module, is_functional(module.graph)
 
     @abc.abstractmethod
     def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
@@ -110,7 +110,7 @@ class Unfuser(abc.ABC):
         x = node.all_input_nodes[0]
         node.meta.pop("val", None)
         # Codes keep the value that x had, whatever is written to it later.
-        replace(node, x if self._memory.is_stable(x) else Builder(node).call(aten.clone.default, x))
+        replace(node, x if self._is_functional else Builder(node).call(aten.clone.default, x))
 
     def norm_quantize(self, node: Node) -> None:
         given, call = arguments(node), Builder(node).call

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.constants import constant_of, derived_origin
+from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder, graph_pass
-from graph_quant.graph.effects import Memory, is_pure
+from graph_quant.graph.effects import exposed_values, is_functional, is_pure
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, module_path
 from graph_quant.graph.origins import Origin, layer_name
+from graph_quant.graph.writes import changing_constants, reaching_writes
 from graph_quant.state.places import Place
 
 # A larger tensor that is made from nothing, or by repetition, is cheaper to make than to store.
@@ -60,22 +61,27 @@ def _origin(node: Node, value: Tensor, base: Node | None) -> Origin:
 @graph_pass
 def fold_constants(module: GraphModule) -> None:
     """linear(x, chunk(weight)[0] * mask)  ->  linear(x, constant)"""
-    memory = Memory(module.graph)
+    changing, exposed = changing_constants(module), exposed_values(module.graph)
+    if not is_functional(module.graph):
+        exposed.update(reaching_writes(module.graph))
     values: dict[Node, Any] = {}
     # The largest stored tensor behind each value, which names it.
     origins: dict[Node, tuple[int, Node]] = {}
+    from_parameters: set[Node] = set()
     for node in module.graph.nodes:
         inputs = node.all_input_nodes
-        if not memory.is_stable(node):
+        if node in changing:
             continue
         if (tensor := constant_of(node)) is not None:
             values[node], origins[node] = tensor.detach(), (tensor.numel(), node)
+            from_parameters.update([node] if origin_of(node).is_parameter else [])
         elif node.op != "get_attr" and all(x in values for x in inputs) and _can_fold(node):
             value, known = _evaluate(node, values), [origins[x] for x in inputs if x in origins]
             is_made = not known or calls(node, *_REPEATERS)
             is_large = isinstance(value, Tensor) and value.numel() > _MOST_MADE_VALUES
-            if memory.is_private(node) and not (is_made and is_large):
+            if node not in exposed and not (is_made and is_large):
                 values[node] = value
+                from_parameters.update([node] if from_parameters & {*inputs} else [])
                 if known:
                     origins[node] = max(known, key=operator.itemgetter(0))
 
@@ -84,6 +90,7 @@ def fold_constants(module: GraphModule) -> None:
         if node.op != "get_attr" and isinstance(values[node], Tensor):
             base = origins[node][1] if node in origins else None
             origin = _origin(node, values[node], base)
+            origin = dataclasses.replace(origin, is_parameter=node in from_parameters)
             node.replace_all_uses_with(Builder(node).constant(values[node], origin))
     for node in reversed(values):
         if not node.users:

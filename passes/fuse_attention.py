@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, only_user, shape_of
 from graph_quant.ops import ops
 
@@ -22,17 +21,15 @@ def _swaps_heads_and_length(node: Any) -> bool:
     return False
 
 
-def _before_repeat(node: Node, memory: Memory) -> Node:
+def _before_repeat(node: Node) -> Node:
     """Undoes the repetition of keys and values for grouped queries."""
-    if not calls(node, aten.reshape.default) or not calls(node.args[0], aten.expand.default):
+    expanded: Any = node.args[0] if calls(node, aten.reshape.default) else None
+    while calls(expanded, *_COPIES):
+        expanded = expanded.args[0]
+    if not calls(expanded, aten.expand.default):
         return node
-    expanded: Any = node.args[0]
-    spread = expanded.args[0]
-    if (
-        not calls(spread, aten.unsqueeze.default)
-        or spread.args[1] != 2
-        or not memory.is_stable(spread)
-    ):
+    spread: Any = expanded.args[0]
+    if not calls(spread, aten.unsqueeze.default) or arguments(spread)["dim"] != 2:
         return node
     source: Any = spread.args[0]
     before, during, after = shape_of(source), shape_of(expanded), shape_of(node)
@@ -46,9 +43,9 @@ def _before_repeat(node: Node, memory: Memory) -> Node:
     return source if repeats else node
 
 
-def _as_rows(builder: Builder, heads: Any, memory: Memory) -> Node:
+def _as_rows(builder: Builder, heads: Any) -> Node:
     """(batch, heads, length, size) to (batch, length, heads * size)."""
-    while calls(heads, *_COPIES) and memory.is_stable(heads.args[0]):
+    while calls(heads, *_COPIES):
         heads = heads.args[0]
     if not _swaps_heads_and_length(heads):
         return builder.call(
@@ -89,24 +86,23 @@ def _rejoined(node: Node) -> Node | None:
     return user if joins and shape_of(user) == (shape[0], shape[2], shape[1] * shape[3]) else None
 
 
-@graph_pass
+@functional_pass
 def fuse_attention(module: GraphModule) -> None:
     """merge_heads(sdpa(split_heads(q), split_heads(k), split_heads(v)))  ->  attention(q, k, v)"""
-    memory = Memory(module.graph)
     for node in find(module, aten.scaled_dot_product_attention.default):
         given = arguments(node)
-        key, value = (_before_repeat(given[name], memory) for name in ("key", "value"))
+        key, value = (_before_repeat(given[name]) for name in ("key", "value"))
         if shape_of(key) != shape_of(value):
             key, value = given["key"], given["value"]
-        if not memory.is_stable(node, node.args) or not _fits(given, key, value):
+        if not _fits(given, key, value):
             continue
         builder, (_, heads, _, size) = Builder(node), shape_of(given["query"]) or (0, 0, 0, 0)
-        rows = [_as_rows(builder, x, memory) for x in (given["query"], key, value)]
+        rows = [_as_rows(builder, x) for x in (given["query"], key, value)]
         scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
         fused = builder.call(
             ops.attention.default, *rows, given["attn_mask"], size, scale, given["is_causal"]
         )
-        if (joined := _rejoined(node)) and memory.is_stable(joined):
+        if joined := _rejoined(node):
             replace(joined, fused)
         else:
             split = builder.call(aten.unflatten.int, fused, 2, [heads, size])

@@ -3,36 +3,30 @@
 import torch
 from torch.fx import GraphModule
 
-from graph_quant.graph.editing import Builder, drop_dead_nodes, find, graph_pass, replace
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, dtype_of
 from graph_quant.ops import ops
 from graph_quant.passes._linears import read_quantization
 
 
-@graph_pass
+@functional_pass
 def fuse_norm(module: GraphModule) -> None:
     """y = layer_norm(x); quantize(y, *choose_qparams(y))  ->  norm_quantize(x)"""
-    memory = Memory(module.graph)
     for norm in find(module, aten.layer_norm.default, aten.rms_norm.default):
         given = arguments(norm)
         readers = filter(None, map(read_quantization, norm.users))
         found = next((one for one in readers if one.is_dynamic and one.group_size), None)
         is_float32 = dtype_of(norm) == torch.float32
-        if not (
-            found and is_float32 and len(given["normalized_shape"]) == 1 and memory.is_stable(norm)
-        ):
+        if not (found and is_float32 and len(given["normalized_shape"]) == 1):
             continue
         eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
         chooser, builder = found.scale.all_input_nodes[0], Builder(norm)
-        fused = builder.call(
-            ops.norm_quantize.default,
-            *(given["input"], given["weight"], given.get("bias"), float(eps)),
-            *(norm.target is aten.layer_norm.default, found.group_size, True),
-        )
+        options = {"eps": float(eps), "center": norm.target is aten.layer_norm.default}
+        keep_values = set(norm.users) != {chooser, found.codes}
+        options |= {"group_size": found.group_size, "keep_values": keep_values}
+        fused = builder.op(ops.norm_quantize.default, given | options | {"x": given["input"]})
         *quantized, values = builder.items(fused, 4)
         for old, new in zip((found.codes, found.scale, found.zero_point), quantized, strict=True):
             replace(old, new)
         drop_dead_nodes([chooser])
-        fused.update_arg(6, bool(norm.users))
         replace(norm, values)

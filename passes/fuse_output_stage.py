@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, drop_dead_nodes, find, graph_pass, replace
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, only_user, same_shape_and_dtype
 from graph_quant.ops import ops
 from graph_quant.ops.linear import GATE
@@ -36,10 +35,9 @@ def _gated_pair(product: Node) -> list[Node] | None:
     return None
 
 
-def _fuse_gates(module: GraphModule, memory: Memory) -> None:
+def _fuse_gates(module: GraphModule) -> None:
     for product in find(module, aten.mul.Tensor):
-        pair = _gated_pair(product)
-        if pair and memory.is_stable([linear.args for linear in pair]):
+        if pair := _gated_pair(product):
             activation = f"{_activation_name(only_user(pair[0]))}{GATE}"
             replace(product, join(pair, Builder(product), activation))
 
@@ -64,14 +62,13 @@ def _residual(linear: Node, user: Any) -> Any:
     return other if fits and other is not linear else None
 
 
-@graph_pass
+@functional_pass
 def fuse_output_stage(module: GraphModule) -> None:
     """gelu(linear(x)) + r  ->  linear(x, "gelu", r);  silu(gate(x)) * up(x)  ->  one linear"""
-    memory = Memory(module.graph)
-    _fuse_gates(module, memory)
+    _fuse_gates(module)
     drop_dead_nodes(reversed(module.graph.nodes))
     for linear in find(module, ops.linear.default):
-        if not memory.is_stable(linear.args) or arguments(linear)["residual"] is not None:
+        if arguments(linear)["residual"] is not None:
             continue
         user = only_user(linear)
         if user and is_plain_linear(linear) and (activation := _activation_name(user)):

@@ -6,8 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of
-from graph_quant.graph.editing import Builder, drop_dead_nodes, find, graph_pass, replace
-from graph_quant.graph.effects import Memory, written_inputs
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
 from graph_quant.ops import ops
 from graph_quant.passes._linears import Quantization, read_quantization
@@ -31,13 +30,13 @@ def _fuse_into_producer(found: Quantization) -> None:
     drop_dead_nodes([chooser, linear])
 
 
-def _float_input(found: Quantization, dtype: Any, memory: Memory) -> Any:
+def _float_input(found: Quantization, dtype: Any) -> Any:
     """The activation in the linear's own dtype, which the fused ops also return."""
     x: Any = found.x
     if dtype == torch.float64:
         return x.args[0] if calls(x, aten.to.dtype) and x.args[1] == torch.float32 else None
     # The kernels take any strides.
-    if calls(x, aten.contiguous.default) and len(x.users) == 2 and memory.is_stable(x):
+    if calls(x, aten.contiguous.default) and len(x.users) == 2:
         x = x.args[0]
     return x if dtype_of(x) in (None, dtype or torch.float32) else None
 
@@ -50,23 +49,21 @@ def _fuse_into_reader(linear: Node, found: Quantization, x: Node) -> None:
         replace(linear, Builder(linear).op(ops.static_linear.default, given))
 
 
-@graph_pass
+@functional_pass
 def fuse_quantization(module: GraphModule) -> None:
     """linear(quantize(x, *choose_qparams(x)))  ->  dynamic_linear(x)"""
-    memory = Memory(module.graph)
     for codes in find(module, ops.quantize.default):
         found = read_quantization(codes)
         if found and found.is_dynamic and found.group_size in (16, 32, 64, 128):
             _fuse_into_producer(found)
 
-    # A reader may quantize for itself only if the activation has not been written to since.
-    position, last_write = {}, {}
-    for index, node in enumerate(list(module.graph.nodes)):
-        position[node] = index
-        last_write.update({memory.group(written): index for written in written_inputs(node)})
-        found = read_quantization(node.args[0]) if calls(node, ops.linear.default) else None
-        if found is None or node.args[1:3] != (found.scale, found.zero_point):
+    for linear in find(module, ops.linear.default):
+        given = arguments(linear)
+        found = read_quantization(given["codes"])
+        if found is None or (given["scale"], given["zero_point"]) != (
+            found.scale,
+            found.zero_point,
+        ):
             continue
-        x = _float_input(found, arguments(node)["dtype"], memory)
-        if x is not None and last_write.get(memory.group(x), -1) < position[found.codes]:
-            _fuse_into_reader(node, found, x)
+        if (x := _float_input(found, given["dtype"])) is not None:
+            _fuse_into_reader(linear, found, x)

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, graph_pass
-from graph_quant.graph.effects import Memory, written_inputs
+from graph_quant.graph.effects import may_write
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
@@ -34,20 +34,17 @@ def _round_trip(linear: Node, x: Node, group_size: int, dtype: torch.dtype, fixe
 def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> None:
     """linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)"""
     plans = {plan.site.node: plan for plan in plan_linears(module, config_or_default(config))}
-    memory = Memory(module.graph)
-    # By the memory that the activation lives in: a write there ends the sharing.
-    shared: dict[Any, dict[Any, Node]] = {}
+    shared: dict[Any, Node] = {}
     for node in list(module.graph.nodes):
-        for written in written_inputs(node):
-            shared.pop(memory.group(written), None)
+        if may_write(node):
+            shared.clear()
         plan = plans.get(node)
         if plan is None or plan.reason_to_stay_float:
             continue
-        x, weight, bias = arguments(node).values()
+        x, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
         if calls(x, ops.dequantize.default):
             continue
         key = (x, plan.scheme.activation_group, plan.site.weight.dtype, node.meta.get(FIXED))
-        known = shared.setdefault(memory.group(x), {})
-        if key not in known:
-            known[key] = _round_trip(node, *key)
-        node.args, node.kwargs = (known[key], weight, bias), {}
+        if key not in shared:
+            shared[key] = _round_trip(node, *key)
+        node.args, node.kwargs = (shared[key], weight, bias), {}

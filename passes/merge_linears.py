@@ -5,20 +5,23 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, graph_pass, replace
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
+from graph_quant.graph.effects import STRIDE_READERS, exposed_values
 from graph_quant.graph.nodes import aten, calls
 from graph_quant.ops import ops
 from graph_quant.passes._merging import join, merge_key, out_features
 
 
-@graph_pass
+@functional_pass
 def merge_linears(module: GraphModule) -> None:
     """linear(x, q), linear(x, k), linear(x, v)  ->  split(linear(x, qkv))"""
-    memory = Memory(module.graph)
+    # A slice would give them another offset in memory.
+    if find(module, *STRIDE_READERS):
+        return
+    exposed = exposed_values(module.graph)
     by_input: dict[Any, list[Node]] = defaultdict(list)
     for node in module.graph.nodes:
-        if (key := merge_key(node)) and memory.is_stable(node, node.args):
+        if key := merge_key(node):
             by_input[key].append(node)
     for group in (group for group in by_input.values() if len(group) > 1):
         builder, widths = Builder(group[0]), [out_features(linear) for linear in group]
@@ -26,7 +29,7 @@ def merge_linears(module: GraphModule) -> None:
         parts = builder.items(split, len(group))
         # A slice has other strides than the tensor that it stands for.
         for index, linear in enumerate(group):
-            if not memory.is_private(linear) or not all(map(_takes_any_strides, linear.users)):
+            if linear in exposed or not all(map(_takes_any_strides, linear.users)):
                 parts[index] = builder.call(aten.contiguous.default, parts[index])
         for linear, part in zip(group, parts, strict=True):
             replace(linear, part)

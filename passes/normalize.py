@@ -5,27 +5,31 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
+from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.effects import Memory, aliased_inputs
-from graph_quant.graph.layers import site_of
-from graph_quant.graph.nodes import aten, calls, dtype_of, is_op, only_user, shape_of
+from graph_quant.graph.effects import is_functional, may_be_view
+from graph_quant.graph.layers import CHANGING, site_of
+from graph_quant.graph.nodes import aten, calls, is_op, only_user, shape_of
+from graph_quant.graph.writes import changing_constants
 from graph_quant.passes._products import RULES
 from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
-from graph_quant.record import SKIPPED, Layer, add_layers
+from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
+from graph_quant.record import (
+    NOT_A_PARAMETER,
+    NOT_REWRITTEN,
+    SKIPPED,
+    Layer,
+    add_layers,
+    byte_count,
+    own_summary,
+)
 
 _PICKS = (aten.index.Tensor, aten.index_select.default)
-_OUT_OF_PLACE = {
-    aten.relu_.default: aten.relu.default,
-    aten.gelu_.default: aten.gelu.default,
-    aten.silu_.default: aten.silu.default,
-    aten.add_.Tensor: aten.add.Tensor,
-    aten.mul_.Tensor: aten.mul.Tensor,
-}
 
 
 def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
-    memory, left_in_float = Memory(module.graph), []
+    changing, left_in_float = changing_constants(module), []
     for node in list(module.graph.nodes):
         target: Any = node.target
         rule = (
@@ -34,12 +38,18 @@ def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
         sites = [site for x in node.all_input_nodes if rule and (site := site_of(node, x))]
         if rule is None or not sites:
             continue
-        site = max(sites, key=lambda site: site.weight.numel())
+        site = max(sites, key=lambda x: (x.weight_node not in changing, x.weight.numel()))
+        # A rule may copy any constant that is not marked as state.
+        is_unsafe = site.weight_node in changing or any(
+            x.weight_node in changing and not origin_of(x.weight_node).is_state for x in sites
+        )
         is_linear = target is aten.linear.default
         if not is_linear and config.skips(site.name):
             outcome: Any = SKIPPED
-        elif not memory.is_stable([site.weight_node for site in sites]):
-            outcome = None if is_linear else "the model changes its weight while it runs"
+        elif is_unsafe:
+            outcome = None if is_linear else CHANGING
+        elif not is_linear and site.weight.dim() > 1 and not site.is_wanted(config):
+            outcome = NOT_A_PARAMETER
         else:
             outcome = rule(node)
         if isinstance(outcome, Node):
@@ -59,7 +69,7 @@ def _unreached_weights(module: GraphModule) -> list[Layer]:
         is_unknown = target.namespace not in ("aten", "graph_quant") or "_mm" in target.__name__
         for operand in node.all_input_nodes if has_rule or is_unknown else ():
             source = operand
-            while is_op(source) and (aliased_inputs(source) or calls(source, *_PICKS)):
+            while is_op(source) and (may_be_view(source) or calls(source, *_PICKS)):
                 source = source.all_input_nodes[0]
             site = site_of(node, source)
             if (
@@ -74,11 +84,10 @@ def _unreached_weights(module: GraphModule) -> list[Layer]:
     return layers
 
 
-def _lift_reshape(linear: Node, memory: Memory) -> None:
+def _lift_reshape(linear: Node) -> None:
     """reshape(linear(reshape(x))) -> reshape(linear(x)), where x's rows are the same rows."""
     inner, outer = linear.args[0], only_user(linear)
-    reshapes = (aten.reshape.default, aten.view.default)
-    if not (calls(inner, *reshapes) and calls(outer, *reshapes) and memory.is_stable(inner)):
+    if not (calls(inner, aten.reshape.default) and calls(outer, aten.reshape.default)):
         return
     before, after = shape_of(inner.args[0]), shape_of(inner)
     if before and after and before[-1] == after[-1]:
@@ -88,13 +97,25 @@ def _lift_reshape(linear: Node, memory: Memory) -> None:
         linear.replace_all_uses_with(lifted)
 
 
-def _make_out_of_place(node: Node) -> None:
-    """An in-place op on a value that nothing else reads hides no change, and blocks fusion."""
-    while (user := only_user(node)) and user.target in _OUT_OF_PLACE and user.args[0] is node:
-        if any(dtype_of(source) != dtype_of(node) for source in user.all_input_nodes):
-            return
-        node = Builder(user).call(_OUT_OF_PLACE[user.target], *user.args, **user.kwargs)
-        replace(user, node)
+def _not_yet_rewritten(module: GraphModule) -> list[Layer]:
+    """So that the summary is whole after any choice of passes."""
+    layers = []
+    for node in module.graph.nodes:
+        if calls(node, aten.embedding.default, *RECURRENT_OPS):
+            kind = "embedding" if node.target is aten.embedding.default else "recurrent"
+            sites = filter(None, (site_of(node, x) for x in node.all_input_nodes))
+            tables = (
+                x for x in sites if x.weight.dim() == 2 and origin_of(x.weight_node).is_parameter
+            )
+            layers += [site.in_float(kind, NOT_REWRITTEN) for site in tables]
+        elif node.op == "call_module":
+            layer = module.get_submodule(node.target)
+            if weights := [x for x in layer.parameters() if x.dim() > 1]:
+                size, kind = sum(x.numel() for x in weights), type(layer).__name__.lower()
+                reason = "a traced graph calls it as a module; export the model instead"
+                layers.append(Layer(node.target, kind, size, byte_count(weights), reason=reason))
+    known = {layer.name for layer in own_summary(module).layers}
+    return [layer for layer in layers if layer.name not in known]
 
 
 @graph_pass
@@ -104,8 +125,6 @@ def normalize(module: GraphModule, config: Config | None = None) -> None:
     fold_constants(module)
     add_layers(module, _respell_products(module, config_or_default(config)))
     add_layers(module, _unreached_weights(module))
-    for linear in find(module, aten.linear.default):
-        _make_out_of_place(linear)
-    memory = Memory(module.graph)
-    for linear in find(module, aten.linear.default):
-        _lift_reshape(linear, memory)
+    add_layers(module, _not_yet_rewritten(module))
+    for linear in find(module, aten.linear.default) if is_functional(module.graph) else ():
+        _lift_reshape(linear)

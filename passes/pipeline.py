@@ -6,9 +6,10 @@ from torch.fx import GraphModule
 
 from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
-from graph_quant.graph.constants import ORIGINS, origins
+from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.nodes import described, module_path, set_module_path
+from graph_quant.graph.origins import ORIGINS
 from graph_quant.passes.fuse_attention import fuse_attention
 from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage

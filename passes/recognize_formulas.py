@@ -6,8 +6,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of
-from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.effects import Memory
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.nodes import aten, calls, dtype_of, same_shape_and_dtype, shape_of
 
 # A pattern is (op, operand patterns...), a number, a list, or a name that binds what it meets.
@@ -44,9 +43,7 @@ _RMS_NORMS = [
 ]
 
 
-def _match(
-    pattern: Any, value: Any, bound: dict[str, Any], memory: Memory
-) -> dict[str, Any] | None:
+def _match(pattern: Any, value: Any, bound: dict[str, Any]) -> dict[str, Any] | None:
     if isinstance(pattern, str):
         return {**bound, pattern: value} if bound.get(pattern, value) is value else None
     if not isinstance(pattern, tuple):
@@ -55,20 +52,18 @@ def _match(
     op, *operands = pattern
     if not calls(value, op) or value.kwargs or len(value.args) != len(operands):
         return None
-    if not memory.is_stable(value.all_input_nodes):
-        return None
     for order in (operands, operands[::-1]) if op in (_MUL, _ADD) else (operands,):
         found: dict[str, Any] | None = bound
         for operand, argument in zip(order, value.args, strict=True):
-            found = None if found is None else _match(operand, argument, found, memory)
+            found = None if found is None else _match(operand, argument, found)
         if found is not None:
             return found
     return None
 
 
-def _as_single_op(node: Node, memory: Memory) -> Node | None:
+def _as_single_op(node: Node) -> Node | None:
     def match(pattern: Any) -> dict[str, Any] | None:
-        found = _match(pattern, node, {}, memory)
+        found = _match(pattern, node, {})
         return found if found and same_shape_and_dtype(found["x"], node) else None
 
     call = Builder(node).call
@@ -87,10 +82,9 @@ def _as_single_op(node: Node, memory: Memory) -> Node | None:
     return None
 
 
-@graph_pass
+@functional_pass
 def recognize_formulas(module: GraphModule) -> None:
     """0.5 * x * (1 + tanh(...))  ->  gelu(x);  w * x * rsqrt(mean(x**2) + eps)  ->  rms_norm"""
-    memory = Memory(module.graph)
     for node in find(module, _MUL):
-        if (single := _as_single_op(node, memory)) is not None:
+        if (single := _as_single_op(node)) is not None:
             replace(node, single)

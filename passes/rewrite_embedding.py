@@ -8,9 +8,9 @@ from graph_quant._support.tensors import identity
 from graph_quant.config import TABLE, Config, config_or_default
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.effects import Memory
 from graph_quant.graph.layers import LOADED, Site, WeightStore, site_of
 from graph_quant.graph.nodes import arguments, aten, calls
+from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops
 from graph_quant.record import SKIPPED, add_layers
 
@@ -28,14 +28,14 @@ def _kept_in_float(module: GraphModule) -> set[Any]:
 @graph_pass
 def rewrite_embedding(module: GraphModule, config: Config | None = None) -> None:
     """embedding(table, indices)  ->  graph_quant.embedding(indices, int8 table)"""
-    config, memory = config_or_default(config), Memory(module.graph)
+    config, changing = config_or_default(config), changing_constants(module)
     found = (site_of(node, node.args[0]) for node in find(module, aten.embedding.default))
     kept, store, layers = _kept_in_float(module), WeightStore(module), []
     sites: list[Site] = []
     for site in filter(None, found):
-        reason = site.reason_to_stay_float(config, memory) if config.embeddings else SKIPPED
+        reason = site.reason_to_stay_float(config, changing) if config.embeddings else SKIPPED
         if LOADED in site.weight_node.meta:
-            reason = site.reason_to_stay_float(config, memory)
+            reason = site.reason_to_stay_float(config, changing)
         elif not reason and identity(site.weight) in kept and not store.existing(site):
             reason = "the model also reads its table in float"
         if reason:

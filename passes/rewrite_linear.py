@@ -29,7 +29,7 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
     store, layers = WeightStore(module), []
     for plan in plans:
         site = plan.site
-        x, _, bias = arguments(site.node).values()
+        x, bias = (arguments(site.node)[name] for name in ("input", "bias"))
         quantization = read_quantization(x.args[0]) if calls(x, ops.dequantize.default) else None
         if plan.reason_to_stay_float or quantization is None:
             reason = (
@@ -39,12 +39,9 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
             continue
         scheme = _with_activations(plan.scheme, quantization)
         packed = store.stored(site, scheme)
-        product = Builder(site.node).call(
-            ops.linear.default,
-            *(quantization.codes, quantization.scale, quantization.zero_point),
-            *(*packed, bias, site.weight.shape[1]),
-            *(quantization.group_size, "none", None, site.weight.dtype),
-        )
+        given = dict(zip(("weight", "weight_scale", "weight_blocks"), packed, strict=True))
+        given |= {"bias": bias, "in_features": site.weight.shape[1], "dtype": site.weight.dtype}
+        product = Builder(site.node).op(ops.linear.default, vars(quantization) | given)
         replace(site.node, product)
         layers.append(site.quantized("linear", scheme, packed))
     add_layers(module, layers)

@@ -6,9 +6,9 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
-from graph_quant.graph.effects import Memory
 from graph_quant.graph.layers import Site, WeightStore, site_of
 from graph_quant.graph.nodes import arguments, aten
+from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.portable import stock_ops
@@ -42,12 +42,12 @@ class _Rewriter:
         self.sites = {weight: site for weight in weights if (site := site_of(node, weight))}
         self.has_constant_weights = all(weight in self.sites for weight in weights)
 
-    def reason_to_stay_float(self, memory: Memory) -> str | None:
+    def reason_to_stay_float(self, changing: set[Node]) -> str | None:
         if len(self.directions[0]) % 2:
             return "an LSTM with proj_size is not quantized"
         if not self.has_constant_weights or (self.given.get("train") and self.given["dropout"]):
             return "it is in training mode, or computes a weight while it runs"
-        reasons = (site.reason_to_stay_float(self.config, memory) for site in self.sites.values())
+        reasons = (site.reason_to_stay_float(self.config, changing) for site in self.sites.values())
         return next(filter(None, reasons), None)
 
     def _operands(self, site: Site, bias: Any) -> tuple[list[Any], int]:
@@ -109,11 +109,11 @@ def recurrent_weights(node: Node) -> list[Site]:
 @graph_pass
 def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None:
     """lstm(x, ...)  ->  graph_quant.recurrent(dynamic_linear(x, ...), ...) for each direction"""
-    memory, store, layers = Memory(module.graph), WeightStore(module), []
+    changing, store, layers = changing_constants(module), WeightStore(module), []
     chosen = []
     for node in find(module, *RECURRENT_OPS):
         rewriter = _Rewriter(node, config_or_default(config), store)
-        reason = rewriter.reason_to_stay_float(memory)
+        reason = rewriter.reason_to_stay_float(changing)
         for site in rewriter.sites.values():
             if reason:
                 layers.append(site.in_float(rewriter.mode, reason))

@@ -6,15 +6,14 @@ from torch import fx
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of, origin_of
-from graph_quant.graph.editing import graph_pass, replace
-from graph_quant.graph.effects import Memory, is_pure
+from graph_quant.graph.editing import functional_pass, replace
+from graph_quant.graph.effects import exposed_values, is_pure
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, same_shape_and_dtype, shape_of
 
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)
-_CASTS = (aten.to, aten.type_as, aten._to_copy)
+_CASTS = (aten.to, aten.type_as, aten._to_copy, aten.clone)
 # These return their input whenever shape and dtype are unchanged.
 _RESHAPERS = (aten.reshape, aten.expand, aten.flatten, aten.alias, aten.detach, aten.view_as)
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 _WHOLE_AXIS = 2**63 - 1
 
@@ -26,13 +25,13 @@ def _swapped_axes(node: Node) -> set[int] | None:
     return {arguments(node)[name] % len(shape) for name in ("dim0", "dim1")}
 
 
-def _equivalent_input(node: Node, memory: Memory) -> Any:
+def _equivalent_input(node: Node, exposed: set[Node]) -> Any:
     """An earlier node with the same value, if there is one."""
     target: Any = node.target
     given, source = arguments(node), node.args[0] if node.args else None
     if target.overloadpacket in _DROPOUTS:
         return None if given["train"] else source
-    if not isinstance(source, Node) or not memory.is_stable(node, source):
+    if not isinstance(source, Node):
         return None
     if (axes := _swapped_axes(node)) and axes == _swapped_axes(source):
         return source.args[0]
@@ -45,12 +44,12 @@ def _equivalent_input(node: Node, memory: Memory) -> Any:
     if target.overloadpacket in _RESHAPERS:
         return source
     # The caller could tell a new tensor from an old one, and under autocast a last cast matters.
-    if not memory.is_private(node):
+    if node in exposed:
         return None
     if target.overloadpacket in _CASTS and given.get("memory_format") is None:
         return source
-    is_number = target in _NEUTRAL and not isinstance(node.args[1], Node)
-    return source if is_number and node.args[1] == _NEUTRAL[target] else None
+    is_number = target in _NEUTRAL and not isinstance(given["other"], Node)
+    return source if is_number and given["other"] == _NEUTRAL[target] else None
 
 
 def _key(node: Node) -> tuple[Any, ...]:
@@ -62,21 +61,17 @@ def _names_a_layer(node: Node) -> bool:
     return constant_of(node) is not None and origin_of(node).form is not None
 
 
-@graph_pass
+@functional_pass
 def simplify(module: GraphModule) -> None:
     """view(transpose(transpose(dropout(x))), x.shape)  ->  x"""
-    memory = Memory(module.graph)
+    exposed = exposed_values(module.graph)
     seen: dict[Any, Node] = {}
     for node in module.graph.nodes:
-        stable = memory.is_stable(node, node.all_input_nodes)
-        if stable and calls(node, *_VIEWS):
-            # Later passes change strides, which a reshape does not mind.
-            node.target = aten.reshape.default
-        if stable and calls(node, aten.reshape.default) and calls(node.args[0], node.target):
+        if calls(node, aten.reshape.default) and calls(node.args[0], node.target):
             node.update_arg(0, node.args[0].args[0])
-        if is_op(node) and (earlier := _equivalent_input(node, memory)) is not None:
+        if is_op(node) and (earlier := _equivalent_input(node, exposed)) is not None:
             replace(node, earlier)
-        elif stable and is_pure(node) and memory.is_private(node) and not _names_a_layer(node):
+        elif is_pure(node) and node not in exposed and not _names_a_layer(node):
             first = seen.setdefault(_key(node), node)
             if first is not node:
                 replace(node, first)

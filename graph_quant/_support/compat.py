@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import prune
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.quiet import quietly
 
 OLDEST_TORCH = (2, 10)
 
@@ -48,20 +49,60 @@ def overload_packet_name(op: Any) -> tuple[str, str]:
     return namespace, name
 
 
+def written_arguments(op: Any, given: Callable[[], dict[str, Any]]) -> list[Any]:
+    if not schema(op).is_mutable:
+        return []
+    names = [x.name for x in schema(op).arguments if x.alias_info and x.alias_info.is_write]
+    return list(tree_flatten([given().get(name) for name in names])[0])
+
+
+def draws_random_numbers(op: Any, given: Callable[[], dict[str, Any]]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    values = given()
+    switches = [values[name] for name in ("train", "training", "dropout_p") if name in values]
+    return all(switch is None or bool(switch) for switch in switches)
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return {
+        parameter.name: args[index]
+        if index < len(args)
+        else kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(schema(op).arguments)
+    }
+
+
+class OpWatcher(_find("capture", "torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+    """Shows each op to `see` before it runs."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or the first op would import it."""
+        return False
+
+    def see(self, op: Any, given: Callable[[], dict[str, Any]]) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, OpOverload):
+            self.see(op, lambda: named_arguments(op, args, kwargs or {}))
+        return op(*args, **kwargs or {})
+
+
 # TorchScript
 
 
 def _jit(name: str, private_module: str, *args: Any, **kwargs: Any) -> Any:
     function = _find("TorchScript", f"torch.jit:{name}", f"torch.jit.{private_module}:{name}")
-    with ignore_warnings():
+    with quietly():
         return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def ignore_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def jit_script(module: nn.Module) -> torch.jit.ScriptModule:
@@ -96,27 +137,98 @@ def jit_without_profiling() -> Iterator[None]:
 # Export
 
 
-def export_guards(program: torch.export.ExportedProgram) -> list[str]:
-    """Python expressions over `L[name]`, the inputs."""
-    guards = getattr(program, "_guards_code", None)
-    if guards is None:
-        raise GraphQuantError(
-            f"torch {torch.__version__} does not give an exported program's shape guards, so a "
-            "capture could be silently wrong; use quantize_dynamic or a torch listed in the docs"
-        )
-    return list(guards)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def symbol_of(size: int | torch.SymInt) -> Any:
-    """A sympy expression, or the plain int."""
-    if isinstance(size, int):
+def exact_guards() -> Any:
+    """Otherwise export assumes, with no guard, that no size is 0 or 1."""
+    return _find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
+
+
+def _shape_env(tensors: Any) -> Any:
+    return next((mode.shape_env for x in tensors if (mode := fake_mode_of(x))), None)
+
+
+def shape_guards(fake_inputs: list[Tensor]) -> list[Any]:
+    """Sympy conditions."""
+    return [guard.expr for guard in _shape_env(fake_inputs).guards]
+
+
+@contextlib.contextmanager
+def recording_branches(fake_inputs: Any, conditions: list[Any]) -> Iterator[None]:
+    """Notes each question about sizes that is asked between ops, and not inside one.
+
+    The guards alone would not do: they leave out what an earlier guard implies.
+    """
+    env = _shape_env(fake_inputs)
+    tracer = _find("export", "torch.fx.experimental.proxy_tensor:get_proxy_mode")
+    evaluate = env.evaluate_sym_node
+
+    def evaluate_and_note(node: Any, *args: Any, **kwargs: Any) -> Any:
+        asked, answer = node.expr, evaluate(node, *args, **kwargs)
+        if node.is_bool() and asked.free_symbols and tracer() is not None:
+            conditions.append(asked if answer else ~asked)
+        return answer
+
+    env.evaluate_sym_node = evaluate_and_note
+    try:
+        yield
+    finally:
+        del env.evaluate_sym_node
+
+
+def interpret(analysis: Any, symbols: dict[Any, Any], expression: Any) -> Any:
+    return _find("export", "torch.utils._sympy.interp:sympy_interp")(analysis, symbols, expression)
+
+
+def equality(a: Any, b: Any) -> Any:
+    return _find("export", "sympy:Eq")(a, b)
+
+
+def symbol_of(size: Any) -> Any:
+    """A sympy expression, or the plain number."""
+    if not isinstance(size, SYMBOLIC):
         return size
     expression = size.node.expr
-    return int(expression) if expression.is_number else expression
+    return size.node.pytype(expression) if not expression.free_symbols else expression
 
 
-def example_size(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)
+def first_symbol(size: Any) -> Any:
+    """As it was before any guard made it equal to something else."""
+    return size.node._expr if isinstance(size, SYMBOLIC) else size
+
+
+def depends_on_values(size: Any) -> bool:
+    """Of a sympy expression or a plain number."""
+    return any(symbol.name.startswith("u") for symbol in getattr(size, "free_symbols", ()))
+
+
+def example_size(size: Any) -> Any:
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def real_tensors() -> Any:
+    return _find("export", "torch._subclasses.fake_tensor:unset_fake_temporarily")()
+
+
+def is_export_guard(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "GuardsFn"
+
+
+def is_graph_attribute(node: fx.Node) -> bool:
+    is_attribute = node.op == "get_attr" and "." not in str(node.target)
+    return is_attribute and isinstance(
+        getattr(node.graph.owning_module, str(node.target), None), fx.GraphModule
+    )
+
+
+tree_flatten: Any = _find("capture", "torch.utils._pytree:tree_flatten")
+tree_unflatten: Any = _find("capture", "torch.utils._pytree:tree_unflatten")
+
+
+def tree_clone(tree: Any) -> Any:
+    leaves, structure = tree_flatten(tree)
+    return tree_unflatten([x.clone() if isinstance(x, Tensor) else x for x in leaves], structure)
 
 
 def unflatten_inputs(module: fx.GraphModule, leaves: list[Any]) -> tuple[Any, Any]:
@@ -124,7 +236,7 @@ def unflatten_inputs(module: fx.GraphModule, leaves: list[Any]) -> tuple[Any, An
     spec = getattr(module, "_in_spec", None)
     if spec is None:
         return tuple(leaves), {}
-    args, kwargs = _find("export", "torch.utils._pytree:tree_unflatten")(leaves, spec)
+    args, kwargs = tree_unflatten(leaves, spec)
     return args, kwargs
 
 
@@ -189,15 +301,6 @@ def forget_flat_weights(layer: nn.Module) -> None:
     if isinstance(layer, nn.RNNBase):
         lists = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
         vars(layer).update({name: [] for name in lists})
-
-
-def disable_transformer_fast_paths(model: nn.Module) -> None:
-    """They go around the layers and read the float weights."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -277,3 +380,58 @@ def tensor_holders(module: nn.Module) -> list[dict[str, Any]]:
 def refresh_flat_weights(layer: nn.Module) -> None:
     if isinstance(layer, nn.RNNBase):
         layer._init_flat_weights()
+
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def is_bookkeeping(module: nn.Module, key: str) -> bool:
+    """Whether the attribute is torch's own, and no part of the model's state."""
+    is_graphs = isinstance(module, fx.GraphModule) and key in ("_graph", "meta")
+    return key in _BOOKKEEPING or key.startswith("_flat_weight") or is_graphs
+
+
+def _is_compiled_wrapper(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def copyable_state(module: nn.Module) -> dict[str, Any]:
+    """Without what is compiled for the module, and so bound to it."""
+    bound = ("forward", "_forward", "dynamo_ctx") if _is_compiled_wrapper(module) else ()
+    return {k: x for k, x in vars(module).items() if k not in ("_compiled_call_impl", *bound)}
+
+
+def finish_copy(duplicate: Any, original: Any) -> None:
+    if _is_compiled_wrapper(original):
+        vars(duplicate)["dynamo_ctx"] = original.dynamo_ctx
+        duplicate._initialize()
+    elif isinstance(original, fx.GraphModule):
+        duplicate.graph = duplicate.graph
+
+
+def uncompile(model: nn.Module) -> None:
+    """Capture wants the model's own code."""
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        if _is_compiled_wrapper(module):
+            object.__setattr__(module, "__class__", Uncompiled)
+            del vars(module)["forward"], vars(module)["dynamo_ctx"]
+        elif forward is not None and hasattr(forward, "_torchdynamo_orig_callable"):
+            vars(module)["forward"] = forward._torchdynamo_orig_callable
+
+
+class Uncompiled(nn.Module):
+    """Keeps the names that the wrapper of `torch.compile` gives to the layers."""
+
+    _orig_mod: nn.Module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+
+def signature_of(model: nn.Module) -> inspect.Signature:
+    return (
+        signature_of(model._orig_mod)
+        if isinstance(model, Uncompiled)
+        else inspect.signature(model.forward)
+    )

@@ -1,38 +1,53 @@
-"""Copies a model without copying its weights."""
+"""Copies a model, and copies its weights only if something is about to write to them."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, fx, nn
+
+from graph_quant._support import compat
+from graph_quant._support.closures import Rebinder
+from graph_quant._support.tensors import storage_of
 
 Model = TypeVar("Model", bound=nn.Module)
+Result = TypeVar("Result")
 
 
-def copy_sharing_parameters(model: Model) -> Model:
-    """A deep copy whose parameters share the model's memory, so nothing may write to them.
+def copy_model(model: Model, share_parameters: bool = True) -> Model:
+    """A deep copy. Nothing may write to parameters that it shares: see `isolated`.
 
-    Unlike `deepcopy`, it takes derived weights, and shares attributes that cannot be copied.
+    Unlike `deepcopy`, it takes derived weights, shares attributes that cannot be copied, and
+    points hooks and wrappers that close over the model at the copy.
     """
     modules = list(model.modules())
-    memo: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
+    memo: dict[int, Any] = {id(x): _alias(x, share_parameters) for x in model.parameters()}
     for module in modules:
-        memo[id(module)] = object.__new__(type(module))
+        # Each graph has a class of its own, which holds its code.
+        base: Any = fx.GraphModule if isinstance(module, fx.GraphModule) else object
+        memo[id(module)] = base.__new__(type(module))
         for value in (*vars(module).values(), *module.buffers(recurse=False)):
             if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach()
+                memo[id(value)] = value.detach().clone()
+    rebinder = Rebinder(modules, memo)
+    rebinder.seed()
     for module in modules:
-        state = {name: _copy_or_share(value, memo) for name, value in vars(module).items()}
-        # A compiled forward is bound to the original.
-        state.pop("_compiled_call_impl", None)
-        vars(memo[id(module)]).update(state)
+        state = compat.copyable_state(module)
+        vars(memo[id(module)]).update({k: _copy_or_share(x, memo) for k, x in state.items()})
+    rebinder.fill()
+    for module in modules:
+        compat.finish_copy(memo[id(module)], module)
     duplicate: Model = memo[id(model)]
     return duplicate
 
 
-def _alias(parameter: nn.Parameter) -> nn.Parameter:
+def _alias(parameter: nn.Parameter, share: bool) -> nn.Parameter:
     if type(parameter) is not nn.Parameter:
         return copy.deepcopy(parameter)
-    alias = nn.Parameter(parameter.data, parameter.requires_grad)
+    alias = nn.Parameter(
+        parameter.data if share else parameter.data.clone(), parameter.requires_grad
+    )
     vars(alias).update(vars(parameter))
     return alias
 
@@ -51,7 +66,71 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
         return [_copy_or_share(item, memo) for item in value] if type(value) is list else value
 
 
+class _SharedWrite(BaseException):
+    """Not an Exception, which the model's own code might catch."""
+
+
+class Isolation:
+    """Makes copies of a model, and stops any write to memory that they share."""
+
+    def __init__(self, model: nn.Module, shares: bool) -> None:
+        self._shares = shares
+        plain = (x for x in model.parameters() if type(x) is nn.Parameter and x.numel())
+        self._shared = set(map(storage_of, plain)) - {0} if shares else set()
+
+    def copy(self, model: Model) -> Model:
+        return copy_model(model, self._shares)
+
+    def watch(self) -> "Watch":
+        return Watch(self._shared)
+
+
+class Watch(compat.OpWatcher):
+    """Notes the memory that ops write to, and whether any draws random numbers."""
+
+    def __init__(self, forbidden: set[int]) -> None:
+        super().__init__()
+        self._forbidden = forbidden
+        self.written: set[int] = set()
+        # The generator's state before the first draw.
+        self.random_state: Tensor | None = None
+
+    def see(self, op: Any, given: Callable[[], dict[str, Any]]) -> None:
+        if self.random_state is None and compat.draws_random_numbers(op, given):
+            self.random_state = torch.get_rng_state()
+        for value in compat.written_arguments(op, given):
+            if type(value) in (Tensor, nn.Parameter) and value.numel():
+                if storage_of(value) in self._forbidden:
+                    raise _SharedWrite
+                self.written.add(storage_of(value))
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        if self.random_state is not None:
+            torch.set_rng_state(self.random_state)
+
+
+def isolated(model: nn.Module, work: Callable[[Isolation], Result]) -> Result:
+    """Runs `work` on copies that share the parameters. If it would write to one, as
+    `nn.Embedding(max_norm=1)` does, starts again with whole copies."""
+    try:
+        return work(Isolation(model, shares=True))
+    except _SharedWrite:
+        return work(Isolation(model, shares=False))
+
+
+def eval_copy(model: Model, isolation: Isolation) -> Model:
+    duplicate = isolation.copy(model)
+    with isolation.watch():
+        set_eval(duplicate)
+    return duplicate
+
+
 def set_eval(model: nn.Module) -> None:
-    """Without calling `train`, whose overrides may write to the shared weights."""
-    for module in model.modules():
-        module.training = False
+    """Runs any override of `train`, which may merge an adapter into its weight."""
+    try:
+        model.eval()
+    except NotImplementedError:
+        # The module of an exported program has no modes.
+        for module in model.modules():
+            module.training = False

@@ -1,5 +1,6 @@
 """Telling tensors apart by their memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,3 +18,43 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
 def storage_of(tensor: Tensor) -> int:
     """Equal for all the views of one tensor."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The axes from the outermost in memory to the innermost; in their own order where it fits."""
+    real = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    by_stride = sorted(real, key=lambda axis: -strides[axis])
+    if by_stride == real:
+        return list(range(len(shape)))
+    return sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] > 1))
+
+
+def axis_order(tensor: Tensor) -> list[int]:
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return order_of(tensor.shape, tensor.stride()) if is_strided else list(range(tensor.dim()))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """A dense copy whose axes lie in memory in that order."""
+    dense = tensor.permute([*order]).clone(memory_format=torch.contiguous_format)
+    return dense.permute(inverse(order)) if list(order) != sorted(order) else dense
+
+
+def is_dense(tensor: Tensor, order: Sequence[int] | None = None) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return tensor.permute(axis_order(tensor) if order is None else [*order]).is_contiguous()
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the stretches of memory that they lie in meet."""
+
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size()
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)

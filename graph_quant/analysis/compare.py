@@ -1,5 +1,6 @@
 """Compares a quantized model with its source, output by output and layer by layer."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,9 +13,9 @@ from graph_quant.analysis.graph_layers import GraphLayers
 from graph_quant.analysis.metrics import Error, Measures, add_output_errors, named_tensors
 from graph_quant.analysis.report import LayerRow, OutputRow, Report
 from graph_quant.analysis.watching import copied
-from graph_quant.capture import inference_copy
+from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import each_batch
-from graph_quant.capture.probes import NoFastPaths
+from graph_quant.capture.running import NoFastPaths
 from graph_quant.record import Layer, has_summary, summary
 
 
@@ -55,10 +56,12 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         watcher = _OutputsOnly
-    layers = watcher(inference_copy(model), q, record)
+    calls = iter(each_batch(batches))
+    first = next(calls)
+    layers = watcher(runnable_copy(model, *first), q, record)
     errors: dict[str, Error] = {}
     with torch.no_grad():
-        for args, kwargs in each_batch(batches):
+        for args, kwargs in itertools.chain([first], calls):
             with NoFastPaths():
                 expected, found = layers.run(args, kwargs)
             add_output_errors(errors, named_tensors(expected), found)

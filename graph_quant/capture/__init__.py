@@ -2,102 +2,195 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from graph_quant._support import compat
-from graph_quant._support.copying import copy_sharing_parameters, set_eval
+from graph_quant._support.copying import Isolation, eval_copy, isolated
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant.capture import probes
+from graph_quant._support.quiet import quietly
+from graph_quant._support.tensors import axis_order, is_dense
 from graph_quant.capture.assembly import Assembly
 from graph_quant.capture.call import Call
 from graph_quant.capture.export import export
-from graph_quant.capture.opaque import skip_packed_checks
+from graph_quant.capture.growth import growable_groups, widened
+from graph_quant.capture.running import Outcome, agree, outcome, perturbed
 from graph_quant.capture.signature import describe_example, example_inputs
-from graph_quant.capture.unsafe_sizes import guard_unsafe_sizes
+from graph_quant.capture.state import State, find_state
+from graph_quant.capture.variants import size_rules
+from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import graphs_of
-from graph_quant.graph.module import CapturedModule
-from graph_quant.graph.origins import Origin, origins_in
+from graph_quant.graph.module import CapturedModule, with_own_state
+from graph_quant.graph.nodes import shape_of
+from graph_quant.graph.origins import origins_in
 from graph_quant.record import Summary, attach_summary, summary
 
 _MOST_ATTEMPTS = 4
 
 
-def inference_copy(model: Any) -> nn.Module:
-    """The model as a module in eval mode that can be run without changing the original."""
+@dataclass
+class Captured:
+    # The float graph of the model in eval mode. Its constants share the model's memory.
+    module: CapturedModule
+    call: Call
+    # What the model gives on the example, and which outputs have sizes that depend on values.
+    expected: Outcome
+    varying: list[bool]
+
+
+def as_module(model: Any) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
-        with compat.ignore_warnings():
+        with quietly():
             model = model.module()
     if isinstance(model, torch.jit.ScriptModule) or not isinstance(model, nn.Module):
         raise GraphQuantError(
             "the model must be a torch.nn.Module that is not scripted, an fx.GraphModule or an "
             f"ExportedProgram, not {type(model).__name__}"
         )
-    duplicate = copy_sharing_parameters(model)
-    set_eval(duplicate)
+    return model
+
+
+def inference_copy(model: nn.Module, isolation: Isolation) -> nn.Module:
+    duplicate = eval_copy(model, isolation)
+    compat.uncompile(duplicate)
+    leave_fast_paths(duplicate)
     return duplicate
 
 
-def assemble(model: nn.Module, call: Call, tensors: Sequence[torch.Tensor]) -> Assembly:
-    """Exports the model, and runs nothing on real values."""
-    traced = copy_sharing_parameters(model)
-    skip_packed_checks(traced)
-    origins = origins_in(traced)
-    graph = Assembly(export(traced, call, tensors), call, origins)
-    record = summary(model)
-    record.example = describe_example(call, list(tensors))
-    record.unused = _unused_keys(origins, graph.module)
+def runnable_copy(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
+    """The model in eval mode, which such calls can run without changing the original."""
+    source = as_module(model)
+
+    def make(isolation: Isolation) -> nn.Module:
+        duplicate = inference_copy(source, isolation)
+        trial, given = isolation.copy(duplicate), compat.tree_clone((args, kwargs))
+        with torch.no_grad(), isolation.watch():
+            trial(*given[0], **given[1])
+        return duplicate
+
+    return isolated(source, make)
+
+
+def _assemble(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State) -> Assembly:
+    return Assembly(export(model, call, tensors, state), call, tensors, origins_in(model))
+
+
+def _settled(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State) -> Any:
+    """The graph, and the state that it was made with: real runs miss a change to an equal value."""
+    graph = _assemble(model, call, tensors, state)
+    if graph.also_changed:
+        state = state.hiding(graph.also_changed)
+        graph = _assemble(model, call, tensors, state)
+    return graph, state
+
+
+def _attach_record(graph: Assembly, model: nn.Module, call: Call, tensors: Any, facts: Any) -> None:
+    record, parts = summary(model), graphs_of(graph.module)
+    record.example, record.capture = describe_example(call, list(tensors)), facts
+    read = {origin_of(x).place for part in parts for x in part.graph.find_nodes(op="get_attr")}
+    record.unused = [name for name, origin in origins_in(model).items() if origin.place not in read]
     attach_summary(graph.module, record)
-    return graph
 
 
-def recapture(model: nn.Module, record: Summary) -> CapturedModule:
-    """The graph that `capture` gave when it made the record, from a model with any values."""
-    assert record.example is not None
-    call = Call(model, *example_inputs(record.example))
-    return assemble(model, call, call.tensors).module
+def _output_order(example: Any, wide: Any) -> list[int] | None:
+    """At a size of 1, the example alone cannot tell where an axis lies."""
+    if not (isinstance(example, Tensor) and is_dense(example)):
+        return None
+    if not isinstance(wide, Tensor) or wide.dim() != example.dim():
+        return axis_order(example) if example.is_contiguous() else None
+    return axis_order(wide if is_dense(example, axis_order(wide)) else example)
 
 
-def _unused_keys(listed: dict[str, Origin], module: CapturedModule) -> list[str]:
-    read = {
-        origin_of(x).place
-        for part in graphs_of(module)
-        for x in part.graph.find_nodes(op="get_attr")
-    }
-    return [name for name, origin in listed.items() if origin.place not in read]
+class _Capture:
+    def __init__(self, source: nn.Module, args: Any, kwargs: Any, isolation: Isolation) -> None:
+        self.model, self.isolation = inference_copy(source, isolation), isolation
+        self.call = Call(self.model, args, kwargs)
+        self.example = widened(self.call.tensors, ())
+        self.expected = self._cold_outcome(self.example)
+        if isinstance(error := self.expected.error, GraphQuantError):
+            raise error
+        if error:
+            raise GraphQuantError(
+                f"the model itself fails on the example inputs: {first_line(error)}"
+            ) from error
+
+    def _cold_outcome(self, tensors: Sequence[Tensor]) -> Outcome:
+        return outcome(self.isolation.copy(self.model), self.call, tensors, self.isolation)
+
+    def _follows_the_model(self, module: CapturedModule, has_state: bool) -> bool:
+        """Over two calls, so that state which the capture has missed shows."""
+        pair = (self.isolation.copy(self.model), with_own_state(module))
+        for tensors in (perturbed(self.example, integers_too=has_state), self.example):
+            expected = outcome(pair[0], self.call, tensors, self.isolation)
+            if expected.error and tensors is not self.example:
+                pair = (self.isolation.copy(self.model), pair[1])
+            elif not agree(expected, outcome(pair[1], self.call, tensors, self.isolation)):
+                return False
+        return True
+
+    def _attempt(self, tensors: list[Tensor]) -> Captured | None:
+        model, state, wide = find_state(self.model, self.call, tensors, self.isolation)
+        graph, state = _settled(model, self.call, tensors, state)
+        rules = size_rules(graph, tensors, lambda other: _assemble(model, self.call, other, state))
+        orders = [*map(_output_order, self.expected.leaves, wide.leaves)]
+        if not len(graph.leaves) == len(orders) == len(self.expected.leaves):
+            return None
+        shapes = [*map(shape_of, graph.leaves)]
+        orders = [
+            x if shape is not None and len(shape) == len(x or ()) else None
+            for x, shape in zip(orders, shapes, strict=True)
+        ]
+        graph.finish(rules, orders)
+        if not self._follows_the_model(graph.module, state.is_any):
+            return None
+        facts = {"rules": rules, "orders": orders, "has_state": state.is_any}
+        _attach_record(graph, model, self.call, tensors, facts)
+        varying = [any(map(compat.depends_on_values, shape or ())) for shape in shapes]
+        return Captured(graph.module, self.call, self.expected, varying)
+
+    def run(self) -> Captured:
+        """As many sizes as possible are dynamic, as long as the graph is right on the example."""
+        groups = growable_groups(self.example, lambda wide: not self._cold_outcome(wide).error)
+        choices = (c for n in range(len(groups), 0, -1) for c in itertools.combinations(groups, n))
+        for grown in [*itertools.islice(choices, _MOST_ATTEMPTS), ()]:
+            try:
+                if captured := self._attempt(widened(self.example, grown)):
+                    return captured
+            except GraphQuantError:
+                if not grown:
+                    raise
+        raise GraphQuantError(
+            "the captured graph does not give the model's outputs on the example, as happens when "
+            "a model keeps state outside itself, acts differently on its first call, or draws "
+            "random numbers in Python. Use graph_quant.quantize_dynamic, which needs no capture."
+        )
+
+
+def capture_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
+    source = as_module(model)
+    return isolated(source, lambda isolation: _Capture(source, args, kwargs, isolation).run())
 
 
 def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CapturedModule:
-    """The float graph of the model in eval mode. Its constants share the model's memory."""
-    model = inference_copy(model)
-    call = Call(model, args, kwargs)
-    expected = probes.outcome(model, call, call.tensors)
-    if isinstance(expected, GraphQuantError):
-        raise expected
-    if isinstance(expected, Exception):
-        raise GraphQuantError(
-            f"the model itself fails on the example inputs: {first_line(expected)}"
-        ) from expected
+    return capture_call(model, args, kwargs).module
 
-    # As many sizes as possible are dynamic, as long as the graph is right on the example.
-    groups = probes.growable_groups(model, call)
-    choices = (c for n in range(len(groups), 0, -1) for c in itertools.combinations(groups, n))
-    for grown in [*itertools.islice(choices, _MOST_ATTEMPTS), ()]:
-        tensors = probes.widened(call, grown)
-        try:
-            graph = assemble(model, call, tensors)
-        except GraphQuantError:
-            if grown:
-                continue
-            raise
-        guard_unsafe_sizes(graph, model, call, tensors)
-        if probes.agree(expected, probes.outcome(graph.module, call, call.tensors)):
-            return graph.module
-    raise GraphQuantError(
-        "the captured graph does not give the model's outputs on the example, as happens when a "
-        "model keeps state or draws random numbers in Python. "
-        "Use graph_quant.quantize_dynamic, which needs no capture."
-    )
+
+def recapture(model: nn.Module, record: Summary) -> CapturedModule:
+    """The graph that the record was made for, from an inference copy with any values."""
+    assert record.example is not None
+    args, kwargs = example_inputs(record.example)
+    if record.capture is None:
+        return capture(model, args, kwargs)
+    call, state = Call(model, args, kwargs), State()
+    if record.capture["has_state"]:
+        model, state, _ = find_state(model, call, call.tensors, Isolation(model, shares=False))
+    graph, _ = _settled(model, call, call.tensors, state)
+    if len(graph.leaves) != len(record.capture["orders"]):
+        raise GraphQuantError("the model returns other outputs than the one that was saved")
+    graph.finish(record.capture["rules"], record.capture["orders"])
+    _attach_record(graph, model, call, call.tensors, record.capture)
+    return graph.module

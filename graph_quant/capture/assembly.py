@@ -1,55 +1,58 @@
-"""Assembles our module from one export: signature, checks, constants, body and output."""
+"""Assembles our module from one export: signature, constants, body, output and write-backs."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.export.graph_signature import InputKind
+from torch import Tensor, fx
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
-from graph_quant._support.tensors import identity
+from graph_quant._support.tensors import axis_order, identity
 from graph_quant.capture.body import add_tensor, copy_body, empty_module, source_name
 from graph_quant.capture.call import Call
-from graph_quant.capture.conditions import ShapeChecks, assumed_conditions, dynamic_axes
+from graph_quant.capture.conditions import Conditions, conditions_of, user_inputs
 from graph_quant.capture.export import Exported
 from graph_quant.capture.signature import add_inputs, build_output
-from graph_quant.graph.constants import constant_of
-from graph_quant.graph.editing import tidy
-from graph_quant.graph.effects import Memory
-from graph_quant.graph.nodes import aten, shape_of
+from graph_quant.capture.state import cannot_keep
+from graph_quant.graph.constants import constant_of, origin_of, origins
+from graph_quant.graph.editing import Builder, tidy
+from graph_quant.graph.effects import may_be_view
+from graph_quant.graph.guards import check_apart, check_sizes
+from graph_quant.graph.nodes import aten, dtype_of, shape_of
 from graph_quant.graph.origins import Origin
+from graph_quant.graph.size_rules import Rule, text_of
 
 
 class Assembly:
-    def __init__(self, exported: Exported, call: Call, origins: dict[str, Origin]) -> None:
-        program, self.module = exported.program, empty_module()
-        graph = self.module.graph
-        specs = program.graph_signature.input_specs
-        placeholders = program.graph.find_nodes(op="placeholder")
-        exported_inputs = [
-            node
-            for node, spec in zip(placeholders, specs, strict=True)
-            if spec.kind is InputKind.USER_INPUT
-        ]
-        self.axes = list(dynamic_axes(exported_inputs).values())
-        sizes = {
-            name: [size if isinstance(size, int) else -1 for size in shape_of(node) or ()]
-            for name, node in zip(call.names, exported_inputs, strict=True)
-        }
-        checked = add_inputs(graph, call, sizes)
-        self.checks = ShapeChecks(self.module, checked, call.names)
-        for condition in assumed_conditions(program, exported_inputs):
-            self.checks.require(condition)
+    """Has the body at once. `finish` adds what the rest of the capture has found out."""
 
+    def __init__(
+        self, exported: Exported, call: Call, tensors: Sequence[Tensor], known: dict[str, Origin]
+    ) -> None:
+        self._exported, self._call, self.module = exported, call, empty_module()
+        self.structure, self.also_changed = exported.output_structure, exported.also_changed
+        program, graph = exported.program, self.module.graph
+        self._state_sizes: list[Any] = []
+        sizes = dict(zip(call.names, self.conditions().sizes, strict=True))
+        self._checked = add_inputs(graph, call, sizes)
+        end = graph.output(None)
         # Export drops a `contiguous()` that the example did not need.
-        dense = [graph.call_function(aten.contiguous.default, (node,)) for node in checked]
-        users_inputs, tensors = iter(dense), {**program.state_dict, **program.constants}
+        self.inputs = [
+            Builder(end).in_order(node, axis_order(tensor))
+            for node, tensor in zip(self._checked, tensors, strict=True)
+        ]
+        graph.erase_node(end)
+        state = [self._add_state(name, leaf, known) for name, leaf in exported.state.leaves()]
+        given, stored = iter([*self.inputs, *state]), {**program.state_dict, **program.constants}
         by_identity: dict[Any, Node] = {}
 
         def add_input(spec: Any) -> Node:
             if spec.kind is InputKind.USER_INPUT:
-                return next(users_inputs)
-            tensor = tensors.get(spec.target)
+                return next(given)
+            tensor = stored.get(spec.target)
             if not isinstance(tensor, Tensor):
                 raise GraphQuantError(
                     f"cannot capture the model as a graph: {spec.target or spec.kind.name} is "
@@ -57,26 +60,108 @@ class Assembly:
                 )
             if identity(tensor) not in by_identity:
                 name = source_name(spec.target)
-                origin = origins.get(name) or Origin(name)
+                origin = known.get(name) or Origin(name)
                 by_identity[identity(tensor)] = add_tensor(self.module, tensor, origin)
             return by_identity[identity(tensor)]
 
-        leaves = copy_body(self.module, program.graph_module, [add_input(spec) for spec in specs])
-        graph.output(build_output(graph, exported.output_structure, list(leaves)))
-        self._protect_written_tensors(checked, dense)
-        tidy(self.module)
+        specs = program.graph_signature.input_specs
+        nodes = [add_input(spec) for spec in specs]
+        results = copy_body(self.module, program.graph_module, nodes)
+        for checked, placeholder in zip(self._checked, user_inputs(program), strict=False):
+            checked.meta["val"] = placeholder.meta["val"]
 
-    def _protect_written_tensors(self, checked: list[Node], dense: list[Node]) -> None:
+        targets = {spec.target or spec.arg.name: x for spec, x in zip(specs, nodes, strict=True)}
+        kinds = list(zip(program.graph_signature.output_specs, results, strict=True))
+        outputs = [x for spec, x in kinds if spec.kind is OutputKind.USER_OUTPUT]
+        self.leaves = outputs[: len(outputs) - len(exported.replaced)]
+        # The new value of each input, buffer or tensor of the state that the model changes.
+        self._updates = {targets[spec.target]: x for spec, x in kinds if spec.target in targets}
+        for index, value in zip(exported.replaced, outputs[len(self.leaves) :], strict=True):
+            self._updates[state[index]] = value
+        self._drop_unread_state()
+        for target, value in self._updates.items():
+            self._claim(target, value)
+
+    def _add_state(self, name: str, first: Tensor, known: dict[str, Origin]) -> Node:
+        listed = known.get(name)
+        origin = dataclasses.replace(Origin.of(name, first), listing="optional")
+        if listed and listed.place and listed.place.shape == first.shape:
+            origin = listed
+        return add_tensor(self.module, first.clone(), dataclasses.replace(origin, is_state=True))
+
+    def _drop_unread_state(self) -> None:
+        """A value that is only stored, as a hook's features are, need not be kept."""
+        for target in [x for x in self._updates if x.op == "get_attr" and not x.users]:
+            if target not in (*self.leaves, *self._updates.values()):
+                del self._updates[target]
+
+    def _claim(self, target: Node, value: Node) -> None:
+        tensor = constant_of(target)
+        if tensor is None:
+            return
+        origin, shape = origin_of(target), shape_of(value) or ()
+        if (len(shape), dtype_of(value)) != (tensor.dim(), tensor.dtype):
+            raise cannot_keep(origin.source)
+        for new, old in zip(shape, tensor.shape, strict=True):
+            if new != old and (isinstance(new, int) or compat.depends_on_values(new)):
+                raise cannot_keep(origin.source)
+            self._state_sizes += [] if new == old else [compat.equality(new, old)]
+        if not origin.is_state:
+            setattr(self.module, str(target.target), tensor.clone())
+            origins(self.module)[str(target.target)] = dataclasses.replace(origin, is_state=True)
+
+    def conditions(self) -> Conditions:
+        return conditions_of(self._exported, len(self._call.tensors), self._state_sizes)
+
+    def results(self, values: dict[Node, Any]) -> Any:
+        """The outputs and the updates, given the value of each node."""
+        updates = [(values[target], values[value]) for target, value in self._updates.items()]
+        return fx.map_arg(self.leaves, values.__getitem__), updates
+
+    def _add_checks(self, rules: list[tuple[Rule, Rule]]) -> None:
+        builder, names = Builder(self._checked_end()), self._call.names
+        for rule, shown in rules:
+            text = text_of(shown, lambda i, axis: f"{names[i]}.shape[{axis}]")
+            text = text[1:-1] if text.startswith("(") else text
+            builder.call(check_sizes, self._checked, rule, text)
+        for index, given in enumerate(self._checked):
+            if self.inputs[index] in self._updates and len(self._checked) > 1:
+                others = [other for other in self._checked if other is not given]
+                builder.call(check_apart, given, others, names[index])
+
+    def _checked_end(self) -> Node:
+        """The first node after the checks of the inputs themselves."""
+        return next(
+            x
+            for x in self.module.graph.nodes
+            if x.target in (aten.contiguous.default, aten.permute.default)
+        )
+
+    def _apart_from_updates(self, builder: Builder, node: Any) -> Any:
+        """A write-back must not reach a value that is a view of what it overwrites."""
+        source = node
+        while isinstance(source, Node) and source not in self._updates and may_be_view(source):
+            source = next(iter(source.all_input_nodes), None)
+        is_tensor = isinstance(node, Node) and (dtype_of(node) or constant_of(node) is not None)
+        is_view = is_tensor and isinstance(source, Node) and source in self._updates
+        return builder.call(aten.clone.default, node) if is_view else node
+
+    def finish(self, rules: list[tuple[Rule, Rule]], orders: Sequence[list[int] | None]) -> None:
+        """`orders` has, for each output, how the model's own lies in memory."""
+        self._add_checks(rules)
         graph = self.module.graph
-        memory = Memory(graph)
-        for given, copy in zip(checked, dense, strict=True):
-            given.meta.update(copy.meta)
-            # A write must reach the caller's own tensor.
-            if not memory.is_stable(copy):
-                copy.replace_all_uses_with(given)
-        written = [node for node in graph.find_nodes(op="get_attr") if not memory.is_stable(node)]
-        for node in written:
-            tensor = constant_of(node)
-            assert tensor is not None
-            setattr(self.module, str(node.target), tensor.clone())
-        self.module.meta["graph_quant.writes_buffers"] = bool(written)
+        end = graph.output(None)
+        builder = Builder(end)
+        leaves = [self._apart_from_updates(builder, leaf) for leaf in self.leaves]
+        leaves = [
+            x if order is None else builder.in_order(x, order)
+            for x, order in zip(leaves, orders, strict=True)
+        ]
+        values = [self._apart_from_updates(builder, value) for value in self._updates.values()]
+        values = [builder.call(aten.detach.default, value) for value in values]
+        callers = dict(zip(self.inputs, self._checked, strict=True))
+        graph.erase_node(end)
+        for target, value in zip(self._updates, values, strict=True):
+            graph.call_function(aten.copy_.default, (callers.get(target, target), value))
+        graph.output(build_output(graph, self.structure, leaves))
+        tidy(self.module)

@@ -12,10 +12,10 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.export import PREFIX
 from graph_quant.capture.opaque import REAL_OPS
 from graph_quant.graph.constants import add_constant, attribute, constant_of, origin_of
-from graph_quant.graph.editing import tidy
-from graph_quant.graph.effects import aliased_inputs, written_inputs
+from graph_quant.graph.editing import Builder, tidy
+from graph_quant.graph.effects import STRIDE_READERS, may_be_view
 from graph_quant.graph.module import Branch, CapturedModule
-from graph_quant.graph.nodes import aten, dtype_of, is_op, module_path, set_module_path
+from graph_quant.graph.nodes import aten, dtype_of, is_op, module_path, order_at, set_module_path
 from graph_quant.graph.origins import Origin
 
 _NUMBER_CASTS = {torch.SymInt: torch.sym_int, torch.SymFloat: torch.sym_float}
@@ -75,8 +75,12 @@ def _copy_call(module: CapturedModule, node: Node, args: Any, kwargs: Any, autoc
             "Use graph_quant.quantize_dynamic, which needs no capture."
         )
     else:
-        if autocast and is_op(node) and not aliased_inputs(node) and not written_inputs(node):
+        if autocast and is_op(node) and not may_be_view(node):
             args, kwargs = _cast_like_result(module.graph, node, (args, kwargs))
+        if target in STRIDE_READERS and (order := order_at(node.args[0])) is not None:
+            end = module.graph.output(None)
+            args = (Builder(end).in_order(args[0], order), *args[1:])
+            module.graph.erase_node(end)
         copy = module.graph.call_function(REAL_OPS.get(target, target), args, kwargs)
     if (path := module_path(node)) is not None:
         set_module_path(copy, source_name(path))
@@ -110,7 +114,11 @@ def _add_branch(
     module: CapturedModule, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]
 ) -> Node:
     """Weights move inside the sides, where the passes see them as constants."""
-    variables = [operand for operand in operands if constant_of(operand) is None]
+    weights = [
+        None if constant_of(x) is None or origin_of(x).is_state else constant_of(x)
+        for x in operands
+    ]
+    variables = [x for x, weight in zip(operands, weights, strict=True) if weight is None]
 
     def build_side(exported: fx.GraphModule) -> CapturedModule:
         side = empty_module()
@@ -118,7 +126,7 @@ def _add_branch(
         placeholders = iter([side.graph.placeholder(f"x{i}", kind) for i, kind in enumerate(kinds)])
         inputs = [
             next(placeholders) if weight is None else add_tensor(side, weight, origin_of(operand))
-            for operand, weight in zip(operands, map(constant_of, operands), strict=True)
+            for operand, weight in zip(operands, weights, strict=True)
         ]
         side.graph.output(tuple(copy_body(side, exported, inputs)))
         tidy(side)

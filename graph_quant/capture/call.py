@@ -10,23 +10,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.nesting import check_depth
 
 PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def map_tensors(value: Any, change: Callable[[Tensor, str], Any], name: str) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor, str], Any], name: str, depth: int = 0) -> Any:
     """Rebuilds an input with `change(tensor, name)` in place of each tensor."""
+    check_depth(depth, f"the input {name.partition('[')[0]}")
     if isinstance(value, Tensor):
         return change(value, name)
     if isinstance(value, PLAIN_VALUES):
         return value
     if isinstance(value, Mapping):
-        items = {key: map_tensors(item, change, f"{name}[{key!r}]") for key, item in value.items()}
+        items = {
+            key: map_tensors(item, change, f"{name}[{key!r}]", depth + 1)
+            for key, item in value.items()
+        }
         return items if type(value) is dict else type(value)(items)  # type: ignore[call-arg]
     if isinstance(value, list | tuple):
-        parts = [map_tensors(item, change, f"{name}[{i}]") for i, item in enumerate(value)]
+        parts = [
+            map_tensors(item, change, f"{name}[{i}]", depth + 1) for i, item in enumerate(value)
+        ]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     raise GraphQuantError(
         f"the input {name} is a {type(value).__name__}, and a graph takes only tensors, plain "
@@ -81,7 +89,9 @@ class Parameter:
 class Call:
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.parameters, positional = _bind(model, args, kwargs)
-        self.args, self.kwargs = dict(zip(positional, args, strict=True)), dict(kwargs)
+        self.args = dict(zip(positional, args, strict=True))
+        # In the signature's order, which is the order that an exported program keeps.
+        self.kwargs = {x.name: kwargs[x.name] for x in self.parameters if x.name in kwargs}
         self.names: list[str] = []
         self.tensors: list[Tensor] = []
         self._map(self._collect)
@@ -92,6 +102,11 @@ class Call:
         if not tensor.is_cpu:
             raise GraphQuantError(
                 f"the input {name} is on the device '{tensor.device}'; move it to the CPU"
+            )
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise GraphQuantError(
+                f"the input {name} is a nested or sparse tensor, and a graph takes only dense "
+                "ones; make it dense, or use quantize_dynamic"
             )
         self.names.append(name)
         self.tensors.append(tensor.detach())
@@ -112,7 +127,7 @@ def _bind(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Parameter], list[str]]:
     """The model's parameters in its own order, and the names of the positional arguments."""
-    signature = inspect.signature(model.forward)
+    signature = compat.signature_of(model)
     try:
         given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:
@@ -150,27 +165,30 @@ def flatten_output(output: Any) -> tuple[list[Any], Any]:
     """The tensors and numbers of an output, and its structure with a Leaf for each."""
     leaves: list[Any] = []
 
-    def visit(value: Any) -> Any:
+    def visit(value: Any, depth: int) -> Any:
+        check_depth(depth, "the model's output")
         if isinstance(value, (Tensor, *_NUMBERS)):
             leaves.append(value)
             return Leaf(len(leaves) - 1)
         if isinstance(value, PLAIN_VALUES):
             return value
         if isinstance(value, Mapping):
-            items = {key: visit(item) for key, item in value.items()}
+            items = {key: visit(item, depth + 1) for key, item in value.items()}
             return Record(type(value), items) if dataclasses.is_dataclass(value) else items
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
             names = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value)]
-            return Record(type(value), {name: visit(getattr(value, name)) for name in names})
+            return Record(
+                type(value), {name: visit(getattr(value, name), depth + 1) for name in names}
+            )
         if isinstance(value, list):
-            return [visit(item) for item in value]
+            return [visit(item, depth + 1) for item in value]
         # A tuple, or an object such as a key-value cache that gives its tensors when iterated.
         if isinstance(value, Iterable):
             with contextlib.suppress(AttributeError, TypeError):
-                return tuple(visit(item) for item in value)
+                return tuple(visit(item, depth + 1) for item in value)
         raise GraphQuantError(
             f"the model returns a {type(value).__name__}, which a graph cannot; have it return "
             "tensors (for a cache, pass use_cache=False), or use quantize_dynamic"
         )
 
-    return leaves, visit(output)
+    return leaves, visit(output, 0)

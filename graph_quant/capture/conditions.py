@@ -1,157 +1,111 @@
-"""Turns the shape conditions that export assumed into nodes that check them."""
+"""The conditions on the inputs' sizes under which an export holds."""
 
-import ast
-import math
-import operator
-import re
-from collections.abc import Callable, Sequence
-from functools import reduce
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch import Tensor
+from torch.export.graph_signature import InputKind
 
 from graph_quant._support import compat
-from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.guards import check_not_all, check_shapes
-from graph_quant.graph.nodes import aten, shape_of
+from graph_quant.capture.export import Exported
+from graph_quant.capture.growth import Axis
+from graph_quant.graph.size_rules import OPERATIONS, Rule
 
-# A place in the inputs: (which tensor, which axis).
-Axis = tuple[int, int]
-
-_OPERATORS: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.And: operator.and_,
-    ast.Or: operator.or_,
-    ast.USub: operator.neg,
-    ast.Not: torch.sym_not,
+_NAMES = {
+    "int_truediv": "truediv",
+    "python_mod": "mod",
+    "pow_by_natural": "pow",
+    "to_dtype": "to_float",
+    "trunc_to_int": "trunc",
+    "floor_to_int": "floor",
+    "ceil_to_int": "ceil",
 }
-_FUNCTIONS: dict[str, Any] = {
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-    "sym_min": torch.sym_min,
-    "sym_max": torch.sym_max,
-    "abs": operator.abs,
-    "int": torch.sym_int,
-    "float": torch.sym_float,
-    "sym_float": torch.sym_float,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "trunc": math.trunc,
-}
-_EXPORTED_SIZE = re.compile(r"L\['\w+'\]\[(\d+)\]\.size\(\)\[(\d+)\]")
-_SIZE = re.compile(r"size_(\d+)_(\d+)")
 
 
-def size_name(axis: Axis) -> str:
-    return f"size_{axis[0]}_{axis[1]}"
+class _RuleWriter:
+    """What torch's interpreter of sympy expressions calls for each operation."""
+
+    def constant(self, value: Any, dtype: torch.dtype) -> Rule:
+        return {torch.bool: bool, torch.int64: int}.get(dtype, float)(value)
+
+    def __getattr__(self, name: str) -> Any:
+        name = _NAMES.get(name, name)
+        if name not in OPERATIONS:
+            raise AttributeError(name)
+        return lambda *operands: [name, *(x for x in operands if not isinstance(x, torch.dtype))]
 
 
-def dynamic_axes(inputs: Sequence[Node]) -> dict[Any, list[Axis]]:
-    """The axes that share each symbolic size."""
-    axes: dict[Any, list[Axis]] = {}
-    for index, node in enumerate(inputs):
-        for axis, size in enumerate(shape_of(node) or ()):
-            if not isinstance(size, int):
-                axes.setdefault(size, []).append((index, axis))
-    return axes
+def user_inputs(program: torch.export.ExportedProgram) -> list[Any]:
+    """Their placeholders."""
+    pairs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def assumed_conditions(program: torch.export.ExportedProgram, inputs: Sequence[Node]) -> list[str]:
-    """Expressions over `size_name`s. Fixed sizes are left out: `check_tensor` has them."""
-    axes = dynamic_axes(inputs)
-    conditions = []
-    for symbol, (first, *others) in axes.items():
-        conditions += [f"{size_name(other)} == {size_name(first)}" for other in others]
-        bounds = program.range_constraints.get(symbol)
-        # Export assumes 2 or more of every size. The probes find out about 0 and 1.
-        if bounds is not None and bounds.lower > 2:
-            conditions.append(f"{size_name(first)} >= {bounds.lower}")
-        if bounds is not None and bounds.upper < 2**62:
-            conditions.append(f"{size_name(first)} <= {bounds.upper}")
-    dynamic = {size_name(axis) for group in axes.values() for axis in group}
-    for guard in compat.export_guards(program):
-        condition = _EXPORTED_SIZE.sub(r"size_\1_\2", guard)
-        if dynamic.intersection(match[0] for match in _SIZE.finditer(condition)):
-            left, equals, right = condition.partition(" == ")
-            if not (equals and f"{right} == {left}" in conditions):
-                conditions.append(condition)
-    return list(dict.fromkeys(conditions))
+@dataclass
+class Conditions:
+    # The sizes that the model fixes. The rest are -1.
+    sizes: list[list[int]]
+    # What the graph's shapes rest on.
+    shapes: list[Rule] = field(default_factory=list)
+    # What chose its ops. Where one of these fails, the model may still do the same thing.
+    branches: list[Rule] = field(default_factory=list)
+
+    def all_rules(self) -> list[Rule]:
+        fixed = [
+            ["eq", ["size", index, axis], size]
+            for index, sizes in enumerate(self.sizes)
+            for axis, size in enumerate(sizes)
+            if size >= 0
+        ]
+        return [*fixed, *self.shapes]
 
 
-class ShapeChecks:
-    """Adds checks of the shapes right after those of the inputs themselves."""
+def _only_picks_a_layout(guard: Any) -> bool:
+    """An op asks whether a size is 0 or 1 to work out its strides, and runs either way."""
+    kind = type(guard).__name__
+    if kind in ("StrictGreaterThan", "StrictLessThan"):
+        return guard.lts in (0, 1)
+    return kind == "Unequality"
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Node], names: Sequence[str]) -> None:
-        self._module, self._graph = module, module.graph
-        self._inputs, self._names = inputs, names
-        self._last_input = self._last = next(iter(reversed(module.graph.nodes)))
 
-    def _size(self, axis: Axis) -> Node:
-        return self._graph.call_function(aten.sym_size.int, (self._inputs[axis[0]], axis[1]))
+def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> Conditions:
+    """Over the first `count` inputs. `more` are sympy conditions of the caller's own."""
+    inputs: list[Tensor] = [node.meta["val"] for node in user_inputs(exported.program)[:count]]
+    axes: dict[Axis, Any] = {
+        (index, axis): size for index, x in enumerate(inputs) for axis, size in enumerate(x.shape)
+    }
+    sizes = [
+        [x if isinstance(x, int) else -1 for x in map(compat.symbol_of, t.shape)] for t in inputs
+    ]
+    # By the symbols that the axes began with, since a guard may be older than a later equality.
+    known = {compat.first_symbol(size): axis for axis, size in reversed(axes.items())}
+    found = Conditions(sizes)
 
-    def _readable(self, condition: str) -> str:
-        return _SIZE.sub(lambda m: f"{self._names[int(m[1])]}.shape[{m[2]}]", condition)
+    def add(rules: list[Rule], condition: Any) -> None:
+        free = {symbol: known.get(symbol) for symbol in condition.free_symbols}
+        dynamic = [axis for axis in free.values() if axis and sizes[axis[0]][axis[1]] < 0]
+        if not dynamic or None in free.values():
+            return
+        # A condition that cannot be checked is sure to hold at the example's sizes.
+        new = [["eq", ["size", *axis], compat.example_size(axes[axis])] for axis in dynamic]
+        with contextlib.suppress(AttributeError, KeyError, NotImplementedError, TypeError):
+            places = {symbol: ["size", *axis] for symbol, axis in free.items() if axis}
+            new = [compat.interpret(_RuleWriter(), places, condition)]
+        rules += [rule for rule in new if rule not in rules]
 
-    def _add(self, after: Node, guard: Any, operands: Callable[[], Any], condition: str) -> Node:
-        with self._graph.inserting_before(after.next):
-            node = self._graph.call_function(guard, (*operands(), self._readable(condition)))
-        self._module.recompile()
-        return node
-
-    def require(self, condition: str) -> None:
-        tree = ast.parse(condition, mode="eval").body
-        self._last = self._add(self._last, check_shapes, lambda: [self._build(tree)], condition)
-
-    def refuse(self, axes: Sequence[Axis], value: int, unless: Sequence[Axis] = ()) -> None:
-        """Goes before the conditions, which may divide by a size."""
-        cases = [f"{size_name(axis)} != {value}" for axis in axes]
-        if unless:
-            cases.append(" == ".join([*map(size_name, unless), str(value)]))
-        self._add(
-            self._last_input,
-            check_not_all,
-            lambda: ([*map(self._size, axes)], value, [*map(self._size, unless)]),
-            " or ".join(cases),
-        )
-
-    def _apply(self, function: Any, operands: Sequence[ast.expr]) -> Any:
-        values = [self._build(operand) for operand in operands]
-        if len(values) == 1:
-            return self._graph.call_function(function, (values[0],))
-        return reduce(lambda a, b: self._graph.call_function(function, (a, b)), values)
-
-    def _build(self, tree: ast.expr) -> Any:
-        match tree:
-            case ast.Constant(value):
-                return value
-            case ast.Name(name) if found := _SIZE.fullmatch(name):
-                return self._size((int(found[1]), int(found[2])))
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
-                type(op) in _OPERATORS
-            ):
-                return self._apply(_OPERATORS[type(op)], [left, right])
-            case ast.BoolOp(op, operands):
-                return self._apply(_OPERATORS[type(op)], operands)
-            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                return self._apply(_OPERATORS[type(op)], [operand])
-            case ast.Call(ast.Name(name) | ast.Attribute(attr=name), operands) if (
-                name in _FUNCTIONS
-            ):
-                return self._apply(_FUNCTIONS[name], operands)
-        raise GraphQuantError(
-            f"the model's graph holds only under a shape condition that cannot be checked "
-            f"({self._readable(ast.unparse(tree))}); use graph_quant.quantize_dynamic"
-        )
+    for condition in exported.branches:
+        add(found.branches, condition)
+    for guard in (*compat.shape_guards(inputs), *more):
+        if guard in exported.branches and not guard.is_Equality:
+            continue
+        if not _only_picks_a_layout(guard):
+            add(found.shapes, guard)
+        elif exported.had_writes:
+            add(found.branches, guard)
+    found.branches = [rule for rule in found.branches if rule not in found.shapes]
+    return found

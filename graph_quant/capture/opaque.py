@@ -1,7 +1,10 @@
-"""Hides the sequence ops from export, which would fix the sequence length to the example's."""
+"""Mends the calls that export gets wrong. It would fix a sequence's length to the example's."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -68,8 +71,24 @@ def _flat_bags(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return nn.functional.embedding_bag(ids.flatten(), weight, **options)
 
 
-class OpaqueSequences(TorchFunctionMode):
+def _ask_which_axes_go(x: Tensor, dim: Any = None) -> None:
+    """A squeeze branches on sizes, and export does not ask."""
+    for axis in range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim:
+        if x.dim() and not compat.depends_on_values(compat.symbol_of(x.shape[axis])):
+            bool(x.shape[axis] == 1)
+
+
+def _decided(value: Any) -> Any:
+    """Torch's functions take no symbolic flag, as in `is_causal=length > 1`."""
+    return bool(value) if isinstance(value, torch.SymBool) else value
+
+
+class ExportedCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("squeeze", "squeeze_") and args:
+            _ask_which_axes_go(
+                args[0], args[1:] if len(args) > 2 else [*args, (kwargs or {}).get("dim")][1]
+            )
         if func is nn.functional.embedding_bag and len(args) == 2 and args[0].dim() == 2:
             return _flat_bags(*args, **kwargs)
         if func in _LAYERS:
@@ -79,6 +98,19 @@ class OpaqueSequences(TorchFunctionMode):
             # Padding to the longest sequence, as a length of 0 asks too.
             args = (*args[:4], 0)
         return _stand_ins.get(func, func)(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def deciding_flags() -> Iterator[None]:
+    """Attention refuses a symbolic `is_causal` before any mode sees the call."""
+    stock = nn.functional.scaled_dot_product_attention
+
+    @functools.wraps(stock)
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        return stock(*map(_decided, args), **{k: _decided(x) for k, x in kwargs.items()})
+
+    with mock.patch.object(nn.functional, "scaled_dot_product_attention", attention):
+        yield
 
 
 def skip_packed_checks(model: nn.Module) -> None:

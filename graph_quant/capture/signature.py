@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from graph_quant._support.tensors import axis_order, in_order
 from graph_quant.capture.call import Call, Leaf, Record
 from graph_quant.graph.guards import check_constant, check_items, check_tensor
 
@@ -87,7 +88,7 @@ def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:
 
     def describe(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return {"tensor": [str(value.dtype), list(value.shape)]}
+            return {"tensor": [str(value.dtype), list(value.shape), axis_order(value)]}
         if isinstance(value, Mapping):
             return {"dict": [[key, describe(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):
@@ -104,7 +105,8 @@ def example_inputs(described: dict[str, Any]) -> Any:
     """(args, kwargs) of the captured shapes, filled with zeros."""
     ((kind, content),) = described.items()
     if kind == "tensor":
-        return torch.zeros(content[1], dtype=example_inputs({"dtype": content[0]}))
+        zeros = torch.zeros(content[1], dtype=example_inputs({"dtype": content[0]}))
+        return in_order(zeros, content[2]) if content[2:] else zeros
     if kind == "dict":
         return {key: example_inputs(item) for key, item in content}
     if kind in ("list", "tuple"):

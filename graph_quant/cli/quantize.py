@@ -14,7 +14,7 @@ import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant._support.timing import median_seconds
-from graph_quant.capture import inference_copy
+from graph_quant.capture import runnable_copy
 from graph_quant.cli.sources import load_source
 from graph_quant.cli.text import read_samples, read_text
 from graph_quant.export.streams import write_atomically
@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> None:
     config = _config(options)
     samples = read_samples(options.data) if options.data else None
     source, batches = load_source(options.model, samples)
-    model = inference_copy(source)
+    model = runnable_copy(source, *batches[0])
     if options.min_sqnr is not None:
         config = gq.tune(model, batches, min_sqnr_db=options.min_sqnr, config=config)
     _progress("capturing and quantizing")

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments, split_batch
-from graph_quant.capture.export import quietly
 from graph_quant.cli import hugging_face
 
 _FACTORY = re.compile(r"([\w.]+):(\w+)")

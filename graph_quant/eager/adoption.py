@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graph_quant._support import compat
 from graph_quant.config import TABLE, Scheme
 from graph_quant.eager import format1
+from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.kinds import KINDS, kind_of
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.matrices import Matrix, matrix_of
@@ -239,7 +240,7 @@ def before_loading(
         changes = loader.check()
         loader.apply(changes, compat.load_assigns(metadata))
     _update_records(module, changes)
-    compat.disable_transformer_fast_paths(module)
+    leave_fast_paths(module)
     weights = {
         joined(name, part)
         for name, (x, built) in loader.layers.items()

@@ -1,17 +1,18 @@
 """Quantizes layers where they stand, so the model keeps its class and code."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from graph_quant._support import compat
-from graph_quant._support.copying import Model, copy_sharing_parameters, set_eval
+from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.derived import fix_weights
+from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import Job, plan, ties_of
 from graph_quant.eager.swapping import make_quantized
@@ -40,7 +41,7 @@ def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> 
 
 def finish(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) -> None:
     """Readies the whole model for its quantized layers, and records them."""
-    compat.disable_transformer_fast_paths(model)
+    leave_fast_paths(model)
     adopt_states(model)
     record = own_summary(model)
     record.layers = [*record.quantized, *(job.record for job in jobs)]
@@ -53,15 +54,15 @@ def finish(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) 
 
 def quantize_layers(model: Model, spec: Any, dtype: torch.dtype, inplace: bool) -> Model:
     if not inplace:
-        model = copy_sharing_parameters(model)
-        set_eval(model)
+        model = isolated(model, functools.partial(eval_copy, model))
     jobs, ties = plan(model, spec, dtype), ties_of(model)
     # Every refusal comes before the first change.
     with torch.no_grad():
         for job in jobs:
             for name in job.keys if job.scheme else ():
                 job.check(name, getattr(job.layer, name))
-    set_eval(model)
+    if inplace:
+        set_eval(model)
     fill(jobs, lambda job, name: job.quantize(getattr(job.layer, name)))
     if not inplace:
         for parameter in model.parameters():

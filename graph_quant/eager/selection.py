@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.quiet import quietly
 from graph_quant.config import HALF, Config, Scheme
 from graph_quant.eager.kinds import KINDS, replacement_for
 
@@ -37,7 +37,7 @@ def _choice_for_qconfig(key: Any, qconfig: Any) -> Choice:
             f"qconfig_spec[{key!r}] must be a dynamic QConfig, a graph_quant.Config or None, "
             f"not {qconfig!r}"
         )
-    with compat.ignore_warnings():
+    with quietly():
         weight, activation = qconfig.weight(), qconfig.activation()
     is_static = hasattr(activation, "calculate_qparams") and not (
         getattr(activation, "is_dynamic", False)

@@ -10,7 +10,7 @@ import torch
 
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant.capture.export import quietly
+from graph_quant._support.quiet import quietly
 from graph_quant.export.lowering import to_program, to_torchscript
 from graph_quant.export.script import skip_warm_up
 from graph_quant.export.streams import File, is_path, name_of

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from graph_quant.graph import guards
 from graph_quant.graph.nodes import aten
+from graph_quant.graph.size_rules import text_of
 
 # Each gives (failing condition, message) pairs, as source.
 _Checks = list[tuple[str, str]]
@@ -51,10 +52,26 @@ def _not_all_checks(
     return [(fails, repr(guards.shape_message(condition)))]
 
 
+def _size_checks(text: _Text, inputs: list[Node], rule: Any, condition: str) -> _Checks:
+    # TorchScript's `%` kills the process on a zero; its `//` raises.
+    holds = text_of(
+        rule, lambda i, axis: f"{text(inputs[i])}.size({axis})", mod="({0} - {0} // {1} * {1})"
+    )
+    return [(f"not {holds}", text(guards.shape_message(condition)))]
+
+
+def _apart_checks(text: _Text, written: Node, others: list[Node], name: str) -> _Checks:
+    x = text(written)
+    shares = " or ".join(f"{x}.is_set_to({text(other)})" for other in others)
+    return [(f"{x}.numel() > 0 and ({shares})", text(guards.overlap_message(name)))]
+
+
 GUARD_WRITERS: dict[Any, Callable[..., _Checks]] = {
     guards.check_tensor: _tensor_checks,
     guards.check_constant: _constant_checks,
     guards.check_items: _items_checks,
+    guards.check_sizes: _size_checks,
+    guards.check_apart: _apart_checks,
     guards.check_not_all: _not_all_checks,
     guards.check_shapes: lambda text, holds, condition: [
         (f"not {text(holds)}", repr(guards.shape_message(condition)))

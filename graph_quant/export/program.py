@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import map_tensors
-from graph_quant.capture.export import dynamic_sizes, quietly
+from graph_quant.capture.export import dynamic_sizes
 from graph_quant.capture.signature import example_inputs
 from graph_quant.graph.editing import spell_out
 from graph_quant.record import own_summary

@@ -1,6 +1,7 @@
 """A quantized module as tensors alone, and back again with the float architecture's help."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
-from graph_quant._support.copying import copy_sharing_parameters, set_eval
+from graph_quant._support.copying import eval_copy, isolated
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant._support.version import FORMAT_VERSION, __version__
@@ -62,8 +63,7 @@ def tensors_of(module: Any) -> tuple[dict[str, Tensor], Summary]:
 
 
 def _fill_layers(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:
-    model = copy_sharing_parameters(model)
-    set_eval(model)
+    model = isolated(model, functools.partial(eval_copy, model))
     listed = model.state_dict().keys()
     for name, holder, key in _held(model):
         if name not in listed and name in tensors and not isinstance(holder[key], nn.Parameter):
@@ -97,7 +97,7 @@ def _stored_dtype(name: str, tensors: dict[str, Tensor]) -> torch.dtype | None:
 
 def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:
     """The model's code gives the graph again. No value of the skeleton's reaches the result."""
-    model, blanks = inference_copy(model), {}
+    model, blanks = isolated(model, functools.partial(inference_copy, model)), {}
     held = list(_held(model))
     stored = {name: _stored_dtype(name, tensors) for name, _, _ in held}
     casts = {
@@ -110,7 +110,7 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
         if identity(old) not in blanks:
             blank = _zeros_like(old, stored[name] or casts.get(old.dtype) or old.dtype)
             if (given := tensors.get(name)) is not None and given.shape == old.shape:
-                blank = given
+                blank = given.clone() if record.capture and record.capture["has_state"] else given
             is_parameter = isinstance(old, nn.Parameter)
             blanks[identity(old)] = nn.Parameter(blank, False) if is_parameter else blank
         holder[key] = blanks[identity(old)]

@@ -89,7 +89,12 @@ class Source:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
-        self.names: dict[str, Any] = {"torch": torch, "Tensor": Tensor, "NoneType": type(None)}
+        self.names: dict[str, Any] = {
+            "torch": torch,
+            "Tensor": Tensor,
+            "NoneType": type(None),
+            "math": math,
+        }
         self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
         # Each line, with the node that it came from.
         self.lines: list[tuple[str, Node | None]] = []

@@ -10,10 +10,9 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from graph_quant._support import compat
-from graph_quant.graph.origins import Origin
+from graph_quant.graph.origins import ORIGINS, Origin
 from graph_quant.state.places import Place
 
-ORIGINS = "graph_quant.origins"
 _DERIVED = "graph_quant.derived"
 
 
@@ -59,7 +58,7 @@ def derived_origin(node: Node, tensor: Tensor, is_reshaped: bool = False) -> Ori
         counts[origin.place.names[0]] += 1
         key = f"{origin.place.names[0]}#{counts[origin.place.names[0]]}"
         place = Place((key,), tuple(tensor.shape))
-    return Origin(origin.source, place, origin.listing, is_derived=True)
+    return Origin(origin.source, place, origin.listing, True, origin.is_parameter)
 
 
 def buffer_stem(source: str) -> str:

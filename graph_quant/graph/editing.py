@@ -11,11 +11,16 @@ from torch.fx import Node
 
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.tensors import inverse
 from graph_quant.graph.constants import add_constant, constant_of, derived_origin, drop_unused
-from graph_quant.graph.effects import is_pure
+from graph_quant.graph.effects import is_functional, is_pure
+from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import Branch
+from graph_quant.graph.nodes import aten, retarget
 from graph_quant.graph.origins import Origin
+from graph_quant.graph.writes import drop_unseen_writes
 
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
 Options = ParamSpec("Options")
 
 
@@ -54,6 +59,13 @@ class Builder:
         node.meta = dict(attribute.meta)
         return node
 
+    def in_order(self, x: Node, order: list[int] | None) -> Node:
+        """`x`, dense and with its axes in that order in memory, by a copy only if need be."""
+        if order is None or order == sorted(order):
+            return self.call(aten.contiguous.default, x)
+        dense = self.call(aten.contiguous.default, self.call(aten.permute.default, x, order))
+        return self.call(aten.permute.default, dense, inverse(order))
+
     def items(self, node: Node, count: int) -> list[Node]:
         return [self.call(operator.getitem, node, index) for index in range(count)]
 
@@ -78,7 +90,7 @@ def infer_value(node: Node) -> None:
     inputs = node.all_input_nodes
     modes = (compat.fake_mode_of(source.meta.get("val")) for source in inputs)
     mode = next((mode for mode in modes if mode is not None), None)
-    if mode is None:
+    if mode is None or target in GUARDS:
         return
     for source in inputs:
         if "val" not in source.meta and (tensor := constant_of(source)) is not None:
@@ -137,6 +149,17 @@ def graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
     return [module, *(side for branch in branches for side in (branch.then, branch.otherwise))]
 
 
+def _loosen(graph: fx.Graph) -> None:
+    """Passes change strides, which a reshape does not mind. Only a write tells it from a view."""
+    drop_unseen_writes(graph)
+    views = [
+        x for op in _VIEWS for x in graph.find_nodes(op="call_function", target=op, sort=False)
+    ]
+    if views and is_functional(graph):
+        for node in views:
+            retarget(node, aten.reshape.default)
+
+
 def graph_pass(
     rewrite: Callable[Concatenate[fx.GraphModule, Options], None],
 ) -> Callable[Concatenate[fx.GraphModule, Options], fx.GraphModule]:
@@ -151,6 +174,7 @@ def graph_pass(
             )
         for graph_module in graphs_of(module):
             try:
+                _loosen(graph_module.graph)
                 rewrite(graph_module, *args, **kwargs)
             finally:
                 tidy(graph_module)
@@ -161,3 +185,16 @@ def graph_pass(
         return module
 
     return run
+
+
+def functional_pass(
+    rewrite: Callable[[fx.GraphModule], None],
+) -> Callable[[fx.GraphModule], fx.GraphModule]:
+    """A pass that moves or shares values, and so leaves alone a graph that writes in place."""
+
+    @functools.wraps(rewrite)
+    def run(module: fx.GraphModule) -> None:
+        if is_functional(module.graph):
+            rewrite(module)
+
+    return graph_pass(run)

@@ -1,5 +1,11 @@
-"""Which nodes share memory, which write to it, and which may be dropped or moved."""
+"""What a node does besides giving its result.
 
+Capture gives a functional graph: its only writes are the copies at its end, which put new values
+into its state and inputs. So the passes need know nothing of aliases. A user's own graph may write
+anywhere; there they quantize each product where it stands, and neither fuse nor move anything.
+"""
+
+import itertools
 import math
 import operator
 from typing import Any
@@ -9,8 +15,8 @@ from torch import fx
 from torch.fx import Node
 
 from graph_quant._support import compat
-from graph_quant.graph.guards import GUARDS
-from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.graph.guards import GUARDS, check_tensor
+from graph_quant.graph.nodes import arguments, aten, calls, is_op
 from graph_quant.portable import stock_ops
 
 _IN_PLACE_OPERATORS = {
@@ -30,13 +36,11 @@ _UNDECLARED_VIEWS = {
         "sum_to_size to_dense _unsafe_view unsafe_chunk unsafe_split unsafe_split_with_sizes"
     ).split()
 }
-_RANDOM_ONLY_WITH = {aten.scaled_dot_product_attention.default: "dropout_p"}
-
-
-def _nodes_in(value: Any) -> list[Node]:
-    found: list[Node] = []
-    fx.map_arg(value, found.append)
-    return found
+# Their results depend on how their first input lies in memory.
+STRIDE_READERS = (
+    *(aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default),
+    *(aten.view.dtype, aten.view_as_complex.default, aten.sym_stride.int),
+)
 
 
 def _is_size_function(node: Node) -> bool:
@@ -47,50 +51,72 @@ def _is_size_function(node: Node) -> bool:
     return from_library or target in (*_SIZE_FUNCTIONS, min, max)
 
 
-def written_inputs(node: Node) -> list[Node]:
+def may_write(node: Node) -> bool:
     if is_op(node):
-        schema = compat.schema(node.target)
-        if not schema.is_mutable:
-            return []
-        given = arguments(node)
-        writes = [p.name for p in schema.arguments if p.alias_info and p.alias_info.is_write]
-        return _nodes_in([given[name] for name in writes])
+        return bool(compat.schema(node.target).is_mutable)
     if node.op == "call_module":
         assert node.graph.owning_module is not None
-        module = node.graph.owning_module.get_submodule(str(node.target))
+        layer = node.graph.owning_module.get_submodule(str(node.target))
         # Only torch's own layers are known to leave their inputs alone.
-        known = type(module).__module__.startswith(("torch.", "graph_quant."))
-        writes_all = not known or compat.has_forward_hooks(module)
-        return node.all_input_nodes if writes_all or getattr(module, "inplace", False) else []
+        return not compat.is_export_guard(layer) and any(
+            not type(part).__module__.startswith(("torch.", "graph_quant."))
+            or compat.has_forward_hooks(part)
+            or getattr(part, "inplace", False)
+            or getattr(part, "max_norm", None) is not None
+            for part in layer.modules()
+        )
     if node.op not in ("call_function", "call_method") or node.target in GUARDS:
-        return []
-    if getattr(node.target, "__module__", None) == stock_ops.__name__:
-        return []
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        return False
     if _is_size_function(node) or node.target is getattr or isinstance(node.target, type):
-        return []
-    origin = str(getattr(node.target, "__module__", "torch"))
-    if node.op == "call_function" and not origin.startswith(("torch", "_operator")):
-        return node.all_input_nodes
-    in_place = (
+        return False
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    home = str(getattr(node.target, "__module__", "torch"))
+    if node.op == "call_function" and not home.startswith(("torch", "_operator")):
+        return home != stock_ops.__name__
+    return bool(
         node.target in _IN_PLACE_OPERATORS
         or name.endswith("_")
-        or node.kwargs.get("inplace")
-        or (origin == "torch.nn.functional" and any(arg is True for arg in node.args))
+        or any(node.kwargs.get(key) not in (None, False) for key in ("inplace", "out", "max_norm"))
+        or (home == "torch.nn.functional" and any(arg is True for arg in node.args))
+        # A higher-order op runs a graph of its own.
+        or any(compat.is_graph_attribute(source) for source in node.all_input_nodes)
     )
-    return _nodes_in([node.args[:1] if in_place else (), node.kwargs.get("out")])
 
 
-def aliased_inputs(node: Node) -> list[Node]:
-    """The inputs whose memory the result may share."""
+def is_write_back(node: Node) -> bool:
+    target: Any = node.args[0] if calls(node, aten.copy_.default) and not node.users else None
+    return bool(target) and (
+        target.op in ("get_attr", "placeholder") or calls(target, check_tensor)
+    )
+
+
+def write_backs(graph: fx.Graph) -> list[Node]:
+    body = (x for x in reversed(graph.nodes) if x.op != "output" and not isinstance(x.target, type))
+    return list(itertools.takewhile(is_write_back, body))
+
+
+def is_functional(graph: fx.Graph) -> bool:
+    last = set(write_backs(graph))
+    return not any(may_write(node) and node not in last for node in graph.nodes)
+
+
+def may_be_view(node: Node) -> bool:
+    """Whether its result may share memory with an input."""
     if not is_op(node):
-        return [] if node.op == "output" else node.all_input_nodes
+        return True
     target: Any = node.target
-    if target.overloadpacket in _UNDECLARED_VIEWS:
-        return node.all_input_nodes
-    schema = compat.schema(target)
-    aliased = [parameter.name for parameter in schema.arguments if parameter.alias_info]
-    return _nodes_in([arguments(node)[name] for name in aliased]) if aliased else []
+    declared = any(parameter.alias_info for parameter in compat.schema(target).arguments)
+    return declared or target.overloadpacket in _UNDECLARED_VIEWS
+
+
+def exposed_values(graph: fx.Graph) -> set[Node]:
+    """Those whose very memory the caller or an op gets. Each must stay a tensor of its own."""
+    exposed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_exit = node.op == "output" or is_write_back(node) or calls(node, *STRIDE_READERS)
+        if is_exit or (node in exposed and may_be_view(node)):
+            exposed.update(node.all_input_nodes)
+    return exposed
 
 
 def is_pure(node: Node) -> bool:
@@ -101,45 +127,4 @@ def is_pure(node: Node) -> bool:
     schema = compat.schema(target)
     if schema.is_mutable or not schema.returns or target.namespace not in ("aten", "graph_quant"):
         return False
-    if target in _RANDOM_ONLY_WITH:
-        return not arguments(node)[_RANDOM_ONLY_WITH[target]]
-    if torch.Tag.nondeterministic_seeded in target.tags:
-        return arguments(node).get("train") is False
-    return True
-
-
-class Memory:
-    """Groups the nodes that may share memory. A node added later counts as alone."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        self._parent: dict[Any, Any] = {}
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                # The caller may pass one tensor twice.
-                self._join(node, "inputs")
-            elif node.op == "get_attr":
-                self._join(node, ("attribute", node.target))
-            for source in aliased_inputs(node):
-                if not isinstance(source.meta.get("val"), int | torch.SymInt):
-                    self._join(node, source)
-        self._written = {self.group(x) for node in graph.nodes for x in written_inputs(node)}
-        results = [x for node in graph.find_nodes(op="output") for x in node.all_input_nodes]
-        self._returned = {self.group(result) for result in results}
-
-    def _join(self, a: Any, b: Any) -> None:
-        self._parent[self.group(a)] = self.group(b)
-
-    def group(self, member: Any) -> Any:
-        while (parent := self._parent.get(member, member)) != member:
-            self._parent[member] = member = self._parent.get(parent, parent)
-        return member
-
-    def is_stable(self, *nodes: Any) -> bool:
-        """Whether nothing ever writes to these values."""
-        return not self._written or not any(
-            self.group(x) in self._written for x in _nodes_in(nodes)
-        )
-
-    def is_private(self, node: Node) -> bool:
-        """Whether no one can tell this value from a view or a copy of it."""
-        return self.is_stable(node) and self.group(node) not in self._returned
+    return not compat.draws_random_numbers(target, lambda: arguments(node))

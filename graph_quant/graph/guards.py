@@ -1,5 +1,6 @@
 """Graph nodes that refuse an input which the capture does not cover."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,13 @@ from torch import Tensor
 
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.tensors import overlap
+from graph_quant.graph import size_rules
 
+NO_GRADIENT = (
+    "a quantized graph passes no gradient through its quantized layers, so that of its input is "
+    "partial; quantize_dynamic passes it on"
+)
 WAY_OUT = "Quantize again with such an example, or use quantize_dynamic, which needs none."
 
 
@@ -29,6 +36,14 @@ def shape_message(condition: str) -> str:
     return f"the captured graph holds only for input shapes where {condition}. {WAY_OUT}"
 
 
+def overlap_message(name: str) -> str:
+    return f"the model writes to {name}, so it may share no memory with another input; pass a clone"
+
+
+def _warn_of_gradient(_: Tensor) -> None:
+    warnings.warn(NO_GRADIENT, stacklevel=1)
+
+
 def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Tensor:
     """A size of -1 is dynamic."""
     if not isinstance(x, Tensor):
@@ -40,6 +55,10 @@ def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) ->
         or any(size >= 0 and x.shape[axis] != size for axis, size in enumerate(sizes))
     ):
         found = f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
+    elif x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        watched = x.view_as(x)
+        watched.register_hook(_warn_of_gradient)
+        return watched
     else:
         return x
     raise GraphQuantError(f"{tensor_message(name, dtype, sizes)}, not {found}. {WAY_OUT}")
@@ -61,17 +80,35 @@ def check_items(container: Any, name: str, keys: Sequence[Any]) -> Any:
     return container
 
 
+def check_sizes(inputs: Sequence[Tensor], rule: size_rules.Rule, condition: str) -> None:
+    if not torch.compiler.is_dynamo_compiling() and compat.fake_mode_of(inputs[0]):
+        # Export takes sizes of 0 and 1 for impossible, and would drop an ordinary check of them.
+        found = size_rules.evaluate(
+            rule, lambda i, axis: torch.scalar_tensor(inputs[i].shape[axis], dtype=torch.int64)
+        )
+        compat.assert_tensor(found, shape_message(condition))
+    else:
+        check_shapes(size_rules.holds(rule, lambda i, axis: inputs[i].shape[axis]), condition)
+
+
+def check_apart(written: Tensor, others: Sequence[Tensor], name: str) -> None:
+    """The graph reads every input before it writes to any."""
+    is_real = not (torch.compiler.is_dynamo_compiling() or compat.fake_mode_of(written))
+    if is_real and any(overlap(written, other) for other in others):
+        raise GraphQuantError(overlap_message(name))
+
+
+# Pickles of format 1 call the next two.
+
+
 def check_shapes(holds: bool, condition: str) -> None:
     if not holds:
         raise GraphQuantError(shape_message(condition))
 
 
 def check_not_all(sizes: Sequence[int], value: int, unless: Sequence[int], condition: str) -> None:
-    """Refuses `sizes` that are all 0 or all 1, unless there are others and they are so too.
-
-    Export takes such sizes for impossible, and would drop an ordinary check of them.
-    """
-    if torch.compiler.is_exporting():
+    """Refuses `sizes` that are all 0 or all 1, unless there are others and they are so too."""
+    if any(isinstance(size, torch.SymInt) for size in sizes) and torch.compiler.is_exporting():
 
         def all_equal(group: Sequence[int]) -> Tensor:
             return torch.stack([torch.scalar_tensor(size) == value for size in group]).all()
@@ -82,4 +119,12 @@ def check_not_all(sizes: Sequence[int], value: int, unless: Sequence[int], condi
         check_shapes(bool(unless) and all(size == value for size in unless), condition)
 
 
-GUARDS = (check_tensor, check_constant, check_items, check_shapes, check_not_all)
+GUARDS = (
+    check_tensor,
+    check_constant,
+    check_items,
+    check_sizes,
+    check_apart,
+    check_shapes,
+    check_not_all,
+)

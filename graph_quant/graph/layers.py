@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.fx import Node
 
 from graph_quant._support.tensors import identity
-from graph_quant.config import Config, Scheme
+from graph_quant.config import Config, Scheme, matches
 from graph_quant.graph.constants import constant_of, origin_of, source_of
 from graph_quant.graph.editing import Builder
-from graph_quant.graph.effects import Memory
 from graph_quant.graph.nodes import module_path
 from graph_quant.graph.origins import Origin, layer_name
 from graph_quant.quant.rounding import check_weight, reason_to_stay_float
 from graph_quant.quant.weight import QuantizedWeight
-from graph_quant.record import SKIPPED, Layer, byte_count
+from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
 
 # On a weight's node, in place of what a config would make: a QuantizedWeight, or why there is none.
 LOADED = "graph_quant.loaded"
+CHANGING = "the model changes its weight while it runs"
 _PACKED = "graph_quant.packed"
 _PARTS = ("codes", "scale", "blocks")
 
@@ -41,13 +41,21 @@ class Site:
     def scheme(self, config: Config, is_head: bool = False) -> Scheme:
         return self.loaded.scheme if self.loaded else config.scheme_for(self.name, is_head=is_head)
 
-    def reason_to_stay_float(self, config: Config, memory: Memory) -> str | None:
+    def is_wanted(self, config: Config) -> bool:
+        """A fixed matrix, such as a mel filter bank, often meets values of a far wider range."""
+        origin = origin_of(self.weight_node)
+        is_named = any(matches(pattern, self.name) for pattern in config.overrides)
+        return origin.is_parameter or (origin.place is not None and is_named)
+
+    def reason_to_stay_float(self, config: Config, changing: set[Node]) -> str | None:
         if LOADED in self.weight_node.meta:
             return None if self.loaded else str(self.weight_node.meta[LOADED])
         if config.skips(self.name):
             return SKIPPED
-        if not memory.is_stable(self.weight_node):
-            return "the model changes its weight while it runs"
+        if self.weight_node in changing:
+            return CHANGING
+        if not self.is_wanted(config):
+            return NOT_A_PARAMETER
         return reason_to_stay_float(self.weight)
 
     def check(self) -> None:

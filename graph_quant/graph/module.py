@@ -149,3 +149,12 @@ def restore(
     elif facts["has_keys"]:
         state.use_source_keys(module)
     return module.eval()
+
+
+def with_own_state(module: fx.GraphModule) -> CapturedModule:
+    """A copy that can be called without moving the original's state on."""
+    duplicate = copy_graph(module)
+    for name, origin in origins(duplicate).items():
+        if origin.is_state and hasattr(duplicate, name):
+            setattr(duplicate, name, getattr(duplicate, name).clone())
+    return duplicate

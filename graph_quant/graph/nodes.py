@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from graph_quant._support import compat
+from graph_quant._support.tensors import axis_order, is_dense
 
 aten: Any = torch.ops.aten
 
@@ -27,12 +28,7 @@ def arguments(node: Node) -> dict[str, Any]:
         bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
         bound.apply_defaults()
         return dict(bound.arguments)
-    return {
-        parameter.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(parameter.name, parameter.default_value)
-        for index, parameter in enumerate(compat.schema(node.target).arguments)
-    }
+    return compat.named_arguments(node.target, node.args, node.kwargs)
 
 
 def only_user(node: Node) -> Node | None:
@@ -95,3 +91,25 @@ def module_path(node: Node) -> str | None:
 def set_module_path(node: Node, path: str | None) -> None:
     if path is not None:
         node.meta["nn_module_stack"] = {path: (path, "")}
+
+
+def order_at(node: Any) -> list[int] | None:
+    """How a dense value's axes lie in memory, if export has said."""
+    value = _value(node)
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return None
+    shape, strides = ([*map(compat.example_size, sizes)] for sizes in (value.shape, value.stride()))
+    if None in (*shape, *strides):
+        return None
+    stand_in = torch.empty_strided(shape, strides, device="meta")
+    return axis_order(stand_in) if is_dense(stand_in) else None
+
+
+def retarget(node: Node, target: Any) -> Node:
+    """FX indexes its nodes by their targets, so setting one would not do."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(target, node.args, node.kwargs)
+    new.meta = node.meta
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
+    return new

@@ -5,13 +5,14 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from graph_quant._support.tensors import identity
 from graph_quant.quant.weight import Form
 from graph_quant.state.entries import decode_form, encode_form
 from graph_quant.state.places import Place
 
+ORIGINS = "graph_quant.origins"
 # As in the source's own state: required, absent but ours to add, or left out on purpose.
 Listing = Literal["required", "optional", "unlisted"]
 _WEIGHT_SUFFIX = re.compile(r"\.(parametrizations\.weight\..*|weight(_g|_v|_orig|_mask)?)$")
@@ -25,6 +26,9 @@ class Origin:
     place: Place | None = None
     listing: Listing = "required"
     is_derived: bool = False
+    # Whether it is, or was made from, a parameter; and whether each call changes it.
+    is_parameter: bool = False
+    is_state: bool = False
     # Whether the model's own op read this matrix transposed.
     is_flipped: bool = False
     # Of the weight whose codes these are.
@@ -32,7 +36,9 @@ class Origin:
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Origin":
-        return cls(name, Place((name,), tuple(tensor.shape)))
+        return cls(
+            name, Place((name,), tuple(tensor.shape)), is_parameter=isinstance(tensor, nn.Parameter)
+        )
 
     def to_plain(self) -> dict[str, Any]:
         """For pickles, which then name none of these classes."""
@@ -69,7 +75,8 @@ def origins_in(model: nn.Module) -> dict[str, Origin]:
             name,
             Place(tuple(names), tuple(tensors[name].shape)),
             listings.get(names[0], "optional"),
+            is_parameter=any(isinstance(tensors[other], nn.Parameter) for other in names),
         )
         for names in tied.values()
         for name in names
-    }
+    } | (model.meta.get(ORIGINS, {}) if isinstance(model, fx.GraphModule) else {})

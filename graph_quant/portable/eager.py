@@ -3,12 +3,12 @@
 from torch import nn
 
 from graph_quant._support import compat
-from graph_quant._support.copying import copy_sharing_parameters
+from graph_quant._support.copying import copy_model
 from graph_quant.eager.matrices import Matrix
 
 
 def portable_copy(model: nn.Module) -> nn.Module:
-    model = copy_sharing_parameters(model)
+    model = copy_model(model)
     portable = {part: part.portable() for part in model.modules() if isinstance(part, Matrix)}
     for owner in list(model.modules()):
         for name, member in compat.members(owner).items():

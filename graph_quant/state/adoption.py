@@ -22,7 +22,13 @@ from graph_quant.passes.insert_choose_qparams import FIXED, insert_choose_qparam
 from graph_quant.passes.normalize import normalize
 from graph_quant.passes.pipeline import convert
 from graph_quant.quant.weight import Form, QuantizedWeight
-from graph_quant.record import LOADED_IN_FLOAT, SKIPPED, attach_summary, own_summary
+from graph_quant.record import (
+    LOADED_IN_FLOAT,
+    NOT_A_PARAMETER,
+    SKIPPED,
+    attach_summary,
+    own_summary,
+)
 from graph_quant.state import places
 from graph_quant.state.entries import Entries, Stored, check_keys, is_equal, owned
 from graph_quant.state.graph_format1 import Format1, is_format_1
@@ -85,7 +91,9 @@ class _Part:
 
     def _respell(self, format_1: bool) -> None:
         """A skipped product is not a linear yet, and stays so if the state has it in float."""
-        skipped = [x for x in own_summary(self.work).layers if x.reason == SKIPPED]
+        skipped = [
+            x for x in own_summary(self.work).layers if x.reason in (SKIPPED, NOT_A_PARAMETER)
+        ]
         probe: Any = Entries(self.entries.state, self.entries.prefix)
 
         def is_float(layer: Any) -> bool:
@@ -96,7 +104,7 @@ class _Part:
         if not all(map(is_float, skipped)):
             record = own_summary(self.work)
             kept = [glob.escape(layer.name) for layer in skipped if is_float(layer)]
-            _alone(normalize, self.work, Config(skip=kept))
+            _alone(normalize, self.work, Config(skip=kept, overrides={"*": {}}))
             attach_summary(self.work, record)
 
     def _checked(self, site: Site, value: Any, before: QuantizedWeight | None) -> Stored:

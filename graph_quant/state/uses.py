@@ -90,7 +90,8 @@ def float_sites(module: GraphModule) -> list[Site]:
             sites.append(site_of(node, arguments(node)["weight"]))
         elif calls(node, *RECURRENT_OPS):
             sites += recurrent_weights(node)
-    return [x for x in sites if x and x.weight.dim() == 2 and origin_of(x.weight_node).place]
+    found = ((x, origin_of(x.weight_node)) for x in sites if x and x.weight.dim() == 2)
+    return [site for site, origin in found if origin.place and not origin.is_state]
 
 
 class _Unquantizer(Unfuser):

@@ -85,9 +85,9 @@ def test_output_stage(function, expected):
     [
         (lambda m, x: (m.a(x), m.b(x), m.narrow(x)), 1),
         (lambda m, x: m.a(x).view(-1) * m.b(x).view(-1), 1),
-        (lambda m, x: (m.a(y := m.b(x) * m.a(x)) * 2, m.b(y)), 4),
+        (lambda m, x: (m.a(y := m.b(x) * m.a(x)) * 2, m.b(y)), 2),
         (lambda m, x: (m.a(x), m.b(x + 1)), 2),
-        (lambda m, x: (m.a(x), m.b(x), m.a(x + 1)), 3),
+        (lambda m, x: (m.a(x), m.b(x), m.a(x + 1)), 2),
     ],
 )
 def test_merge_linears(function, products):

@@ -1,0 +1,37 @@
+"""Takes `nn.TransformerEncoder` off its fast path, which reads the float weights."""
+
+import torch
+from torch import Tensor, nn
+
+
+class PaddedTransformerEncoder(nn.TransformerEncoder):
+    """Gives zeros at padded positions wherever the fast path would. Saved pickles name it."""
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        x, padding = src, src_key_padding_mask
+        for layer in self.layers:
+            x = layer(x, mask, padding, is_causal is not None and is_causal)
+        is_inference = not (self.training or torch.is_grad_enabled())
+        if padding is not None and mask is None and src.dim() == 3 and is_inference:
+            hidden = padding.to(torch.bool)
+            is_at_the_ends = (hidden.cumsum(1) > 0).eq(hidden).all()
+            x = x.masked_fill((hidden & is_at_the_ends).unsqueeze(2), 0)
+        return x if self.norm is None else self.norm(x)
+
+
+def leave_fast_paths(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            if type(module) is nn.TransformerEncoder and getattr(
+                module, "use_nested_tensor", False
+            ):
+                module.__class__ = PaddedTransformerEncoder
+            module.use_nested_tensor = False

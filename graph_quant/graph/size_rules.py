@@ -1,0 +1,97 @@
+"""Conditions on the inputs' sizes, as plain data that runs, prints and lowers.
+
+A rule is a number, ["size", which tensor, which axis], or [an operation's name, *rules].
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rule = Any
+
+
+def _either(on_numbers: Any, on_tensors: Any) -> Any:
+    def apply(*operands: Any) -> Any:
+        if any(isinstance(x, Tensor) for x in operands):
+            return on_tensors(*map(torch.as_tensor, operands))
+        return on_numbers(*operands)
+
+    return apply
+
+
+# Files hold these names. Each has its function, then its text as Python and TorchScript read it.
+OPERATIONS: dict[str, tuple[Any, str]] = {
+    **{
+        name: (getattr(operator, name), f"({{0}} {sign} {{1}})")
+        for name, sign in {
+            "add": "+",
+            "mul": "*",
+            "truediv": "/",
+            "floordiv": "//",
+            "mod": "%",
+            "eq": "==",
+            "ne": "!=",
+            "lt": "<",
+            "le": "<=",
+            "gt": ">",
+            "ge": ">=",
+            "and_": "and",
+            "or_": "or",
+        }.items()
+    },
+    "pow": (operator.pow, "({0} ** {1})"),
+    "not_": (_either(torch.sym_not, torch.logical_not), "(not {0})"),
+    "abs": (abs, "abs({0})"),
+    "minimum": (_either(torch.sym_min, torch.minimum), "min({0}, {1})"),
+    "maximum": (_either(torch.sym_max, torch.maximum), "max({0}, {1})"),
+    "to_float": (_either(torch.sym_float, Tensor.double), "float({0})"),
+    "trunc": (_either(torch.sym_int, Tensor.long), "int({0})"),
+    "floor": (_either(math.floor, torch.floor), "math.floor({0})"),
+    "ceil": (_either(math.ceil, torch.ceil), "math.ceil({0})"),
+}
+
+
+def evaluate(rule: Rule, size: Callable[[int, int], Any]) -> Any:
+    if not isinstance(rule, list | tuple):
+        return rule
+    name, *operands = rule
+    if name == "size":
+        return size(*operands)
+    return OPERATIONS[name][0](*[evaluate(operand, size) for operand in operands])
+
+
+def holds(rule: Rule, size: Callable[[int, int], Any]) -> bool:
+    try:
+        return bool(evaluate(rule, size))
+    except ZeroDivisionError:
+        return False
+
+
+def text_of(rule: Rule, size: Callable[[int, int], str], **texts: str) -> str:
+    if not isinstance(rule, list | tuple):
+        return repr(rule if isinstance(rule, int) else float(rule))
+    name, *operands = rule
+    if name == "size":
+        return size(*map(int, operands))
+    template = texts.get(name, OPERATIONS[name][1])
+    return template.format(*(text_of(operand, size, **texts) for operand in operands))
+
+
+def axes_in(rule: Rule) -> Iterator[tuple[int, int]]:
+    if isinstance(rule, list | tuple) and rule[0] == "size":
+        yield rule[1], rule[2]
+    elif isinstance(rule, list | tuple):
+        for operand in rule[1:]:
+            yield from axes_in(operand)
+
+
+def joined(name: str, rules: list[Rule]) -> Rule:
+    """With "and_" or "or_", as a balanced tree, since TorchScript's parser recurses."""
+    if len(rules) <= 1:
+        return rules[0] if rules else name == "and_"
+    middle = len(rules) // 2
+    return [name, joined(name, rules[:middle]), joined(name, rules[middle:])]
