@@ -10,13 +10,17 @@ from torch import fx, nn
 from tqdm.auto import tqdm
 
 from graph_quant import passes
+from graph_quant._support import compat
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.capture import capture
+from graph_quant.capture import capture_call
 from graph_quant.capture.call import each_batch, split_batch
+from graph_quant.capture.checking import check_result
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
 from graph_quant.eager.libraries import connect_libraries
+from graph_quant.eager.selection import with_opt_outs
+from graph_quant.graph.module import with_own_state
 from graph_quant.passes.pipeline import finish, prepare
 from graph_quant.quant.observers import MinMaxObserver
 
@@ -39,8 +43,11 @@ def quantize(
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
         args, kwargs = model.example_inputs or ((), {})
     positional, keywords = split_batch(() if args is None else args)
-    module = prepare(capture(model, positional, {**keywords, **(kwargs or {})}), config)
-    return finish(passes.insert_choose_qparams(module, config), config)
+    captured = capture_call(model, positional, {**keywords, **(kwargs or {})})
+    config = with_opt_outs(config, model)
+    module = finish(passes.insert_choose_qparams(prepare(captured.module, config), config), config)
+    check_result(module, captured)
+    return module
 
 
 def calibrate(
@@ -60,15 +67,18 @@ def calibrate(
     make = (lambda: copy.deepcopy(observer)) if isinstance(observer, nn.Module) else observer
     calls = iter(each_batch(batches))
     first = next(calls)
-    module = passes.insert_choose_qparams(prepare(capture(model, *first), config), config)
-    passes.insert_observers(module, make)
+    captured, config = capture_call(model, *first), with_opt_outs(config, model)
+    module = passes.insert_choose_qparams(prepare(captured.module, config), config)
+    # The copy shares the observers, and the batches move only its own state on.
+    observed = with_own_state(passes.insert_observers(module, make))
     total = len(batches) if isinstance(batches, Sized) else None
     with torch.no_grad():
-        for args, kwargs in tqdm(
-            itertools.chain([first], calls), "calibrating", total, unit="batch"
-        ):
-            module(*args, **kwargs)
-    return finish(passes.fold_observers(module), config)
+        for batch in tqdm(itertools.chain([first], calls), "calibrating", total, unit="batch"):
+            args, kwargs = compat.tree_clone(tuple(batch))
+            observed(*args, **kwargs)
+    finish(passes.fold_observers(module), config)
+    check_result(module, captured)
+    return module
 
 
 def quantize_dynamic(

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.nesting import MOST_LEVELS, check_depth, depth_of
 from graph_quant.quant.layout import BLOCK_SIZES
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -91,6 +92,7 @@ class Config:
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        check_depth(depth_of(vars(self)), "the config")
         for name, choices in {
             **_CHOICES,
             "embeddings": (True, False),
@@ -124,6 +126,9 @@ class Config:
     def from_json(cls, text: str) -> "Config":
         try:
             settings = json.loads(text)
+            check_depth(depth_of(settings), "the config")
+        except RecursionError:
+            check_depth(MOST_LEVELS + 1, "the config")
         except ValueError as error:
             raise GraphQuantError(f"the config is not valid JSON: {error}") from None
         known = [setting.name for setting in dataclasses.fields(cls)]

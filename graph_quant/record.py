@@ -37,6 +37,8 @@ class Layer:
     stored_in: str | None = None
     first_channel: int = 0
     channels: int = 0
+    # Of the float weight.
+    dtype: str = "torch.float32"
 
     @property
     def outcome(self) -> str:
@@ -67,6 +69,11 @@ class Summary:
     def left_in_float(self) -> list[Layer]:
         return [layer for layer in self.layers if not layer.scheme]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        known = {str(dtype): dtype for dtype in (torch.half, torch.bfloat16, torch.double)}
+        return known.get(next((layer.dtype for layer in self.quantized), ""), torch.float32)
+
     def to_json(self) -> str:
         return json.dumps({**vars(self), "layers": [vars(layer) for layer in self.layers]})
 
@@ -77,7 +84,7 @@ class Summary:
             check_format_version(record["format_version"], record.get("library_version"))
             layers = [Layer(**_known_fields(Layer, layer)) for layer in record["layers"]]
             return cls(**{**_known_fields(cls, record), "layers": layers})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise GraphQuantError(f"the graph-quant metadata is damaged ({error!r})") from None
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
+from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
 from graph_quant.graph.layers import Site, WeightStore, site_of
 from graph_quant.graph.nodes import arguments, aten
@@ -114,13 +115,16 @@ def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None
     for node in find(module, *RECURRENT_OPS):
         rewriter = _Rewriter(node, config_or_default(config), store)
         reason = rewriter.reason_to_stay_float(changing)
+        if reason:
+            sites = filter(None, (site_of(node, source) for source in node.all_input_nodes))
+            weights = (
+                x for x in sites if x.weight.dim() == 2 and origin_of(x.weight_node).is_parameter
+            )
+            layers += [site.in_float(rewriter.mode, reason) for site in weights]
+            continue
         for site in rewriter.sites.values():
-            if reason:
-                layers.append(site.in_float(rewriter.mode, reason))
-            else:
-                site.check()
-        if not reason:
-            chosen.append(node)
+            site.check()
+        chosen.append(node)
     for node in chosen:
         # Read again, since rewriting one layer replaces the inputs of the next.
         rewriter = _Rewriter(node, config_or_default(config), store)

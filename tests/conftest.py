@@ -1,3 +1,6 @@
+import logging
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +17,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Under pytest's log capture, torch would build a record of every step of each export.
+logging.getLogger("torch.__trace").disabled = True
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has a core. The tests of threads ask for their own.
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

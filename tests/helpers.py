@@ -118,3 +118,15 @@ def run(*command, cwd=ROOT, check=True, **environment):
 
 def run_python(code, *arguments, **options):
     return run(sys.executable, "-c", code, *arguments, **options)
+
+
+def every_form(q, folder):
+    """The graph, and each kind of file that holds its code."""
+    gq.save(q, folder / "model.pt2")
+    return [q, reloaded(q), gq.load(folder / "model.pt2")]
+
+
+def holding(model, **buffers):
+    for name, value in buffers.items():
+        model.register_buffer(name, value)
+    return model

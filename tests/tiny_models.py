@@ -1,5 +1,7 @@
 """Small Hugging Face models with random weights, and inputs for them at any size."""
 
+import copy
+
 import torch
 import transformers as hf
 
@@ -59,13 +61,28 @@ _MODELS = {
         speech,
     ),
 }
+_PROJECTIONS = "query key value q_lin k_lin v_lin q_proj k_proj v_proj c_attn".split()
 NAMES = list(_MODELS)
 
 
 def tiny(name):
     """(model, a function from (batch, length) to its keyword inputs)"""
     kind, settings, inputs = _MODELS[name]
-    return kind(kind.config_class(**settings)).eval(), inputs
+    model = kind(kind.config_class(**settings)).eval()
+    # The library's first weights are so small that attention would be all but even.
+    for layer_name, layer in model.named_modules():
+        if layer_name.rpartition(".")[2] in _PROJECTIONS:
+            torch.nn.init.normal_(layer.weight, std=64**-0.5)
+    return model, inputs
+
+
+def without_queries(model):
+    """A copy whose attention is even."""
+    model = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if name.rpartition(".")[2] in ("q", "query", "q_lin", "q_proj", "c_attn"):
+            layer.weight.data[:, : layer.weight.shape[0]] = 0
+    return model
 
 
 def tokenizer():

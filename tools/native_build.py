@@ -76,24 +76,40 @@ class Toolchain:
             return False
         return True
 
+    def _compile_path(self, name: str, flags: list[str], target: Path) -> bool:
+        """An old compiler may lack an instruction set, and so may its assembler alone."""
+        tuning = TUNING_FLAGS.get(name, [])
+        flags = [*flags, *tuning] if tuning and self.accepts(tuning) else flags
+        try:
+            self.run(*flags, "-c", SOURCES / "paths" / f"{name}.cpp", "-o", target)
+        except BuildError as error:
+            print(f"graph-quant is built without its {name} kernels: {error}", file=sys.stderr)
+            return False
+        return True
+
     def build(self, output: Path, host_sources: Sequence[Path], *link_flags: str) -> None:
-        """Links the drivers and every path that the compiler knows with `host_sources`."""
-        paths = {name: flags for name, flags in self.path_flags.items() if self.accepts(flags)}
-        for name, tuning in TUNING_FLAGS.items():
-            if name in paths and self.accepts(tuning):
-                paths[name] = [*paths[name], *tuning]
-        defines = [f"-DGQ_HAS_{name.upper()}" for name in paths]
-        units = [(SOURCES / "paths" / f"{name}.cpp", flags) for name, flags in paths.items()]
-        portable = [SOURCES / "paths" / "scalar.cpp", *sorted(SOURCES.glob("drivers/*.cpp"))]
-        units += [(source, defines) for source in (*portable, *host_sources)]
+        """Links the drivers and every path that compiles with `host_sources`."""
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = [Path(folder) / f"{index}.o" for index in range(len(units))]
+            targets = {name: Path(folder) / f"{name}.o" for name in self.path_flags}
+            built = pool.map(
+                self._compile_path, targets, self.path_flags.values(), targets.values()
+            )
+            paths = [name for name, is_built in zip(targets, built, strict=True) if is_built]
+            left_out = " ".join(name for name in targets if name not in paths)
+            defines = [f'-DGQ_NOT_BUILT="{left_out}"', *(f"-DGQ_HAS_{x.upper()}" for x in paths)]
+            sources = [
+                SOURCES / "paths" / "scalar.cpp",
+                *sorted(SOURCES.glob("drivers/*.cpp")),
+                *host_sources,
+            ]
+            objects = [Path(folder) / f"{index}.o" for index in range(len(sources))]
             jobs = [
-                pool.submit(self.run, *flags, "-c", source, "-o", target)
-                for (source, flags), target in zip(units, objects, strict=True)
+                pool.submit(self.run, *defines, "-c", source, "-o", target)
+                for source, target in zip(sources, objects, strict=True)
             ]
             for job in jobs:
                 job.result()
+            objects += [targets[name] for name in paths]
             output.parent.mkdir(parents=True, exist_ok=True)
             # A running process may have the old file mapped.
             output.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -119,6 +120,30 @@ def jit_load(file: Any) -> torch.jit.ScriptModule:
     return module
 
 
+def archive_writer(stream: Any) -> Any:
+    return _find("TorchScript", "torch._C:PyTorchFileWriter")(stream)
+
+
+def serialize_code(module: Any, storages: list[Any], stream: Any) -> dict[str, Any]:
+    """Writes all of a ScriptModule but those storages. Returns them, by the names that it gave."""
+    writer = archive_writer(stream)
+    serializer = _find("TorchScript", "torch._C:ScriptModuleSerializer")(writer)
+    number_of = serializer.storage_context().get_or_add_storage
+    named = {f"{number_of(storage)}.storage": storage for storage in storages}
+    serializer.serialize(module._c, 0)
+    serializer.write_files("code/")
+    writer.write_end_of_file()
+    return named
+
+
+def newest_operator_version() -> int:
+    return int(_find("TorchScript", "torch._C:_get_max_operator_version")())
+
+
+def jit_unoptimized() -> Any:
+    return torch.jit.optimized_execution(False)
+
+
 _profiling_lock = threading.Lock()
 
 
@@ -140,9 +165,18 @@ def jit_without_profiling() -> Iterator[None]:
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def exact_guards() -> Any:
+@contextlib.contextmanager
+def exact_guards() -> Iterator[None]:
     """Otherwise export assumes, with no guard, that no size is 0 or 1."""
-    return _find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
+    shapes = "torch.fx.experimental.symbolic_shapes"
+    make = _find("export", f"{shapes}:make_symbol")
+
+    def may_be_zero(*args: Any, positive: bool | None = None, **facts: Any) -> Any:
+        return make(*args, **facts, **{"nonnegative": True} if positive else {"positive": positive})
+
+    oblivious = _find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
+    with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero):
+        yield
 
 
 def _shape_env(tensors: Any) -> Any:
@@ -272,8 +306,10 @@ def sequence_function(name: str) -> Any:
 # Eager modules
 
 
-def make_storageless(cls: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+def make_storageless(cls: type[Tensor], shape: Any, dtype: torch.dtype, strides: Any = None) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=torch.device("cpu")
+    )
 
 
 def without_subclass_functions() -> Any:
@@ -357,10 +393,6 @@ def rewrites_states(model: nn.Module, ours: Any) -> bool:
     return any(map(does, model.modules()))
 
 
-def state_hooks(module: nn.Module) -> list[Any]:
-    return list(module._state_dict_hooks.values())
-
-
 def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     """TorchScript modules refuse their own method for this."""
     nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
@@ -435,3 +467,9 @@ def signature_of(model: nn.Module) -> inspect.Signature:
         if isinstance(model, Uncompiled)
         else inspect.signature(model.forward)
     )
+
+
+def constant_to_dynamo(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function

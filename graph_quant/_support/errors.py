@@ -1,5 +1,8 @@
 """The error that graph-quant raises."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class GraphQuantError(RuntimeError):
     """Names what went wrong and the way out. The model and files are as they were."""
@@ -9,3 +12,21 @@ def first_line(error: BaseException) -> str:
     """A foreign error's gist, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("allocate memory", "bad_alloc", "out of memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+@contextlib.contextmanager
+def naming_lack_of_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        causes = (error, error.__cause__)
+        if not any(cause is not None and is_out_of_memory(cause) for cause in causes):
+            raise
+        raise GraphQuantError(
+            f"there is not enough memory to {doing}; free some and try again"
+        ) from error

@@ -10,7 +10,8 @@ from torch import fx, nn
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.eager_layers import EagerLayers
 from graph_quant.analysis.graph_layers import GraphLayers
-from graph_quant.analysis.metrics import Error, Measures, add_output_errors, named_tensors
+from graph_quant.analysis.metrics import Error, Measures, Watcher, add_output_errors, named_tensors
+from graph_quant.analysis.padding import Padding
 from graph_quant.analysis.report import LayerRow, OutputRow, Report
 from graph_quant.analysis.watching import copied
 from graph_quant.capture import runnable_copy
@@ -19,11 +20,11 @@ from graph_quant.capture.running import NoFastPaths
 from graph_quant.record import Layer, has_summary, summary
 
 
-class _OutputsOnly:
+class _OutputsOnly(Watcher):
     """A loaded file cannot be watched from inside."""
 
     def __init__(self, model: nn.Module, q: nn.Module, _: Any) -> None:
-        self.measures: dict[str, Measures] = {}
+        super().__init__()
         self._models = (model, q)
 
     def run(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -58,13 +59,15 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
         watcher = _OutputsOnly
     calls = iter(each_batch(batches))
     first = next(calls)
-    layers = watcher(runnable_copy(model, *first), q, record)
+    source = runnable_copy(model, *first)
+    layers = watcher(source, q, record)
     errors: dict[str, Error] = {}
     with torch.no_grad():
         for args, kwargs in itertools.chain([first], calls):
+            layers.padding = Padding.of(source, args, kwargs)
             with NoFastPaths():
                 expected, found = layers.run(args, kwargs)
-            add_output_errors(errors, named_tensors(expected), found)
+            add_output_errors(errors, named_tensors(expected), found, layers.padding)
     turns = {name: turn for turn, name in enumerate(layers.measures)}
     record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(

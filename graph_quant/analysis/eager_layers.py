@@ -7,17 +7,17 @@ from typing import Any
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.analysis.metrics import Measures, named_tensors
+from graph_quant.analysis.metrics import Watcher, named_tensors
 from graph_quant.analysis.watching import copied
 from graph_quant.eager.kinds import BARE_WEIGHTS, replacement_for
 from graph_quant.record import Summary
 
 
-class EagerLayers:
+class EagerLayers(Watcher):
     """Hooks the layers of the same name in both models."""
 
     def __init__(self, model: nn.Module, q: nn.Module, record: Summary) -> None:
-        self.measures: dict[str, Measures] = defaultdict(Measures)
+        super().__init__()
         self._model, self._q = model, q
         self._names = [layer.name for layer in record.layers if layer.kind != BARE_WEIGHTS]
         missing = set(self._names) - {
@@ -38,9 +38,7 @@ class EagerLayers:
                     a, k, expected = seen[name].popleft()
                     results = (expected, layer.forward(*a, **k), output)
                     x = next(iter(named_tensors((a, k)).values()), None)
-                    self.measures[name].add(
-                        x, *(next(iter(named_tensors(y).values())) for y in results)
-                    )
+                    self.add(name, x, *(next(iter(named_tensors(y).values())) for y in results))
 
             return hook
 

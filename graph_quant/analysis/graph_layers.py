@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from graph_quant.analysis.metrics import Error, Measures
+from graph_quant.analysis.metrics import Error, Watcher
 from graph_quant.analysis.watching import copied, float_site, run_watched
 from graph_quant.capture import capture
 from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.layers import site_of
+from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
 from graph_quant.passes._merging import layers_in
@@ -27,12 +28,12 @@ _LINEARS = tuple(
 )
 
 
-class GraphLayers:
+class GraphLayers(Watcher):
     """Captures the float model again, and pairs its layers with the quantized graph's ops."""
 
     def __init__(self, model: nn.Module, q: fx.GraphModule, record: Summary) -> None:
-        self.measures: dict[str, Measures] = defaultdict(Measures)
-        self._model, self._q, self._record = model, q, record
+        super().__init__()
+        self._model, self._q, self._record = model, with_own_state(q), record
         self._float: fx.GraphModule | None = None
         self._seen: dict[str, deque[Any]] = defaultdict(deque)
         self._turns = itertools.count()
@@ -84,7 +85,7 @@ class GraphLayers:
         if float_site(node):
             for layer in self._layers_at(node):
                 x, expected, _ = self._seen[layer.name].popleft()
-                self.measures[layer.name].add(x, expected, expected, result)
+                self.add(layer.name, x, expected, expected, result)
         elif calls(node, ops.recurrent.default):
             for product in (node.all_input_nodes[0], node):
                 self._measure_recurrent(product, result[1])
@@ -92,7 +93,7 @@ class GraphLayers:
             for layer in self._layers_at(node):
                 indices, expected, _ = self._seen[layer.name].popleft()
                 own = ops.embedding(indices, *values[1:])
-                self.measures[layer.name].add(None, expected, own, result)
+                self.add(layer.name, None, expected, own, result)
         elif calls(node, *_LINEARS):
             given = dict(zip(arguments(node), values, strict=False))
             for parts in layers_in(node):
@@ -126,7 +127,7 @@ class GraphLayers:
         for layer in layers:
             x, expected, _ = self._seen[layer.name].popleft()
             ours = (y.narrow(-1, layer.first_channel, layer.channels) for y in (own, carried))
-            self.measures[layer.name].add(x, expected, *ours)
+            self.add(layer.name, x, expected, *ours)
 
     def _measure_recurrent(self, node: Node, last_hidden: Tensor) -> None:
         """A recurrent weight's own error is that of its rounding."""

@@ -1,6 +1,8 @@
 """Errors of one tensor against another, summed over batches."""
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.analysis.padding import Padding
 from graph_quant.capture.call import Leaf, Record, flatten_output
 
 
@@ -21,7 +24,7 @@ class Error:
     agreeing_rows: int = 0
 
     def add(self, expected: Tensor, found: Tensor) -> None:
-        if expected.dim() and expected.numel():
+        if expected.dim() and expected.numel() and expected.shape[-1] > 1:
             agrees = expected.argmax(-1) == found.argmax(-1)
             self.rows += agrees.numel()
             self.agreeing_rows += int(agrees.sum())
@@ -75,13 +78,13 @@ def named_tensors(output: Any) -> dict[str, Tensor]:
 
 
 def add_output_errors(
-    errors: dict[str, Error], expected: Mapping[str, Tensor], output: Any
+    errors: dict[str, Error], expected: Mapping[str, Tensor], output: Any, padding: Padding
 ) -> None:
     found = list(named_tensors(output).values())
     if [x.shape for x in found] != [x.shape for x in expected.values()]:
         raise GraphQuantError("the two models' outputs differ in shape; is q made from this model?")
     for (name, wanted), given in zip(expected.items(), found, strict=True):
-        errors.setdefault(name, Error()).add(wanted, given)
+        errors.setdefault(name, Error()).add(*(padding.leave_out(name, x) for x in (wanted, given)))
 
 
 @dataclass
@@ -92,7 +95,12 @@ class Measures:
     carried: Error | None = None
     channel_peaks: Tensor | None = field(default=None, repr=False)
 
-    def add(self, x: Any, expected: Tensor, own: Tensor | None, carried: Tensor) -> None:
+    def add(self, x: Any, expected: Tensor, own: Any, carried: Tensor, real: Any = None) -> None:
+        """`real` leaves the padded positions out of a tensor."""
+        if real and carried.numel() == expected.numel():
+            x, own, carried, expected = map(
+                real, (x, own, carried.reshape(expected.shape), expected)
+            )
         # Control flow, such as routing to experts, may give the two models other rows.
         if carried.numel() == expected.numel():
             self.carried = self.carried or Error()
@@ -105,3 +113,14 @@ class Measures:
             self.channel_peaks = (
                 peaks if self.channel_peaks is None else self.channel_peaks.maximum(peaks)
             )
+
+
+class Watcher:
+    """Runs both models, and may measure their layers."""
+
+    def __init__(self) -> None:
+        self.measures: dict[str, Measures] = defaultdict(Measures)
+        self.padding = Padding()
+
+    def add(self, name: str, x: Any, *values: Any) -> None:
+        self.measures[name].add(x, *values, real=functools.partial(self.padding.leave_out, name))  # type: ignore[misc]

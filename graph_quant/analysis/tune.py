@@ -1,6 +1,5 @@
 """Searches for the cheapest Config that reaches a signal-to-noise ratio."""
 
-import copy
 import dataclasses
 import glob
 import heapq
@@ -14,11 +13,14 @@ from tqdm.auto import tqdm
 from graph_quant import passes
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.metrics import Error, add_output_errors, named_tensors
+from graph_quant.analysis.padding import Padding
 from graph_quant.analysis.sensitivity import Level, add_noise_estimates
 from graph_quant.analysis.watching import copied
 from graph_quant.capture import capture
 from graph_quant.capture.call import each_batch
 from graph_quant.config import Config, Scheme, config_or_default
+from graph_quant.eager.selection import with_opt_outs
+from graph_quant.graph.module import with_own_state
 from graph_quant.passes._linears import plan_linears
 from graph_quant.passes.pipeline import convert, prepare
 from graph_quant.record import summary
@@ -84,8 +86,9 @@ class _Search:
     def __init__(self, model: Any, calls: list[Any], base: Config, progress: Any) -> None:
         self.calls, self.base, self.progress = calls, base, progress
         self.graph = prepare(capture(model, *calls[0]), base)
+        graph = with_own_state(self.graph)
         with torch.no_grad():
-            self.expected = [named_tensors(self.graph(*copied(a), **copied(k))) for a, k in calls]
+            self.expected = [named_tensors(graph(*copied(a), **copied(k))) for a, k in calls]
         self.ladders: dict[str, list[Level]] = {}
 
     def config(self, plan: Plan) -> Config:
@@ -102,14 +105,15 @@ class _Search:
 
     def quantized(self, plan: Plan) -> Any:
         config = self.config(plan)
-        return convert(passes.insert_choose_qparams(copy.copy(self.graph), config), config)
+        return convert(passes.insert_choose_qparams(with_own_state(self.graph), config), config)
 
     def measure(self, q: Any) -> float:
         """The ratio of the worst float output."""
         errors: dict[str, Error] = {}
         with torch.no_grad():
             for (args, kwargs), expected in zip(self.calls, self.expected, strict=True):
-                add_output_errors(errors, expected, q(*copied(args), **copied(kwargs)))
+                found = q(*copied(args), **copied(kwargs))
+                add_output_errors(errors, expected, found, Padding.of(self.graph, args, kwargs))
         floats = [name for name, y in self.expected[0].items() if y.is_floating_point()]
         worst = min((errors[name].sqnr_db for name in floats or errors), default=math.inf)
         self.progress.set_postfix_str(f"tried {worst:.1f} dB", refresh=False)
@@ -128,7 +132,7 @@ class _Search:
                     Level(None, layer.parameters * cost),
                 ]
         for args, kwargs in self.calls:
-            add_noise_estimates(self.graph, args, kwargs, self.ladders)
+            add_noise_estimates(with_own_state(self.graph), args, kwargs, self.ladders)
             self.progress.update()
         for ladder in self.ladders.values():
             for level in ladder:
@@ -153,22 +157,31 @@ class _Search:
         return plan
 
 
+def _has_int8_products(q: Any) -> bool:
+    return any(layer.kind != "embedding" for layer in summary(q).quantized)
+
+
 def tune(
     model: Any, batches: Iterable[Any], *, min_sqnr_db: float, config: Config | None = None
 ) -> Config:
     """Returns `config` with precision raised on the layers that matter, so that every float
     output reaches `min_sqnr_db` on `batches`. Raises if only a model all in float would."""
-    base = config_or_default(config)
+    base = with_opt_outs(config_or_default(config), model)
     if not isinstance(min_sqnr_db, int | float) or not math.isfinite(min_sqnr_db):
         raise GraphQuantError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")
     calls = list(each_batch(batches))
     with tqdm(desc="tuning", unit="step") as progress:
         search = _Search(model, calls, base, progress)
         q = search.quantized({})
+        if not summary(q).quantized:
+            raise GraphQuantError(
+                "there is nothing to tune: with this config, no layer is quantized"
+            )
         best = search.measure(q)
         if best >= min_sqnr_db:
             return base
         search.build_ladders(q)
+        had_products = _has_int8_products(q)
         steps = _upgrades(search.ladders)
         # Taking `low` steps is too few. Taking all leaves nothing quantized.
         low, high, reached = 0, len(steps), math.inf
@@ -180,9 +193,10 @@ def tune(
                 high, reached = middle, measured
             else:
                 low, best = middle, max(best, measured)
-        if high == len(steps):
+        plan = search.trim(dict(steps[:high]), reached, min_sqnr_db) if high < len(steps) else None
+        if plan is None or _has_int8_products(search.quantized(plan)) != had_products:
             raise GraphQuantError(
                 f"{min_sqnr_db:g} dB cannot be reached with any layer quantized; the best found "
                 f"is {best:.1f} dB. Ask for less, or keep the float model."
             )
-        return search.config(search.trim(dict(steps[:high]), reached, min_sqnr_db))
+        return search.config(plan)

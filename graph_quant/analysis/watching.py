@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx import Node
 
+from graph_quant.graph.keywords import safe_keywords
 from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import aten, calls
 
@@ -24,7 +25,7 @@ def run_watched(
     module: fx.GraphModule, args: Any, kwargs: Any, watch: Callable[[Node, Any, Any], Any]
 ) -> Any:
     """`watch(node, argument values, result)` returns the result to go on with."""
-    bound = inspect.signature(module.forward).bind(*args, **kwargs)
+    bound = inspect.signature(module.forward).bind(*args, **safe_keywords(kwargs))
     bound.apply_defaults()
     return _Watcher(module, watch).run(*bound.arguments.values())
 

@@ -1,6 +1,7 @@
 """Assembles our module from one export: signature, constants, body, output and write-backs."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from graph_quant.graph.constants import constant_of, origin_of, origins
 from graph_quant.graph.editing import Builder, tidy
 from graph_quant.graph.effects import may_be_view
 from graph_quant.graph.guards import check_apart, check_sizes
+from graph_quant.graph.keywords import accept_keywords, safe_name
 from graph_quant.graph.nodes import aten, dtype_of, shape_of
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.size_rules import Rule, text_of
@@ -123,7 +125,7 @@ class Assembly:
         for rule, shown in rules:
             text = text_of(shown, lambda i, axis: f"{names[i]}.shape[{axis}]")
             text = text[1:-1] if text.startswith("(") else text
-            builder.call(check_sizes, self._checked, rule, text)
+            builder.call(check_sizes, self._checked, json.dumps(rule), text)
         for index, given in enumerate(self._checked):
             if self.inputs[index] in self._updates and len(self._checked) > 1:
                 others = [other for other in self._checked if other is not given]
@@ -165,3 +167,4 @@ class Assembly:
             graph.call_function(aten.copy_.default, (callers.get(target, target), value))
         graph.output(build_output(graph, self.structure, leaves))
         tidy(self.module)
+        accept_keywords(self.module, (safe_name(one.name) for one in self._call.parameters))

@@ -65,6 +65,14 @@ class Conditions:
         return [*fixed, *self.shapes]
 
 
+def _plainer(rule: Rule) -> Rule:
+    """A slice of a position table gives x == min(limit, x)."""
+    match rule:
+        case ["eq", ["minimum", limit, x], y] | ["eq", y, ["minimum", limit, x]] if x == y:
+            return ["le", x, limit]
+    return rule
+
+
 def _only_picks_a_layout(guard: Any) -> bool:
     """An op asks whether a size is 0 or 1 to work out its strides, and runs either way."""
     kind = type(guard).__name__
@@ -95,7 +103,7 @@ def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> C
         new = [["eq", ["size", *axis], compat.example_size(axes[axis])] for axis in dynamic]
         with contextlib.suppress(AttributeError, KeyError, NotImplementedError, TypeError):
             places = {symbol: ["size", *axis] for symbol, axis in free.items() if axis}
-            new = [compat.interpret(_RuleWriter(), places, condition)]
+            new = [_plainer(compat.interpret(_RuleWriter(), places, condition))]
         rules += [rule for rule in new if rule not in rules]
 
     for condition in exported.branches:

@@ -28,6 +28,7 @@ _SAME_ORDER = {
 _map: Any = fx.node.map_aggregate
 _MOVES = (aten.transpose.int, aten.permute.default, aten.t.default)
 _MOST_EVALUATED = 2**22
+_MOST_COMPARED = 2**12
 
 
 @dataclass(eq=False)
@@ -39,6 +40,8 @@ class Value:
     recipe: Any = None
     # The tensor that this one is a reshape of.
     base: "Value | None" = None
+    # Whether a dynamic size went into it.
+    is_sized: bool = False
 
 
 def _fakes(arguments: Any) -> Any:
@@ -52,6 +55,14 @@ def _key(arguments: Any) -> str:
         return compat.symbol_of(item) if isinstance(item, compat.SYMBOLIC) else item
 
     return repr(_map(arguments, name))
+
+
+def _is_sized(arguments: Any) -> bool:
+    items = compat.tree_flatten(arguments)[0]
+    symbols = (compat.symbol_of(x) for x in items if isinstance(x, compat.SYMBOLIC))
+    return any(isinstance(x, Value) and x.is_sized for x in items) or not all(
+        isinstance(x, int | float) for x in symbols
+    )
 
 
 def _real(item: Any) -> Any:
@@ -108,7 +119,9 @@ class Numbering:
             return base
         shape = list(fake.shape)
         recipe = None if base.recipe is None else lambda: _real(base).reshape([*map(_real, shape)])
-        return self._known.setdefault(_key((base, shape)), Value(fake, recipe, base))
+        return self._known.setdefault(
+            _key((base, shape)), Value(fake, recipe, base, _is_sized((base, shape)))
+        )
 
     def _shortcut(self, op: Any, given: dict[str, Any], fake: Any) -> Value | None:
         source = next(iter(given.values()), None)
@@ -125,6 +138,14 @@ class Numbering:
         has_all = compat.symbol_of(source.fake.numel()) == compat.symbol_of(fake.numel())
         return self._reshaped(source, fake) if keeps_order and has_all else None
 
+    def _by_content(self, value: Value) -> Value:
+        """A small tensor that no input's size or value went into is known by what it holds."""
+        if value.recipe is None or value.is_sized or value.fake.numel() > _MOST_COMPARED:
+            return value
+        with compat.real_tensors():
+            content = repr((value.fake.dtype, value.fake.shape, _real(value).tolist()))
+        return self._known.setdefault(content, value)
+
     def _call(self, node: Node, values: dict[Node, Any], fake: Any) -> Any:
         op: Any = node.target
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -132,6 +153,8 @@ class Numbering:
         if op is operator.getitem or not (is_op(node) or operands):
             return op(*args)
         given = dict(fx.map_arg(arguments(node), values.__getitem__))
+        if op is aten.slice.Tensor and given["start"] is None:
+            given["start"] = 0
         if op is aten.scaled_dot_product_attention.default:
             given = _plain_attention(given)
         key = (op, _key(given))
@@ -143,8 +166,8 @@ class Numbering:
 
             is_made = is_pure(node) and all(x.recipe is not None for x in operands)
             if isinstance(fake, Tensor):
-                made = Value(fake, recipe if is_made else None)
-                self._known[key] = self._shortcut(op, given, fake) or made
+                made = Value(fake, recipe if is_made else None, is_sized=_is_sized((args, kwargs)))
+                self._known[key] = self._shortcut(op, given, fake) or self._by_content(made)
             else:
                 self._known[key] = _map(fake, lambda x: Value(x) if isinstance(x, Tensor) else x)
         return self._known[key]

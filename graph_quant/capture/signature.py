@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from graph_quant._support.tensors import axis_order, in_order
 from graph_quant.capture.call import Call, Leaf, Record
 from graph_quant.graph.guards import check_constant, check_items, check_tensor
+from graph_quant.graph.keywords import safe_name
 
 
 def _annotation(value: Any) -> Any:
@@ -46,7 +47,7 @@ def add_inputs(graph: Graph, call: Call, sizes: Mapping[str, list[int]]) -> list
         elif optional and default is inspect.Parameter.empty:
             # Python allows no required parameter here, so leaving it out must fail its check.
             default = "" if parameter.value is None else None
-        placeholders.append(graph.placeholder(parameter.name, annotation, default))
+        placeholders.append(graph.placeholder(safe_name(parameter.name), annotation, default))
 
     tensors: dict[str, Node] = {}
 

@@ -29,14 +29,17 @@ def _ruled_out_ones(conditions: Conditions, tensors: Sequence[Tensor]) -> Iterat
         (i, a) for i, sizes in enumerate(conditions.sizes) for a, x in enumerate(sizes) if x < 0
     ]
     tied = {axis: {axis} for axis in dynamic}
-    for rule in conditions.shapes:
-        if (
-            rule[0] == "eq"
-            and len(pair := [*axes_in(rule)]) == 2
-            and [["size", *x] for x in pair] == rule[1:]
-        ):
-            group = tied.get(pair[0], set()) | tied.get(pair[1], set())
-            tied.update(dict.fromkeys(group, group))
+    for rule in (*conditions.shapes, *conditions.branches):
+        for a, b in itertools.combinations(tied.keys() & axes_in(rule), 2):
+            is_equality = rule[0] == "eq" and sorted(map(str, rule[1:])) == sorted(
+                str(["size", *x]) for x in (a, b)
+            )
+            # A mask's length goes with that of its tokens, though no equality may say so.
+            if is_equality or (
+                a[1] == b[1] and tensors[a[0]].shape[a[1]] == tensors[b[0]].shape[b[1]]
+            ):
+                group = tied[a] | tied[b]
+                tied.update(dict.fromkeys(group, group))
 
     def all_hold(rules: list[Rule], ones: Any) -> bool:
         return all(

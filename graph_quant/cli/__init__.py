@@ -28,6 +28,8 @@ def _info(_: argparse.Namespace) -> None:
     print(f"torch: {torch.__version__} ({torch.get_num_threads()} threads)")
     print(f"kernel path: {native.current_path()}")
     print(f"available paths: {' '.join(native.available_paths())}")
+    if left_out := native.paths_not_built():
+        print(f"not built, since the compiler could not: {' '.join(left_out)}")
     print(f"library: {native.library_file or 'none'}")
 
 

@@ -35,16 +35,22 @@ def load_model(name: str) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        model = kind.from_pretrained(name, trust_remote_code=False)
+        options = {"dtype": torch.float32, "output_loading_info": True}
+        model, report = kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:
         raise GraphQuantError(
             f"cannot load {name} as a Hugging Face model ({first_line(error)[:160]}); MODEL is "
             "such a name or folder, a .pt2 file, or package.module:factory"
         ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise GraphQuantError(
+            f"{name} has no weights for {', '.join(missing[:5])}{' ...' * (len(missing) > 5)} of "
+            f"{type(model).__name__}; name the right class under architectures in its config.json"
+        )
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = False
-    return model.float().eval()
+    return model.eval()
 
 
 def _has_tokenizer(name: str) -> bool:

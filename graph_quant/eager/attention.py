@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from graph_quant._support import compat
 from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.lazy_weight import read_only
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.quant.weight import join
 
@@ -52,15 +53,15 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
 
     @property
     def q_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return self.q_matrix.dense().to(self.q_matrix.like.dtype)
+        return read_only(self.q_matrix.dense().to(self.q_matrix.like.dtype))
 
     @property
     def k_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return self.k_matrix.dense().to(self.k_matrix.like.dtype)
+        return read_only(self.k_matrix.dense().to(self.k_matrix.like.dtype))
 
     @property
     def v_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return self.v_matrix.dense().to(self.v_matrix.like.dtype)
+        return read_only(self.v_matrix.dense().to(self.v_matrix.like.dtype))
 
     @property
     def in_proj_weight(self) -> Tensor:  # type: ignore[override]
@@ -68,7 +69,7 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
         if not torch.jit.is_scripting() and not self._qkv_same_embed_dim:
             return None  # type: ignore[return-value]
         weights = [self.q_matrix.dense(), self.k_matrix.dense(), self.v_matrix.dense()]
-        return torch.cat(weights).to(self.q_matrix.like.dtype)
+        return read_only(torch.cat(weights).to(self.q_matrix.like.dtype))
 
     def _bias(self, index: int) -> Tensor | None:
         bias = self.in_proj_bias

@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
+from graph_quant._support.placement import guard_placement
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.encoder import leave_fast_paths
+from graph_quant.eager.gradients import LeftOvers
 from graph_quant.eager.matrices import Matrix, matrix_of
-from graph_quant.eager.plan import Job, plan, ties_of
+from graph_quant.eager.plan import Job, adapters_in, plan, ties_of
 from graph_quant.eager.swapping import make_quantized
 from graph_quant.quant.weight import QuantizedWeight
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
@@ -39,10 +41,18 @@ def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> 
         job.record.bytes = sum(one.quantized_weight().nbytes for one in matrices.values())
 
 
-def finish(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) -> None:
-    """Readies the whole model for its quantized layers, and records them."""
+def ready(model: nn.Module) -> None:
+    """What the whole model needs because of its quantized layers."""
     leave_fast_paths(model)
     adopt_states(model)
+    guard_placement(model)
+    trained = {id(x) for layer in adapters_in(model) for x in layer.parameters()}
+    left_over = (x for x in model.parameters() if id(x) not in trained)
+    vars(model)["graph_quant_left_overs"] = LeftOvers(left_over)
+
+
+def finish(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) -> None:
+    ready(model)
     record = own_summary(model)
     record.layers = [*record.quantized, *(job.record for job in jobs)]
     record.ties += [names for names in ties if names not in record.ties]

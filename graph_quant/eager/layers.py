@@ -60,10 +60,10 @@ class QuantizedLayer(nn.Module):
         adopt_states(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
+        if "weight" not in name or name not in self.weight_names(self):
             return super().__setattr__(name, value)
         # Tying a weight to itself again changes nothing.
-        if not (isinstance(value, LazyWeight) and value.matrix is self.matrix):
+        if not (isinstance(value, LazyWeight) and value.matrix is self.matrices()[name]):
             raise GraphQuantError(READ_ONLY)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

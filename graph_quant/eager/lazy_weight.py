@@ -11,10 +11,55 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.matrices import Matrix
 
 READ_ONLY = "a quantized weight cannot be changed; change the float model and quantize it again"
+_REAL = (Tensor, torch.nn.Parameter)
 _NEED_MEMORY = ("tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__")
 
 
-class LazyWeight(Tensor):
+class ReadOnly(Tensor):
+    """Values that stand for a weight. A write to them, or to a view of them, would be lost."""
+
+    held: Tensor
+
+    def __new__(cls, values: Tensor) -> "ReadOnly":
+        self: ReadOnly = compat.make_storageless(cls, values.shape, values.dtype, values.stride())
+        self.held = values
+        return self
+
+    def dense(self) -> Tensor:
+        return self.held
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = func.__self__.__name__
+        is_write = name == "__setitem__" or (name == "__set__" and func.__self__.__name__ == "data")
+        if is_write and isinstance(args[0], ReadOnly):
+            raise GraphQuantError(READ_ONLY)
+        with compat.without_subclass_functions():
+            result = _without_dequantizing(name, func, args, kwargs)
+            if result is None:
+                result = func(*(_dense(args) if name in _NEED_MEMORY else args), **kwargs)
+        if name in ("numpy", "__array__"):
+            result.flags.writeable = False
+        return result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        written = compat.written_arguments(func, lambda: compat.named_arguments(func, args, kwargs))
+        if any(isinstance(x, ReadOnly) for x in written):
+            raise GraphQuantError(READ_ONLY)
+        result = func(*_dense(args), **_dense(kwargs))
+        if not (func.is_view and isinstance(args[0], ReadOnly)):
+            return result
+        return ReadOnly(result) if isinstance(result, Tensor) else [*map(ReadOnly, result)]
+
+
+class LazyWeight(ReadOnly):
     """Has the float weight's shape and dtype, and no memory.
 
     Products with it run on the int8 kernel. Any other use dequantizes it for that call.
@@ -37,38 +82,16 @@ class LazyWeight(Tensor):
         weight = self.matrix.dense().to(self.matrix.like.dtype)
         return weight.T.contiguous() if self.transposed else weight
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = func.__self__.__name__
-        if name in ("__set__", "__setitem__"):
-            raise GraphQuantError(READ_ONLY)
-        with compat.without_subclass_functions():
-            result = _without_dequantizing(name, func, args, kwargs)
-            if result is None:
-                result = func(*(_dense(args) if name in _NEED_MEMORY else args), **kwargs)
-        return result
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if compat.schema(func).is_mutable and isinstance(args[0], cls):
-            raise GraphQuantError(READ_ONLY)
-        return func(*_dense(args), **_dense(kwargs or {}))
-
 
 def _dense(arguments: Any) -> Any:
-    return fx.node.map_aggregate(arguments, lambda x: x.dense() if isinstance(x, LazyWeight) else x)
+    return fx.node.map_aggregate(arguments, lambda x: x.dense() if isinstance(x, ReadOnly) else x)
 
 
 def _linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor | None:
     if (
         not isinstance(weight, LazyWeight)
         or weight.transposed != transposed
-        or type(x) is LazyWeight
+        or isinstance(x, ReadOnly)
     ):
         return None
     if bias is None or bias.shape == (weight.matrix.out_features,):
@@ -90,7 +113,7 @@ def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any
         return _linear(args[0], args[1], None, transposed=True)
     if name == "addmm":
         return _linear(args[1], args[2], args[0], transposed=True)
-    first = args[0]
+    first = args[0] if args else None
     if not isinstance(first, LazyWeight):
         return None
     if name in ("T", "mT", "t") or (name == "transpose" and args[1] % 2 != args[2] % 2):
@@ -101,8 +124,20 @@ def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any
     return first if unchanged else None
 
 
+def _is_traced(real: Tensor) -> bool:
+    """A tracer must see the ops behind a weight. Another thread's export must not count."""
+    return torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing() or type(real) not in _REAL
+
+
+def read_only(values: Tensor) -> Tensor:
+    if torch.jit.is_scripting():
+        return values
+    else:
+        return values if _is_traced(values) else ReadOnly(values)
+
+
 def weight_of(matrix: Matrix, transposed: bool = False) -> Tensor:
-    if torch.compiler.is_compiling():
+    if _is_traced(matrix.like):
         weight = matrix.dense().to(matrix.like.dtype)
         return weight.T if transposed else weight
     return LazyWeight(matrix, transposed)

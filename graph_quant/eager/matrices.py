@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
+from graph_quant.eager.gradients import warn_if_reached, with_gradient
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
 from graph_quant.quant.weight import Form, QuantizedWeight
@@ -29,7 +32,15 @@ class Matrix(nn.Module):
         for name, tensor in stored.items():
             self.register_buffer(name, tensor)
         # Has the dtype that the float weight would have now.
-        self.register_buffer("like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
+        # As a parameter, it answers `next(model.parameters())` when the weights were the only ones.
+        self.like = nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"), requires_grad=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not isinstance(like := self.like, nn.Parameter):
+            # It was a buffer in format 1.
+            del self.like
+            self.like = nn.Parameter(like, requires_grad=False)
 
     def lookup(self, indices: Tensor) -> Tensor:
         raise NotImplementedError
@@ -74,15 +85,16 @@ class Matrix(nn.Module):
         return self
 
     def stored(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self.named_buffers() if name != "like"}
+        return dict(self.named_buffers())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`model.half()` must not round the scales."""
+        check_device(fn)
         before = self.stored()
         super()._apply(fn, recurse)
         for name, after in self.stored().items():
             if after.dtype != before[name].dtype:
-                setattr(self, name, before[name].to(after.device))
+                setattr(self, name, before[name])
         return self
 
     def _save_to_state_dict(self, *_: Any) -> None:
@@ -123,11 +135,35 @@ class PackedMatrix(Table):
     group_size: int
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if not torch.jit.is_scripting() and (
+            x.is_nested or (x.requires_grad and torch.is_grad_enabled())
+        ):
+            return self._unusual_product(x, bias)
+        return self._product(x, bias)
+
+    @torch.jit.unused
+    def _unusual_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.layout == torch.jagged:
+            parts: Any = x
+            if not x.is_contiguous():
+                raise GraphQuantError("a nested input must be contiguous; call .contiguous() on it")
+            return torch.nested.nested_tensor_from_jagged(
+                self.linear(x.values(), bias), parts.offsets()
+            )
+        if x.is_nested:
+            return torch.nested.as_nested_tensor([self.linear(part, bias) for part in x.unbind()])
+        # In a pickle of format 1, nothing tells which parameters were left over.
+        if "form_numbers" in vars(self) and not torch.jit.is_tracing():
+            return with_gradient(self._product, self.dense, x, bias)
+        warn_if_reached(x)
+        return self._product(x, bias)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():
             codes, scale, blocks = self.codes, self.scale, self.blocks
         else:
             # A module's attribute lookup costs as much as a small product.
-            codes, scale, blocks, _ = compat.buffers(self)
+            codes, scale, blocks = compat.buffers(self)
         y: Tensor = torch.ops.graph_quant.dynamic_linear(
             x, codes, scale, blocks, bias, self.in_features, self.group_size
         )
@@ -143,6 +179,9 @@ class PackedMatrix(Table):
         mode: str,
         reverse: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if not torch.jit.is_scripting() and torch.is_grad_enabled():
+            warn_if_reached(gates)
+            warn_if_reached(hidden)
         results: tuple[Tensor, Tensor, Tensor] = torch.ops.graph_quant.recurrent(
             gates,
             batch_sizes,

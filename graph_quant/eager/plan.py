@@ -11,13 +11,13 @@ from torch.nn.utils import parametrize
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
-from graph_quant.config import HALF, TABLE, Config, Scheme
+from graph_quant.config import HALF, TABLE, Config, Scheme, matches
 from graph_quant.eager.derived import refresh_weights
 from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, replacement_for
 from graph_quant.eager.selection import Choice, select
 from graph_quant.quant.rounding import check_weight, reason_to_stay_float
 from graph_quant.quant.weight import QuantizedWeight
-from graph_quant.record import SKIPPED, Layer, byte_count
+from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
 
 _OTHER_PRODUCTS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear),
@@ -89,9 +89,13 @@ def _job(name: str, layer: nn.Module, choice: Choice) -> Job | None:
     record = Layer(name, KINDS[kind], sum(map(Tensor.numel, weights)), byte_count(weights))
     reasons = (kind.reason_to_stay_float(layer), *map(reason_to_stay_float, weights))
     record.reason = next(filter(None, reasons), None)
+    record.dtype = str(weights[0].dtype)
     if isinstance(choice, Config) and choice.skips(name):
         record.reason = record.reason or SKIPPED
     job = Job(layer, record, kind, choice)
+    if not job.is_derived and not all(isinstance(weight, nn.Parameter) for weight in weights):
+        is_named = isinstance(choice, Config) and any(matches(x, name) for x in choice.overrides)
+        record.reason = record.reason or (None if is_named else NOT_A_PARAMETER)
     for one, weight in zip(names, weights, strict=True):
         # A derived weight is freed at once, and the next may get its address.
         job.keys[one] = (
@@ -100,7 +104,7 @@ def _job(name: str, layer: nn.Module, choice: Choice) -> Job | None:
     return job
 
 
-def _adapters(model: nn.Module) -> set[nn.Module]:
+def adapters_in(model: nn.Module) -> set[nn.Module]:
     """The layers that PEFT trains and saves, by the attribute that its wrappers list them in."""
     return {
         layer
@@ -151,7 +155,7 @@ def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
 @torch.no_grad()
 def plan(model: nn.Module, spec: Any, dtype: Any = torch.int8) -> list[Job]:
     """A job for each float layer that has weight matrices."""
-    selected, adapters = list(select(model, spec, dtype)), _adapters(model)
+    selected, adapters = list(select(model, spec, dtype)), adapters_in(model)
     jobs = [job for entry in selected if (job := _job(*entry))]
     for job in jobs:
         if job.layer in adapters:

@@ -1,5 +1,7 @@
 """Reads torch.ao's `qconfig_spec` and `dtype`: which layers to quantize, and how."""
 
+import dataclasses
+import glob
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,19 +13,19 @@ from graph_quant._support.quiet import quietly
 from graph_quant.config import HALF, Config, Scheme
 from graph_quant.eager.kinds import KINDS, replacement_for
 
+_FOR_TABLES = "torch.quint8"
 # None leaves a layer in float.
 Choice = Config | Scheme | None
 
 
 def _choice_for_dtype(dtype: Any) -> Choice:
     # By name: the qint8 dtype is on its way out of torch.
-    if str(dtype) in ("torch.qint8", "torch.int8"):
+    if str(dtype) in ("torch.qint8", "torch.int8", _FOR_TABLES):
         return Config()
     if dtype is torch.float16:
         return HALF
     raise GraphQuantError(
-        f"dtype={dtype} is not supported; use torch.qint8, torch.int8 or torch.float16 "
-        "(to quantize embeddings, name nn.Embedding in qconfig_spec)"
+        f"dtype={dtype} is not supported; use torch.qint8, torch.int8 or torch.float16"
     )
 
 
@@ -47,11 +49,13 @@ def _choice_for_qconfig(key: Any, qconfig: Any) -> Choice:
         raise GraphQuantError(
             f"qconfig_spec[{key!r}] is a static QConfig; for that, use graph_quant.calibrate"
         )
-    return Config() if str(weight.dtype) == "torch.quint8" else _choice_for_dtype(weight.dtype)
+    return _choice_for_dtype(weight.dtype)
 
 
 def _read_spec(model: nn.Module, spec: Any, dtype: Any) -> dict[Any, Choice]:
     default = _choice_for_dtype(dtype)
+    if spec is None and str(dtype) == _FOR_TABLES:
+        return dict.fromkeys((nn.Embedding, nn.EmbeddingBag), default)
     if spec is None or isinstance(spec, Config):
         if spec is not None and default == HALF:
             raise GraphQuantError("dtype=torch.float16 cannot be combined with a Config")
@@ -73,9 +77,24 @@ def _read_spec(model: nn.Module, spec: Any, dtype: Any) -> dict[Any, Choice]:
     return dict.fromkeys(spec, default)
 
 
+def _opts_out(module: nn.Module) -> bool:
+    """As torch.ao reads it."""
+    return getattr(module, "qconfig", True) is None
+
+
+def with_opt_outs(config: Config, model: Any) -> Config:
+    """Also skips each layer that has `qconfig = None`."""
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    names = [
+        name for name, x in modules if _opts_out(x) and any(w.dim() > 1 for w in x.parameters())
+    ]
+    return dataclasses.replace(config, skip=[*config.skip, *(glob.escape(x) or "*" for x in names)])
+
+
 def select(model: nn.Module, spec: Any, dtype: Any) -> Iterator[tuple[str, nn.Module, Choice]]:
     """Each module once. A name beats a type, and either beats what the parent has."""
     choices = _read_spec(model, spec, dtype)
+    opted_out: tuple[str, ...] = ()
     by_path: dict[str, Choice] = {}
     found: dict[nn.Module, tuple[str, Choice]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -83,6 +102,10 @@ def select(model: nn.Module, spec: Any, dtype: Any) -> Iterator[tuple[str, nn.Mo
         keys = [name, *type(module).__mro__, *([nn.Linear] if is_linear else [])]
         inherited = by_path.get(name.rpartition(".")[0])
         by_path[name] = next((choices[key] for key in keys if key in choices), inherited)
+        if _opts_out(module):
+            by_path[name], opted_out = None, (*opted_out, f"{name}." if name else "")
+        elif name.startswith(opted_out) and name not in choices:
+            by_path[name] = None
         if module not in found or name in choices:
             found[module] = (name, by_path[name])
     return ((name, module, choice) for module, (name, choice) in found.items())

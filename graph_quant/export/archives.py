@@ -1,45 +1,70 @@
 """TorchScript and .pt2 files, which are zip archives."""
 
+import contextlib
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
+from torch import fx
 
 from graph_quant._support import compat
-from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.errors import GraphQuantError, first_line, is_out_of_memory
 from graph_quant._support.quiet import quietly
-from graph_quant.export.lowering import to_program, to_torchscript
-from graph_quant.export.script import skip_warm_up
-from graph_quant.export.streams import File, is_path, name_of
+from graph_quant._support.tensors import storage_of
+from graph_quant.export.checking import check_lowered
+from graph_quant.export.lowering import prepared, to_program, to_torchscript
+from graph_quant.export.script import ready
+from graph_quant.export.script_files import write_script
+from graph_quant.export.streams import File, is_path, is_utf8, name_of
+from graph_quant.graph.keywords import accept_keywords
 from graph_quant.record import Summary, attach_summary, has_summary, summary
-from graph_quant.state.graph import refuse_other_schemes
+from graph_quant.state.graph import fix_schemes
 
 PROGRAM = "exported program"
 _METADATA = "graph_quant.json"
+_FOLDER = 0x10
 _ZIP_MAGIC = b"PK\x03\x04"
+
+
+@contextlib.contextmanager
+def _without_source_lines(program: torch.export.ExportedProgram) -> Iterator[None]:
+    """They name the folders of the machine that saves it."""
+    graphs = (part.graph for part in program.graph_module.modules() if hasattr(part, "graph"))
+    traces = {node: node.meta.pop("stack_trace", None) for graph in graphs for node in graph.nodes}
+    try:
+        yield
+    finally:
+        for node, trace in traces.items():
+            node.meta.update({"stack_trace": trace} if trace else {})
+
+
+def _program_writer(program: torch.export.ExportedProgram, record: Summary) -> Any:
+    def write(stream: Any) -> None:
+        with quietly(), _without_source_lines(program):
+            torch.export.save(program, stream, extra_files={_METADATA: record.to_json()})
+
+    return write
 
 
 def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any], None]:
     if isinstance(module, torch.export.ExportedProgram):
         if portable:
             raise GraphQuantError("pass portable=True with the quantized module, not its export")
-        program, record = module, Summary()
-    elif as_program:
-        program, record = to_program(module, portable=portable), summary(module)
-        record.portable |= portable
-    else:
-        scripted = to_torchscript(module, portable=portable)
-        extra = {_METADATA: summary(scripted).to_json()}
-        return lambda stream: compat.jit_save(scripted, stream, extra)
-
-    def save_program(stream: Any) -> None:
+        return _program_writer(module, Summary())
+    module = prepared(module, portable)
+    is_graph = isinstance(module, fx.GraphModule)
+    if as_program:
+        program = to_program(module)
         with quietly():
-            torch.export.save(program, stream, extra_files={_METADATA: record.to_json()})
-
-    return save_program
+            check_lowered(module, program.module(), PROGRAM)
+        return _program_writer(program, summary(module))
+    scripted = to_torchscript(module)
+    if is_graph:
+        check_lowered(module, scripted, "TorchScript")
+    return lambda stream: write_script(scripted, stream, {_METADATA: summary(scripted).to_json()})
 
 
 @dataclass
@@ -47,6 +72,8 @@ class Contents:
     kind: str
     # None for a file that `torch.jit.save` or `torch.export.save` wrote.
     summary: Summary | None
+    # Of each entry of an archive.
+    checksums: frozenset[int] = frozenset()
 
 
 def examine_archive(stream: IO[bytes], name: str) -> Contents:
@@ -70,6 +97,9 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
             damaged = archive.testzip()
         except (zlib.error, zipfile.BadZipFile, EOFError, RuntimeError, ValueError, OSError):
             damaged = "its contents"
+        # Torch reads nothing from an entry that is marked as a folder, and no checksum covers that.
+        if any(entry.external_attr & _FOLDER and entry.file_size for entry in archive.infolist()):
+            raise truncated
         if damaged:
             raise GraphQuantError(
                 f"{name} is damaged: the checksum of {damaged} is wrong; copy or save it again"
@@ -84,12 +114,27 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
         return Contents(
             PROGRAM if is_program else "TorchScript",
             Summary.from_json(archive.read(metadata)) if metadata else None,
+            frozenset(entry.CRC for entry in archive.infolist()),
         )
 
 
 def _load_program(stream: IO[bytes]) -> Any:
     with quietly():
         return torch.export.load(stream).module()
+
+
+def _check_loaded(module: Any, contents: Contents, name: str) -> None:
+    """Torch's reader and Python's may take a damaged directory in different ways."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    plain = {
+        storage_of(x): (key, x) for key, x in tensors if x.layout == torch.strided and x.numel()
+    }
+    for key, tensor in plain.values():
+        data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+        if zlib.crc32(data.numpy().data) not in contents.checksums:
+            raise GraphQuantError(
+                f"{name} is damaged: {key} is not as saved; copy or save it again"
+            )
 
 
 def load_archive(file: File, stream: IO[bytes]) -> Any:
@@ -101,22 +146,24 @@ def load_archive(file: File, stream: IO[bytes]) -> Any:
             module = _load_program(stream)
         else:
             # From a path, torch does not hold a second copy of the file.
-            module = compat.jit_load(name if is_path(file) else stream)
-    except GraphQuantError:
-        raise
+            module = compat.jit_load(name if is_path(file) and is_utf8(name) else stream)
     except Exception as error:
+        if isinstance(error, GraphQuantError) or is_out_of_memory(error):
+            raise
         raise GraphQuantError(
             f"torch {torch.__version__} cannot load {name}, which is damaged or needs "
             f"something that is not installed: {first_line(error)}"
         ) from error
+    _check_loaded(module, contents, name)
     if isinstance(module, torch.jit.ScriptModule):
         is_ours = has_summary(module)
-        skip_warm_up(module)
-        refuse_other_schemes(module)
+        ready(module)
     else:
         is_ours = any(str(node.target).startswith("graph_quant.") for node in module.graph.nodes)
         if contents.summary:
             attach_summary(module, contents.summary)
+        fix_schemes(module)
+        accept_keywords(module, (node.target for node in module.graph.find_nodes(op="placeholder")))
     if not (is_ours or contents.summary):
         raise GraphQuantError(
             f"{name} is not a graph-quant file: it holds a model that graph-quant did not "

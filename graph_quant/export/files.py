@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, naming_lack_of_memory
 from graph_quant.export import archives, tensor_files
 from graph_quant.export.skeletons import fill_skeleton, tensors_of
 from graph_quant.export.streams import File, check_file, name_of, opened, write_atomically
 
 
+@naming_lack_of_memory("save the model")
 def save(module: Any, file: File, *, portable: bool = False) -> None:
     """Writes TorchScript; an exported program if the name ends in .pt2; and the tensors alone if
     it ends in .safetensors. A path is replaced in one step, so a failure leaves an old file whole.
@@ -36,6 +37,7 @@ def examine(file: File) -> archives.Contents:
         return archives.examine_archive(stream, name_of(file))
 
 
+@naming_lack_of_memory("load the model")
 def load(file: File, *, model: nn.Module | None = None) -> Any:
     """Returns a ScriptModule, or for a .pt2 file a GraphModule. Both kinds of file are code: load
     only those from a source that you trust.

@@ -1,5 +1,6 @@
 """The guard nodes as TorchScript source."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -52,10 +53,12 @@ def _not_all_checks(
     return [(fails, repr(guards.shape_message(condition)))]
 
 
-def _size_checks(text: _Text, inputs: list[Node], rule: Any, condition: str) -> _Checks:
+def _size_checks(text: _Text, inputs: list[Node], rule: str, condition: str) -> _Checks:
     # TorchScript's `%` kills the process on a zero; its `//` raises.
     holds = text_of(
-        rule, lambda i, axis: f"{text(inputs[i])}.size({axis})", mod="({0} - {0} // {1} * {1})"
+        json.loads(rule),
+        lambda i, axis: f"{text(inputs[i])}.size({axis})",
+        mod="({0} - {0} // {1} * {1})",
     )
     return [(f"not {holds}", text(guards.shape_message(condition)))]
 

@@ -10,12 +10,11 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture import capture
 from graph_quant.export.program import export_graph
-from graph_quant.export.script import script_graph, skip_warm_up
+from graph_quant.export.script import ready, script_graph
 from graph_quant.graph.module import CapturedModule
 from graph_quant.portable.eager import portable_copy
 from graph_quant.portable.graph import make_portable
 from graph_quant.record import attach_summary, own_summary, summary
-from graph_quant.state.graph import refuse_other_schemes
 
 
 def _with_guards(module: nn.Module) -> nn.Module:
@@ -34,7 +33,7 @@ def _with_guards(module: nn.Module) -> nn.Module:
     return capture(module, *compat.unflatten_inputs(module, leaves))
 
 
-def _prepared(module: Any, portable: bool) -> nn.Module:
+def prepared(module: Any, portable: bool) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise GraphQuantError(f"expected a quantized module, not {type(module).__name__}")
     module = _with_guards(module)
@@ -58,16 +57,13 @@ def _prepared(module: Any, portable: bool) -> nn.Module:
 
 def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.ScriptModule:
     """Compiles a quantized module. With `portable`, the result needs only stock torch."""
-    module = _prepared(module, portable)
+    module = prepared(module, portable)
     if isinstance(module, torch.jit.ScriptModule):
         return module
     if isinstance(module, fx.GraphModule):
-        scripted = script_graph(module)
-        skip_warm_up(scripted)
-        refuse_other_schemes(scripted)
-        return scripted
+        return ready(script_graph(module))
     try:
-        return compat.jit_script(module)
+        return ready(compat.jit_script(module))
     except Exception as error:
         raise GraphQuantError(
             f"TorchScript cannot compile this model's Python code ({first_line(error)}); "
@@ -76,7 +72,7 @@ def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.Sc
 
 
 def to_program(module: Any, *, portable: bool = False) -> torch.export.ExportedProgram:
-    module = _prepared(module, portable)
+    module = prepared(module, portable)
     if not isinstance(module, CapturedModule):
         raise GraphQuantError(
             "a .pt2 file needs the module that quantize or calibrate returned, or an "

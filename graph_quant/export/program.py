@@ -1,6 +1,6 @@
 """Exports a quantized graph as an ExportedProgram with dynamic shapes."""
 
-import copy
+import inspect
 from typing import Any
 
 import torch
@@ -12,12 +12,14 @@ from graph_quant.capture.call import map_tensors
 from graph_quant.capture.export import dynamic_sizes
 from graph_quant.capture.signature import example_inputs
 from graph_quant.graph.editing import spell_out
+from graph_quant.graph.keywords import safe_keywords
+from graph_quant.graph.module import with_own_state
 from graph_quant.record import own_summary
 
 
 def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
     """The model's output classes may not exist where the file is loaded."""
-    plain = copy.copy(module)
+    plain = with_own_state(module)
     for node in list(plain.graph.nodes):
         if isinstance(node.target, type):
             is_tuple = issubclass(node.target, tuple)
@@ -30,6 +32,9 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
     example = own_summary(module).example
     assert example is not None
     args, kwargs = example_inputs(example)
+    # A format-1 record may have them in another order than the signature, which export would swap.
+    order, kwargs = inspect.signature(module.forward).parameters, safe_keywords(kwargs)
+    kwargs = {name: kwargs[name] for name in order if name in kwargs}
     sizes: Any = torch.export.ShapesCollection()
 
     def mark_dynamic(tensor: Tensor, name: str) -> None:

@@ -1,6 +1,7 @@
 """Compiles a graph's source into a ScriptModule."""
 
 import contextlib
+import functools
 import itertools
 import linecache
 import re
@@ -11,22 +12,34 @@ from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
 from graph_quant._support.errors import first_line
+from graph_quant._support.quiet import quietly
 from graph_quant.export.source import Source, cannot_lower
+from graph_quant.graph.constants import origins
+from graph_quant.graph.keywords import accept_keywords
 from graph_quant.graph.module import Branch
 from graph_quant.record import attach_summary, own_summary
+from graph_quant.state.graph import fix_schemes
 
 _serial = itertools.count()
 
 
-def _scriptable(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
-    source, serial = Source(module), next(_serial)
+@functools.lru_cache(64)
+def _holder_class(lines: tuple[str, ...], names: tuple[tuple[str, Any], ...]) -> Any:
+    """Torch never frees what it has compiled, but compiles each class only once."""
+    serial = next(_serial)
     # TorchScript caches classes by name, and reads their source through linecache.
     name, file = f"QuantizedModel{serial}", f"<graph_quant source {serial}>"
-    lines = [f"class {name}(torch.nn.Module):\n", *(f"    {line}\n" for line, _ in source.lines)]
-    linecache.cache[file] = (0, None, lines, file)
-    scope = {**source.names, "__name__": "graph_quant_lowered"}
-    exec(compile("".join(lines), file, "exec"), scope)
-    holder: nn.Module = scope[name]()
+    text = [f"class {name}(torch.nn.Module):\n", *(f"    {line}\n" for line in lines)]
+    scope = {**dict(names), "__name__": "graph_quant_lowered"}
+    exec(compile("".join(text), file, "exec"), scope)
+    return scope[name], file, text
+
+
+def _scriptable(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
+    source = Source(module)
+    kind, file, text = _holder_class(tuple(x for x, _ in source.lines), tuple(source.names.items()))
+    linecache.cache[file] = (0, None, text, file)
+    holder: nn.Module = kind()
     for attribute, member in compat.members(module).items():
         if isinstance(member, Branch):
             sides = {side: script_graph(graph) for side, graph in member.named_children()}  # type: ignore[arg-type]
@@ -34,13 +47,18 @@ def _scriptable(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
         elif isinstance(member, nn.Module):
             holder.add_module(attribute, member)
         else:
-            holder.register_buffer(attribute, member.detach())
+            is_state = attribute in origins(module) and origins(module)[attribute].is_state
+            holder.register_buffer(attribute, member.clone() if is_state else member.detach())
     attach_summary(holder, own_summary(module))
     return holder.train(module.training), source, file
 
 
 def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
-    holder, source, file = _scriptable(module)
+    with quietly():
+        return _compiled(*_scriptable(module))
+
+
+def _compiled(holder: nn.Module, source: Source, file: str) -> torch.jit.ScriptModule:
     try:
         return compat.jit_script(holder)
     except Exception as error:
@@ -65,7 +83,7 @@ def _refused_value(kind: Any) -> Any:
     return unusual if isinstance(kind, torch.TensorType) else empty.get(kind.kind())
 
 
-def skip_warm_up(module: torch.jit.ScriptModule) -> None:
+def _skip_warm_up(module: torch.jit.ScriptModule) -> None:
     """Fixes the module's execution plan now, by a call that its first guard stops.
 
     Left alone, the JIT spends the first calls profiling and optimizing, and gains nothing.
@@ -76,3 +94,12 @@ def skip_warm_up(module: torch.jit.ScriptModule) -> None:
     values = [_refused_value(argument.type) for argument in forward.schema.arguments[1:]]
     with compat.jit_without_profiling(), contextlib.suppress(torch.jit.Error, RuntimeError):
         forward(*values)
+
+
+def ready(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """What a module needs that was just compiled or loaded."""
+    _skip_warm_up(module)
+    fix_schemes(module)
+    forward: Any = getattr(module, "forward", None)
+    accept_keywords(module, (x.name for x in forward.schema.arguments) if forward else ())
+    return module

@@ -17,6 +17,7 @@ from graph_quant._support.version import FORMAT_VERSION, __version__
 from graph_quant.capture import inference_copy, recapture
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
+from graph_quant.eager.convert import ready
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.plan import joined
@@ -81,6 +82,7 @@ def _fill_layers(model: nn.Module, tensors: dict[str, Tensor], record: Summary) 
         # Assigning gives each name of a tied parameter one of its own.
         if isinstance(holder[key], nn.Parameter):
             holder[key] = parameters.setdefault(identity(holder[key]), holder[key])
+    ready(model)
     return connect_libraries(model)
 
 

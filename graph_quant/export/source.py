@@ -3,9 +3,11 @@
 Tracing the graph would bake the example's sizes in, and scripting FX's own code loses its guards.
 """
 
+import functools
 import math
 import operator
 import typing
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,8 +19,9 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.export.guard_source import GUARD_WRITERS
 from graph_quant.graph import guards
+from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.module import Branch
-from graph_quant.graph.nodes import aten, is_op
+from graph_quant.graph.nodes import arguments, aten, is_op
 
 _TEMPLATES: dict[Any, str] = {
     **{
@@ -84,6 +87,20 @@ def _annotation(kind: Any) -> str:
     return f"{name}[{', '.join(parts)}]"
 
 
+def _is_tensor(value: Any) -> bool:
+    if not isinstance(value, Node) or isinstance(value.target, type):
+        return False
+    return value.target is not aten.sym_size.int and not isinstance(
+        value.meta.get("val"), compat.SYMBOLIC
+    )
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    make: Any = typing.NamedTuple
+    return make(name, [(field, Tensor) for field in fields])
+
+
 class Source:
     """`lines` is the body of a module class, and `names` the globals that it needs."""
 
@@ -93,6 +110,7 @@ class Source:
             "torch": torch,
             "Tensor": Tensor,
             "NoneType": type(None),
+            "warnings": warnings,
             "math": math,
         }
         self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
@@ -113,13 +131,15 @@ class Source:
         return f"{node.target}: {_annotation(kind)}{default}"
 
     def _global(self, value: Any, stem: str) -> str:
-        name = f"gq_{stem}_{len(self.names)}"
+        name = next(
+            (k for k, x in self.names.items() if x is value), f"gq_{stem}_{len(self.names)}"
+        )
         self.names[name] = value
         return name
 
     def _value(self, value: Any) -> str:
         if isinstance(value, Node):
-            return str(value.target) if value.op == "placeholder" else f"v_{value.name}"
+            return str(value.target) if value.op == "placeholder" else f"gq_v_{value.name}"
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
         if isinstance(value, torch.device):
@@ -137,7 +157,7 @@ class Source:
 
     def _dict(self, items: Mapping[Any, Any]) -> str:
         text = ", ".join(f"{key!r}: {self._value(item)}" for key, item in items.items())
-        if all(isinstance(x, Node) and not isinstance(x.target, type) for x in items.values()):
+        if all(map(_is_tensor, items.values())):
             return f"{{{text}}}"
         return f"torch.jit.annotate(Dict[{type(next(iter(items))).__name__}, Any], {{{text}}})"
 
@@ -219,10 +239,10 @@ class Source:
         """The model's output class may not exist where the file is loaded."""
         if not issubclass(kind, tuple):
             return self._dict(fields)
-        if not all(isinstance(x, Node) and not isinstance(x.target, type) for x in fields.values()):
+        is_plain = all(safe_name(name) == name for name in (kind.__name__, *fields))
+        if not (is_plain and all(map(_is_tensor, fields.values()))):
             return self._value(tuple(fields.values()))
-        make: Any = typing.NamedTuple
-        named = make(kind.__name__, [(name, Tensor) for name in fields])
+        named = _named_tuple(kind.__name__, tuple(fields))
         return f"{self._global(named, 'record')}({self._arguments((), fields)})"
 
     def _statements(self, node: Node) -> list[str]:
@@ -236,6 +256,9 @@ class Source:
         if node.op == "call_function" and (write := GUARD_WRITERS.get(node.target)):
             checks = write(self._value, *node.args)
             lines = [f"if {fails}: raise RuntimeError({message})" for fails, message in checks]
+            if node.target is guards.check_tensor and arguments(node)["dtype"].is_floating_point:
+                wants = f"{self._value(node.args[0])}.requires_grad and torch.is_grad_enabled()"
+                lines.append(f"if {wants}: warnings.warn({guards.NO_GRADIENT!r})")
             result = [f"{self._value(node)} = {self._value(node.args[0])}"] if node.users else []
             return lines + result
         expression = self._expression(node)

@@ -1,5 +1,7 @@
 """Graph nodes that refuse an input which the capture does not cover."""
 
+import contextlib
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -80,15 +82,24 @@ def check_items(container: Any, name: str, keys: Sequence[Any]) -> Any:
     return container
 
 
-def check_sizes(inputs: Sequence[Tensor], rule: size_rules.Rule, condition: str) -> None:
-    if not torch.compiler.is_dynamo_compiling() and compat.fake_mode_of(inputs[0]):
-        # Export takes sizes of 0 and 1 for impossible, and would drop an ordinary check of them.
-        found = size_rules.evaluate(
-            rule, lambda i, axis: torch.scalar_tensor(inputs[i].shape[axis], dtype=torch.int64)
-        )
-        compat.assert_tensor(found, shape_message(condition))
-    else:
-        check_shapes(size_rules.holds(rule, lambda i, axis: inputs[i].shape[axis]), condition)
+def check_sizes(inputs: Sequence[Tensor], rule: str, condition: str) -> None:
+    """The rule is JSON, which is one constant to the graph's code."""
+    if type(inputs[0]) is Tensor and not torch.compiler.is_dynamo_compiling():
+        with contextlib.suppress(ZeroDivisionError):
+            if size_rules.compiled(rule)(inputs):
+                return
+        raise GraphQuantError(shape_message(condition))
+
+    def size(index: int, axis: int) -> Tensor:
+        return torch.scalar_tensor(inputs[index].shape[axis], dtype=torch.int64)
+
+    # A tracer takes sizes of 0 and 1 for impossible, and would drop an ordinary check of them.
+    compat.assert_tensor(size_rules.evaluate(_parsed(rule), size), shape_message(condition))
+
+
+@compat.constant_to_dynamo
+def _parsed(rule: str) -> size_rules.Rule:
+    return json.loads(rule)
 
 
 def check_apart(written: Tensor, others: Sequence[Tensor], name: str) -> None:

@@ -70,6 +70,7 @@ class Site:
     def quantized(self, kind: str, scheme: object, stored: list[Any]) -> Layer:
         size = byte_count(map(constant_of, stored))
         layer = Layer(self.name, kind, self.weight.numel(), size, str(scheme))
+        layer.dtype = str(self.weight.dtype)
         layer.stored_in, layer.channels = str(stored[0].target), len(self.weight)
         return layer
 

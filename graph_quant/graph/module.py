@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from graph_quant._support import compat
 from graph_quant.graph.constants import origins
+from graph_quant.graph.keywords import accept_keywords
 from graph_quant.graph.nodes import Described, described, module_path, set_module_path
 from graph_quant.graph.origins import Origin
 
@@ -141,11 +142,12 @@ def restore(
             set_module_path(node, path)
             node.meta.update({"val": Described(*value)} if value else {})
     module.recompile()
+    accept_keywords(module, (node.target for node in module.graph.find_nodes(op="placeholder")))
     # That module runs the passes, which import this one.
     from graph_quant.state import graph as state
 
     if facts is None:
-        state.refuse_other_schemes(module)
+        state.fix_schemes(module)
     elif facts["has_keys"]:
         state.use_source_keys(module)
     return module.eval()

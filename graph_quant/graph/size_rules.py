@@ -3,9 +3,11 @@
 A rule is a number, ["size", which tensor, which axis], or [an operation's name, *rules].
 """
 
+import functools
+import json
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -95,3 +97,11 @@ def joined(name: str, rules: list[Rule]) -> Rule:
         return rules[0] if rules else name == "and_"
     middle = len(rules) // 2
     return [name, joined(name, rules[:middle]), joined(name, rules[middle:])]
+
+
+@functools.lru_cache(1024)
+def compiled(rule: str) -> Callable[[Sequence[Tensor]], bool]:
+    """From a rule as JSON. Its source has only numbers and the texts above."""
+    source = text_of(json.loads(rule), lambda i, axis: f"inputs[{i}].shape[{axis}]")
+    check: Callable[[Sequence[Tensor]], bool] = eval(f"lambda inputs: {source}", {"math": math})
+    return check

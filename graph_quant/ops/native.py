@@ -38,7 +38,7 @@ def _load() -> tuple[ctypes.CDLL | None, Path | None]:
     try:
         file = _find_library()
         library = ctypes.CDLL(str(file))
-        for name in ("load_error", "available_paths", "path"):
+        for name in ("load_error", "available_paths", "path", "paths_not_built"):
             getattr(library, f"graph_quant_{name}").restype = ctypes.c_char_p
         if problem := library.graph_quant_load_error():
             raise OSError(problem.decode())
@@ -60,6 +60,10 @@ def available_paths() -> list[str]:
     if _library is None:
         return [REFERENCE]
     return str(_library.graph_quant_available_paths().decode()).split()
+
+
+def paths_not_built() -> list[str]:
+    return [] if _library is None else str(_library.graph_quant_paths_not_built().decode()).split()
 
 
 def current_path() -> str:

@@ -11,7 +11,7 @@ from graph_quant._support.errors import GraphQuantError
 PANEL = 16
 BLOCK_SIZES = (128, 64, 32, 16)
 MAX_IN_FEATURES = 2**24
-_CHECKED_AT_ONCE = 2**19
+_CHECKED_AT_ONCE = 2**20
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -66,10 +66,8 @@ def _from_panels(panels: Tensor, rows: int) -> Tensor:
     return panels.transpose(1, 2).flatten(0, 1)[:rows]
 
 
-def _check_pair_safe(codes: Tensor) -> None:
-    pairs = split_blocks(codes, 2)
-    sums = pairs[..., 0].to(torch.int16) + pairs[..., 1]
-    if sums.abs().max() > 128:
+def _check_pair_sums(lowest: Tensor, highest: Tensor) -> None:
+    if lowest < -128 or highest > 128:
         raise GraphQuantError(
             "two neighbouring weight codes add up to more than 128, which would overflow on "
             "AVX2; give the weight zero points, which selects the kernel for any codes"
@@ -87,7 +85,8 @@ def pack(weight: WeightCodes) -> PackedWeight:
     else:
         codes = _to_panels(split_blocks(weight.codes, 4))
         if weight.zero_point is None:
-            _check_pair_safe(weight.codes)
+            pairs = split_blocks(weight.codes, 2)
+            _check_pair_sums(*(pairs[..., 0].to(torch.int16) + pairs[..., 1]).aminmax())
         else:
             codes = codes.view(torch.uint8) ^ 0x80
         words = [zero_point << 16 | sums & 0xFFFF, *scale_bits]
@@ -145,16 +144,42 @@ def unpack(weight: PackedWeight, in_features: int) -> WeightCodes:
     return WeightCodes(codes, weight.scale, zero_point, block_scale, block_size, bits)
 
 
+def _pair_sums(codes: Tensor) -> Tensor:
+    """(panels, steps, 16) words. Each half is the sum of some of a channel's unsigned codes."""
+    words = codes.contiguous().view(torch.int32).reshape(*codes.shape[:2], PANEL)
+    if codes.dim() == 3:
+        words = (words & 0x0F0F0F0F) + (words >> 4 & 0x0F0F0F0F)
+    elif codes.dtype == torch.int8:
+        words = words ^ -0x7F7F7F80
+    return (words & 0x00FF00FF).add_((words >> 8).bitwise_and_(0x00FF00FF))
+
+
 def check_packed(weight: PackedWeight, in_features: int) -> None:
     """Checks the values too: the sums in `blocks` serve as a checksum of the codes."""
-    block_size_of(weight, in_features)
-    step = max(_CHECKED_AT_ONCE // (in_features * PANEL), 1)
-    pieces = (weight.codes.split(step), weight.scale.split(step * PANEL), weight.blocks.split(step))
-    for piece in map(PackedWeight, *pieces):
-        rows = unpack(piece, in_features)
-        scale = rows.block_scale
-        if scale is not None and not ((scale > 0) & scale.isfinite()).all():
-            raise GraphQuantError("a scale in blocks is not positive and finite")
-        again = pack(rows)
-        if not (torch.equal(again.blocks, piece.blocks) and torch.equal(again.codes, piece.codes)):
+    size, is_four_bit = block_size_of(weight, in_features), weight.codes.dim() == 3
+    per_step = 8 if is_four_bit else 4
+    starts = torch.arange(0, in_features, size, dtype=torch.int32)[:, None]
+    counts = (in_features - starts).clamp(max=size)
+    panels = max(_CHECKED_AT_ONCE // (in_features * PANEL), 1)
+    for codes, blocks in zip(weight.codes.split(panels), weight.blocks.split(panels), strict=True):
+        pairs, first = _pair_sums(codes), blocks[:, :, 0]
+        if codes.dtype == torch.int8:
+            _check_pair_sums(*(bound - 256 for bound in pairs.view(torch.int16).aminmax()))
+        if shortfall := len(starts) * size // per_step - pairs.shape[1]:
+            pairs = pad(pairs, (0, 0, 0, shortfall))
+        halves = pairs.unflatten(1, (len(starts), -1)).sum(2, dtype=torch.int32)
+        sums = (halves & 0xFFFF) + (halves >> 16)
+        if is_four_bit:
+            agrees = (sums - (first & 15) * counts) == first << 16 >> 20
+        else:
+            sums -= 128 * (counts + -counts % per_step)
+            agrees = (sums - (first >> 16) * counts) == first << 16 >> 16
+        if not agrees.all():
             raise GraphQuantError("its codes and blocks do not belong together")
+    if is_four_bit or weight.blocks.shape[2] == 2:
+        bits = weight.blocks[:, :, 0] & -65536 if is_four_bit else weight.blocks[:, :, 1]
+        scale = (
+            bits.transpose(1, 2).flatten(0, 1)[: len(weight.scale)].contiguous().view(torch.float32)
+        )
+        if not ((scale > 0) & scale.isfinite()).all():
+            raise GraphQuantError("a scale in blocks is not positive and finite")

@@ -1,5 +1,6 @@
 """The `state_dict` of a graph: the source model's keys, whatever the passes have done."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,22 +8,15 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from graph_quant._support import compat
+from graph_quant._support.placement import Change, guard_placement, without_casts
 from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import HAS_KEYS, IS_SIDE
+from graph_quant.record import summary
 from graph_quant.state import places
 from graph_quant.state.adoption import load_graph
 from graph_quant.state.entries import refusal
 from graph_quant.state.uses import all_uses, float_constants
-
-
-def use_source_keys(module: GraphModule) -> None:
-    if IS_SIDE in vars(module):
-        return
-    if not any(hook is _after_saving for hook in compat.state_hooks(module)):
-        module.register_state_dict_post_hook(_after_saving)
-        module.register_load_state_dict_pre_hook(_before_loading)
-    vars(module)[HAS_KEYS] = True
 
 
 def source_entries(module: GraphModule, with_unlisted: bool = False) -> dict[str, Tensor]:
@@ -31,7 +25,7 @@ def source_entries(module: GraphModule, with_unlisted: bool = False) -> dict[str
     return places.write([use for part in uses for use in part])
 
 
-def buffer_keys(module: GraphModule) -> dict[str, Tensor]:
+def _buffer_keys(module: GraphModule) -> dict[str, Tensor]:
     """Torch's own keys for the constants that the source's keys stand for."""
     paths = {part: f"{name}." * bool(name) for name, part in module.named_modules()}
     return {
@@ -42,22 +36,50 @@ def buffer_keys(module: GraphModule) -> dict[str, Tensor]:
     }
 
 
-def _after_saving(module: GraphModule, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key in buffer_keys(module):
-        state.pop(prefix + key, None)
-    state.update({prefix + key: x for key, x in source_entries(module).items()})
+class _WithSourceKeys(GraphModule):
+    """A base class, and not hooks, which FX could not pickle."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
+        for key in _buffer_keys(self):
+            state.pop(prefix + key, None)
+        state.update({prefix + key: x for key, x in source_entries(self).items()})
+        return state
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *lists: Any
+    ) -> None:
+        with torch.no_grad():
+            loaded = load_graph(self, state, prefix, compat.load_assigns(metadata))
+        missing.extend(prefix + key for key in loaded.missing)
+        for key in loaded.used:
+            del state[prefix + key]
+        # Torch copies the new values in. The rest are given themselves, so that it misses none.
+        state.update({prefix + key: x for key, x in (_buffer_keys(self) | loaded.buffers).items()})
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *lists)
+
+    def _apply(self, fn: Change, recurse: bool = True) -> Any:
+        record = summary(self)
+        return super()._apply(without_casts(fn, record.dtype) if record.quantized else fn, recurse)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        duplicate = super().__deepcopy__(memo)
+        vars(duplicate).update(
+            {k: x for k, x in vars(self).items() if k.startswith("graph_quant_")}
+        )
+        return duplicate
 
 
-def _before_loading(
-    module: GraphModule, state: dict[str, Any], prefix: str, metadata: Any, _: bool, *lists: Any
-) -> None:
-    with torch.no_grad():
-        loaded = load_graph(module, state, prefix, compat.load_assigns(metadata))
-    lists[0].extend(prefix + key for key in loaded.missing)
-    for key in loaded.used:
-        del state[prefix + key]
-    # Torch copies these in. The rest are given themselves, so that it misses none.
-    state.update({prefix + key: x for key, x in (buffer_keys(module) | loaded.buffers).items()})
+@functools.cache
+def _keyed(base: Any) -> Any:
+    return type(base)(base.__name__, (_WithSourceKeys, base), {"__module__": base.__module__})
+
+
+def use_source_keys(module: GraphModule) -> None:
+    if IS_SIDE not in vars(module) and not isinstance(module, _WithSourceKeys):
+        # Each graph has a class of its own.
+        type(module).__bases__ = (_keyed(type(module).__bases__[0]),)
+        vars(module)[HAS_KEYS] = True
 
 
 def _check_dtypes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -68,6 +90,7 @@ def _check_dtypes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
             raise refusal(prefix + name, f"{why}; load it into a result of quantize")
 
 
-def refuse_other_schemes(module: nn.Module) -> None:
-    """For TorchScript and graphs of format 1, where torch would cast one scheme to another."""
+def fix_schemes(module: nn.Module) -> None:
+    """For lowered modules and graphs of format 1, whose tensors torch would cast to anything."""
     compat.add_load_hook(module, _check_dtypes)
+    guard_placement(module, summary(module).dtype)

@@ -124,3 +124,33 @@ def test_tune_raises_four_bit_layers_to_eight():
 def test_tune_says_when_the_figure_is_out_of_reach():
     with pytest.raises(gq.GraphQuantError, match="cannot be reached"):
         gq.tune(*with_outlier(), min_sqnr_db=120)
+
+
+def test_padding_is_left_out_and_one_logit_has_no_top_1(quantize):
+    class Scorer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.head = nn.Linear(32, 32), nn.Linear(32, 1)
+
+        def forward(self, x, attention_mask):
+            return self.fc(x) + 0 * attention_mask[..., None], self.head(x[:, 0])
+
+    model, x, mask = Scorer(), torch.randn(4, 6, 32), torch.ones(4, 6)
+    mask[:, 3:] = 0
+    q, loud = quantize(model, x, mask), x * (1001 - 1000 * mask[..., None])
+    reports = [gq.compare(model, q, [batch]) for batch in ((x[:, :3], mask[:, :3]), (loud, mask))]
+    for figures in (
+        lambda r: [x.sqnr_db for x in r.outputs],
+        lambda r: [x.own_sqnr_db for x in r.layers],
+    ):
+        assert figures(reports[1]) == pytest.approx(figures(reports[0]), abs=1e-3)
+    assert reports[0].outputs[1].top1_agreement is None
+
+
+def test_tune_never_returns_a_config_that_quantizes_no_product():
+    model = nn.Sequential(nn.Embedding(16, 128), *with_outlier()[0])
+    model[0].weight.data = torch.randint(2, (16, 128)) * 1.0
+    with pytest.raises(gq.GraphQuantError, match="cannot be reached"):
+        gq.tune(model, [torch.arange(16)], min_sqnr_db=46)
+    with pytest.raises(gq.GraphQuantError, match="nothing to tune"):
+        gq.tune(model, [torch.arange(16)], min_sqnr_db=20, config=gq.Config(skip=["*"]))

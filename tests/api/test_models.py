@@ -269,3 +269,16 @@ def test_experts_that_stay_in_float_are_reported(quantize):
     record = gq.summary(quantize(model, torch.randn(3, 8)))
     assert [layer.parameters for layer in record.left_in_float] == [4 * 8 * 8]
     assert [layer.name for layer in record.quantized] == ["router"]
+
+
+def test_transformer_encoder_gives_floats_values_at_padded_positions(quantize):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(3, 6, 32)
+    padding = torch.arange(6) >= torch.tensor([[6], [2], [4]])
+    q = quantize(model, x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        for mask in (padding, padding.flip(1)):
+            for form in (q, reloaded(q)):
+                assert_close(
+                    form(x, src_key_padding_mask=mask), model(x, src_key_padding_mask=mask)
+                )

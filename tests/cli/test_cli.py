@@ -7,9 +7,10 @@ from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 from graph_quant.cli import main
+from graph_quant.cli.hugging_face import load_model
 from graph_quant.cli.text import read_samples
 from graph_quant.ops import native
-from helpers import mlp
+from helpers import assert_same_bits, mlp
 
 FACTORIES = """
 import torch
@@ -127,3 +128,33 @@ def test_text_that_cannot_be_read(tmp_path, data, cause):
     (tmp_path / "data").write_bytes(data)
     with pytest.raises(gq.GraphQuantError, match=cause):
         read_samples(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("one film\nthe\0other film\n", "line 2: a NUL"), ("ok\n" + "long " * 30_000, "line 2: over")],
+)
+def test_a_stray_nul_or_a_huge_line_is_named(tmp_path, text, cause):
+    for ending in ("", "\n"):
+        (tmp_path / "data").write_text(text + ending)
+        with pytest.raises(gq.GraphQuantError, match=cause):
+            read_samples(tmp_path / "data")
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def test_a_checkpoint_that_does_not_fit_its_class(command, tmp_path):
+    tiny("bert")[0].save_pretrained("bert")
+    edit_config(tmp_path / "bert", architectures=["BertForSequenceClassification"])
+    status, _, err = command("quantize bert -o model.pt")
+    assert (status, "classifier.weight" in err) == (1, True)
+
+
+def test_float32_weights_are_not_rounded_to_the_configs_dtype(tmp_path):
+    model = tiny("bert")[0]
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, dtype="bfloat16")
+    assert_same_bits(load_model(str(tmp_path)).state_dict(), model.state_dict())

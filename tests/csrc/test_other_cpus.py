@@ -50,3 +50,11 @@ def test_arm(program, tmp_path):
     arm = built(tmp_path, Toolchain(["aarch64-linux-gnu-g++"], PATH_FLAGS["aarch64"]))
     assert checksums("qemu-aarch64", "-cpu", "max", arm) == expect(program, "neon_dot", "scalar")
     assert checksums("qemu-aarch64", "-cpu", "cortex-a53", arm) == expect(program, "scalar")
+
+
+def test_a_path_that_does_not_build_leaves_the_others(tmp_path, capsys):
+    # The compiler takes these flags, and its assembler then refuses the instructions.
+    flags = {"avx2": AVX2, "avx_vnni": [*AVX2, "-mavxvnni", "-Wa,-march=generic64+avx2+fma"]}
+    program = built(tmp_path, Toolchain(path_flags=flags, extra_flags=["-O0"]))
+    assert "without its avx_vnni kernels" in capsys.readouterr().err
+    assert checksums("qemu-x86_64", "-cpu", "Haswell", program)["default"] == "avx2"

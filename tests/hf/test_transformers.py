@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from tiny_models import NAMES, tiny, tokenizer
+from tiny_models import NAMES, tiny, tokenizer, without_queries
 
 import graph_quant as gq
 from examples import generate_text
@@ -25,6 +25,14 @@ def test_one_example_serves_other_shapes(quantize, name):
         assert type(q(**batch)) is type(expected)
         for form in forms:
             assert_close(form(**batch), expected, 0.04)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_tiny_models_depend_on_their_attention(name):
+    model, inputs = tiny(name)
+    batch = inputs(4, 13)
+    with pytest.raises(AssertionError):
+        assert_close(without_queries(model)(**batch)[0], model(**batch)[0], 0.06)
 
 
 @pytest.mark.parametrize(("name", "norms"), [("bert", 6), ("gpt2", 5), ("llama", 5)])
@@ -60,9 +68,12 @@ def test_generate_with_a_cache(name, beams):
     q, prompt = gq.quantize_dynamic(model), inputs(1, 5)
     assert q.config.to_dict() == model.config.to_dict()
     settings = {"num_beams": beams, "min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False}
-    cached = q.generate(**prompt, **settings)
-    assert cached.shape == (1, 10)
-    assert torch.equal(cached, q.generate(**prompt, **settings, use_cache=False))
+    found = q.generate(**prompt, **settings, return_dict_in_generate=True, output_logits=True)
+    assert found.sequences.shape == (1, 10)
+    # Each step's logits, against the float model's on the same tokens with no cache.
+    rows = found.beam_indices[0] if beams > 1 else [0] * 5
+    steps = torch.stack([logits[row] for logits, row in zip(found.logits, rows, strict=True)])
+    assert_close(steps, model(found.sequences, use_cache=False).logits[0, 4:-1], 0.04)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

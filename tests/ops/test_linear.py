@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import graph_quant as gq
 from graph_quant.config import Scheme
-from graph_quant.quant.layout import WeightCodes, pack, unpack
+from graph_quant.quant.layout import WeightCodes, check_packed, pack, unpack
 from graph_quant.quant.rounding import quantize_weight
 from helpers import assert_same_bits, on_every_path, ops, relative_error, threads
 
@@ -157,6 +157,7 @@ def test_weights_round_trip(out, width, scheme, seed):
     packed = quantize_weight(weight, scheme)
     codes = unpack(packed, width)
     assert_same_bits(pack(codes), packed)
+    check_packed(packed, width)
     assert relative_error(codes.dequantize(), weight) < (0.02 if scheme.bits == 8 else 0.2)
     for rows in on_every_path(lambda: ops.embedding(torch.arange(out), *packed, width)):
         assert_same_bits(rows, codes.dequantize())

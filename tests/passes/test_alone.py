@@ -110,3 +110,26 @@ def test_unfused_graphs_give_the_same_bits(activations, dtype):
     assert_close(fused(x), model(x))
     for q in (explicit, reloaded(explicit), reloaded(fused)):
         assert_same_bits(q(x), fused(x))
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.rnn, self.fc = nn.Conv1d(4, 4, 3), nn.LSTM(6, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.fc(self.rnn(self.conv(x))[0])
+
+
+@pytest.mark.parametrize("way", ["traced", "exported"])
+def test_the_summary_lists_what_the_recipe_leaves_in_float(way):
+    model, x = Speech().eval(), torch.randn(2, 4, 8)
+    graph = (
+        fx.symbolic_trace(model) if way == "traced" else torch.export.export(model, (x,)).module()
+    )
+    passes.fuse(passes.rewrite_linear(passes.insert_choose_qparams(passes.normalize(graph))))
+    assert {layer.name.split(".")[0] for layer in gq.summary(graph).left_in_float} == {
+        "conv",
+        "rnn",
+    }
+    assert_close(graph(x), model(x))

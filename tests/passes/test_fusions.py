@@ -173,7 +173,7 @@ def mask(x):
     ("function", "op", "left"),
     [
         (lambda m, x: m.a(x + mask(x)) * mask(x), aten.mul, 2),
-        (lambda m, x: m.a(x + mask(x).add_(1)) * mask(x), aten.mul, 3),
+        (lambda m, x: m.a(x + mask(x).add_(1)) * mask(x), aten.mul, 2),
         (lambda m, x: m.a(x) * torch.arange(64).sin(), aten.sin, 0),
         (lambda m, x: m.a(x) + torch.rand(64).sin() * 1e-6, aten.sin, 1),
         (
@@ -184,7 +184,7 @@ def mask(x):
         (lambda m, x: m.a(x.transpose(0, 1)), aten.transpose, 1),
         (lambda m, x: m.a(x.float()), aten.to, 0),
         (lambda m, x: m.a(x.half().float()), aten.to, 2),
-        (lambda m, x: m.a((x + 0).mul_(2)) + x, aten.add, 1),
+        (lambda m, x: m.a((x + 0).mul_(2)) + x, aten.add, 0),
     ],
 )
 def test_simplify_and_fold(function, op, left):

@@ -69,6 +69,9 @@ GQ_EXPORT const char* graph_quant_available_paths() {
   return names.c_str();
 }
 
+// Those that the compiler failed on, separated by spaces.
+GQ_EXPORT const char* graph_quant_paths_not_built() { return GQ_NOT_BUILT; }
+
 GQ_EXPORT const char* graph_quant_path() { return gq::kernels ? gq::path_name() : gq::kReference; }
 
 // Returns 0, and changes nothing, if the path is not available. No op may be running.

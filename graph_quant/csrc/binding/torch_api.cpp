@@ -19,6 +19,16 @@ namespace {
 
 // A forked child lacks its parent's OpenMP threads, and would wait for them for ever.
 std::atomic<bool> threads_started{false}, threads_lost{false};
+// OpenMP 5 can end them. Parent and child then start new ones when they next need any.
+int (*pause_openmp)(int kind) = nullptr;
+thread_local bool threads_ended = false;
+
+void before_fork() {
+  constexpr int kSoftPause = 1;
+  threads_ended = pause_openmp && pause_openmp(kSoftPause) == 0;
+}
+
+void in_forked_child() { threads_lost = threads_lost || (threads_started && !threads_ended); }
 
 // Python loads libtorch privately, so its symbols are not in the global scope.
 void* loaded_libtorch() {
@@ -52,7 +62,8 @@ void resolve_torch_api() {
   GQ_TORCH_FUNCTIONS(GQ_RESOLVE)
 #undef GQ_RESOLVE
   find(library, "torch_delete_stable_ivalue", api.torch_delete_stable_ivalue);
-  pthread_atfork(nullptr, nullptr, [] { threads_lost = threads_started.load(); });
+  find(library, "omp_pause_resource_all", pause_openmp);
+  pthread_atfork(before_fork, nullptr, in_forked_child);
 }
 
 void throw_torch_failure(const char* doing) {

@@ -1,0 +1,58 @@
+"""Refuses, before anything has changed, a move or a cast that a quantized module cannot follow."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graph_quant._support.errors import GraphQuantError
+
+Change = Callable[[Tensor], Tensor]
+
+
+def check_device(change: Change) -> None:
+    device = change(torch.empty(0, device="cpu")).device
+    if device.type != "cpu":
+        raise GraphQuantError(
+            f"a quantized model runs on the CPU, and cannot move to '{device}'; "
+            'pass device="cpu" to whatever moves it'
+        )
+
+
+def without_casts(change: Change, dtype: torch.dtype) -> Change:
+    """For a module whose dtypes are written into its code. A cast to its own `dtype` is nothing."""
+    check_device(change)
+    if (wanted := change(torch.empty(0, dtype=dtype, device="cpu")).dtype) != dtype:
+        raise GraphQuantError(
+            f"this module was quantized in {dtype}, and cannot be cast to {wanted}; "
+            "cast the float model and quantize that"
+        )
+    return lambda x: changed if (changed := change(x)).dtype == x.dtype else x
+
+
+class Owner:
+    """A weak reference that follows its module through copies. Saved pickles name it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.get: Any = weakref.ref(module)
+
+    def __reduce__(self) -> Any:
+        return Owner, (self.get(),)
+
+
+def guarded_apply(
+    owner: Owner, dtype: torch.dtype | None, change: Change, *args: Any, **kwargs: Any
+) -> Any:
+    """Saved pickles name this too."""
+    check_device(change)
+    module = owner.get()
+    return type(module)._apply(
+        module, without_casts(change, dtype) if dtype else change, *args, **kwargs
+    )
+
+
+def guard_placement(module: nn.Module, fixed_dtype: torch.dtype | None = None) -> None:
+    vars(module)["_apply"] = functools.partial(guarded_apply, Owner(module), fixed_dtype)
