@@ -61,7 +61,10 @@ _MODELS = {
         speech,
     ),
 }
-_PROJECTIONS = "query key value q_lin k_lin v_lin q_proj k_proj v_proj c_attn".split()
+_PROJECTIONS = (
+    *("query", "key", "value", "attention.output.dense", "q_lin", "k_lin", "v_lin", "out_lin"),
+    *("q_proj", "k_proj", "v_proj", "c_attn"),
+)
 NAMES = list(_MODELS)
 
 
@@ -71,7 +74,7 @@ def tiny(name):
     model = kind(kind.config_class(**settings)).eval()
     # The library's first weights are so small that attention would be all but even.
     for layer_name, layer in model.named_modules():
-        if layer_name.rpartition(".")[2] in _PROJECTIONS:
+        if layer_name.endswith(_PROJECTIONS):
             torch.nn.init.normal_(layer.weight, std=64**-0.5)
     return model, inputs
 

@@ -179,6 +179,27 @@ def exact_guards() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _no_change() -> Iterator[None]:
+    yield
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Without two steps of export's that only do harm here."""
+    harmful = {
+        # It switches mkldnn off for every thread.
+        "torch.export._trace._ignore_backend_decomps": _no_change,
+        # It only words hints about sizes, and sympy fails on those of strided slices.
+        "torch.fx.experimental.symbolic_shapes.DimConstraints.solve": lambda _: None,
+    }
+    with quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
+        for name, stand_in in harmful.items():
+            with contextlib.suppress(AttributeError):
+                patches.enter_context(mock.patch(name, stand_in))
+        yield
+
+
 def _shape_env(tensors: Any) -> Any:
     return next((mode.shape_env for x in tensors if (mode := fake_mode_of(x))), None)
 
@@ -292,6 +313,10 @@ def depends_on_data(op: Any) -> Exception:
         "fake kernels", "torch._subclasses.fake_tensor:DataDependentOutputException"
     )(op)
     return error
+
+
+def assume(condition: Any) -> None:
+    torch._check(condition)
 
 
 def assert_tensor(condition: Tensor, message: str) -> None:
@@ -473,3 +498,7 @@ def constant_to_dynamo(function: Any) -> Any:
     """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True
     return function
+
+
+def has_gradient_hook(tensor: Tensor, hook: Any) -> bool:
+    return hook in (tensor._backward_hooks or {}).values()

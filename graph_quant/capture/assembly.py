@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -114,6 +114,12 @@ class Assembly:
 
     def conditions(self) -> Conditions:
         return conditions_of(self._exported, len(self._call.tensors), self._state_sizes)
+
+    def is_empty_without(self, axes: Iterable[tuple[int, int]]) -> bool:
+        """Whether the first output has no values when these axes of the inputs have none."""
+        sizes = {(shape_of(self._checked[index]) or ())[axis] for index, axis in axes}
+        shapes = filter(None, map(shape_of, self.leaves))
+        return bool(sizes.intersection(next(shapes, ())))
 
     def results(self, values: dict[Node, Any]) -> Any:
         """The outputs and the updates, given the value of each node."""

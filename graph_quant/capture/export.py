@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from graph_quant._support import compat
 from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Call, flatten_output
 from graph_quant.capture.opaque import ExportedCalls, deciding_flags, skip_packed_checks
 from graph_quant.capture.state import Snapshot, State, Unreadable, cannot_keep
@@ -109,7 +108,7 @@ def export(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State
     inputs = tuple(x.clone() for x in (*tensors, *(leaf for _, leaf in state.leaves())))
     sizes = [dynamic_sizes(x) if index < len(tensors) else {} for index, x in enumerate(inputs)]
     try:
-        with quietly(), torch.no_grad(), compat.exact_guards():
+        with compat.exporting(), compat.exact_guards():
             result.program = torch.export.export(
                 _FlatModel(model, call, result),
                 inputs,

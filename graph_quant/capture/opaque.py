@@ -22,7 +22,7 @@ _stand_ins: dict[Any, Any] = {}
 
 def _declare(op: Any, fake: Callable[..., Any]) -> None:
     name = str(op).replace(".", "_")
-    signature = str(compat.schema(op))
+    signature = str(compat.schema(op)).replace("int total_length", "SymInt total_length")
     _library.define(name + signature[signature.index("(") :])
     torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=_library)
     _stand_ins[op] = getattr(getattr(torch.ops, _NAMESPACE), name).default
@@ -42,7 +42,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
 
 def _pad(data: Tensor, sizes: Tensor, batch_first: bool, _: float, total: int) -> Any:
     unknown = torch.library.get_ctx().new_dynamic_size
-    steps, batch = unknown(), unknown()
+    steps, batch = unknown() if isinstance(total, int) and total == 0 else total, unknown()
     leading = (batch, steps) if batch_first else (steps, batch)
     return data.new_empty((*leading, *data.shape[1:])), sizes.new_empty(batch)
 
@@ -94,10 +94,16 @@ class ExportedCalls(TorchFunctionMode):
         if func in _LAYERS:
             func = _LAYERS[func].input if isinstance(args[3], bool) else _LAYERS[func].data
         func = _PACKING.get(func, func)
-        if func is aten._pad_packed_sequence.default and not isinstance(args[4], int):
+        if func is aten._pad_packed_sequence.default and compat.depends_on_values(
+            compat.symbol_of(args[4])
+        ):
             # Padding to the longest sequence, as a length of 0 asks too.
             args = (*args[:4], 0)
-        return _stand_ins.get(func, func)(*args, **kwargs or {})
+        result = _stand_ins.get(func, func)(*args, **kwargs or {})
+        if func is aten._pack_padded_sequence.default:
+            # What `total_length=x.shape[1]` is checked against.
+            compat.assume(result[1].shape[0] <= args[0].shape[int(args[2])])
+        return result
 
 
 @contextlib.contextmanager

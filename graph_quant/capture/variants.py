@@ -1,11 +1,10 @@
-"""Lets a graph take sizes of 1 that its branches rule out, where the model does the same there.
+"""Lets a graph take sizes of 0 or 1 that its branches rule out, where the model does the same.
 
 `is_causal=length > 1` is such a branch, and nearly every transformer has one.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -19,47 +18,53 @@ from graph_quant.capture.sameness import Numbering, Value, is_same
 from graph_quant.graph.nodes import shape_of
 from graph_quant.graph.size_rules import Rule, axes_in, holds, joined
 
-_MOST_VARIANTS = 7
+Sizes = frozenset[tuple[Axis, int]]
+_MOST_COMBINATIONS = 200
+_MOST_VARIANTS = 8
 _MOST_COMBINED_AXES = 3
 
 
-def _ruled_out_ones(conditions: Conditions, tensors: Sequence[Tensor]) -> Iterator[frozenset[Axis]]:
-    """Each least set of axes that the shapes allow to be 1, and a branch does not."""
-    dynamic = [
+def _tied_axes(conditions: Conditions, tensors: Sequence[Tensor]) -> dict[Axis, frozenset[Axis]]:
+    """For each dynamic axis, those that change with it."""
+    axes = (
         (i, a) for i, sizes in enumerate(conditions.sizes) for a, x in enumerate(sizes) if x < 0
-    ]
-    tied = {axis: {axis} for axis in dynamic}
+    )
+    tied = {axis: frozenset([axis]) for axis in axes}
     for rule in (*conditions.shapes, *conditions.branches):
         for a, b in itertools.combinations(tied.keys() & axes_in(rule), 2):
-            is_equality = rule[0] == "eq" and sorted(map(str, rule[1:])) == sorted(
-                str(["size", *x]) for x in (a, b)
-            )
+            is_equality = rule in (["eq", ["size", *x], ["size", *y]] for x, y in ((a, b), (b, a)))
             # A mask's length goes with that of its tokens, though no equality may say so.
-            if is_equality or (
-                a[1] == b[1] and tensors[a[0]].shape[a[1]] == tensors[b[0]].shape[b[1]]
-            ):
-                group = tied[a] | tied[b]
-                tied.update(dict.fromkeys(group, group))
+            is_alike = a[1] == b[1] and tensors[a[0]].shape[a[1]] == tensors[b[0]].shape[b[1]]
+            if is_equality or is_alike:
+                tied.update(dict.fromkeys(group := tied[a] | tied[b], group))
+    return tied
 
-    def all_hold(rules: list[Rule], ones: Any) -> bool:
-        return all(
-            holds(x, lambda i, a: 1 if (i, a) in ones else tensors[i].shape[a]) for x in rules
-        )
 
-    groups = list(dict.fromkeys(map(frozenset, tied.values())))
-    named = {axis for rule in conditions.branches for axis in axes_in(rule)}
-    found: list[frozenset[Axis]] = []
+def _ruled_out(
+    graph: Assembly, conditions: Conditions, tensors: Sequence[Tensor]
+) -> Iterator[Sizes]:
+    """Each least choice of small sizes that the shapes allow, and a branch does not."""
+
+    def all_hold(rules: list[Rule], sizes: dict[Axis, int]) -> bool:
+        return all(holds(x, lambda i, a: sizes.get((i, a), tensors[i].shape[a])) for x in rules)
+
+    tied = _tied_axes(conditions, tensors)
+    named = (axis for rule in conditions.branches for axis in axes_in(rule) if axis in tied)
+    groups = list(dict.fromkeys(tied[axis] for axis in named))
+    choices = [frozenset((axis, 1) for axis in group) for group in groups]
+    # An empty cache is worth an export. An empty batch is not.
+    choices += [frozenset((axis, 0) for axis in x) for x in groups if not graph.is_empty_without(x)]
+    found: list[Sizes] = []
     for count in range(1, _MOST_COMBINED_AXES + 1):
-        for chosen in itertools.combinations(groups, count):
-            ones = frozenset().union(*chosen)
-            is_new = ones & named and not any(known <= ones for known in found)
-            if (
-                is_new
-                and all_hold(conditions.shapes, ones)
-                and not all_hold(conditions.branches, ones)
+        for chosen in itertools.islice(itertools.combinations(choices, count), _MOST_COMBINATIONS):
+            sizes = frozenset().union(*chosen)
+            if len(dict(sizes)) < len(sizes) or any(known <= sizes for known in found):
+                continue
+            if not all_hold(conditions.branches, dict(sizes)) and all_hold(
+                conditions.shapes, dict(sizes)
             ):
-                found.append(ones)
-                yield ones
+                found.append(sizes)
+                yield sizes
 
 
 def _does_the_same(graph: Assembly, variant: Assembly) -> bool:
@@ -88,21 +93,21 @@ def size_rules(
 ) -> list[tuple[Rule, Rule]]:
     """Each rule that the graph must check, with the part of it to show when it fails."""
     conditions = graph.conditions()
-    waiting = list(_ruled_out_ones(conditions, tensors))
-    tried: set[frozenset[Axis]] = set()
+    waiting = list(_ruled_out(graph, conditions, tensors))
+    tried: set[Sizes] = set()
     regions: list[Rule] = []
     while waiting and len(tried) < _MOST_VARIANTS:
-        if (ones := waiting.pop(0)) in tried:
+        if (sizes := waiting.pop(0)) in tried:
             continue
-        tried.add(ones)
-        smaller = resized(tensors, dict.fromkeys(ones, 1))
+        tried.add(sizes)
+        smaller = resized(tensors, dict(sizes))
         try:
             variant = assemble(smaller)
         except GraphQuantError:
             continue
         is_proved = not variant.also_changed and _does_the_same(graph, variant)
         theirs = variant.conditions()
-        waiting += [ones | more for more in _ruled_out_ones(theirs, smaller)]
+        waiting += [sizes | more for more in _ruled_out(variant, theirs, smaller)]
         if is_proved:
             known = conditions.all_rules()
             rules = [rule for rule in (*theirs.all_rules(), *theirs.branches) if rule not in known]

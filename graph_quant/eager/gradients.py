@@ -7,11 +7,13 @@ does. A backward pass that would then be partial gives a warning.
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from graph_quant._support import compat
 
 _LEFT_OVER = "graph_quant_is_left_over"
 _IS_WANTED = "graph_quant_is_wanted"
@@ -32,26 +34,22 @@ class LeftOvers:
         return LeftOvers, (self._alive(),)
 
 
-def _is_wanted(x: Tensor) -> bool:
-    """Whether `x` comes from any leaf but those. Each step of its history is visited only once."""
-    if x.grad_fn is None:
-        return _LEFT_OVER not in vars(x)
-    waiting: list[Any] = [x.grad_fn]
-    seen = {x.grad_fn: None}
+def _leaves(x: Tensor) -> Iterator[Any]:
+    """The tensors that `x` comes from, or for history that has been judged, the verdict."""
+    waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
+    seen = set(waiting)
+    yield from () if waiting else [x]
     while waiting:
         step = waiting.pop()
-        known = step.metadata.get(_IS_WANTED)
-        if known or (hasattr(step, "variable") and _LEFT_OVER not in vars(step.variable)):
-            x.grad_fn.metadata[_IS_WANTED] = True  # type: ignore[index]
-            return True
-        for source, _ in step.next_functions if known is None else ():
-            if source is not None and source not in seen:
-                seen[source] = None
-                waiting.append(source)
-    x.grad_fn.metadata[_IS_WANTED] = False  # type: ignore[index]
-    return False
+        if _IS_WANTED in step.metadata or hasattr(step, "variable"):
+            yield step.variable if hasattr(step, "variable") else step.metadata[_IS_WANTED]
+        else:
+            sources = {source for source, _ in step.next_functions if source} - seen
+            seen |= sources
+            waiting += sources
 
 
+@torch.utils.hooks.unserializable_hook
 def _warn(_: Tensor) -> None:
     warnings.warn(
         "this gradient is partial: a quantized recurrent layer passes none on, and a quantized "
@@ -60,11 +58,21 @@ def _warn(_: Tensor) -> None:
     )
 
 
-def warn_if_reached(x: Tensor) -> None:
-    """`x` is about to enter a layer that will cut its history."""
-    if x.requires_grad and x.grad_fn is not None and not torch.compiler.is_dynamo_compiling():
-        x.register_hook(_warn)
-    elif x.requires_grad and not torch.compiler.is_dynamo_compiling() and _is_wanted(x):
+def _is_wanted(x: Tensor) -> bool:
+    """Whether `x` comes from any leaf but those. If not, they will warn of a gradient."""
+    leaves = list(_leaves(x))
+    is_wanted = any(y if isinstance(y, bool) else _LEFT_OVER not in vars(y) for y in leaves)
+    if x.grad_fn:
+        x.grad_fn.metadata[_IS_WANTED] = is_wanted  # type: ignore[index]
+    for leaf in () if is_wanted else leaves:
+        if isinstance(leaf, Tensor) and not compat.has_gradient_hook(leaf, _warn):
+            leaf.register_hook(_warn)
+    return is_wanted
+
+
+def warn_of_cut(x: Tensor) -> None:
+    """`x` is about to enter a layer that passes no gradient on."""
+    if x.requires_grad and not torch.compiler.is_dynamo_compiling() and _is_wanted(x):
         _warn(x)
 
 
@@ -89,5 +97,4 @@ def with_gradient(
     if torch.compiler.is_dynamo_compiling() or _is_wanted(x):
         result: Tensor = _Product.apply(x, bias, product, weight)
         return result
-    warn_if_reached(x)
     return product(x, bias)

@@ -10,7 +10,7 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
-from graph_quant.eager.gradients import warn_if_reached, with_gradient
+from graph_quant.eager.gradients import warn_of_cut, with_gradient
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
 from graph_quant.quant.weight import Form, QuantizedWeight
@@ -155,7 +155,6 @@ class PackedMatrix(Table):
         # In a pickle of format 1, nothing tells which parameters were left over.
         if "form_numbers" in vars(self) and not torch.jit.is_tracing():
             return with_gradient(self._product, self.dense, x, bias)
-        warn_if_reached(x)
         return self._product(x, bias)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -180,8 +179,8 @@ class PackedMatrix(Table):
         reverse: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         if not torch.jit.is_scripting() and torch.is_grad_enabled():
-            warn_if_reached(gates)
-            warn_if_reached(hidden)
+            warn_of_cut(gates)
+            warn_of_cut(hidden)
         results: tuple[Tensor, Tensor, Tensor] = torch.ops.graph_quant.recurrent(
             gates,
             batch_sizes,

@@ -16,10 +16,10 @@ from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import storage_of
 from graph_quant.export.checking import check_lowered
 from graph_quant.export.lowering import prepared, to_program, to_torchscript
+from graph_quant.export.program import module_of
 from graph_quant.export.script import ready
 from graph_quant.export.script_files import write_script
 from graph_quant.export.streams import File, is_path, is_utf8, name_of
-from graph_quant.graph.keywords import accept_keywords
 from graph_quant.record import Summary, attach_summary, has_summary, summary
 from graph_quant.state.graph import fix_schemes
 
@@ -58,8 +58,7 @@ def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any],
     is_graph = isinstance(module, fx.GraphModule)
     if as_program:
         program = to_program(module)
-        with quietly():
-            check_lowered(module, program.module(), PROGRAM)
+        check_lowered(module, module_of(program, summary(module)), PROGRAM)
         return _program_writer(program, summary(module))
     scripted = to_torchscript(module)
     if is_graph:
@@ -118,9 +117,9 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
         )
 
 
-def _load_program(stream: IO[bytes]) -> Any:
+def _load_program(stream: IO[bytes], record: Summary | None) -> Any:
     with quietly():
-        return torch.export.load(stream).module()
+        return module_of(torch.export.load(stream), record)
 
 
 def _check_loaded(module: Any, contents: Contents, name: str) -> None:
@@ -143,7 +142,7 @@ def load_archive(file: File, stream: IO[bytes]) -> Any:
     stream.seek(0)
     try:
         if contents.kind == PROGRAM:
-            module = _load_program(stream)
+            module = _load_program(stream, contents.summary)
         else:
             # From a path, torch does not hold a second copy of the file.
             module = compat.jit_load(name if is_path(file) and is_utf8(name) else stream)
@@ -163,7 +162,6 @@ def load_archive(file: File, stream: IO[bytes]) -> Any:
         if contents.summary:
             attach_summary(module, contents.summary)
         fix_schemes(module)
-        accept_keywords(module, (node.target for node in module.graph.find_nodes(op="placeholder")))
     if not (is_ours or contents.summary):
         raise GraphQuantError(
             f"{name} is not a graph-quant file: it holds a model that graph-quant did not "

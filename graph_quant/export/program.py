@@ -1,20 +1,51 @@
 """Exports a quantized graph as an ExportedProgram with dynamic shapes."""
 
 import inspect
+import operator
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import map_tensors
 from graph_quant.capture.export import dynamic_sizes
 from graph_quant.capture.signature import example_inputs
 from graph_quant.graph.editing import spell_out
-from graph_quant.graph.keywords import safe_keywords
+from graph_quant.graph.guards import check_items
+from graph_quant.graph.keywords import accept_keywords, safe_keywords, safe_name
 from graph_quant.graph.module import with_own_state
-from graph_quant.record import own_summary
+from graph_quant.graph.nodes import arguments, calls
+from graph_quant.record import Summary, own_summary
+
+
+def _safe_key(key: Any) -> Any:
+    """Torch writes the keys of a program's inputs into source, and does not escape them."""
+    is_plain = not isinstance(key, str) or re.fullmatch(r"[\w .-]*", key, re.ASCII)
+    return key if is_plain else safe_name(key)
+
+
+def _with_safe_keys(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_safe_key(key): _with_safe_keys(item) for key, item in value.items()}
+    return type(value)(map(_with_safe_keys, value)) if type(value) in (list, tuple) else value
+
+
+def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> Any:
+    """It takes the model's own keywords and keys."""
+    with quietly():
+        module = program.module()
+    if record and record.example and record.format_version >= 2:
+        example = example_inputs(record.example)
+        if compat.tree_flatten(_with_safe_keys(example))[1] != compat.tree_flatten(example)[1]:
+            hook = lambda _, args, kwargs: _with_safe_keys((args, kwargs))  # noqa: E731
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        accept_keywords(module, safe_keywords(example[1]))
+    return module
 
 
 def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
@@ -24,6 +55,10 @@ def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(node.target, type):
             is_tuple = issubclass(node.target, tuple)
             spell_out(node, tuple(node.kwargs.values()) if is_tuple else node.kwargs)
+        elif calls(node, check_items):
+            node.update_arg(2, [*map(_safe_key, arguments(node)["keys"])])
+        elif calls(node, operator.getitem) and calls(node.args[0], check_items):
+            node.update_arg(1, _safe_key(node.args[1]))
     plain.recompile()
     return plain
 
@@ -31,7 +66,7 @@ def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
 def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
     example = own_summary(module).example
     assert example is not None
-    args, kwargs = example_inputs(example)
+    args, kwargs = _with_safe_keys(example_inputs(example))
     # A format-1 record may have them in another order than the signature, which export would swap.
     order, kwargs = inspect.signature(module.forward).parameters, safe_keywords(kwargs)
     kwargs = {name: kwargs[name] for name in order if name in kwargs}
@@ -42,7 +77,7 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
 
     map_tensors((args, kwargs), mark_dynamic, "")
     try:
-        with quietly(), torch.no_grad():
+        with compat.exporting():
             program = torch.export.export(
                 _with_plain_outputs(module), args, kwargs, dynamic_shapes=sizes, strict=False
             )
@@ -51,4 +86,10 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
             f"torch.export fails on this model ({first_line(error)}); save it as TorchScript, "
             "under a name that does not end in .pt2"
         ) from error
+    returned = program.graph.output_node().args[0]
+    if texts := [x for x in compat.tree_flatten(returned)[0] if isinstance(x, str)]:
+        raise GraphQuantError(
+            f"the model returns the string {texts[0]!r}, and torch cannot open a .pt2 file that "
+            "does; save it as TorchScript, under a name that does not end in .pt2"
+        )
     return program

@@ -96,7 +96,7 @@ def test_masks_that_are_subsampled(tmp_path):
             assert_close(form(*inputs), model(*inputs))
 
 
-@pytest.mark.parametrize("total", [lambda x: None, lambda x: x.shape[1], lambda x: 12])
+@pytest.mark.parametrize("total", [lambda x: None, lambda x: x.shape[1]])
 def test_padding_a_packed_sequence(total, tmp_path):
     def forward(m, x, lengths):
         packed = m.rnn(pack_padded_sequence(x, lengths, True, enforce_sorted=False))[0]

@@ -41,7 +41,7 @@ def after_a_norm(m, x):
 def a_copy_that_seems_needless(m, x):
     h = m.a(x)
     kept = h + 0
-    h.chunk(2, -1)[1].fill_(2)
+    h.narrow(-1, 32, 32).fill_(2)
     return m.b(kept) * h
 
 

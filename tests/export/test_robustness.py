@@ -44,11 +44,18 @@ def test_any_keyword_name(tmp_path):
 
 @pytest.mark.parametrize("key", ["it's", 'say "x"', "a\\b\n", "größe", "{0}\x01"])
 def test_any_dict_key(key, tmp_path):
-    model = Net(lambda m, given: {key: m.fc(given[key]), "text": key}, fc=nn.Linear(8, 8))
+    model = Net(lambda m, given: {key: m.fc(given[key])}, fc=nn.Linear(8, 8))
     given = {key: torch.randn(3, 8)}
     for form in every_form(gq.quantize(model, (given,)), tmp_path):
         assert_close(form(given)[key], model(given)[key])
-        assert form(given)["text"] == key
+
+
+def test_a_returned_string(tmp_path):
+    text, x = "it's\n\\", torch.randn(3, 8)
+    q = gq.quantize(Net(lambda m, x: (m.fc(x), text), fc=nn.Linear(8, 8)), x)
+    assert q(x)[1] == reloaded(q)(x)[1] == text
+    with pytest.raises(gq.GraphQuantError, match="returns the string"):
+        gq.save(q, tmp_path / "model.pt2")
 
 
 @pytest.mark.parametrize("extension", EXTENSIONS)
