@@ -169,7 +169,7 @@ def log_surprises(record: Summary, config: Config) -> None:
         log.warning(
             "%d layer(s) stay in float, such as %s: %s. graph_quant.summary(q) lists them.",
             len(unasked),
-            unasked[0].name,
+            unasked[0].name or "the model's own weight",
             unasked[0].reason,
         )
     if not record.quantized:

@@ -1,6 +1,5 @@
-"""Writes the files of today's format version for tests/test_formats.py. Run it once a version."""
+"""Writes the files of today's format for tests/state/test_formats.py. Run it once a version."""
 
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -88,16 +87,6 @@ def quantized_forms() -> dict[str, Any]:
     }
 
 
-def _drop_source_paths(file: Path) -> None:
-    """TorchScript's debug records name the folders of the machine that saved it."""
-    with zipfile.ZipFile(file) as archive:
-        entries = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, data in entries.items():
-            if not name.endswith(".debug_pkl"):
-                archive.writestr(name, data)
-
-
 def write_states(folder: Path) -> None:
     forms = {
         f"{entry_point}_{name}": through(entry_point, kind(), config)
@@ -141,8 +130,6 @@ def main() -> None:
         expected[name] = q(IDS).detach()
     gq.save(forms["graph"], folder / "graph.pt2")
     gq.save(forms["graph"], folder / "portable.pt", portable=True)
-    for file in folder.glob("*.pt"):
-        _drop_source_paths(file)
     torch.save(forms["graph"], folder / "graph.pickle")
     expected["portable"] = gq.load(folder / "portable.pt")(IDS)
     safetensors.torch.save_file(expected, folder / "expected.safetensors")

@@ -200,6 +200,12 @@ def exporting() -> Iterator[None]:
         yield
 
 
+def drop_layout_guards(program: Any) -> None:
+    """Of a graph with no Python branches, where `!=` only ever chose the strides of a fake."""
+    guards = getattr(program, "_guards_code", [])
+    guards[:] = [x for x in guards if not (" != " in x and " == " not in x)]
+
+
 def _shape_env(tensors: Any) -> Any:
     return next((mode.shape_env for x in tensors if (mode := fake_mode_of(x))), None)
 

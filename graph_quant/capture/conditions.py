@@ -81,6 +81,11 @@ def _only_picks_a_layout(guard: Any) -> bool:
     return kind == "Unequality"
 
 
+def _asks_for_two(guard: Any) -> bool:
+    """Strides ask this too, but so may a slice that then fixes its size, so it takes a proof."""
+    return type(guard).__name__ in ("GreaterThan", "LessThan") and guard.lts == 2
+
+
 def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> Conditions:
     """Over the first `count` inputs. `more` are sympy conditions of the caller's own."""
     inputs: list[Tensor] = [node.meta["val"] for node in user_inputs(exported.program)[:count]]
@@ -111,7 +116,9 @@ def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> C
     for guard in (*compat.shape_guards(inputs), *more):
         if guard in exported.branches and not guard.is_Equality:
             continue
-        if not _only_picks_a_layout(guard):
+        if _asks_for_two(guard):
+            add(found.branches, guard)
+        elif not _only_picks_a_layout(guard):
             add(found.shapes, guard)
         elif exported.had_writes:
             add(found.branches, guard)

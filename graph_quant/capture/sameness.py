@@ -27,6 +27,13 @@ _SAME_ORDER = {
 }
 _map: Any = fx.node.map_aggregate
 _MOVES = (aten.transpose.int, aten.permute.default, aten.t.default)
+# The operand that each op writes over a part of its first one.
+_WRITTEN = {
+    aten.copy.default: "src",
+    aten.slice_scatter.default: "src",
+    aten.select_scatter.default: "src",
+    aten.index_put.default: "values",
+}
 _MOST_EVALUATED = 2**22
 _MOST_COMPARED = 2**12
 
@@ -123,8 +130,20 @@ class Numbering:
             _key((base, shape)), Value(fake, recipe, base, _is_sized((base, shape)))
         )
 
+    def _without_leading_ones(self, value: Any) -> Any:
+        """Assignment drops them from its right side, and broadcasting puts them back."""
+        if not isinstance(value, Value):
+            return value
+        fake = value.fake
+        with compat.fake_mode_of(fake):
+            while _sizes(fake)[:1] == [1]:
+                fake = fake.squeeze(0)
+        return self._reshaped(value, fake)
+
     def _shortcut(self, op: Any, given: dict[str, Any], fake: Any) -> Value | None:
         source = next(iter(given.values()), None)
+        overwrites = given.get("src") if op in _WRITTEN else None
+        source = overwrites or source
         kept = _unchanged_operand(op, given)
         if isinstance(kept, Value) and (_sizes(kept.fake), kept.fake.dtype) == (
             _sizes(fake),
@@ -135,6 +154,7 @@ class Numbering:
             return None
         long = [[x for x in _sizes(one) if x != 1] for one in (source.fake, fake)]
         keeps_order = op.overloadpacket in _SAME_ORDER or (op in _MOVES and len(long[0]) < 2)
+        keeps_order = keeps_order or overwrites is not None
         has_all = compat.symbol_of(source.fake.numel()) == compat.symbol_of(fake.numel())
         return self._reshaped(source, fake) if keeps_order and has_all else None
 
@@ -157,6 +177,8 @@ class Numbering:
             given["start"] = 0
         if op is aten.scaled_dot_product_attention.default:
             given = _plain_attention(given)
+        if op in _WRITTEN:
+            given[_WRITTEN[op]] = self._without_leading_ones(given[_WRITTEN[op]])
         key = (op, _key(given))
         if key not in self._known:
             fake = op(*_fakes(args), **_fakes(kwargs)) if fake is None else fake

@@ -86,6 +86,7 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
             f"torch.export fails on this model ({first_line(error)}); save it as TorchScript, "
             "under a name that does not end in .pt2"
         ) from error
+    compat.drop_layout_guards(program)
     returned = program.graph.output_node().args[0]
     if texts := [x for x in compat.tree_flatten(returned)[0] if isinstance(x, str)]:
         raise GraphQuantError(

@@ -88,6 +88,38 @@ def test_the_passes_alone_are_as_safe(function, way):
     assert_close(graph(x), model(x))
 
 
+def first_token_assigned(m, x):
+    y = m.a(x)
+    y[:, 0] = x[:, 0]
+    return m.b(y)
+
+
+def columns_assigned(m, x):
+    y = m.a(x)
+    y[..., :8] = x[..., 8:16] * 0.5
+    return m.b(y)
+
+
+@pytest.mark.parametrize(
+    "function", [first_token_assigned, columns_assigned, one_of_two_equal_values]
+)
+def test_a_write_keeps_the_sizes_of_a_single_sample_dynamic(function, tmp_path):
+    model = Writer(function)
+    for form in every_form(gq.quantize(model, torch.randn(1, 4, 64)), tmp_path):
+        for shape in ((1, 4), (3, 5), (2, 1), (1, 1)):
+            x = torch.randn(*shape, 64)
+            assert_close(form(x), model(x))
+
+
+def test_a_program_takes_size_one_after_a_reshape(tmp_path):
+    def forward(m, x):
+        return m.fc(x.unflatten(2, (2, 8)).transpose(1, 2).cumsum(2).transpose(1, 2).flatten(2))
+
+    model, x = Net(forward, fc=nn.Linear(16, 16)), torch.randn(2, 1, 16)
+    for form in every_form(gq.quantize(model, torch.randn(2, 4, 16)), tmp_path):
+        assert_close(form(x), model(x))
+
+
 def test_inputs_that_share_memory_with_a_written_one_are_refused(tmp_path):
     model = Net(lambda m, x, y: m.fc(x.mul_(2)) + y, fc=nn.Linear(8, 8))
     q, x = gq.quantize(model, tuple(torch.randn(2, 3, 8))), torch.randn(3, 8)

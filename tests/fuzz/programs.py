@@ -121,8 +121,8 @@ class Model(nn.Module):
 
 
 def inputs(shape, dtype):
-    x, other, shift = (torch.randn(*shape, WIDTH, dtype=dtype) for _ in range(3))
-    return {"shift": shift[:1, :1].clone(), "other": other, "x": x}
+    x, other = (torch.randn(*shape, WIDTH, dtype=dtype) for _ in range(2))
+    return {"shift": torch.randn(WIDTH, dtype=dtype), "other": other, "x": x}
 
 
 earlier = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5])

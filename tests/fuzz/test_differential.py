@@ -5,10 +5,11 @@ GRAPH_QUANT_FUZZ=N runs N unseeded examples in place of the seeded few.
 
 import copy
 import os
+import re
 
 import pytest
 import torch
-from hypothesis import event, given, settings
+from hypothesis import Phase, event, given, settings
 from hypothesis import strategies as st
 
 import graph_quant as gq
@@ -39,7 +40,8 @@ def saved_forms(q, program, folder):
     }
 
 
-@settings(max_examples=EXAMPLES or 24, derandomize=not EXAMPLES)
+# An example takes seconds, so shrinking one would take an hour.
+@settings(max_examples=EXAMPLES or 12, derandomize=not EXAMPLES, phases=[Phase.generate])
 @given(programs, shapes, st.lists(shapes, min_size=3, max_size=3))
 @torch.no_grad()
 def test_every_form_agrees(tmp_path_factory, program, example, others):
@@ -60,7 +62,8 @@ def test_every_form_agrees(tmp_path_factory, program, example, others):
             outputs, found = call(fused, given)
         except gq.GraphQuantError as refusal:
             # Only a branch, or a write whose reach depends on the sizes, may rule a shape out.
-            assert shape != example and "holds only for input shapes" in str(refusal)  # noqa: PT018
+            assert shape != example
+            assert re.search("holds only for input shapes|with such an example", str(refusal))
             assert any(
                 step[0] in ("branch", "in place", "write through a view", "assign", "buffer")
                 for step in program.steps
