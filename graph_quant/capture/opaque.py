@@ -78,6 +78,19 @@ def _ask_which_axes_go(x: Tensor, dim: Any = None) -> None:
             bool(x.shape[axis] == 1)
 
 
+def _with_plain_ones(result: Any) -> Any:
+    """`x[:, :1]` has size min(1, length), which export would not broadcast."""
+    is_plain = isinstance(result, Tensor) and not result.is_nested
+    for axis, size in enumerate(result.shape if is_plain else ()):
+        formula = compat.symbol_of(size)
+        if isinstance(formula, int) or compat.depends_on_values(formula):
+            continue
+        values = (formula.subs(dict.fromkeys(formula.free_symbols, n)) for n in (1, 2**20))
+        if compat.example_size(size) == 1 and all(value == 1 for value in values) and size == 1:
+            result = result.select(axis, 0).unsqueeze(axis)
+    return result
+
+
 def _decided(value: Any) -> Any:
     """Torch's functions take no symbolic flag, as in `is_causal=length > 1`."""
     return bool(value) if isinstance(value, torch.SymBool) else value
@@ -100,6 +113,8 @@ class ExportedCalls(TorchFunctionMode):
             # Padding to the longest sequence, as a length of 0 asks too.
             args = (*args[:4], 0)
         result = _stand_ins.get(func, func)(*args, **kwargs or {})
+        if getattr(func, "__name__", "") in ("__getitem__", "slice", "slice.Tensor"):
+            return _with_plain_ones(result)
         if func is aten._pack_padded_sequence.default:
             # What `total_length=x.shape[1]` is checked against.
             compat.assume(result[1].shape[0] <= args[0].shape[int(args[2])])

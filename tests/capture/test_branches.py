@@ -108,3 +108,21 @@ def test_padding_a_packed_sequence(total, tmp_path):
     assert_all_int8(q)
     inputs = (torch.randn(3, 9, 8), torch.tensor([4, 7, 2]))
     assert_close(q(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda x: x[:, :1],
+        lambda x: x[:, -1:],
+        lambda x: x[:1, :1].expand(x.shape),
+        lambda x: x[:, :1].squeeze(1)[:, None],
+        lambda x: x[:, -1:, :][..., :1],
+    ],
+)
+def test_a_slice_of_one_row_broadcasts(row):
+    model = Net(lambda m, x: m.fc(x) + row(x), fc=nn.Linear(8, 8))
+    q = gq.quantize(model, torch.randn(2, 4, 8))
+    for shape in ((3, 5), (1, 1), (2, 1)):
+        x = torch.randn(*shape, 8)
+        assert_close(q(x), model(x))
