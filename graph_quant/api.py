@@ -1,6 +1,7 @@
 """Graph-mode quantization: capture, then the passes."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
@@ -68,6 +69,8 @@ def calibrate(
     calls = iter(each_batch(batches))
     first = next(calls)
     captured, config = capture_call(model, *first), with_opt_outs(config, model)
+    # A fixed range is that of the activation itself.
+    config = dataclasses.replace(config, rotate=False)
     module = passes.insert_choose_qparams(prepare(captured.module, config), config)
     # The copy shares the observers, and the batches move only its own state on.
     observed = with_own_state(passes.insert_observers(module, make))

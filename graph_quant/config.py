@@ -9,15 +9,19 @@ from typing import Any
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.nesting import MOST_LEVELS, check_depth, depth_of
-from graph_quant.quant.layout import BLOCK_SIZES
+from graph_quant.quant.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "weights": ("int8", "uint8", "int4", "uint4"),
-    "activations": ("group", "token", "tensor"),
+    "activations": ("auto", "group", "token", "tensor"),
     "group_size": BLOCK_SIZES,
     "weight_group_size": (None, *BLOCK_SIZES),
+    "rotate": (True, False),
 }
 _FOUR_BIT_GROUP = 32
+LARGEST_ROTATION = 128
+# In smaller blocks, or in more of them, an outlier stays too near its size for one scale a token.
+_SMALLEST_ROTATION = _MOST_SMALL_BLOCKS = 32
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -37,13 +41,39 @@ class Scheme:
     """How one weight is stored, and how the activations that meet it are quantized.
 
     Beyond a Config's choices, `weights` may be "float16", and `activations` may be "calibrated"
-    or, where they are not quantized, "none".
+    or, where they are not quantized, "none". In a stored scheme, "auto" has come to one scale a
+    token. It keeps its name because a state of format 1 has groups where it was not told otherwise.
     """
 
     weights: str = "int8"
     activations: str = "group"
     group_size: int = 128
     weight_group_size: int | None = None
+    # The block that inputs are rotated in; 1 if their channels are only scaled, 0 for neither.
+    rotation: int = 0
+
+    def fitted(self, width: int, is_smoothed: bool = False) -> "Scheme":
+        """What a Config's scheme comes to for rows of that width."""
+        if self.activations == "none":
+            return self
+        block = min(width & -width, self.rotation)
+        spreads = block == LARGEST_ROTATION or (
+            block >= _SMALLEST_ROTATION and width <= _MOST_SMALL_BLOCKS * block
+        )
+        activations = self.activations
+        if activations == "auto" and not (spreads and self.group_size == Scheme.group_size):
+            activations = "group"
+        is_scaled = is_smoothed or (self.rotation > 0 and self.bits == 4)
+        rotation = block if spreads else int(is_scaled)
+        return dataclasses.replace(self, activations=activations, rotation=rotation)
+
+    def is_two_level(self, width: int) -> bool:
+        """Whether the 4-bit groups' scales are whole multiples of one for the channel."""
+        return (
+            (self.bits, self.activation_group, self.weight_group) == (4, -1, TWO_LEVEL_BLOCK)
+            and self.rotation >= _SMALLEST_ROTATION
+            and can_be_two_level(width)
+        )
 
     @property
     def bits(self) -> int:
@@ -57,7 +87,7 @@ class Scheme:
     @property
     def activation_group(self) -> int:
         """The ops' `group_size`."""
-        return {"group": self.group_size, "token": -1}.get(self.activations, 0)
+        return {"group": self.group_size, "token": -1, "auto": -1}.get(self.activations, 0)
 
     @property
     def block_size(self) -> int:
@@ -69,8 +99,9 @@ class Scheme:
             return "int8 by row" if self.bits == 8 else self.weights
         weights = f"group {self.weight_group}" if self.weight_group else "channel"
         names = {"group": f"group {self.group_size}", "calibrated": "tensor, calibrated"}
-        activations = names.get(self.activations, self.activations)
-        return f"{self.weights} by {weights}, activations by {activations}"
+        activations = (names | {"auto": "token"}).get(self.activations, self.activations)
+        change = {0: "", 1: "scaled "}.get(self.rotation, "rotated ")
+        return f"{self.weights} by {weights}, {change}activations by {activations}"
 
 
 # An embedding that no linear shares, and what `dtype=torch.float16` stores.
@@ -83,13 +114,14 @@ class Config:
     """Settings for `quantize`, `calibrate` and `tune`. docs/api.md describes each."""
 
     weights: str = "int8"
-    activations: str = "group"
+    activations: str = "auto"
     skip: Sequence[str] = ()
     embeddings: bool = True
     fuse: bool = True
     group_size: int = 128
     weight_group_size: int | None = None
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    rotate: bool = True
 
     def __post_init__(self) -> None:
         check_depth(depth_of(vars(self)), "the config")
@@ -110,14 +142,18 @@ class Config:
         return any(matches(pattern, name) for pattern in self.skip)
 
     def scheme_for(self, name: str, *, is_head: bool = False) -> Scheme:
-        """Later overrides win. An output head stays at 8 bits unless an override says not."""
+        """Later overrides win. An output head stays at 8 bits unless an override says not.
+
+        It is yet to be fitted to a weight's width.
+        """
         settings = {key: getattr(self, key) for key in _CHOICES}
-        if is_head and Scheme(**settings).bits == 4:
+        if is_head and Scheme(self.weights).bits == 4:
             settings.update(weights="int8", weight_group_size=None)
         for pattern, changes in self.overrides.items():
             if matches(pattern, name):
                 settings.update(changes)
-        return Scheme(**settings)
+        rotation = LARGEST_ROTATION * settings.pop("rotate")
+        return Scheme(**settings, rotation=rotation)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2)

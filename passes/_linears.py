@@ -24,6 +24,7 @@ class Plan:
     site: Site
     scheme: Scheme
     reason_to_stay_float: str | None
+    is_head: bool
 
 
 def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
@@ -45,10 +46,10 @@ def plan_linears(module: GraphModule, config: Config) -> list[Plan]:
     sites = [site for site in found if site and site.weight.dim() == 2]
     changing, heads, plans = changing_constants(module), _heads(module, sites), []
     for site in sites:
-        reason = site.reason_to_stay_float(config, changing)
+        reason, is_head = site.reason_to_stay_float(config, changing), site.node in heads
+        plans.append(Plan(site, site.scheme(config, is_head), reason, is_head))
         if reason is None:
-            site.check()
-        plans.append(Plan(site, site.scheme(config, site.node in heads), reason))
+            site.check(plans[-1].scheme)
     return plans
 
 
@@ -62,6 +63,30 @@ class Quantization:
     zero_point: Node
     group_size: int
     is_dynamic: bool
+    # What is quantized is x itself, or the node that rotates it by this constant.
+    rotation: Any = None
+
+    @property
+    def readers(self) -> list[Node]:
+        """Those that come between x and the codes, the last first."""
+        between = [self.codes, self.scale.all_input_nodes[0]]
+        return [*between, self.codes.all_input_nodes[0]] if self.rotation else between
+
+    @property
+    def reads_alone(self) -> bool:
+        """Whether nothing else reads x."""
+        sources = [self.x, self.codes.all_input_nodes[0]]
+        return all(user in self.readers for source in sources for user in source.users)
+
+
+def read_rotation(node: Any, inverse: bool = False) -> tuple[Any, Any]:
+    """The node's input and rotation if it rotates that way, and else the node and None."""
+    if calls(node, ops.rotate.default):
+        given = arguments(node)
+        is_plain = inverse or given["dtype"] in (None, torch.float32)
+        if given["inverse"] == inverse and is_plain and constant_of(given["rotation"]) is not None:
+            return given["x"], given["rotation"]
+    return node, None
 
 
 def read_quantization(codes: Any) -> Quantization | None:
@@ -77,7 +102,16 @@ def read_quantization(codes: Any) -> Quantization | None:
         and chooser is item_of(zero_point, 1)
         and arguments(chooser) == {"x": x, "block_size": block, **_UINT8, **plain}
     )
-    return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic)
+    x, rotation = read_rotation(x) if is_dynamic else (x, None)
+    return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic, rotation)
+
+
+def read_round_trip(x: Any) -> Quantization | None:
+    """The quantization that `x` undoes, as `insert_choose_qparams` leaves it."""
+    x, rotation = read_rotation(x, inverse=True)
+    found = read_quantization(x.args[0]) if calls(x, ops.dequantize.default) else None
+    undoes = found and (rotation and rotation.target) == (found.rotation and found.rotation.target)
+    return found if undoes else None
 
 
 def qparams_constants(builder: Builder, qparams: tuple[float, int], place: str) -> list[Node]:

@@ -112,6 +112,14 @@ class Unfuser(abc.ABC):
         # Codes keep the value that x had, whatever is written to it later.
         replace(node, x if self._is_functional else Builder(node).call(aten.clone.default, x))
 
+    def rotate(self, node: Node) -> None:
+        """Each weight knows its own rotation."""
+        x = node.all_input_nodes[0]
+        if arguments(node)["inverse"]:
+            x = Builder(node).call(aten.to.dtype, x, arguments(node)["dtype"] or torch.float32)
+        node.meta.pop("val", None)
+        replace(node, x)
+
     def norm_quantize(self, node: Node) -> None:
         given, call = arguments(node), Builder(node).call
         x, shape = given["x"], [call(aten.sym_size.int, given["x"], -1)]

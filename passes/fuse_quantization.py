@@ -14,8 +14,8 @@ from graph_quant.passes._linears import Quantization, read_quantization
 
 def _fuse_into_producer(found: Quantization) -> None:
     """The float activation is never stored. The producer's own input must be codes already."""
-    linear, chooser = found.x, found.scale.all_input_nodes[0]
-    if not calls(linear, ops.linear.default) or set(linear.users) != {chooser, found.codes}:
+    linear, between = found.x, found.readers[1:]
+    if not calls(linear, ops.linear.default) or not found.reads_alone:
         return
     given = arguments(linear)
     if given["residual"] is not None or given["dtype"] not in (None, torch.float32):
@@ -23,26 +23,27 @@ def _fuse_into_producer(found: Quantization) -> None:
     if read_quantization(given["codes"]):
         return
     builder = Builder(linear)
+    given["out_rotation"] = found.rotation and builder.moved(found.rotation)
     fused = builder.op(ops.linear_quantize.default, given | {"out_group_size": found.group_size})
     old = (found.codes, found.scale, found.zero_point)
     for node, item in zip(old, builder.items(fused, 3), strict=True):
         replace(node, item)
-    drop_dead_nodes([chooser, linear])
+    drop_dead_nodes([*between, linear])
 
 
 def _float_input(found: Quantization, dtype: Any) -> Any:
     """The activation in the linear's own dtype, which the fused ops also return."""
     x: Any = found.x
-    if dtype == torch.float64:
+    if dtype == torch.float64 and not found.rotation:
         return x.args[0] if calls(x, aten.to.dtype) and x.args[1] == torch.float32 else None
     # The kernels take any strides.
-    if calls(x, aten.contiguous.default) and len(x.users) == 2:
+    if calls(x, aten.contiguous.default) and found.is_dynamic and found.reads_alone:
         x = x.args[0]
     return x if dtype_of(x) in (None, dtype or torch.float32) else None
 
 
 def _fuse_into_reader(linear: Node, found: Quantization, x: Node) -> None:
-    given = arguments(linear) | {"x": x}
+    given = arguments(linear) | {"x": x, "rotation": found.rotation}
     if found.is_dynamic:
         replace(linear, Builder(linear).op(ops.dynamic_linear.default, given))
     elif given["group_size"] == 0 and constant_of(found.scale) is not None:

@@ -8,18 +8,23 @@ from torch.fx import GraphModule, Node
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import may_write
+from graph_quant.graph.layers import Rotations
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
-from graph_quant.passes._linears import plan_linears, qparams_constants
+from graph_quant.passes._linears import plan_linears, qparams_constants, read_rotation
 
 # On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
 FIXED = "graph_quant.fixed"
 
 
-def _round_trip(linear: Node, x: Node, group_size: int, dtype: torch.dtype, fixed: Any) -> Node:
+def _round_trip(
+    linear: Node, x: Node, group_size: int, rotation: str | None, dtype: torch.dtype, fixed: Any
+) -> Node:
     builder, block = Builder(linear), activation_block(group_size)
-    if dtype == torch.float64:
+    if rotation:
+        x = builder.call(ops.rotate.default, x, factors := builder.attribute(rotation))
+    elif dtype == torch.float64:
         # The kernels work in float32, and fusing must not change the bits.
         x = builder.call(aten.to.dtype, x, torch.float32)
     if fixed:
@@ -27,12 +32,19 @@ def _round_trip(linear: Node, x: Node, group_size: int, dtype: torch.dtype, fixe
     else:
         scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
     codes = builder.call(ops.quantize.default, x, scale, zero_point, block)
-    return builder.call(ops.dequantize.default, codes, scale, zero_point, block, dtype)
+    if not rotation:
+        return builder.call(ops.dequantize.default, codes, scale, zero_point, block, dtype)
+    values = builder.call(ops.dequantize.default, codes, scale, zero_point, block)
+    return builder.call(ops.rotate.default, values, factors, True, dtype)
 
 
 @graph_pass
 def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> None:
-    """linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)"""
+    """linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)
+
+    Where the scheme rotates, x is rotated first and the dequantized values are rotated back.
+    """
+    rotations = Rotations(module)
     plans = {plan.site.node: plan for plan in plan_linears(module, config_or_default(config))}
     shared: dict[Any, Node] = {}
     for node in list(module.graph.nodes):
@@ -42,9 +54,10 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
         if plan is None or plan.reason_to_stay_float:
             continue
         x, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
-        if calls(x, ops.dequantize.default):
+        if calls(read_rotation(x, inverse=True)[0], ops.dequantize.default):
             continue
-        key = (x, plan.scheme.activation_group, plan.site.weight.dtype, node.meta.get(FIXED))
+        rotation, dtype = rotations.name_of(plan.site.rotation(plan.scheme)), plan.site.weight.dtype
+        key = (x, plan.scheme.activation_group, rotation, dtype, node.meta.get(FIXED))
         if key not in shared:
             shared[key] = _round_trip(node, *key)
         node.args, node.kwargs = (shared[key], weight, bias), {}

@@ -3,24 +3,41 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.editing import Builder, find, graph_pass, replace_items
-from graph_quant.graph.nodes import arguments, calls, module_path
+from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
+from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops
-from graph_quant.passes._linears import qparams_constants
+from graph_quant.passes._linears import qparams_constants, read_round_trip
 from graph_quant.quant.observers import MinMaxObserver
 
 _OBSERVED = "graph_quant.observer"
+
+
+def _remove_rotations(module: GraphModule) -> None:
+    """Those whose linears are still float ones. An integer weight is rotated already."""
+    for back in find(module, ops.rotate.default):
+        if found := read_round_trip(back):
+            dequantized, rotated = back.all_input_nodes[0], found.readers[-1]
+            given = arguments(dequantized) | {"dtype": arguments(back)["dtype"]}
+            replace(back, Builder(back).op(ops.dequantize.default, given))
+            if given["dtype"] == torch.float64:
+                found.x = Builder(rotated).call(aten.to.dtype, found.x, torch.float32)
+            replace(rotated, found.x)
 
 
 @graph_pass
 def insert_observers(
     module: GraphModule, observer: Callable[[], nn.Module] = MinMaxObserver
 ) -> None:
-    """choose_qparams(x)  ->  observer(x); choose_qparams(x)"""
+    """choose_qparams(x)  ->  observer(x); choose_qparams(x)
+
+    Calibrated layers are not rotated, so an observer sees the activation itself.
+    """
+    _remove_rotations(module)
     for chooser in find(module, ops.choose_qparams.default):
         name = f"observer_{chooser.name}"
         module.add_module(name, observer())

@@ -41,15 +41,17 @@ def rewrite_embedding(module: GraphModule, config: Config | None = None) -> None
         if reason:
             layers.append(site.in_float("embedding", reason))
         else:
-            site.check()
+            site.check(TABLE)
             sites.append(site)
 
     for site in sites:
-        scheme = site.loaded.scheme if site.loaded else next(iter(store.existing(site)), TABLE)
-        stored, width, dtype = store.stored(site, scheme), site.weight.shape[1], site.weight.dtype
-        indices = arguments(site.node)["indices"]
-        lookup = Builder(site.node).call(ops.embedding.default, indices, *stored, width, dtype)
-        replace(site.node, lookup)
+        shared = next(iter(store.existing(site)), (TABLE, None))
+        way = store.way(site, site.loaded.scheme) if site.loaded else shared
+        stored, scheme = store.stored(site, way), way[0]
+        given = dict(zip(("weight", "weight_scale", "weight_blocks", "rotation"), stored, strict=True))
+        given |= {"indices": arguments(site.node)["indices"], "width": site.weight.shape[1]}
+        given |= {"dtype": site.weight.dtype}
+        replace(site.node, Builder(site.node).op(ops.embedding.default, given))
         label = scheme if scheme == TABLE else f"{scheme.weights}, shared with a linear"
         layers.append(site.quantized("embedding", label, stored))
     add_layers(module, layers)

@@ -5,21 +5,26 @@ import dataclasses
 from torch.fx import GraphModule
 
 from graph_quant.config import Config, Scheme, config_or_default
+from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, graph_pass, replace
 from graph_quant.graph.layers import WeightStore
-from graph_quant.graph.nodes import arguments, calls
+from graph_quant.graph.nodes import arguments
 from graph_quant.ops import ops
-from graph_quant.passes._linears import Quantization, plan_linears, read_quantization
+from graph_quant.passes._linears import Quantization, plan_linears, read_round_trip
 from graph_quant.record import add_layers
 
 
 def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
     """The graph's own nodes say how the activation is quantized."""
+    factors, size = constant_of(quantization.rotation), quantization.group_size
+    scheme = dataclasses.replace(scheme, rotation=0 if factors is None else factors.shape[1])
     if not quantization.is_dynamic:
         return dataclasses.replace(scheme, activations="calibrated")
-    if quantization.group_size > 0:
-        return dataclasses.replace(scheme, activations="group", group_size=quantization.group_size)
-    return dataclasses.replace(scheme, activations="token" if quantization.group_size else "tensor")
+    if size == scheme.activation_group and scheme.activations != "calibrated":
+        return scheme
+    if size > 0:
+        return dataclasses.replace(scheme, activations="group", group_size=size)
+    return dataclasses.replace(scheme, activations="token" if size else "tensor")
 
 
 @graph_pass
@@ -30,7 +35,7 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
     for plan in plans:
         site = plan.site
         x, bias = (arguments(site.node)[name] for name in ("input", "bias"))
-        quantization = read_quantization(x.args[0]) if calls(x, ops.dequantize.default) else None
+        quantization = read_round_trip(x)
         if plan.reason_to_stay_float or quantization is None:
             reason = (
                 plan.reason_to_stay_float or "insert_choose_qparams has not quantized its input"
@@ -38,10 +43,10 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
             layers.append(site.in_float("linear", reason))
             continue
         scheme = _with_activations(plan.scheme, quantization)
-        packed = store.stored(site, scheme)
-        given = dict(zip(("weight", "weight_scale", "weight_blocks"), packed, strict=True))
+        stored = store.stored(site, (scheme, quantization.rotation and quantization.rotation.target))
+        given = dict(zip(("weight", "weight_scale", "weight_blocks"), stored[:3], strict=True))
         given |= {"bias": bias, "in_features": site.weight.shape[1], "dtype": site.weight.dtype}
         product = Builder(site.node).op(ops.linear.default, vars(quantization) | given)
         replace(site.node, product)
-        layers.append(site.quantized("linear", scheme, packed))
+        layers.append(site.quantized("linear", scheme, stored))
     add_layers(module, layers)

@@ -51,22 +51,23 @@ class _Rewriter:
         reasons = (site.reason_to_stay_float(self.config, changing) for site in self.sites.values())
         return next(filter(None, reasons), None)
 
-    def _operands(self, site: Site, bias: Any) -> tuple[list[Any], int]:
+    def _operands(self, site: Site, bias: Any) -> dict[str, Any]:
         scheme = site.scheme(self.config)
-        packed = self.store.stored(site, scheme)
-        self.layers.append(site.quantized(self.mode, scheme, packed))
-        return [*packed, bias], scheme.activation_group
+        stored = self.store.stored(site, self.store.way(site, scheme))
+        self.layers.append(site.quantized(self.mode, scheme, stored))
+        given = zip(("weight", "weight_scale", "weight_blocks", "rotation"), stored, strict=True)
+        sizes = {"in_features": site.weight.shape[1], "group_size": scheme.activation_group}
+        return {**dict(given), **sizes, "bias": bias}
 
     def _run(self, x: Node, states: list[Node], direction: list[Any], reverse: bool) -> list[Node]:
         w_ih, w_hh, b_ih, b_hh = [*direction, None, None][:4]
-        weight, group_size = self._operands(self.sites[w_ih], b_ih)
-        width = self.sites[w_ih].weight.shape[1]
-        gates = self.call(ops.dynamic_linear.default, x, *weight, width, group_size)
-        weight, group_size = self._operands(self.sites[w_hh], b_hh)
-        hidden, cell = [*states, None][:2]
-        inputs = (gates, self.given.get("batch_sizes"), hidden, cell, *weight)
-        step = self.call(ops.recurrent.default, *inputs, self.mode, reverse, group_size)
-        return Builder(self.node).items(step, 1 + len(states))
+        builder, (hidden, cell) = Builder(self.node), [*states, None][:2]
+        given = self._operands(self.sites[w_ih], b_ih) | {"x": x}
+        gates = builder.op(ops.dynamic_linear.default, given)
+        given = self._operands(self.sites[w_hh], b_hh) | {"gates": gates, "reverse": reverse}
+        given |= {"batch_sizes": self.given.get("batch_sizes"), "hidden": hidden, "cell": cell}
+        step = builder.op(ops.recurrent.default, given | {"mode": self.mode})
+        return builder.items(step, 1 + len(states))
 
     def rewrite_cell(self) -> None:
         x = self.call(aten.unsqueeze.default, self.given["input"], 0)
@@ -123,7 +124,7 @@ def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None
             layers += [site.in_float(rewriter.mode, reason) for site in weights]
             continue
         for site in rewriter.sites.values():
-            site.check()
+            site.check(site.scheme(rewriter.config))
         chosen.append(node)
     for node in chosen:
         # Read again, since rewriting one layer replaces the inputs of the next.

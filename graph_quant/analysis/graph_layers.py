@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict, deque
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
@@ -12,14 +13,13 @@ from graph_quant.analysis.watching import copied, float_site, run_watched
 from graph_quant.capture import capture
 from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
-from graph_quant.graph.layers import site_of
+from graph_quant.graph.layers import site_of, stored_rotation
 from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
 from graph_quant.passes._merging import layers_in
 from graph_quant.passes.pipeline import prepare
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
-from graph_quant.quant.layout import PackedWeight, unpack
 from graph_quant.record import Layer, Summary
 
 _LINEARS = tuple(
@@ -113,7 +113,7 @@ class GraphLayers(Watcher):
         def product(x: Tensor) -> Any:
             if is_calibrated:
                 return ops.static_linear(x, given["scale"], given["zero_point"], *weight)
-            return ops.dynamic_linear(x, *weight, group_size)
+            return ops.dynamic_linear(x, *weight, group_size, rotation=stored_rotation(parts[0]))
 
         if not layers:
             return
@@ -131,10 +131,12 @@ class GraphLayers(Watcher):
 
     def _measure_recurrent(self, node: Node, last_hidden: Tensor) -> None:
         """A recurrent weight's own error is that of its rounding."""
-        stored: Any = [*map(constant_of, layers_in(node)[0][:3])]
+        parts = layers_in(node)[0][:3]
+        stored, rotation = [*map(constant_of, parts)], stored_rotation(parts[0])
         for layer in self._layers_at(node):
             weight, expected, _ = self._seen[layer.name].popleft()
             measures = self.measures[layer.name]
             measures.add(None, expected, None, last_hidden)
             measures.own = Error()
-            measures.own.add(weight, unpack(PackedWeight(*stored), weight.shape[1]).dequantize())
+            rows, width = torch.arange(len(weight)), weight.shape[1]
+            measures.own.add(weight, ops.embedding(rows, *stored, width, None, rotation))

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="FILE", type=Path, required=True, help=".pt, .pt2 or .safetensors"
     )
     add("--weights", help="int8 (the default), uint8, int4 or uint4")
-    add("--activations", help="group (the default), token or tensor")
+    add("--activations", help="auto (the default), group, token or tensor")
     add("--skip", metavar="GLOB", action="append", default=[], help="modules to leave in float")
     add("--config", metavar="FILE", type=Path, help="a Config as JSON; the flags above change it")
     add("--min-sqnr", metavar="DB", type=float, help="raise precision until the outputs reach this")

@@ -6,11 +6,13 @@
 
 namespace gq {
 
-constexpr int64_t kPanel = 16;       // output channels stored side by side
-constexpr int64_t kMaxStrip = 128;   // most output channels in one call of `linear_strip`
-constexpr int64_t kMaxSpan = 32768;  // most products in one int32 sum: 32768 * 255 * 255 < 2^31
-constexpr int64_t kKeyAlign = 16;    // attention pads keys and head sizes to this
-constexpr int64_t kQueryTile = 6;    // queries whose scores are held at once
+constexpr int64_t kPanel = 16;          // output channels stored side by side
+constexpr int64_t kMaxStrip = 128;      // most output channels in one call of `linear_strip`
+constexpr int64_t kMaxSpan = 32768;     // most products in one int32 sum: 32768 * 255 * 255 < 2^31
+constexpr int64_t kTwoLevelBlock = 32;  // weights that share a zero point and a multiplier
+constexpr int kMostDirectRows = 4;      // that multiply by two-level weights without unpacking them
+constexpr int64_t kKeyAlign = 16;       // attention pads keys and head sizes to this
+constexpr int64_t kQueryTile = 6;       // queries whose scores are held at once
 
 // Always holds zero. A NaN or an infinity among the values shows up as one here.
 struct Range {
@@ -34,7 +36,14 @@ struct CodeRows {
   int64_t stride, qparams_stride;
 };
 
-enum class WeightFormat { int8, uint8, uint4 };
+// Multiplies a row by `factors`, then each block of it by a Hadamard matrix.
+struct Rotation {
+  const float* factors = nullptr;
+  int64_t block = 0;  // a power of two up to 128; 0 for no rotation
+};
+
+// `two_level` is 4-bit codes that stand for pair-safe int8 ones.
+enum class WeightFormat { int8, uint8, uint4, two_level };
 
 // docs/format.md describes the layout.
 struct Weight {
@@ -44,7 +53,7 @@ struct Weight {
   const float* bias;  // may be null
   WeightFormat format;
   int64_t in_features, out_features;
-  int64_t panel_bytes;
+  int64_t panel_bytes, panel_words;  // of the codes, and of the blocks
   int64_t block_size, block_count, block_words;
   bool scale_per_block;
 };
@@ -61,6 +70,10 @@ struct Rows {
   const BlockTerm* terms;  // (blocks, count)
   int64_t count, stride;
   int64_t blocks_per_sum;
+  // A row is one integer sum with pair-safe weights, and has one term.
+  bool is_one_sum;
+  // Room for a strip of two-level weights as int8. Null where there are too few rows to pay for it.
+  uint8_t* unpacked;
 };
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
@@ -76,6 +89,7 @@ struct Output {
   float* scale = nullptr;
   int32_t* zero_point = nullptr;
   int64_t group_size = 0;
+  Rotation rotation = {};  // of the quantized form
 };
 
 // Some neighbouring output channels of one weight.
@@ -126,6 +140,8 @@ struct Path {
   Range (*scan)(const float* x, int64_t count);
   void (*quantize)(const float* x, int64_t count, QParams qparams, int32_t quant_min,
                    int32_t quant_max, uint8_t* codes);
+  // `y` may be `x`, and the factors may be null.
+  void (*rotate)(const float* x, int64_t count, Rotation, float* y);
   void (*quantize_rows)(const FloatRows&, int64_t group_size, const CodeRows&);
   void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
                      int64_t terms_stride);

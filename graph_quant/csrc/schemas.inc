@@ -10,6 +10,8 @@ GQ_OP(quantize,
 GQ_OP(dequantize,
       "(Tensor codes, Tensor scale, Tensor zero_point, int[] block_size=[], "
       "ScalarType? dtype=None) -> Tensor")
+GQ_OP(rotate,
+      "(Tensor x, Tensor rotation, bool inverse=False, ScalarType? dtype=None) -> Tensor")
 GQ_OP(linear,
       "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, int group_size=128, "
@@ -18,25 +20,26 @@ GQ_OP(linear,
 GQ_OP(linear_quantize,
       "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, int group_size, str activation, "
-      "int out_group_size, Tensor?[]? more=None) -> (Tensor, Tensor, Tensor)")
+      "int out_group_size, Tensor?[]? more=None, Tensor? out_rotation=None) "
+      "-> (Tensor, Tensor, Tensor)")
 GQ_OP(dynamic_linear,
       "(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, "
       "int in_features, int group_size=128, str activation='none', Tensor? residual=None, "
-      "Tensor?[]? more=None) -> Tensor")
+      "Tensor?[]? more=None, Tensor? rotation=None) -> Tensor")
 GQ_OP(static_linear,
       "(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, str activation='none', "
       "Tensor? residual=None, Tensor?[]? more=None) -> Tensor")
 GQ_OP(embedding,
       "(Tensor indices, Tensor weight, Tensor weight_scale, Tensor? weight_blocks, int width, "
-      "ScalarType? dtype=None) -> Tensor")
+      "ScalarType? dtype=None, Tensor? rotation=None) -> Tensor")
 GQ_OP(norm_quantize,
       "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool center, int group_size, "
-      "bool keep_values) -> (Tensor, Tensor, Tensor, Tensor)")
+      "bool keep_values, Tensor? rotation=None) -> (Tensor, Tensor, Tensor, Tensor)")
 GQ_OP(attention,
       "(Tensor query, Tensor key, Tensor value, Tensor? mask, int head_size, float scale, "
       "bool causal) -> Tensor")
 GQ_OP(recurrent,
       "(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weight, "
       "Tensor weight_scale, Tensor weight_blocks, Tensor? bias, str mode, bool reverse, "
-      "int group_size) -> (Tensor, Tensor, Tensor)")
+      "int group_size, Tensor? rotation=None) -> (Tensor, Tensor, Tensor)")

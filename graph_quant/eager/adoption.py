@@ -16,7 +16,7 @@ from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import joined, ties_of
 from graph_quant.eager.swapping import make_float, make_quantized
-from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.quant.weight import Form, QuantizedWeight, describe_schemes
 from graph_quant.record import (
     LOADED_IN_FLOAT,
     attach_summary,
@@ -219,10 +219,10 @@ def _update_records(root: nn.Module, changes: list[_Change]) -> None:
         record = own_summary(part)
         for index, layer in enumerate(record.layers):
             if change := by_name.get(joined(prefix, layer.name)):
-                scheme = None if change.is_to_float else next(iter(change.values.values())).scheme
+                scheme = None if change.is_to_float else describe_schemes(change.values.values())
                 record.layers[index] = dataclasses.replace(
                     layer,
-                    scheme=scheme and str(scheme),
+                    scheme=scheme,
                     reason=None if scheme else LOADED_IN_FLOAT,
                     bytes=sum(value.nbytes for value in change.values.values()),
                 )

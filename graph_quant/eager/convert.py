@@ -18,7 +18,7 @@ from graph_quant.eager.gradients import LeftOvers
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import Job, adapters_in, plan, ties_of
 from graph_quant.eager.swapping import make_quantized
-from graph_quant.quant.weight import QuantizedWeight
+from graph_quant.quant.weight import QuantizedWeight, describe_schemes
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
 
@@ -37,8 +37,9 @@ def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> 
             matrices[name] = stored[key, job.scheme]
         make_quantized(job.layer, matrices)
         adopt_states(job.layer)
-        job.record.scheme, job.record.reason = str(job.scheme), None
-        job.record.bytes = sum(one.quantized_weight().nbytes for one in matrices.values())
+        weights = [one.quantized_weight() for one in matrices.values()]
+        job.record.scheme, job.record.reason = describe_schemes(weights), None
+        job.record.bytes = sum(weight.nbytes for weight in weights)
 
 
 def ready(model: nn.Module) -> None:

@@ -41,6 +41,8 @@ class Matrix(nn.Module):
             # It was a buffer in format 1.
             del self.like
             self.like = nn.Parameter(like, requires_grad=False)
+        if not hasattr(self, "rotation"):
+            self.register_buffer("rotation", None)
 
     def lookup(self, indices: Tensor) -> Tensor:
         raise NotImplementedError
@@ -70,11 +72,11 @@ class Matrix(nn.Module):
         return self
 
     def quantized_weight(self, transposed: bool = False) -> QuantizedWeight:
-        parts: Any = [*self.stored().values(), None, None][:3]
+        parts: Any = [*self.stored().values(), None, None, None][:4]
         if numbers := vars(self).get("form_numbers"):
             scheme = decode_form(numbers).scheme
         else:
-            scheme = infer_scheme(*parts, self.in_features, _with_groups(self))  # type: ignore[call-arg]
+            scheme = infer_scheme(*parts[:3], self.in_features, _with_groups(self))  # type: ignore[call-arg]
         form = Form(scheme, self.out_features, self.in_features, self.like.dtype, transposed)
         return QuantizedWeight(form, *parts)
 
@@ -112,10 +114,11 @@ class Table(Matrix):
     if TYPE_CHECKING:
         # TorchScript finds from the buffer itself whether it is None.
         blocks: Any
+        rotation: Any
 
     def _rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         rows: Tensor = torch.ops.graph_quant.embedding(
-            indices, self.codes, self.scale, self.blocks, self.in_features, dtype
+            indices, self.codes, self.scale, self.blocks, self.in_features, dtype, self.rotation
         )
         return rows
 
@@ -128,7 +131,7 @@ class Table(Matrix):
     def portable(self) -> Matrix:
         parts = portable_weight(self.codes, self.scale, self.blocks, self.in_features)
         shape = (self.out_features, self.in_features)
-        return PortableMatrix(shape, self.like.dtype, **parts._asdict())
+        return PortableMatrix(shape, self.like.dtype, **parts._asdict(), rotation=self.rotation)
 
 
 class PackedMatrix(Table):
@@ -159,12 +162,12 @@ class PackedMatrix(Table):
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():
-            codes, scale, blocks = self.codes, self.scale, self.blocks
+            codes, scale, blocks, rotation = self.codes, self.scale, self.blocks, self.rotation
         else:
             # A module's attribute lookup costs as much as a small product.
-            codes, scale, blocks = compat.buffers(self)
+            codes, scale, blocks, rotation = compat.buffers(self)
         y: Tensor = torch.ops.graph_quant.dynamic_linear(
-            x, codes, scale, blocks, bias, self.in_features, self.group_size
+            x, codes, scale, blocks, bias, self.in_features, self.group_size, rotation=rotation
         )
         return y
 
@@ -193,6 +196,7 @@ class PackedMatrix(Table):
             mode,
             reverse,
             self.group_size,
+            self.rotation,
         )
         return results
 
@@ -202,13 +206,20 @@ class PortableMatrix(Matrix):
     scale: Tensor
     if TYPE_CHECKING:
         zero_point: Any
+        rotation: Any
 
     def lookup(self, indices: Tensor) -> Tensor:
         rows = stock_ops.lookup(indices, self.codes, self.scale, self.zero_point, self.in_features)
-        return rows.to(self.like.dtype)
+        return stock_ops.unrotate_weight(rows, self.rotation).to(self.like.dtype)
+
+    def _decoded(self) -> Tensor:
+        return stock_ops.decode(self.codes, self.scale, self.zero_point, self.in_features)
 
     def dense(self) -> Tensor:
-        return stock_ops.decode(self.codes, self.scale, self.zero_point, self.in_features)
+        return stock_ops.unrotate_weight(self._decoded(), self.rotation)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return stock_ops.linear(x, self._decoded(), bias, self.rotation)
 
 
 class HalfMatrix(Matrix):
@@ -230,13 +241,13 @@ def _with_groups(matrix: Matrix) -> Scheme:
 
 
 def matrix_of(weight: QuantizedWeight) -> Matrix:
-    form = weight.form
+    form, parts = weight.form, weight.packed._asdict() | {"rotation": weight.rotation}
     if form.scheme == HALF:
         matrix: Matrix = HalfMatrix(form.shape, form.dtype, values=weight.codes)
     elif weight.blocks is None:
-        matrix = Table(form.shape, form.dtype, **weight.packed._asdict())
+        matrix = Table(form.shape, form.dtype, **parts)
     else:
-        matrix = PackedMatrix(form.shape, form.dtype, **weight.packed._asdict())
+        matrix = PackedMatrix(form.shape, form.dtype, **parts)
         matrix.group_size = form.scheme.activation_group
     matrix.form_numbers = encode_form(form)
     return matrix

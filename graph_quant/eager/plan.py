@@ -39,7 +39,7 @@ class Job:
     choice: Choice = None
     # For each weight's name, something that is equal for tied weights.
     keys: dict[str, Any] = field(default_factory=dict)
-    # None for a layer that stays in float.
+    # None for a layer that stays in float. It is yet to be fitted to each weight.
     scheme: Scheme | None = None
 
     @property
@@ -49,7 +49,7 @@ class Job:
 
     def check(self, name: str, weight: Tensor) -> None:
         name = joined(self.record.name, name)
-        check_weight(weight, name)
+        check_weight(weight, name, self.scheme or TABLE)
         if self.scheme == HALF and not torch.stack(weight.aminmax()).half().isfinite().all():
             raise GraphQuantError(f"{name} is too large for float16; use dtype=torch.qint8")
 
@@ -57,7 +57,8 @@ class Job:
         """From a checked weight, laid out as the float layer has it."""
         assert self.scheme is not None
         transposed = self.kind.weights_are_transposed
-        return QuantizedWeight.of(weight.T if transposed else weight, self.scheme, transposed)
+        weight = weight.T if transposed else weight
+        return QuantizedWeight.of(weight, self.scheme.fitted(weight.shape[1]), transposed)
 
 
 def _unsupported(name: str, layer: nn.Module) -> Layer | None:

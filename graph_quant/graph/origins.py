@@ -33,6 +33,8 @@ class Origin:
     is_flipped: bool = False
     # Of the weight whose codes these are.
     form: Form | None = None
+    # The buffer of that weight's rotation, which weights share.
+    rotation: str | None = None
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Origin":

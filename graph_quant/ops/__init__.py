@@ -17,10 +17,12 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 
 # Importing `native` loads the library, which defines the schemas itself.
-from graph_quant.ops import attention, embedding, linear, native, norm, qparams, recurrent  # noqa: F401
+from graph_quant.ops import (  # noqa: F401
+ attention, embedding, linear, native, norm, qparams, recurrent, rotate,
+)
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
 
-_REFERENCES = (attention, embedding, linear, norm, qparams, recurrent)
+_REFERENCES = (attention, embedding, linear, norm, qparams, recurrent, rotate)
 _library = torch.library.Library("graph_quant", "FRAGMENT")
 
 ops: Any = torch.ops.graph_quant

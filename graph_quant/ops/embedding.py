@@ -5,6 +5,8 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, require
+from graph_quant.ops.rotate import check_rotation
+from graph_quant.portable.stock_ops import hadamard
 from graph_quant.quant.layout import PackedWeight, block_size_of, unpack
 
 
@@ -15,6 +17,7 @@ def describe_embedding(
     weight_blocks: Tensor | None,
     width: int,
     dtype: torch.dtype | None,
+    rotation: Tensor | None,
 ) -> Tensor:
     check_float(dtype, "dtype")
     require(
@@ -32,6 +35,7 @@ def describe_embedding(
             f"{weight.dtype} {list(weight.shape)} with "
             f"{weight_scale.dtype} {list(weight_scale.shape)}",
         )
+    check_rotation(rotation, width)
     return weight_scale.new_empty((*indices.shape, width), dtype=dtype or torch.float32)
 
 
@@ -42,6 +46,7 @@ def embedding(
     weight_blocks: Tensor | None,
     width: int,
     dtype: torch.dtype | None,
+    rotation: Tensor | None,
 ) -> Tensor:
     outside = indices[(indices < 0) | (indices >= len(weight_scale))]
     if len(outside):
@@ -53,4 +58,6 @@ def embedding(
         rows = weight[flat] * weight_scale[flat, None]
     else:
         rows = unpack(PackedWeight(weight, weight_scale, weight_blocks), width).dequantize()[flat]
+    if rotation is not None:
+        rows = hadamard(rows, rotation.shape[1]) * rotation.flatten()
     return rows.reshape(*indices.shape, width).to(dtype or torch.float32)

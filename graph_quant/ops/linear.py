@@ -18,6 +18,7 @@ from graph_quant.ops.checks import (
     check_zero_points,
     require,
 )
+from graph_quant.ops.rotate import check_rotation, rotate
 from graph_quant.quant.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 
 GATE = "_gate"
@@ -52,6 +53,10 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
     block_size = block_size_of(packed, in_features)
     check_vector(bias, packed.scale.shape[0], "bias")
     require(group >= -1, f"group_size must be positive, -1 (token) or 0 (tensor), not {group}")
+    require(
+        not (0 < group < in_features and packed.is_two_level),
+        f"a two-level weight takes one scale for a row, not group_size {group}",
+    )
     require(
         not 0 < group < in_features or group % block_size == 0,
         f"group_size {group} is not a multiple of the weight's block size, {block_size}",
@@ -99,6 +104,7 @@ def describe_dynamic_linear(
     activation: str,
     residual: Tensor | None,
     more: More,
+    rotation: Tensor | None = None,
 ) -> Tensor:
     check_float(x.dtype, "the input")
     layers = layers_of(weight, weight_scale, weight_blocks, bias, more)
@@ -109,6 +115,7 @@ def describe_dynamic_linear(
             f"the input has shape {list(x.shape)}, "
             f"but the layer takes a last dimension (in_features) of {in_features}"
         )
+    check_rotation(rotation, in_features)
     y = x.new_empty((*x.shape[:-1], _output_width(layers, activation)))
     if residual is not None:
         check_float(residual.dtype, "residual")
@@ -189,8 +196,9 @@ def linear(
 
 
 def dynamic_linear(x: Tensor, *rest: Any) -> Tensor:
-    *layer, more = rest
-    arguments: list[Any] = [*qparams.quantize_activation(x, layer[-3]), *layer, x.dtype, more]
+    *layer, more, rotation = rest
+    quantized = qparams.quantize_activation(rotate(x, rotation), layer[-3])
+    arguments: list[Any] = [*quantized, *layer, x.dtype, more]
     return linear(*arguments)
 
 
@@ -213,26 +221,23 @@ def static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> T
     return y.masked_fill(~x.float().isfinite().all(-1, keepdim=True), math.nan)
 
 
-def _with_float_output(arguments: tuple[Any, ...]) -> tuple[list[Any], int]:
-    """`linear`'s arguments from those of `linear_quantize`, and its `out_group_size`."""
-    *inputs, out_group_size, more = arguments
-    return [*inputs, None, None, more], out_group_size
-
-
 def describe_linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *_, activation, out_group_size, more = arguments
+    *inputs, out_group_size, more, out_rotation = arguments
     require(
         out_group_size > 0 and 128 % out_group_size == 0,
         f"out_group_size must divide 128, not be {out_group_size}",
     )
     require(
-        activation.endswith(GATE) or not more,
+        inputs[-1].endswith(GATE) or not more,
         "only a gated linear may quantize the output of several weights",
     )
-    y = describe_linear(*_with_float_output(arguments)[0])
+    inputs += [None, None, more]
+    y = describe_linear(*inputs)
+    check_rotation(out_rotation, y.shape[-1])
     return qparams.describe_quantized_activation(y, out_group_size)
 
 
 def linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    inputs, out_group_size = _with_float_output(arguments)
-    return qparams.quantize_activation(linear(*inputs), out_group_size)
+    *inputs, out_group_size, more, out_rotation = arguments
+    inputs += [None, None, more]
+    return qparams.quantize_activation(rotate(linear(*inputs), out_rotation), out_group_size)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from graph_quant.ops.checks import check_float, check_vector, require
 from graph_quant.ops.qparams import describe_quantized_activation, quantize_activation
+from graph_quant.ops.rotate import check_rotation, rotate
 
 
 def describe_norm_quantize(
@@ -15,6 +16,7 @@ def describe_norm_quantize(
     center: bool,
     group_size: int,
     keep_values: bool,
+    rotation: Tensor | None,
 ) -> tuple[Tensor, ...]:
     check_float(x.dtype, "the input")
     require(x.dim() >= 1 and x.shape[-1] >= 1, "the input needs a last dimension")
@@ -24,6 +26,7 @@ def describe_norm_quantize(
     )
     check_vector(weight, x.shape[-1], "weight")
     check_vector(bias, x.shape[-1], "bias")
+    check_rotation(rotation, x.shape[-1])
     values = x.new_empty(x.shape if keep_values else (0,))
     return *describe_quantized_activation(x, group_size), values
 
@@ -36,6 +39,7 @@ def norm_quantize(
     center: bool,
     group_size: int,
     keep_values: bool,
+    rotation: Tensor | None,
 ) -> tuple[Tensor, ...]:
     y = x.float().contiguous()
     if center:
@@ -45,4 +49,5 @@ def norm_quantize(
         y = y * weight.float()
     if bias is not None:
         y = y + bias.float()
-    return *quantize_activation(y, group_size), y.to(x.dtype) if keep_values else x.new_empty(0)
+    values = y.to(x.dtype) if keep_values else x.new_empty(0)
+    return *quantize_activation(rotate(y, rotation), group_size), values

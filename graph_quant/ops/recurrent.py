@@ -8,6 +8,7 @@ from torch import Tensor
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, require
 from graph_quant.ops.linear import check_weight, dynamic_linear
+from graph_quant.ops.rotate import check_rotation
 from graph_quant.portable.stock_ops import step_cell
 from graph_quant.quant.layout import PackedWeight
 
@@ -26,6 +27,7 @@ def describe_recurrent(
     mode: str,
     reverse: bool,
     group_size: int,
+    rotation: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(mode in GATE_COUNTS, f"unknown mode '{mode}'")
     check_float(gates.dtype, "gates")
@@ -39,6 +41,7 @@ def describe_recurrent(
     size = hidden.shape[1]
     width = GATE_COUNTS[mode] * size
     check_weight(PackedWeight(weight, weight_scale, weight_blocks), bias, size, group_size)
+    check_rotation(rotation, size)
     require(weight_scale.shape[0] == width, f"weight must have {width} rows for mode {mode}")
     if gates.shape[1:] != ((hidden.shape[0], width) if batch_sizes is None else (width,)):
         raise GraphQuantError(f"gates {list(gates.shape)} do not fit hidden {list(hidden.shape)}")
@@ -63,6 +66,7 @@ def recurrent(
     mode: str,
     reverse: bool,
     group_size: int,
+    rotation: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, (batch, size) = gates.float().contiguous().flatten(0, -2), hidden.shape
     sizes = [batch] * len(gates) if batch_sizes is None else batch_sizes.tolist()
@@ -73,7 +77,7 @@ def recurrent(
     h = hidden.float().contiguous().clone()
     c = torch.zeros_like(h) if cell is None else cell.float().contiguous().clone()
     output = rows.new_empty(len(rows), size)
-    layer = (weight, weight_scale, weight_blocks, bias, size, group_size, "none", None, None)
+    layer = (weight, weight_scale, weight_blocks, bias, size, group_size, "none", None, None, rotation)
     steps = list(zip(rows.split(sizes), output.split(sizes), strict=True)) if sizes else []
     for step_gates, step_output in reversed(steps) if reverse else steps:
         n = len(step_gates)

@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.constants import constant_of
+from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
 from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.graph.origins import Origin
@@ -33,20 +33,28 @@ class _Rewriter(Unfuser):
             ]
         return [*(name and builder.attribute(name) for name in self._stored[codes]), width]
 
+    def _rotation(self, node: Node, layer: list[Any]) -> Node | None:
+        name = origin_of(layer[0]).rotation
+        return None if name is None else Builder(node).attribute(name)
+
+    def _unrotated(self, node: Node, layer: list[Any], rows: Node) -> Node:
+        rotation = self._rotation(node, layer)
+        return Builder(node).call(stock_ops.unrotate_weight, rows, rotation) if rotation else rows
+
     def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
-        return Builder(node).call(stock_ops.decode, *self._parts(node, layer, width))
+        rows = Builder(node).call(stock_ops.decode, *self._parts(node, layer, width))
+        return self._unrotated(node, layer, rows)
 
     def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
         given, call = arguments(node), Builder(node).call
-        y = call(
-            stock_ops.linear, x, self.float_weight(node, layer, given["in_features"]), layer[3]
-        )
+        rows = call(stock_ops.decode, *self._parts(node, layer, given["in_features"]))
+        y = call(stock_ops.linear, x, rows, layer[3], self._rotation(node, layer))
         return y if given.get("dtype") is None else call(aten.to.dtype, y, given["dtype"])
 
     def embedding(self, node: Node) -> None:
-        given, call = arguments(node), Builder(node).call
-        parts = self._parts(node, layers_in(node)[0], given["width"])
-        rows = call(stock_ops.lookup, given["indices"], *parts)
+        given, call, layer = arguments(node), Builder(node).call, layers_in(node)[0]
+        rows = call(stock_ops.lookup, given["indices"], *self._parts(node, layer, given["width"]))
+        rows = self._unrotated(node, layer, rows)
         replace(node, call(aten.to.dtype, rows, given["dtype"] or torch.float32))
 
     def attention(self, node: Node) -> None:

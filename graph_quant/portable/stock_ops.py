@@ -16,12 +16,41 @@ def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int) 
     return values.mul_(scale.to(torch.float32)).flatten(-2).narrow(-1, 0, width)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def hadamard(x: Tensor, block: int) -> Tensor:
+    """Each block of the last axis times a Hadamard matrix, with sums in the kernels' order."""
+    for stage in range(7):
+        distance = 1 << stage
+        if distance < block:
+            pairs = x.unflatten(-1, [-1, 2, distance])
+            a, b = pairs.select(-2, 0), pairs.select(-2, 1)
+            x = torch.cat([a + b, a - b], -1).flatten(-2)
+    return x
+
+
+def _mixed(x: Tensor, block: int) -> Tensor:
+    """As `hadamard`, in one product, which stock ops do much faster."""
+    matrix = hadamard(torch.eye(block, dtype=torch.float32), block)
+    return torch.matmul(x.unflatten(-1, [-1, block]), matrix).flatten(-2)
+
+
+def rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
+    x = x.to(torch.float32)
+    return x if rotation is None else _mixed(x * rotation.flatten(), rotation.size(1))
+
+
+def unrotate_weight(rows: Tensor, rotation: Tensor | None) -> Tensor:
+    """The rows that would multiply an input which is not rotated."""
+    return rows if rotation is None else _mixed(rows, rotation.size(1)) * rotation.flatten()
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, rotation: Tensor | None = None
+) -> Tensor:
     if not x.is_floating_point():
         raise RuntimeError("the input must have a floating-point dtype")
     if bias is not None:
         bias = bias.to(torch.float32)
-    y = functional.linear(x.to(torch.float32), weight, bias)
+    y = functional.linear(rotate(x, rotation), weight, bias)
     return y if x.dtype == torch.float32 else y.to(x.dtype)
 
 

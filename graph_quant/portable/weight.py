@@ -24,12 +24,13 @@ def portable_weight(
         return PortableWeight(codes[:, None], scale[:, None, None], None)
     weight = unpack(PackedWeight(codes, scale, blocks), width)
     zero_point = None if weight.zero_point is None else weight.zero_point.to(torch.int8)[..., None]
-    if weight.block_scale is None:
+    per_block = weight.block_scale if weight.multiplier is None else weight.multiplier
+    if per_block is None:
         zero_point = None if zero_point is None else zero_point[:, :1].contiguous()
         return PortableWeight(weight.codes.contiguous()[:, None], scale[:, None, None], zero_point)
     rows = split_blocks(weight.codes, weight.block_size).contiguous()
-    scale = (weight.block_scale * scale[:, None])[..., None].contiguous()
+    scale = (per_block * scale[:, None])[..., None].contiguous()
     if weight.bits == 4:
         low, high = rows.view(torch.uint8).chunk(2, -1)
-        rows, scale = low | high << 4, scale.bfloat16()
+        rows, scale = low | high << 4, scale.bfloat16() if weight.multiplier is None else scale
     return PortableWeight(rows, scale, None if zero_point is None else zero_point.contiguous())

@@ -1,6 +1,7 @@
 """The stored form of a quantized weight, the same for every CPU. See docs/format.md."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,13 @@ from graph_quant._support.errors import GraphQuantError
 PANEL = 16
 BLOCK_SIZES = (128, 64, 32, 16)
 MAX_IN_FEATURES = 2**24
+# Two-level weights: the values that share a multiplier, the longest row, and the largest product
+# of a multiplier and a centered code, which keeps every pair of them safe on AVX2.
+TWO_LEVEL_BLOCK = 32
+TWO_LEVEL_MAX_FEATURES = 32768
+TWO_LEVEL_LIMIT = 64
 _CHECKED_AT_ONCE = 2**20
+_CHUNK_VALUES = 2**18
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,6 +31,12 @@ def split_blocks(rows: Tensor, size: int) -> Tensor:
     return (pad(rows, (0, shortfall)) if shortfall else rows).unflatten(-1, (-1, size))
 
 
+def row_chunks(weight: Tensor) -> Iterator[Tensor]:
+    """Whole panels of float32 rows, few enough that temporaries stay small and in cache."""
+    rows = max(_CHUNK_VALUES // weight.shape[1] // PANEL, 1) * PANEL
+    return (chunk.float().contiguous() for chunk in weight.detach().split(rows))
+
+
 class PackedWeight(NamedTuple):
     """In the order that the ops take them."""
 
@@ -31,9 +44,13 @@ class PackedWeight(NamedTuple):
     scale: Tensor
     blocks: Tensor
 
+    @property
+    def is_two_level(self) -> bool:
+        return self.codes.dim() == 3 and self.codes.dtype == torch.int8
+
 
 class WeightCodes(NamedTuple):
-    """A weight, row by row: (codes - zero_point) * block_scale * scale."""
+    """A weight, row by row: (codes - zero_point) * (multiplier or block_scale) * scale."""
 
     codes: Tensor  # int8 (N, K); 0 to 15 at 4 bits
     scale: Tensor  # float32 (N,)
@@ -41,13 +58,15 @@ class WeightCodes(NamedTuple):
     block_scale: Tensor | None  # float32 (N, blocks); bfloat16 values at 4 bits
     block_size: int
     bits: int
+    multiplier: Tensor | None = None  # int32 (N, blocks), from 1 to 15
 
     def per_value(self, per_block: Tensor) -> Tensor:
         return per_block.repeat_interleave(self.block_size, 1)[:, : self.codes.shape[1]]
 
     def centered(self) -> Tensor:
         codes = self.codes.to(torch.int32)
-        return codes if self.zero_point is None else codes - self.per_value(self.zero_point)
+        codes = codes if self.zero_point is None else codes - self.per_value(self.zero_point)
+        return codes if self.multiplier is None else codes * self.per_value(self.multiplier)
 
     def dequantize(self) -> Tensor:
         scale = self.scale[:, None]
@@ -74,13 +93,27 @@ def _check_pair_sums(lowest: Tensor, highest: Tensor) -> None:
         )
 
 
+def _nibbles(codes: Tensor) -> Tensor:
+    eights = split_blocks(codes.view(torch.uint8), 8)
+    return _to_panels(eights[..., :4] | eights[..., 4:] << 4).flatten(2)
+
+
+def _pack_two_level(weight: WeightCodes, zero_point: Tensor, multiplier: Tensor) -> PackedWeight:
+    total = weight.centered().sum(1, keepdim=True, dtype=torch.int32)
+    block_bytes = split_blocks((multiplier << 4 | zero_point).to(torch.uint8), 4)
+    words = torch.cat([total, block_bytes.contiguous().view(torch.int32)[..., 0]], 1)
+    blocks = _to_panels(words[..., None]).transpose(2, 3).contiguous()
+    return PackedWeight(_nibbles(weight.codes).view(torch.int8), weight.scale, blocks)
+
+
 def pack(weight: WeightCodes) -> PackedWeight:
+    if weight.multiplier is not None and weight.zero_point is not None:
+        return _pack_two_level(weight, weight.zero_point, weight.multiplier)
     sums = split_blocks(weight.centered(), weight.block_size).sum(-1, dtype=torch.int32)
     zero_point = torch.zeros_like(sums) if weight.zero_point is None else weight.zero_point
     scale_bits = [] if weight.block_scale is None else [weight.block_scale.view(torch.int32)]
     if weight.bits == 4:
-        eights = split_blocks(weight.codes.view(torch.uint8), 8)
-        codes = _to_panels(eights[..., :4] | eights[..., 4:] << 4).flatten(2)
+        codes = _nibbles(weight.codes)
         words = [scale_bits[0] | (sums & 0xFFF) << 4 | zero_point]
     else:
         codes = _to_panels(split_blocks(weight.codes, 4))
@@ -94,6 +127,10 @@ def pack(weight: WeightCodes) -> PackedWeight:
     return PackedWeight(codes, weight.scale, blocks)
 
 
+def can_be_two_level(in_features: int) -> bool:
+    return in_features % TWO_LEVEL_BLOCK == 0 and in_features <= TWO_LEVEL_MAX_FEATURES
+
+
 def block_size_of(weight: PackedWeight, in_features: int) -> int:
     """Checks that the three tensors belong together."""
     codes, scale, blocks = weight
@@ -105,17 +142,17 @@ def block_size_of(weight: PackedWeight, in_features: int) -> int:
             f"{list(scale.shape)}; cast a model before quantizing it, not after"
         )
     panels = ceil_div(scale.shape[0], PANEL)
-    if codes.dim() == 3:
-        fits = codes.dtype == torch.uint8 and codes.shape == (panels, ceil_div(in_features, 8), 64)
-    else:
-        shape = (panels, ceil_div(in_features, 4), PANEL, 4)
-        fits = codes.dtype in (torch.int8, torch.uint8) and codes.shape == shape
-    if not fits:
+    shapes = (panels, ceil_div(in_features, 8), 64), (panels, ceil_div(in_features, 4), PANEL, 4)
+    if codes.dtype not in (torch.int8, torch.uint8) or codes.shape != shapes[codes.dim() != 3]:
         raise GraphQuantError(
             f"weight is not a packed weight of {scale.shape[0]} x {in_features}: "
             f"it is {codes.dtype} of shape {list(codes.shape)}"
         )
-    for size in BLOCK_SIZES if blocks.dtype == torch.int32 and blocks.dim() == 4 else ():
+    has_words = blocks.dtype == torch.int32 and blocks.dim() == 4
+    if has_words and weight.is_two_level and can_be_two_level(in_features):
+        if blocks.shape == (panels, 1 + ceil_div(in_features, 4 * TWO_LEVEL_BLOCK), 1, PANEL):
+            return TWO_LEVEL_BLOCK
+    for size in BLOCK_SIZES if has_words and not weight.is_two_level else ():
         for words in (1, 2) if codes.dim() == 4 else (1,):
             if blocks.shape == (panels, ceil_div(in_features, size), words, PANEL):
                 return size
@@ -128,11 +165,17 @@ def block_size_of(weight: PackedWeight, in_features: int) -> int:
 def unpack(weight: PackedWeight, in_features: int) -> WeightCodes:
     block_size, rows = block_size_of(weight, in_features), len(weight.scale)
     words = _from_panels(weight.blocks.transpose(2, 3), rows)
-    zero_point = block_scale = None
+    zero_point = block_scale = multiplier = None
     if weight.codes.dim() == 3:
-        both = _from_panels(weight.codes.unflatten(2, (PANEL, 4)), rows)
-        codes = torch.cat([both & 15, both >> 4], -1)
-        zero_point, block_scale = words[..., 0] & 15, (words[..., 0] & -65536).view(torch.float32)
+        both = _from_panels(weight.codes.view(torch.uint8).unflatten(2, (PANEL, 4)), rows)
+        codes, first = torch.cat([both & 15, both >> 4], -1), words[..., 0]
+        if weight.is_two_level:
+            first = first[:, 1:, None] >> torch.arange(0, 32, 8, dtype=torch.int32)
+            first = first.flatten(1)[:, : in_features // block_size]
+            multiplier = first >> 4 & 15
+        else:
+            block_scale = (first & -65536).view(torch.float32)
+        zero_point = first & 15
     else:
         codes = _from_panels(weight.codes, rows)
         if codes.dtype == torch.uint8:
@@ -141,7 +184,7 @@ def unpack(weight: PackedWeight, in_features: int) -> WeightCodes:
             block_scale = words[..., 1].contiguous().view(torch.float32)
     codes = codes.flatten(1)[:, :in_features].view(torch.int8)
     bits = 4 if weight.codes.dim() == 3 else 8
-    return WeightCodes(codes, weight.scale, zero_point, block_scale, block_size, bits)
+    return WeightCodes(codes, weight.scale, zero_point, block_scale, block_size, bits, multiplier)
 
 
 def _pair_sums(codes: Tensor) -> Tensor:
@@ -154,6 +197,14 @@ def _pair_sums(codes: Tensor) -> Tensor:
     return (words & 0x00FF00FF).add_((words >> 8).bitwise_and_(0x00FF00FF))
 
 
+def _check_two_level(weight: PackedWeight, in_features: int) -> None:
+    rows: Any = unpack(weight, in_features)
+    reach = rows.multiplier * rows.zero_point.maximum(15 - rows.zero_point)
+    totals = weight.blocks[:, 0].flatten()[: len(weight.scale)]
+    if (reach > TWO_LEVEL_LIMIT).any() or (rows.centered().sum(1) != totals).any():
+        raise GraphQuantError("its codes and blocks do not belong together")
+
+
 def check_packed(weight: PackedWeight, in_features: int) -> None:
     """Checks the values too: the sums in `blocks` serve as a checksum of the codes."""
     size, is_four_bit = block_size_of(weight, in_features), weight.codes.dim() == 3
@@ -161,7 +212,12 @@ def check_packed(weight: PackedWeight, in_features: int) -> None:
     starts = torch.arange(0, in_features, size, dtype=torch.int32)[:, None]
     counts = (in_features - starts).clamp(max=size)
     panels = max(_CHECKED_AT_ONCE // (in_features * PANEL), 1)
-    for codes, blocks in zip(weight.codes.split(panels), weight.blocks.split(panels), strict=True):
+    parts = weight.codes.split(panels), weight.scale.split(panels * PANEL), weight.blocks.split(panels)
+    if weight.is_two_level:
+        for part in zip(*parts, strict=True):
+            _check_two_level(PackedWeight(*part), in_features)
+        return
+    for codes, _, blocks in zip(*parts, strict=True):
         pairs, first = _pair_sums(codes), blocks[:, :, 0]
         if codes.dtype == torch.int8:
             _check_pair_sums(*(bound - 256 for bound in pairs.view(torch.int16).aminmax()))

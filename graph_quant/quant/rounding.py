@@ -1,7 +1,5 @@
 """Quantizes float weights, for the passes and for `quantize_dynamic` alike."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,8 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import FLOAT_DTYPES
+from graph_quant.quant import four_bit
+from graph_quant.quant.rotation import rotate_weight
 from graph_quant.quant.layout import (
     MAX_IN_FEATURES,
     PANEL,
@@ -16,13 +16,12 @@ from graph_quant.quant.layout import (
     WeightCodes,
     ceil_div,
     pack,
+    row_chunks,
     split_blocks,
 )
 
-# Rows are taken this many values at a time, so the temporaries stay small and in cache.
-_CHUNK_VALUES = 2**18
-# Shares of a group's range that the 4-bit search tries.
-_CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
+# Rotating and scaling multiply a weight by 2**19 at most.
+_LARGEST_ROTATED = 2.0**100
 
 
 def reason_to_stay_float(weight: Tensor) -> str | None:
@@ -37,20 +36,20 @@ def reason_to_stay_float(weight: Tensor) -> str | None:
     return None
 
 
-def _chunks(weight: Tensor) -> Iterator[Tensor]:
-    rows = max(_CHUNK_VALUES // weight.shape[1] // PANEL, 1) * PANEL
-    return (chunk.float().contiguous() for chunk in weight.detach().split(rows))
-
-
-def check_weight(weight: Tensor, name: str) -> None:
+def check_weight(weight: Tensor, name: str, scheme: Scheme) -> None:
     if weight.device.type != "cpu":
         raise GraphQuantError(
             f"{name} is on the device '{weight.device}'; graph-quant runs on the CPU, "
             "so load the model there, or fill it from a file with graph_quant.load"
         )
-    if not torch.stack(torch.aminmax(weight.detach())).float().isfinite().all():
+    largest = torch.stack(torch.aminmax(weight.detach())).float().abs().max()
+    if not largest.isfinite():
         raise GraphQuantError(
             f"{name} holds NaN or an infinity (as float32); repair the weight or skip its layer"
+        )
+    if scheme.rotation and largest > _LARGEST_ROTATED:
+        raise GraphQuantError(
+            f"{name} holds {largest:.3g}, which is too large to rotate; pass Config(rotate=False)"
         )
 
 
@@ -69,29 +68,12 @@ def _pair_safe_codes(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return ops.quantize(rows, scale, zero_point, [group], -127, 127, torch.int8), scale
 
 
-def _searched_qparams(rows: Tensor, group: int, symmetric: bool) -> tuple[Tensor, Tensor]:
-    """The 4-bit qparams, among clipped ranges, with the least squared error in each group."""
-    groups = split_blocks(rows, group)
-    bounds = torch.stack([groups.amin(-1), groups.amax(-1)], -1)
-    candidates, errors = [], []
-    for ratio in _CLIP_RATIOS:
-        scale, zero_point = ops.choose_qparams(
-            bounds * ratio, [-1], 0, 15, symmetric, 0.0, torch.bfloat16
-        )
-        codes = ops.quantize(groups, scale, zero_point, [-1], 0, 15)
-        error = ops.dequantize(codes, scale, zero_point, [-1]).sub_(groups)
-        candidates.append((scale.float(), zero_point))
-        errors.append(torch.linalg.vector_norm(error, dim=-1))
-    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
-    scales, zero_points = (torch.cat(parts, -1) for parts in zip(*candidates, strict=True))
-    return scales.gather(-1, best).squeeze(-1), zero_points.gather(-1, best).squeeze(-1)
-
-
-def _quantize_rows(rows: Tensor, scheme: Scheme) -> WeightCodes:
+def _quantize_rows(rows: Tensor, scheme: Scheme, moments: Tensor | None) -> WeightCodes:
     group, zero_point = scheme.weight_group or -1, None
     if scheme.bits == 4:
-        scale, zero_point = _searched_qparams(rows, group, scheme.weights == "int4")
-        codes = ops.quantize(rows, scale, zero_point, [group], 0, 15, torch.int8)
+        codes, scale, zero_point, row_scale = four_bit.round_rows(rows, scheme, moments)
+        if row_scale is not None:
+            return WeightCodes(codes, row_scale[:, 0], zero_point, None, group, 4, scale.int())
     elif scheme.weights == "uint8":
         # Codes of 0 to 255, less 128.
         scale, zero_point = ops.choose_qparams(rows, [group], -128, 127)
@@ -115,11 +97,14 @@ def _quantize_rows(rows: Tensor, scheme: Scheme) -> WeightCodes:
     )
 
 
-def quantize_weight(weight: Tensor, scheme: Scheme) -> PackedWeight:
-    """Packs a checked (out_features, in_features) weight."""
+def quantize_weight(
+    weight: Tensor, scheme: Scheme, rotation: Tensor | None = None, moments: Tensor | None = None
+) -> PackedWeight:
+    """Packs a checked (out_features, in_features) weight. `moments` are of its rotated inputs."""
     panels, packed, done = ceil_div(len(weight), PANEL), None, 0
-    for chunk in _chunks(weight):
-        codes, scale, blocks = pack(_quantize_rows(chunk, scheme))
+    # Compensation goes column by column, so it takes all the rows at once.
+    for chunk in row_chunks(weight) if moments is None else [weight.detach().float().contiguous()]:
+        codes, scale, blocks = pack(_quantize_rows(rotate_weight(chunk, rotation), scheme, moments))
         if packed is None:
             packed = PackedWeight(
                 codes.new_empty(panels, *codes.shape[1:]),
@@ -137,7 +122,7 @@ def quantize_weight(weight: Tensor, scheme: Scheme) -> PackedWeight:
 def quantize_table(table: Tensor) -> tuple[Tensor, Tensor]:
     """Int8 rows and a scale for each, for an embedding that no linear shares."""
     codes, scales, done = torch.empty(table.shape, dtype=torch.int8), [], 0
-    for chunk in _chunks(table):
+    for chunk in row_chunks(table):
         scale, zero_point = _symmetric_scale(chunk, -1)
         rows = ops.quantize(chunk, scale, zero_point, [-1], -127, 127, torch.int8)
         codes[done : done + len(rows)] = rows

@@ -1,7 +1,7 @@
 """The one stored form of a weight, for both entry points and every file."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +22,9 @@ from graph_quant.quant.layout import (
     pack,
     unpack,
 )
+from graph_quant.quant.rotation import rotation_for
 
-PARTS = ("codes", "scale", "blocks", "input_scale", "input_zero_point")
+PARTS = ("codes", "scale", "blocks", "rotation", "input_scale", "input_zero_point")
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Form:
     @property
     def parts(self) -> tuple[str, ...]:
         if self.scheme.activations == "calibrated":
-            return PARTS
-        return PARTS[: {HALF: 1, TABLE: 2}.get(self.scheme, 3)]
+            return *PARTS[:3], *PARTS[4:]
+        return PARTS[: {HALF: 1, TABLE: 2}.get(self.scheme, 4 if self.scheme.rotation else 3)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,20 +58,29 @@ class QuantizedWeight:
     codes: Tensor
     scale: Any = None
     blocks: Any = None
+    rotation: Any = None
     # One entry for each call of a calibrated layer.
     input_scale: Any = None
     input_zero_point: Any = None
 
     @classmethod
-    def of(cls, weight: Tensor, scheme: Scheme, transposed: bool = False) -> "QuantizedWeight":
-        """From a checked (out_features, in_features) weight."""
+    def of(
+        cls,
+        weight: Tensor,
+        scheme: Scheme,
+        transposed: bool = False,
+        rotation: Tensor | None = None,
+        moments: Tensor | None = None,
+    ) -> "QuantizedWeight":
+        """From a checked (out_features, in_features) weight, and a scheme that is fitted to it."""
         form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype, transposed)
         if scheme == HALF:
             dense = torch.contiguous_format
             return cls(form, weight.detach().to(torch.float16, copy=True, memory_format=dense))
         if scheme == TABLE:
             return cls(form, *rounding.quantize_table(weight))
-        return cls(form, *rounding.quantize_weight(weight, scheme))
+        rotation = rotation_for(weight, scheme) if rotation is None else rotation
+        return cls(form, *rounding.quantize_weight(weight, scheme, rotation, moments), rotation)
 
     @property
     def scheme(self) -> Scheme:
@@ -82,7 +92,7 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.packed if part is not None)
+        return sum(part.nbytes for part in (*self.packed, self.rotation) if part is not None)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: x for name in PARTS if (x := getattr(self, name)) is not None}
@@ -102,7 +112,7 @@ class QuantizedWeight:
         if self.scheme == HALF:
             return self.codes.float()
         rows = torch.arange(self.form.out_features)
-        values: Tensor = ops.embedding(rows, *self.packed, self.form.in_features)
+        values: Tensor = ops.embedding(rows, *self.packed, self.form.in_features, None, self.rotation)
         return values
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
@@ -119,13 +129,19 @@ class QuantizedWeight:
         _check_scale("scale", self.scale, shape[:1])
         if scheme != TABLE:
             check_packed(self.packed, shape[1])
-            dtype = torch.int8 if scheme.weights == "int8" else torch.uint8
+            is_two_level = scheme.is_two_level(shape[1])
+            dtype = torch.int8 if scheme.weights == "int8" or is_two_level else torch.uint8
             words = 2 if scheme.bits == 8 and scheme.weight_group else 1
             require(
-                (self.codes.dtype, self.codes.dim() == 3, *self.blocks.shape[1:3])
-                == (dtype, scheme.bits == 4, ceil_div(shape[1], scheme.block_size), words),
+                (self.codes.dtype, self.codes.dim() == 3, self.blocks.shape[2])
+                == (dtype, scheme.bits == 4, words)
+                and (is_two_level or self.blocks.shape[1] == ceil_div(shape[1], scheme.block_size)),
                 f"its tensors are not those of its scheme, {scheme}",
             )
+        if scheme.rotation:
+            blocks = (shape[1] // scheme.rotation, scheme.rotation)
+            require(shape[1] % scheme.rotation == 0, "its scheme is damaged")
+            _check_scale("rotation", self.rotation.abs(), blocks)
         if self.input_scale is not None:
             calls = (self.input_scale.numel(),)
             _check_scale("input_scale", self.input_scale, calls)
@@ -146,8 +162,17 @@ def _check_scale(name: str, scale: Tensor, shape: tuple[int, ...]) -> None:
     require(bool(((scale > 0) & scale.isfinite()).all()), f"{name} is not positive and finite")
 
 
+def describe_schemes(weights: Iterable[QuantizedWeight]) -> str:
+    """A layer's weights may differ in width, and so in scheme."""
+    return "; ".join(dict.fromkeys(str(weight.scheme) for weight in weights))
+
+
+def is_same_rotation(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b or (a is not None and b is not None and torch.equal(a, b))
+
+
 def join(weights: Sequence[QuantizedWeight], kept: slice = slice(None)) -> QuantizedWeight:
-    """The `kept` ones of all the output channels of weights that have one scheme."""
+    """The `kept` ones of all the output channels of weights with one scheme and rotation."""
     first = weights[0]
 
     def joined(parts: Sequence[Any], rows: slice = kept) -> Any:

@@ -21,7 +21,7 @@ from graph_quant.ops import ops
 from graph_quant.passes.insert_choose_qparams import FIXED, insert_choose_qparams
 from graph_quant.passes.normalize import normalize
 from graph_quant.passes.pipeline import convert
-from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.quant.weight import Form, QuantizedWeight, is_same_rotation
 from graph_quant.record import (
     LOADED_IN_FLOAT,
     NOT_A_PARAMETER,
@@ -131,6 +131,7 @@ class _Part:
                 before is None
                 or isinstance(after, Tensor)
                 or before.scheme != after.scheme
+                or not is_same_rotation(before.rotation, after.rotation)
                 or after.input_scale is not None
             ):
                 return None
@@ -234,9 +235,8 @@ def _alone(step: Any, module: GraphModule, config: Config) -> None:
 
 
 def _default_form(site: Site) -> Form:
-    place = origin_of(site.weight_node).place
-    transposed = bool(place and place.transposed)
-    return Form(Scheme(), site.weight.shape[0], site.weight.shape[1], site.weight.dtype, transposed)
+    rows, width = site.weight.shape
+    return Form(Scheme(), rows, width, site.weight.dtype, site.is_transposed)
 
 
 def _config_of(module: GraphModule) -> Config:

@@ -19,8 +19,9 @@ Stored = Tensor | QuantizedWeight
 
 # Files hold places in these lists, so they may only grow.
 _WEIGHTS = ("int8", "uint8", "int4", "uint4", "float16")
-_ACTIVATIONS = ("group", "token", "tensor", "calibrated", "none")
+_ACTIVATIONS = ("group", "token", "tensor", "calibrated", "none", "auto")
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_ROTATIONS = (0, 1, 32, 64, 128)
 assert set(_DTYPES) == set(FLOAT_DTYPES)
 
 
@@ -41,14 +42,15 @@ def encode_form(form: Form) -> list[int]:
     return [
         *(FORMAT_VERSION, _WEIGHTS.index(scheme.weights), _ACTIVATIONS.index(scheme.activations)),
         *(scheme.group_size, scheme.weight_group_size or 0),
-        *(*form.shape, _DTYPES.index(form.dtype), int(form.transposed)),
+        *(*form.shape, _DTYPES.index(form.dtype), int(form.transposed), scheme.rotation),
     ]
 
 
 def decode_form(numbers: list[int]) -> Form:
     check_format_version(numbers[0] if numbers else 0)
-    require(len(numbers) == 9, "its scheme is damaged")
-    version, weights, activations, group, weight_group, out, width, dtype, transposed = numbers
+    require(len(numbers) == 10, "its scheme is damaged")
+    version, weights, activations, group, weight_group = numbers[:5]
+    out, width, dtype, transposed, rotation = numbers[5:]
     require(
         version >= 2
         and weights in range(len(_WEIGHTS))
@@ -56,12 +58,14 @@ def decode_form(numbers: list[int]) -> Form:
         and group in BLOCK_SIZES
         and weight_group in (0, *BLOCK_SIZES)
         and dtype in range(len(_DTYPES))
-        and transposed in (0, 1),
+        and transposed in (0, 1)
+        and rotation in _ROTATIONS,
         "its scheme is damaged",
     )
-    scheme = Scheme(_WEIGHTS[weights], _ACTIVATIONS[activations], group, weight_group or None)
+    scheme = Scheme(_WEIGHTS[weights], _ACTIVATIONS[activations], group, weight_group or None, rotation)
     is_packed = scheme.activations != "none" and scheme.bits != 16
     require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
+    require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")
     return Form(scheme, out, width, _DTYPES[dtype], bool(transposed))
 
 
@@ -70,7 +74,11 @@ def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
     if isinstance(value, Tensor):
         return {key: value}
     scheme = torch.tensor(encode_form(value.form), dtype=torch.int32, device="cpu")
-    return {key: scheme, **{f"{key}.{part}": x for part, x in value.tensors().items()}}
+    parts = value.tensors()
+    if value.rotation is not None:
+        # Weights share it, and safetensors refuses shared tensors.
+        parts["rotation"] = value.rotation.clone()
+    return {key: scheme, **{f"{key}.{part}": x for part, x in parts.items()}}
 
 
 class Entries:
@@ -119,7 +127,7 @@ class Entries:
             return self.tensor(key) if key in self else None
         if key not in self._weights:
             form = self._form(key)
-            weight = QuantizedWeight(form, *(self.tensor(f"{key}.{part}") for part in form.parts))
+            weight = QuantizedWeight(form, **{x: self.tensor(f"{key}.{x}") for x in form.parts})
             with checking(self.prefix + key):
                 weight.check()
             self._weights[key] = weight

@@ -26,7 +26,7 @@ def infer_scheme(codes: Tensor, scale: Any, blocks: Any, width: int, built: Sche
     scheme = Scheme(weights, weight_group_size=block if has_groups else None)
     if not has_groups and block < scheme.group_size:
         return dataclasses.replace(scheme, group_size=block)
-    activations = "group" if built.activations == "none" else built.activations
+    activations = "group" if built.activations in ("none", "auto") else built.activations
     group = built.group_size if has_groups and built.group_size >= block else scheme.group_size
     return dataclasses.replace(scheme, activations=activations, group_size=group)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant.quant.weight import QuantizedWeight, join
+from graph_quant.quant.weight import QuantizedWeight, is_same_rotation, join
 from graph_quant.state.entries import Entries, Stored, entries_of
 
 
@@ -120,6 +120,7 @@ def _joined(pieces: list[tuple[Use, Stored]]) -> Stored | None:
         if x.form.out_features == use.place.part_shape[0]
     ]
     is_alike = len(weights) == len(pieces) and len({x.scheme for x in weights}) == 1
+    is_alike = is_alike and all(is_same_rotation(x.rotation, weights[0].rotation) for x in weights)
     return join(weights) if is_alike else None
 
 

@@ -108,7 +108,7 @@ class _Unquantizer(Unfuser):
             stand_in: Tensor = torch.empty(
                 weight.form.shape, dtype=weight.form.dtype, device="meta"
             )
-            origin = dataclasses.replace(origin_of(codes), form=None)
+            origin = dataclasses.replace(origin_of(codes), form=None, rotation=None)
             self._names[codes.target] = str(builder.constant(stand_in, origin).target)
             self.stand_ins[self._names[codes.target]] = weight
         return builder.attribute(self._names[codes.target])

@@ -15,6 +15,30 @@ int64_t block_size_for(int64_t in_features, int64_t block_count) {
   return 0;
 }
 
+void read_block_layout(const Tensor& blocks, Weight& weight) {
+  const int64_t in_features = weight.in_features;
+  int64_t entries = 0;
+  weight.block_words = 1;
+  if (weight.format == WeightFormat::two_level) {
+    const bool fits = in_features % kTwoLevelBlock == 0 && in_features <= kMaxSpan;
+    weight.block_size = fits ? kTwoLevelBlock : 0;
+    weight.block_count = in_features / kTwoLevelBlock;
+    entries = 1 + ceil_div(weight.block_count, 4);
+  } else if (blocks.dim() == 4) {
+    const bool four_bit = weight.format == WeightFormat::uint4;
+    entries = weight.block_count = blocks.size(1);
+    weight.block_words = !four_bit && blocks.size(2) == 2 ? 2 : 1;
+    weight.block_size = block_size_for(in_features, weight.block_count);
+    weight.scale_per_block = four_bit || weight.block_words == 2;
+  }
+  const int64_t panels = ceil_div(weight.out_features, kPanel);
+  GQ_CHECK(blocks.dtype() == DType::int32 && weight.block_size &&
+               blocks.has_shape({panels, entries, weight.block_words, kPanel}),
+           "weight_blocks does not belong to this weight: it is ", blocks.dtype(), " of shape ",
+           blocks.shape());
+  weight.panel_words = entries * weight.block_words * kPanel;
+}
+
 }  // namespace
 
 void check_float(const Tensor& tensor, const char* name) {
@@ -63,27 +87,17 @@ Weight read_weight(Tensor& codes, Tensor& scale, Tensor& blocks, Tensor& bias,
   const int64_t panels = ceil_div(weight.out_features, kPanel);
 
   const bool is_unsigned = codes.dtype() == DType::uint8;
-  const bool four_bit = is_unsigned && codes.has_shape({panels, ceil_div(in_features, 8), 64});
-  const bool eight_bit = (is_unsigned || codes.dtype() == DType::int8) &&
-                         codes.has_shape({panels, ceil_div(in_features, 4), kPanel, 4});
+  const bool is_bytes = is_unsigned || codes.dtype() == DType::int8;
+  const bool four_bit = is_bytes && codes.has_shape({panels, ceil_div(in_features, 8), 64});
+  const bool eight_bit = is_bytes && codes.has_shape({panels, ceil_div(in_features, 4), kPanel, 4});
   GQ_CHECK(four_bit || eight_bit, "weight is not a packed weight of ", weight.out_features, " x ",
            in_features, ": it is ", codes.dtype(), " of shape ", codes.shape());
-  weight.format = four_bit      ? WeightFormat::uint4
+  weight.format = four_bit      ? (is_unsigned ? WeightFormat::uint4 : WeightFormat::two_level)
                   : is_unsigned ? WeightFormat::uint8
                                 : WeightFormat::int8;
   weight.panel_bytes = codes.size(1) * 4 * kPanel;
 
-  if (blocks.dtype() == DType::int32 && blocks.dim() == 4) {
-    weight.block_count = blocks.size(1);
-    weight.block_words = eight_bit && blocks.size(2) == 2 ? 2 : 1;
-    weight.block_size = block_size_for(in_features, weight.block_count);
-  }
-  GQ_CHECK(weight.block_size &&
-               blocks.has_shape({panels, weight.block_count, weight.block_words, kPanel}),
-           "weight_blocks does not belong to this weight: it is ", blocks.dtype(), " of shape ",
-           blocks.shape());
-  weight.scale_per_block = four_bit || weight.block_words == 2;
-
+  read_block_layout(blocks, weight);
   weight.bias = read_vector(bias, weight.out_features, "bias");
   weight.codes = codes.make_dense(codes.dtype()).data<uint8_t>();
   weight.blocks = blocks.dense<int32_t>();
@@ -91,10 +105,22 @@ Weight read_weight(Tensor& codes, Tensor& scale, Tensor& blocks, Tensor& bias,
   return weight;
 }
 
+Rotation read_rotation(Tensor& rotation, int64_t width) {
+  if (!rotation) return {};
+  const int64_t block = rotation.dim() == 2 ? rotation.size(1) : 0;
+  GQ_CHECK(rotation.dtype() == DType::float32 && block && kMaxStrip % block == 0 &&
+               rotation.numel() == width,
+           "rotation must be ", width, " float32 values in rows whose length divides 128, not ",
+           rotation.dtype(), " of shape ", rotation.shape());
+  return {rotation.dense<float>(), block};
+}
+
 int64_t read_group_size(int64_t group_size, const Weight& weight) {
   GQ_CHECK(group_size >= -1, "group_size must be positive, -1 (token) or 0 (tensor), not ",
            group_size);
   if (group_size <= 0 || group_size >= weight.in_features) return weight.in_features;
+  GQ_CHECK(weight.format != WeightFormat::two_level,
+           "a two-level weight takes one scale for a row, not group_size ", group_size);
   GQ_CHECK(group_size % weight.block_size == 0, "group_size ", group_size,
            " is not a multiple of the weight's block size, ", weight.block_size);
   return group_size;

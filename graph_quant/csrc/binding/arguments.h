@@ -16,6 +16,9 @@ const int32_t* read_zero_points(Tensor&, int64_t quant_min, int64_t quant_max);
 // Every size that the tile relies on is checked here.
 Weight read_weight(Tensor& codes, Tensor& scale, Tensor& blocks, Tensor& bias, int64_t in_features);
 
+// Absent for an absent tensor.
+Rotation read_rotation(Tensor&, int64_t width);
+
 // The number of values that share qparams within a row; -1 and 0 mean all of them.
 int64_t read_group_size(int64_t group_size, const Weight&);
 

@@ -20,7 +20,8 @@ Weight read_plain_table(Tensor& codes, Tensor& scale, int64_t width) {
 }  // namespace
 
 Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
-                 OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype) {
+                 OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype,
+                 OptionalTensor& rotation) {
   const DType result_dtype = dtype.value_or(DType::float32);
   GQ_CHECK(is_float(result_dtype), "dtype must be a floating-point dtype, not ", result_dtype);
   GQ_CHECK(indices.dtype() == DType::int64 || indices.dtype() == DType::int32,
@@ -37,7 +38,7 @@ Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
   Shape shape = indices.shape();
   shape.push_back(width);
   Tensor result = Tensor::empty(shape, DType::float32);
-  gq::embedding(rows, indices.numel(), table, result.data<float>());
+  gq::embedding(rows, indices.numel(), table, read_rotation(rotation, width), result.data<float>());
   return converted(std::move(result), result_dtype);
 }
 

@@ -108,7 +108,8 @@ Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAME
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
                                                    GQ_WEIGHT_PARAMETERS, int64_t in_features,
                                                    int64_t group_size, std::string& activation,
-                                                   int64_t out_group_size, TensorList& more) {
+                                                   int64_t out_group_size, TensorList& more,
+                                                   OptionalTensor& out_rotation) {
   GQ_CHECK(out_group_size > 0 && kMaxStrip % out_group_size == 0,
            "out_group_size must divide 128, not be ", out_group_size);
   const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
@@ -118,19 +119,27 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
   const LinearInput input = read_quantized_input(codes, scale, zero_point, group_size, packed[0]);
   QuantizedRows result(with_last(codes.shape(), out.width), out_group_size);
   result.attach_to(out);
+  out.rotation = read_rotation(out_rotation, out.width);
   gq::linear(input, packed, out);
   return {std::move(result.codes), std::move(result.scale), std::move(result.zero_point)};
 }
 
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
-                      std::string& activation, OptionalTensor& residual, TensorList& more) {
+                      std::string& activation, OptionalTensor& residual, TensorList& more,
+                      OptionalTensor& rotation) {
   check_float(x, "the input");
   const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   QParams whole_tensor;
+  Tensor rotated;
   return run_to_floats(x, packed, activation, residual, x.dtype(), [&] {
     LinearInput input{count_rows(x, packed[0]), read_group_size(group_size, packed[0]),
                       x.dense<float>()};
+    input.rotation = read_rotation(rotation, in_features);
     if (group_size == 0) {
+      if (rotation) {
+        rotated = rotate(x, rotation, false, std::nullopt);
+        input.values = rotated.data<float>();
+      }
       whole_tensor = activation_qparams(scan_all(input.values, x.numel()));
       input.fixed = &whole_tensor;
     }

@@ -8,7 +8,8 @@ namespace gq::ops {
 std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTensor& weight,
                                                          OptionalTensor& bias, double eps,
                                                          bool center, int64_t group_size,
-                                                         bool keep_values) {
+                                                         bool keep_values,
+                                                         OptionalTensor& rotation) {
   check_float(x, "the input");
   GQ_CHECK(x.dim() >= 1 && x.size(-1) >= 1, "the input needs a last dimension, not shape ",
            x.shape());
@@ -22,6 +23,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTens
   Tensor values = Tensor::empty(keep_values ? x.shape() : Shape{0}, DType::float32);
   Output out{width};
   result.attach_to(out);
+  out.rotation = read_rotation(rotation, width);
   if (keep_values) out.values = values.data<float>();
   const float* rows = x.dense<float>();
   gq::norm_quantize(rows, x.numel() / width, norm, out);

@@ -14,6 +14,7 @@ Tensor quantize(Tensor& x, Tensor& scale, Tensor& zero_point, Shape& block_size,
                 int64_t quant_max, OptionalDType dtype);
 Tensor dequantize(Tensor& codes, Tensor& scale, Tensor& zero_point, Shape& block_size,
                   OptionalDType dtype);
+Tensor rotate(Tensor& x, Tensor& rotation, bool inverse, OptionalDType dtype);
 
 #define GQ_WEIGHT_PARAMETERS \
   Tensor &weight, Tensor &weight_scale, Tensor &weight_blocks, OptionalTensor &bias
@@ -24,24 +25,28 @@ Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAME
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
                                                    GQ_WEIGHT_PARAMETERS, int64_t in_features,
                                                    int64_t group_size, std::string& activation,
-                                                   int64_t out_group_size, TensorList& more);
+                                                   int64_t out_group_size, TensorList& more,
+                                                   OptionalTensor& out_rotation);
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
-                      std::string& activation, OptionalTensor& residual, TensorList& more);
+                      std::string& activation, OptionalTensor& residual, TensorList& more,
+                      OptionalTensor& rotation);
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
                      int64_t in_features, std::string& activation, OptionalTensor& residual,
                      TensorList& more);
 
 Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
-                 OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype);
+                 OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype,
+                 OptionalTensor& rotation);
 std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTensor& weight,
                                                          OptionalTensor& bias, double eps,
                                                          bool center, int64_t group_size,
-                                                         bool keep_values);
+                                                         bool keep_values,
+                                                         OptionalTensor& rotation);
 Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask, int64_t head_size,
                  double scale, bool causal);
 std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batch_sizes,
                                              Tensor& hidden, OptionalTensor& cell,
                                              GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse,
-                                             int64_t group_size);
+                                             int64_t group_size, OptionalTensor& rotation);
 
 }  // namespace gq::ops

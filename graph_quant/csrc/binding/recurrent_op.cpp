@@ -33,7 +33,7 @@ const int64_t* read_batch_sizes(Tensor& batch_sizes, int64_t batch, int64_t rows
 std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batch_sizes,
                                              Tensor& hidden, OptionalTensor& cell,
                                              GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse,
-                                             int64_t group_size) {
+                                             int64_t group_size, OptionalTensor& rotation) {
   const auto [kind, gate_count] = read_mode(mode);
   check_float(gates, "gates");
   check_float(hidden, "hidden");
@@ -57,8 +57,9 @@ std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batc
   Tensor output = Tensor::empty(with_last(gates.shape(), size), DType::float32);
   Tensor last_hidden = hidden.copy_as(DType::float32);
   Tensor last_cell = cell ? cell.copy_as(DType::float32) : Tensor::empty({0}, DType::float32);
-  gq::recurrent({kind, gates.dense<float>(), sizes, steps, batch, group, reverse}, packed,
-                last_hidden.data<float>(), cell ? last_cell.data<float>() : nullptr,
+  gq::recurrent({kind, gates.dense<float>(), sizes, steps, batch, group, reverse,
+                 read_rotation(rotation, size)},
+                packed, last_hidden.data<float>(), cell ? last_cell.data<float>() : nullptr,
                 output.data<float>());
   return {converted(std::move(output), dtype), converted(std::move(last_hidden), dtype),
           converted(std::move(last_cell), dtype)};

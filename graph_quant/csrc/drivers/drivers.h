@@ -18,6 +18,7 @@ struct LinearInput {
   const float* scale = nullptr;
   const int32_t* zero_point = nullptr;
   int64_t qparams_stride = 0;
+  Rotation rotation = {};  // of `values`
 };
 
 // Weights of one format whose outputs lie side by side. A gated output takes the gate and what
@@ -33,7 +34,13 @@ struct Weights {
 void linear(const LinearInput&, Weights, const Output&);
 
 // `weight.blocks` is null for a plain int8 table, one row after another.
-void embedding(const int64_t* indices, int64_t count, const Weight& weight, float* rows);
+void embedding(const int64_t* indices, int64_t count, const Weight& weight, Rotation, float* rows);
+
+// The inverse gives back what was rotated.
+void rotate(const float* x, int64_t rows, int64_t width, Rotation, bool inverse, float* y);
+
+// On the calling thread. The rotation may be absent.
+void rotate_and_quantize(const FloatRows&, Rotation, int64_t group_size, const CodeRows&);
 
 // Fills `out.values` too, unless it is null.
 void norm_quantize(const float* x, int64_t rows, const Norm&, const Output& out);
@@ -67,6 +74,7 @@ struct Recurrence {
   const int64_t* batch_sizes;  // null if every step has the whole batch
   int64_t steps, batch, group_size;
   bool reverse;
+  Rotation rotation = {};
 };
 
 // `hidden` and `cell` go in as the first state and come out as the last.

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "dispatch.h"
 #include "drivers.h"
 #include "runtime.h"
 
@@ -39,6 +40,19 @@ void read_packed_row(const Weight& weight, int64_t index, float* row) {
   }
 }
 
+void read_two_level_row(const Weight& weight, int64_t index, float* row) {
+  const int64_t panel = index / kPanel, lane = index % kPanel;
+  const uint8_t* channel = weight.codes + panel * weight.panel_bytes + 4 * lane;
+  const int32_t* words = weight.blocks + panel * weight.panel_words + kPanel + lane;
+  for (int64_t b = 0; b < weight.block_count; ++b) {
+    const int32_t byte = words[b / 4 * kPanel] >> b % 4 * 8;
+    for (int64_t k = b * kTwoLevelBlock; k < (b + 1) * kTwoLevelBlock; ++k) {
+      const int code = packed_code<WeightFormat::uint4>(channel, k) - (byte & 15);
+      row[k] = float(code * (byte >> 4 & 15)) * weight.scale[index];
+    }
+  }
+}
+
 void read_plain_row(const Weight& weight, int64_t index, float* __restrict row) {
   const int64_t width = weight.in_features;
   const auto* codes = reinterpret_cast<const int8_t*>(weight.codes) + index * width;
@@ -46,17 +60,34 @@ void read_plain_row(const Weight& weight, int64_t index, float* __restrict row) 
   for (int64_t k = 0; k < width; ++k) row[k] = codes[k] * scale;
 }
 
+auto row_reader(const Weight& weight) {
+  if (!weight.blocks) return read_plain_row;
+  switch (weight.format) {
+    case WeightFormat::int8:
+      return read_packed_row<WeightFormat::int8>;
+    case WeightFormat::uint8:
+      return read_packed_row<WeightFormat::uint8>;
+    case WeightFormat::uint4:
+      return read_packed_row<WeightFormat::uint4>;
+    default:
+      return read_two_level_row;
+  }
+}
+
 }  // namespace
 
-void embedding(const int64_t* indices, int64_t count, const Weight& weight, float* rows) {
-  const auto read_row = !weight.blocks                        ? read_plain_row
-                        : weight.format == WeightFormat::int8 ? read_packed_row<WeightFormat::int8>
-                        : weight.format == WeightFormat::uint8
-                            ? read_packed_row<WeightFormat::uint8>
-                            : read_packed_row<WeightFormat::uint4>;
-  for_rows(count, weight.in_features, [&](int64_t begin, int64_t end) {
+void embedding(const int64_t* indices, int64_t count, const Weight& weight, Rotation rotation,
+               float* rows) {
+  const auto read_row = row_reader(weight);
+  const Path& kernels = path();
+  const int64_t width = weight.in_features;
+  for_rows(count, width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      read_row(weight, indices[i], rows + i * weight.in_features);
+      float* const row = rows + i * width;
+      read_row(weight, indices[i], row);
+      if (!rotation.block) continue;
+      kernels.rotate(row, width, {nullptr, rotation.block}, row);
+      for (int64_t k = 0; k < width; ++k) row[k] *= rotation.factors[k];
     }
   });
 }

@@ -20,23 +20,29 @@ constexpr int64_t kLeastProductsPerWorker = 400'000;
 // Brings blocks of input rows into the form that the tile reads, in this thread's scratch.
 class RowPreparer {
  public:
-  RowPreparer(const Path& path, const LinearInput& input, const Weight& weight)
+  RowPreparer(const Path& path, const LinearInput& input, const Weight& weight,
+              int64_t strip_channels)
       : path_(path),
         input_(input),
         weight_(weight),
         width_(weight.in_features),
         groups_(ceil_div(width_, input.group_size)),
-        blocks_per_group_(ceil_div(input.group_size, weight.block_size)) {}
+        blocks_per_group_(ceil_div(input.group_size, weight.block_size)),
+        strip_channels_(strip_channels),
+        is_one_sum_(weight.format == WeightFormat::two_level ||
+                    (weight.format == WeightFormat::int8 && !weight.scale_per_block &&
+                     groups_ == 1 && width_ <= kMaxSpan)),
+        term_count_(is_one_sum_ ? 1 : weight.block_count) {}
 
   Rows prepare(int64_t first, int64_t count) const {
-    thread_local Scratch<uint8_t> code_scratch;
+    thread_local Scratch<uint8_t> code_scratch, weight_scratch;
     thread_local Scratch<BlockTerm> term_scratch;
     thread_local Scratch<float> scale_scratch;
     thread_local Scratch<int32_t> zero_point_scratch;
     const bool in_place = input_.codes && width_ % 8 == 0 && !path_.signed_codes;
     const int64_t stride = in_place ? width_ : round_up(width_, 64);
     uint8_t* const copies = in_place ? nullptr : code_scratch.reserve(count * stride);
-    BlockTerm* const terms = term_scratch.reserve(count * weight_.block_count);
+    BlockTerm* const terms = term_scratch.reserve(count * term_count_);
     const float* scale = input_.scale + first * input_.qparams_stride;
     const int32_t* zero_point = input_.zero_point + first * input_.qparams_stride;
     int64_t qparams_stride = input_.qparams_stride;
@@ -57,13 +63,19 @@ class RowPreparer {
       if (input_.codes) std::memcpy(copies + r * stride, codes, width_);
       finish_copy(copies + r * stride);
     }
-    return {in_place ? input_.codes + first * width_ : copies, terms, count, stride,
-            std::min(blocks_per_group_, kMaxSpan / weight_.block_size)};
+    const bool unpacks = weight_.format == WeightFormat::two_level && count > kMostDirectRows;
+    return {in_place ? input_.codes + first * width_ : copies,
+            terms,
+            count,
+            stride,
+            std::min(blocks_per_group_, kMaxSpan / weight_.block_size),
+            is_one_sum_,
+            unpacks ? weight_scratch.reserve(strip_channels_ * width_) : nullptr};
   }
 
  private:
   void quantize(const FloatRows& x, const CodeRows& out) const {
-    if (!input_.fixed) return path_.quantize_rows(x, input_.group_size, out);
+    if (!input_.fixed) return rotate_and_quantize(x, input_.rotation, input_.group_size, out);
     for (int64_t r = 0; r < x.count; ++r) {
       const float* row = x.values + r * x.stride;
       path_.quantize(row, width_, *input_.fixed, 0, 255, out.codes + r * out.stride);
@@ -82,11 +94,11 @@ class RowPreparer {
       BlockTerm term{scale[g], int16_t(flip - zero_point[g]), 0};
       // A group of zeros has a denormal scale, which some CPUs multiply very slowly.
       if (term.scale < FLT_MIN && is_all_zero(codes, g, zero_point[g])) term.scale = 0;
-      const int64_t end = std::min(weight_.block_count, b + blocks_per_group_);
+      const int64_t end = std::min(term_count_, b + blocks_per_group_);
       for (; b < end; ++b) terms[b * terms_stride] = term;
     }
     // Only weights with zero points need the sums.
-    if (weight_.format != WeightFormat::int8) {
+    if (weight_.format != WeightFormat::int8 && !is_one_sum_) {
       path_.sum_blocks(codes, width_, weight_.block_size, terms, terms_stride);
     }
   }
@@ -107,7 +119,9 @@ class RowPreparer {
   const Path& path_;
   const LinearInput& input_;
   const Weight& weight_;
-  const int64_t width_, groups_, blocks_per_group_;
+  const int64_t width_, groups_, blocks_per_group_, strip_channels_;
+  const bool is_one_sum_;
+  const int64_t term_count_;
 };
 
 int64_t row_block_count(int64_t rows, int64_t in_features, int64_t strips, int workers) {
@@ -130,6 +144,7 @@ class Strips {
   }
 
   int64_t count() const { return count_; }
+  int64_t most_channels() const { return width_ * (out_.gated ? 2 : 1); }
 
   Strip at(int64_t index, int64_t first_row) const {
     Strip strip = locate(index);
@@ -168,12 +183,12 @@ void linear(const LinearInput& input, Weights weights, const Output& out) {
   if (input.rows == 0 || out.width == 0) return;
   const Path& kernels = path();
   const int64_t in_features = weights.parts->in_features;
-  const RowPreparer preparer(kernels, input, *weights.parts);
   // A row or two cost what it takes to read the weights, which is as much as four rows.
   const int64_t products =
       std::max<int64_t>(input.rows, 4) * in_features * out.width * (out.gated ? 2 : 1);
   const int workers = workers_for(products, kLeastProductsPerWorker);
   const Strips strips(weights, out);
+  const RowPreparer preparer(kernels, input, *weights.parts, strips.most_channels());
   const int64_t row_blocks = row_block_count(input.rows, in_features, strips.count(), workers);
 
   run_tasks(row_blocks * strips.count(), workers, [&] {

@@ -22,7 +22,9 @@ void recurrent(const Recurrence& problem, const Weight& weight, float* hidden, f
   for (int64_t i = 0; i < problem.steps; ++i) {
     const int64_t active = batch_at(problem.reverse ? problem.steps - 1 - i : i);
     if (problem.reverse) row -= active;
-    linear({active, problem.group_size, hidden}, weight, hidden_gates);
+    LinearInput input{active, problem.group_size, hidden};
+    input.rotation = problem.rotation;
+    linear(input, weight, hidden_gates);
     for_rows(active, 2 * width, [&](int64_t begin, int64_t end) {
       for (int64_t b = begin; b < end; ++b) {
         kernels.step_cell(problem.kind, problem.input_gates + (row + b) * width,

@@ -16,6 +16,9 @@ void host_parallel_for(int64_t count, void (*body)(int64_t begin, int64_t end, v
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// As many rows of floats as stay in L1 between two passes.
+constexpr int64_t rows_in_l1(int64_t width) { return ceil_div(3072, width); }
+
 constexpr int kMaxWorkers = 128;
 
 // As many workers as get `least_each` of the work; waking one costs microseconds.

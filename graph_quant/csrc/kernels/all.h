@@ -9,7 +9,7 @@
 namespace gq {
 
 extern const Path GQ_PATH;
-const Path GQ_PATH = {kSignedCodes, scan,      quantize,       quantize_rows, sum_blocks,
-                      linear_strip, normalize, transpose_keys, attend,        step_cell};
+const Path GQ_PATH = {kSignedCodes, scan,      quantize,       rotate, quantize_rows, sum_blocks,
+                      linear_strip, normalize, transpose_keys, attend, step_cell};
 
 }  // namespace gq

@@ -1,8 +1,9 @@
 // A block of rows times a strip of channels. The output stage runs while the tile is in cache.
 #pragma once
 
+#include "one_sum_tile.h"
 #include "quantize.h"
-#include "tile.h"
+#include "rotate.h"
 
 namespace gq {
 namespace {
@@ -38,6 +39,18 @@ MultiplyPanels multiplier_for(const Weight& weight, int64_t rows) {
     } else {
       chosen = weight.scale_per_block ? multiply_panels<R, WeightFormat::int8, true>
                                       : multiply_panels<R, WeightFormat::int8, false>;
+    }
+  });
+  return chosen;
+}
+
+auto one_sum_multiplier_for(bool is_two_level, int64_t rows) {
+  auto chosen = multiply_one_sum_panels<1, false>;
+  with_constant<kTileRows>(rows, [&](auto count) {
+    constexpr int R = decltype(count)::value;
+    chosen = multiply_one_sum_panels<R, false>;
+    if constexpr (R <= kMostDirectRows) {
+      if (is_two_level) chosen = multiply_one_sum_panels<R, true>;
     }
   });
   return chosen;
@@ -101,7 +114,11 @@ auto finisher_for(Activation activation) {
 }
 
 void quantize_output(const Output& out, int64_t row, int64_t count, int64_t column, int64_t columns,
-                     const float* totals) {
+                     float* totals) {
+  for (int64_t r = 0; r < (out.rotation.block ? count : 0); ++r) {
+    float* const values = totals + r * kSumsStride;
+    rotate(values, columns, {out.rotation.factors + column, out.rotation.block}, values);
+  }
   const int64_t groups = (out.width + out.group_size - 1) / out.group_size;
   const int64_t at = row * groups + column / out.group_size;
   quantize_rows({totals, count, columns, kSumsStride}, out.group_size,
@@ -115,10 +132,22 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
   const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
   const int64_t halves = out.gated ? 2 : 1;
 
+  const int64_t panel_count = (columns + kPanel - 1) / kPanel;
+  alignas(64) int32_t sums[2][kMaxStrip];
+  Panels one_sum[2] = {};
+  for (int64_t half = 0; half < (rows.is_one_sum ? halves : 0); ++half) {
+    const int64_t before = half * panel_count * kPanel * strip.channels[0].weight->in_features;
+    one_sum[half] = read_panels(strip.channels[half], panel_count, sums[half],
+                                rows.unpacked ? rows.unpacked + before : nullptr);
+  }
+  const bool is_direct = one_sum[0].scales;
+
   // Paced so that the next strip has arrived by the last tile.
-  const int tile_rows = int((rows.count + tiles - 1) / tiles), panels = tile_panels(tile_rows);
-  const int64_t pace = smaller<int64_t>((panels * kStepBytes + tiles - 1) / tiles,
-                                        prefetch_lines(tile_rows, panels) * 64);
+  const int tile_rows = int((rows.count + tiles - 1) / tiles);
+  const int panels = is_direct ? two_level_panels(tile_rows) : tile_panels(tile_rows);
+  const int64_t step_bytes = panels * kStepBytes / (rows.unpacked ? 2 : 1);
+  const int64_t pace =
+      smaller<int64_t>((step_bytes + tiles - 1) / tiles, prefetch_lines(tile_rows, panels) * 64);
   Prefetcher prefetchers[2];
   for (int64_t half = 0; half < halves; ++half) {
     const auto& [weight, first] = strip.next[half];
@@ -129,14 +158,19 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
   for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
     // Even tiles: a lone row at the end would cost almost as much as a full tile.
     const int64_t count = rows.count / tiles + (tile < rows.count % tiles);
-    const MultiplyPanels multiply = multiplier_for(*strip.channels[0].weight, count);
     const int64_t corner = (strip.first_row + row) * out.width + column;
     if (out.values) prefetch_rows<true>(out.values + corner, count, columns, out.width);
     if (out.residual) prefetch_rows<false>(out.residual + corner, count, columns, out.width);
     if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
     for (int64_t half = 0; half < halves; ++half) {
       const auto& [weight, first] = strip.channels[half];
-      multiply(*weight, rows, row, first, columns, prefetchers[half], totals + half * kMaxStrip);
+      float* const to = totals + half * kMaxStrip;
+      if (rows.is_one_sum) {
+        one_sum_multiplier_for(is_direct, count)(one_sum[half], panel_count, rows, row,
+                                                 prefetchers[half], to);
+      } else {
+        multiplier_for(*weight, count)(*weight, rows, row, first, columns, prefetchers[half], to);
+      }
     }
     with_constant<kTileRows>(count, [&](auto tile_rows) {
       finisher_for<decltype(tile_rows)::value>(out.activation)(out, strip, strip.first_row + row,

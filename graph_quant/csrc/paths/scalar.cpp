@@ -31,7 +31,6 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 template <bool PairSafe>
 GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
   typedef int16_t Shorts __attribute__((vector_size(16)));
-  typedef uint16_t Halves __attribute__((vector_size(16)));
   // One u8 x s8 product always fits in 16 bits.
   const Ints even = Ints(Shorts(Halves(codes) & 255) * (Shorts(Halves(weights) << 8) >> 8));
   const Ints odd = Ints(Shorts(Halves(codes) >> 8) * (Shorts(weights) >> 8));

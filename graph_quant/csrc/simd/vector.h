@@ -16,6 +16,8 @@ constexpr int kLanes = GQ_LANES;
 typedef float Floats __attribute__((vector_size(4 * GQ_LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * GQ_LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * GQ_LANES)));
+typedef uint16_t Halves __attribute__((vector_size(4 * GQ_LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * GQ_LANES)));
 
 // Adding this leaves the nearest integer, ties to even, in the low bits.
 constexpr float kRounder = 0x1.8p23f;

@@ -1,0 +1,44 @@
+"""Reference of the rotation that spreads a row's outliers before it is quantized."""
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.ops.checks import check_float
+from graph_quant.portable import stock_ops
+
+
+def check_rotation(rotation: Tensor | None, width: int) -> None:
+    if rotation is None:
+        return
+    block = rotation.shape[1] if rotation.dim() == 2 else 0
+    if rotation.dtype != torch.float32 or not block or 128 % block or rotation.numel() != width:
+        raise GraphQuantError(
+            f"rotation must be {width} float32 values in rows whose length divides 128, "
+            f"not {rotation.dtype} of shape {list(rotation.shape)}"
+        )
+
+
+def describe_rotate(
+    x: Tensor, rotation: Tensor, inverse: bool, dtype: torch.dtype | None
+) -> Tensor:
+    check_float(x.dtype, "the input")
+    check_float(dtype, "dtype")
+    if x.dim() == 0 or not rotation.numel() or x.shape[-1] != rotation.numel():
+        raise GraphQuantError(
+            f"the input has shape {list(x.shape)}, "
+            f"but the layer takes a last dimension (in_features) of {rotation.numel()}"
+        )
+    check_rotation(rotation, rotation.numel())
+    return x.new_empty(x.shape, dtype=dtype or torch.float32)
+
+
+def rotate(
+    x: Tensor, rotation: Tensor | None, inverse: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
+    y = x.float()
+    if rotation is not None and inverse:
+        y = stock_ops.hadamard(y, rotation.shape[1]) / (rotation.flatten() * rotation.shape[1])
+    elif rotation is not None:
+        y = stock_ops.hadamard(y * rotation.flatten(), rotation.shape[1])
+    return y.to(dtype or torch.float32).contiguous()

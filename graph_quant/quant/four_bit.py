@@ -1,0 +1,103 @@
+"""Rounds to 4 bits: searches each group's range, and may make up for each error in later columns."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from graph_quant.config import Scheme
+from graph_quant.ops import ops
+from graph_quant.quant.layout import TWO_LEVEL_LIMIT, split_blocks
+
+# Shares of a group's range that the search tries.
+_CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
+# A two-level row's largest value, in units of its scale. The few beyond the limit are clipped.
+_ROW_REACH = 70
+# Added to the inputs' second moments, as a share of their mean, to keep corrections small.
+_DAMPING = 0.03
+_COLUMNS_AT_ONCE = 128
+
+# From (rows, groups, values), the step and the zero point of each group.
+Search = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def _best(groups: Tensor, candidates: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The candidate with the least squared error in each group."""
+    errors = []
+    for scale, zero_point in candidates:
+        codes = ops.quantize(groups, scale, zero_point, [-1], 0, 15)
+        error = ops.dequantize(codes, scale, zero_point, [-1]).sub_(groups)
+        errors.append(torch.linalg.vector_norm(error, dim=-1))
+    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
+    scales, zero_points = (torch.cat(parts, -1) for parts in zip(*candidates, strict=True))
+    return scales.float().gather(-1, best).squeeze(-1), zero_points.gather(-1, best).squeeze(-1)
+
+
+def _search_scales(groups: Tensor, symmetric: bool) -> tuple[Tensor, Tensor]:
+    bounds = torch.stack([groups.amin(-1), groups.amax(-1)], -1)
+    options = ([-1], 0, 15, symmetric, 0.0, torch.bfloat16)
+    return _best(groups, [ops.choose_qparams(bounds * x, *options) for x in _CLIP_RATIOS])
+
+
+def _search_multipliers(groups: Tensor, symmetric: bool) -> tuple[Tensor, Tensor]:
+    """`groups` is in units of each row's scale."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    needed = (low / -8).maximum(high / 7) if symmetric else (high - low) / 15
+    candidates = []
+    for offset in (-1, 0, 1):
+        step = (needed * 0.95 + offset).round_().clamp_(1, TWO_LEVEL_LIMIT // 8)
+        reach = (TWO_LEVEL_LIMIT / step).floor_().clamp_(max=15)
+        middle = (7.5 - (low + high) / (2 * step)).floor_()
+        for zero_point in [torch.full_like(middle, 8)] if symmetric else [middle, middle + 1]:
+            candidates.append((step, zero_point.clamp(15 - reach, reach).int()))
+    return _best(groups, candidates)
+
+
+def _compensated(
+    rows: Tensor, group: int, search: Search, moments: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """GPTQ (Frantar et al., 2022): the columns yet to be rounded take up each column's error, as
+    far as their inputs tell of its input."""
+    damped = moments.double()
+    damped.diagonal().add_(_DAMPING * damped.diagonal().mean())
+    # The upper Cholesky factor of the inverse, through the factor of the reversed matrix.
+    upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
+    identity = torch.eye(len(upper), dtype=upper.dtype)
+    shares = torch.linalg.solve_triangular(upper, identity, upper=True)
+    shares = (shares / shares.diagonal()[:, None]).float()
+    columns = rows.T.clone(memory_format=torch.contiguous_format)
+    codes, chosen = torch.empty_like(columns), []
+    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
+        end = min(first + _COLUMNS_AT_ONCE, len(columns))
+        for k in range(first, end):
+            if k % group == 0:
+                chosen.append(search(columns[k : k + group].T.contiguous()[:, None]))
+                step, zero_point = (x[:, 0].float() for x in chosen[-1])
+            codes[k] = (columns[k] / step).round_().add_(zero_point).clamp_(0, 15)
+            # From here on the column holds its error.
+            columns[k].addcmul_(zero_point - codes[k], step)
+            columns[k + 1 : end].addr_(shares[k, k + 1 : end], columns[k], alpha=-1)
+        columns[end:].addmm_(shares[first:end, end:].T, columns[first:end], alpha=-1)
+    steps, zero_points = (torch.cat(parts, 1) for parts in zip(*chosen, strict=True))
+    return codes.T.to(torch.int8, memory_format=torch.contiguous_format), steps, zero_points
+
+
+def round_rows(
+    rows: Tensor, scheme: Scheme, moments: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The codes, each group's step and zero point, and a two-level row's scale, which its steps
+    are in units of. `moments` is the sum of the outer products of inputs with themselves."""
+    group, row_scale = scheme.weight_group or 0, None
+    if scheme.is_two_level(rows.shape[1]):
+        row_scale = ops.choose_qparams(rows, [-1], -_ROW_REACH, _ROW_REACH, True)[0]
+        rows = rows / row_scale
+
+    def search(groups: Tensor) -> tuple[Tensor, Tensor]:
+        way = _search_scales if row_scale is None else _search_multipliers
+        return way(groups, scheme.weights == "int4")
+
+    if moments is not None:
+        return *_compensated(rows, group, search, moments), row_scale
+    step, zero_point = search(split_blocks(rows, group))
+    codes = ops.quantize(rows, step, zero_point, [group], 0, 15, torch.int8)
+    return codes, step, zero_point, row_scale

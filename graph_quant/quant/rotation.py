@@ -1,0 +1,70 @@
+"""Chooses the factors that an input is multiplied by before its Hadamard transform."""
+
+import torch
+from torch import Tensor
+
+from graph_quant.config import Scheme
+from graph_quant.ops import ops
+from graph_quant.quant.layout import row_chunks
+
+# No channel is scaled by less than this, relative to the one that is scaled most.
+LEAST_SCALING = 2.0**-12
+_BALANCING_ROUNDS = 4
+
+
+def _signs(width: int) -> Tensor:
+    """From a hash of the position, so that they are the same in every process and version."""
+    bits = torch.arange(1, width + 1, dtype=torch.int64, device="cpu")
+    for _ in range(3):
+        bits = (bits ^ bits >> 15) * 0x2C1B3C6D & 0xFFFFFFFF
+    return 1.0 - 2.0 * (bits >> 31).float()
+
+
+def _floored(rms: Tensor) -> Tensor:
+    """A channel that is all but unused would otherwise get an extreme factor."""
+    used = rms[rms > 0]
+    return rms.clamp(min=float(used.median()) / 16) if len(used) else torch.ones_like(rms)
+
+
+def _column_rms(weight: Tensor, scaling: Tensor) -> Tensor:
+    """Of the weight over `scaling`, with each row brought to one size first."""
+    total = torch.zeros_like(scaling)
+    for rows in row_chunks(weight):
+        rows = rows / scaling
+        rows /= rows.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        squares = rows.square_()
+        total += (squares / squares.mean(1, keepdim=True).clamp(min=1e-30)).sum(0)
+    return _floored(total.div_(len(weight)).sqrt_())
+
+
+def _balanced(weight: Tensor) -> Tensor:
+    """Gives the columns one size, so that no large one takes the few codes that 4 bits have."""
+    scaling = torch.ones(weight.shape[1], dtype=torch.float32, device="cpu")
+    for _ in range(_BALANCING_ROUNDS):
+        scaling *= _column_rms(weight, scaling)
+    return scaling
+
+
+def smoothing(input_rms: Tensor, weights: list[Tensor]) -> Tensor:
+    """Gives each channel the same size in the input as in the weights that read it."""
+    ones = torch.ones_like(input_rms)
+    power = sum(_column_rms(weight, ones).square() * len(weight) for weight in weights)
+    return (power**0.5 / _floored(input_rms / input_rms.max())).sqrt()
+
+
+def rotation_for(weight: Tensor, scheme: Scheme, scaling: Tensor | None = None) -> Tensor | None:
+    """The `rotation` of the ops. No factor passes 1 / block, so a finite row stays finite."""
+    if not scheme.rotation:
+        return None
+    factors = _signs(weight.shape[1]) / scheme.rotation
+    if scaling is None and scheme.bits == 4:
+        scaling = _balanced(weight)
+    if scaling is not None:
+        # Rounded, so that the last bits of a sum do not decide it.
+        factors *= (scaling / scaling.max()).clamp(min=LEAST_SCALING).bfloat16()
+    return factors.view(-1, scheme.rotation)
+
+
+def rotate_weight(rows: Tensor, rotation: Tensor | None) -> Tensor:
+    """The rows whose products with a rotated input are those of `rows` with the input."""
+    return rows if rotation is None else ops.rotate(rows, 1 / (rotation * rotation.shape[1]))
