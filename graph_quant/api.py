@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
@@ -21,6 +22,8 @@ from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.selection import with_opt_outs
+from graph_quant.fitting.eager import fit_jobs
+from graph_quant.fitting.graph import fit_graph
 from graph_quant.graph.module import with_own_state
 from graph_quant.passes.pipeline import finish, prepare
 from graph_quant.quant.observers import MinMaxObserver
@@ -34,19 +37,25 @@ def quantize(
     kwargs: Mapping[str, Any] | None = None,
     *,
     config: Config | None = None,
+    data: Iterable[Any] | None = None,
 ) -> fx.GraphModule:
     """Returns a quantized graph of `model` in eval mode, and leaves `model` unchanged.
 
     `args` and `kwargs` are one example call; an ExportedProgram brings its own. The result takes
     the same arguments at other sizes, and refuses those that the capture does not cover.
+    `data` is batches of real inputs, which make the weights more accurate.
     """
     config = config_or_default(config)
+    calls = None if data is None else list(each_batch(data))
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
         args, kwargs = model.example_inputs or ((), {})
     positional, keywords = split_batch(() if args is None else args)
     captured = capture_call(model, positional, {**keywords, **(kwargs or {})})
     config = with_opt_outs(config, model)
-    module = finish(passes.insert_choose_qparams(prepare(captured.module, config), config), config)
+    module = prepare(captured.module, config)
+    if calls:
+        fit_graph(module, captured.model, config, calls)
+    finish(passes.insert_choose_qparams(module, config), config)
     check_result(module, captured)
     return module
 
@@ -90,10 +99,13 @@ def quantize_dynamic(
     dtype: torch.dtype = _QINT8,
     mapping: Any = None,
     inplace: bool = False,
+    *,
+    data: Iterable[Any] | None = None,
 ) -> Model:
     """Replaces `torch.ao.quantization.quantize_dynamic`. docs/migrating.md has the differences.
 
     `qconfig_spec` is a set or dict of layer types and module names, or a `Config`.
+    `data` is batches of real inputs, which make the weights more accurate.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise GraphQuantError(
@@ -101,4 +113,5 @@ def quantize_dynamic(
         )
     if mapping:
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
-    return connect_libraries(quantize_layers(model, qconfig_spec, dtype, inplace))
+    fitter = None if data is None else functools.partial(fit_jobs, calls=list(each_batch(data)))
+    return connect_libraries(quantize_layers(model, qconfig_spec, dtype, inplace, fitter))

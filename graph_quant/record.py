@@ -58,6 +58,8 @@ class Summary:
     ties: list[list[str]] = field(default_factory=list)
     # The source model's tensors that a graph never reads, and so does not hold.
     unused: list[str] = field(default_factory=list)
+    # Where `data` fell short, by layer.
+    notes: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
     library_version: str = __version__
 
@@ -93,7 +95,8 @@ class Summary:
         lines += [f"  {count} x {kind}: {scheme}" for (kind, scheme), count in schemes.items()]
         lines += [f"layers left in float: {len(self.left_in_float)}"]
         lines += [f"  {layer.name}: {layer.reason}" for layer in self.left_in_float]
-        return "\n".join(lines)
+        lines += [f"layers that the data falls short for: {len(self.notes)}"] * bool(self.notes)
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
 def _known_fields(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
@@ -149,6 +152,7 @@ def summary(module: nn.Module) -> Summary:
         if part is not module and has_own_summary(part):
             inner = own_summary(part)
             whole.portable |= inner.portable
+            whole.notes += [f"{prefix}.{note}" for note in inner.notes]
             whole.ties += [[f"{prefix}.{name}" for name in names] for names in inner.ties]
             for layer in inner.layers:
                 # A captured graph's branches already use the source model's names.

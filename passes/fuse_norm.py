@@ -24,8 +24,13 @@ def fuse_norm(module: GraphModule) -> None:
         between, builder = found.readers[1:], Builder(norm)
         options = {"eps": float(eps), "center": norm.target is aten.layer_norm.default}
         options |= {"group_size": found.group_size, "keep_values": not found.reads_alone}
-        options |= {"x": given["input"], "rotation": found.rotation and builder.moved(found.rotation)}
-        *quantized, values = builder.items(builder.op(ops.norm_quantize.default, given | options), 4)
+        options |= {
+            "x": given["input"],
+            "rotation": found.rotation and builder.moved(found.rotation),
+        }
+        *quantized, values = builder.items(
+            builder.op(ops.norm_quantize.default, given | options), 4
+        )
         for old, new in zip((found.codes, found.scale, found.zero_point), quantized, strict=True):
             replace(old, new)
         drop_dead_nodes(between)

@@ -48,7 +48,9 @@ def rewrite_embedding(module: GraphModule, config: Config | None = None) -> None
         shared = next(iter(store.existing(site)), (TABLE, None))
         way = store.way(site, site.loaded.scheme) if site.loaded else shared
         stored, scheme = store.stored(site, way), way[0]
-        given = dict(zip(("weight", "weight_scale", "weight_blocks", "rotation"), stored, strict=True))
+        given = dict(
+            zip(("weight", "weight_scale", "weight_blocks", "rotation"), stored, strict=True)
+        )
         given |= {"indices": arguments(site.node)["indices"], "width": site.weight.shape[1]}
         given |= {"dtype": site.weight.dtype}
         replace(site.node, Builder(site.node).op(ops.embedding.default, given))

@@ -43,7 +43,9 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
             layers.append(site.in_float("linear", reason))
             continue
         scheme = _with_activations(plan.scheme, quantization)
-        stored = store.stored(site, (scheme, quantization.rotation and quantization.rotation.target))
+        stored = store.stored(
+            site, (scheme, quantization.rotation and quantization.rotation.target)
+        )
         given = dict(zip(("weight", "weight_scale", "weight_blocks"), stored[:3], strict=True))
         given |= {"bias": bias, "in_features": site.weight.shape[1], "dtype": site.weight.dtype}
         product = Builder(site.node).op(ops.linear.default, vars(quantization) | given)

@@ -20,6 +20,7 @@ from scipy.stats import spearmanr
 
 import graph_quant as gq
 from graph_quant._support.timing import median_seconds
+from graph_quant.analysis.metrics import Error
 from tools.common import (
     BERT,
     DISTILBERT,
@@ -51,19 +52,19 @@ def _encode(tokenizer: Any, text: Any) -> dict[str, torch.Tensor]:
     return {name: encoded[name] for name in ("input_ids", "attention_mask")}
 
 
-def _file_bytes(q: Any) -> int:
-    with tempfile.NamedTemporaryFile() as file:
-        gq.save(q, file.name)
-        return Path(file.name).stat().st_size
-
-
 def _hidden_db(model: Any, q: Any, batch: dict[str, torch.Tensor]) -> float:
     tokens = batch["attention_mask"].bool()
     return sqnr_db(*(m(**batch)["last_hidden_state"][tokens] for m in (model, q)))
 
 
 def _slices(tokenizer: Any, data: Path, first: int, count: int) -> torch.Tensor:
-    text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig")[:40_000]
+    return _cut(
+        tokenizer, (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig"), first, count
+    )
+
+
+def _cut(tokenizer: Any, text: str, first: int, count: int) -> torch.Tensor:
+    text = text[:60_000]
     return torch.tensor(tokenizer(text).input_ids[256 * first : 256 * (first + count)]).view(
         -1, 256
     )
@@ -80,6 +81,12 @@ def _perplexity(model: Any, ids: torch.Tensor) -> float:
     return (
         torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).exp().item()
     )
+
+
+def _kl(expected: torch.Tensor, q: Any, ids: torch.Tensor) -> str:
+    error = Error()
+    error.add_logits(expected, q(ids)["logits"])
+    return f"{error.kl:.3g}"
 
 
 def classification(data: Path) -> Rows:
@@ -110,6 +117,10 @@ def hidden_states(data: Path) -> Rows:
         forms = (q, torch_ao(model), gq.to_torchscript(q, portable=True))
         ours, theirs, portable = (f"{_hidden_db(model, form, batch):.1f}" for form in forms)
         yield [f"{label}, last hidden state, dB", "-", f"{ours} (portable {portable})", theirs]
+        others = sst2(data)[100:164]
+        batches = [_encode(tokenizer, others[i : i + 16]) for i in range(0, len(others), 16)]
+        q = gq.quantize(model, (), batches[0], data=batches)
+        yield ["the same with `data`", "-", f"{_hidden_db(model, q, batch):.1f}", "-"]
 
 
 def similarity(data: Path) -> Rows:
@@ -131,26 +142,37 @@ def similarity(data: Path) -> Rows:
     yield ["MiniLM, STS-B Spearman", *(f"{value:.4f}" for value in found)]
 
 
-def perplexity(data: Path) -> Rows:
-    for label, name in (
-        ("GPT-2", GPT2),
-        ("SmolLM2-135M-Instruct", SMOLLM),
-        ("SmolLM2-135M", SMOLLM_BASE),
+def language(data: Path) -> Rows:
+    """The data is 16 later slices of the scored corpus."""
+    for label, name, schemes in (
+        ("GPT-2", GPT2, ["int8"]),
+        ("SmolLM2-135M-Instruct", SMOLLM, ["int8", "uint4"]),
+        ("SmolLM2-135M", SMOLLM_BASE, ["int8", "uint4", "int4"]),
     ):
         model, tokenizer = _language_model(name)
-        ids = _slices(tokenizer, data, 0, 3)
-        q = gq.quantize(model, (ids[:1, :8],))
-        found = [f"{_perplexity(m, ids):.2f}" for m in (model, q, torch_ao(model))]
-        yield [f"{label}, perplexity", *found]
-        for weights in {SMOLLM: ["uint4"], SMOLLM_BASE: ["uint4", "int4"]}.get(name, ()):
-            narrow = gq.quantize(model, (ids[:1, :8],), config=gq.Config(weights=weights))
-            size = f"file {_file_bytes(narrow) / _file_bytes(q):.1%} of int8's"
-            yield [
-                f"the same with `{weights}`",
-                found[0],
-                f"{_perplexity(narrow, ids):.2f} ({size})",
-                "-",
-            ]
+        ids, batches = _slices(tokenizer, data, 0, 3), _slices(tokenizer, data, 10, 16).split(1)
+        expected, theirs = model(ids)["logits"], torch_ao(model)
+
+        def score(q: Any, ids: Any = ids, expected: Any = expected) -> str:
+            return f"{_kl(expected, q, ids)} ({_perplexity(q, ids):.2f})"
+
+        plain = f"({_perplexity(model, ids):.2f})"
+        for weights in schemes:
+            config = gq.Config(weights=weights)
+            q = gq.quantize_dynamic(model, config)
+            if weights == "int8":
+                yield [f"{label}, KL (perplexity)", plain, score(q), score(theirs)]
+            else:
+                yield [f"the same in `{weights}`", plain, score(q), "-"]
+            if name != SMOLLM_BASE:
+                start = time.perf_counter()
+                q = gq.quantize_dynamic(model, config, data=batches)
+                spent = f"converted in {time.perf_counter() - start:.0f} s"
+                yield [f"`{weights}` with `data`", plain, f"{score(q)}; {spent}", "-"]
+        if name == SMOLLM:
+            other = _cut(tokenizer, " ".join(sst2(data)), 0, 3)
+            found = _kl(model(other)["logits"], q, other)
+            yield ["that model on film reviews, KL", "-", found, "-"]
 
 
 def _tuned(model: Any, batches: list[Any], target: float, timed: dict[str, Any]) -> tuple[Any, str]:
@@ -176,14 +198,14 @@ def tuning(data: Path) -> Rows:
     model, tokenizer = pretrained(BERT)
     sentences, ids = sst2(data), torch.randint(1000, 20000, (1, 128))
     batches = [_encode(tokenizer, sentence) for sentence in sentences[100:148]]
-    q, cost = _tuned(model, batches, 30, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    q, cost = _tuned(model, batches, 28, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     found_db = _hidden_db(model, q, _encode(tokenizer, sentences[:24]))
-    yield ["BERT-base tuned to 30 dB, last hidden state, dB", "-", f"{found_db:.1f} {cost}", "-"]
+    yield ["BERT-base tuned to 28 dB, last hidden state, dB", "-", f"{found_db:.1f} {cost}", "-"]
 
 
 def main() -> None:
     sections = {
-        f.__name__: f for f in (classification, hidden_states, similarity, perplexity, tuning)
+        f.__name__: f for f in (classification, hidden_states, similarity, language, tuning)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)

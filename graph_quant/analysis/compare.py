@@ -32,10 +32,8 @@ class _OutputsOnly(Watcher):
 
 
 def _output_row(name: str, error: Error) -> OutputRow:
-    # An output without a name of its own may well be logits.
-    may_be_logits = "logit" in name or name.startswith("output")
-    agreement = error.agreeing_rows / error.rows if may_be_logits and error.rows else None
-    return OutputRow(name, error.sqnr_db, error.cosine, agreement)
+    agreement = error.agreeing_rows / error.rows if error.rows else None
+    return OutputRow(name, error.sqnr_db, error.cosine, agreement, error.kl)
 
 
 def _layer_row(layer: Layer, measures: Measures) -> LayerRow:

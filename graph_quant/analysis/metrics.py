@@ -14,6 +14,8 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.padding import Padding
 from graph_quant.capture.call import Leaf, Record, flatten_output
 
+_ROWS_AT_ONCE = 64
+
 
 @dataclass
 class Error:
@@ -22,12 +24,24 @@ class Error:
     found_power: float = 0.0
     rows: int = 0
     agreeing_rows: int = 0
+    divergence: float = 0.0
+
+    def add_logits(self, expected: Tensor, found: Tensor) -> None:
+        if not (expected.is_floating_point() and expected.numel() and expected.shape[-1:] > (1,)):
+            return
+        pair = (x.detach().reshape(-1, x.shape[-1]).split(_ROWS_AT_ONCE) for x in (expected, found))
+        for wanted, given in zip(*pair, strict=True):
+            self.rows += len(wanted)
+            self.agreeing_rows += int((wanted.argmax(-1) == given.argmax(-1)).sum())
+            p, q = (x.double().log_softmax(-1) for x in (wanted, given))
+            self.divergence += float((p.exp() * (p - q)).where(p.exp() > 0, 0).sum())
+
+    @property
+    def kl(self) -> float | None:
+        """From the float model's distribution, in nats a row."""
+        return max(self.divergence, 0.0) / self.rows if self.rows else None
 
     def add(self, expected: Tensor, found: Tensor) -> None:
-        if expected.dim() and expected.numel() and expected.shape[-1] > 1:
-            agrees = expected.argmax(-1) == found.argmax(-1)
-            self.rows += agrees.numel()
-            self.agreeing_rows += int(agrees.sum())
         if not expected.is_floating_point():
             expected, found = expected.double(), found.double()
         # Masked logits are huge or infinite in both, and say nothing about the error.
@@ -84,7 +98,11 @@ def add_output_errors(
     if [x.shape for x in found] != [x.shape for x in expected.values()]:
         raise GraphQuantError("the two models' outputs differ in shape; is q made from this model?")
     for (name, wanted), given in zip(expected.items(), found, strict=True):
-        errors.setdefault(name, Error()).add(*(padding.leave_out(name, x) for x in (wanted, given)))
+        pair = [padding.leave_out(name, x) for x in (wanted, given)]
+        errors.setdefault(name, Error()).add(*pair)
+        # An output without a name of its own may well be logits.
+        if "logit" in name or name.startswith("output"):
+            errors[name].add_logits(*pair)
 
 
 @dataclass

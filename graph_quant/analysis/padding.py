@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from graph_quant._support import compat
@@ -36,8 +37,20 @@ class Padding:
         has_decoder = any(given.get(name) is not None for name in _DECODER_INPUTS)
         return cls(source, _real_positions(given, _DECODER_MASKS) if has_decoder else source)
 
-    def leave_out(self, name: str, x: Any) -> Any:
-        """From an output or a layer's values, if they are (batch, length, ...)."""
+    def real_rows(self, x: Tensor) -> Tensor:
+        """A layer's input as a matrix. Where both masks fit it, a row must pass both."""
+        masks = [mask for mask in (self.source, self.target) if mask is not None]
+        fitting = [mask for mask in masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]
+        fitting = fitting or [mask.T for mask in masks if x.shape[:-1] == mask.T.shape]
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[torch.stack([m.flatten() for m in fitting]).all(0)] if fitting else rows
+
+    def mask_for(self, name: str, x: Any) -> Tensor | None:
+        """For an output or a layer's values, if they are (batch, length, ...)."""
         real = self.source if "encoder" in name else self.target
         fits = real is not None and isinstance(x, Tensor) and x.shape[:2] == real.shape
-        return x[real] if fits and x.dim() > 2 else x
+        return real if fits and x.dim() > 2 else None
+
+    def leave_out(self, name: str, x: Any) -> Any:
+        real = self.mask_for(name, x)
+        return x if real is None else x[real]

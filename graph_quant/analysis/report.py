@@ -14,10 +14,17 @@ class OutputRow:
     sqnr_db: float
     cosine: float
     top1_agreement: float | None
+    kl: float | None = None
 
     def cells(self) -> list[str]:
         agreement = _format(self.top1_agreement, ".1%")
-        return [self.name, _format(self.sqnr_db), _format(self.cosine, ".5f"), agreement]
+        return [
+            self.name,
+            _format(self.sqnr_db),
+            _format(self.cosine, ".5f"),
+            agreement,
+            _format(self.kl, ".2g"),
+        ]
 
 
 @dataclass
@@ -63,7 +70,10 @@ class Report:
 
     def _tables(self) -> list[list[list[str]]]:
         return [
-            [["output", "SQNR dB", "cosine", "top-1"], *(row.cells() for row in self.outputs)],
+            [
+                ["output", "SQNR dB", "cosine", "top-1", "KL"],
+                *(row.cells() for row in self.outputs),
+            ],
             [
                 ["layer", "own dB", "carried dB", "input outliers", "bytes", "scheme"],
                 *(row.cells() for row in self.layers),

@@ -5,19 +5,19 @@ error along that gradient is, on average, the noise that the error leaves in the
 """
 
 import contextlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.fx import Node
+from torch import Tensor
 
-from graph_quant.analysis.metrics import named_tensors
-from graph_quant.analysis.watching import copied, float_site, run_watched
-from graph_quant.config import Scheme
-from graph_quant.graph.layers import Site
+from graph_quant.config import TABLE, Scheme
 from graph_quant.ops import ops
-from graph_quant.quant.rounding import quantize_table, quantize_weight
+from graph_quant.quant.weight import QuantizedWeight
+
+# From a layer's name, its (out, in) weight, input, bias and result: the result to go on with.
+Tap = Callable[[str, Tensor, Tensor, Any, Tensor], Tensor]
 
 
 @dataclass
@@ -26,41 +26,37 @@ class Level:
 
     scheme: Scheme | None
     cost: float
+    # The override that gives the scheme.
+    changes: dict[str, Any] = field(default_factory=dict)
     noise: float = 0.0
     stored: Any = field(default=None, repr=False)
 
 
-def _quantized_result(site: Site, level: Level, values: Any) -> Any:
+def _quantized_result(level: Level, weight: Tensor, x: Tensor, bias: Any) -> Any:
     assert level.scheme is not None
-    width = site.weight.shape[1]
-    if site.node.args[0] is site.weight_node:
-        level.stored = level.stored or quantize_table(site.weight)
-        return ops.embedding(values[1], *level.stored, None, width)
-    level.stored = level.stored or quantize_weight(site.weight, level.scheme)
-    bias = values[2] if len(values) > 2 else None
-    return ops.dynamic_linear(values[0], *level.stored, bias, width, level.scheme.activation_group)
+    stored = level.stored = level.stored or QuantizedWeight.of(weight, level.scheme)
+    width, group = weight.shape[1], level.scheme.activation_group
+    if level.scheme == TABLE:
+        return ops.embedding(x, *stored.packed, width)
+    return ops.dynamic_linear(x, *stored.packed, bias, width, group, rotation=stored.rotation)
 
 
 def add_noise_estimates(
-    module: fx.GraphModule, args: Any, kwargs: Any, ladders: dict[str, list[Level]]
+    run: Callable[[Tap], Iterable[Tensor]], ladders: dict[str, list[Level]]
 ) -> None:
-    taps: list[tuple[Site, Any, Tensor, Tensor]] = []
+    """`run` makes one call with its layers tapped, and gives the output values that count."""
+    taps: list[tuple[str, Any, Tensor, Tensor]] = []
 
-    def tap(node: Node, values: Any, result: Any) -> Any:
-        site = float_site(node)
-        if site is None or site.name not in ladders or result.numel() == 0:
+    def tap(name: str, weight: Tensor, x: Tensor, bias: Any, result: Tensor) -> Tensor:
+        if name not in ladders or result.numel() == 0:
             return result
-        inputs = [
-            x if x is None or x is site.weight else x.detach().clone()
-            for x in values[:3]
-            if not isinstance(x, int)
-        ]
+        inputs = (weight.detach(), x.detach().clone(), None if bias is None else bias.detach())
         probe = result.new_zeros(()).expand(result.shape).requires_grad_()
-        taps.append((site, inputs, result.detach(), probe))
+        taps.append((name, inputs, result.detach(), probe))
         return result + probe
 
     with torch.inference_mode(False), torch.enable_grad():
-        outputs = named_tensors(run_watched(module, copied(args), copied(kwargs), tap)).values()
+        outputs = [y for y in run(tap) if y.numel()]
         generator = torch.Generator().manual_seed(len(taps))
         reach: Any = sum(
             (y * torch.randn(y.shape, generator=generator)).sum()
@@ -70,14 +66,16 @@ def add_noise_estimates(
         )
         gradients: Any = [None] * len(taps)
         # Some graphs have no gradient; there a layer's own relative error stands in.
-        with contextlib.suppress(RuntimeError, TypeError):
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
             gradients = torch.autograd.grad(reach, [tap[3] for tap in taps], materialize_grads=True)
 
-    for (site, inputs, expected, _), gradient in zip(taps, gradients, strict=True):
-        for level in ladders[site.name]:
+    for (name, inputs, expected, _), gradient in (
+        zip(taps, gradients, strict=True) if outputs else ()
+    ):
+        for level in ladders[name]:
             if level.scheme is None:
                 continue
-            error = _quantized_result(site, level, inputs).float() - expected
+            error = _quantized_result(level, *inputs).float() - expected
             if gradient is not None and gradient.isfinite().all():
                 noise = (error * gradient).sum(-1).square().sum()
             else:

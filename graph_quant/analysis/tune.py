@@ -1,33 +1,33 @@
 """Searches for the cheapest Config that reaches a signal-to-noise ratio."""
 
 import dataclasses
+import functools
 import glob
 import heapq
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from graph_quant import passes
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.analysis.held_out import HeldOut, ranking_part
 from graph_quant.analysis.metrics import Error, add_output_errors, named_tensors
 from graph_quant.analysis.padding import Padding
-from graph_quant.analysis.sensitivity import Level, add_noise_estimates
+from graph_quant.analysis.sensitivity import Level, Tap, add_noise_estimates
+from graph_quant.analysis.subjects import subject_for
 from graph_quant.analysis.watching import copied
-from graph_quant.capture import capture
 from graph_quant.capture.call import each_batch
-from graph_quant.config import Config, Scheme, config_or_default
+from graph_quant.config import TABLE, Config, Scheme, config_or_default
 from graph_quant.eager.selection import with_opt_outs
-from graph_quant.graph.module import with_own_state
-from graph_quant.passes._linears import plan_linears
-from graph_quant.passes.pipeline import convert, prepare
 from graph_quant.record import summary
 
 # Rough times for one weight, relative to the default scheme.
 _FLOAT_COST = 4.0
-_BLOCK_COSTS = {128: 1.0, 64: 1.07, 32: 1.2, 16: 1.5}
+_BLOCK_COSTS = {128: 1.1, 64: 1.18, 32: 1.3, 16: 1.65}
 _GROUPED_WEIGHTS_COST = 1.15
 _FOUR_BIT_COST = 0.5
 # A float table costs only size.
@@ -39,27 +39,26 @@ Plan = dict[str, int]
 
 
 def _cost(scheme: Scheme) -> float:
-    cost = _BLOCK_COSTS[scheme.block_size] * (_GROUPED_WEIGHTS_COST if scheme.weight_group else 1)
-    return cost * (_FOUR_BIT_COST if scheme.bits == 4 else 1)
+    if scheme.bits == 4:
+        return _FOUR_BIT_COST
+    groups = _BLOCK_COSTS[scheme.block_size] if scheme.activation_group > 0 else 1
+    return groups * (_GROUPED_WEIGHTS_COST if scheme.weight_group else 1)
 
 
-def _linear_ladder(base: Scheme, weights: int) -> list[Level]:
-    """Smaller activation groups, then finer weight scales, then float."""
-    wide = (
-        base
-        if base.bits == 8
-        else dataclasses.replace(base, weights="int8", weight_group_size=None)
-    )
-    start = base.group_size if base.activations == "group" else 128
-    groups = [
-        dataclasses.replace(wide, activations="group", group_size=min(n, start))
-        for n in (128, 64, 32)
-    ]
-    finest = dataclasses.replace(groups[-1], weight_group_size=min(32, wide.weight_group or 32))
-    schemes = dict.fromkeys([base, *groups, finest])
-    # The small rise keeps equal costs in order.
-    levels = [Level(one, weights * (_cost(one) + 1e-3 * i)) for i, one in enumerate(schemes)]
-    return [*levels, Level(None, weights * _FLOAT_COST)]
+def _linear_ladder(base: Config, name: str, width: int, is_head: bool, weights: int) -> list[Level]:
+    """8 bits, then smaller activation groups, then finer weight scales, then float."""
+    first = base.scheme_for(name, is_head=is_head)
+    wide: dict[str, Any] = {"weights": "int8", "weight_group_size": None} if first.bits == 4 else {}
+    start = first.group_size if first.activations in ("auto", "group") else 128
+    groups = [wide | {"activations": "group", "group_size": min(n, start)} for n in (128, 64, 32)]
+    finest = groups[-1] | {"weight_group_size": min(32, first.weight_group or 32)}
+    levels: dict[Scheme, Level] = {}
+    for changes in ({}, wide, *groups, finest):
+        scheme = dataclasses.replace(first, **changes).fitted(width)
+        # The small rise keeps equal costs in order.
+        cost = weights * (_cost(scheme) + 1e-3 * len(levels))
+        levels.setdefault(scheme, Level(scheme, cost, changes))
+    return [*levels.values(), Level(None, weights * _FLOAT_COST)]
 
 
 def _upgrades(ladders: dict[str, list[Level]]) -> list[tuple[str, int]]:
@@ -85,54 +84,63 @@ def _upgrades(ladders: dict[str, list[Level]]) -> list[tuple[str, int]]:
 class _Search:
     def __init__(self, model: Any, calls: list[Any], base: Config, progress: Any) -> None:
         self.calls, self.base, self.progress = calls, base, progress
-        self.graph = prepare(capture(model, *calls[0]), base)
-        graph = with_own_state(self.graph)
+        self.subject = subject_for(model, calls, base)
+        source = self.subject.fresh()
         with torch.no_grad():
-            self.expected = [named_tensors(graph(*copied(a), **copied(k))) for a, k in calls]
+            self.expected = [named_tensors(source(*copied(a), **copied(k))) for a, k in calls]
+        self.paddings = [Padding.of(source, *call) for call in calls]
         self.ladders: dict[str, list[Level]] = {}
+        self.last = ""
 
     def config(self, plan: Plan) -> Config:
         skip, overrides = list(self.base.skip), dict(self.base.overrides)
         for name, rung in plan.items():
-            first, scheme = self.ladders[name][0].scheme, self.ladders[name][rung].scheme
-            if scheme is None:
-                skip.append(glob.escape(name))
+            level, pattern = self.ladders[name][rung], glob.escape(name)
+            if level.scheme is None:
+                skip.append(pattern)
             elif rung:
-                changes = {k: v for k, v in vars(scheme).items() if v != vars(first)[k]}
                 # Last, so that it wins.
-                overrides[glob.escape(name)] = {**overrides.pop(glob.escape(name), {}), **changes}
+                overrides[pattern] = {**overrides.pop(pattern, {}), **level.changes}
         return dataclasses.replace(self.base, skip=skip, overrides=overrides)
 
     def quantized(self, plan: Plan) -> Any:
-        config = self.config(plan)
-        return convert(passes.insert_choose_qparams(with_own_state(self.graph), config), config)
+        return self.subject.quantized(self.config(plan))
 
     def measure(self, q: Any) -> float:
-        """The ratio of the worst float output."""
+        """The ratio of the worst float output: on all samples, or as the held-out ones bound it."""
         errors: dict[str, Error] = {}
+        held_out = HeldOut()
         with torch.no_grad():
-            for (args, kwargs), expected in zip(self.calls, self.expected, strict=True):
+            for index, (args, kwargs) in enumerate(self.calls):
+                expected, padding = self.expected[index], self.paddings[index]
                 found = q(*copied(args), **copied(kwargs))
-                add_output_errors(errors, expected, found, Padding.of(self.graph, args, kwargs))
+                add_output_errors(errors, expected, found, padding)
+                held_out.add(index, expected, list(named_tensors(found).values()), padding)
         floats = [name for name, y in self.expected[0].items() if y.is_floating_point()]
-        worst = min((errors[name].sqnr_db for name in floats or errors), default=math.inf)
-        self.progress.set_postfix_str(f"tried {worst:.1f} dB", refresh=False)
+        ratios = [errors[name].sqnr_db for name in floats or errors]
+        worst = min([*ratios, *held_out.bounds(floats)], default=math.inf)
+        kls = [f", KL {errors[name].kl:.2g}" for name in floats if errors[name].kl is not None]
+        self.last = f"{worst:.1f} dB{''.join(kls[:1])}"
+        self.progress.set_postfix_str(f"tried {self.last}", refresh=False)
         self.progress.update()
         return worst
 
+    def _ranking_outputs(self, index: int, tap: Tap) -> list[Tensor]:
+        args, kwargs = map(copied, self.calls[index])
+        outputs = named_tensors(self.subject.run_tapped(args, kwargs, tap))
+        return [ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items()]
+
     def build_ladders(self, q: Any) -> None:
-        schemes = {plan.site.name: plan.scheme for plan in plan_linears(self.graph, self.base)}
+        linears = self.subject.linears(self.base)
         for layer in summary(q).quantized:
-            if layer.name in schemes:
-                self.ladders[layer.name] = _linear_ladder(schemes[layer.name], layer.parameters)
+            name, weights = layer.name, layer.parameters
+            if name in linears:
+                self.ladders[name] = _linear_ladder(self.base, name, *linears[name], weights)
             else:
                 cost = _FLOAT_TABLE_COST if layer.kind == "embedding" else _FLOAT_COST
-                self.ladders[layer.name] = [
-                    Level(Scheme(), 0),
-                    Level(None, layer.parameters * cost),
-                ]
-        for args, kwargs in self.calls:
-            add_noise_estimates(with_own_state(self.graph), args, kwargs, self.ladders)
+                self.ladders[name] = [Level(TABLE, 0), Level(None, weights * cost)]
+        for index in range(len(self.calls)):
+            add_noise_estimates(functools.partial(self._ranking_outputs, index), self.ladders)
             self.progress.update()
         for ladder in self.ladders.values():
             for level in ladder:
@@ -165,7 +173,8 @@ def tune(
     model: Any, batches: Iterable[Any], *, min_sqnr_db: float, config: Config | None = None
 ) -> Config:
     """Returns `config` with precision raised on the layers that matter, so that every float
-    output reaches `min_sqnr_db` on `batches`. Raises if only a model all in float would."""
+    output reaches `min_sqnr_db` on `batches`, and on their held-out half with a margin for its
+    spread. Raises if only a model all in float would."""
     base = with_opt_outs(config_or_default(config), model)
     if not isinstance(min_sqnr_db, int | float) or not math.isfinite(min_sqnr_db):
         raise GraphQuantError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")
@@ -194,9 +203,11 @@ def tune(
             else:
                 low, best = middle, max(best, measured)
         plan = search.trim(dict(steps[:high]), reached, min_sqnr_db) if high < len(steps) else None
-        if plan is None or _has_int8_products(search.quantized(plan)) != had_products:
+        if plan is None or _has_int8_products(q := search.quantized(plan)) != had_products:
             raise GraphQuantError(
                 f"{min_sqnr_db:g} dB cannot be reached with any layer quantized; the best found "
                 f"is {best:.1f} dB. Ask for less, or keep the float model."
             )
+        search.measure(q)
+        logging.getLogger("graph_quant").info("The tuned config gives %s.", search.last)
         return search.config(plan)

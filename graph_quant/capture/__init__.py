@@ -40,6 +40,8 @@ class Captured:
     # What the model gives on the example, and which outputs have sizes that depend on values.
     expected: Outcome
     varying: list[bool]
+    # The copy of the model whose memory the constants lie in.
+    model: nn.Module
 
 
 def as_module(model: Any) -> nn.Module:
@@ -150,7 +152,7 @@ class _Capture:
         facts = {"rules": rules, "orders": orders, "has_state": state.is_any}
         _attach_record(graph, model, self.call, tensors, facts)
         varying = [any(map(compat.depends_on_values, shape or ())) for shape in shapes]
-        return Captured(graph.module, self.call, self.expected, varying)
+        return Captured(graph.module, self.call, self.expected, varying, model)
 
     def run(self) -> Captured:
         """As many sizes as possible are dynamic, as long as the graph is right on the example."""

@@ -52,10 +52,19 @@ def ready(model: nn.Module) -> None:
     vars(model)["graph_quant_left_overs"] = LeftOvers(left_over)
 
 
-def finish(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) -> None:
+def record_jobs(model: nn.Module, jobs: list[Job]) -> None:
     ready(model)
     record = own_summary(model)
     record.layers = [*record.quantized, *(job.record for job in jobs)]
+    attach_summary(model, record)
+
+
+def finish(
+    model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any, notes: Any = ()
+) -> None:
+    record_jobs(model, jobs)
+    record = own_summary(model)
+    record.notes += notes
     record.ties += [names for names in ties if names not in record.ties]
     if isinstance(spec, Config):
         record.config = dataclasses.asdict(spec)
@@ -63,7 +72,10 @@ def finish(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) 
     log_surprises(summary(model), spec if isinstance(spec, Config) else Config())
 
 
-def quantize_layers(model: Model, spec: Any, dtype: torch.dtype, inplace: bool) -> Model:
+def quantize_layers(
+    model: Model, spec: Any, dtype: torch.dtype, inplace: bool, fitter: Any = None
+) -> Model:
+    """`fitter` gives the weights that data has a say in, from the model and its jobs."""
     if not inplace:
         model = isolated(model, functools.partial(eval_copy, model))
     jobs, ties = plan(model, spec, dtype), ties_of(model)
@@ -72,11 +84,17 @@ def quantize_layers(model: Model, spec: Any, dtype: torch.dtype, inplace: bool) 
         for job in jobs:
             for name in job.keys if job.scheme else ():
                 job.check(name, getattr(job.layer, name))
+    fitted = fitter and fitter(model, jobs)
+
+    def weight_for(job: Job, name: str) -> QuantizedWeight:
+        found = fitted and fitted.weights.get((job.keys[name], job.scheme))
+        return found or job.quantize(getattr(job.layer, name))
+
     if inplace:
         set_eval(model)
-    fill(jobs, lambda job, name: job.quantize(getattr(job.layer, name)))
+    fill(jobs, weight_for)
     if not inplace:
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
-    finish(model, jobs, ties, spec)
+    finish(model, jobs, ties, spec, fitted.notes if fitted else ())
     return model

@@ -41,6 +41,7 @@ class Job:
     keys: dict[str, Any] = field(default_factory=dict)
     # None for a layer that stays in float. It is yet to be fitted to each weight.
     scheme: Scheme | None = None
+    is_head: bool = False
 
     @property
     def is_derived(self) -> bool:
@@ -125,9 +126,9 @@ def _choose_schemes(jobs: list[Job]) -> None:
     for job in able:
         if job.choice and job.record.kind != "embedding":
             is_last = bool(linears) and job is linears[-1]
-            is_head = bool(tables) and (is_last or job.keys.get("weight") in tables)
+            job.is_head = bool(tables) and (is_last or job.keys.get("weight") in tables)
             job.scheme = (
-                job.choice.scheme_for(job.record.name, is_head=is_head)
+                job.choice.scheme_for(job.record.name, is_head=job.is_head)
                 if isinstance(job.choice, Config)
                 else job.choice
             )

@@ -49,7 +49,9 @@ class Site:
             return weight
         offset = weight.storage_offset() - place.rows[0] * weight.shape[1]
         end = (offset + math.prod(place.shape)) * weight.element_size()
-        is_view = weight.is_contiguous() and offset >= 0 and end <= weight.untyped_storage().nbytes()
+        is_view = (
+            weight.is_contiguous() and offset >= 0 and end <= weight.untyped_storage().nbytes()
+        )
         return weight.as_strided(place.shape, weight.stride(), offset) if is_view else weight
 
     @property
@@ -175,7 +177,7 @@ class WeightStore:
         builder, (scheme, rotation) = Builder(site.node), way
         if names := self.existing(site).get(way):
             return [name and builder.attribute(name) for name in (*names, rotation)]
-        origin, factors = origin_of(site.weight_node), rotation and getattr(self._module, rotation)
+        origin, factors = origin_of(site.weight_node), getattr(self._module, rotation) if rotation else None
         weight = site.loaded or QuantizedWeight.of(site.weight, scheme, site.is_transposed, factors)
         form = dataclasses.replace(weight.form, dtype=site.weight.dtype)
         of_codes = dataclasses.replace(origin, form=form, rotation=rotation)

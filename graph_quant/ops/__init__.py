@@ -18,7 +18,14 @@ from graph_quant._support.errors import GraphQuantError
 
 # Importing `native` loads the library, which defines the schemas itself.
 from graph_quant.ops import (  # noqa: F401
- attention, embedding, linear, native, norm, qparams, recurrent, rotate,
+    attention,
+    embedding,
+    linear,
+    native,
+    norm,
+    qparams,
+    recurrent,
+    rotate,
 )
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
 

@@ -77,7 +77,18 @@ def recurrent(
     h = hidden.float().contiguous().clone()
     c = torch.zeros_like(h) if cell is None else cell.float().contiguous().clone()
     output = rows.new_empty(len(rows), size)
-    layer = (weight, weight_scale, weight_blocks, bias, size, group_size, "none", None, None, rotation)
+    layer = (
+        weight,
+        weight_scale,
+        weight_blocks,
+        bias,
+        size,
+        group_size,
+        "none",
+        None,
+        None,
+        rotation,
+    )
     steps = list(zip(rows.split(sizes), output.split(sizes), strict=True)) if sizes else []
     for step_gates, step_output in reversed(steps) if reverse else steps:
         n = len(step_gates)

@@ -1,6 +1,9 @@
-"""Rounds to 4 bits: searches each group's range, and may make up for each error in later columns."""
+"""Rounds to 4 bits: searches each group's range, and may let later columns take up each error."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +17,42 @@ _CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
 # A two-level row's largest value, in units of its scale. The few beyond the limit are clipped.
 _ROW_REACH = 70
 # Added to the inputs' second moments, as a share of their mean, to keep corrections small.
-_DAMPING = 0.03
+_DAMPING = 0.01
+# More of it for each channel to a row of data, since few rows show chance correlations.
+_DAMPING_OF_FEW = 0.2
 _COLUMNS_AT_ONCE = 128
 
 # From (rows, groups, values), the step and the zero point of each group.
 Search = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass
+class Moments:
+    """The sum of the outer products of a weight's rotated inputs with themselves."""
+
+    total: Any = 0
+    rows: int = 0
+    _unit: float = 0.0
+
+    def add(self, rows: Tensor) -> None:
+        if rows.numel():
+            # Only the proportions count, and squares must not overflow.
+            self._unit = self._unit or float(rows.abs().max())
+            rows = rows / (self._unit or 1)
+            self.total += (rows.T @ rows).double()
+            self.rows += len(rows)
+
+    @functools.cached_property
+    def shares(self) -> Tensor:
+        """Row k says how much of column k's error each later column takes up."""
+        damped = self.total.flip(0, 1)
+        damping = _DAMPING + _DAMPING_OF_FEW * len(damped) / self.rows
+        damped.diagonal().add_(damping * float(damped.diagonal().mean()) or 1)
+        # The upper Cholesky factor of the inverse, through the factor of the reversed matrix.
+        upper = torch.linalg.cholesky(damped).flip(0, 1)
+        identity = torch.eye(len(upper), dtype=upper.dtype)
+        inverse: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
+        return (inverse / inverse.diagonal()[:, None]).float()
 
 
 def _best(groups: Tensor, candidates: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -54,17 +88,10 @@ def _search_multipliers(groups: Tensor, symmetric: bool) -> tuple[Tensor, Tensor
 
 
 def _compensated(
-    rows: Tensor, group: int, search: Search, moments: Tensor
+    rows: Tensor, group: int, search: Search, shares: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """GPTQ (Frantar et al., 2022): the columns yet to be rounded take up each column's error, as
     far as their inputs tell of its input."""
-    damped = moments.double()
-    damped.diagonal().add_(_DAMPING * damped.diagonal().mean())
-    # The upper Cholesky factor of the inverse, through the factor of the reversed matrix.
-    upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
-    identity = torch.eye(len(upper), dtype=upper.dtype)
-    shares = torch.linalg.solve_triangular(upper, identity, upper=True)
-    shares = (shares / shares.diagonal()[:, None]).float()
     columns = rows.T.clone(memory_format=torch.contiguous_format)
     codes, chosen = torch.empty_like(columns), []
     for first in range(0, len(columns), _COLUMNS_AT_ONCE):
@@ -83,10 +110,10 @@ def _compensated(
 
 
 def round_rows(
-    rows: Tensor, scheme: Scheme, moments: Tensor | None
+    rows: Tensor, scheme: Scheme, moments: Moments | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The codes, each group's step and zero point, and a two-level row's scale, which its steps
-    are in units of. `moments` is the sum of the outer products of inputs with themselves."""
+    are in units of."""
     group, row_scale = scheme.weight_group or 0, None
     if scheme.is_two_level(rows.shape[1]):
         row_scale = ops.choose_qparams(rows, [-1], -_ROW_REACH, _ROW_REACH, True)[0]
@@ -97,7 +124,7 @@ def round_rows(
         return way(groups, scheme.weights == "int4")
 
     if moments is not None:
-        return *_compensated(rows, group, search, moments), row_scale
+        return *_compensated(rows, group, search, moments.shares), row_scale
     step, zero_point = search(split_blocks(rows, group))
     codes = ops.quantize(rows, step, zero_point, [group], 0, 15, torch.int8)
     return codes, step, zero_point, row_scale

@@ -212,7 +212,11 @@ def check_packed(weight: PackedWeight, in_features: int) -> None:
     starts = torch.arange(0, in_features, size, dtype=torch.int32)[:, None]
     counts = (in_features - starts).clamp(max=size)
     panels = max(_CHECKED_AT_ONCE // (in_features * PANEL), 1)
-    parts = weight.codes.split(panels), weight.scale.split(panels * PANEL), weight.blocks.split(panels)
+    parts = (
+        weight.codes.split(panels),
+        weight.scale.split(panels * PANEL),
+        weight.blocks.split(panels),
+    )
     if weight.is_two_level:
         for part in zip(*parts, strict=True):
             _check_two_level(PackedWeight(*part), in_features)

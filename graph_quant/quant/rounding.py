@@ -8,7 +8,6 @@ from graph_quant.config import Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import FLOAT_DTYPES
 from graph_quant.quant import four_bit
-from graph_quant.quant.rotation import rotate_weight
 from graph_quant.quant.layout import (
     MAX_IN_FEATURES,
     PANEL,
@@ -19,6 +18,7 @@ from graph_quant.quant.layout import (
     row_chunks,
     split_blocks,
 )
+from graph_quant.quant.rotation import rotate_weight
 
 # Rotating and scaling multiply a weight by 2**19 at most.
 _LARGEST_ROTATED = 2.0**100
@@ -68,7 +68,7 @@ def _pair_safe_codes(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return ops.quantize(rows, scale, zero_point, [group], -127, 127, torch.int8), scale
 
 
-def _quantize_rows(rows: Tensor, scheme: Scheme, moments: Tensor | None) -> WeightCodes:
+def _quantize_rows(rows: Tensor, scheme: Scheme, moments: four_bit.Moments | None) -> WeightCodes:
     group, zero_point = scheme.weight_group or -1, None
     if scheme.bits == 4:
         codes, scale, zero_point, row_scale = four_bit.round_rows(rows, scheme, moments)
@@ -98,7 +98,10 @@ def _quantize_rows(rows: Tensor, scheme: Scheme, moments: Tensor | None) -> Weig
 
 
 def quantize_weight(
-    weight: Tensor, scheme: Scheme, rotation: Tensor | None = None, moments: Tensor | None = None
+    weight: Tensor,
+    scheme: Scheme,
+    rotation: Tensor | None = None,
+    moments: four_bit.Moments | None = None,
 ) -> PackedWeight:
     """Packs a checked (out_features, in_features) weight. `moments` are of its rotated inputs."""
     panels, packed, done = ceil_div(len(weight), PANEL), None, 0

@@ -13,6 +13,7 @@ from graph_quant.config import HALF, TABLE, Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import require
 from graph_quant.quant import rounding
+from graph_quant.quant.four_bit import Moments
 from graph_quant.quant.layout import (
     PANEL,
     PackedWeight,
@@ -70,7 +71,7 @@ class QuantizedWeight:
         scheme: Scheme,
         transposed: bool = False,
         rotation: Tensor | None = None,
-        moments: Tensor | None = None,
+        moments: Moments | None = None,
     ) -> "QuantizedWeight":
         """From a checked (out_features, in_features) weight, and a scheme that is fitted to it."""
         form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype, transposed)
@@ -112,7 +113,9 @@ class QuantizedWeight:
         if self.scheme == HALF:
             return self.codes.float()
         rows = torch.arange(self.form.out_features)
-        values: Tensor = ops.embedding(rows, *self.packed, self.form.in_features, None, self.rotation)
+        values: Tensor = ops.embedding(
+            rows, *self.packed, self.form.in_features, None, self.rotation
+        )
         return values
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":

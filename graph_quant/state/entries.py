@@ -62,7 +62,9 @@ def decode_form(numbers: list[int]) -> Form:
         and rotation in _ROTATIONS,
         "its scheme is damaged",
     )
-    scheme = Scheme(_WEIGHTS[weights], _ACTIVATIONS[activations], group, weight_group or None, rotation)
+    scheme = Scheme(
+        _WEIGHTS[weights], _ACTIVATIONS[activations], group, weight_group or None, rotation
+    )
     is_packed = scheme.activations != "none" and scheme.bits != 16
     require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
     require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")

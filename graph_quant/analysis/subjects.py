@@ -1,0 +1,95 @@
+"""The float model that `tune` works on: its graph, or itself where it cannot be captured."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Node
+
+from graph_quant import passes
+from graph_quant._support.copying import copy_model
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.analysis.sensitivity import Tap
+from graph_quant.analysis.watching import float_site, run_watched
+from graph_quant.capture import capture, runnable_copy
+from graph_quant.config import Config
+from graph_quant.eager.convert import fill, record_jobs
+from graph_quant.eager.plan import plan
+from graph_quant.graph.module import with_own_state
+from graph_quant.passes._linears import plan_linears
+from graph_quant.passes.pipeline import convert, prepare
+
+# By each linear's name: its input's width, and whether it is an output head.
+Linears = dict[str, tuple[int, bool]]
+
+
+class GraphSubject:
+    def __init__(self, model: Any, call: Any, base: Config) -> None:
+        self.model = prepare(capture(model, *call), base)
+
+    def fresh(self) -> nn.Module:
+        return with_own_state(self.model)
+
+    def quantized(self, config: Config) -> nn.Module:
+        return convert(passes.insert_choose_qparams(with_own_state(self.model), config), config)
+
+    def linears(self, config: Config) -> Linears:
+        plans = plan_linears(self.model, config)
+        return {x.site.name: (x.site.weight.shape[1], x.is_head) for x in plans}
+
+    def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
+        def watch(node: Node, values: Any, result: Any) -> Any:
+            if not (site := float_site(node)):
+                return result
+            if node.args[0] is site.weight_node:
+                return tap(site.name, site.weight, values[1], None, result)
+            return tap(site.name, site.weight, values[0], (*values, None)[2], result)
+
+        return run_watched(with_own_state(self.model), args, kwargs, watch)
+
+
+class EagerSubject:
+    def __init__(self, model: Any, call: Any, base: Config) -> None:
+        self.model, self._base = runnable_copy(model, *call), base
+        self.model.requires_grad_(False)
+
+    def fresh(self) -> nn.Module:
+        return copy_model(self.model)
+
+    def quantized(self, config: Config) -> nn.Module:
+        jobs = plan(q := self.fresh(), config)
+        for job in (job for job in jobs if job.scheme):
+            for name in job.keys:
+                job.check(name, getattr(job.layer, name))
+        fill(jobs, lambda job, name: job.quantize(getattr(job.layer, name)))
+        record_jobs(q, jobs)
+        return q
+
+    def linears(self, config: Config) -> Linears:
+        jobs = (job for job in plan(self.model, config) if job.record.kind == "linear")
+        return {job.record.name: (self._weight(job).shape[1], job.is_head) for job in jobs}
+
+    @staticmethod
+    def _weight(job: Any) -> Tensor:
+        weight: Tensor = job.layer.weight
+        return weight.T if job.kind.weights_are_transposed else weight
+
+    def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
+        def hook(job: Any, layer: Any, given: Any, result: Any) -> Any:
+            fits = len(given) == 1 and isinstance(result, Tensor)
+            bias, name = getattr(layer, "bias", None), job.record.name
+            return tap(name, self._weight(job), given[0], bias, result) if fits else result
+
+        model = self.fresh()
+        for job in plan(model, self._base):
+            is_table = isinstance(job.layer, nn.Embedding)
+            if job.scheme and (job.record.kind == "linear" or is_table):
+                job.layer.register_forward_hook(functools.partial(hook, job), prepend=True)
+        return model(*args, **kwargs)
+
+
+def subject_for(model: Any, calls: list[Any], base: Config) -> GraphSubject | EagerSubject:
+    with contextlib.suppress(GraphQuantError):
+        return GraphSubject(model, calls[0], base)
+    return EagerSubject(model, calls[0], base)

@@ -1,0 +1,1 @@
+"""Chooses weights' smoothing and rounding from data, in one way for both entry points."""
