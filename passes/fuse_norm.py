@@ -1,5 +1,7 @@
 """Fuses LayerNorm and RMSNorm with the quantization of their result."""
 
+from typing import Any
+
 import torch
 from torch.fx import GraphModule
 
@@ -22,7 +24,7 @@ def fuse_norm(module: GraphModule) -> None:
             continue
         eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
         between, builder = found.readers[1:], Builder(norm)
-        options = {"eps": float(eps), "center": norm.target is aten.layer_norm.default}
+        options: dict[str, Any] = {"eps": float(eps), "center": norm.target is aten.layer_norm.default}
         options |= {"group_size": found.group_size, "keep_values": not found.reads_alone}
         options |= {
             "x": given["input"],

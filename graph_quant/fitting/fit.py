@@ -29,6 +29,8 @@ from graph_quant.quant.weight import QuantizedWeight
 
 _ROWS_TO_SMOOTH = 8
 _ROWS_TO_COMPENSATE = 128
+# As a multiple of the median row's length.
+_LARGEST_ROW = 4
 # Each holds a thread and one layer's activations.
 _MOST_PAUSED_CALLS = 256
 
@@ -77,6 +79,15 @@ class _Inputs:
     def rms(self) -> Tensor:
         relative: Tensor = (self.squares / self.squares.max()).sqrt().float()
         return relative
+
+
+def _tamed(rows: Tensor) -> Tensor:
+    """A language model's first token can be thousands of times as large as the others, and
+    would decide every statistic alone."""
+    rows = rows.float()
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
+    limit = _LARGEST_ROW * norms[norms > 0].median()
+    return rows * (limit / norms).where(norms > limit, 1).float()
 
 
 def _views_in(
@@ -128,6 +139,7 @@ class _Fitting:
         inputs: dict[Any, _Inputs] = defaultdict(_Inputs)
 
         def see(keys: list[Any], rows: Tensor) -> None:
+            rows = _tamed(rows)
             for key in keys:
                 inputs[key].add(rows)
 
@@ -200,7 +212,7 @@ class _Fitting:
                     if one.value and not waiting.intersection(one.value[0]):
                         one.resume()
                     if one.value and set(keys).intersection(one.value[0]):
-                        moments.add(ops.rotate(one.value[1], self.rotations[keys[0]]))
+                        moments.add(ops.rotate(_tamed(one.value[1]), self.rotations[keys[0]]))
                 for key in keys:
                     self.quantize(key, moments)
                     progress.update()

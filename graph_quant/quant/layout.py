@@ -149,9 +149,10 @@ def block_size_of(weight: PackedWeight, in_features: int) -> int:
             f"it is {codes.dtype} of shape {list(codes.shape)}"
         )
     has_words = blocks.dtype == torch.int32 and blocks.dim() == 4
-    if has_words and weight.is_two_level and can_be_two_level(in_features):
-        if blocks.shape == (panels, 1 + ceil_div(in_features, 4 * TWO_LEVEL_BLOCK), 1, PANEL):
-            return TWO_LEVEL_BLOCK
+    is_two_level = has_words and weight.is_two_level and can_be_two_level(in_features)
+    words = 1 + ceil_div(in_features, 4 * TWO_LEVEL_BLOCK)
+    if is_two_level and blocks.shape == (panels, words, 1, PANEL):
+        return TWO_LEVEL_BLOCK
     for size in BLOCK_SIZES if has_words and not weight.is_two_level else ():
         for words in (1, 2) if codes.dim() == 4 else (1,):
             if blocks.shape == (panels, ceil_div(in_features, size), words, PANEL):
