@@ -31,6 +31,8 @@ _ROWS_TO_SMOOTH = 8
 _ROWS_TO_COMPENSATE = 128
 # As a multiple of the median row's length.
 _LARGEST_ROW = 4
+# At 4 bits the weights carry most of the error, so they take on less of the inputs' spread.
+_NARROW_STRENGTH = 0.7
 # Each holds a thread and one layer's activations.
 _MOST_PAUSED_CALLS = 256
 
@@ -173,7 +175,8 @@ class _Fitting:
                 groups[tuple(inputs[key].squares.tolist()), self.scheme(key).rotation].append(key)
         for keys in groups.values():
             weights = [self.weights[key] for key in keys]
-            scaling = smoothing(inputs[keys[0]].rms, weights)
+            is_narrow = any(self.scheme(key).bits == 4 for key in keys)
+            scaling = smoothing(inputs[keys[0]].rms ** (_NARROW_STRENGTH if is_narrow else 1), weights)
             rotation = rotation_for(weights[0], self.scheme(keys[0]), scaling)
             self.rotations |= dict.fromkeys(keys, rotation)
             yield keys
@@ -212,7 +215,7 @@ class _Fitting:
                     if one.value and not waiting.intersection(one.value[0]):
                         one.resume()
                     if one.value and set(keys).intersection(one.value[0]):
-                        moments.add(ops.rotate(_tamed(one.value[1]), self.rotations[keys[0]]))
+                        moments.add(ops.rotate(one.value[1], self.rotations[keys[0]]))
                 for key in keys:
                     self.quantize(key, moments)
                     progress.update()

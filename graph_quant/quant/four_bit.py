@@ -16,10 +16,12 @@ from graph_quant.quant.layout import TWO_LEVEL_LIMIT, split_blocks
 _CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
 # A two-level row's largest value, in units of its scale. The few beyond the limit are clipped.
 _ROW_REACH = 70
+# Compensation makes values grow, so it gets room.
+_COMPENSATED_ROW_REACH = 62
 # Added to the inputs' second moments, as a share of their mean, to keep corrections small.
-_DAMPING = 0.01
+_DAMPING = 0.1
 # More of it for each channel to a row of data, since few rows show chance correlations.
-_DAMPING_OF_FEW = 0.2
+_DAMPING_OF_FEW = 1.0
 _COLUMNS_AT_ONCE = 128
 
 # From (rows, groups, values), the step and the zero point of each group.
@@ -28,19 +30,19 @@ Search = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 @dataclass
 class Moments:
-    """The sum of the outer products of a weight's rotated inputs with themselves."""
+    """The sum of the outer products of a weight's rotated inputs with themselves.
+
+    Each row counts alike, whatever its length: a norm follows sooner or later.
+    """
 
     total: Any = 0
     rows: int = 0
-    _unit: float = 0.0
 
     def add(self, rows: Tensor) -> None:
-        if rows.numel():
-            # Only the proportions count, and squares must not overflow.
-            self._unit = self._unit or float(rows.abs().max())
-            rows = rows / (self._unit or 1)
-            self.total += (rows.T @ rows).double()
-            self.rows += len(rows)
+        lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
+        rows = (rows / lengths.where(lengths > 0, 1)).float()
+        self.total += (rows.T @ rows).double()
+        self.rows += len(rows)
 
     @functools.cached_property
     def shares(self) -> Tensor:
@@ -116,7 +118,8 @@ def round_rows(
     are in units of."""
     group, row_scale = scheme.weight_group or 0, None
     if scheme.is_two_level(rows.shape[1]):
-        row_scale = ops.choose_qparams(rows, [-1], -_ROW_REACH, _ROW_REACH, True)[0]
+        reach = _ROW_REACH if moments is None else _COMPENSATED_ROW_REACH
+        row_scale = ops.choose_qparams(rows, [-1], -reach, reach, True)[0]
         rows = rows / row_scale
 
     def search(groups: Tensor) -> tuple[Tensor, Tensor]:
