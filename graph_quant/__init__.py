@@ -7,7 +7,7 @@ from graph_quant._support.version import __version__
 from graph_quant.analysis.compare import compare
 from graph_quant.analysis.report import Report
 from graph_quant.analysis.tune import tune
-from graph_quant.api import calibrate, quantize, quantize_dynamic
+from graph_quant.api import calibrate, compile, quantize, quantize_dynamic
 from graph_quant.config import Config
 from graph_quant.export.files import load, save
 from graph_quant.export.lowering import to_torchscript
@@ -23,6 +23,7 @@ __all__ = [
     "calibrate",
     "choose_qparams",
     "compare",
+    "compile",
     "dequantize_tensor",
     "load",
     "observers",

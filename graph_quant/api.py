@@ -15,20 +15,28 @@ from graph_quant import passes
 from graph_quant._support import compat
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.capture import capture_call
+from graph_quant.capture import Captured, capture_call
 from graph_quant.capture.call import each_batch, split_batch
 from graph_quant.capture.checking import check_result
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.selection import with_opt_outs
+from graph_quant.engine.compiled import compile_in_place
 from graph_quant.fitting.eager import fit_jobs
 from graph_quant.fitting.graph import fit_graph
 from graph_quant.graph.module import with_own_state
-from graph_quant.passes.pipeline import finish, prepare
+from graph_quant.passes.pipeline import finish, prepare, with_skipped_padding
 from graph_quant.quant.observers import MinMaxObserver
+from graph_quant.record import own_summary, summary
 
 _QINT8 = getattr(torch, "qint8", torch.int8)
+
+
+def _finished(module: fx.GraphModule, config: Config, captured: Captured) -> fx.GraphModule:
+    check_result(finish(module, config), captured)
+    # After the check, since the float model does not give zeros there.
+    return with_skipped_padding(module, config)
 
 
 def quantize(
@@ -55,9 +63,7 @@ def quantize(
     module = prepare(captured.module, config)
     if calls:
         fit_graph(module, captured.model, config, calls)
-    finish(passes.insert_choose_qparams(module, config), config)
-    check_result(module, captured)
-    return module
+    return _finished(passes.insert_choose_qparams(module, config), config, captured)
 
 
 def calibrate(
@@ -88,9 +94,7 @@ def calibrate(
         for batch in tqdm(itertools.chain([first], calls), "calibrating", total, unit="batch"):
             args, kwargs = compat.tree_clone(tuple(batch))
             observed(*args, **kwargs)
-    finish(passes.fold_observers(module), config)
-    check_result(module, captured)
-    return module
+    return _finished(passes.fold_observers(module), config, captured)
 
 
 def quantize_dynamic(
@@ -115,3 +119,24 @@ def quantize_dynamic(
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
     fitter = None if data is None else functools.partial(fit_jobs, calls=list(each_batch(data)))
     return connect_libraries(quantize_layers(model, qconfig_spec, dtype, inplace, fitter))
+
+
+def compile(model: Model, config: Config | None = None) -> Model:
+    """Makes a result of `quantize_dynamic` run fused, and returns the same object.
+
+    `config` gives `attention` and `skip_padding`. By default they are the model's own.
+    """
+    if not isinstance(model, nn.Module) or not summary(model).quantized:
+        raise GraphQuantError(
+            "compile takes a model that quantize_dynamic has quantized; for a float model, "
+            'call that first, or use torch.compile(model, backend="graph_quant")'
+        )
+    if isinstance(model, fx.GraphModule | torch.jit.ScriptModule) and summary(model).example:
+        raise GraphQuantError(
+            "this model comes from quantize, and is fused already; call it as it is"
+        )
+    if config is None:
+        recorded = (own_summary(part).config for part in model.modules())
+        config = Config(**next(filter(None, recorded), {}))
+    compile_in_place(model, config_or_default(config))
+    return model

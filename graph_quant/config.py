@@ -122,6 +122,8 @@ class Config:
     weight_group_size: int | None = None
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     rotate: bool = True
+    attention: str = "float32"
+    skip_padding: bool = False
 
     def __post_init__(self) -> None:
         check_depth(depth_of(vars(self)), "the config")
@@ -129,6 +131,8 @@ class Config:
             **_CHOICES,
             "embeddings": (True, False),
             "fuse": (True, False),
+            "attention": ("float32", "bfloat16"),
+            "skip_padding": (True, False),
         }.items():
             _check_choice(name, getattr(self, name), choices)
         single = isinstance(self.skip, str) or not isinstance(self.skip, Iterable)

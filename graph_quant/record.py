@@ -60,6 +60,8 @@ class Summary:
     unused: list[str] = field(default_factory=list)
     # Where `data` fell short, by layer.
     notes: list[str] = field(default_factory=list)
+    # What the calls of a compiled model have run eagerly so far, and why.
+    eager: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
     library_version: str = __version__
 
@@ -96,7 +98,9 @@ class Summary:
         lines += [f"layers left in float: {len(self.left_in_float)}"]
         lines += [f"  {layer.name}: {layer.reason}" for layer in self.left_in_float]
         lines += [f"layers that the data falls short for: {len(self.notes)}"] * bool(self.notes)
-        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+        lines += [f"  {note}" for note in self.notes]
+        lines += ["compiled, but run eagerly:"] * bool(self.eager)
+        return "\n".join([*lines, *(f"  {note}" for note in self.eager)])
 
 
 def _known_fields(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +152,10 @@ def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
 def summary(module: nn.Module) -> Summary:
     """Lists the layers of a quantized module, and why any stayed in float."""
     whole = own_summary(module)
+    whole.eager = []
     for prefix, part in module.named_modules():
+        notes = getattr(vars(part).get("forward"), "graph_quant_notes", ())
+        whole.eager += [f"{prefix or type(part).__name__}: {note}" for note in notes]
         if part is not module and has_own_summary(part):
             inner = own_summary(part)
             whole.portable |= inner.portable

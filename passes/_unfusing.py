@@ -122,14 +122,19 @@ class Unfuser(abc.ABC):
 
     def norm_quantize(self, node: Node) -> None:
         given, call = arguments(node), Builder(node).call
-        x, shape = given["x"], [call(aten.sym_size.int, given["x"], -1)]
+        x = given["x"]
         if given["center"]:
+            shape = [call(aten.sym_size.int, x, -1)]
             y = call(
                 aten.layer_norm.default, x, shape, given["weight"], given["bias"], given["eps"]
             )
         else:
-            y = call(aten.rms_norm.default, x, shape, given["weight"], given["eps"])
+            y = self.rms_norm(Builder(node), given)
         _stand_for(_shaped_like(y, x), node)
+
+    def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
+        """ATen's wants its weight in the input's dtype."""
+        return builder.op(ops.norm.default, given)
 
     def dequantize(self, node: Node) -> None:
         given = arguments(node)

@@ -6,26 +6,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, find, functional_pass, replace
+from graph_quant.graph.editing import Builder, find, functional_pass, graph_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, only_user, shape_of
 from graph_quant.ops import ops
-
-_COPIES = (aten.contiguous.default, aten.clone.default)
-
-
-def _swaps_heads_and_length(node: Any) -> bool:
-    if calls(node, aten.permute.default):
-        return [axis % 4 for axis in arguments(node)["dims"]] == [0, 2, 1, 3]
-    if calls(node, aten.transpose.int):
-        return {arguments(node)["dim0"] % 4, arguments(node)["dim1"] % 4} == {1, 2}
-    return False
+from graph_quant.passes._heads import COPIES, as_heads, as_rows, swaps_heads_and_length, uncopied
 
 
 def _before_repeat(node: Node) -> Node:
     """Undoes the repetition of keys and values for grouped queries."""
-    expanded: Any = node.args[0] if calls(node, aten.reshape.default) else None
-    while calls(expanded, *_COPIES):
-        expanded = expanded.args[0]
+    expanded = uncopied(node.args[0]) if calls(node, aten.reshape.default) else None
     if not calls(expanded, aten.expand.default):
         return node
     spread: Any = expanded.args[0]
@@ -43,23 +32,10 @@ def _before_repeat(node: Node) -> Node:
     return source if repeats else node
 
 
-def _as_rows(builder: Builder, heads: Any) -> Node:
-    """(batch, heads, length, size) to (batch, length, heads * size)."""
-    while calls(heads, *_COPIES):
-        heads = heads.args[0]
-    if not _swaps_heads_and_length(heads):
-        return builder.call(
-            aten.flatten.using_ints, builder.call(aten.transpose.int, heads, 1, 2), 2
-        )
-    split, shape = heads.args[0], shape_of(heads) or ()
-    if calls(split, aten.reshape.default) and shape_of(split.args[0]) == (
-        shape[0],
-        shape[2],
-        shape[1] * shape[3],
-    ):
-        rows: Node = split.args[0]  # type: ignore[assignment]
-        return rows
-    return builder.call(aten.flatten.using_ints, split, 2)
+def _in_place(builder: Builder, heads: Node) -> Node:
+    """The kernel reads a cache as it lies."""
+    heads = uncopied(heads)
+    return as_rows(builder, heads) if swaps_heads_and_length(heads) else heads
 
 
 def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
@@ -71,16 +47,17 @@ def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
     if mask is not None and (given["is_causal"] or (shape_of(mask) or (None,))[-1] != k[2]):
         return False
     is_plain = not given["dropout_p"] and not isinstance(given["scale"], Node)
+    is_plain = is_plain and isinstance(given["is_causal"], bool)
     return is_plain and dtype_of(given["query"]) != torch.float64
 
 
 def _rejoined(node: Node) -> Node | None:
     """The node that turns the result back into (batch, length, heads * size), if it is alone."""
     shape, user = shape_of(node) or (), only_user(node)
-    if user is None or not _swaps_heads_and_length(user):
+    if user is None or not swaps_heads_and_length(user):
         return None
     user = only_user(user)
-    while calls(user, *_COPIES):
+    while calls(user, *COPIES):
         user = only_user(user)
     joins = calls(user, aten.reshape.default, aten.flatten.using_ints)
     return user if joins and shape_of(user) == (shape[0], shape[2], shape[1] * shape[3]) else None
@@ -97,7 +74,7 @@ def fuse_attention(module: GraphModule) -> None:
         if not _fits(given, key, value):
             continue
         builder, (_, heads, _, size) = Builder(node), shape_of(given["query"]) or (0, 0, 0, 0)
-        rows = [_as_rows(builder, x) for x in (given["query"], key, value)]
+        rows = [as_rows(builder, given["query"]), *(_in_place(builder, x) for x in (key, value))]
         scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
         fused = builder.call(
             ops.attention.default, *rows, given["attn_mask"], size, scale, given["is_causal"]
@@ -105,5 +82,11 @@ def fuse_attention(module: GraphModule) -> None:
         if joined := _rejoined(node):
             replace(joined, fused)
         else:
-            split = builder.call(aten.unflatten.int, fused, 2, [heads, size])
-            replace(node, builder.call(aten.transpose.int, split, 1, 2))
+            replace(node, as_heads(builder, fused, heads, size))
+
+
+@graph_pass
+def narrow_attention(module: GraphModule) -> None:
+    """Lets fused attention multiply in bfloat16."""
+    for node in find(module, ops.attention.default):
+        node.args, node.kwargs = tuple((arguments(node) | {"bfloat16": True}).values())[:-1], {}

@@ -54,11 +54,7 @@ def _residual(linear: Node, user: Any) -> Any:
     if not calls(user, aten.add.Tensor) or arguments(user)["alpha"] != 1:
         return None
     other = user.args[1] if user.args[0] is linear else user.args[0]
-    # In 16 bits, the float model rounds before it adds.
-    fits = same_shape_and_dtype(other, linear) and arguments(linear)["dtype"] in (
-        None,
-        torch.float32,
-    )
+    fits = same_shape_and_dtype(other, linear) and arguments(linear)["dtype"] != torch.float64
     return other if fits and other is not linear else None
 
 

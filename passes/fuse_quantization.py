@@ -18,7 +18,7 @@ def _fuse_into_producer(found: Quantization) -> None:
     if not calls(linear, ops.linear.default) or not found.reads_alone:
         return
     given = arguments(linear)
-    if given["residual"] is not None or given["dtype"] not in (None, torch.float32):
+    if given["residual"] is not None or given["dtype"] == torch.float64:
         return
     if read_quantization(given["codes"]):
         return

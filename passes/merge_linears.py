@@ -43,6 +43,10 @@ def _takes_any_strides(user: Node) -> bool:
     return calls(
         user,
         ops.attention.default,
+        ops.rope.default,
+        ops.append.default,
+        ops.norm.default,
+        aten.rms_norm.default,
         aten.mul.Tensor,
         aten.neg.default,
         aten.cat.default,

@@ -1,6 +1,7 @@
 """The passes in the order that `quantize` runs them."""
 
 import dataclasses
+import logging
 
 from torch.fx import GraphModule
 
@@ -10,17 +11,20 @@ from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.graph.origins import ORIGINS
-from graph_quant.passes.fuse_attention import fuse_attention
+from graph_quant.passes.fuse_attention import fuse_attention, narrow_attention
 from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage
 from graph_quant.passes.fuse_quantization import fuse_quantization
+from graph_quant.passes.fuse_rope import fuse_rope
 from graph_quant.passes.merge_linears import merge_linears
 from graph_quant.passes.normalize import normalize
+from graph_quant.passes.recognize_attention import recognize_attention
 from graph_quant.passes.recognize_formulas import recognize_formulas
 from graph_quant.passes.rewrite_embedding import rewrite_embedding
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
 from graph_quant.passes.simplify import simplify
+from graph_quant.passes.skip_padding import zero_padding
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
 
@@ -33,13 +37,17 @@ def convert(module: GraphModule, config: Config) -> GraphModule:
     """What follows `insert_choose_qparams`."""
     for rewrite in (rewrite_linear, rewrite_embedding, rewrite_recurrent):
         rewrite(module, config)
-    return fuse(module) if config.fuse else module
+    if config.fuse:
+        fuse(module)
+    return narrow_attention(module) if config.attention == "bfloat16" else module
 
 
 def fuse(module: GraphModule) -> GraphModule:
     """Runs every fusion."""
     for step in (
         recognize_formulas,
+        recognize_attention,
+        fuse_rope,
         fuse_attention,
         simplify,
         fuse_output_stage,
@@ -65,6 +73,14 @@ def finish(module: GraphModule, config: Config) -> GraphModule:
     record.config = dataclasses.asdict(config)
     attach_summary(module, record)
     log_surprises(summary(module), config)
+    return module
+
+
+def with_skipped_padding(module: GraphModule, config: Config) -> GraphModule:
+    for reason in zero_padding(module) if config.skip_padding else ():
+        logging.getLogger("graph_quant").warning(
+            "This model's padding is still computed: %s.", reason
+        )
     return module
 
 

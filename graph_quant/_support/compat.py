@@ -481,6 +481,8 @@ def uncompile(model: nn.Module) -> None:
             del vars(module)["forward"], vars(module)["dynamo_ctx"]
         elif forward is not None and hasattr(forward, "_torchdynamo_orig_callable"):
             vars(module)["forward"] = forward._torchdynamo_orig_callable
+        elif hasattr(forward, "graph_quant_remove"):
+            forward.graph_quant_remove()  # type: ignore[union-attr]
 
 
 class Uncompiled(nn.Module):
@@ -508,3 +510,74 @@ def constant_to_dynamo(function: Any) -> Any:
 
 def has_gradient_hook(tensor: Tensor, hook: Any) -> bool:
     return hook in (tensor._backward_hooks or {}).values()
+
+
+# Dynamo
+
+
+def is_watched() -> bool:
+    """Whether something traces the ops that this thread runs, or has a mode over them."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def with_whole_ops() -> Any:
+    """A dispatch mode then sees `linear` and the like, and not what they are made of."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def example_value(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def source_text(node: fx.Node) -> str:
+    """The Python expression that Dynamo read an input from."""
+    name = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
+    return str(name() if callable(name) else name)
+
+
+def break_reason(module: fx.GraphModule) -> str | None:
+    """Why Dynamo ended the graph before its function's end, and where."""
+    why: Any = getattr(module, "compile_subgraph_reason", None)
+    if not (why and why.graph_break):
+        return None
+    places = [f"{frame.filename}:{frame.lineno}: " for frame in why.user_stack[-1:]]
+    return "".join([*places, str(why.reason).strip().partition("\n")[0]])
+
+
+def mode_switch(node: fx.Node) -> tuple[str, bool] | None:
+    """Which mode a node of Dynamo's sets, and whether it turns it on."""
+    name = getattr(node.target, "__name__", "")
+    if name == "_enter_autocast":
+        return "autocast", len(node.args) < 3 or bool(node.args[2])
+    if name == "_set_grad_enabled":
+        return "grad", bool(node.args[0])
+    return ("none", False) if name in ("_exit_autocast", "_log_api_usage_once") else None
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def dynamo_settings(**settings: Any) -> Callable[[], Any]:
+    """Makes contexts with those settings, less any that this torch lacks."""
+    config = importlib.import_module("torch._dynamo.config")
+    return functools.partial(
+        config.patch, {k: x for k, x in settings.items() if hasattr(config, k)}
+    )
+
+
+def dict_version() -> Callable[[dict[Any, Any]], int]:
+    version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+    return version
+
+
+MODULE_DICTS = (
+    *("_modules", "_parameters", "_buffers"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+)

@@ -12,7 +12,8 @@ constexpr int64_t kMaxSpan = 32768;     // most products in one int32 sum: 32768
 constexpr int64_t kTwoLevelBlock = 32;  // weights that share a zero point and a multiplier
 constexpr int kMostDirectRows = 4;      // that multiply by two-level weights without unpacking them
 constexpr int64_t kKeyAlign = 16;       // attention pads keys and head sizes to this
-constexpr int64_t kQueryTile = 6;       // queries whose scores are held at once
+constexpr int64_t kKeyBlock = 32;  // keys are skipped in such blocks, which keeps the sums' order
+constexpr int64_t kQueryTile = 6;  // queries whose scores are held at once
 
 // Always holds zero. A NaN or an infinity among the values shows up as one here.
 struct Range {
@@ -113,15 +114,15 @@ struct Norm {
 
 // The keys that one query may see: those before `end`, less the masked ones.
 struct MaskRow {
-  int64_t end;
+  int64_t begin, end;   // all before `begin` are masked
   const uint8_t* keep;  // may be null
   const float* add;     // may be null
 };
 
 struct Head {
-  const float* keys;  // transposed, (size, padded_keys)
+  const float* keys;  // transposed, (size, padded_keys), unless they have a stride
   const float* values;
-  int64_t size, padded_keys, value_stride;
+  int64_t size, padded_keys, key_stride, value_stride;
   float scale;
 };
 
@@ -150,6 +151,10 @@ struct Path {
   void (*transpose_keys)(const float* keys, int64_t count, int64_t size, int64_t stride,
                          int64_t padded_keys, float* transposed);
   void (*attend)(const Head&, const Queries&, float* scores);
+  // Attention on words of two bfloat16 values; null on a path that has no such product. A key
+  // pairs its two halves, and a block of values its first and second half of rows.
+  void (*pair_up)(const float* low, const float* high, int64_t count, float* words);
+  void (*attend_pairs)(const Head&, const Queries&, float* scores);
   void (*step_cell)(Cell, const float* input_gates, const float* hidden_gates, int64_t size,
                     float* hidden, float* cell);
 };

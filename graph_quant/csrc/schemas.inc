@@ -1,5 +1,5 @@
 // Every op's schema, read by the library and by Python. Saved files name these ops, so a
-// released schema may only gain trailing arguments with defaults.
+// released schema may only gain trailing arguments whose defaults are None, zero or false.
 GQ_OP(choose_qparams,
       "(Tensor x, int[] block_size=[], int quant_min=0, int quant_max=255, bool symmetric=False, "
       "float eps=0.0, ScalarType? scale_dtype=None) -> (Tensor scale, Tensor zero_point)")
@@ -38,7 +38,13 @@ GQ_OP(norm_quantize,
       "bool keep_values, Tensor? rotation=None) -> (Tensor, Tensor, Tensor, Tensor)")
 GQ_OP(attention,
       "(Tensor query, Tensor key, Tensor value, Tensor? mask, int head_size, float scale, "
-      "bool causal) -> Tensor")
+      "bool causal, bool bfloat16=False, Tensor? real=None) -> Tensor")
+GQ_OP(norm, "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool center) -> Tensor")
+GQ_OP(rope, "(Tensor x, Tensor cos, Tensor sin) -> Tensor")
+GQ_OP(append, "(Tensor cache, Tensor added) -> Tensor")
+GQ_OP(pack_rows, "(Tensor x, Tensor real) -> Tensor")
+GQ_OP(unpack_rows, "(Tensor x, Tensor real) -> Tensor")
+GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes) -> Tensor[]")
 GQ_OP(recurrent,
       "(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weight, "
       "Tensor weight_scale, Tensor weight_blocks, Tensor? bias, str mode, bool reverse, "

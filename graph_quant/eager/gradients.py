@@ -34,6 +34,10 @@ class LeftOvers:
         return LeftOvers, (self._alive(),)
 
 
+def is_left_over(x: Tensor) -> bool:
+    return _LEFT_OVER in vars(x)
+
+
 def _leaves(x: Tensor) -> Iterator[Any]:
     """The tensors that `x` comes from, or for history that has been judged, the verdict."""
     waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
@@ -61,7 +65,7 @@ def _warn(_: Tensor) -> None:
 def _is_wanted(x: Tensor) -> bool:
     """Whether `x` comes from any leaf but those. If not, they will warn of a gradient."""
     leaves = list(_leaves(x))
-    is_wanted = any(y if isinstance(y, bool) else _LEFT_OVER not in vars(y) for y in leaves)
+    is_wanted = any(y if isinstance(y, bool) else not is_left_over(y) for y in leaves)
     if x.grad_fn:
         x.grad_fn.metadata[_IS_WANTED] = is_wanted  # type: ignore[index]
     for leaf in () if is_wanted else leaves:

@@ -22,6 +22,7 @@ from graph_quant.graph import guards
 from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.module import Branch
 from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.passes.for_running import running_graph
 
 _TEMPLATES: dict[Any, str] = {
     **{
@@ -116,11 +117,12 @@ class Source:
         self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
         # Each line, with the node that it came from.
         self.lines: list[tuple[str, Node | None]] = []
-        self._is_captured = any(node.target is guards.check_tensor for node in module.graph.nodes)
-        placeholders = module.graph.find_nodes(op="placeholder")
+        graph = running_graph(module)
+        self._is_captured = any(node.target is guards.check_tensor for node in graph.nodes)
+        placeholders = graph.find_nodes(op="placeholder")
         parameters = ", ".join(["self", *map(self._parameter, placeholders)])
         self.lines.append((f"def forward({parameters}):", None))
-        for node in module.graph.nodes:
+        for node in graph.nodes:
             self.lines += [(f"    {line}", node) for line in self._statements(node)]
 
     def _parameter(self, node: Node) -> str:

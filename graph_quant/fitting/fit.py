@@ -176,7 +176,9 @@ class _Fitting:
         for keys in groups.values():
             weights = [self.weights[key] for key in keys]
             is_narrow = any(self.scheme(key).bits == 4 for key in keys)
-            scaling = smoothing(inputs[keys[0]].rms ** (_NARROW_STRENGTH if is_narrow else 1), weights)
+            scaling = smoothing(
+                inputs[keys[0]].rms ** (_NARROW_STRENGTH if is_narrow else 1), weights
+            )
             rotation = rotation_for(weights[0], self.scheme(keys[0]), scaling)
             self.rotations |= dict.fromkeys(keys, rotation)
             yield keys

@@ -9,8 +9,7 @@ from graph_quant.capture.call import Arguments
 from graph_quant.config import Config
 from graph_quant.fitting.fit import Target, fit
 from graph_quant.graph.constants import origin_of
-from graph_quant.graph.editing import Builder, graphs_of
-from graph_quant.graph.layers import LOADED
+from graph_quant.graph.editing import graphs_of
 from graph_quant.passes._linears import plan_linears
 from graph_quant.record import attach_summary, own_summary
 
@@ -33,10 +32,7 @@ def fit_graph(
         if weight := found.weights.get(key):
             if site.whole.shape != site.weight.shape:
                 weight = weight.rows(*origin_of(site.weight_node).place.rows)  # type: ignore[union-attr, misc]
-            # A node of its own, since other readers of the weight may store it otherwise.
-            node = Builder(site.node).attribute(str(site.weight_node.target))
-            node.meta = site.weight_node.meta | {LOADED: weight}
-            site.node.replace_input_with(site.weight_node, node)
+            site.load(weight)
     record = own_summary(module)
     record.notes += found.notes
     attach_summary(module, record)

@@ -27,8 +27,8 @@ Options = ParamSpec("Options")
 class Builder:
     """Inserts nodes before `anchor`, and infers their shapes where the graph has any."""
 
-    def __init__(self, anchor: Node) -> None:
-        self._anchor, self._graph = anchor, anchor.graph
+    def __init__(self, anchor: Node, infers: bool = True) -> None:
+        self._anchor, self._graph, self._infers = anchor, anchor.graph, infers
 
     def _create(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> Node:
         with self._graph.inserting_before(self._anchor):
@@ -39,7 +39,8 @@ class Builder:
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = self._create("call_function", target, args, kwargs)
-        infer_value(node)
+        if self._infers:
+            infer_value(node)
         return node
 
     def op(self, target: Any, given: dict[str, Any]) -> Node:
@@ -135,6 +136,20 @@ def drop_dead_nodes(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if not node.users and is_pure(node):
             node.graph.erase_node(node)
+
+
+def sort_nodes(graph: fx.Graph) -> None:
+    """Moves each node that is read before it is made to just before its first reader."""
+    placed: set[Node] = set()
+    for node in list(graph.nodes):
+        waiting = [node]
+        while node not in placed:
+            if early := [x for x in waiting[-1].all_input_nodes if x not in placed]:
+                waiting.append(early[0])
+            else:
+                placed.add(done := waiting.pop())
+                if done is not node:
+                    node.prepend(done)
 
 
 def tidy(module: fx.GraphModule) -> None:

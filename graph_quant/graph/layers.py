@@ -41,6 +41,12 @@ class Site:
         found = self.weight_node.meta.get(LOADED)
         return found if isinstance(found, QuantizedWeight) else None
 
+    def load(self, weight: QuantizedWeight) -> None:
+        """On a node of its own, since other readers of the weight may store it otherwise."""
+        node = Builder(self.node).moved(self.weight_node)
+        node.meta[LOADED] = weight
+        self.node.replace_input_with(self.weight_node, node)
+
     @property
     def whole(self) -> Tensor:
         """The source's matrix where this is some of its rows, and else the weight itself."""
@@ -177,7 +183,10 @@ class WeightStore:
         builder, (scheme, rotation) = Builder(site.node), way
         if names := self.existing(site).get(way):
             return [name and builder.attribute(name) for name in (*names, rotation)]
-        origin, factors = origin_of(site.weight_node), getattr(self._module, rotation) if rotation else None
+        origin, factors = (
+            origin_of(site.weight_node),
+            getattr(self._module, rotation) if rotation else None,
+        )
         weight = site.loaded or QuantizedWeight.of(site.weight, scheme, site.is_transposed, factors)
         form = dataclasses.replace(weight.form, dtype=site.weight.dtype)
         of_codes = dataclasses.replace(origin, form=form, rotation=rotation)

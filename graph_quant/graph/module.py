@@ -1,6 +1,7 @@
 """The GraphModule that capture builds."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -32,6 +33,34 @@ class CapturedModule(fx.GraphModule):
 
     def __copy__(self) -> "CapturedModule":
         return copy_graph(self)
+
+    def recompile(self) -> Any:
+        """A call runs the graph with its ops bundled. Whatever traces or watches it sees them."""
+        code = super().recompile()
+        plain = type(self).forward
+        made: list[Any] = []
+
+        @functools.wraps(plain)
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if compat.is_watched():
+                return plain(self, *args, **kwargs)
+            if not made:
+                # That module runs the passes, which import this one.
+                from graph_quant.passes.for_running import running_graph
+
+                made.append(as_function(running_graph(self)))
+            return made[0](self, *args, **kwargs)
+
+        type(self).forward = forward
+        return code
+
+
+def as_function(graph: fx.Graph) -> Any:
+    """It takes the holder of the graph's attributes first."""
+    code = graph.python_code("self")
+    scope = dict(code.globals)
+    exec(compile(code.src, "<graph_quant graph>", "exec"), scope)
+    return scope["forward"]
 
 
 def copy_graph(module: fx.GraphModule) -> CapturedModule:

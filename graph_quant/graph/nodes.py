@@ -51,6 +51,8 @@ class Described(NamedTuple):
 
 def _value(node: Any) -> Tensor | Described | None:
     value = node.meta.get("val") if isinstance(node, Node) else None
+    if value is None and isinstance(node, Node) and node.op == "get_attr":
+        value = getattr(node.graph.owning_module, str(node.target), None)
     return value if isinstance(value, Tensor | Described) else None
 
 

@@ -19,17 +19,21 @@ from graph_quant._support.errors import GraphQuantError
 # Importing `native` loads the library, which defines the schemas itself.
 from graph_quant.ops import (  # noqa: F401
     attention,
+    cache,
     embedding,
     linear,
     native,
     norm,
+    padding,
     qparams,
     recurrent,
+    rope,
     rotate,
+    run,
 )
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
 
-_REFERENCES = (attention, embedding, linear, norm, qparams, recurrent, rotate)
+_REFERENCES = (attention, cache, embedding, linear, norm, padding, qparams, recurrent, rope, rotate)
 _library = torch.library.Library("graph_quant", "FRAGMENT")
 
 ops: Any = torch.ops.graph_quant
@@ -66,9 +70,7 @@ def _kernel(name: str, *steps: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def _register(name: str, signature: str) -> None:
-    if not hasattr(ops, name):
-        _library.define(name + signature)
+def _register(name: str) -> None:
     module = next(module for module in _REFERENCES if hasattr(module, f"describe_{name}"))
     describe, reference = getattr(module, f"describe_{name}"), getattr(module, name)
     _library.impl(name, _kernel(name, describe, reference), "CompositeExplicitAutograd")
@@ -80,5 +82,15 @@ def _register(name: str, signature: str) -> None:
         _library.impl(name, _kernel(name, cast), "AutocastCPU")
 
 
+def _register_run() -> None:
+    """Its steps check their own arguments, and each meets autocast as it would alone."""
+    for key in ("CompositeExplicitAutograd", "AutocastCPU"):
+        _library.impl("run", run.run, key)
+    torch.library.register_fake("graph_quant::run", run.run, lib=_library)
+    _library.impl("run", torch.library.fallthrough_kernel, "Autograd")
+
+
 for _name, _signature in read_schemas().items():
-    _register(_name, _signature)
+    if not hasattr(ops, _name):
+        _library.define(_name + _signature)
+    _register_run() if _name == "run" else _register(_name)

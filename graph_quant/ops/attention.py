@@ -1,12 +1,23 @@
-"""Reference of float attention on (batch, length, heads * head_size) tensors."""
+"""Reference of float attention on (batch, length, heads * head_size) tensors.
+
+Keys and values may also be (batch, heads, length, head_size), as a cache holds them.
+"""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import FLOAT_DTYPES, check_float, require
+from graph_quant.ops.padding import check_real, pack_rows, spanned, unpack_rows
+from graph_quant.portable.stock_ops import split_heads
+
+
+def _sizes(x: Tensor, head_size: int) -> tuple[int, ...]:
+    """The batch, the heads and the length."""
+    return tuple(x.shape[:3]) if x.dim() == 4 else (x.shape[0], x.shape[2] // head_size, x.shape[1])
 
 
 def describe_attention(
@@ -17,25 +28,32 @@ def describe_attention(
     head_size: int,
     scale: float,
     causal: bool,
+    bfloat16: bool,
+    real: Tensor | None,
 ) -> Tensor:
     require(head_size >= 1, f"head_size must be positive, not {head_size}")
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_float(tensor.dtype, name)
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        check_float(x.dtype, name)
+        has_heads = name != "query" and x.dim() == 4 and x.shape[1] > 0 and x.shape[3] == head_size
         require(
-            tensor.dim() == 3 and tensor.shape[2] > 0 and tensor.shape[2] % head_size == 0,
+            has_heads or (x.dim() == 3 and x.shape[2] > 0 and x.shape[2] % head_size == 0),
             f"{name} must have shape [batch, length, heads * {head_size}]",
         )
-    if key.shape[0] != query.shape[0] or value.shape != key.shape or query.shape[2] % key.shape[2]:
+    q, k, v = (_sizes(x, head_size) for x in (query, key, value))
+    if k[0] != q[0] or v != k or q[1] % k[1]:
         raise GraphQuantError(
             f"key {list(key.shape)} and value {list(value.shape)} "
             f"do not fit query {list(query.shape)}"
         )
+    full = [*q, k[2]]
+    if real is not None:
+        check_real(real)
+        full = [real.shape[0], q[1], real.shape[1], real.shape[1]]
     if mask is not None:
         require(
             mask.dtype in (torch.bool, *FLOAT_DTYPES),
             f"mask must have a boolean or floating-point dtype, not {mask.dtype}",
         )
-        full = [query.shape[0], query.shape[2] // head_size, query.shape[1], key.shape[1]]
         sizes = zip(reversed(mask.shape), reversed(full), strict=False)
         if not (
             1 <= mask.dim() <= 4
@@ -56,8 +74,18 @@ def attention(
     head_size: int,
     scale: float,
     causal: bool,
+    bfloat16: bool,
+    real: Tensor | None,
 ) -> Tensor:
-    q, k, v = (x.float().unflatten(2, (-1, head_size)).transpose(1, 2) for x in (query, key, value))
+    """`bfloat16` allows a kernel to round the products' operands, and the reference does not."""
+    if real is not None:
+        padded: Any = (unpack_rows(x, real) for x in (query, key, value))
+        inside = spanned(real)[:, None, None]
+        if mask is not None:
+            inside = mask & inside if mask.dtype == torch.bool else mask.where(inside, -math.inf)
+        given: Any = (*padded, inside, head_size, scale, causal, bfloat16, None)
+        return pack_rows(attention(*given), real)
+    q, k, v = (split_heads(x.float(), head_size) for x in (query, key, value))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.transpose(2, 3) * scale
     if mask is not None:

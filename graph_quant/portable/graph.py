@@ -58,7 +58,16 @@ class _Rewriter(Unfuser):
         replace(node, call(aten.to.dtype, rows, given["dtype"] or torch.float32))
 
     def attention(self, node: Node) -> None:
-        replace(node, Builder(node).call(stock_ops.attention, *arguments(node).values()))
+        replace(node, Builder(node).call(stock_ops.attention, *[*arguments(node).values()][:7]))
+
+    def norm(self, node: Node) -> None:
+        replace(node, Builder(node).call(stock_ops.norm, *arguments(node).values()))
+
+    def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
+        return builder.call(stock_ops.norm, given["x"], given["weight"], None, given["eps"], False)
+
+    def rope(self, node: Node) -> None:
+        replace(node, Builder(node).call(stock_ops.rope, *arguments(node).values()))
 
 
 @graph_pass

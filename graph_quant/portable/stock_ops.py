@@ -64,6 +64,31 @@ def lookup(
     return rows.reshape(list(indices.shape) + [width])  # noqa: RUF005
 
 
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    y = x.float().contiguous()
+    if center:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        y = y * weight.float()
+    if bias is not None:
+        y = y + bias.float()
+    return y.to(x.dtype)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    heads = x.float().unflatten(2, [x.size(2) // cos.size(2), cos.size(2)])
+    low, high = heads.chunk(2, 3)
+    turned = heads * cos.float().unsqueeze(2) + torch.cat([-high, low], 3) * sin.float().unsqueeze(
+        2
+    )
+    return turned.flatten(2).to(x.dtype).contiguous()
+
+
+def split_heads(x: Tensor, head_size: int) -> Tensor:
+    return x if x.dim() == 4 else x.unflatten(2, [-1, head_size]).transpose(1, 2)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -73,9 +98,11 @@ def attention(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    q = query.unflatten(2, [-1, head_size]).transpose(1, 2)
-    k = key.unflatten(2, [-1, head_size]).transpose(1, 2)
-    v = value.unflatten(2, [-1, head_size]).transpose(1, 2)
+    q, k, v = (
+        split_heads(query, head_size),
+        split_heads(key, head_size),
+        split_heads(value, head_size),
+    )
     grouped = q.size(1) != k.size(1)
     heads = functional.scaled_dot_product_attention(
         q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped

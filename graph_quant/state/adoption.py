@@ -240,9 +240,11 @@ def _default_form(site: Site) -> Form:
 
 
 def _config_of(module: GraphModule) -> Config:
-    """The weights bring their schemes, so only `fuse` matters."""
+    """The weights bring their schemes, so only the settings of fusions matter."""
     recorded = own_summary(module).config
-    return Config(fuse=recorded["fuse"] if recorded else not find(module, ops.quantize.default))
+    if not recorded:
+        return Config(fuse=not find(module, ops.quantize.default))
+    return Config(fuse=recorded["fuse"], attention=recorded.get("attention", Config.attention))
 
 
 def load_graph(module: GraphModule, state: dict[str, Any], prefix: str, assign: bool) -> Loaded:

@@ -69,8 +69,8 @@ struct RandomWeight {
                      : zero_point * 65536 + (sum & 0xffff);
       }
     }
-    view = {codes.data(), blocks.data(), scale.data(), nullptr, format, in,
-            out,          panel_bytes,   block,        count,   1,      four_bit};
+    view = {codes.data(), blocks.data(),  scale.data(), nullptr, format, in,      out,
+            panel_bytes,  count * kPanel, block,        count,   1,      four_bit};
   }
 
   vector<uint8_t> codes;
@@ -141,7 +141,7 @@ void absorb_norm_and_attention(int rows) {
   norm_quantize(x.data(), rows, {x.data(), nullptr, 1e-5f, between(0, 1) == 1}, out);
   vector<uint8_t> keep(rows * keys);
   for (uint8_t& kept : keep) kept = between(0, 3) > 0;
-  const Sequence query{x.data(), rows, 2, 0, width}, key{kv.data(), keys, 1, 0, size};
+  const Sequence query{x.data(), rows, 2, 0, size, width}, key{kv.data(), keys, 1, 0, size, size};
   attention({query, key, key, {keep.data(), nullptr, 0, 0, keys}, 1, size, 0.2f}, y.data());
   absorb(y);
 }

@@ -46,6 +46,28 @@ void check_float(const Tensor& tensor, const char* name) {
            tensor.dtype());
 }
 
+void make_rows_dense(Tensor& tensor, DType dtype) {
+  if (tensor.dtype() != dtype || (tensor.dim() && tensor.size(-1) > 1 && tensor.stride(-1) != 1)) {
+    tensor.make_dense(dtype);
+  }
+}
+
+std::vector<Span> read_spans(Tensor& real) {
+  GQ_CHECK(real.dtype() == DType::boolean && real.dim() == 2,
+           "real must be a boolean (batch, length) tensor, not ", real.dtype(), " ", real.shape());
+  std::vector<Span> spans;
+  for (int64_t b = 0, row = 0; b < real.size(0); row += spans[b++].count) {
+    const auto is_real = [&](int64_t i) {
+      return real.data<uint8_t>()[b * real.stride(0) + i * real.stride(1)];
+    };
+    int64_t first = 0, end = real.size(1);
+    while (end > 0 && !is_real(end - 1)) --end;
+    while (first < end && !is_real(first)) ++first;
+    spans.push_back({first, end - first, row});
+  }
+  return spans;
+}
+
 const float* read_vector(Tensor& tensor, int64_t length, const char* name) {
   if (!tensor) return nullptr;
   check_float(tensor, name);

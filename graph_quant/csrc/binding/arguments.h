@@ -8,6 +8,16 @@ namespace gq {
 
 void check_float(const Tensor&, const char* name);
 
+// Slices of one merged projection are read where they lie.
+void make_rows_dense(Tensor&, DType);
+
+// The span of each sequence from its first real position to its last.
+std::vector<Span> read_spans(Tensor& real);
+
+inline int64_t row_count(const std::vector<Span>& spans) {
+  return spans.empty() ? 0 : spans.back().row + spans.back().count;
+}
+
 // Null for an absent tensor.
 const float* read_vector(Tensor&, int64_t length, const char* name);
 

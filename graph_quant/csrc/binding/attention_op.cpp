@@ -6,20 +6,23 @@
 namespace gq::ops {
 namespace {
 
-// Slices of one merged projection are read where they lie.
-void make_rows_dense(Tensor& tensor, DType dtype) {
-  if (tensor.dtype() != dtype || (tensor.size(-1) > 1 && tensor.stride(-1) != 1)) {
-    tensor.make_dense(dtype);
-  }
-}
-
-Sequence read_sequence(Tensor& tensor, int64_t head_size, const char* name) {
+// From (batch, length, heads * head_size) or (batch, heads, length, head_size).
+Sequence read_sequence(Tensor& tensor, int64_t head_size, const char* name, bool is_query = false) {
   check_float(tensor, name);
-  GQ_CHECK(tensor.dim() == 3 && tensor.size(2) > 0 && tensor.size(2) % head_size == 0, name,
-           " must have shape [batch, length, heads * ", head_size, "], not ", tensor.shape());
-  make_rows_dense(tensor, DType::float32);
-  return {tensor.data<float>(), tensor.size(1), tensor.size(2) / head_size, tensor.stride(0),
-          tensor.stride(1)};
+  const bool has_heads =
+      !is_query && tensor.dim() == 4 && tensor.size(1) > 0 && tensor.size(3) == head_size;
+  GQ_CHECK(
+      has_heads || (tensor.dim() == 3 && tensor.size(2) > 0 && tensor.size(2) % head_size == 0),
+      name, " must have shape [batch, length, heads * ", head_size, "], not ", tensor.shape());
+  make_rows_dense(tensor,
+                  !is_query && element_of(tensor.dtype()) ? tensor.dtype() : DType::float32);
+  return {tensor.data<void>(),
+          tensor.size(-2),
+          has_heads ? tensor.size(1) : tensor.size(2) / head_size,
+          tensor.stride(0),
+          has_heads ? tensor.stride(1) : head_size,
+          tensor.stride(-2),
+          *element_of(tensor.dtype())};
 }
 
 void read_mask(Tensor& mask, Attention& problem) {
@@ -46,19 +49,33 @@ void read_mask(Tensor& mask, Attention& problem) {
 }  // namespace
 
 Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask, int64_t head_size,
-                 double scale, bool causal) {
+                 double scale, bool causal, bool bfloat16, OptionalTensor& real) {
   GQ_CHECK(head_size >= 1, "head_size must be positive, not ", head_size);
   const DType dtype = query.dtype();
-  Attention problem{read_sequence(query, head_size, "query"),
+  Attention problem{read_sequence(query, head_size, "query", true),
                     read_sequence(key, head_size, "key"),
                     read_sequence(value, head_size, "value"),
                     {},
                     query.size(0),
                     head_size,
-                    float(scale)};
-  GQ_CHECK(key.size(0) == problem.batch && value.shape() == key.shape() &&
+                    float(scale),
+                    bfloat16};
+  GQ_CHECK(key.size(0) == problem.batch && value.size(0) == problem.batch &&
+               problem.value.length == problem.key.length &&
+               problem.value.heads == problem.key.heads &&
                problem.query.heads % problem.key.heads == 0,
            "key ", key.shape(), " and value ", value.shape(), " do not fit query ", query.shape());
+  std::vector<Span> spans;
+  if (real) {
+    spans = read_spans(real);
+    GQ_CHECK(problem.batch == 1 && problem.query.length == row_count(spans) &&
+                 problem.key.length == row_count(spans),
+             "query ", query.shape(), " and key ", key.shape(), " do not have the ",
+             row_count(spans), " rows that real spans");
+    problem.spans = spans.data();
+    problem.batch = real.size(0);
+    problem.query.length = problem.key.length = real.size(1);
+  }
   problem.mask.causal = causal;
   if (mask) read_mask(mask, problem);
   Tensor output = Tensor::empty(query.shape(), DType::float32);

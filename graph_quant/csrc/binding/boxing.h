@@ -13,12 +13,16 @@ namespace gq {
 // `Tensor?`: false when absent.
 struct OptionalTensor : Tensor {
   using Tensor::Tensor;
+  OptionalTensor(const Tensor& tensor) : Tensor(tensor) {}
 };
 
 using OptionalDType = std::optional<DType>;
 
 // `Tensor?[]?`: empty when absent.
 using TensorList = std::vector<OptionalTensor>;
+
+// `Tensor[]`
+using Tensors = std::vector<Tensor>;
 
 // Takes ownership of an optional's box, which must be present.
 inline Boxed open_optional(Boxed value) {
@@ -66,6 +70,8 @@ T unbox(Boxed value) {
     return copy;
   } else if constexpr (std::is_same_v<T, Shape>) {
     return unbox_list<int64_t>(handle);
+  } else if constexpr (std::is_same_v<T, Tensors>) {
+    return unbox_list<Tensor>(handle);
   } else if constexpr (std::is_same_v<T, TensorList>) {
     return value ? unbox_list<OptionalTensor>(reinterpret_cast<Handle>(open_optional(value))) : T{};
   } else {
@@ -80,6 +86,16 @@ inline void box(Boxed* slot, Tensor& tensor) { *slot = reinterpret_cast<Boxed>(t
 inline void box(Boxed* slot, int64_t number) { *slot = Boxed(number); }
 inline void box(Boxed* slot, double number) { std::memcpy(slot, &number, sizeof number); }
 
+inline void box(Boxed* slot, Tensors& tensors) {
+  Handle list = nullptr;
+  succeed(api.torch_new_list_reserve_size(tensors.size(), &list), "make a list");
+  for (Tensor& tensor : tensors) {
+    succeed(api.torch_list_push_back(list, reinterpret_cast<Boxed>(tensor.release())),
+            "fill a list");
+  }
+  *slot = reinterpret_cast<Boxed>(list);
+}
+
 template <class... Results>
 void box(Boxed* slot, std::tuple<Results...>& results) {
   std::apply([&](auto&... result) { (box(slot++, result), ...); }, results);
@@ -88,7 +104,7 @@ void box(Boxed* slot, std::tuple<Results...>& results) {
 template <class T>
 void describe(T& argument) {
   if constexpr (std::is_base_of_v<Tensor, T>) argument.describe();
-  if constexpr (std::is_same_v<T, TensorList>) {
+  if constexpr (std::is_same_v<T, TensorList> || std::is_same_v<T, Tensors>) {
     for (Tensor& item : argument) item.describe();
   }
 }

@@ -4,21 +4,37 @@
 #include "ops.h"
 
 namespace gq::ops {
+namespace {
+
+Norm read_norm(const Tensor& x, Tensor& weight, Tensor& bias, double eps, bool center) {
+  check_float(x, "the input");
+  GQ_CHECK(x.dim() >= 1 && x.size(-1) >= 1, "the input needs a last dimension, not shape ",
+           x.shape());
+  return {read_vector(weight, x.size(-1), "weight"), read_vector(bias, x.size(-1), "bias"),
+          float(eps), center};
+}
+
+}  // namespace
+
+Tensor norm(Tensor& x, OptionalTensor& weight, OptionalTensor& bias, double eps, bool center) {
+  const Norm norm = read_norm(x, weight, bias, eps, center);
+  const DType dtype = x.dtype();
+  Tensor y = Tensor::empty(x.shape(), DType::float32);
+  const float* rows = x.dense<float>();
+  gq::norm(rows, x.numel() / x.size(-1), x.size(-1), norm, y.data<float>());
+  return converted(std::move(y), dtype);
+}
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTensor& weight,
                                                          OptionalTensor& bias, double eps,
                                                          bool center, int64_t group_size,
                                                          bool keep_values,
                                                          OptionalTensor& rotation) {
-  check_float(x, "the input");
-  GQ_CHECK(x.dim() >= 1 && x.size(-1) >= 1, "the input needs a last dimension, not shape ",
-           x.shape());
+  const Norm norm = read_norm(x, weight, bias, eps, center);
   GQ_CHECK(group_size >= 1 || group_size == -1, "group_size must be positive or -1 (token), not ",
            group_size);
   const DType dtype = x.dtype();
   const int64_t width = x.size(-1);
-  const Norm norm{read_vector(weight, width, "weight"), read_vector(bias, width, "bias"),
-                  float(eps), center};
   QuantizedRows result(x.shape(), group_size == -1 ? width : std::min(group_size, width));
   Tensor values = Tensor::empty(keep_values ? x.shape() : Shape{0}, DType::float32);
   Output out{width};

@@ -43,7 +43,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTens
                                                          bool keep_values,
                                                          OptionalTensor& rotation);
 Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask, int64_t head_size,
-                 double scale, bool causal);
+                 double scale, bool causal, bool bfloat16, OptionalTensor& real);
+Tensor norm(Tensor& x, OptionalTensor& weight, OptionalTensor& bias, double eps, bool center);
+Tensor rope(Tensor& x, Tensor& cos, Tensor& sin);
+Tensor append(Tensor& cache, Tensor& added);
+Tensor pack_rows(Tensor& x, Tensor& real);
+Tensor unpack_rows(Tensor& x, Tensor& real);
+Tensors run(std::string& steps, Tensors& inputs, Shape& sizes);
 std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batch_sizes,
                                              Tensor& hidden, OptionalTensor& cell,
                                              GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse,

@@ -1,10 +1,16 @@
 #include "tensor.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
+
+#include "../drivers/runtime.h"
+#include "arena.h"
 
 namespace gq {
 namespace {
+
+constexpr int32_t kCpu = 0;
 
 struct DTypeFacts {
   DType dtype;
@@ -47,6 +53,21 @@ bool is_float8(DType t) { return t == DType::float8_e5m2 || t == DType::float8_e
 
 bool is_integer(DType t) { return t <= DType::int64 || (t >= DType::uint16 && t <= DType::uint64); }
 
+int64_t bytes_of(DType dtype) { return facts_of(dtype).bytes; }
+
+DType dtype_named(const std::string& name) {
+  for (const DTypeFacts& facts : kDTypes) {
+    if (name == facts.name) return facts.dtype;
+  }
+  fail("unknown dtype '", name, "'");
+}
+
+std::optional<Element> element_of(DType dtype) {
+  if (dtype == DType::bfloat16) return Element::bfloat16;
+  if (dtype == DType::float16) return Element::float16;
+  return dtype == DType::float32 ? std::optional(Element::float32) : std::nullopt;
+}
+
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << facts_of(dtype).name; }
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
@@ -55,58 +76,133 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   return out << ']';
 }
 
-Tensor& Tensor::operator=(Tensor&& other) noexcept {
-  std::swap(handle_, other.handle_);
-  data_ = other.data_;
-  sizes_ = other.sizes_;
-  strides_ = other.strides_;
-  dim_ = other.dim_;
-  numel_ = other.numel_;
-  dtype_ = other.dtype_;
-  return *this;
-}
-
-Tensor::~Tensor() {
-  if (handle_) api.aoti_torch_delete_tensor_object(handle_);
-}
-
-Handle Tensor::release() { return std::exchange(handle_, nullptr); }
-
-void Tensor::describe() {
-  if (!handle_) return;
-  int32_t dtype = 0;
-  int64_t storage_bytes = 0, last = 0;
-  succeed(api.aoti_torch_get_dim(handle_, &dim_) || api.aoti_torch_get_sizes(handle_, &sizes_) ||
-              api.aoti_torch_get_strides(handle_, &strides_) ||
-              api.aoti_torch_get_dtype(handle_, &dtype) ||
-              api.aoti_torch_get_storage_size(handle_, &storage_bytes) ||
-              api.aoti_torch_get_storage_offset(handle_, &last) ||
-              api.aoti_torch_get_data_ptr(handle_, &data_),
-          "read an argument as a plain strided tensor");
-  dtype_ = DType(dtype);
-  numel_ = 1;
-  for (int64_t axis = 0; axis < dim_; ++axis) {
-    numel_ *= sizes_[axis];
-    last += (sizes_[axis] - 1) * strides_[axis];
-  }
-  GQ_CHECK(numel_ == 0 || last < storage_bytes / facts_of(dtype_).bytes, "a tensor of shape ",
-           shape(), " is larger than its storage");
-}
-
-Tensor Tensor::empty(const Shape& shape, DType dtype) {
-  constexpr int32_t kCpu = 0;
+Shape dense_strides(const Shape& shape) {
   Shape strides(shape.size(), 1);
   for (size_t axis = shape.size(); axis-- > 1;) {
     GQ_CHECK(!__builtin_mul_overflow(strides[axis], std::max<int64_t>(shape[axis], 1),
                                      &strides[axis - 1]),
              "a tensor of shape ", shape, " is too large");
   }
-  Tensor tensor;
+  return strides;
+}
+
+// Has a handle, a block, or the owner that it is a view of.
+struct Tensor::Owner {
+  Handle handle = nullptr;
+  Block block;
+  std::shared_ptr<Owner> base;
+  Shape sizes, strides;
+  // Of the handle.
+  char* data = nullptr;
+  int64_t offset = 0, storage_size = 0;
+
+  ~Owner() {
+    if (handle) api.aoti_torch_delete_tensor_object(handle);
+    if (block.data) give_back(block);
+  }
+};
+
+Tensor::Tensor(Handle handle) {
+  if (handle) (owner_ = std::make_shared<Owner>())->handle = handle;
+}
+
+const Tensor::Owner& Tensor::root() const { return owner_->base ? *owner_->base : *owner_; }
+
+Handle Tensor::release() {
+  if (owner_->handle && owner_.use_count() == 1) return std::exchange(owner_->handle, nullptr);
+  if (!root().handle) {
+    const ArenaUse off(false);
+    return copy_as(dtype_).release();
+  }
+  Handle handle = nullptr;
+  const int64_t offset = numel_ ? (data<char>() - root().data) / bytes_of(dtype_) : 0;
+  succeed(
+      api.aoti_torch__reinterpret_tensor(root().handle, dim_, sizes_, strides_, offset, &handle),
+      "make a view");
+  return handle;
+}
+
+void Tensor::describe() {
+  if (!owner_) return;
+  const Handle handle = owner_->handle;
+  int32_t dtype = 0;
+  int64_t storage_bytes = 0;
+  succeed(api.aoti_torch_get_dim(handle, &dim_) || api.aoti_torch_get_sizes(handle, &sizes_) ||
+              api.aoti_torch_get_strides(handle, &strides_) ||
+              api.aoti_torch_get_dtype(handle, &dtype) ||
+              api.aoti_torch_get_storage_size(handle, &storage_bytes) ||
+              api.aoti_torch_get_storage_offset(handle, &owner_->offset) ||
+              api.aoti_torch_get_data_ptr(handle, &data_),
+          "read an argument as a plain strided tensor");
+  dtype_ = DType(dtype);
+  owner_->data = data<char>();
+  owner_->storage_size = storage_bytes / bytes_of(dtype_);
+  numel_ = 1;
+  int64_t last = owner_->offset;
+  for (int64_t axis = 0; axis < dim_; ++axis) {
+    numel_ *= sizes_[axis];
+    last += (sizes_[axis] - 1) * strides_[axis];
+  }
+  GQ_CHECK(numel_ == 0 || last < owner_->storage_size, "a tensor of shape ", shape(),
+           " is larger than its storage");
+}
+
+Tensor Tensor::view(Shape sizes, Shape strides, int64_t offset) const {
+  Tensor view;
+  Owner& owner = *(view.owner_ = std::make_shared<Owner>());
+  if (owner_) owner.base = owner_->base ? owner_->base : owner_;
+  owner.sizes = std::move(sizes);
+  owner.strides = std::move(strides);
+  view.sizes_ = owner.sizes.data();
+  view.strides_ = owner.strides.data();
+  view.dim_ = int64_t(owner.sizes.size());
+  view.dtype_ = dtype_;
+  view.numel_ = 1;
+  for (const int64_t size : owner.sizes) view.numel_ *= size;
+  view.data_ = view.numel_ ? data<char>() + offset * bytes_of(dtype_) : data_;
+  return view;
+}
+
+Tensor Tensor::narrowed(int64_t axis, int64_t start, int64_t length) const {
+  Shape sizes = shape();
+  sizes[axis] = length;
+  return view(std::move(sizes), strides(), start * strides_[axis]);
+}
+
+Tensor Tensor::storage() const {
+  if (!root().handle || !numel_) return {};
+  const int64_t offset = root().offset + (data<char>() - root().data) / bytes_of(dtype_);
+  return view({root().storage_size}, {1}, -offset);
+}
+
+Tensor Tensor::empty(const Shape& shape, DType dtype) {
+  Shape strides = dense_strides(shape);
+  if (ArenaUse::is_on()) {
+    int64_t bytes = bytes_of(dtype);
+    GQ_CHECK(shape.empty() || !(__builtin_mul_overflow(bytes, shape[0], &bytes) ||
+                                __builtin_mul_overflow(bytes, strides[0], &bytes)),
+             "a tensor of shape ", shape, " is too large");
+    Tensor tensor = Tensor().view(shape, std::move(strides), 0);
+    tensor.dtype_ = dtype;
+    tensor.data_ = (tensor.owner_->block = take_block(bytes)).data;
+    return tensor;
+  }
+  Handle handle = nullptr;
   GQ_CHECK(api.aoti_torch_empty_strided(int64_t(shape.size()), shape.data(), strides.data(),
-                                        int32_t(dtype), kCpu, 0, &tensor.handle_) == 0,
+                                        int32_t(dtype), kCpu, 0, &handle) == 0,
            "out of memory for a tensor of shape ", shape);
+  Tensor tensor(handle);
   tensor.describe();
   return tensor;
+}
+
+Tensor Tensor::with_handle() const {
+  if (owner_->handle) return *this;
+  Handle handle = nullptr;
+  succeed(api.aoti_torch_create_tensor_from_blob(data_, dim_, sizes_, strides_, 0, int32_t(dtype_),
+                                                 kCpu, 0, &handle),
+          "wrap a tensor");
+  return Tensor(handle);
 }
 
 bool Tensor::has_shape(std::initializer_list<int64_t> sizes) const {
@@ -122,15 +218,55 @@ bool Tensor::is_contiguous() const {
   return true;
 }
 
+void Tensor::copy_from(const Tensor& from) const {
+  if (!numel_) return;
+  const auto source = element_of(from.dtype_), target = element_of(dtype_);
+  const bool is_same = dtype_ == from.dtype_ && (is_float(dtype_) || is_integer(dtype_));
+  const bool converts =
+      source && target && (source == Element::float32) != (target == Element::float32);
+  if (!(is_same || converts) || !dim_ || stride(-1) != 1 || from.stride(-1) != 1) {
+    return succeed(
+        api.aoti_torch_copy_(with_handle().owner_->handle, from.with_handle().owner_->handle, 0),
+        "copy a tensor");
+  }
+  const Shape sizes = shape();
+  const RowFinder sources(from, sizes), targets(*this, sizes);
+  const int64_t width = size(-1), bytes = width * bytes_of(dtype_);
+  for_rows(numel_ / width, width / 2, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      if (is_same) {
+        std::memcpy(targets.at<void>(row), sources.at<void>(row), bytes);
+      } else if (target == Element::float32) {
+        widen(sources.at<void>(row), *source, width, targets.at<float>(row));
+      } else {
+        narrow(sources.at<float>(row), width, *target, targets.at<void>(row));
+      }
+    }
+  });
+}
+
 Tensor Tensor::copy_as(DType dtype) const {
   Tensor copy = empty(shape(), dtype);
-  succeed(api.aoti_torch_copy_(copy.handle_, handle_, 0), "copy a tensor");
+  copy.copy_from(*this);
   return copy;
 }
 
 Tensor& Tensor::make_dense(DType dtype) {
-  if (handle_ && (dtype_ != dtype || !is_contiguous())) *this = copy_as(dtype);
+  if (owner_ && (dtype_ != dtype || !is_contiguous())) *this = copy_as(dtype);
   return *this;
+}
+
+RowFinder::RowFinder(const Tensor& x, const Shape& shape) : data_(x.data<char>()) {
+  for (int64_t back = 2; back <= int64_t(shape.size()); ++back) {
+    const int64_t size = shape[shape.size() - back];
+    const bool moves = back <= x.dim() && x.size(-back) != 1;
+    const int64_t bytes = moves ? x.stride(-back) * bytes_of(x.dtype()) : 0;
+    if (!axes_.empty() && axes_.back().size * axes_.back().bytes == bytes) {
+      axes_.back().size *= size;
+    } else if (size != 1) {
+      axes_.push_back({size, bytes});
+    }
+  }
 }
 
 }  // namespace gq

@@ -1,11 +1,14 @@
-// An owned torch tensor, and the checks that every op makes.
+// A tensor in torch's memory or the arena's, and the checks that every op makes.
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <type_traits>
 #include <vector>
 
+#include "../drivers/elements.h"
 #include "torch_api.h"
 
 namespace gq {
@@ -32,6 +35,9 @@ enum class DType : int32_t {
 bool is_float(DType);
 bool is_float8(DType);
 bool is_integer(DType);
+int64_t bytes_of(DType);
+DType dtype_named(const std::string&);
+std::optional<Element> element_of(DType);
 std::ostream& operator<<(std::ostream&, DType);
 
 using Shape = std::vector<int64_t>;
@@ -53,18 +59,23 @@ template <class... Parts>
 class Tensor {
  public:
   Tensor() = default;
-  explicit Tensor(Handle handle) : handle_(handle) {}
-  Tensor(Tensor&& other) noexcept { *this = std::move(other); }
-  Tensor& operator=(Tensor&& other) noexcept;
-  ~Tensor();
+  // Takes ownership. Copies of a Tensor share its memory.
+  explicit Tensor(Handle);
 
   static Tensor empty(const Shape&, DType);
 
-  // Reads the tensor's description. Apart from the constructor, which must not throw.
+  // Reads the tensor's description. Apart from the constructor, which must not refuse it.
   void describe();
 
-  explicit operator bool() const { return handle_ != nullptr; }
+  explicit operator bool() const { return owner_ != nullptr; }
+  // As a torch tensor that the caller owns.
   Handle release();
+
+  // `offset` is in elements, from this tensor's first.
+  Tensor view(Shape sizes, Shape strides, int64_t offset = 0) const;
+  Tensor narrowed(int64_t axis, int64_t start, int64_t length) const;
+  // The whole of its torch storage, as a vector. Absent in the arena.
+  Tensor storage() const;
 
   DType dtype() const { return dtype_; }
   int64_t dim() const { return dim_; }
@@ -72,6 +83,8 @@ class Tensor {
   int64_t size(int64_t axis) const { return sizes_[axis < 0 ? axis + dim_ : axis]; }
   int64_t stride(int64_t axis) const { return strides_[axis < 0 ? axis + dim_ : axis]; }
   Shape shape() const { return Shape(sizes_, sizes_ + dim_); }
+  Shape strides() const { return Shape(strides_, strides_ + dim_); }
+  bool is_contiguous() const;
   bool has_shape(std::initializer_list<int64_t> sizes) const;
 
   template <class T>
@@ -80,6 +93,8 @@ class Tensor {
   }
 
   Tensor copy_as(DType) const;
+  // From a tensor of this shape.
+  void copy_from(const Tensor&) const;
 
   // Becomes a contiguous tensor of `dtype`, by a copy if need be. An absent tensor stays so.
   Tensor& make_dense(DType dtype);
@@ -93,13 +108,40 @@ class Tensor {
   }
 
  private:
-  bool is_contiguous() const;
+  struct Owner;
+  const Owner& root() const;
+  // For torch to read or write, while this tensor lives.
+  Tensor with_handle() const;
 
-  Handle handle_ = nullptr;
+  std::shared_ptr<Owner> owner_;
   void* data_ = nullptr;
   int64_t *sizes_ = nullptr, *strides_ = nullptr;
   int64_t dim_ = 0, numel_ = 0;
   DType dtype_ = DType::float32;
+};
+
+Shape dense_strides(const Shape&);
+
+// Finds the rows of a tensor that is broadcast to `shape`.
+class RowFinder {
+ public:
+  RowFinder(const Tensor&, const Shape& shape);
+
+  template <class T>
+  T* at(int64_t row) const {
+    char* start = data_;
+    for (size_t i = 0; i + 1 < axes_.size(); row /= axes_[i++].size) {
+      start += row % axes_[i].size * axes_[i].bytes;
+    }
+    return reinterpret_cast<T*>(axes_.empty() ? start : start + row * axes_.back().bytes);
+  }
+
+ private:
+  struct Axis {
+    int64_t size, bytes;
+  };
+  char* data_;
+  std::vector<Axis> axes_;  // the innermost first
 };
 
 inline Tensor converted(Tensor tensor, DType dtype) { return std::move(tensor.make_dense(dtype)); }

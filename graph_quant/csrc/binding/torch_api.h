@@ -31,7 +31,13 @@ constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
   F(aoti_torch_get_storage_offset, Handle, int64_t*)                                              \
   F(aoti_torch_empty_strided, int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, \
     Handle*)                                                                                      \
+  F(aoti_torch__reinterpret_tensor, Handle, int64_t, const int64_t*, const int64_t*, int64_t,     \
+    Handle*)                                                                                      \
+  F(aoti_torch_create_tensor_from_blob, void*, int64_t, const int64_t*, const int64_t*, int64_t,  \
+    int32_t, int32_t, int32_t, Handle*)                                                           \
   F(aoti_torch_copy_, Handle, Handle, int32_t)                                                    \
+  F(torch_new_list_reserve_size, size_t, Handle*)                                                 \
+  F(torch_list_push_back, Handle, Boxed)                                                          \
   F(torch_list_size, Handle, size_t*)                                                             \
   F(torch_list_get_item, Handle, size_t, Boxed*)                                                  \
   F(torch_delete_list, Handle)                                                                    \

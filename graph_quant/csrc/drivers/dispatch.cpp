@@ -102,6 +102,16 @@ bool select_path(const std::string& name) {
   return false;
 }
 
+bool has_pair_product() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  static const bool has_bfloat16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+  return has_bfloat16 && path().attend_pairs;
+#else
+  return false;
+#endif
+}
+
 const Path& path() { return *selected().load()->kernels; }
 const char* path_name() { return selected().load()->name; }
 

@@ -16,6 +16,9 @@ bool select_path(const std::string& name);
 
 // The fastest available path, until another is selected.
 const Path& path();
+
+// Whether both the CPU and the selected path can multiply bfloat16 pairs.
+bool has_pair_product();
 const char* path_name();
 
 }  // namespace gq

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../path.h"
+#include "elements.h"
 
 namespace gq {
 
@@ -42,13 +43,21 @@ void rotate(const float* x, int64_t rows, int64_t width, Rotation, bool inverse,
 // On the calling thread. The rotation may be absent.
 void rotate_and_quantize(const FloatRows&, Rotation, int64_t group_size, const CodeRows&);
 
+void norm(const float* x, int64_t rows, int64_t width, const Norm&, float* y);
+
 // Fills `out.values` too, unless it is null.
 void norm_quantize(const float* x, int64_t rows, const Norm&, const Output& out);
 
-// (batch, position, heads * head_size), with a last stride of 1.
+// (batch, head, position, head_size), with a last stride of 1.
 struct Sequence {
-  const float* data;
-  int64_t length, heads, batch_stride, stride;
+  const void* data;
+  int64_t length, heads, batch_stride, head_stride, stride;
+  Element element = Element::float32;  // a query's is always float32
+};
+
+// `count` positions of one sequence, which lie from `row` on among the packed rows.
+struct Span {
+  int64_t first, count, row;
 };
 
 // (batch, head, query, key), with a stride of 0 where it broadcasts and a last stride of 1.
@@ -64,8 +73,12 @@ struct Attention {
   AttentionMask mask;
   int64_t batch, head_size;
   float scale;
+  bool may_narrow = false;  // to bfloat16
+  // If given, the sequences and the output are packed rows, and the mask is as before packing.
+  const Span* spans = nullptr;
 };
 
+// The output is (batch, position, heads * head_size).
 void attention(const Attention&, float* output);
 
 struct Recurrence {

@@ -4,6 +4,14 @@
 
 namespace gq {
 
+void norm(const float* x, int64_t rows, int64_t width, const Norm& norm, float* y) {
+  const Path& kernels = path();
+  for_rows(rows, width, [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r)
+      kernels.normalize(x + r * width, width, norm, y + r * width);
+  });
+}
+
 void norm_quantize(const float* x, int64_t rows, const Norm& norm, const Output& out) {
   const Path& kernels = path();
   const int64_t width = out.width, groups = ceil_div(width, out.group_size);

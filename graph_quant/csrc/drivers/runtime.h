@@ -7,6 +7,8 @@
 #include <memory>
 #include <new>
 
+#include "team.h"
+
 namespace gq {
 
 // Defined by the host: the torch binding, or a test program.
@@ -23,8 +25,17 @@ constexpr int kMaxWorkers = 128;
 
 // As many workers as get `least_each` of the work; waking one costs microseconds.
 inline int workers_for(int64_t work, int64_t least_each) {
+  const Team* team = Team::current();
+  // A team is awake already.
+  if (team) least_each /= 4;
   if (work < 2 * least_each) return 1;
-  return int(std::min<int64_t>({work / least_each, host_thread_count(), kMaxWorkers}));
+  return int(std::min<int64_t>(
+      {work / least_each, team ? team->size() : host_thread_count(), kMaxWorkers}));
+}
+
+template <class Work>
+void call_with_worker(int64_t worker, int64_t, void* work) {
+  (*static_cast<Work*>(work))(int(worker));
 }
 
 // Deals each worker a run of consecutive tasks. One that runs out takes from the far end of
@@ -76,12 +87,9 @@ void run_tasks(int64_t count, int workers, MakeRunner make_runner) {
     auto run = make_runner();
     for (int64_t task; (task = tasks.take(worker)) >= 0;) run(task);
   };
-  host_parallel_for(
-      workers,
-      [](int64_t worker, int64_t, void* context) {
-        (*static_cast<decltype(work)*>(context))(int(worker));
-      },
-      &work);
+  if (Team* team = Team::current())
+    return team->share(workers, call_with_worker<decltype(work)>, &work);
+  host_parallel_for(workers, call_with_worker<decltype(work)>, &work);
 }
 
 // Calls `body(begin, end)` on runs of rows that each cost about `row_work` simple operations.

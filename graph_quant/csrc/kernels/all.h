@@ -9,7 +9,8 @@
 namespace gq {
 
 extern const Path GQ_PATH;
-const Path GQ_PATH = {kSignedCodes, scan,      quantize,       rotate, quantize_rows, sum_blocks,
-                      linear_strip, normalize, transpose_keys, attend, step_cell};
+const Path GQ_PATH = {kSignedCodes,    scan,         quantize,  rotate,         quantize_rows,
+                      sum_blocks,      linear_strip, normalize, transpose_keys, attend<InFloats>,
+                      GQ_PAIR_KERNELS, step_cell};
 
 }  // namespace gq

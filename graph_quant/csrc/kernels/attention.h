@@ -28,7 +28,7 @@ struct Matrix {
 };
 
 // Hands `emit(row, column, vector)` R x V vectors of a * b.
-template <int R, int V, class Emit>
+template <int R, int V, Floats (*Multiply)(Floats, Floats, Floats), class Emit>
 GQ_INLINE void float_tile(Matrix a, Matrix b, int64_t depth, int64_t column, Emit emit) {
   Floats sums[R][V];
   GQ_UNROLL for (int r = 0; r < R; ++r) {
@@ -41,7 +41,7 @@ GQ_INLINE void float_tile(Matrix a, Matrix b, int64_t depth, int64_t column, Emi
     }
     GQ_UNROLL for (int r = 0; r < R; ++r) {
       const Floats left = splat(a.data[r * a.stride + k]);
-      GQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(left, right[v], sums[r][v]);
+      GQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Multiply(left, right[v], sums[r][v]);
     }
   }
   GQ_UNROLL for (int r = 0; r < R; ++r) {
@@ -50,16 +50,44 @@ GQ_INLINE void float_tile(Matrix a, Matrix b, int64_t depth, int64_t column, Emi
 }
 
 // The rows of b must be readable up to a whole vector.
-template <int R, class Emit>
+template <int R, Floats (*Multiply)(Floats, Floats, Floats), class Emit>
 GQ_INLINE void float_product(Matrix a, Matrix b, int64_t depth, int64_t columns, Emit emit) {
   constexpr int V = kFloatAccumulators / R >= 4 ? 4 : 2;
   int64_t at = 0;
-  for (; columns - at > (V - 1) * kLanes; at += V * kLanes) float_tile<R, V>(a, b, depth, at, emit);
+  for (; columns - at > (V - 1) * kLanes; at += V * kLanes)
+    float_tile<R, V, Multiply>(a, b, depth, at, emit);
   if (V > 2 && columns - at > kLanes) {
-    float_tile<R, 2>(a, b, depth, at, emit);
+    float_tile<R, 2, Multiply>(a, b, depth, at, emit);
     at += 2 * kLanes;
   }
-  if (at < columns) float_tile<R, 1>(a, b, depth, at, emit);
+  if (at < columns) float_tile<R, 1, Multiply>(a, b, depth, at, emit);
+}
+
+// The same sums from keys that lie in rows, for a cache that so few queries read only once.
+template <int R, class Emit>
+GQ_INLINE void product_with_rows(Matrix a, Matrix keys, int64_t size, int64_t count, Matrix values,
+                                 Emit emit) {
+  for (int64_t first = 0; first < count; first += kLanes) {
+    Floats sums[R] = {};
+    const int64_t last = smaller<int64_t>(kLanes, count - first) - 1;
+    for (int64_t at = 0; at < size; at += kLanes) {
+      Floats square[kLanes];
+      GQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const int64_t key = first + smaller<int64_t>(i, last);
+        square[i] = load<Floats>(keys.data + key * keys.stride + at);
+        const uintptr_t ahead =
+            uintptr_t(keys.data + key * keys.stride + at) + 4 * 2 * kLanes * keys.stride;
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+        __builtin_prefetch(values.data + key * values.stride + at, 0, 2);
+      }
+      transpose(square);
+      GQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+        GQ_UNROLL for (int r = 0; r < R; ++r) sums[r] =
+            fma(splat(a.data[r * a.stride + at + i]), square[i], sums[r]);
+      }
+    }
+    GQ_UNROLL for (int r = 0; r < R; ++r) emit(r, first, sums[r]);
+  }
 }
 
 // Applies the mask and returns the highest score. `padded` is a whole number of vectors.
@@ -97,46 +125,120 @@ GQ_INLINE float exponentiate(float* scores, float highest, int64_t padded) {
   });
 }
 
-template <int R>
+// How the two products are computed.
+struct InFloats {
+  static constexpr int kPerWord = 1;
+  static GQ_INLINE Floats multiply(Floats a, Floats b, Floats sums) { return fma(a, b, sums); }
+  static GQ_INLINE Matrix queries(Matrix rows, int, int64_t, float*) { return rows; }
+  static GQ_INLINE int64_t weights(float*, int64_t keys) { return keys; }
+};
+
+template <int R, class Way>
 void attend_tile(const Head& head, const Queries& queries, int64_t first, float* scores) {
-  const MaskRow* masks = queries.masks + first;
   const int64_t stride = head.padded_keys, size = head.size;
-  int64_t keys = 0;
-  for (int r = 0; r < R; ++r) keys = larger(keys, masks[r].end);
-  const int64_t padded = (keys + kLanes - 1) / kLanes * kLanes;
+  int64_t begin = stride, end = 0;
+  MaskRow masks[R];
+  for (int r = 0; r < R; ++r) {
+    masks[r] = queries.masks[first + r];
+    if (masks[r].end) begin = smaller(begin, masks[r].begin);
+    end = larger(end, masks[r].end);
+  }
+  begin = smaller(begin, end) / kKeyBlock * kKeyBlock;
+  for (MaskRow& mask : masks) {
+    mask = {0, larger<int64_t>(mask.end - begin, 0), mask.keep ? mask.keep + begin : nullptr,
+            mask.add ? mask.add + begin : nullptr};
+  }
+  constexpr int64_t kAlign = Way::kPerWord * kLanes;
+  const int64_t keys = end - begin, padded = (keys + kAlign - 1) / kAlign * kAlign;
 
   const float scale = head.scale;
-  float_product<R>(
-      {queries.values + first * queries.stride, queries.stride}, {head.keys, stride}, size, keys,
-      [&](int r, int64_t at, Floats v) GQ_LAMBDA { store(scores + r * stride + at, v * scale); });
+  const auto keep_score = [&](int r, int64_t at, Floats v)
+                              GQ_LAMBDA { store(scores + r * stride + at, v * scale); };
+  const Matrix rows = Way::queries({queries.values + first * queries.stride, queries.stride}, R,
+                                   size, scores + R * stride);
+  const Matrix values{head.values + begin / Way::kPerWord * head.value_stride, head.value_stride};
+  if (Way::kPerWord == 1 && head.key_stride) {
+    product_with_rows<R>(rows, {head.keys + begin * head.key_stride, head.key_stride}, size, keys,
+                         values, keep_score);
+  } else {
+    float_product<R, Way::multiply>(rows, {head.keys + begin, stride}, size / Way::kPerWord, keys,
+                                    keep_score);
+  }
 
   float highest[R], shares[R];
+  int64_t depth = 0;
   for (int r = 0; r < R; ++r) highest[r] = mask_scores(scores + r * stride, masks[r], padded);
   for (int r = 0; r < R; ++r) {
     const float total = exponentiate(scores + r * stride, highest[r], padded);
     // A query that may see nothing gives zeros, as in torch.
     shares[r] = total == 0 ? 0 : 1 / total;
+    depth = Way::weights(scores + r * stride, keys);
   }
 
   const int64_t output_stride = queries.output_stride;
   float* const output = queries.output + first * output_stride;
-  float_product<R>({scores, stride}, {head.values, head.value_stride}, keys, size,
-                   [&](int r, int64_t at, Floats v) GQ_LAMBDA {
-                     const Lanes lanes{at, int(smaller<int64_t>(kLanes, size - at))};
-                     lanes.write(output + r * output_stride, v * shares[r]);
-                   });
+  float_product<R, Way::multiply>({scores, stride}, values, depth, size,
+                                  [&](int r, int64_t at, Floats v) GQ_LAMBDA {
+                                    const Lanes lanes{at, int(smaller<int64_t>(kLanes, size - at))};
+                                    lanes.write(output + r * output_stride, v * shares[r]);
+                                  });
 }
 
+// `scores` has room for a tile's scores, and then for its queries.
+template <class Way>
 void attend(const Head& head, const Queries& queries, float* scores) {
   const int64_t tiles = (queries.count + kQueryTile - 1) / kQueryTile;
   for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
     const int64_t count = queries.count / tiles + (tile < queries.count % tiles);
     with_constant<kQueryTile>(count, [&](auto rows) {
-      attend_tile<decltype(rows)::value>(head, queries, first, scores);
+      attend_tile<decltype(rows)::value, Way>(head, queries, first, scores);
     });
     first += count;
   }
 }
+
+#ifdef GQ_HAS_PAIR_PRODUCT
+GQ_INLINE Floats paired(Floats low, Floats high) {
+  const auto rounded = [](Floats v) GQ_LAMBDA {
+    return v == v ? Words(v) + 0x8000u : Words{} + 0x7fc00000u;
+  };
+  return Floats(rounded(low) >> 16 | (rounded(high) & 0xffff0000u));
+}
+
+// `high` may be null, for zeros.
+void pair_up(const float* low, const float* high, int64_t count, float* words) {
+  for_lanes(count, [&](Lanes lanes) GQ_LAMBDA {
+    lanes.write(words, paired(lanes.read(low), high ? lanes.read(high) : Floats{}));
+  });
+}
+
+struct InPairs {
+  static_assert(2 * kLanes == kKeyBlock);
+  static constexpr int kPerWord = 2;
+  static GQ_INLINE Floats multiply(Floats a, Floats b, Floats sums) {
+    return pair_product(a, b, sums);
+  }
+
+  static GQ_INLINE Matrix queries(Matrix rows, int count, int64_t size, float* words) {
+    for (int r = 0; r < count; ++r) {
+      const float* row = rows.data + r * rows.stride;
+      pair_up(row, row + size / 2, size / 2, words + r * size);
+    }
+    return {words, size};
+  }
+
+  static GQ_INLINE int64_t weights(float* row, int64_t keys) {
+    int64_t at = 0;
+    for (; at < keys; at += kKeyBlock) {
+      store(row + at / 2, paired(load<Floats>(row + at), load<Floats>(row + at + kLanes)));
+    }
+    return at / 2;
+  }
+};
+#define GQ_PAIR_KERNELS pair_up, attend<InPairs>
+#else
+#define GQ_PAIR_KERNELS nullptr, nullptr
+#endif
 
 }  // namespace
 }  // namespace gq

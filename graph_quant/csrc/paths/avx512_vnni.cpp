@@ -24,6 +24,13 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 #else
 GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+// The driver checks that the CPU has it.
+#define GQ_HAS_PAIR_PRODUCT
+GQ_INLINE Floats pair_product(Floats a, Floats b, Floats sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
 GQ_INLINE Floats load_first(const float* from, int count) {
   return _mm512_maskz_loadu_ps((1u << count) - 1, from);
 }

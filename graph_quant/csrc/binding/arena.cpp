@@ -1,0 +1,53 @@
+#include "arena.h"
+
+#include <algorithm>
+#include <iterator>
+#include <new>
+#include <utility>
+#include <vector>
+
+namespace gq {
+namespace {
+
+constexpr std::align_val_t kAlignment{64};
+constexpr size_t kMostKeptBytes = size_t{128} << 20;
+
+struct FreeBlocks : std::vector<Block> {
+  void keep_at_most(size_t bytes) {
+    auto kept = end();
+    for (; kept != begin() && kept[-1].capacity <= bytes; --kept) bytes -= kept[-1].capacity;
+    std::for_each(begin(), kept, [](Block block) { ::operator delete(block.data, kAlignment); });
+    erase(begin(), kept);
+  }
+  ~FreeBlocks() { keep_at_most(0); }
+};
+
+thread_local FreeBlocks free_blocks;
+thread_local bool is_in_use = false;
+
+}  // namespace
+
+Block take_block(size_t bytes) {
+  // Pages past the part in use are never touched.
+  size_t capacity = 256;
+  while (capacity < bytes && capacity << 1) capacity <<= 1;
+  FreeBlocks& blocks = free_blocks;
+  const auto found = std::find_if(blocks.rbegin(), blocks.rend(),
+                                  [&](Block block) { return block.capacity == capacity; });
+  if (found == blocks.rend()) return {::operator new(capacity, kAlignment), capacity};
+  const Block block = *found;
+  blocks.erase(std::next(found).base());
+  return block;
+}
+
+void give_back(Block block) try { free_blocks.push_back(block); } catch (const std::bad_alloc&) {
+  ::operator delete(block.data, kAlignment);
+}
+
+void trim_arena() { free_blocks.keep_at_most(kMostKeptBytes); }
+
+ArenaUse::ArenaUse(bool is_on) : was_on_(std::exchange(is_in_use, is_on)) {}
+ArenaUse::~ArenaUse() { is_in_use = was_on_; }
+bool ArenaUse::is_on() { return is_in_use; }
+
+}  // namespace gq

@@ -1,0 +1,105 @@
+#include "program.h"
+
+#include <cstdlib>
+#include <cstring>
+
+namespace gq {
+namespace {
+
+using Kind = Operand::Kind;
+
+int64_t read_integer(const char* text, int base = 10) {
+  char* end = nullptr;
+  const int64_t number =
+      base == 10 ? std::strtoll(text, &end, base) : std::strtoull(text, &end, base);
+  GQ_CHECK(end != text && !*end, "the program is damaged at '", text, "'");
+  return number;
+}
+
+Operand read_operand(const std::string& token) {
+  Operand operand;
+  const char* const rest = token.c_str() + 1;
+  if (token[0] == '%' || token[0] == '#') {
+    operand = {token[0] == '%' ? Kind::tensor : Kind::size, read_integer(rest)};
+  } else if (token[0] == '~') {
+    // As its bits, which no locale changes.
+    const int64_t bits = read_integer(rest, 16);
+    operand.kind = Kind::real;
+    std::memcpy(&operand.real, &bits, sizeof bits);
+  } else if (token[0] == ':') {
+    operand = {Kind::word, 0, 0, rest};
+  } else if (token != "_") {
+    operand = {Kind::integer, read_integer(token.c_str())};
+  }
+  return operand;
+}
+
+Operands read_operands(std::istream& line) {
+  Operands operands;
+  Operands* open = &operands;
+  for (std::string token; line >> token;) {
+    if (token == "[" && open == &operands) {
+      open = &operands.emplace_back(Operand{Kind::list}).items;
+    } else if (token == "]") {
+      open = &operands;
+    } else {
+      open->push_back(read_operand(token));
+    }
+  }
+  return operands;
+}
+
+template <class Visit>
+void for_tensors(const Operands& operands, Visit visit) {
+  for (const Operand& operand : operands) {
+    if (operand.kind == Kind::tensor) visit(operand.integer);
+    for_tensors(operand.items, visit);
+  }
+}
+
+}  // namespace
+
+Program::Program(const std::string& text) {
+  constexpr int64_t kMostResults = 1 << 20;
+  std::istringstream lines(text);
+  for (std::string line, name; std::getline(lines, line, ';');) {
+    std::istringstream words(line);
+    std::string count;
+    words >> count >> name;
+    const int64_t results = read_integer(count.c_str());
+    GQ_CHECK(results >= 0 && results <= kMostResults, "the program is damaged at '", line, "'");
+    Operands operands = read_operands(words);
+    for_tensors(operands, [&](int64_t index) {
+      GQ_CHECK(index >= 0 && index < tensor_count, "the program is damaged at '", line, "'");
+      if (name == "return") outputs.push_back(index);
+    });
+    if (name == "inputs") {
+      GQ_CHECK(tensor_count == 0, "the program is damaged at '", line, "'");
+      input_count = results;
+    } else if (name != "return") {
+      steps.push_back({&step_kind(name), std::move(operands), results});
+    }
+    if (name != "return") tensor_count += results;
+  }
+
+  std::vector<bool> escapes(tensor_count), is_read_later(tensor_count);
+  for (const int64_t index : outputs) escapes[index] = is_read_later[index] = true;
+  int64_t first = tensor_count;
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    const auto note_read = [&](int64_t index) {
+      if (!is_read_later[index]) step->last_reads.push_back(index);
+      is_read_later[index] = true;
+    };
+    first -= step->result_count;
+    for (int64_t index = first; index < first + step->result_count; ++index) {
+      step->escapes = step->escapes || escapes[index];
+      note_read(index);
+    }
+    for_tensors(step->operands, [&](int64_t index) {
+      if (step->escapes && step->kind->is_view) escapes[index] = true;
+      note_read(index);
+    });
+  }
+}
+
+}  // namespace gq

@@ -1,0 +1,55 @@
+// The steps of the `run` op. docs/format.md describes their text.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "boxing.h"
+
+namespace gq {
+
+struct Operand {
+  enum class Kind { none, tensor, size, integer, real, word, list };
+  Kind kind = Kind::none;
+  int64_t integer = 0;  // a number, or the index of a tensor or a size
+  double real = 0;
+  std::string word;
+  std::vector<Operand> items;
+};
+
+// A step's results go at the ends.
+struct Frame {
+  Tensors tensors;
+  Shape sizes;
+};
+
+using Operands = std::vector<Operand>;
+
+struct StepKind {
+  std::string_view name;
+  void (*call)(const Operands&, Frame&);
+  // Whether its results may lie in its first operand's memory.
+  bool is_view;
+};
+
+const StepKind& step_kind(std::string_view name);
+
+struct Step {
+  const StepKind* kind;
+  Operands operands;
+  int64_t result_count;
+  // Whether a result's memory leaves the run.
+  bool escapes = false;
+  std::vector<int64_t> last_reads;
+};
+
+// Every index in it names a tensor that exists by then.
+struct Program {
+  explicit Program(const std::string& text);
+
+  int64_t input_count = 0, tensor_count = 0;
+  std::vector<Step> steps;
+  std::vector<int64_t> outputs;
+};
+
+}  // namespace gq

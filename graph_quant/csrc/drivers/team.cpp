@@ -1,0 +1,87 @@
+#include "team.h"
+
+#include <chrono>
+#include <exception>
+#include <thread>
+
+#include "runtime.h"
+
+namespace gq {
+namespace {
+
+thread_local Team* led = nullptr;
+
+// Spins for as long as a step between two jobs takes, and then gives the core to others.
+template <class Condition>
+void wait_until(Condition is_met) {
+  constexpr int kSpins = 400, kYields = 2000;
+  for (int turn = 0; !is_met(); turn += turn < kSpins + kYields) {
+    if (turn < kSpins) {
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
+#endif
+    } else if (turn < kSpins + kYields) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+}
+
+}  // namespace
+
+Team* Team::current() { return led; }
+
+void Team::lead(const std::function<void()>& work) {
+  const int size = std::min(host_thread_count(), kMaxWorkers);
+  if (size == 1 || led) return work();
+  Team team(size);
+  std::exception_ptr error;
+  auto member = [&](int worker) {
+    if (worker) return team.follow(worker);
+    led = &team;
+    try {
+      work();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    led = nullptr;
+    team.open_job_ = kDismissed;
+  };
+  host_parallel_for(size, call_with_worker<decltype(member)>, &member);
+  if (error) std::rethrow_exception(error);
+}
+
+void Team::share(int workers, Job job, void* context) {
+  job_ = job;
+  context_ = context;
+  workers_ = workers;
+  open_job_ = ++jobs_;
+  try {
+    job(0, 1, context);
+  } catch (const std::bad_alloc&) {
+    has_failed_ = true;
+  }
+  open_job_ = kClosed;
+  wait_until([&] { return busy_ == 0; });
+  if (has_failed_) throw std::bad_alloc();
+}
+
+void Team::follow(int worker) {
+  for (uint64_t done = kClosed, job = kClosed;; done = job) {
+    wait_until([&] { return (job = open_job_) != kClosed && job != done; });
+    if (job == kDismissed) return;
+    ++busy_;
+    try {
+      // The leader may have closed it before it could see this worker.
+      if (open_job_ == job && worker < workers_) job_(worker, worker + 1, context_);
+    } catch (const std::bad_alloc&) {
+      has_failed_ = true;
+    }
+    --busy_;
+  }
+}
+
+}  // namespace gq

@@ -1,0 +1,42 @@
+// Keeps the host's threads in one parallel region across many drivers.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+namespace gq {
+
+// The leader hands out one job after another. It never waits for a follower that has not begun
+// the job, so one that has no core holds nothing up.
+class Team {
+ public:
+  using Job = void (*)(int64_t worker, int64_t, void* context);
+
+  // Runs `work` on this thread, with a team behind it.
+  static void lead(const std::function<void()>& work);
+
+  // The team that this thread leads, if any.
+  static Team* current();
+
+  int size() const { return size_; }
+
+  // Worker 0's call must do all that the others leave.
+  void share(int workers, Job, void* context);
+
+ private:
+  explicit Team(int size) : size_(size) {}
+  void follow(int worker);
+
+  static constexpr uint64_t kClosed = 0, kDismissed = ~uint64_t{0};
+  const int size_;
+  uint64_t jobs_ = 0;
+  alignas(64) std::atomic<uint64_t> open_job_{kClosed};
+  Job job_ = nullptr;
+  void* context_ = nullptr;
+  int workers_ = 0;
+  alignas(64) std::atomic<int> busy_{0};
+  std::atomic<bool> has_failed_{false};
+};
+
+}  // namespace gq

@@ -1,0 +1,165 @@
+"""Makes a quantized model run through the back end, and leaves it the object that it was."""
+
+import inspect
+import logging
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graph_quant._support import compat
+from graph_quant.config import Config
+from graph_quant.eager.gradients import is_left_over
+from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.engine.backend import Backend
+from graph_quant.engine.structure import Structure
+
+# Kinds of call, such as a batch of one or a call with a cache. Further kinds run eagerly.
+_MOST_GRAPHS = 24
+# After so many changes to its modules, a model is left to Dynamo's own guards.
+_MOST_CHANGES = 2
+_thread = threading.local()
+
+
+def _enter(graph_quant_root: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    if forward is None:
+        return type(graph_quant_root).forward(graph_quant_root, *args, **kwargs)
+    return forward(*args, **kwargs)
+
+
+class _Entry:
+    """Dynamo's work on one module. It hangs on a code object of its own, and goes with it."""
+
+    def __init__(self, module: nn.Module, backend: Backend, changes: int) -> None:
+        self.changes, is_steady = changes, changes < _MOST_CHANGES
+        self.structure = Structure(module) if is_steady else None
+        self.settings = compat.dynamo_settings(
+            specialize_float=True,
+            skip_nnmodule_hook_guards=False,
+            suppress_errors=True,
+            record_runtime_overhead=False,
+            install_free_tensors=is_steady,
+            recompile_limit=_MOST_GRAPHS,
+        )
+        function = types.FunctionType(_enter.__code__.replace(), {"__name__": __name__})
+        options: Any = self.structure and {"guard_filter_fn": self.structure.guards_to_keep}
+        self.call = torch.compile(function, backend=backend, dynamic=True, options=options)
+
+
+class CompiledForward:
+    """Stands in for a module's `forward`. Saved pickles name it."""
+
+    def __init__(self, module: nn.Module, config: Config, own_forward: Any = None) -> None:
+        self._module, self._own_forward = module, own_forward
+        self._backend = Backend(config, quantizes=False)
+        self._entry: _Entry | None = None
+
+    def __reduce__(self) -> Any:
+        # The module comes as state, since it holds this object.
+        return (
+            object.__new__,
+            (type(self),),
+            (self._module, self._backend.config, self._own_forward),
+        )
+
+    def __setstate__(self, state: Any) -> None:
+        self.__init__(*state)  # type: ignore[misc]
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._own_forward or types.MethodType(type(self._module).forward, self._module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries read these from a method."""
+        if name not in (
+            "__name__",
+            "__qualname__",
+            "__code__",
+            "__func__",
+            "__self__",
+            "__annotations__",
+        ):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @property
+    def graph_quant_notes(self) -> list[str]:
+        return list(self._backend.notes)
+
+    def graph_quant_remove(self) -> None:
+        del vars(self._module)["forward"]
+        vars(self._module).update({"forward": self._own_forward} if self._own_forward else {})
+
+    def _reason_to_stay_eager(self, args: Any, kwargs: Any) -> str | None:
+        if self._module.training:
+            return "calls in training mode"
+        if torch.is_autocast_enabled("cpu"):
+            return "calls under autocast; load the model in bfloat16 instead"
+        if torch.is_grad_enabled():
+            added = (x for x in self._module.parameters() if not is_left_over(x))
+            given = compat.tree_flatten((args, kwargs))[0]
+            if any(isinstance(x, Tensor) and x.requires_grad for x in (*given, *added)):
+                return "calls that may need a gradient; use torch.no_grad()"
+        return None
+
+    def _current_entry(self) -> _Entry:
+        entry = self._entry
+        if entry is None or (entry.structure and not entry.structure.is_unchanged()):
+            logging.getLogger("graph_quant").warning(
+                "graph-quant is compiling %s. The first call of each kind can take a minute.",
+                type(self._module).__name__,
+            )
+            entry = self._entry = _Entry(
+                self._module, self._backend, entry.changes + 1 if entry else 0
+            )
+        return entry
+
+    def _plain(self, args: Any, kwargs: Any) -> Any:
+        return _enter(self._module, self._own_forward, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if compat.is_watched() or getattr(_thread, "is_inside", False):
+            return self._plain(args, kwargs)
+        _thread.is_inside = True
+        try:
+            if reason := self._reason_to_stay_eager(args, kwargs):
+                self._backend.note(reason)
+                return self._plain(args, kwargs)
+            entry = self._current_entry()
+            with entry.settings(), torch.no_grad():
+                return entry.call(self._module, self._own_forward, args, kwargs)
+        finally:
+            _thread.is_inside = False
+
+
+def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that a method such as `generate` may call by themselves: down to a stack's blocks."""
+    if sum(isinstance(x, QuantizedLayer) for x in module.modules()) < 2:
+        return
+    if isinstance(module, nn.ModuleList):
+        yield from (
+            x
+            for x in module
+            if any(x.children()) and not isinstance(x, QuantizedLayer | nn.ModuleList)
+        )
+        return
+    if type(module).forward is not nn.Module.forward:
+        yield module
+    for child in module.children():
+        if not isinstance(child, QuantizedLayer):
+            yield from _callable_parts(child)
+
+
+def compile_in_place(model: nn.Module, config: Config) -> None:
+    """Whichever part is called first compiles, with all that it calls."""
+    for module in dict.fromkeys([model, *_callable_parts(model)]):
+        if isinstance(known := vars(module).get("forward"), CompiledForward):
+            known.graph_quant_remove()
+        vars(module)["forward"] = CompiledForward(module, config, vars(module).get("forward"))

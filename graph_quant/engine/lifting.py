@@ -1,0 +1,231 @@
+"""Respells a graph of Dynamo's in the ATen ops that export would give.
+
+Each distinct call runs once on fake tensors, and a model's layers repeat it. Tracing the whole
+graph again would take longer than Dynamo did.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from graph_quant._support import compat
+from graph_quant.graph.nodes import aten
+
+# These may return their input without calling any op.
+_MAY_DO_NOTHING = frozenset(
+    "contiguous to float half bfloat16 double long int bool cpu type_as dropout getitem".split()
+)
+_SIZE_READERS = ("size", "numel", "dim")
+
+
+class Unfit(Exception):
+    """The passes cannot take this graph. The message says why."""
+
+
+@dataclass(frozen=True)
+class _Value:
+    """The index of one of a call's tensors and sizes: first its own, then each op's results."""
+
+    index: int
+
+
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    fx.node.map_aggregate(value, found.append)
+    return found
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)
+        return value.dtype, value.device, *map(compat.symbol_of, sizes)
+    return compat.symbol_of(value) if isinstance(value, compat.SYMBOLIC) else repr(value)
+
+
+class _Recorder(compat.OpWatcher):
+    def __init__(self, inputs: list[Any]) -> None:
+        super().__init__()
+        self.values, self.ops = list(inputs), []  # type: ignore[var-annotated]
+
+    def place(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _Value(max(i for i, x in enumerate(self.values) if x is value))
+        if not isinstance(value, compat.SYMBOLIC):
+            return value
+        size = compat.symbol_of(value)
+        if isinstance(size, int | float):
+            return size
+        for index, known in enumerate(self.values):
+            if isinstance(known, compat.SYMBOLIC) and compat.symbol_of(known) == size:
+                return _Value(index)
+        for index, known in enumerate(self.values):
+            for axis, length in enumerate(known.shape if isinstance(known, Tensor) else ()):
+                if compat.symbol_of(length) == size:
+                    self.ops.append((aten.sym_size.int, (_Value(index), axis), {}, length))
+                    self.values.append(length)
+                    return _Value(len(self.values) - 1)
+        raise LookupError(size)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.inplace_view in op.tags:
+            raise Unfit(f"{op} changes a tensor's shape in place")
+        result = op(*args, **kwargs or {})
+        if op.namespace != "prim":
+            given: Any = fx.node.map_aggregate((args, kwargs or {}), self.place)
+            if not all(isinstance(x, Tensor) for x in _leaves(result)):
+                raise LookupError(op)
+            self.ops.append((op, *given, result))
+            self.values += _leaves(result)
+        return result
+
+
+class _Lifter:
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.lifted: dict[Node, Any] = {}
+        self._sizes: dict[Any, Node] = {}
+        self._recorded: dict[Any, Any] = {}
+        self._signatures: dict[Node, Any] = {}
+
+    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Any:
+        is_size = isinstance(value, compat.SYMBOLIC)
+        if is_size and isinstance(number := compat.symbol_of(value), int | float):
+            return number
+        if is_size and compat.symbol_of(value) in self._sizes:
+            return self._sizes[compat.symbol_of(value)]
+        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta["val"] = value
+        if is_size:
+            self._sizes[compat.symbol_of(value)] = node
+        return node
+
+    def _size(self, x: Node, axis: int) -> Any:
+        size = x.meta["val"].shape[axis]
+        return size if isinstance(size, int) else self._add(aten.sym_size.int, (x, axis), {}, size)
+
+    def _read_size(self, name: str, args: Any, kwargs: Any, value: Any) -> Any:
+        x, *axis = [*args, *kwargs.values()]
+        if name != "size":
+            return (
+                value
+                if isinstance(value, int)
+                else self._add(aten.sym_numel.default, (x,), {}, value)
+            )
+        return (
+            self._size(x, axis[0]) if axis else tuple(self._size(x, i) for i in range(len(value)))
+        )
+
+    def _record(self, node: Node, inputs: list[Node], args: Any, kwargs: Any) -> Any:
+        """None if the call is not just ops on its inputs."""
+        values, expected = [x.meta["val"] for x in inputs], compat.example_value(node)
+        args, kwargs = fx.map_arg((args, kwargs), lambda x: x.meta["val"])
+        mode, recorder = compat.fake_mode_of(_leaves(expected)[0]), _Recorder(values)
+        target: Any = node.target
+        try:
+            with mode, compat.with_whole_ops(), recorder:
+                if node.op == "call_method":
+                    result = getattr(args[0], target)(*args[1:], **kwargs)
+                else:
+                    result = target(*args, **kwargs)
+            placed = fx.node.map_aggregate(result, recorder.place)
+        except Unfit:
+            raise
+        except Exception:
+            return None
+        pairs = zip(_leaves(result), _leaves(expected), strict=True)
+        is_same = all(
+            _signature(a)[: 2 + b.dim()] == _signature(b)[: 2 + b.dim()] for a, b in pairs
+        )
+        acts = recorder.ops or getattr(target, "__name__", target) in _MAY_DO_NOTHING
+        return (recorder.ops, placed) if is_same and acts else None
+
+    def _as_ops(self, node: Node, args: Any, kwargs: Any) -> Any:
+        inputs = [*dict.fromkeys(x for x in _leaves((args, kwargs)) if isinstance(x, Node))]
+        for x in inputs:
+            if x not in self._signatures:
+                self._signatures[x] = _signature(x.meta["val"])
+        layout = fx.map_arg((args, kwargs), lambda x: (..., inputs.index(x)))  # type: ignore[arg-type, return-value]
+        key = (node.target, repr(layout), *map(self._signatures.get, inputs))
+        if key not in self._recorded:
+            self._recorded[key] = self._record(node, inputs, args, kwargs)
+        if self._recorded[key] is None:
+            return None
+        ops, result = self._recorded[key]
+
+        def filled(template: Any) -> Any:
+            return fx.node.map_aggregate(
+                template, lambda x: inputs[x.index] if isinstance(x, _Value) else x
+            )
+
+        for op, op_args, op_kwargs, value in ops:
+            made = self._add(op, filled(op_args), filled(op_kwargs), value)
+            if isinstance(value, list | tuple):
+                inputs += [
+                    self._add(operator.getitem, (made, i), {}, x) for i, x in enumerate(value)
+                ]
+            else:
+                inputs.append(made)
+        return filled(result)
+
+    def lift(self, node: Node) -> Any:
+        value, target = compat.example_value(node), node.target
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.lifted.__getitem__)
+        given: Any = args
+        home = "torch" if node.op == "call_method" else str(getattr(target, "__module__", None))
+        is_call = node.op in ("call_function", "call_method") and home.startswith(
+            ("torch", "_operator")
+        )
+        if (
+            target is operator.getitem
+            and isinstance(given[0], list | tuple)
+            and not isinstance(given[1], Node)
+        ):
+            return given[0][given[1]]
+        if node.op == "call_method" and target in _SIZE_READERS:
+            return self._read_size(str(target), args, kwargs, value)
+        if (
+            target == "item"
+            and isinstance(value, torch.SymFloat)
+            and not compat.depends_on_values(compat.symbol_of(value))
+        ):
+            # A float that Dynamo made dynamic, such as a norm's epsilon. This guards on its value.
+            return float(value)
+        inputs = [x for x in _leaves((args, kwargs)) if isinstance(x, Node)]
+        is_known = all(isinstance(x.meta.get("val"), (Tensor, *compat.SYMBOLIC)) for x in inputs)
+        if (
+            node.op == "call_function"
+            and isinstance(value, compat.SYMBOLIC)
+            and is_known
+            and not any(isinstance(x.meta["val"], Tensor) for x in inputs)
+        ):
+            return self._add(target, args, kwargs, value)
+        results = _leaves(value)
+        gives_tensors = bool(results) and all(map(compat.fake_mode_of, results))
+        if (
+            is_call
+            and is_known
+            and gives_tensors
+            and (made := self._as_ops(node, args, kwargs)) is not None
+        ):
+            return made
+        kept = self.graph.create_node(node.op, target, given, kwargs, node.name)
+        kept.meta["val"] = value
+        if node.op == "placeholder" and isinstance(value, compat.SYMBOLIC):
+            self._sizes.setdefault(compat.symbol_of(value), kept)
+            return size if isinstance(size := compat.symbol_of(value), int) else self._sizes[size]
+        return kept
+
+
+def lift(module: fx.GraphModule, had_grad: bool) -> fx.Graph:
+    """The result is to be run without gradients or autocast."""
+    lifter = _Lifter()
+    for node in module.graph.nodes:
+        switch = compat.mode_switch(node)
+        if switch == ("autocast", True) or (switch == ("grad", True) and not had_grad):
+            raise Unfit(f"the model turns {switch[0]} mode on")
+        lifter.lifted[node] = None if switch else lifter.lift(node)
+    return lifter.graph

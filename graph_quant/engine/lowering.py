@@ -1,0 +1,126 @@
+"""From a lifted graph and its constants to a function that runs it fused."""
+
+import functools
+import types
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from graph_quant._support import compat
+from graph_quant.config import Config
+from graph_quant.engine.parts import Part, cut_out, stretches
+from graph_quant.graph.editing import find
+from graph_quant.graph.effects import may_be_view, may_write
+from graph_quant.graph.module import as_function
+from graph_quant.graph.nodes import is_op
+from graph_quant.ops import ops
+from graph_quant.passes.bundle_runs import bundle_runs
+from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
+from graph_quant.passes.fuse_attention import narrow_attention
+from graph_quant.passes.grow_caches import grow_caches
+from graph_quant.passes.pipeline import fuse
+from graph_quant.passes.simplify import simplify
+from graph_quant.passes.skip_padding import pack_padding, zero_padding
+
+
+def _name_of(node: Node) -> str:
+    if is_op(node):
+        return compat.overload_packet_name(node.target)[1]
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _listed(names: Counter[str]) -> str:
+    return ", ".join(
+        name if count == 1 else f"{name} x {count}" for name, count in names.most_common()
+    )
+
+
+class Lowering:
+    """`quantize` is given each part first, if the model is in float."""
+
+    def __init__(self, config: Config, quantize: Callable[[Part], None] | None = None) -> None:
+        self._config, self._quantize = config, quantize
+        self._graph, self._holder = fx.Graph(), types.SimpleNamespace()
+        self._copies: dict[Node, Any] = {}
+        self._unfused: Counter[str] = Counter()
+        self._barriers: Counter[str] = Counter()
+        self._reasons: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        """What runs eagerly, and why."""
+        kinds = {
+            "no fused op covers": self._unfused,
+            "fusions stop at writes and unknown calls": self._barriers,
+        }
+        lists = [f"{why}: {_listed(names)}" for why, names in kinds.items() if names]
+        return [*lists, *(f"padding is computed: {why}" for why in dict.fromkeys(self._reasons))]
+
+    def _attribute(self, value: Any) -> Node:
+        name = f"constant_{len(vars(self._holder))}"
+        setattr(self._holder, name, value)
+        return self._graph.create_node("get_attr", name)
+
+    def _fused(self, part: Part, read_later: list[int]) -> fx.Graph:
+        expand_dynamic_linears(simplify(part))
+        if self._quantize:
+            self._quantize(part)
+        grow_caches(fuse(part), read_later)
+        if self._config.attention == "bfloat16":
+            narrow_attention(part)
+        if self._config.skip_padding and find(part, ops.attention.default):
+            self._reasons += zero_padding(part)
+            pack_padding(part.graph)
+        return bundle_runs(part.graph)
+
+    def _add_part(self, nodes: list[Node], constants: dict[Node, Tensor]) -> None:
+        part, inputs, outputs = cut_out(nodes, constants)
+        inside = set(nodes)
+        read_later = [
+            index
+            for index, node in enumerate(outputs)
+            if any(user not in inside and user.op != "output" for user in node.users)
+        ]
+        graph = self._fused(part, read_later)
+        given, copies = iter(inputs), {}
+        for node in graph.nodes:
+            if node.op == "placeholder":
+                copies[node] = self._copies[next(given)]
+            elif node.op == "get_attr":
+                copies[node] = self._attribute(getattr(part, node.target))
+            elif node.op == "output":
+                results = fx.map_arg(node.args[0], copies.__getitem__)
+                self._copies.update(zip(outputs, results, strict=True))
+            else:
+                copies[node] = self._graph.node_copy(node, copies.__getitem__)
+                is_work = (
+                    is_op(node)
+                    and not may_be_view(node)
+                    and isinstance(node.meta.get("val"), Tensor)
+                )
+                if is_work and node.target.namespace != "graph_quant":
+                    self._unfused[_name_of(node)] += 1
+
+    def lower(
+        self, graph: fx.Graph, owner: Any, constants: dict[Node, Tensor]
+    ) -> Callable[..., Any]:
+        """The function takes the graph's inputs, less the constants. `owner` has its attributes."""
+
+        def copy_of(node: Node) -> Any:
+            return self._attribute(constants[node]) if node in constants else self._copies[node]
+
+        for item in stretches(graph, constants):
+            if isinstance(item, list):
+                self._add_part(item, constants)
+            elif item.op == "get_attr":
+                self._copies[item] = self._attribute(getattr(owner, str(item.target)))
+            else:
+                self._copies[item] = self._graph.node_copy(item, copy_of)
+                if item.op not in ("placeholder", "output") and (
+                    may_write(item) or item.all_input_nodes
+                ):
+                    self._barriers[_name_of(item)] += 1
+        return functools.partial(as_function(self._graph), self._holder)

@@ -1,0 +1,161 @@
+"""Finds the parts of a graph where padding can be left out.
+
+A position is padding if no query of a self-attention may see it. Around that attention, ops that
+treat each position alone need not compute it.
+"""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from graph_quant.graph.editing import Builder
+from graph_quant.graph.effects import is_pure
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
+from graph_quant.ops import ops
+from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
+
+_LINEARS = tuple(
+    getattr(ops, name).default
+    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
+)
+_OURS = (
+    *_LINEARS,
+    *(getattr(ops, name).default for name in ("norm", "norm_quantize", "rope", "rotate")),
+)
+_ALONG_AN_AXIS = (
+    aten.split_with_sizes.default,
+    aten.split.Tensor,
+    aten.chunk.default,
+    aten.slice.Tensor,
+    aten.cat.default,
+)
+_ROW_ARGUMENTS = ("x", "codes", "residual", "cos", "sin", "query", "key", "value")
+# An added score this low leaves a weight of zero. Older models mask with -10000.
+_HIDDEN = -5000.0
+
+
+def _row_inputs(node: Node) -> list[Node] | None:
+    """The inputs that have positions, if the node treats each position alone."""
+    if calls(node, operator.getitem):
+        return node.all_input_nodes if _row_inputs(node.all_input_nodes[0]) else None
+    if not (is_op(node) and is_pure(node)):
+        return None
+    given = arguments(node)
+    target: Any = node.target
+    if calls(node, *_OURS, ops.attention.default):
+        names = (*_ROW_ARGUMENTS, *(("scale", "zero_point") if "codes" in given else ()))
+        rows = [given[name] for name in names if given.get(name) is not None]
+        return rows if given.get("group_size") != 0 and len(shape_of(rows[0]) or ()) == 3 else None
+    if calls(node, aten.layer_norm.default, aten.rms_norm.default):
+        rows = [given["input"]] if len(given["normalized_shape"]) == 1 else []
+    elif calls(node, aten.linear.default):
+        rows = [given["input"]] if all(x.op == "get_attr" for x in node.all_input_nodes[1:]) else []
+    elif calls(node, *_ALONG_AN_AXIS):
+        rows = [x for x in node.all_input_nodes if shape_of(x)] if given["dim"] in (-1, 2) else []
+    elif (
+        torch.Tag.pointwise in target.tags
+        or is_float_cast(node)
+        or calls(node, aten.contiguous.default)
+    ):
+        rows = [x for x in node.all_input_nodes if len(shape_of(x) or ()) > 1]
+    else:
+        return None
+    fits = all(len(shape_of(x) or ()) == 3 and dtype_of(x) in KERNEL_FLOATS for x in rows)
+    return rows if rows and fits else None
+
+
+@dataclass
+class Region:
+    # In the graph's order, each with its inputs that have positions.
+    nodes: dict[Node, list[Node]]
+    attentions: list[Node]
+
+    @property
+    def entries(self) -> list[Node]:
+        return [
+            *dict.fromkeys(x for rows in self.nodes.values() for x in rows if x not in self.nodes)
+        ]
+
+    def readers(self, node: Node) -> list[Node]:
+        """Those outside."""
+        return [user for user in node.users if user not in self.nodes]
+
+    def real_positions(self, builder: Builder) -> Node:
+        """A boolean that broadcasts to (batch, length)."""
+        call, real = builder.call, None
+        for mask in dict.fromkeys(arguments(node)["mask"] for node in self.attentions):
+            rank = len(shape_of(mask) or ())
+            seen = mask if dtype_of(mask) == torch.bool else call(aten.gt.Scalar, mask, _HIDDEN)
+            for _ in range(rank, 4):
+                seen = call(aten.unsqueeze.default, seen, 0)
+            seen = call(aten.amax.default, seen, [1, 2])
+            real = seen if real is None else call(aten.logical_or.default, real, seen)
+        assert real is not None
+        return real
+
+
+def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Any]:
+    """The inputs of the linears that a query or a key comes from."""
+    if calls(node, *_LINEARS) and node in rowwise:
+        return {rowwise[node][0]}
+    return _sources(rowwise[node][0], rowwise) if node in rowwise else set()
+
+
+def _is_masked_self_attention(node: Node, rowwise: dict[Node, list[Node]]) -> bool:
+    query, *others = (_sources(x, rowwise) for x in rowwise[node])
+    return arguments(node)["mask"] is not None and bool(query) and others == [query, query]
+
+
+def _flaw(region: Region, graph: fx.Graph) -> str | None:
+    later: set[Node] = set()
+    masks = [arguments(node)["mask"] for node in region.attentions]
+    for node in graph.nodes:
+        inputs = node.all_input_nodes
+        if node in region.nodes:
+            if later.intersection(inputs):
+                return "an op between its layers mixes positions"
+        elif not calls(node, aten.sym_size.int) and any(
+            x in later or x in region.nodes for x in inputs
+        ):
+            later.add(node)
+    if any(mask in region.nodes for mask in masks):
+        return "its mask is computed from its values"
+    edges = [*region.entries, *(x for x in region.nodes if region.readers(x))]
+    is_plain = all(len(shape_of(x) or ()) == 3 and dtype_of(x) in KERNEL_FLOATS for x in edges)
+    lengths = {
+        (shape_of(x) or (0, 0))[:2]
+        for x in region.nodes
+        if shape_of(x) and len(shape_of(x) or ()) == 3
+    }
+    return None if is_plain and len(lengths) == 1 else "its values change their shape on the way"
+
+
+def padded_regions(graph: fx.Graph) -> Iterator[Region | str]:
+    """Each region, or why its padding must be computed."""
+    rowwise = {node: rows for node in graph.nodes if (rows := _row_inputs(node))}
+    seeds = [x for x in rowwise if calls(x, ops.attention.default)]
+    for node in [x for x in seeds if not _is_masked_self_attention(x, rowwise)]:
+        seeds.remove(node)
+        del rowwise[node]
+    # What comes before the first of our ops, such as a sum of embeddings, costs little.
+    members: dict[Node, list[Node]] = {}
+    for node, rows in rowwise.items():
+        if calls(node, *_OURS, ops.attention.default) or any(x in members for x in rows):
+            members[node] = rows
+    while seeds:
+        found, waiting = {seeds[0]}, [seeds[0]]
+        while waiting:
+            node = waiting.pop()
+            near = {*members[node], *(x for x in node.users if node in members.get(x, ()))}
+            waiting += (fresh := (near & members.keys()) - found)
+            found |= fresh
+        region = Region(
+            {x: members[x] for x in members if x in found}, [x for x in seeds if x in found]
+        )
+        seeds = [x for x in seeds if x not in found]
+        yield _flaw(region, graph) or region

@@ -1,0 +1,97 @@
+"""Which nodes the `run` op can do, and their operands there."""
+
+import operator
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from graph_quant._support import compat
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
+from graph_quant.ops.run import OPS
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
+
+_VIEWS = {
+    aten.flatten.using_ints: "flatten",
+    aten.permute.default: "permute",
+    aten.reshape.default: "reshape",
+    aten.select.int: "select",
+    aten.transpose.int: "transpose",
+    aten.unflatten.int: "unflatten",
+    aten.unsqueeze.default: "unsqueeze",
+}
+_END = 2**63 - 1
+
+
+class Step(NamedTuple):
+    name: str
+    operands: list[Any]
+    # None for a single tensor; 0 for a size.
+    items: int | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name in OPS
+
+
+def is_size(node: Node) -> bool:
+    """Of an operand, which is a size or a tensor."""
+    if calls(node, aten.sym_size.int) or isinstance(node.meta.get("val"), int | compat.SYMBOLIC[0]):
+        return True
+    is_arithmetic = (
+        node.op == "call_function" and not is_op(node) and node.target is not operator.getitem
+    )
+    return is_arithmetic and dtype_of(node) is None and all(map(is_size, node.all_input_nodes))
+
+
+def _split(node: Node, given: dict[str, Any]) -> Step | None:
+    x, how, axis = given.values()
+    length = (shape_of(x) or [None] * 9)[axis]
+    if not calls(node, aten.split_with_sizes.default):
+        if not (isinstance(length, int) and isinstance(how, int) and length):
+            return None
+        each = -(-length // how) if calls(node, aten.chunk.default) else how
+        how = [min(each, length - start) for start in range(0, length, each)]
+    return Step("split_with_sizes", [x, how, axis], len(how)) if how else None
+
+
+def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
+    """Its result is contiguous, whatever the inputs' strides."""
+    dtype, inputs = dtype_of(node), node.all_input_nodes
+    if is_float_cast(node):
+        return Step("to", [node.args[0], dtype])
+    if dtype not in KERNEL_FLOATS or any(dtype_of(x) != dtype for x in inputs):
+        return None
+    if calls(node, aten.cat.default) and len({len(shape_of(x) or ()) for x in inputs}) == 1:
+        return Step("cat", [*given.values()])
+    if calls(node, aten.clone.default):
+        return Step("contiguous", inputs)
+    if calls(node, MUL) or (calls(node, ADD) and given["alpha"] == 1):
+        other = given["other"]
+        # In 16 bits, ATen rounds a number before it adds it.
+        if isinstance(other, Node) or dtype == KERNEL_FLOATS[0] or calls(node, MUL):
+            name = "mul" if calls(node, MUL) else "add"
+            return Step(name, [given["self"], other if isinstance(other, Node) else float(other)])
+    return None
+
+
+def step_for(node: Node, is_exposed: bool) -> Step | None:
+    if not is_op(node):
+        return None
+    given, (namespace, name) = arguments(node), compat.overload_packet_name(node.target)
+    if namespace == "graph_quant":
+        results = len(compat.schema(node.target).returns)
+        return (
+            Step(name, [*given.values()], results if results > 1 else None) if name in OPS else None
+        )
+    if node.target in _VIEWS and shape_of(node.args[0]) != ():
+        return Step(_VIEWS[node.target], [*given.values()])
+    if calls(node, aten.sym_size.int):
+        return Step("sym_size", [*given.values()], 0)
+    if calls(node, aten.slice.Tensor) and given["step"] == 1:
+        end = _END if given["end"] is None else given["end"]
+        return Step("slice", [given["self"], given["dim"], given["start"] or 0, end])
+    if calls(node, aten.split_with_sizes.default, aten.split.Tensor, aten.chunk.default):
+        return _split(node, given)
+    if calls(node, aten.contiguous.default) and len(node.args) + len(node.kwargs) == 1:
+        return Step("contiguous", [given["self"]])
+    return None if is_exposed else _arithmetic(node, given)

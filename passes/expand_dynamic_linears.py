@@ -1,0 +1,39 @@
+"""Opens up the op that `quantize_dynamic`'s layers call, so that the fusions can see into it."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.constants import constant_of
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
+from graph_quant.graph.nodes import arguments, dtype_of
+from graph_quant.ops import ops
+from graph_quant.ops.qparams import activation_block
+from graph_quant.passes._patterns import KERNEL_FLOATS
+
+
+def _quantized(
+    builder: Builder, x: Node, rotation: Node | None, group_size: int
+) -> dict[str, Node]:
+    block = activation_block(group_size)
+    x = x if rotation is None else builder.call(ops.rotate.default, x, rotation)
+    scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
+    codes = builder.call(ops.quantize.default, x, scale, zero_point, block)
+    return {"codes": codes, "scale": scale, "zero_point": zero_point}
+
+
+@functional_pass
+def expand_dynamic_linears(module: GraphModule) -> None:
+    """dynamic_linear(x, w)  ->  linear(quantize(x, *choose_qparams(x)), w)"""
+    shared: dict[Any, dict[str, Node]] = {}
+    for node in find(module, ops.dynamic_linear.default):
+        given, builder = arguments(node), Builder(node)
+        x, rotation, factors = given["x"], given["rotation"], constant_of(given["rotation"])
+        if dtype_of(x) not in KERNEL_FLOATS or (rotation and factors is None):
+            continue
+        values = rotation and (factors.shape, factors.numpy(force=True).tobytes())  # type: ignore[union-attr]
+        if (key := (x, given["group_size"], values)) not in shared:
+            shared[key] = _quantized(builder, x, rotation, given["group_size"])
+        given["dtype"] = None if dtype_of(x) == torch.float32 else dtype_of(x)
+        replace(node, builder.op(ops.linear.default, given | shared[key]))

@@ -1,0 +1,77 @@
+"""Runs rotary position embedding on the native op."""
+
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
+from graph_quant.graph.effects import exposed_values
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, same_shape_and_dtype, shape_of
+from graph_quant.ops import ops
+from graph_quant.passes._heads import as_heads, as_rows
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, match, unwidened
+
+_ROPE = (ADD, (MUL, "x", "cos"), (MUL, "turned", "sin"))
+
+
+def _is_half(node: Any, x: Node, which: int) -> bool:
+    size = (shape_of(x) or (0,))[-1]
+    if not calls(node, aten.slice.Tensor) or unwidened(node.args[0]) is not x:
+        return False
+    given = arguments(node)
+    bounds = (given["start"], given["end"], given["step"])
+    if given["dim"] not in (-1, 3) or any(isinstance(bound, Node) for bound in bounds):
+        return False
+    return range(size)[slice(*bounds)] == range(which * size // 2, (which + 1) * size // 2)
+
+
+def _is_turned(node: Any, x: Node) -> bool:
+    """cat(-second half, first half)"""
+    if not calls(node, aten.cat.default) or arguments(node)["dim"] not in (-1, 3):
+        return False
+    negated, *rest = arguments(node)["tensors"]
+    is_pair = calls(negated, aten.neg.default) and len(rest) == 1
+    return is_pair and _is_half(negated.args[0], x, 1) and _is_half(rest[0], x, 0)
+
+
+def _without_heads(builder: Builder, table: Node) -> Node:
+    """As (batch or 1, length or 1, size)."""
+    rank = len(shape_of(table) or ())
+    if rank < 4:
+        return table if rank == 3 else builder.call(aten.unsqueeze.default, table, 0)
+    if calls(table, aten.unsqueeze.default) and arguments(table)["dim"] in (1, -3):
+        return table.all_input_nodes[0]
+    return builder.call(aten.select.int, table, 1, 0)
+
+
+def _as_rope(node: Node) -> Node | None:
+    found, shape = match(_ROPE, node), shape_of(node) or ()
+    if not (
+        found and len(shape) == 4 and all(isinstance(shape[i], int) and shape[i] for i in (1, 3))
+    ):
+        return None
+    if calls(found["x"], aten.cat.default) and not calls(found["turned"], aten.cat.default):
+        found = dict(zip(("turned", "sin", "x", "cos"), found.values(), strict=True))
+    x, tables = found["x"], (found["cos"], found["sin"])
+    table = shape_of(tables[0]) or ()
+    if not (same_shape_and_dtype(x, node) and shape[3] % 2 == 0 and _is_turned(found["turned"], x)):
+        return None
+    fits = len(table) > 1 and table[-1] == shape[3] and table[-3:-2] in ((), (1,))
+    if not (fits and shape_of(tables[1]) == table) or any(
+        dtype_of(y) not in KERNEL_FLOATS for y in (x, *tables)
+    ):
+        return None
+    builder = Builder(node)
+    rows = builder.call(
+        ops.rope.default, as_rows(builder, x), *(_without_heads(builder, y) for y in tables)
+    )
+    return as_heads(builder, rows, shape[1], shape[3])
+
+
+@functional_pass
+def fuse_rope(module: GraphModule) -> None:
+    """x * cos + cat(-x[..., half:], x[..., :half]) * sin  ->  rope(x, cos, sin)"""
+    exposed = exposed_values(module.graph)
+    for node in find(module, ADD):
+        if node not in exposed and (fused := _as_rope(node)) is not None:
+            replace(node, fused)

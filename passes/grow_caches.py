@@ -1,0 +1,38 @@
+"""Grows key-value caches in place."""
+
+from collections.abc import Collection
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, find, replace
+from graph_quant.graph.effects import exposed_values, may_be_view
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
+from graph_quant.ops import ops
+from graph_quant.passes._patterns import KERNEL_FLOATS
+
+
+def _views_of(node: Node) -> list[Node]:
+    views = (user for user in node.users if user.op != "output" and may_be_view(user))
+    return [node, *(x for view in views for x in _views_of(view))]
+
+
+def grow_caches(module: GraphModule, read_later: Collection[int]) -> None:
+    """attention(q, cat([cache, k], 2), ...)  ->  attention(q, append(cache, k), ...)
+
+    The result has other strides than `cat` gives. So it may go back to the model's caller, but
+    not be among the outputs that are `read_later`, by code that was traced with those of `cat`.
+    """
+    outputs = module.graph.output_node().args[0]
+    fixed, exposed = {outputs[index] for index in read_later}, exposed_values(module.graph)  # type: ignore[index]
+    for node in find(module, aten.cat.default):
+        given = arguments(node)
+        parts = given["tensors"]
+        if not (len(parts) == 2 and len(shape_of(parts[1]) or ()) == 4 and given["dim"] in (2, -2)):
+            continue
+        is_read = any(
+            calls(user, ops.attention.default) and node in user.args[1:3] for user in node.users
+        )
+        is_cache = parts[0].op == "placeholder" or shape_of(parts[0]) == (0,)
+        fits = dtype_of(parts[0]) == dtype_of(parts[1]) in KERNEL_FLOATS
+        if is_read and is_cache and fits and node in exposed and fixed.isdisjoint(_views_of(node)):
+            replace(node, Builder(node).call(ops.append.default, *parts))
