@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, same_shape_and_dtype, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, order_at, same_shape_and_dtype, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._heads import as_heads, as_rows
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, match, unwidened
@@ -73,5 +73,6 @@ def fuse_rope(module: GraphModule) -> None:
     """x * cos + cat(-x[..., half:], x[..., :half]) * sin  ->  rope(x, cos, sin)"""
     exposed = exposed_values(module.graph)
     for node in find(module, ADD):
-        if node not in exposed and (fused := _as_rope(node)) is not None:
-            replace(node, fused)
+        order = order_at(node) if node in exposed else None
+        if (order or node not in exposed) and (fused := _as_rope(node)) is not None:
+            replace(node, Builder(node).in_order(fused, order) if order else fused)

@@ -130,3 +130,14 @@ def holding(model, **buffers):
     for name, value in buffers.items():
         model.register_buffer(name, value)
     return model
+
+
+def eager_notes(q):
+    return "\n".join(gq.summary(q).eager)
+
+
+def graph_count():
+    """How many graphs Dynamo has made in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]

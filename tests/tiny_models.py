@@ -63,9 +63,18 @@ _MODELS = {
 }
 _PROJECTIONS = (
     *("query", "key", "value", "attention.output.dense", "q_lin", "k_lin", "v_lin", "out_lin"),
-    *("q_proj", "k_proj", "v_proj", "c_attn"),
+    *("q_proj", "k_proj", "v_proj", "c_attn", "query_key_value", "attn.q", "attn.k"),
 )
 NAMES = list(_MODELS)
+_GROUPED = {**_ENCODER, **_TOKENS, "num_key_value_heads": 2, "head_dim": 16}
+# Each has something that only the engine's tests need.
+_MODELS |= {
+    "mistral": (hf.MistralForCausalLM, {**_GROUPED, "sliding_window": 4}, text),
+    "qwen3": (hf.Qwen3ForCausalLM, _GROUPED, text),
+    "gemma": (hf.GemmaForCausalLM, _GROUPED, text),
+    "neox": (hf.GPTNeoXForCausalLM, {**_ENCODER, **_TOKENS}, text),
+    "mpnet": (hf.MPNetModel, {**_ENCODER, **_TOKENS}, text),
+}
 
 
 def tiny(name):

@@ -132,6 +132,7 @@ class Backend:
                 else f"of a fault in graph-quant: {first_line(error)}"
             )
             _log.warning("A graph of this model runs unfused, because %s.", why)
+            _log.debug("It was raised here:", exc_info=True)
             self.note(f"a whole graph, because {why}")
             return module.forward
 

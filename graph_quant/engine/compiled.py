@@ -44,7 +44,7 @@ class _Entry:
             install_free_tensors=is_steady,
             recompile_limit=_MOST_GRAPHS,
         )
-        function = types.FunctionType(_enter.__code__.replace(), {"__name__": __name__})
+        function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
         options: Any = self.structure and {"guard_filter_fn": self.structure.guards_to_keep}
         self.call = torch.compile(function, backend=backend, dynamic=True, options=options)
 

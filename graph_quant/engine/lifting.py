@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from graph_quant._support import compat
-from graph_quant.graph.nodes import aten
+from graph_quant.graph.nodes import arguments, aten
 
 # These may return their input without calling any op.
 _MAY_DO_NOTHING = frozenset(
@@ -44,6 +44,18 @@ def _signature(value: Any) -> Any:
         sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)
         return value.dtype, value.device, *map(compat.symbol_of, sizes)
     return compat.symbol_of(value) if isinstance(value, compat.SYMBOLIC) else repr(value)
+
+
+def _tie_sizes(attention: Node) -> None:
+    """Dynamo may have two symbols for one size. Asking whether they are equal makes it guard on
+    that and use one, which fusing needs."""
+    given = arguments(attention)
+    query, key, value, mask = (x and x.meta["val"] for x in [*given.values()][:4])
+    pairs = [*zip(key.shape, value.shape, strict=False), (query.shape[0], key.shape[0])]
+    pairs += [] if mask is None else [(mask.shape[-1], key.shape[-2]), (mask.shape[0], query.shape[0])][: 1 + (mask.dim() == 4)]
+    for a, b in pairs:
+        if compat.example_size(a) == compat.example_size(b) is not None:
+            compat.assume(a == b)
 
 
 class _Recorder(compat.OpWatcher):
@@ -108,7 +120,7 @@ class _Lifter:
         return size if isinstance(size, int) else self._add(aten.sym_size.int, (x, axis), {}, size)
 
     def _read_size(self, name: str, args: Any, kwargs: Any, value: Any) -> Any:
-        x, *axis = [*args, *kwargs.values()]
+        x, axis = args[0], [*args[1:], *kwargs.values()]
         if name != "size":
             return (
                 value
@@ -121,9 +133,13 @@ class _Lifter:
 
     def _record(self, node: Node, inputs: list[Node], args: Any, kwargs: Any) -> Any:
         """None if the call is not just ops on its inputs."""
-        values, expected = [x.meta["val"] for x in inputs], compat.example_value(node)
-        args, kwargs = fx.map_arg((args, kwargs), lambda x: x.meta["val"])
-        mode, recorder = compat.fake_mode_of(_leaves(expected)[0]), _Recorder(values)
+        expected = compat.example_value(node)
+        mode, values = compat.fake_mode_of(_leaves(expected)[0]), {x: x.meta["val"] for x in inputs}
+        # Nodes share their fakes, and the recorder tells its inputs apart by identity.
+        with mode:
+            values = {node: x.detach() if isinstance(x, Tensor) else x for node, x in values.items()}
+        args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
+        recorder = _Recorder([*values.values()])
         target: Any = node.target
         try:
             with mode, compat.with_whole_ops(), recorder:
@@ -185,6 +201,8 @@ class _Lifter:
             and not isinstance(given[1], Node)
         ):
             return given[0][given[1]]
+        if target is torch.Size:
+            return tuple(given[0])
         if node.op == "call_method" and target in _SIZE_READERS:
             return self._read_size(str(target), args, kwargs, value)
         if (
@@ -228,4 +246,6 @@ def lift(module: fx.GraphModule, had_grad: bool) -> fx.Graph:
         if switch == ("autocast", True) or (switch == ("grad", True) and not had_grad):
             raise Unfit(f"the model turns {switch[0]} mode on")
         lifter.lifted[node] = None if switch else lifter.lift(node)
+    for node in lifter.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        _tie_sizes(node)
     return lifter.graph

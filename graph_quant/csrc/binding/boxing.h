@@ -114,8 +114,8 @@ void call_boxed(const char* name, Result (*op)(Arguments...), Boxed* stack, uint
   try {
     GQ_CHECK(inputs == sizeof...(Arguments), "the library does not match the op's schema");
     // Every argument has an owner before anything can throw.
-    const Boxed* next = stack;
-    std::tuple<std::decay_t<Arguments>...> arguments{unbox<std::decay_t<Arguments>>(*next++)...};
+    auto next = [slot = stack]() mutable { return *slot++; };
+    std::tuple<std::decay_t<Arguments>...> arguments{unbox<std::decay_t<Arguments>>(next())...};
     std::apply([](auto&... argument) { (describe(argument), ...); }, arguments);
     Result result = std::apply(op, arguments);
     box(stack, result);

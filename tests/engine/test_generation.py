@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from tiny_models import tiny
+
+import graph_quant as gq
+from helpers import assert_close, assert_same_bits, eager_notes, graph_count
+
+slow = pytest.mark.slow
+STEPS = {"min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False}
+SCORED = {"output_logits": True, "return_dict_in_generate": True}
+
+
+def both(name, dtype=torch.float32):
+    model, inputs = tiny(name)
+    plain = gq.quantize_dynamic(model.to(dtype))
+    return plain, gq.compile(copy.deepcopy(plain)), inputs
+
+
+def prompt_of(inputs, batch, length):
+    given = inputs(batch, length)
+    given.pop("decoder_input_ids", None)
+    is_decoder = "attention_mask" in given and inputs.__name__ == "text"
+    return {name: x.flip(1) for name, x in given.items()} if is_decoder else given
+
+
+def assert_same_steps(plain, fast, prompt, tolerance=0.02, **settings):
+    """Both are led along one text, so that a near tie cannot part them."""
+
+    def lead(ids, scores):
+        return scores.new_zeros(scores.shape).add_(torch.arange(scores.shape[1]).roll(7 * ids.shape[1]).sin())
+
+    expected, found = (m.generate(**prompt, **STEPS, **SCORED, logits_processor=[lead], **settings) for m in (plain, fast))
+    assert torch.equal(found.sequences, expected.sequences)
+    assert_close(found.logits, expected.logits, tolerance)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(x, marks=slow) for x in ("gpt2", "t5", "whisper", "mistral", "qwen3", "gemma", "neox"))]
+)
+def test_generate_is_fused_and_compiles_no_more_at_other_sizes(name):
+    plain, fast, inputs = both(name)
+    assert_same_steps(plain, fast, prompt_of(inputs, 3, 7))
+    assert not any(x in eager_notes(fast) for x in ("attention", "softmax", "whole graph", "breaks", "rsqrt"))
+    before = graph_count()
+    for shape in [(5, 9), (6, 11)]:
+        assert_same_steps(plain, fast, prompt_of(inputs, *shape))
+    assert graph_count() == before
+
+
+@slow
+@pytest.mark.parametrize("settings", [{"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_beams_and_other_caches(name, settings):
+    plain, fast, inputs = both(name)
+    for batch in (1, 2):
+        assert_same_steps(plain, fast, prompt_of(inputs, batch, 7), **settings)
+    assert not any(x in eager_notes(fast) for x in ("attention", "whole graph"))
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma"])
+def test_16_bit_models_get_the_same_fusions(name, dtype):
+    plain, fast, inputs = both(name, dtype)
+    assert_same_steps(plain, fast, prompt_of(inputs, 1, 7), 0.04)
+    assert not any(x in eager_notes(fast) for x in ("attention", "rsqrt", "silu", "tanh", "neg", "layer_norm", "whole graph"))
+
+
+@slow
+@torch.no_grad()
+def test_a_cache_that_is_forked_or_cut_stays_right():
+    _, fast, inputs = both("llama")
+    ids = inputs(1, 12)["input_ids"]
+    cache = fast(ids[:, :7], use_cache=True).past_key_values
+    fork = copy.copy(cache)
+    fork.layers = [*map(copy.copy, cache.layers)]
+    first = fast(ids[:, 7:8], past_key_values=cache).logits
+    fast(ids[:, 11:], past_key_values=fork)
+    assert_close(fast(ids[:, 8:9], past_key_values=cache).logits, fast(ids[:, :9]).logits[:, 8:], 1e-3)
+    cache.crop(-2)
+    assert_same_bits(fast(ids[:, 7:8], past_key_values=cache).logits, first)
