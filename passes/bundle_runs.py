@@ -59,6 +59,8 @@ def _bundle(graph: fx.Graph, run: Run, copies: dict[Node, Any]) -> None:
     operands = [x for step in run.values() if step for x in _nodes_in(step.operands)]
     inputs = [x for x in dict.fromkeys(operands) if x not in run]
     tensors, sizes = [x for x in inputs if not is_size(x)], [*filter(is_size, inputs)]
+    # The constants come last, where the engine can take them off.
+    tensors.sort(key=lambda x: x.op == "get_attr")
     slots = {x: Slot(i, group is sizes) for group in (tensors, sizes) for i, x in enumerate(group)}
     counts, lines = [len(tensors), len(sizes)], [step_text(len(tensors), "inputs")]
     for node, step in run.items():

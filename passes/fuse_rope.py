@@ -6,7 +6,15 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, order_at, same_shape_and_dtype, shape_of
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    order_at,
+    same_shape_and_dtype,
+    shape_of,
+)
 from graph_quant.ops import ops
 from graph_quant.passes._heads import as_heads, as_rows
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, match, unwidened

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from tools.bench import features, linears, loading, models
+from tools.bench import features, jobs, linears, loading, models
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
-SECTIONS = ("models", "linears", "ports", "features", "loading")
+SECTIONS = ("jobs", "models", "linears", "ports", "features", "loading")
 
 
 def main() -> None:
@@ -15,13 +15,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", type=Path, help="a folder with sst2-dev.tsv, to measure error on")
+    parser.add_argument("--data", type=Path, help="the evaluation folder, for real text")
     parser.add_argument("--out", type=Path, default=Path("build"), help="for the JSON and the plot")
     parser.add_argument("--write-docs", action="store_true", help="update the figures in docs/")
     options = parser.parse_args()
     folder = DOCS if options.write_docs else options.out
     folder.mkdir(parents=True, exist_ok=True)
     sections = {
+        "jobs": (lambda: jobs.run(options.rounds, options.data), jobs.table),
         "models": (
             lambda: models.run(options.threads, options.rounds, options.data),
             models.tables,

@@ -577,7 +577,12 @@ def dict_version() -> Callable[[dict[Any, Any]], int]:
     return version
 
 
-MODULE_DICTS = (
-    *("_modules", "_parameters", "_buffers"),
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+MODULE_DICTS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+# These matter only with a gradient, or change with the dicts above.
+HOOK_DETAILS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_always_called",
 )

@@ -44,7 +44,8 @@ GQ_OP(rope, "(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 GQ_OP(append, "(Tensor cache, Tensor added) -> Tensor")
 GQ_OP(pack_rows, "(Tensor x, Tensor real) -> Tensor")
 GQ_OP(unpack_rows, "(Tensor x, Tensor real) -> Tensor")
-GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes) -> Tensor[]")
+GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes, int held=0) -> Tensor[]")
+GQ_OP(hold, "(Tensor[] tensors, int number) -> Tensor[]")
 GQ_OP(recurrent,
       "(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weight, "
       "Tensor weight_scale, Tensor weight_blocks, Tensor? bias, str mode, bool reverse, "

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from graph_quant._support import compat
-from graph_quant.graph.nodes import arguments, aten
+from graph_quant.graph.nodes import arguments, aten, signature
 
 # These may return their input without calling any op.
 _MAY_DO_NOTHING = frozenset(
@@ -39,20 +39,19 @@ def _leaves(value: Any) -> list[Any]:
     return found
 
 
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)
-        return value.dtype, value.device, *map(compat.symbol_of, sizes)
-    return compat.symbol_of(value) if isinstance(value, compat.SYMBOLIC) else repr(value)
-
-
 def _tie_sizes(attention: Node) -> None:
     """Dynamo may have two symbols for one size. Asking whether they are equal makes it guard on
     that and use one, which fusing needs."""
     given = arguments(attention)
     query, key, value, mask = (x and x.meta["val"] for x in [*given.values()][:4])
     pairs = [*zip(key.shape, value.shape, strict=False), (query.shape[0], key.shape[0])]
-    pairs += [] if mask is None else [(mask.shape[-1], key.shape[-2]), (mask.shape[0], query.shape[0])][: 1 + (mask.dim() == 4)]
+    pairs += (
+        []
+        if mask is None
+        else [(mask.shape[-1], key.shape[-2]), (mask.shape[0], query.shape[0])][
+            : 1 + (mask.dim() == 4)
+        ]
+    )
     for a, b in pairs:
         if compat.example_size(a) == compat.example_size(b) is not None:
             compat.assume(a == b)
@@ -137,7 +136,9 @@ class _Lifter:
         mode, values = compat.fake_mode_of(_leaves(expected)[0]), {x: x.meta["val"] for x in inputs}
         # Nodes share their fakes, and the recorder tells its inputs apart by identity.
         with mode:
-            values = {node: x.detach() if isinstance(x, Tensor) else x for node, x in values.items()}
+            values = {
+                node: x.detach() if isinstance(x, Tensor) else x for node, x in values.items()
+            }
         args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
         recorder = _Recorder([*values.values()])
         target: Any = node.target
@@ -153,9 +154,7 @@ class _Lifter:
         except Exception:
             return None
         pairs = zip(_leaves(result), _leaves(expected), strict=True)
-        is_same = all(
-            _signature(a)[: 2 + b.dim()] == _signature(b)[: 2 + b.dim()] for a, b in pairs
-        )
+        is_same = all(signature(a)[: 2 + b.dim()] == signature(b)[: 2 + b.dim()] for a, b in pairs)
         acts = recorder.ops or getattr(target, "__name__", target) in _MAY_DO_NOTHING
         return (recorder.ops, placed) if is_same and acts else None
 
@@ -163,7 +162,7 @@ class _Lifter:
         inputs = [*dict.fromkeys(x for x in _leaves((args, kwargs)) if isinstance(x, Node))]
         for x in inputs:
             if x not in self._signatures:
-                self._signatures[x] = _signature(x.meta["val"])
+                self._signatures[x] = signature(x.meta["val"])
         layout = fx.map_arg((args, kwargs), lambda x: (..., inputs.index(x)))  # type: ignore[arg-type, return-value]
         key = (node.target, repr(layout), *map(self._signatures.get, inputs))
         if key not in self._recorded:
@@ -246,6 +245,8 @@ def lift(module: fx.GraphModule, had_grad: bool) -> fx.Graph:
         if switch == ("autocast", True) or (switch == ("grad", True) and not had_grad):
             raise Unfit(f"the model turns {switch[0]} mode on")
         lifter.lifted[node] = None if switch else lifter.lift(node)
-    for node in lifter.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+    for node in lifter.graph.find_nodes(
+        op="call_function", target=aten.scaled_dot_product_attention.default
+    ):
         _tie_sizes(node)
     return lifter.graph

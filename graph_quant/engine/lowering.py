@@ -12,11 +12,12 @@ from torch.fx import Node
 from graph_quant._support import compat
 from graph_quant.config import Config
 from graph_quant.engine.parts import Part, cut_out, stretches
-from graph_quant.graph.editing import find
+from graph_quant.graph.editing import drop_dead_nodes, find
 from graph_quant.graph.effects import may_be_view, may_write
 from graph_quant.graph.module import as_function
-from graph_quant.graph.nodes import is_op
+from graph_quant.graph.nodes import calls, is_op
 from graph_quant.ops import ops
+from graph_quant.ops.run import Held
 from graph_quant.passes.bundle_runs import bundle_runs
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_attention import narrow_attention
@@ -76,6 +77,15 @@ class Lowering:
             pack_padding(part.graph)
         return bundle_runs(part.graph)
 
+    def _run(self, node: Any, part: Part, copies: dict[Node, Any]) -> Node:
+        steps, tensors, sizes = node.args
+        # The dispatcher needs one tensor to find the kernel by.
+        count = max(1, sum(x.op != "get_attr" for x in tensors))
+        held = self._attribute(Held([getattr(part, x.target) for x in tensors[count:]]))
+        given: Any = fx.map_arg((tensors[:count], sizes), copies.__getitem__)
+        number = self._graph.call_method("ready", (held,))
+        return self._graph.call_function(ops.run.default, (steps, *given, number))
+
     def _add_part(self, nodes: list[Node], constants: dict[Node, Tensor]) -> None:
         part, inputs, outputs = cut_out(nodes, constants)
         inside = set(nodes)
@@ -94,6 +104,8 @@ class Lowering:
             elif node.op == "output":
                 results = fx.map_arg(node.args[0], copies.__getitem__)
                 self._copies.update(zip(outputs, results, strict=True))
+            elif calls(node, ops.run.default):
+                copies[node] = self._run(node, part, copies)
             else:
                 copies[node] = self._graph.node_copy(node, copies.__getitem__)
                 is_work = (
@@ -123,4 +135,5 @@ class Lowering:
                     may_write(item) or item.all_input_nodes
                 ):
                     self._barriers[_name_of(item)] += 1
+        drop_dead_nodes(self._graph.find_nodes(op="get_attr"))
         return functools.partial(as_function(self._graph), self._holder)

@@ -1,61 +1,102 @@
 """Watches a model's tree of modules, in place of Dynamo's guards on it.
 
-Those are thousands, and cost a small model more than its products do.
+Those are thousands, and cost a small model as much as its products do.
 """
 
+import itertools
 import operator
 import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from graph_quant._support import compat
 from graph_quant.eager.matrices import Matrix
 
-# The name under which Dynamo knows the model.
-ROOT = "graph_quant_root"
-_GUARDED = re.compile(rf"{ROOT}((?:\._modules\['[^']+'\])*)(?:\.(\w+)(\['[^']+'\])?)?")
+# Dynamo's name for one of the modules. It knows the model by its argument's name.
+_MODULE = re.compile(r"graph_quant_root((?:\._modules\['[^']+'\])*)")
+_MEMBER = re.compile(r"(?:\.(\w+)(?:\['([^']+)'\])?)?")
 _IMMUTABLE = (bool, int, float, str, type(None))
+_dtype = operator.attrgetter("dtype")
+
+
+def _layouts(tensors: list[Tensor]) -> list[Any]:
+    return [(x.shape, x.stride(), x.device) for x in tensors]
 
 
 class Structure:
-    """The modules' classes and their own members, by identity."""
+    """The modules' classes, their own members by identity, and their parameters' layouts."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._version = model, compat.dict_version()
         self._modules = list(model.modules())
-        self._dicts = [vars(x)[name] for x in self._modules for name in compat.MODULE_DICTS[:5]]
-        self._types = [*map(type, self._modules)]
-        self._members = [*map(dict, self._all_dicts())]
-        self._versions = [*map(self._version, self._all_dicts())]
+        # Each object that is read here costs a cache miss. A Matrix changes only as a whole.
+        layers = [x for x in self._modules if not isinstance(x, Matrix)]
+        dicts = [vars(x)[name] for x in layers for name in compat.MODULE_DICTS]
+        self._filled, self._empty = [*filter(None, dicts)], [x for x in dicts if not x]
+        self._members = [*map(dict, self._dicts())]
+        self._versions = [*map(self._version, self._dicts())]
+        # Setting `.data` changes no dict.
+        self._sized: list[Tensor] = [x for x in model.parameters() if x.numel()]
+        self._addresses, self._layouts = [*map(Tensor.data_ptr, self._sized)], _layouts(self._sized)
+        self._kinds = self._current_kinds()
 
-    def _all_dicts(self) -> list[Any]:
-        return [*map(vars, self._modules), *self._dicts]
+    def _dicts(self) -> Any:
+        return itertools.chain(map(vars, self._modules), self._filled)
+
+    def _current_kinds(self) -> list[Any]:
+        return [*map(type, self._modules), *map(_dtype, self._sized)]
 
     def is_unchanged(self) -> bool:
-        dicts = self._all_dicts()
-        versions = [*map(self._version, dicts)]
+        versions, addresses = (
+            [*map(self._version, self._dicts())],
+            [*map(Tensor.data_ptr, self._sized)],
+        )
         if versions != self._versions:
-            for now, before in zip(dicts, self._members, strict=True):
+            for now, before in zip(self._dicts(), self._members, strict=True):
                 if [*now] != [*before] or any(map(operator.is_not, now.values(), before.values())):
                     return False
-            self._versions = versions
-        return [*map(type, self._modules)] == self._types
-
-    def _covers(self, source: str) -> bool:
-        if not (found := _GUARDED.fullmatch(source)):
+        if addresses != self._addresses and _layouts(self._sized) != self._layouts:
             return False
+        self._versions, self._addresses = versions, addresses
+        return not any(self._empty) and self._current_kinds() == self._kinds
+
+    def _subject(self, source: str) -> Any:
+        """None if this check covers the guard. Else something equal for guards on one object."""
+        source = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", source)
+        if not (found := _MODULE.search(source)):
+            return source
         module: Any = self._model
         for name in re.findall(r"'([^']+)'", found[1]):
             module = compat.members(module)[name]
-        attribute, item = found[2], found[3]
-        if attribute in ("_parameters", "_buffers") and item:
-            # Setting `.data` changes a parameter's dtype or shape, and no dict.
-            value = compat.members(module)[item[2:-2]]
-            return value is None or (isinstance(module, Matrix) and attribute == "_buffers")
-        if attribute is None or attribute in (*compat.MODULE_DICTS, "__dict__"):
-            return not item
-        return not item and isinstance(vars(module).get(attribute, self), _IMMUTABLE)
+        before, after = source[: found.start()], source[found.end() :]
+        if before.endswith("type(") and after.startswith(")"):
+            return before, type(module), after
+        member: Any = _MEMBER.match(after)
+        attribute, item = member.groups()
+        is_whole = not before and member.end() == len(after)
+        if attribute is None or attribute in (
+            "__dict__",
+            *compat.MODULE_DICTS,
+            *compat.HOOK_DETAILS,
+        ):
+            is_fixed = attribute == ("_buffers" if isinstance(module, Matrix) else "_parameters")
+            return None if is_whole and (not item or is_fixed) else source
+        if attribute not in vars(module):
+            return source
+        value = vars(module)[attribute]
+        if is_whole and not item and isinstance(value, _IMMUTABLE):
+            return None
+        # Nothing in a compiled `forward` changes.
+        if hasattr(type(value), "graph_quant_remove") and not vars(value)["_own_forward"]:
+            return None
+        return before, id(value), after[len(attribute) + 1 :]
 
     def guards_to_keep(self, guards: list[Any]) -> list[bool]:
-        return [not self._covers(guard.name) for guard in guards]
+        first_sources: dict[Any, str] = {}
+        subjects = (self._subject(guard.name) for guard in guards)
+        return [
+            subject is not None
+            and first_sources.setdefault((subject, guard.guard_type), guard.name) == guard.name
+            for guard, subject in zip(guards, subjects, strict=True)
+        ]

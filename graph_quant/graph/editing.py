@@ -16,7 +16,7 @@ from graph_quant.graph.constants import add_constant, constant_of, derived_origi
 from graph_quant.graph.effects import is_functional, is_pure
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import Branch
-from graph_quant.graph.nodes import aten, retarget
+from graph_quant.graph.nodes import aten, retarget, signature
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.writes import drop_unseen_writes
 
@@ -98,9 +98,15 @@ def infer_value(node: Node) -> None:
             source.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
     if all("val" in source.meta for source in inputs):
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+        # Our ops are described in Python, and each layer repeats them.
+        known, key = vars(mode).setdefault("graph_quant_inferred", {}), None
+        if getattr(target, "namespace", None) == "graph_quant":
+            key = target, *map(signature, compat.tree_flatten((args, kwargs))[0])
         # A shape that depends on the data stays unknown, which only stops fusions.
         with contextlib.suppress(RuntimeError), compat.shape_inference(mode):
-            node.meta["val"] = target(*args, **kwargs)
+            known[key] = node.meta["val"] = (
+                known[key] if key and key in known else target(*args, **kwargs)
+            )
 
 
 def replace(old: Node, new: Node) -> None:

@@ -115,3 +115,11 @@ def retarget(node: Node, target: Any) -> Node:
     node.replace_all_uses_with(new)
     node.graph.erase_node(node)
     return new
+
+
+def signature(value: Any) -> Any:
+    """Equal for fake values that no op can tell apart."""
+    if isinstance(value, Tensor):
+        sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)
+        return value.dtype, value.device, *map(compat.symbol_of, sizes)
+    return compat.symbol_of(value) if isinstance(value, compat.SYMBOLIC) else repr(value)

@@ -82,15 +82,15 @@ def _register(name: str) -> None:
         _library.impl(name, _kernel(name, cast), "AutocastCPU")
 
 
-def _register_run() -> None:
-    """Its steps check their own arguments, and each meets autocast as it would alone."""
+def _register_as_it_is(name: str) -> None:
+    """A run's steps check their own arguments, and each meets autocast as it would alone."""
     for key in ("CompositeExplicitAutograd", "AutocastCPU"):
-        _library.impl("run", run.run, key)
-    torch.library.register_fake("graph_quant::run", run.run, lib=_library)
-    _library.impl("run", torch.library.fallthrough_kernel, "Autograd")
+        _library.impl(name, getattr(run, name), key)
+    torch.library.register_fake(f"graph_quant::{name}", getattr(run, name), lib=_library)
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 for _name, _signature in read_schemas().items():
     if not hasattr(ops, _name):
         _library.define(_name + _signature)
-    _register_run() if _name == "run" else _register(_name)
+    (_register_as_it_is if _name in ("run", "hold") else _register)(_name)

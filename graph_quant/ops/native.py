@@ -70,6 +70,12 @@ def current_path() -> str:
     return REFERENCE if _library is None else str(_library.graph_quant_path().decode())
 
 
+def release(number: int) -> None:
+    """Drops what the `hold` op keeps under that number."""
+    if _library is not None:
+        _library.graph_quant_release(ctypes.c_int64(number))
+
+
 def _select(name: str) -> None:
     if name not in available_paths():
         raise GraphQuantError(

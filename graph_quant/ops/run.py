@@ -1,7 +1,9 @@
 """The text of the `run` op's steps, and its reference, which calls them one by one."""
 
 import functools
+import itertools
 import struct
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant.ops import native
 from graph_quant.ops.checks import require
 
 OPS = frozenset(
@@ -76,8 +79,33 @@ def _parsed(text: str) -> list[tuple[str, list[Any]]]:
     return [(line[1], list(_operands(iter(line[2:])))) for line in lines if line[1] != "inputs"]
 
 
-def run(steps: str, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    tensors, sizes = list(inputs), list(sizes)
+class Held:
+    """Tensors that follow a run's own inputs, for as long as this object lives."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors, self.number, self._is_native = tensors, next(_numbers), False
+        _held[self.number] = self
+        weakref.finalize(self, native.release, self.number).atexit = False
+
+    def ready(self) -> int:
+        """The `held` argument."""
+        if not self._is_native and native.current_path() != native.REFERENCE:
+            torch.ops.graph_quant.hold([torch.empty(0, device="cpu"), *self.tensors], self.number)
+            self._is_native = True
+        return self.number
+
+
+_numbers = itertools.count(1)
+_held: "weakref.WeakValueDictionary[int, Held]" = weakref.WeakValueDictionary()
+
+
+def hold(tensors: Sequence[Tensor], number: int) -> list[Tensor]:
+    """Only the kernels need a copy of the list."""
+    return []
+
+
+def run(steps: str, inputs: Sequence[Tensor], sizes: Sequence[int], held: int = 0) -> list[Tensor]:
+    tensors, sizes = [*inputs, *(_held[held].tensors if held else ())], list(sizes)
 
     def value(operand: Any) -> Any:
         if isinstance(operand, Slot):

@@ -29,20 +29,34 @@ def assert_same_steps(plain, fast, prompt, tolerance=0.02, **settings):
     """Both are led along one text, so that a near tie cannot part them."""
 
     def lead(ids, scores):
-        return scores.new_zeros(scores.shape).add_(torch.arange(scores.shape[1]).roll(7 * ids.shape[1]).sin())
+        return scores.new_zeros(scores.shape).add_(
+            torch.arange(scores.shape[1]).roll(7 * ids.shape[1]).sin()
+        )
 
-    expected, found = (m.generate(**prompt, **STEPS, **SCORED, logits_processor=[lead], **settings) for m in (plain, fast))
+    expected, found = (
+        m.generate(**prompt, **STEPS, **SCORED, logits_processor=[lead], **settings)
+        for m in (plain, fast)
+    )
     assert torch.equal(found.sequences, expected.sequences)
     assert_close(found.logits, expected.logits, tolerance)
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", *(pytest.param(x, marks=slow) for x in ("gpt2", "t5", "whisper", "mistral", "qwen3", "gemma", "neox"))]
+    "name",
+    [
+        "llama",
+        *(
+            pytest.param(x, marks=slow)
+            for x in ("gpt2", "t5", "whisper", "mistral", "qwen3", "gemma", "neox")
+        ),
+    ],
 )
 def test_generate_is_fused_and_compiles_no_more_at_other_sizes(name):
     plain, fast, inputs = both(name)
     assert_same_steps(plain, fast, prompt_of(inputs, 3, 7))
-    assert not any(x in eager_notes(fast) for x in ("attention", "softmax", "whole graph", "breaks", "rsqrt"))
+    assert not any(
+        x in eager_notes(fast) for x in ("attention", "softmax", "whole graph", "breaks", "rsqrt")
+    )
     before = graph_count()
     for shape in [(5, 9), (6, 11)]:
         assert_same_steps(plain, fast, prompt_of(inputs, *shape))
@@ -50,7 +64,9 @@ def test_generate_is_fused_and_compiles_no_more_at_other_sizes(name):
 
 
 @slow
-@pytest.mark.parametrize("settings", [{"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}])
+@pytest.mark.parametrize(
+    "settings", [{"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}]
+)
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_beams_and_other_caches(name, settings):
     plain, fast, inputs = both(name)
@@ -65,7 +81,10 @@ def test_beams_and_other_caches(name, settings):
 def test_16_bit_models_get_the_same_fusions(name, dtype):
     plain, fast, inputs = both(name, dtype)
     assert_same_steps(plain, fast, prompt_of(inputs, 1, 7), 0.04)
-    assert not any(x in eager_notes(fast) for x in ("attention", "rsqrt", "silu", "tanh", "neg", "layer_norm", "whole graph"))
+    assert not any(
+        x in eager_notes(fast)
+        for x in ("attention", "rsqrt", "silu", "tanh", "neg", "layer_norm", "whole graph")
+    )
 
 
 @slow
@@ -78,6 +97,8 @@ def test_a_cache_that_is_forked_or_cut_stays_right():
     fork.layers = [*map(copy.copy, cache.layers)]
     first = fast(ids[:, 7:8], past_key_values=cache).logits
     fast(ids[:, 11:], past_key_values=fork)
-    assert_close(fast(ids[:, 8:9], past_key_values=cache).logits, fast(ids[:, :9]).logits[:, 8:], 1e-3)
+    assert_close(
+        fast(ids[:, 8:9], past_key_values=cache).logits, fast(ids[:, :9]).logits[:, 8:], 1e-3
+    )
     cache.crop(-2)
     assert_same_bits(fast(ids[:, 7:8], past_key_values=cache).logits, first)

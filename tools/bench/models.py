@@ -1,5 +1,6 @@
-"""Six encoder workloads against every peer."""
+"""Encoder workloads against every peer."""
 
+import itertools
 import math
 import statistics
 import tempfile
@@ -12,11 +13,12 @@ import torch
 
 from tools.bench.contenders import CALIBRATED, CONTENDERS, FLOAT, OURS, Source
 from tools.bench.encoder import LastHiddenState
+from tools.bench.served_encoder import ServedEncoder
 from tools.bench.worker import Worker
 from tools.common import BERT, MINILM, markdown_table, pretrained, sqnr_db, sst2
 
 WORKLOADS = {
-    "MiniLM": (MINILM, [(1, 16), (1, 128), (16, 64)]),
+    "MiniLM": (MINILM, [(1, 16), (1, 128), (16, 64), (4, 512)]),
     "BERT-base": (BERT, [(1, 16), (1, 128), (8, 128)]),
 }
 _PAUSE = 0.25
@@ -33,23 +35,29 @@ def _random_tokens(shape: tuple[int, int]) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def _measure(workers: dict[str, Worker], shapes: list[Any], text: Any, rounds: int) -> Any:
-    results = {name: dict(worker.start_up) for name, worker in workers.items()}
+def _key(shape: tuple[int, int], in_thread: bool) -> str:
+    return "{}x{} ms".format(*shape) + " in a thread" * in_thread
+
+
+def _measure(
+    workers: dict[str, Worker], shapes: list[Any], text: Any, rounds: int, places: list[bool]
+) -> Any:
+    results = {name: worker.ask("start_up") for name, worker in workers.items()}
     tokens = text["attention_mask"] > 0
     expected = workers[FLOAT].ask("output", text)[tokens]
     for name, worker in workers.items():
         results[name]["sqnr_db"] = sqnr_db(expected, worker.ask("output", text)[tokens])
-    for shape in shapes:
+    for shape, in_thread in itertools.product(shapes, places):
         turns: dict[str, list[float]] = {name: [] for name in workers}
         for turn in range(rounds):
             fastest = min((times[0] for times in turns.values() if times), default=0)
             for name, worker in workers.items():
                 # Those far behind would only make the run long.
-                if turn < 2 or turns[name][0] < 5 * fastest:
+                if turn < 1 or turns[name][0] < 3 * fastest:
                     time.sleep(_PAUSE)
-                    turns[name].append(worker.ask("seconds", _random_tokens(shape)))
+                    turns[name].append(worker.ask("seconds", _random_tokens(shape), in_thread))
         for name, times in turns.items():
-            results[name]["{}x{} ms".format(*shape)] = statistics.median(times) * 1e3
+            results[name][_key(shape, in_thread)] = statistics.median(times) * 1e3
     return results
 
 
@@ -72,8 +80,12 @@ def run(threads: list[int], rounds: int, data: Path | None) -> dict[str, Any]:
             for count in threads:
                 print(f"{label}: timing on {count} thread(s)", flush=True)
                 first = _random_tokens((1, 128))
-                workers = {c.name: Worker(c, folders[c.name], count, first) for c in CONTENDERS}
-                measured = _measure(workers, shapes, _encode(tokenizer, sentences[:24]), rounds)
+                workers = {
+                    c.name: Worker(ServedEncoder, c.name, folders[c.name], count, first)
+                    for c in CONTENDERS
+                }
+                text, places = _encode(tokenizer, sentences[:24]), [False, True][:count]
+                measured = _measure(workers, shapes, text, rounds, places)
                 for contender, worker in workers.items():
                     worker.close()
                     size = sum(file.stat().st_size for file in folders[contender].iterdir())
@@ -82,24 +94,29 @@ def run(threads: list[int], rounds: int, data: Path | None) -> dict[str, Any]:
     return results
 
 
-def _speed_table(results: dict[str, Any], threads: str) -> str:
+def _speed_table(results: dict[str, Any], threads: str, in_thread: bool) -> str:
     # Calibration gives static quantization, so it has a column of its own.
     columns = {c.name: c.name if c.variant == CALIBRATED else c.family for c in CONTENDERS}
     static = {c.name for c in CONTENDERS if c.variant == CALIBRATED}
     rows, leads = [], []
     for label, (_, shapes) in WORKLOADS.items():
         for shape in shapes:
-            key, measured = "{}x{} ms".format(*shape), results[label][threads]
+            key, measured = _key(shape, in_thread), results[label][threads]
             best: dict[str, float] = {}
             for name, column in columns.items():
                 best[column] = min(measured[name][key], best.get(column, math.inf))
             rivals = (best.keys() - {OURS} - static, best.keys() - {OURS})
             leads.append([min(best[name] for name in names) / best[OURS] for names in rivals])
             times = (f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}" for ms in best.values())
-            rows.append([f"{label} {key[:-3]}", *times, *(f"{x:.2f}x" for x in leads[-1])])
+            rows.append([f"{label} {key.split()[0]}", *times, *(f"{x:.2f}x" for x in leads[-1])])
     means = (f"**{statistics.geometric_mean(x):.2f}x**" for x in zip(*leads, strict=True))
     rows.append(["geometric mean", *[""] * len(best), *means])
-    header = [f"ms, {threads} thread(s)", *best, "lead, no calibration", "lead, all"]
+    header = [
+        f"ms, {threads} thread(s)" + ", called from a worker thread" * in_thread,
+        *best,
+        "lead, no calibration",
+        "lead, all",
+    ]
     return markdown_table(header, rows)
 
 
@@ -118,4 +135,5 @@ def tables(results: dict[str, Any]) -> str:
         for name in bert
     ]
     header = ["", "MiniLM dB", "BERT dB", "BERT file MB", "resident MB", "first call ms", "warm ms"]
-    return "\n\n".join([*(_speed_table(results, n) for n in counts), markdown_table(header, rows)])
+    speeds = [_speed_table(results, n, x) for n in counts for x in [False, True][: int(n)]]
+    return "\n\n".join([*speeds, markdown_table(header, rows)])

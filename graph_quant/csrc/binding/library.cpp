@@ -1,5 +1,6 @@
 // Registers the ops when the library loads, and exports the switch between paths.
 #include "../drivers/dispatch.h"
+#include "held.h"
 #include "ops.h"
 
 namespace gq {
@@ -73,6 +74,8 @@ GQ_EXPORT const char* graph_quant_available_paths() {
 GQ_EXPORT const char* graph_quant_paths_not_built() { return GQ_NOT_BUILT; }
 
 GQ_EXPORT const char* graph_quant_path() { return gq::kernels ? gq::path_name() : gq::kReference; }
+
+GQ_EXPORT void graph_quant_release(int64_t number) { gq::release_held(number); }
 
 // Returns 0, and changes nothing, if the path is not available. No op may be running.
 GQ_EXPORT int graph_quant_select_path(const char* name) {

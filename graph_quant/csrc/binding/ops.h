@@ -49,7 +49,8 @@ Tensor rope(Tensor& x, Tensor& cos, Tensor& sin);
 Tensor append(Tensor& cache, Tensor& added);
 Tensor pack_rows(Tensor& x, Tensor& real);
 Tensor unpack_rows(Tensor& x, Tensor& real);
-Tensors run(std::string& steps, Tensors& inputs, Shape& sizes);
+Tensors run(std::string& steps, Tensors& inputs, Shape& sizes, int64_t held);
+Tensors hold(Tensors& tensors, int64_t number);
 std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batch_sizes,
                                              Tensor& hidden, OptionalTensor& cell,
                                              GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse,

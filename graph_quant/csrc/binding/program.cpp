@@ -84,12 +84,19 @@ Program::Program(const std::string& text) {
 
   std::vector<bool> escapes(tensor_count), is_read_later(tensor_count);
   for (const int64_t index : outputs) escapes[index] = is_read_later[index] = true;
-  int64_t first = tensor_count;
+  int64_t first = tensor_count, next_weight = -1;
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
     const auto note_read = [&](int64_t index) {
       if (!is_read_later[index]) step->last_reads.push_back(index);
       is_read_later[index] = true;
     };
+    step->next_weight = next_weight;
+    const size_t at = step->kind->name == "dynamic_linear" ? 1 : 3;
+    if (step->kind->name.find("linear") != std::string_view::npos && at < step->operands.size()) {
+      const Operand& weight = step->operands[at];
+      next_weight =
+          weight.kind == Kind::tensor && weight.integer < input_count ? weight.integer : -1;
+    }
     first -= step->result_count;
     for (int64_t index = first; index < first + step->result_count; ++index) {
       step->escapes = step->escapes || escapes[index];

@@ -41,6 +41,8 @@ struct Step {
   // Whether a result's memory leaves the run.
   bool escapes = false;
   std::vector<int64_t> last_reads;
+  // The input that is the codes of the next linear after this step.
+  int64_t next_weight = -1;
 };
 
 // Every index in it names a tensor that exists by then.

@@ -2,6 +2,7 @@
 
 #include "../drivers/team.h"
 #include "arena.h"
+#include "held.h"
 #include "ops.h"
 #include "program.h"
 
@@ -18,6 +19,10 @@ const Program& parsed(const std::string& text) {
 
 void run_step(const Step& step, Frame& frame) try {
   const ArenaUse arena(!step.escapes);
+  if (Team* team = Team::current(); team && step.next_weight >= 0) {
+    const Tensor& weight = frame.tensors[step.next_weight];
+    team->expect(weight.data<char>(), weight.numel());
+  }
   const size_t expected = frame.tensors.size() + step.result_count;
   step.kind->call(step.operands, frame);
   GQ_CHECK(frame.tensors.size() == expected, "the program is damaged");
@@ -28,8 +33,10 @@ void run_step(const Step& step, Frame& frame) try {
 
 }  // namespace
 
-Tensors run(std::string& steps, Tensors& inputs, Shape& sizes) {
+Tensors run(std::string& steps, Tensors& inputs, Shape& sizes, int64_t held) {
   const Program& program = parsed(steps);
+  inputs.reserve(program.input_count);
+  if (held) append_held(held, inputs);
   GQ_CHECK(int64_t(inputs.size()) == program.input_count, "the program takes ", program.input_count,
            " tensors, not ", inputs.size());
   // The caller keeps the inputs, so that none is freed inside the parallel region.

@@ -147,6 +147,17 @@ void Tensor::describe() {
            " is larger than its storage");
 }
 
+Tensor Tensor::up_to_date() const {
+  void* data = nullptr;
+  succeed(api.aoti_torch_get_data_ptr(owner_->handle, &data), "read a held tensor");
+  if (data == data_) return *this;
+  Handle handle = nullptr;
+  succeed(api.aoti_torch_new_tensor_handle(owner_->handle, &handle), "read a held tensor");
+  Tensor moved(handle);
+  moved.describe();
+  return moved;
+}
+
 Tensor Tensor::view(Shape sizes, Shape strides, int64_t offset) const {
   Tensor view;
   Owner& owner = *(view.owner_ = std::make_shared<Owner>());

@@ -67,6 +67,9 @@ class Tensor {
   // Reads the tensor's description. Apart from the constructor, which must not refuse it.
   void describe();
 
+  // Of a described torch tensor, whose memory may have moved since.
+  Tensor up_to_date() const;
+
   explicit operator bool() const { return owner_ != nullptr; }
   // As a torch tensor that the caller owns.
   Handle release();

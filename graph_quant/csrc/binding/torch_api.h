@@ -22,6 +22,7 @@ constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
   F(aoti_torch_delete_library_object, Handle)                                                     \
   F(torch_library_impl, Handle, const char*, BoxedKernel, uint64_t)                               \
   F(aoti_torch_delete_tensor_object, Handle)                                                      \
+  F(aoti_torch_new_tensor_handle, Handle, Handle*)                                                \
   F(aoti_torch_get_data_ptr, Handle, void**)                                                      \
   F(aoti_torch_get_dim, Handle, int64_t*)                                                         \
   F(aoti_torch_get_sizes, Handle, int64_t**)                                                      \

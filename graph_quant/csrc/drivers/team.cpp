@@ -70,8 +70,21 @@ void Team::share(int workers, Job job, void* context) {
 }
 
 void Team::follow(int worker) {
+  // As much as stays in L2.
+  constexpr int64_t kMostFetched = 256 << 10;
+  uintptr_t memory = 0, next = 0, end = 0;
   for (uint64_t done = kClosed, job = kClosed;; done = job) {
-    wait_until([&] { return (job = open_job_) != kClosed && job != done; });
+    const auto has_job = [&] { return (job = open_job_) != kClosed && job != done; };
+    if (const uintptr_t expected = expected_.load(std::memory_order_relaxed); expected != memory) {
+      const int64_t share = expected_bytes_.load(std::memory_order_relaxed) / size_;
+      next = (memory = expected) + share * worker;
+      end = next + std::min(share, kMostFetched);
+    }
+    while (next < end && !has_job()) {
+      for (int i = 0; i < 8; ++i, next += 64)
+        __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    }
+    wait_until(has_job);
     if (job == kDismissed) return;
     ++busy_;
     try {

@@ -21,6 +21,12 @@ class Team {
 
   int size() const { return size_; }
 
+  // Idle followers fetch their share of this memory, which a later job will read.
+  void expect(const void* memory, int64_t bytes) {
+    expected_bytes_.store(bytes, std::memory_order_relaxed);
+    expected_.store(reinterpret_cast<uintptr_t>(memory), std::memory_order_relaxed);
+  }
+
   // Worker 0's call must do all that the others leave.
   void share(int workers, Job, void* context);
 
@@ -35,6 +41,8 @@ class Team {
   Job job_ = nullptr;
   void* context_ = nullptr;
   int workers_ = 0;
+  std::atomic<uintptr_t> expected_{0};
+  std::atomic<int64_t> expected_bytes_{0};
   alignas(64) std::atomic<int> busy_{0};
   std::atomic<bool> has_failed_{false};
 };

@@ -151,6 +151,12 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
   Prefetcher prefetchers[2];
   for (int64_t half = 0; half < halves; ++half) {
     const auto& [weight, first] = strip.next[half];
+    if (rows.is_one_sum) {
+      const int64_t panels = (smaller(columns, weight->out_features - first) + kPanel - 1) / kPanel;
+      prefetch_rows<false>(weight->blocks + first / kPanel * weight->panel_words, 1,
+                           panels * weight->panel_words, 0);
+      prefetch_rows<false>(weight->scale + first, 1, panels * kPanel, 0);
+    }
     prefetchers[half] = {
         reinterpret_cast<uintptr_t>(weight->codes) + first / kPanel * weight->panel_bytes, pace};
   }

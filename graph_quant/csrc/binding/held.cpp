@@ -1,0 +1,53 @@
+#include "held.h"
+
+#include <pthread.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "ops.h"
+
+namespace gq {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::shared_ptr<const Tensors>> lists;
+};
+
+// Never destroyed: torch may be gone by then.
+Registry& registry = *new Registry;
+
+void lock() { registry.mutex.lock(); }
+void unlock() { registry.mutex.unlock(); }
+[[maybe_unused]] const int kIsForkSafe = pthread_atfork(lock, unlock, unlock);
+
+}  // namespace
+
+void append_held(int64_t number, Tensors& tensors) {
+  std::unique_lock guard(registry.mutex);
+  const auto found = registry.lists.find(number);
+  GQ_CHECK(found != registry.lists.end(), "no tensors are held under the number ", number);
+  const auto list = found->second;
+  guard.unlock();
+  for (const Tensor& tensor : *list) tensors.push_back(tensor.up_to_date());
+}
+
+void release_held(int64_t number) {
+  // Freed after the lock, since that may need Python's.
+  std::shared_ptr<const Tensors> list;
+  const std::lock_guard guard(registry.mutex);
+  list.swap(registry.lists[number]);
+  registry.lists.erase(number);
+}
+
+Tensors ops::hold(Tensors& tensors, int64_t number) {
+  // The first only leads the dispatcher here, since the rest may be none.
+  GQ_CHECK(!tensors.empty(), "it needs a tensor");
+  auto list = std::make_shared<const Tensors>(tensors.begin() + 1, tensors.end());
+  const std::lock_guard guard(registry.mutex);
+  list.swap(registry.lists[number]);
+  return {};
+}
+
+}  // namespace gq

@@ -1,0 +1,14 @@
+// Weights that stay described between runs. Passing a model's hundreds costs a tenth of a token.
+#pragma once
+
+#include "boxing.h"
+
+namespace gq {
+
+// Adds the tensors that `hold` keeps under that number.
+void append_held(int64_t number, Tensors&);
+
+// Whether or not the kernels are selected.
+void release_held(int64_t number);
+
+}  // namespace gq

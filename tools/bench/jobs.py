@@ -1,0 +1,232 @@
+"""Whole jobs on 2 threads, through the libraries' own calls: encode, generate and transcribe."""
+
+import csv
+import functools
+import statistics
+import tempfile
+import time
+import wave
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tools.bench.worker import Worker
+from tools.common import MINILM, SMOLLM, markdown_table, pretrained, torch_ao
+
+WHISPER = "openai/whisper-base"
+# Debian's pocketsphinx-testdata: 25 s of a LibriVox reading.
+SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
+FLOAT, AO, DROP_IN, COMPILED = "fp32", "torch.ao", "drop-in", "compiled"
+NARROW, FOUR_BIT = "compiled, bfloat16 attention", "compiled, uint4"
+ONNX, CT2 = "ONNX Runtime", "CTranslate2"
+Runs = dict[str, Callable[[], Any]]
+_THREADS, _PAUSE, _NEW_TOKENS = 2, 0.25, 64
+
+
+def _converted(model: Any, contender: str, **settings: Any) -> Any:
+    import torch
+
+    import graph_quant as gq
+
+    torch.set_num_threads(_THREADS)
+    if contender in (FLOAT, AO):
+        return model if contender == FLOAT else torch_ao(model)
+    settings |= {NARROW: {"attention": "bfloat16"}, FOUR_BIT: {"weights": "uint4"}}.get(
+        contender, {}
+    )
+    q = gq.quantize_dynamic(model, gq.Config(**settings))
+    return q if contender == DROP_IN else gq.compile(q)
+
+
+def _onnx_encoder(sentences: list[str], folder: Path) -> Callable[[], Any]:
+    """On the batches that `encode` makes, with tokenizing and pooling."""
+    import torch
+
+    from tools.bench.contenders import CONTENDERS, Source
+    from tools.bench.encoder import LastHiddenState
+
+    model, tokenizer = pretrained(MINILM)
+
+    def tokens(batch: list[str]) -> dict[str, Any]:
+        encoded = tokenizer(batch, padding=True, truncation=True, return_tensors="np")
+        return {name: encoded[name].astype(np.int64) for name in ("input_ids", "attention_mask")}
+
+    example = {name: torch.from_numpy(x) for name, x in tokens(sentences[:2]).items()}
+    peer = next(one for one in CONTENDERS if one.name == f"{ONNX}, optimizer")
+    peer.build(Source(LastHiddenState(model).eval(), example, [], folder, MINILM), folder / "int8")
+    bind = peer.read(folder / "int8", _THREADS)
+
+    def encode() -> Any:
+        ordered = sorted(sentences, key=len, reverse=True)
+        batches = (tokens(ordered[i : i + 32]) for i in range(0, len(ordered), 32))
+        sums = np.concatenate(
+            [(x["attention_mask"][:, None].astype(np.float32) @ bind(x)())[:, 0] for x in batches]
+        )
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+    return encode
+
+
+def encode(contender: str, data: Path, folder: Path) -> Runs:
+    with (data / "stsb-dev.csv").open(encoding="utf-8-sig", newline="") as file:
+        sentences = [row[0] for row in filter(None, csv.reader(file))][:500]
+    label = "`encode`, MiniLM, 500 sentences"
+    if contender == ONNX:
+        return {label: _onnx_encoder(sentences, folder)}
+    from sentence_transformers import SentenceTransformer
+
+    model = _converted(SentenceTransformer(MINILM, device="cpu"), contender, skip_padding=True)
+    return {label: functools.partial(model.encode, sentences)}
+
+
+class _AfterThePrompt:
+    """A streamer that times `generate` from its first new token to its last."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def generate(contender: str, data: Path, folder: Path) -> Runs:
+    model, tokenizer = pretrained(SMOLLM, "AutoModelForCausalLM")
+    text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig")[:8000]
+    model, encoded = _converted(model, contender), tokenizer(text, return_tensors="pt")
+
+    def run(prompt: int, new: int, **settings: Any) -> None:
+        given = {name: x[:, :prompt] for name, x in encoded.items()}
+        model.generate(**given, min_new_tokens=new, max_new_tokens=new, do_sample=False, **settings)
+
+    def deep() -> float:
+        run(1024, _NEW_TOKENS + 1, streamer=(streamer := _AfterThePrompt()))
+        return streamer.times[-1] - streamer.times[1]
+
+    return {
+        "`generate`, SmolLM2-135M, 64 tokens after 32": functools.partial(run, 32, _NEW_TOKENS),
+        "64 tokens at depth 1024, without the prompt": deep,
+        "a prompt of 512 tokens": functools.partial(run, 512, 1),
+    }
+
+
+def speech() -> Any:
+    if not (files := sorted(SPEECH.glob("*.wav"))):
+        raise SystemExit("this needs real speech: apt-get install pocketsphinx-testdata")
+
+    def samples(path: Path) -> Any:
+        with wave.open(str(path)) as file:
+            return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(2**15)
+
+    return np.concatenate([*map(samples, files)])
+
+
+def transcribe(contender: str, data: Path, folder: Path) -> Runs:
+    import transformers
+
+    model, tokenizer = pretrained(WHISPER, "WhisperForConditionalGeneration")
+    extract = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
+    features = extract(speech(), sampling_rate=16000, return_tensors="pt").input_features
+    if contender == CT2:
+        import ctranslate2
+
+        ctranslate2.converters.TransformersConverter(WHISPER).convert(
+            str(folder), quantization="int8", force=True
+        )
+        peer = ctranslate2.models.Whisper(str(folder), compute_type="int8", intra_threads=_THREADS)
+        start = [["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]]
+        given = ctranslate2.StorageView.from_array(features.contiguous().numpy())
+
+        def ids() -> Any:
+            return peer.generate(given, start, beam_size=1)[0].sequences_ids[0]
+    else:
+        model = _converted(model, contender)
+
+        def ids() -> Any:
+            return model.generate(features, language="en", task="transcribe")[0]
+
+    return {
+        "`generate`, Whisper-base, 25 s of speech": lambda: tokenizer.decode(
+            ids(), skip_special_tokens=True
+        ).strip()
+    }
+
+
+JOBS = {
+    encode: [FLOAT, AO, DROP_IN, COMPILED, ONNX],
+    generate: [FLOAT, AO, DROP_IN, COMPILED, NARROW, FOUR_BIT],
+    transcribe: [FLOAT, AO, DROP_IN, COMPILED, NARROW, CT2],
+}
+
+
+class _Served:
+    def __init__(self, job: Callable[..., Runs], *arguments: Any) -> None:
+        self._runs = job(*arguments)
+
+    def labels(self) -> list[str]:
+        return list(self._runs)
+
+    def run(self, label: str) -> tuple[float, str | None]:
+        """A run may time itself, or give a text."""
+        start = time.perf_counter()
+        result = self._runs[label]()
+        seconds = result if isinstance(result, float) else time.perf_counter() - start
+        return seconds, result if isinstance(result, str) else None
+
+
+def _measure(workers: dict[str, Worker], label: str, rounds: int) -> dict[str, Any]:
+    first = {name: worker.ask("run", label) for name, worker in workers.items()}
+    turns: dict[str, list[float]] = {name: [] for name in workers}
+    for turn in range(rounds):
+        # Float is far behind, and would only make the run long.
+        for name in (x for x in workers if x != FLOAT or turn == 0):
+            time.sleep(_PAUSE)
+            turns[name].append(workers[name].ask("run", label)[0])
+    return {
+        name: {"ms": statistics.median(turns[name]) * 1e3, "first_call_s": seconds}
+        | ({} if text is None else {"has_floats_text": text == first[FLOAT][1]})
+        for name, (seconds, text) in first.items()
+    }
+
+
+def run(rounds: int, data: Path | None, only: Any = JOBS) -> dict[str, Any]:
+    """results[job][contender][figure]"""
+    if data is None:
+        raise SystemExit("the jobs need real text: give --data")
+    results = {}
+    for job in only:
+        with tempfile.TemporaryDirectory() as folder:
+            workers = {name: Worker(_Served, job, name, data, Path(folder)) for name in JOBS[job]}
+            for label in workers[FLOAT].ask("labels"):
+                results[label] = _measure(workers, label, rounds)
+            for worker in workers.values():
+                worker.close()
+    return results
+
+
+def table(results: dict[str, Any]) -> str:
+    def cell(job: dict[str, Any], name: str) -> str:
+        ratio = f" ({job[AO]['ms'] / job[name]['ms']:.2f}x)" * (name not in (FLOAT, AO))
+        return (
+            f"{job[name]['ms']:.0f}{ratio}{'' if job[name].get('has_floats_text', True) else '*'}"
+        )
+
+    main = (FLOAT, AO, DROP_IN, COMPILED)
+    rows = [
+        [
+            label,
+            *(cell(job, name) for name in main),
+            "; ".join(f"{name}: {cell(job, name)}" for name in job if name not in main),
+            f"{first:.0f}"
+            if (first := job[COMPILED]["first_call_s"]) > 10 * job[COMPILED]["ms"] / 1e3
+            else "",
+        ]
+        for label, job in results.items()
+    ]
+    return markdown_table(
+        ["ms (times torch.ao's speed)", *main, "others", "first compiled call, s"], rows
+    )
