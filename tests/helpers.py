@@ -141,3 +141,10 @@ def graph_count():
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
+
+
+def ops_run_by(work):
+    """Their names. A dispatch mode would change how a model runs; the profiler does not."""
+    with torch.profiler.profile() as profile:
+        work()
+    return [event.name for event in profile.events()]

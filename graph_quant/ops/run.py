@@ -105,6 +105,7 @@ def hold(tensors: Sequence[Tensor], number: int) -> list[Tensor]:
 
 
 def run(steps: str, inputs: Sequence[Tensor], sizes: Sequence[int], held: int = 0) -> list[Tensor]:
+    require(not held or held in _held, f"no tensors are held under the number {held}")
     tensors, sizes = [*inputs, *(_held[held].tensors if held else ())], list(sizes)
 
     def value(operand: Any) -> Any:

@@ -146,6 +146,25 @@ void absorb_norm_and_attention(int rows) {
   absorb(y);
 }
 
+// Multipliers up to 4 keep every code pair-safe.
+void absorb_rotated_two_level(int rows) {
+  const int in = 32 * between(1, 9), out = between(1, 90), panels = int(ceil_div(out, kPanel));
+  const int words = int(1 + ceil_div(in, 128)) * kPanel;
+  vector<uint8_t> codes(panels * in * 8);
+  for (uint8_t& code : codes) code = between(0, 255);
+  vector<int32_t> blocks(panels * words);
+  for (int32_t& word : blocks) word = (between(1, 4) << 4 | between(0, 15)) * 0x01010101;
+  const vector<float> x = random_floats(rows * in), factors = random_floats(in), scale = random_floats(out);
+  const Weight weight{codes.data(), blocks.data(), scale.data(), nullptr, WeightFormat::two_level, in, out, in * 8, words, 32, in / 32, 1, false};
+  vector<float> y(rows * out);
+  LinearInput input{rows, in, x.data()};
+  input.rotation = {factors.data(), std::min(in & -in, 1 << between(0, 7))};
+  Output output{out};
+  output.values = y.data();
+  linear(input, weight, output);
+  absorb(y);
+}
+
 void absorb_recurrence(int kind, int batch) {
   const int size = between(1, 40), width = size * (kind == 0 ? 4 : kind == 1 ? 3 : 1);
   RandomWeight weight(width, size, WeightFormat::int8);
@@ -170,6 +189,7 @@ int main() {
       RandomWeight weight(out, in, WeightFormat(trial % 3));
       check_integer_product(weight, rows);
       absorb_linear(weight, rows);
+      absorb_rotated_two_level(rows);
       absorb_norm_and_attention(rows);
       absorb_recurrence(trial % 4, rows);
     }

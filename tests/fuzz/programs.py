@@ -20,6 +20,20 @@ def attend(m, a, b, n):
     return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(2)
 
 
+def rope(m, a, b, n):
+    x, angles = heads(m.linears[n](a)), b[:, None, :, : WIDTH // 2]
+    turned = torch.cat([-x[..., WIDTH // 4 :], x[..., : WIDTH // 4]], -1)
+    return (x * angles.cos() + turned * angles.sin()).transpose(1, 2).flatten(2)
+
+
+def spell_out_attention(m, a, b, n):
+    q, k, v = heads(m.linears[n](a)), heads(m.tied(b)), heads(b)
+    scores = q @ k.transpose(2, 3) / 4
+    if n:
+        scores = scores + b[:, None, None, :, 0] if n == 1 else scores.add_(a[:, None, None, :, 0])
+    return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
 def write_through_a_view(m, a, b, n):
     [a[..., :8], a.transpose(0, 1)[0], a.unflatten(2, (4, 8))[:, -1:, 1]][n].mul_(-0.5)
     return a
@@ -68,6 +82,8 @@ STEPS = {
     "norm": lambda m, a, b, n: m.norm(a),
     "rms_norm": rms_norm,
     "attention": attend,
+    "spelled-out attention": spell_out_attention,
+    "rope": rope,
     "conv": lambda m, a, b, n: m.conv(a.transpose(1, 2)).transpose(1, 2),
     "recurrent": lambda m, a, b, n: m.rnn(a)[0] + b,
     "view": lambda m, a, b, n: [a.view(a.shape), a[:, :], a.transpose(0, 1).transpose(1, 0)][n],

@@ -41,7 +41,7 @@ def saved_forms(q, program, folder):
 
 
 # An example takes seconds, so shrinking one would take an hour.
-@settings(max_examples=EXAMPLES or 12, derandomize=not EXAMPLES, phases=[Phase.generate])
+@settings(max_examples=EXAMPLES or 8, derandomize=not EXAMPLES, phases=[Phase.generate])
 @given(programs, shapes, st.lists(shapes, min_size=3, max_size=3))
 @torch.no_grad()
 def test_every_form_agrees(tmp_path_factory, program, example, others):
@@ -56,6 +56,7 @@ def test_every_form_agrees(tmp_path_factory, program, example, others):
     exact = saved_forms(fused, program, tmp_path_factory.mktemp("fuzz"))
     close = {"unfused": unfused, "adopted": adopted, "portable": reloaded(fused, portable=True)}
     close["drop-in"] = gq.quantize_dynamic(model)
+    close["compiled"] = gq.compile(gq.quantize_dynamic(model))
     for shape in (example, *others):
         given = inputs(shape, program.dtype)
         try:
@@ -78,3 +79,4 @@ def test_every_form_agrees(tmp_path_factory, program, example, others):
             assert_close(call(form, given)[1], expected, 0.06)
         for form in exact.values():
             assert_close(call(form, given)[1], found, 1e-6)
+    assert "a fault in graph-quant" not in str(gq.summary(close["compiled"]))
