@@ -44,7 +44,7 @@ _MODELS = {
     "bert": (hf.BertForMaskedLM, {**_ENCODER, **_TOKENS}, text),
     "distilbert": (
         hf.DistilBertForSequenceClassification,
-        {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96, **_TOKENS},
+        {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96, "num_labels": 16, **_TOKENS},
         text,
     ),
     "gpt2": (hf.GPT2LMHeadModel, {"n_embd": 64, "n_layer": 2, "n_head": 4, **_TOKENS}, text),

@@ -572,6 +572,12 @@ def dynamo_settings(**settings: Any) -> Callable[[], Any]:
     )
 
 
+def dynamo_refusals() -> tuple[type[Exception], ...]:
+    errors = importlib.import_module("torch._dynamo.exc")
+    names = ("TorchDynamoException", "FailOnRecompileLimitHit")
+    return tuple(getattr(errors, name) for name in names if hasattr(errors, name))
+
+
 def dict_version() -> Callable[[dict[Any, Any]], int]:
     version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
     return version

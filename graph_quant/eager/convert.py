@@ -19,7 +19,7 @@ from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import Job, adapters_in, plan, ties_of
 from graph_quant.eager.swapping import make_quantized
 from graph_quant.quant.weight import QuantizedWeight, describe_schemes
-from graph_quant.record import attach_summary, log_surprises, own_summary, summary
+from graph_quant.record import Summary, attach_summary, log_surprises, own_summary, summary
 
 
 @torch.no_grad()
@@ -52,18 +52,18 @@ def ready(model: nn.Module) -> None:
     vars(model)["graph_quant_left_overs"] = LeftOvers(left_over)
 
 
-def record_jobs(model: nn.Module, jobs: list[Job]) -> None:
+def record_jobs(model: nn.Module, jobs: list[Job]) -> Summary:
     ready(model)
     record = own_summary(model)
     record.layers = [*record.quantized, *(job.record for job in jobs)]
     attach_summary(model, record)
+    return record
 
 
 def finish(
     model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any, notes: Any = ()
 ) -> None:
-    record_jobs(model, jobs)
-    record = own_summary(model)
+    record = record_jobs(model, jobs)
     record.notes += notes
     record.ties += [names for names in ties if names not in record.ties]
     if isinstance(spec, Config):

@@ -1,5 +1,6 @@
 """Makes a quantized model run through the back end, and leaves it the object that it was."""
 
+import contextlib
 import inspect
 import logging
 import threading
@@ -8,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
 from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.engine.backend import Backend
+from graph_quant.engine.lifting import Unfit
 from graph_quant.engine.structure import Structure
 
 # Kinds of call, such as a batch of one or a call with a cache. Further kinds run eagerly.
@@ -31,22 +33,38 @@ def _enter(graph_quant_root: Any, forward: Any, args: Any, kwargs: Any) -> Any:
 
 
 class _Entry:
-    """Dynamo's work on one module. It hangs on a code object of its own, and goes with it."""
+    """Dynamo's work on one module. It hangs on a code object of its own, and goes with it.
 
-    def __init__(self, module: nn.Module, backend: Backend, changes: int) -> None:
-        self.changes, is_steady = changes, changes < _MOST_CHANGES
-        self.structure = Structure(module) if is_steady else None
-        self.settings = compat.dynamo_settings(
+    With a `structure`, the module is one graph that holds its tensors as constants, and Dynamo
+    checks little before each call. That is right only while the structure is unchanged.
+    """
+
+    def __init__(self, backend: Backend, structure: Structure | None = None) -> None:
+        self.structure, is_whole = structure, structure is not None
+        self._settings = compat.dynamo_settings(
             specialize_float=True,
             skip_nnmodule_hook_guards=False,
-            suppress_errors=True,
             record_runtime_overhead=False,
-            install_free_tensors=is_steady,
+            suppress_errors=not is_whole,
+            install_free_tensors=is_whole,
             recompile_limit=_MOST_GRAPHS,
         )
+
+        def checked(module: fx.GraphModule, inputs: Any, **_: Any) -> Any:
+            held = (*module.parameters(), *module.buffers())
+            if structure and not structure.watches(held):
+                raise Unfit("it reads a tensor that is not a member of its modules")
+            return backend(module, inputs)
+
         function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
-        options: Any = self.structure and {"guard_filter_fn": self.structure.guards_to_keep}
-        self.call = torch.compile(function, backend=backend, dynamic=True, options=options)
+        options: Any = structure and {"guard_filter_fn": structure.guards_to_keep}
+        self._call = torch.compile(
+            function, backend=checked, fullgraph=is_whole, dynamic=True, options=options
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self._settings(), torch.no_grad():
+            return self._call(*arguments)
 
 
 class CompiledForward:
@@ -55,7 +73,9 @@ class CompiledForward:
     def __init__(self, module: nn.Module, config: Config, own_forward: Any = None) -> None:
         self._module, self._own_forward = module, own_forward
         self._backend = Backend(config, quantizes=False)
-        self._entry: _Entry | None = None
+        self._whole: _Entry | None = None
+        self._in_pieces: _Entry | None = None
+        self._attempts = 1 + _MOST_CHANGES
 
     def __reduce__(self) -> Any:
         # The module comes as state, since it holds this object.
@@ -109,17 +129,29 @@ class CompiledForward:
                 return "calls that may need a gradient; use torch.no_grad()"
         return None
 
-    def _current_entry(self) -> _Entry:
-        entry = self._entry
-        if entry is None or (entry.structure and not entry.structure.is_unchanged()):
+    def _whole_entry(self) -> _Entry | None:
+        entry = self._whole
+        if self._attempts and not (entry and entry.structure and entry.structure.is_unchanged()):
+            self._attempts -= 1
             logging.getLogger("graph_quant").warning(
                 "graph-quant is compiling %s. The first call of each kind can take a minute.",
                 type(self._module).__name__,
             )
-            entry = self._entry = _Entry(
-                self._module, self._backend, entry.changes + 1 if entry else 0
+            entry = self._whole = (
+                _Entry(self._backend, Structure(self._module)) if self._attempts else None
             )
         return entry
+
+    def _compiled(self, *arguments: Any) -> Any:
+        if entry := self._whole_entry():
+            # Nothing has run when Dynamo refuses a whole graph.
+            with contextlib.suppress(*compat.dynamo_refusals()):
+                return entry(*arguments)
+        self._in_pieces = self._in_pieces or _Entry(self._backend)
+        result = self._in_pieces(*arguments)
+        # Only now is it clear that the call itself was not at fault.
+        self._whole, self._attempts = None, 0
+        return result
 
     def _plain(self, args: Any, kwargs: Any) -> Any:
         return _enter(self._module, self._own_forward, args, kwargs)
@@ -132,9 +164,7 @@ class CompiledForward:
             if reason := self._reason_to_stay_eager(args, kwargs):
                 self._backend.note(reason)
                 return self._plain(args, kwargs)
-            entry = self._current_entry()
-            with entry.settings(), torch.no_grad():
-                return entry.call(self._module, self._own_forward, args, kwargs)
+            return self._compiled(self._module, self._own_forward, args, kwargs)
         finally:
             _thread.is_inside = False
 
@@ -163,3 +193,7 @@ def compile_in_place(model: nn.Module, config: Config) -> None:
         if isinstance(known := vars(module).get("forward"), CompiledForward):
             known.graph_quant_remove()
         vars(module)["forward"] = CompiledForward(module, config, vars(module).get("forward"))
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any(isinstance(vars(x).get("forward"), CompiledForward) for x in model.modules())

@@ -39,6 +39,11 @@ def _leaves(value: Any) -> list[Any]:
     return found
 
 
+def _has_known_shape(value: Any) -> bool:
+    sizes = map(compat.symbol_of, value.shape) if compat.fake_mode_of(value) else None
+    return sizes is not None and not any(map(compat.depends_on_values, sizes))
+
+
 def _tie_sizes(attention: Node) -> None:
     """Dynamo may have two symbols for one size. Asking whether they are equal makes it guard on
     that and use one, which fusing needs."""
@@ -221,7 +226,7 @@ class _Lifter:
         ):
             return self._add(target, args, kwargs, value)
         results = _leaves(value)
-        gives_tensors = bool(results) and all(map(compat.fake_mode_of, results))
+        gives_tensors = bool(results) and all(map(_has_known_shape, results))
         if (
             is_call
             and is_known

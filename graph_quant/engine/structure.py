@@ -6,6 +6,7 @@ Those are thousands, and cost a small model as much as its products do.
 import itertools
 import operator
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -60,6 +61,10 @@ class Structure:
             return False
         self._versions, self._addresses = versions, addresses
         return not any(self._empty) and self._current_kinds() == self._kinds
+
+    def watches(self, tensors: Iterable[Tensor]) -> bool:
+        holders = (holder for x in self._modules for holder in compat.tensor_holders(x))
+        return set(map(id, tensors)) <= {id(x) for holder in holders for x in holder.values()}
 
     def _subject(self, source: str) -> Any:
         """None if this check covers the guard. Else something equal for guards on one object."""

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
+from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture import capture
+from graph_quant.engine.compiled import is_compiled
 from graph_quant.export.program import export_graph
 from graph_quant.export.script import ready, script_graph
 from graph_quant.graph.module import CapturedModule
@@ -37,6 +39,8 @@ def prepared(module: Any, portable: bool) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise GraphQuantError(f"expected a quantized module, not {type(module).__name__}")
     module = _with_guards(module)
+    if is_compiled(module):
+        compat.uncompile(module := copy_model(module))
     if not portable or summary(module).portable:
         return module
     if isinstance(module, torch.jit.ScriptModule):

@@ -191,6 +191,9 @@ def linear(
         for packed, its_bias in layers_of(weight, weight_scale, weight_blocks, bias, more)
     ]
     y = torch.cat(products, -1)
+    if residual is not None and residual.dtype == dtype and residual.element_size() == 2:
+        # A 16-bit model rounds before it adds.
+        return (output_stage(y, activation, None).to(dtype) + residual).contiguous()
     y = output_stage(y, activation, None if residual is None else residual.float())
     return y.to(dtype or torch.float32).contiguous()
 

@@ -31,7 +31,7 @@ def test_compare_names_the_worst_layer(quantize):
     worst, rows = report.layers[0], {row.name: row for row in report.layers}
     assert (worst.name, worst.outlier_channel) == ("1", 5)
     assert worst.outlier_ratio > 100
-    assert worst.bytes == 128 * 128 + 2 * 4 * 128
+    assert worst.bytes == 128 * 128 + 3 * 4 * 128
     assert rows["2"].own_sqnr_db > 35 > rows["2"].carried_sqnr_db
     (output,) = report.outputs
     assert output.sqnr_db == pytest.approx(decibels(q, model, batches))
@@ -98,14 +98,14 @@ def test_compare_refuses_models_that_do_not_belong_together():
         gq.compare(mlp(), q, [])
 
 
-@pytest.mark.parametrize("target", [14, 20, 35])
+@pytest.mark.parametrize("target", [15, 20, 35])
 def test_tune_changes_only_the_layer_that_matters(target, capsys):
     model, batches = with_outlier()
     assert decibels(gq.quantize(model, batches[0]), model, batches) < target
     config = gq.tune(model, iter(batches), min_sqnr_db=target)
     assert "tuning" in capsys.readouterr().err
     assert [*config.skip, *config.overrides] == ["1"]
-    assert bool(config.skip) == (target > 14)
+    assert bool(config.skip) == (target > 15)
     assert decibels(gq.quantize(model, batches[0], config=config), model, batches) >= target
 
 

@@ -12,7 +12,9 @@ def test_compare_gives_the_kl_of_logits():
     q = gq.quantize_dynamic(model, gq.Config("uint4"))
     p, found = (m(x).detach().log_softmax(-1) for m in (model, q))
     report = gq.compare(model, q, [x[:20], x[20:]])
-    assert report.outputs[0].kl == pytest.approx(float(F.kl_div(found, p, log_target=True, reduction="batchmean")), 1e-3)
+    assert report.outputs[0].kl == pytest.approx(
+        float(F.kl_div(found, p, log_target=True, reduction="batchmean")), 1e-3
+    )
     assert "KL" in str(report)
 
 

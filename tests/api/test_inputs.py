@@ -107,7 +107,13 @@ def test_extremes(quantize, width):
     x = torch.full((2, width), 255.0)
     expected = (x.long() @ model.weight.long().T).float()
     # The integer sum of each group is exact; 547 groups are then added in float32.
-    torch.testing.assert_close(quantize(model, x)(x), expected, rtol=1e-5 * (width > 128), atol=0)
+    config = gq.Config(rotate=False)
+    q = (
+        gq.quantize(model, x, config=config)
+        if quantize.is_graph
+        else gq.quantize_dynamic(model, config)
+    )
+    torch.testing.assert_close(q(x), expected, rtol=1e-5 * (width > 128), atol=0)
 
 
 @pytest.mark.parametrize(

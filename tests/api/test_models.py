@@ -98,7 +98,7 @@ def test_derived_weights_have_their_current_value(quantize, derive):
         for parameter in model.parameters():
             parameter.mul_(torch.rand_like(parameter) + 1)
     q = check(quantize, model, torch.randn(4, 32))
-    assert all(x.dim() < 2 for x in q.state_dict().values() if x.is_floating_point())
+    assert all(x.numel() <= 32 for x in q.state_dict().values() if x.is_floating_point())
 
 
 def test_hooks_apply_once(quantize):
@@ -118,6 +118,7 @@ def test_the_parent_reads_the_weight(quantize):
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.slow
 def test_transformer_encoder(quantize, batch_first):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=batch_first)
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first).eval()

@@ -186,7 +186,7 @@ def test_a_loaded_model_does_not_profile_its_first_calls():
     loaded = reloaded(gq.quantize(mlp(), (torch.randn(1, 32),)))
     loaded(torch.randn(2, 32))
     graph = str(torch.jit.last_executed_optimized_graph())
-    assert "graph_quant::dynamic_linear" in graph
+    assert "graph_quant::run" in graph
     assert "prim::profile" not in graph
 
 

@@ -59,6 +59,7 @@ def test_an_exported_program_to_a_portable_file(command):
     assert "TorchScript, portable" in command("inspect model.pt")[1]
 
 
+@pytest.mark.slow
 def test_a_folder_with_data_a_config_tuning_and_a_report(command, tmp_path):
     tiny("bert")[0].save_pretrained("bert")
     tokenizer().save_pretrained("bert")
@@ -73,6 +74,7 @@ def test_a_folder_with_data_a_config_tuning_and_a_report(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "vit", "whisper"])
+@pytest.mark.slow
 def test_inputs_are_made_for_other_kinds_of_model(command, tmp_path, name):
     tiny(name)[0].save_pretrained(name)
     assert command(f"quantize {name} -o model.pt --report report.html")[0] == 0

@@ -154,8 +154,21 @@ void absorb_rotated_two_level(int rows) {
   for (uint8_t& code : codes) code = between(0, 255);
   vector<int32_t> blocks(panels * words);
   for (int32_t& word : blocks) word = (between(1, 4) << 4 | between(0, 15)) * 0x01010101;
-  const vector<float> x = random_floats(rows * in), factors = random_floats(in), scale = random_floats(out);
-  const Weight weight{codes.data(), blocks.data(), scale.data(), nullptr, WeightFormat::two_level, in, out, in * 8, words, 32, in / 32, 1, false};
+  const vector<float> x = random_floats(rows * in), factors = random_floats(in),
+                      scale = random_floats(out);
+  const Weight weight{codes.data(),
+                      blocks.data(),
+                      scale.data(),
+                      nullptr,
+                      WeightFormat::two_level,
+                      in,
+                      out,
+                      in * 8,
+                      words,
+                      32,
+                      in / 32,
+                      1,
+                      false};
   vector<float> y(rows * out);
   LinearInput input{rows, in, x.data()};
   input.rotation = {factors.data(), std::min(in & -in, 1 << between(0, 7))};

@@ -11,7 +11,18 @@ from tiny_models import tiny
 from torch import nn
 
 import graph_quant as gq
-from helpers import Net, assert_close, assert_same_bits, eager_notes, graph_count, mlp, ops_run_by, reloaded
+from helpers import (
+    Net,
+    assert_close,
+    assert_same_bits,
+    eager_notes,
+    graph_count,
+    mlp,
+    ops_run_by,
+    reloaded,
+)
+
+SHIFTS = {}
 
 
 class Block(nn.Module):
@@ -36,7 +47,9 @@ def test_it_is_the_same_object_and_runs_as_one_op(caplog):
     assert_close(plain(x), expected, 1e-3)
     assert "is compiling" in caplog.text
     assert ([*plain.state_dict()], inspect.signature(plain.forward)) == (keys, signature)
-    assert [name for name in ops_run_by(lambda: plain(x)) if "graph_quant" in name] == ["graph_quant::run"]
+    assert [name for name in ops_run_by(lambda: plain(x)) if "graph_quant" in name] == [
+        "graph_quant::run"
+    ]
 
 
 def test_new_sizes_do_not_recompile():
@@ -49,13 +62,17 @@ def test_new_sizes_do_not_recompile():
 
 CHANGES = {
     "hook": lambda m: m[1].up.register_forward_hook(lambda *x: x[2] * 3),
-    "pre-hook": lambda m: m[0].register_forward_pre_hook(lambda _, a, k: ((a[0] * 2,), k), with_kwargs=True),
+    "pre-hook": lambda m: m[0].register_forward_pre_hook(
+        lambda _, a, k: ((a[0] * 2,), k), with_kwargs=True
+    ),
     "attribute": lambda m: setattr(m[0], "gain", 4.0),
     "layer": lambda m: setattr(m[0], "norm", nn.Tanh()),
     "forward": lambda m: setattr(m[1].norm, "forward", torch.sin),
     "write": lambda m: m[0].norm.weight.data.mul_(3),
     "data": lambda m: setattr(m[0].norm.bias, "data", torch.ones(32)),
-    "state": lambda m: m.load_state_dict(gq.quantize_dynamic(nn.Sequential(Block(), Block()), gq.Config("uint4")).state_dict()),
+    "state": lambda m: m.load_state_dict(
+        gq.quantize_dynamic(nn.Sequential(Block(), Block()), gq.Config("uint4")).state_dict()
+    ),
 }
 
 
@@ -100,7 +117,9 @@ def test_a_write_is_seen_by_the_reads_after_it_alone():
         x.add_(1)
         return first, m.b(y), y
 
-    plain, fast = pair(Net(forward, norm=nn.LayerNorm(32), a=nn.Linear(32, 32), b=nn.Linear(32, 32)))
+    plain, fast = pair(
+        Net(forward, norm=nn.LayerNorm(32), a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+    )
     x, other = torch.randn(3, 32).expand(2, 3, 32).clone()
     assert_close((*fast(x), x), (*plain(other), other), 1e-3)
     assert "mul_" in eager_notes(fast)
@@ -115,7 +134,12 @@ def test_it_copies_pickles_and_saves(tmp_path):
     assert_same_bits(fast(x), expected)
     gq.save(fast, tmp_path / "model.safetensors")
     loaded = gq.load(tmp_path / "model.safetensors", model=nn.Sequential(Block(), Block()))
-    for form in (loaded, reloaded(fast), reloaded(fast, portable=True), torch.export.export(fast, (x,)).module()):
+    for form in (
+        loaded,
+        reloaded(fast),
+        reloaded(fast, portable=True),
+        torch.export.export(fast, (x,)).module(),
+    ):
         assert_close(form(x), plain(x))
 
 
@@ -164,7 +188,11 @@ def test_the_back_end_takes_a_config_and_respects_what_was_left_in_float():
     model, x, config = Block().eval(), torch.randn(3, 32), gq.Config("uint4", skip=["up"])
     plain = gq.quantize_dynamic(model, config)
     with torch.no_grad():
-        assert_close(torch.compile(model, backend="graph_quant", options={"config": config})(x), plain(x), 1e-3)
+        assert_close(
+            torch.compile(model, backend="graph_quant", options={"config": config})(x),
+            plain(x),
+            1e-3,
+        )
         assert_close(torch.compile(plain, backend="graph_quant")(x), plain(x), 1e-3)
         assert_same_bits(torch.compile(plain.up, backend="graph_quant")(x), model.up(x))
 
@@ -178,3 +206,33 @@ def test_encoders_are_fused_and_give_their_hidden_states(name):
         batch = inputs(3, 9) | settings
         assert_close(fast(**batch), plain(**batch), 0.01)
     assert not any(x in eager_notes(fast) for x in ("attention", "softmax", "whole graph"))
+
+
+def test_blocks_that_break_the_graph_each_keep_their_own_weights():
+    class Branching(Block):
+        def forward(self, x):
+            return super().forward(x) if x.abs().sum() > 0 else x
+
+    (plain, fast), x = pair(nn.Sequential(*(Branching() for _ in range(3)))), torch.randn(3, 32)
+    assert_close(fast(x), plain(x), 1e-3)
+
+
+def test_a_tensor_from_outside_the_model_is_read_anew():
+    outside = {"shift": torch.zeros(32)}
+    model = Net(
+        lambda m, x: m.b(m.a(x)) + SHIFTS["now"] + outside["shift"],
+        a=nn.Linear(32, 32),
+        b=nn.Linear(32, 32),
+    )
+    (plain, fast), x = pair(model), torch.randn(3, 32)
+    for _ in range(2):
+        SHIFTS["now"], outside["shift"] = torch.randn(2, 32).clone()
+        assert_close(fast(x), plain(x), 1e-3)
+
+
+def test_a_bad_input_gives_the_layers_error_and_the_model_goes_on():
+    (plain, fast), x = pair(), torch.randn(3, 32)
+    with pytest.raises(RuntimeError, match="32"):
+        fast(torch.randn(3, 31))
+    assert_close(fast(x), plain(x), 1e-3)
+    assert "graph_quant::run" in ops_run_by(lambda: fast(x))

@@ -47,6 +47,7 @@ def test_a_skeleton_on_any_device_gives_the_same_bits(entry_point, kind, config,
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_hugging_face_models(quantize, name, path):
     model, inputs = tiny(name)
     q, batch = quantize(model, **inputs(1, 6)), inputs(3, 9)

@@ -14,7 +14,9 @@ MIXING = torch.randn(24, 128, generator=torch.Generator().manual_seed(1)) / 5
 
 def skewed(rows):
     """Channels of very unequal size that move together, as real activations do."""
-    return (torch.randn(rows, 24) @ MIXING + 0.1 * torch.randn(rows, 128)) * torch.logspace(-1, 1, 128)
+    return (torch.randn(rows, 24) @ MIXING + 0.1 * torch.randn(rows, 128)) * torch.logspace(
+        -1, 1, 128
+    )
 
 
 def error(q, model, x):
@@ -34,12 +36,16 @@ def convert(request):
 def test_smoothing_wins_where_weights_make_up_for_their_inputs(convert):
     model, x = mlp(128, 128, 32), skewed(64)
     model[0].weight.data /= torch.logspace(-1, 1, 128)
-    assert error(convert(model, x, [skewed(32)]), model, x) < 0.5 * error(convert(model, x), model, x)
+    assert error(convert(model, x, [skewed(32)]), model, x) < 0.5 * error(
+        convert(model, x), model, x
+    )
 
 
 def test_compensation_beats_smoothing_alone(convert):
     model, x = mlp(128, 128, 32), skewed(64)
-    few, many = (convert(model, x, [skewed(25) for _ in range(n)], weights="uint4") for n in (4, 40))
+    few, many = (
+        convert(model, x, [skewed(25) for _ in range(n)], weights="uint4") for n in (4, 40)
+    )
     assert error(many, model, x) < 0.6 * error(few, model, x)
     assert "no error compensation" in str(gq.summary(few))
     assert not gq.summary(many).notes
@@ -48,11 +54,17 @@ def test_compensation_beats_smoothing_alone(convert):
 @pytest.mark.parametrize(("name", "weights"), [("llama", "uint4"), ("gpt2", "int8")])
 def test_both_entry_points_store_the_same_weights_and_keep_their_fusions(name, weights):
     model, inputs = tiny(name)
-    data, config, threads = [inputs(4, 24) for _ in range(3)], gq.Config(weights), threading.active_count()
+    data, config, threads = (
+        [inputs(4, 24) for _ in range(3)],
+        gq.Config(weights),
+        threading.active_count(),
+    )
     before = copy.deepcopy(model.state_dict())
     graph = gq.quantize(model, (), data[0], config=config, data=data)
     dynamic = gq.quantize_dynamic(model, config, data=iter(data)).state_dict()
-    codes = {key: x for key, x in graph.state_dict().items() if key.endswith((".codes", ".rotation"))}
+    codes = {
+        key: x for key, x in graph.state_dict().items() if key.endswith((".codes", ".rotation"))
+    }
     assert_same_bits(codes, {key: dynamic[key] for key in codes})
     assert not gq.summary(graph).notes
     assert sum(count(graph, op) for op in (ops.linear, ops.dynamic_linear)) == 9
@@ -66,7 +78,10 @@ def test_padding_has_no_say():
     model, inputs = tiny("bert")
     batch = inputs(8, 40)
     other = batch | {"input_ids": batch["input_ids"].where(batch["attention_mask"] > 0, 5)}
-    states = (gq.quantize_dynamic(model, gq.Config("uint4"), data=[x]).state_dict() for x in (batch, other))
+    states = (
+        gq.quantize_dynamic(model, gq.Config("uint4"), data=[x]).state_dict()
+        for x in (batch, other)
+    )
     assert_same_bits(*states)
 
 
@@ -77,7 +92,8 @@ def test_stock_attention_is_reached(convert):
 
 
 @pytest.mark.parametrize(
-    ("data", "reason"), [(torch.randn(2, 32), "only 2 row"), (torch.zeros(64, 32), "the same input")]
+    ("data", "reason"),
+    [(torch.randn(2, 32), "only 2 row"), (torch.zeros(64, 32), "the same input")],
 )
 def test_poor_data_falls_back_and_says_so(convert, caplog, data, reason):
     model = mlp()
@@ -88,14 +104,20 @@ def test_poor_data_falls_back_and_says_so(convert, caplog, data, reason):
 
 
 def test_a_layer_that_the_data_never_reaches_is_named():
-    model = Net(lambda m, x: (m.a if x.sum() > 0 else m.b)(x), a=nn.Linear(32, 8), b=nn.Linear(32, 8))
-    (note,) = gq.summary(gq.quantize_dynamic(model, gq.Config("uint4"), data=[torch.rand(200, 32)])).notes
+    model = Net(
+        lambda m, x: (m.a if x.sum() > 0 else m.b)(x), a=nn.Linear(32, 8), b=nn.Linear(32, 8)
+    )
+    (note,) = gq.summary(
+        gq.quantize_dynamic(model, gq.Config("uint4"), data=[torch.rand(200, 32)])
+    ).notes
     assert note.startswith("b: plain rounding")
 
 
 def test_without_data_the_example_decides_nothing():
     model = mlp(128)
-    assert_same_bits(*(gq.quantize(model, x).state_dict() for x in (skewed(50), torch.zeros(1, 128))))
+    assert_same_bits(
+        *(gq.quantize(model, x).state_dict() for x in (skewed(50), torch.zeros(1, 128)))
+    )
 
 
 @pytest.mark.parametrize(

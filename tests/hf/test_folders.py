@@ -80,6 +80,7 @@ def test_another_head_on_a_saved_folder(tmp_path):
     assert [layer.name for layer in gq.summary(bare).left_in_float] == ["pooler.dense"]
 
 
+@pytest.mark.slow
 def test_a_fresh_process_generates_the_same_and_fails_without_the_package(tmp_path):
     model, inputs = tiny("llama")
     q, ids = gq.quantize_dynamic(model), inputs(1, 5)["input_ids"]

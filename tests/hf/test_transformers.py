@@ -13,7 +13,10 @@ def int8_share(q):
     return sum(x.parameters for x in linears if x.scheme) / sum(x.parameters for x in linears)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ("bert", "llama") else pytest.param(x, marks=pytest.mark.slow) for x in NAMES],
+)
 def test_one_example_serves_other_shapes(quantize, name):
     model, inputs = tiny(name)
     q = quantize(model, **inputs(1, 6))
@@ -44,6 +47,7 @@ def test_a_transformer_layer_is_four_products_and_attention(name, norms):
     assert (count(q, ops.attention), count(q, ops.norm_quantize)) == (2, norms)
 
 
+@pytest.mark.slow
 def test_a_program_and_torch_compile(tmp_path):
     model, inputs = tiny("bert")
     q, batch = gq.quantize(model, (), inputs(1, 6)), inputs(3, 9)
@@ -77,6 +81,7 @@ def test_generate_with_a_cache(name, beams):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_the_example_generates_from_the_file_alone(name, tmp_path):
     model, inputs = tiny(name)
     generate_text.save_decoder(model, tmp_path / "decoder.pt")

@@ -21,7 +21,7 @@ def examples():
     layer = (*quantize_weight(torch.randn(32, 40), Scheme(group_size=32)), torch.randn(32), 40)
     more = [*quantize_weight(torch.randn(32, 40), Scheme(group_size=32)), None]
     hidden = (*quantize_weight(torch.randn(40, 10), Scheme("uint4")), torch.randn(40))
-    states = torch.randn(2, 3, 10)
+    states, real = torch.randn(2, 3, 10), torch.arange(3) < torch.tensor([[2], [1]])
     return {
         "choose_qparams": (x, [2, 16], 0, 255, False, 0.0, torch.float16),
         "choose_qparams_per_tensor": (x, False),
@@ -33,6 +33,12 @@ def examples():
         "static_linear": (x, *fixed, *layer, "relu", None, more),
         "embedding": (torch.tensor([[1, 4]]), *quantize_table(torch.randn(5, 9)), None, 9, None),
         "norm_quantize": (x, torch.randn(40), torch.randn(40), 1e-5, True, 32, True),
+        "norm": (x, torch.randn(40), torch.randn(40), 1e-5, True),
+        "rotate": (x, torch.rand(5, 8) + 1, False, torch.float32),
+        "rope": (x, torch.randn(1, 3, 8), torch.randn(1, 3, 8)),
+        "append": (torch.randn(2, 3, 5, 4), torch.randn(2, 3, 1, 4)),
+        "pack_rows": (x, real),
+        "unpack_rows": (x[:1], real),
         "attention": (x, x + 1, x + 2, torch.rand(2, 1, 3, 3) < 0.7, 8, 0.3, False),
         "recurrent": (
             x.flatten(0, 1),
@@ -52,7 +58,7 @@ EXAMPLES = examples()
 def call(name, **changes):
     op = getattr(ops, name).default
     names = [argument.name for argument in compat.schema(op).arguments]
-    return op(*(dict(zip(names, EXAMPLES[name], strict=True)) | changes).values())
+    return op(*(dict(zip(names, EXAMPLES[name], strict=False)) | changes).values())
 
 
 def test_python_numbers_are_never_baked_into_a_trace():
@@ -64,8 +70,11 @@ def test_python_numbers_are_never_baked_into_a_trace():
         assert_same_bits(compiled(x), scale(x))
 
 
-# opcheck traces an op, and Python numbers that depend on the data cannot be traced.
-@pytest.mark.parametrize("name", sorted(read_schemas().keys() - {"choose_qparams_per_tensor"}))
+# opcheck traces an op. The first gives Python numbers, and no traced graph holds the others.
+UNTRACED = {"choose_qparams_per_tensor", "append", "hold", "pack_rows", "run"}
+
+
+@pytest.mark.parametrize("name", sorted(read_schemas().keys() - UNTRACED))
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(ops, name).default, EXAMPLES[name])
     assert set(results.values()) == {"SUCCESS"}

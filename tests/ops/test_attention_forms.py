@@ -18,13 +18,27 @@ def window(batch, queries, keys, kind):
     ends = torch.randint(keys + 1, (batch, 1, queries, 1))
     keep = (places < ends) & (places >= ends - torch.randint(1, keys + 1, ()))
     hidden = {"infinite": -torch.inf, "lowest": torch.finfo().min}.get(kind)
-    return None if kind == "none" else keep if kind == "keep" else torch.randn(keep.shape).where(keep, hidden)
+    return (
+        None
+        if kind == "none"
+        else keep
+        if kind == "keep"
+        else torch.randn(keep.shape).where(keep, hidden)
+    )
 
 
 masks = st.sampled_from(["none", "keep", "infinite", "lowest"])
 
 
-@given(st.integers(1, 8), st.sampled_from([1, 1, 2, 7, 30]), st.integers(1, 140), st.sampled_from([6, 16, 64]), masks, floats, seeds)
+@given(
+    st.integers(1, 8),
+    st.sampled_from([1, 1, 2, 7, 30]),
+    st.integers(1, 140),
+    st.sampled_from([6, 16, 64]),
+    masks,
+    floats,
+    seeds,
+)
 def test_a_cache_is_read_where_it_lies(group, queries, keys, size, kind, dtype, seed):
     torch.manual_seed(seed)
     q = torch.randn(2, queries, 2 * group * size)
@@ -43,7 +57,11 @@ def test_a_cache_is_read_where_it_lies(group, queries, keys, size, kind, dtype, 
 def test_packed_rows_attend_as_padded_ones_do(batch, length, is_boolean, seed):
     torch.manual_seed(seed)
     first, last = torch.randint(length + 1, (2, batch, 1)).sort(0).values
-    real = (torch.arange(length) >= first) & (torch.arange(length) < last) & (torch.rand(batch, length) < 0.9)
+    real = (
+        (torch.arange(length) >= first)
+        & (torch.arange(length) < last)
+        & (torch.rand(batch, length) < 0.9)
+    )
     mask = real[:, None, None]
     mask = mask if is_boolean else torch.randn(batch, 2, length, length).where(mask, -torch.inf)
     padded = torch.randn(3, batch, length, 32)
@@ -58,7 +76,15 @@ def test_packed_rows_attend_as_padded_ones_do(batch, length, is_boolean, seed):
         assert not result[real.cumsum(1) == 0].any()
 
 
-@given(st.integers(0, 3), st.integers(0, 9), st.integers(1, 3), st.integers(1, 20), st.booleans(), floats, seeds)
+@given(
+    st.integers(0, 3),
+    st.integers(0, 9),
+    st.integers(1, 3),
+    st.integers(1, 20),
+    st.booleans(),
+    floats,
+    seeds,
+)
 def test_rope_gives_the_references_bits(batch, length, heads, half, is_shared, dtype, seed):
     torch.manual_seed(seed)
     x = torch.randn(batch, length, 2 * half * heads + 5).to(dtype)[..., 5:]
@@ -68,7 +94,13 @@ def test_rope_gives_the_references_bits(batch, length, heads, half, is_shared, d
         assert_same_bits(result, results[0])
 
 
-@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 60), st.sampled_from([None, None, -2, 3])), max_size=12), floats)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 30), st.integers(0, 60), st.sampled_from([None, None, -2, 3])),
+        max_size=12,
+    ),
+    floats,
+)
 def test_append_is_cat_whichever_earlier_cache_it_grows(steps, dtype):
     caches = [(torch.empty(0, dtype=dtype), torch.empty(2, 3, 0, 4, dtype=dtype))]
     for back, count, cut in steps:
@@ -97,7 +129,9 @@ def test_a_growing_cache_is_seldom_copied():
         lambda: ops.rope(torch.ones(1, 2, 8), torch.ones(1, 3, 4), torch.ones(1, 3, 4)),
         lambda: ops.pack_rows(torch.ones(2, 3, 4), torch.ones(2, 5).bool()),
         lambda: ops.unpack_rows(torch.ones(1, 3, 4), torch.ones(2, 5).bool()),
-        lambda: ops.attention(*torch.ones(3, 1, 3, 4), None, 4, 1.0, False, False, torch.ones(2, 5).bool()),
+        lambda: ops.attention(
+            *torch.ones(3, 1, 3, 4), None, 4, 1.0, False, False, torch.ones(2, 5).bool()
+        ),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(path, call):

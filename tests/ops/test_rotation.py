@@ -37,12 +37,19 @@ def test_rotate_is_a_hadamard_product_with_the_same_bits_on_every_path(rows, cou
 
 
 @given(
-    st.integers(0, 14), st.sampled_from([32, 96, 128, 200, 576]), st.integers(1, 150),
-    st.sampled_from(["int8", "uint8", "int4", "uint4"]), st.sampled_from(["auto", "group", "tensor"]), seeds,
+    st.integers(0, 14),
+    st.sampled_from([32, 96, 128, 200, 576]),
+    st.integers(1, 150),
+    st.sampled_from(["int8", "uint8", "int4", "uint4"]),
+    st.sampled_from(["auto", "group", "tensor"]),
+    seeds,
 )
 def test_every_path_gives_the_references_bits(rows, width, out, weights, activations, seed):
     torch.manual_seed(seed)
-    x, weight = torch.randn(rows, width), stored(torch.randn(out, width), weights=weights, activations=activations)
+    x, weight = (
+        torch.randn(rows, width),
+        stored(torch.randn(out, width), weights=weights, activations=activations),
+    )
     weight.check()
     results = on_every_path(lambda: product(x, weight))
     for result in results:
@@ -79,7 +86,9 @@ def test_the_largest_floats_stay_finite_when_rotated(path):
 def test_rotation_tames_outlier_channels():
     x, weight = torch.randn(64, 512), torch.randn(64, 512)
     x[:, ::128] *= 60
-    errors = [relative_error(product(x, stored(weight, rotate=x_)), x @ weight.T) for x_ in (True, False)]
+    errors = [
+        relative_error(product(x, stored(weight, rotate=x_)), x @ weight.T) for x_ in (True, False)
+    ]
     assert errors[0] < 0.85 * errors[1]
 
 

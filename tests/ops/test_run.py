@@ -17,13 +17,19 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 def program(inputs, *steps):
     """Each step gives one tensor, and the last is returned."""
     lines = (step_text(1, name, operands) for name, *operands in steps)
-    return step_text(inputs, "inputs") + "".join(lines) + step_text(0, "return", [Slot(inputs + len(steps) - 1)])
+    return (
+        step_text(inputs, "inputs")
+        + "".join(lines)
+        + step_text(0, "return", [Slot(inputs + len(steps) - 1)])
+    )
 
 
 def two_linears():
     weights = [*quantize_weight(torch.randn(256, 256), Scheme())]
     rest = (*map(Slot, (1, 2, 3)), None, 256, -1, "relu")
-    return program(4, ("dynamic_linear", Slot(0), *rest), ("dynamic_linear", Slot(4), *rest)), weights
+    return program(
+        4, ("dynamic_linear", Slot(0), *rest), ("dynamic_linear", Slot(4), *rest)
+    ), weights
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=4), st.sampled_from(FLOATS), st.data())
@@ -106,7 +112,9 @@ def test_a_newer_step_is_named(path):
         ops.run(program(1, ("levitate", Slot(0))), [torch.ones(1)], [])
 
 
-@given(st.integers(0, 200), st.sampled_from(["", "%9", "#4", "-1", "[", ";", "_", "~x", "99999999999"]))
+@given(
+    st.integers(0, 200), st.sampled_from(["", "%9", "#4", "-1", "[", ";", "_", "~x", "99999999999"])
+)
 def test_a_damaged_program_never_crashes(place, token):
     steps, weights = two_linears()
     words = steps.split(" ")

@@ -48,7 +48,8 @@ def test_each_pass_leaves_a_graph_that_runs(graph_of):
 
     passes.rewrite_embedding(passes.rewrite_linear(graph))
     assert (count(graph, ops.linear), count(graph, ops.embedding)) == (4, 1)
-    assert all(x.dim() < 2 for x in graph.state_dict().values() if x.is_floating_point())
+    floats = (x for key, x in graph.state_dict().items() if not key.endswith(".rotation"))
+    assert all(x.dim() < 2 for x in floats if x.is_floating_point())
     unfused = graph(ids)
     assert_close(unfused, expected)
     assert_same_bits(reloaded(graph)(ids), unfused)

@@ -14,7 +14,7 @@ from helpers import Net, assert_close, count, ops, reloaded
 aten = torch.ops.aten
 
 
-def fused(function, shape=(2, 7, 64)):
+def fused(function, shape=(2, 7, 64), **settings):
     """The fused graph, checked at another size against the unfused one and the float model."""
     layers = {name: nn.Linear(64, 64, bias=name != "b") for name in "abc"}
     norm = nn.LayerNorm(64)
@@ -22,7 +22,8 @@ def fused(function, shape=(2, 7, 64)):
     model = Net(function, norm=norm, gain=torch.rand(64) + 1, narrow=nn.Linear(64, 16), **layers)
     example = (torch.randn(shape),)
     q, explicit = (
-        gq.quantize(model, example, config=gq.Config(fuse=fuse)) for fuse in (True, False)
+        gq.quantize(model, example, config=gq.Config(fuse=fuse, **settings))
+        for fuse in (True, False)
     )
     x = torch.randn(3, 9, 64)
     assert_close(q(x.clone()), explicit(x.clone()), 1e-3)
@@ -125,7 +126,7 @@ def test_fuse_norm(function, hits):
     ],
 )
 def test_a_linear_quantizes_for_the_next(function, hits):
-    assert count(fused(function), ops.linear_quantize) == hits
+    assert count(fused(function, activations="group"), ops.linear_quantize) == hits
 
 
 def heads(y):

@@ -10,7 +10,16 @@ from torch.nn import functional as F
 
 import graph_quant as gq
 from graph_quant.passes.for_running import running_graph
-from helpers import Net, assert_close, assert_same_bits, count, every_form, ops, ops_run_by, reloaded
+from helpers import (
+    Net,
+    assert_close,
+    assert_same_bits,
+    count,
+    every_form,
+    ops,
+    ops_run_by,
+    reloaded,
+)
 
 SKIPPING = gq.Config(skip_padding=True)
 
@@ -32,16 +41,24 @@ def test_a_graph_and_its_file_run_their_layers_in_one_op():
         assert_same_bits(form(**batch), one_by_one)
 
 
-@pytest.mark.parametrize("name", ["bert", *(pytest.param(x, marks=pytest.mark.slow) for x in ("mpnet", "llama"))])
+@pytest.mark.parametrize(
+    "name", ["bert", *(pytest.param(x, marks=pytest.mark.slow) for x in ("mpnet", "llama"))]
+)
 def test_skipped_padding_is_zero_and_changes_no_real_token(name, tmp_path):
     model, inputs = hidden_states(name)
     plain, q = (gq.quantize(model, (), inputs(2, 6), config=x) for x in (None, SKIPPING))
-    assert "pack_rows" in str(running_graph(q))
+    assert "pack_rows" in running_graph(q).python_code("self").src
     gq.save(q, tmp_path / "model.safetensors")
     adopted = copy.deepcopy(q)
-    adopted.load_state_dict(gq.quantize_dynamic(model, gq.Config("uint8")).state_dict(), strict=False)
+    adopted.load_state_dict(
+        gq.quantize_dynamic(model, gq.Config("uint8")).state_dict(), strict=False
+    )
     adopted.load_state_dict(q.state_dict())
-    forms = [*every_form(q, tmp_path), gq.load(tmp_path / "model.safetensors", model=model), adopted]
+    forms = [
+        *every_form(q, tmp_path),
+        gq.load(tmp_path / "model.safetensors", model=model),
+        adopted,
+    ]
     forms.append(gq.compile(gq.quantize_dynamic(model, SKIPPING)))
     for batch in (inputs(4, 11), {key: x.flip(1) for key, x in inputs(3, 8).items()}):
         real, expected = batch["attention_mask"] > 0, plain(**batch).last_hidden_state
@@ -55,7 +72,11 @@ def test_padding_that_reaches_real_tokens_is_still_computed(caplog):
     def forward(m, x, mask):
         for _ in range(2):
             q = m.linear(x).unflatten(2, (2, 16)).transpose(1, 2)
-            x = F.scaled_dot_product_attention(q, q, q, mask[:, None, None]).transpose(1, 2).flatten(2)
+            x = (
+                F.scaled_dot_product_attention(q, q, q, mask[:, None, None])
+                .transpose(1, 2)
+                .flatten(2)
+            )
             x = x + x.roll(1, 1)
         return x
 
@@ -65,7 +86,9 @@ def test_padding_that_reaches_real_tokens_is_still_computed(caplog):
     assert "mixes positions" in caplog.text
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
 def test_a_decoder_has_every_fusion(dtype):
     model, inputs = tiny("llama")
     q, batch = gq.quantize(model.to(dtype), (), inputs(1, 6)), inputs(2, 9)
@@ -81,7 +104,12 @@ def rope(x, cos, sin, split=8, sign=-1):
 
 @pytest.mark.parametrize(("options", "fused"), [({}, 1), ({"split": 6}, 0), ({"sign": 1}, 0)])
 def test_only_the_rope_formula_becomes_rope(options, fused):
-    model = Net(lambda m, x, cos, sin: rope(m.linear(x).unflatten(2, (2, 16)).transpose(1, 2), cos, sin, **options), linear=nn.Linear(32, 32))
+    model = Net(
+        lambda m, x, cos, sin: rope(
+            m.linear(x).unflatten(2, (2, 16)).transpose(1, 2), cos, sin, **options
+        ),
+        linear=nn.Linear(32, 32),
+    )
     given = (torch.randn(3, 5, 32), *torch.randn(2, 5, 16))
     q = gq.quantize(model, (given[0], *(x.clone() for x in given[1:])))
     assert count(q, ops.rope) == fused
@@ -102,7 +130,10 @@ def test_spelled_out_attention_is_fused(scores, fused):
         q, k, v = (y.unflatten(2, (2, 16)).transpose(1, 2) for y in m.linear(x).chunk(3, -1))
         return (scores(q @ k.transpose(-1, -2), bias).softmax(-1) @ v).sum(1)
 
-    model, given = Net(forward, linear=nn.Linear(32, 96)), (torch.randn(3, 5, 32) * 2, torch.randn(5, 5))
+    model, given = (
+        Net(forward, linear=nn.Linear(32, 96)),
+        (torch.randn(3, 5, 32) * 2, torch.randn(5, 5)),
+    )
     q = gq.quantize(model, given)
     assert count(q, ops.attention) == fused
     assert_close(q(*given), model(*given))
@@ -113,5 +144,7 @@ def test_bfloat16_attention_is_close_and_survives_a_new_state():
     batch = inputs(2, 40)
     q = gq.quantize(model, (), batch, config=gq.Config(attention="bfloat16"))
     q.load_state_dict(gq.quantize_dynamic(model, gq.Config("uint8")).state_dict(), strict=False)
-    assert [node.args[7] for node in q.graph.nodes if node.target is ops.attention.default] == [True] * 2
+    assert [node.args[7] for node in q.graph.nodes if node.target is ops.attention.default] == [
+        True
+    ] * 2
     assert_close(q(**batch), model(**batch))

@@ -48,6 +48,7 @@ def outcomes(q):
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 @pytest.mark.parametrize("kind", [Sample, Stock, Derived])
+@pytest.mark.slow
 def test_a_state_of_any_config_loads_into_a_module_of_any_other(entry_point, kind):
     sources = {name: through(entry_point, kind(), config) for name, config in CONFIGS.items()}
     if (entry_point, kind) == ("dynamic", Derived):

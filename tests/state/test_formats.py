@@ -1,5 +1,6 @@
 """What every released format version saved still opens and gives the same outputs."""
 
+import dataclasses
 import importlib
 
 import pytest
@@ -103,7 +104,9 @@ def test_tensor_files_and_folders(version):
 
 
 def test_a_config(folder):
-    assert gq.Config.from_json((folder / "config.json").read_text()) == MIXED
+    # Format 1 spelled out its default, and keeps it.
+    expected = dataclasses.replace(MIXED, activations="group") if folder.name == "v1" else MIXED
+    assert gq.Config.from_json((folder / "config.json").read_text()) == expected
 
 
 def test_released_schemas_only_gain_defaulted_arguments(folder):

@@ -3,6 +3,7 @@
 #include "../drivers/runtime.h"
 #include "arguments.h"
 #include "ops.h"
+#include "steps.h"
 
 namespace gq::ops {
 namespace {
@@ -83,13 +84,17 @@ Tensor run_to_floats(const Tensor& x, const std::vector<Weight>& weights,
     check_float(residual, "residual");
     GQ_CHECK(residual.shape() == shape, "residual must have the output's shape ", shape, ", not ",
              residual.shape());
-    out.residual = residual.dense<float>();
   }
+  // A 16-bit model rounds before it adds.
+  const bool adds_later = residual && residual.dtype() == dtype && bytes_of(dtype) == 2;
+  if (!adds_later) out.residual = residual.dense<float>();
   const LinearInput input = read_input();
   Tensor y = Tensor::empty(shape, DType::float32);
   out.values = y.data<float>();
   gq::linear(input, weights, out);
-  return converted(std::move(y), dtype);
+  y.make_dense(dtype);
+  steps::TensorOrNumber addend{residual};
+  return adds_later ? steps::add(y, addend) : y;
 }
 
 }  // namespace
