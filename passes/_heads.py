@@ -26,7 +26,13 @@ def as_rows(builder: Builder, heads: Any) -> Node:
             aten.flatten.using_ints, builder.call(aten.transpose.int, heads, 1, 2), 2
         )
     split, shape = heads.args[0], shape_of(heads) or ()
-    if calls(split, aten.reshape.default, aten.unflatten.int) and shape_of(split.args[0]) == (
+    if (
+        calls(split, aten.unflatten.int)
+        and split.args[1] == 2
+        and len(arguments(split)["sizes"]) == 2
+    ):
+        return split.all_input_nodes[0]
+    if calls(split, aten.reshape.default) and shape_of(split.args[0]) == (
         shape[0],
         shape[2],
         shape[1] * shape[3],

@@ -18,6 +18,7 @@ from graph_quant.graph.effects import is_pure
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
+from graph_quant.passes._steps import is_size
 
 _LINEARS = tuple(
     getattr(ops, name).default
@@ -50,7 +51,9 @@ def _row_inputs(node: Node) -> list[Node] | None:
     if calls(node, *_OURS, ops.attention.default):
         names = (*_ROW_ARGUMENTS, *(("scale", "zero_point") if "codes" in given else ()))
         rows = [given[name] for name in names if given.get(name) is not None]
-        return rows if given.get("group_size") != 0 and len(shape_of(rows[0]) or ()) == 3 else None
+        # After a state is loaded, values between our ops have no shapes. A region's edges do.
+        is_rows = shape_of(rows[0]) is None or len(shape_of(rows[0]) or ()) == 3
+        return rows if is_rows and given.get("group_size") != 0 else None
     if calls(node, aten.layer_norm.default, aten.rms_norm.default):
         rows = [given["input"]] if len(given["normalized_shape"]) == 1 else []
     elif calls(node, aten.linear.default):
@@ -66,7 +69,8 @@ def _row_inputs(node: Node) -> list[Node] | None:
     else:
         return None
     fits = all(len(shape_of(x) or ()) == 3 and dtype_of(x) in KERNEL_FLOATS for x in rows)
-    return rows if rows and fits else None
+    is_known = all(shape_of(x) is not None or is_size(x) for x in node.all_input_nodes)
+    return rows if rows and fits and is_known else None
 
 
 @dataclass

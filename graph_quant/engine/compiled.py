@@ -5,6 +5,7 @@ import inspect
 import logging
 import threading
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,9 +51,12 @@ class _Entry:
             recompile_limit=_MOST_GRAPHS,
         )
 
+        # Dynamo keeps its back ends for good.
+        watcher = structure and weakref.proxy(structure)
+
         def checked(module: fx.GraphModule, inputs: Any, **_: Any) -> Any:
             held = (*module.parameters(), *module.buffers())
-            if structure and not structure.watches(held):
+            if watcher and not watcher.watches(held):
                 raise Unfit("it reads a tensor that is not a member of its modules")
             return backend(module, inputs)
 

@@ -23,7 +23,7 @@ from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.plan import joined
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import HAS_KEYS
-from graph_quant.passes.pipeline import forget_capture, prepare
+from graph_quant.passes.pipeline import forget_capture, prepare, with_skipped_padding
 from graph_quant.record import Summary, attach_summary, has_summary, own_summary, summary
 from graph_quant.state.entries import Entries
 from graph_quant.state.graph import source_entries
@@ -134,7 +134,7 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
         for layer in built.layers
     ]
     attach_summary(graph, built)
-    return graph
+    return with_skipped_padding(graph, Config(**record.config or {}))
 
 
 def fill_skeleton(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:

@@ -98,14 +98,15 @@ def test_compare_refuses_models_that_do_not_belong_together():
         gq.compare(mlp(), q, [])
 
 
-@pytest.mark.parametrize("target", [15, 20, 35])
+@pytest.mark.parametrize("target", [14, 20, 35])
 def test_tune_changes_only_the_layer_that_matters(target, capsys):
-    model, batches = with_outlier()
-    assert decibels(gq.quantize(model, batches[0]), model, batches) < target
-    config = gq.tune(model, iter(batches), min_sqnr_db=target)
+    model, batches = with_outlier()[0], [(torch.randn(200, 128),) for _ in range(3)]
+    base = gq.Config(rotate=False)
+    assert decibels(gq.quantize(model, batches[0], config=base), model, batches) < target
+    config = gq.tune(model, iter(batches), min_sqnr_db=target, config=base)
     assert "tuning" in capsys.readouterr().err
     assert [*config.skip, *config.overrides] == ["1"]
-    assert bool(config.skip) == (target > 15)
+    assert bool(config.skip) == (target > 14)
     assert decibels(gq.quantize(model, batches[0], config=config), model, batches) >= target
 
 

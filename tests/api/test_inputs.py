@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import graph_quant as gq
 from helpers import assert_all_int8, assert_close, assert_same_bits, mlp, reloaded
 
 
