@@ -60,6 +60,8 @@ def _row_inputs(node: Node) -> list[Node] | None:
         rows = [given["input"]] if all(x.op == "get_attr" for x in node.all_input_nodes[1:]) else []
     elif calls(node, *_ALONG_AN_AXIS):
         rows = [x for x in node.all_input_nodes if shape_of(x)] if given["dim"] in (-1, 2) else []
+        if given["dim"] == -1 and calls(node.args[0], *_LINEARS):
+            return node.all_input_nodes[:1]
     elif (
         torch.Tag.pointwise in target.tags
         or is_float_cast(node)

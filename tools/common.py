@@ -6,6 +6,7 @@ import math
 import platform
 import re
 import warnings
+import wave
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 DOCS = Path(__file__).parents[1] / "docs"
+SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -45,6 +47,18 @@ def sst2(data: Path) -> list[str]:
         return [
             row["sentence"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
         ]
+
+
+def speech() -> Any:
+    """25 s of a LibriVox reading, at 16 kHz."""
+    if not (files := sorted(SPEECH.glob("*.wav"))):
+        raise SystemExit("this needs real speech: apt-get install pocketsphinx-testdata")
+
+    def samples(path: Path) -> Any:
+        with wave.open(str(path)) as file:
+            return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(2**15)
+
+    return np.concatenate([*map(samples, files)])
 
 
 def sqnr_db(expected: Any, found: Any) -> float:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import graph_quant as gq
 from graph_quant._support.timing import median_seconds
 from graph_quant.cli.hugging_face import example_batches, load_model
-from tools.common import BERT, DISTILBERT, MINILM, SMOLLM, markdown_table, publish
+from tools.common import BERT, DISTILBERT, MINILM, SMOLLM, markdown_table, publish, speech
 
 MODELS = [
     *(MINILM, BERT, DISTILBERT, "distilbert/distilgpt2", "google-t5/t5-small"),
@@ -19,15 +20,40 @@ MODELS = [
 ]
 
 
+def _real_batches(name: str, model: Any) -> list[dict[str, Any]]:
+    """Photographs or speech, where the command line would make noise."""
+    if model.main_input_name == "pixel_values":
+        from skimage import data
+
+        photographs = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
+        pixels = torch.stack([_resized(x, model.config.image_size) for x in photographs])
+        return [{"pixel_values": x[None]} for x in pixels]
+    if model.main_input_name == "input_features":
+        extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+        features = extract(speech(), sampling_rate=16000, return_tensors="pt").input_features
+        ids = model.generate(
+            features, language="en", return_dict_in_generate=True, use_cache=True
+        ).sequences
+        return [{"input_features": features, "decoder_input_ids": ids[:, :n]} for n in (8, None)]
+    return example_batches(name, model)
+
+
+def _resized(photograph: Any, size: int) -> torch.Tensor:
+    """From -1 to 1, as ViT takes it."""
+    pixels = torch.from_numpy(photograph).permute(2, 0, 1)[None] / 127.5 - 1
+    return torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0]
+
+
 def measure(name: str, folder: Path) -> dict[str, Any]:
     model = load_model(name)
-    example, *others = example_batches(name, model)
+    example, *others = _real_batches(name, model)
     # Other lengths where there are any, and a batch of 2.
     batches = [*others, {key: torch.cat([x, x]) for key, x in example.items()}]
     gq.save(gq.quantize(model, (), example), folder / "model.pt")
     saved = gq.load(folder / "model.pt")
     linears = [layer for layer in gq.summary(saved).layers if layer.kind == "linear"]
     output = gq.compare(model, saved, batches).outputs[0]
+    grouped = gq.to_torchscript(gq.quantize(model, (), example, config=gq.Config(rotate=False)))
     runs = {label: functools.partial(m, **example) for label, m in (("float", model), ("q", saved))}
     with torch.no_grad():
         seconds = median_seconds(runs, rounds=3)
@@ -36,6 +62,7 @@ def measure(name: str, folder: Path) -> dict[str, Any]:
         / sum(x.parameters for x in linears),
         "output": output.name,
         "sqnr_db": output.sqnr_db,
+        "unrotated_db": gq.compare(model, grouped, batches).outputs[0].sqnr_db,
         "float_mb": sum(x.nbytes for x in model.parameters()) / 1e6,
         "file_mb": (folder / "model.pt").stat().st_size / 1e6,
         "speed_up": seconds["float"] / seconds["q"],
@@ -51,13 +78,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             r = measure(name, Path(folder))
         error, size = (
-            f"{r['sqnr_db']:.1f} ({r['output']})",
+            f"{r['sqnr_db']:.1f} ({r['output']}); {r['unrotated_db']:.1f}",
             f"{r['float_mb']:.0f} to {r['file_mb']:.0f}",
         )
         rows.append(
             [Path(name).name, f"{r['int8_share']:.0%}", error, size, f"{r['speed_up']:.1f}x"]
         )
-    header = ["model", "linear weights in int8", "dB", "MB", "speed-up"]
+    header = ["model", "linear weights in int8", "dB; with `rotate=False`", "MB", "speed-up"]
     publish("accuracy.md", "models", markdown_table(header, rows), options.write_docs)
 
 

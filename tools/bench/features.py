@@ -11,9 +11,7 @@ from torch import nn
 
 import graph_quant as gq
 from graph_quant._support.timing import median_seconds
-from graph_quant.capture import capture
-from graph_quant.passes.pipeline import convert, prepare
-from tools.common import BERT, DISTILBERT, SMOLLM, markdown_table, pretrained, torch_ao
+from tools.common import BERT, DISTILBERT, markdown_table, pretrained, torch_ao
 
 # (what is timed, what the baseline is, the baseline, ours)
 Case = tuple[str, str, Callable[[], Any], Callable[[], Any]]
@@ -60,15 +58,6 @@ def _encoders() -> Iterator[Case]:
         yield f"portable BERT-base, {label}", "fp32", _call(model, **inputs), _call(ours, **inputs)
 
 
-def _generation() -> Iterator[Case]:
-    model, _ = pretrained(SMOLLM, "AutoModelForCausalLM")
-    settings = {**_tokens(1, 16), "min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False}
-    theirs, ours = (
-        _call(m.generate, **settings) for m in (torch_ao(model), gq.quantize_dynamic(model))
-    )
-    yield "`quantize_dynamic` SmolLM2 `generate`, 24 tokens", "torch.ao", theirs, ours
-
-
 def _recurrent() -> Iterator[Case]:
     model = nn.Sequential(nn.LSTM(256, 256, 2, bidirectional=True)).eval()
     theirs, ours = torch_ao(model, nn.LSTM), gq.quantize_dynamic(model)
@@ -94,24 +83,11 @@ def _four_bit() -> Iterator[Case]:
         )
 
 
-def _pass_time() -> Iterator[Case]:
-    def run_passes(layers: int) -> Callable[[], Any]:
-        blocks = (
-            nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU()) for _ in range(layers)
-        )
-        graph, config = capture(nn.Sequential(*blocks), (torch.randn(2, 32),), {}), gq.Config()
-        return lambda: convert(
-            gq.passes.insert_choose_qparams(prepare(graph.__copy__(), config)), config
-        )
-
-    yield "all passes on 30 layers", "300 layers", run_passes(300), run_passes(30)
-
-
 def run(rounds: int) -> dict[str, Any]:
     torch.set_num_threads(2)
     results = {}
     with torch.no_grad():
-        for cases in (_qparams, _encoders, _generation, _recurrent, _four_bit, _pass_time):
+        for cases in (_qparams, _encoders, _recurrent, _four_bit):
             for label, baseline, theirs, ours in cases():
                 seconds = median_seconds(
                     {"theirs": theirs, "ours": ours}, rounds=rounds, pause=0.05

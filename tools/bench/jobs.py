@@ -2,10 +2,13 @@
 
 import csv
 import functools
+import json
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,14 +16,21 @@ from typing import Any
 import numpy as np
 
 from tools.bench.worker import Worker
-from tools.common import MINILM, SMOLLM, markdown_table, pretrained, torch_ao
+from tools.common import MINILM, SMOLLM, markdown_table, pretrained, speech, torch_ao
 
 WHISPER = "openai/whisper-base"
-# Debian's pocketsphinx-testdata: 25 s of a LibriVox reading.
-SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
 FLOAT, AO, DROP_IN, COMPILED = "fp32", "torch.ao", "drop-in", "compiled"
 NARROW, FOUR_BIT = "compiled, bfloat16 attention", "compiled, uint4"
 ONNX, CT2 = "ONNX Runtime", "CTranslate2"
+BANDWIDTH = "reading the int8 weights alone"
+# Names a checkout of llama.cpp that is built in its folder `build`.
+LLAMA_CPP = "LLAMA_CPP"
+_LLAMAS = ["llama.cpp Q8_0", "llama.cpp Q4_0"] if LLAMA_CPP in os.environ else []
+_GENERATING = (
+    "`generate`, SmolLM2-135M, 64 tokens after 32",
+    "64 tokens at depth 1024, without the prompt",
+    "a prompt of 512 tokens",
+)
 Runs = dict[str, Callable[[], Any]]
 _THREADS, _PAUSE, _NEW_TOKENS = 2, 0.25, 64
 
@@ -94,8 +104,60 @@ class _AfterThePrompt:
         pass
 
 
+def _llama_cpp(scheme: str, folder: Path) -> list[Callable[[], float]]:
+    """`llama-bench` times itself, after a warm-up, on random tokens and without sampling."""
+    from huggingface_hub import snapshot_download
+
+    home, floats, file = Path(os.environ[LLAMA_CPP]), folder / "f32.gguf", folder / f"{scheme}.gguf"
+    tools, call = (
+        home / "build" / "bin",
+        functools.partial(subprocess.run, check=True, capture_output=True),
+    )
+    if not floats.exists():
+        source = snapshot_download(
+            SMOLLM, allow_patterns=["config.json", "token*.json", "model.safetensors"]
+        )
+        call(
+            [
+                sys.executable,
+                home / "convert_hf_to_gguf.py",
+                source,
+                "--outtype",
+                "f32",
+                "--outfile",
+                floats,
+            ]
+        )
+    call([tools / "llama-quantize", floats, file, scheme])
+
+    def bench(options: str) -> float:
+        command = [
+            tools / "llama-bench",
+            "-m",
+            file,
+            *f"-t {_THREADS} -r 1 -o json {options}".split(),
+        ]
+        return float(json.loads(call(command).stdout)[0]["avg_ns"]) / 1e9
+
+    jobs = ("-p 0 -n 0 -pg 32,64", "-p 0 -n 64 -d 1024", "-p 512 -n 0")
+    return [functools.partial(bench, options) for options in jobs]
+
+
+def _reading(size: int) -> Callable[[], Any]:
+    """The least that 64 tokens can take: reading as many bytes as the weights have, each time."""
+    import torch
+
+    torch.set_num_threads(_THREADS)
+    memory = torch.ones(size // 4)
+    return lambda: [memory.sum() for _ in range(_NEW_TOKENS)]
+
+
 def generate(contender: str, data: Path, folder: Path) -> Runs:
+    if contender.startswith("llama.cpp"):
+        return dict(zip(_GENERATING, _llama_cpp(contender.split()[-1], folder), strict=True))
     model, tokenizer = pretrained(SMOLLM, "AutoModelForCausalLM")
+    if contender == BANDWIDTH:
+        return {_GENERATING[0]: _reading(sum(x.numel() for x in model.parameters()))}
     text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig")[:8000]
     model, encoded = _converted(model, contender), tokenizer(text, return_tensors="pt")
 
@@ -107,22 +169,8 @@ def generate(contender: str, data: Path, folder: Path) -> Runs:
         run(1024, _NEW_TOKENS + 1, streamer=(streamer := _AfterThePrompt()))
         return streamer.times[-1] - streamer.times[1]
 
-    return {
-        "`generate`, SmolLM2-135M, 64 tokens after 32": functools.partial(run, 32, _NEW_TOKENS),
-        "64 tokens at depth 1024, without the prompt": deep,
-        "a prompt of 512 tokens": functools.partial(run, 512, 1),
-    }
-
-
-def speech() -> Any:
-    if not (files := sorted(SPEECH.glob("*.wav"))):
-        raise SystemExit("this needs real speech: apt-get install pocketsphinx-testdata")
-
-    def samples(path: Path) -> Any:
-        with wave.open(str(path)) as file:
-            return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(2**15)
-
-    return np.concatenate([*map(samples, files)])
+    runs = (functools.partial(run, 32, _NEW_TOKENS), deep, functools.partial(run, 512, 1))
+    return dict(zip(_GENERATING, runs, strict=True))
 
 
 def transcribe(contender: str, data: Path, folder: Path) -> Runs:
@@ -158,7 +206,7 @@ def transcribe(contender: str, data: Path, folder: Path) -> Runs:
 
 JOBS = {
     encode: [FLOAT, AO, DROP_IN, COMPILED, ONNX],
-    generate: [FLOAT, AO, DROP_IN, COMPILED, NARROW, FOUR_BIT],
+    generate: [FLOAT, AO, DROP_IN, COMPILED, NARROW, FOUR_BIT, *_LLAMAS, BANDWIDTH],
     transcribe: [FLOAT, AO, DROP_IN, COMPILED, NARROW, CT2],
 }
 
@@ -193,16 +241,17 @@ def _measure(workers: dict[str, Worker], label: str, rounds: int) -> dict[str, A
     }
 
 
-def run(rounds: int, data: Path | None, only: Any = JOBS) -> dict[str, Any]:
+def run(rounds: int, data: Path | None) -> dict[str, Any]:
     """results[job][contender][figure]"""
     if data is None:
         raise SystemExit("the jobs need real text: give --data")
     results = {}
-    for job in only:
+    for job, names in JOBS.items():
         with tempfile.TemporaryDirectory() as folder:
-            workers = {name: Worker(_Served, job, name, data, Path(folder)) for name in JOBS[job]}
+            workers = {name: Worker(_Served, job, name, data, Path(folder)) for name in names}
             for label in workers[FLOAT].ask("labels"):
-                results[label] = _measure(workers, label, rounds)
+                able = {name: x for name, x in workers.items() if label in x.ask("labels")}
+                results[label] = _measure(able, label, rounds)
             for worker in workers.values():
                 worker.close()
     return results
