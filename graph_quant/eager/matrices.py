@@ -11,11 +11,14 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
 from graph_quant.eager.gradients import warn_of_cut, with_gradient
+from graph_quant.ops import ops
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
 from graph_quant.quant.weight import Form, QuantizedWeight
 from graph_quant.state.entries import decode_form, encode_form
 from graph_quant.state.format1 import infer_scheme
+
+_DYNAMIC_LINEAR = ops.dynamic_linear.default
 
 
 class Matrix(nn.Module):
@@ -161,14 +164,17 @@ class PackedMatrix(Table):
         return self._product(x, bias)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        width, group = self.in_features, self.group_size
         if torch.jit.is_scripting():
-            codes, scale, blocks, rotation = self.codes, self.scale, self.blocks, self.rotation
+            y: Tensor = torch.ops.graph_quant.dynamic_linear(
+                x, self.codes, self.scale, self.blocks, bias, width, group, rotation=self.rotation
+            )
         else:
-            # A module's attribute lookup costs as much as a small product.
+            # Attribute lookups, keywords and finding the overload cost as much as a small product.
             codes, scale, blocks, rotation = compat.buffers(self)
-        y: Tensor = torch.ops.graph_quant.dynamic_linear(
-            x, codes, scale, blocks, bias, self.in_features, self.group_size, rotation=rotation
-        )
+            y = _DYNAMIC_LINEAR(
+                x, codes, scale, blocks, bias, width, group, "none", None, None, rotation
+            )
         return y
 
     def recur(
