@@ -3,6 +3,7 @@
 import operator
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from graph_quant._support import compat
@@ -35,11 +36,11 @@ class Step(NamedTuple):
 
 def is_size(node: Node) -> bool:
     """Of an operand, which is a size or a tensor."""
-    if calls(node, aten.sym_size.int) or isinstance(node.meta.get("val"), int | compat.SYMBOLIC[0]):
+    if is_op(node):
+        return not any("Tensor" in str(x.type) for x in compat.schema(node.target).returns)
+    if isinstance(node.meta.get("val"), int | torch.SymInt):
         return True
-    is_arithmetic = (
-        node.op == "call_function" and not is_op(node) and node.target is not operator.getitem
-    )
+    is_arithmetic = node.op == "call_function" and node.target is not operator.getitem
     return is_arithmetic and dtype_of(node) is None and all(map(is_size, node.all_input_nodes))
 
 

@@ -42,19 +42,16 @@ def convert(module: GraphModule, config: Config) -> GraphModule:
     return narrow_attention(module) if config.attention == "bfloat16" else module
 
 
+def fuse_floats(module: GraphModule) -> GraphModule:
+    """The fusions that do not depend on how weights are stored."""
+    for step in (recognize_formulas, recognize_attention, fuse_rope, fuse_attention, simplify):
+        step(module)
+    return module
+
+
 def fuse(module: GraphModule) -> GraphModule:
     """Runs every fusion."""
-    for step in (
-        recognize_formulas,
-        recognize_attention,
-        fuse_rope,
-        fuse_attention,
-        simplify,
-        fuse_output_stage,
-        merge_linears,
-        fuse_norm,
-        fuse_quantization,
-    ):
+    for step in (fuse_floats, fuse_output_stage, merge_linears, fuse_norm, fuse_quantization):
         step(module)
     return module
 

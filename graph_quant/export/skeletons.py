@@ -23,7 +23,7 @@ from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.plan import joined
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import HAS_KEYS
-from graph_quant.passes.pipeline import forget_capture, prepare, with_skipped_padding
+from graph_quant.passes.pipeline import forget_capture, fuse_floats, prepare, with_skipped_padding
 from graph_quant.record import Summary, attach_summary, has_summary, own_summary, summary
 from graph_quant.state.entries import Entries
 from graph_quant.state.graph import source_entries
@@ -118,7 +118,11 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
         holder[key] = blanks[identity(old)]
     for module in model.modules():
         compat.refresh_flat_weights(module)
-    graph = prepare(recapture(model, record), Config(**record.config or {}))
+    config = Config(**record.config or {})
+    graph = prepare(recapture(model, record), config)
+    if config.fuse:
+        # While new nodes still get their shapes.
+        fuse_floats(graph)
     for part in graphs_of(graph):
         forget_capture(part)
     built = own_summary(graph)
@@ -134,7 +138,7 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
         for layer in built.layers
     ]
     attach_summary(graph, built)
-    return with_skipped_padding(graph, Config(**record.config or {}))
+    return with_skipped_padding(graph, config)
 
 
 def fill_skeleton(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:

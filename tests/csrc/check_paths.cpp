@@ -154,6 +154,16 @@ void absorb_rotated_two_level(int rows) {
   for (uint8_t& code : codes) code = between(0, 255);
   vector<int32_t> blocks(panels * words);
   for (int32_t& word : blocks) word = (between(1, 4) << 4 | between(0, 15)) * 0x01010101;
+  for (int n = 0; n < panels * kPanel; ++n) {
+    int32_t* const channel = &blocks[n / kPanel * words + n % kPanel];
+    channel[0] = 0;
+    for (int k = 0; k < in; ++k) {
+      const int code =
+          codes[n / kPanel * in * 8 + k / 8 * 64 + n % kPanel * 4 + k % 4] >> (k & 4) & 15;
+      const int byte = channel[(1 + k / 128) * kPanel] & 255;
+      channel[0] += (code - (byte & 15)) * (byte >> 4);
+    }
+  }
   const vector<float> x = random_floats(rows * in), factors = random_floats(in),
                       scale = random_floats(out);
   const Weight weight{codes.data(),

@@ -148,3 +148,17 @@ def test_bfloat16_attention_is_close_and_survives_a_new_state():
         True
     ] * 2
     assert_close(q(**batch), model(**batch))
+
+
+def test_a_size_from_any_op_may_enter_a_run():
+    model = Net(
+        lambda m, x: (
+            m.b(m.a(x).reshape(x.numel() // 32, 32).reshape(x.numel()).reshape(-1, 32))
+            .mul(2)
+            .reshape(x.numel())
+        ),
+        a=nn.Linear(32, 32),
+        b=nn.Linear(32, 32),
+    )
+    q, x = gq.quantize(model, torch.randn(2, 3, 32)), torch.randn(4, 5, 32)
+    assert_close([q(x), reloaded(q)(x)], [model(x)] * 2)
