@@ -207,4 +207,12 @@ CONTENDERS = [
         "OpenVINO", CALIBRATED, _part(_write_openvino, True), _part(_read_openvino, {}), True
     ),
     Contender("CTranslate2", "", _write_ctranslate2, _read_ctranslate2, True),
+    # Its second thread costs short inputs more than it gives, whatever OpenMP's settings.
+    Contender(
+        "CTranslate2",
+        "one thread",
+        _write_ctranslate2,
+        lambda folder, _: _read_ctranslate2(folder, 1),
+        True,
+    ),
 ]
