@@ -206,7 +206,7 @@ def transcribe(contender: str, data: Path, folder: Path) -> Runs:
 
 JOBS = {
     encode: [FLOAT, AO, DROP_IN, COMPILED, ONNX],
-    generate: [FLOAT, AO, DROP_IN, COMPILED, NARROW, FOUR_BIT, *_LLAMAS, BANDWIDTH],
+    generate: [FLOAT, AO, DROP_IN, COMPILED, FOUR_BIT, *_LLAMAS, BANDWIDTH],
     transcribe: [FLOAT, AO, DROP_IN, COMPILED, NARROW, CT2],
 }
 
@@ -252,6 +252,7 @@ def run(rounds: int, data: Path | None) -> dict[str, Any]:
             for label in workers[FLOAT].ask("labels"):
                 able = {name: x for name, x in workers.items() if label in x.ask("labels")}
                 results[label] = _measure(able, label, rounds)
+                print(label, results[label], flush=True)
             for worker in workers.values():
                 worker.close()
     return results
