@@ -76,15 +76,6 @@ def _measure_here(way: str, folder: Path) -> dict[str, float]:
     return {"peak": peak, "load_s": loaded - start, "first_output_s": time.perf_counter() - start}
 
 
-def _saving_peak(model: Any, folder: Path) -> float:
-    """Over the file's size."""
-    ids = torch.arange(8)[None]
-    q = gq.quantize(model, (ids,))
-    return (
-        peak_while(lambda: gq.save(q, folder / "wide.pt"))[1] / (folder / "wide.pt").stat().st_size
-    )
-
-
 def run(rounds: int) -> dict[str, Any]:
     model, _ = pretrained(SMOLLM_LARGE, "AutoModelForCausalLM")
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,11 +86,6 @@ def run(rounds: int) -> dict[str, Any]:
         model.bfloat16().save_pretrained(folder / "bfloat16")
         del model, q
         sizes = {x: (folder / x / "model.safetensors").stat().st_size for x in ("int8", "float32")}
-        wide = torch.nn.Sequential(
-            torch.nn.Embedding(8, 4096), *(torch.nn.Linear(4096, 4096) for _ in range(30))
-        )
-        saving = _saving_peak(wide, folder)
-        del wide
         turns: dict[str, list[Any]] = {way: [] for way in WAYS}
         for _ in range(min(rounds, 3)):
             for way in WAYS:
@@ -109,7 +95,7 @@ def run(rounds: int) -> dict[str, Any]:
         way: {key: statistics.median(turn[key] for turn in found) for key in found[0]}
         for way, found in turns.items()
     }
-    return {"bytes": sizes, "ways": medians, "saving": saving}
+    return {"bytes": sizes, "ways": medians}
 
 
 def table(results: dict[str, Any]) -> str:
@@ -126,13 +112,7 @@ def table(results: dict[str, Any]) -> str:
         for way, r in results["ways"].items()
     ]
     shares = (f"of the {name} file ({size / 1e6:.0f} MB)" for name, size in sizes.items())
-    saving = (
-        f"Saving 503 million weights as TorchScript takes {results['saving']:.2f}x the file's size."
-    )
-    return (
-        markdown_table(["", "peak MB", *shares, "load, s", "first output, s"], rows)
-        + f"\n\n{saving}"
-    )
+    return markdown_table(["", "peak MB", *shares, "load, s", "first output, s"], rows)
 
 
 if __name__ == "__main__":
