@@ -122,3 +122,9 @@ def qparams_constants(builder: Builder, qparams: tuple[float, int], place: str) 
             torch.tensor(zero_point, dtype=torch.int32), Origin(f"{place}.input_zero_point")
         ),
     ]
+
+
+def quantize_rows(builder: Builder, x: Node, block: list[int], qparams: Any = None) -> list[Node]:
+    """The nodes of the codes, the scale and the zero point, which are chosen unless given."""
+    qparams = qparams or builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
+    return [builder.call(ops.quantize.default, x, *qparams, block), *qparams]

@@ -9,6 +9,10 @@ from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, calls
 from graph_quant.ops import ops
 
+LINEARS = tuple(
+    getattr(ops, name).default
+    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
+)
 _LAYER = ("weight", "weight_scale", "weight_blocks", "bias")
 
 

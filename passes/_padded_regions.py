@@ -17,15 +17,12 @@ from graph_quant.graph.editing import Builder
 from graph_quant.graph.effects import is_pure
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
 from graph_quant.ops import ops
+from graph_quant.passes._merging import LINEARS
 from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
 from graph_quant.passes._steps import is_size
 
-_LINEARS = tuple(
-    getattr(ops, name).default
-    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
-)
 _OURS = (
-    *_LINEARS,
+    *LINEARS,
     *(getattr(ops, name).default for name in ("norm", "norm_quantize", "rope", "rotate")),
 )
 _ALONG_AN_AXIS = (
@@ -60,7 +57,7 @@ def _row_inputs(node: Node) -> list[Node] | None:
         rows = [given["input"]] if all(x.op == "get_attr" for x in node.all_input_nodes[1:]) else []
     elif calls(node, *_ALONG_AN_AXIS):
         rows = [x for x in node.all_input_nodes if shape_of(x)] if given["dim"] in (-1, 2) else []
-        if given["dim"] == -1 and calls(node.args[0], *_LINEARS):
+        if given["dim"] == -1 and calls(node.args[0], *LINEARS):
             return node.all_input_nodes[:1]
     elif (
         torch.Tag.pointwise in target.tags
@@ -107,7 +104,7 @@ class Region:
 
 def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Any]:
     """The inputs of the linears that a query or a key comes from."""
-    if calls(node, *_LINEARS) and node in rowwise:
+    if calls(node, *LINEARS) and node in rowwise:
         return {rowwise[node][0]}
     return _sources(rowwise[node][0], rowwise) if node in rowwise else set()
 

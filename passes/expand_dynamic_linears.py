@@ -10,17 +10,16 @@ from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, dtype_of
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
+from graph_quant.passes._linears import quantize_rows
 from graph_quant.passes._patterns import KERNEL_FLOATS
 
 
 def _quantized(
     builder: Builder, x: Node, rotation: Node | None, group_size: int
 ) -> dict[str, Node]:
-    block = activation_block(group_size)
     x = x if rotation is None else builder.call(ops.rotate.default, x, rotation)
-    scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
-    codes = builder.call(ops.quantize.default, x, scale, zero_point, block)
-    return {"codes": codes, "scale": scale, "zero_point": zero_point}
+    nodes = quantize_rows(builder, x, activation_block(group_size))
+    return dict(zip(("codes", "scale", "zero_point"), nodes, strict=True))
 
 
 @functional_pass

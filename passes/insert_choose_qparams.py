@@ -12,7 +12,12 @@ from graph_quant.graph.layers import Rotations
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
-from graph_quant.passes._linears import plan_linears, qparams_constants, read_rotation
+from graph_quant.passes._linears import (
+    plan_linears,
+    qparams_constants,
+    quantize_rows,
+    read_rotation,
+)
 
 # On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
 FIXED = "graph_quant.fixed"
@@ -27,11 +32,8 @@ def _round_trip(
     elif dtype == torch.float64:
         # The kernels work in float32, and fusing must not change the bits.
         x = builder.call(aten.to.dtype, x, torch.float32)
-    if fixed:
-        scale, zero_point = qparams_constants(builder, fixed, module_path(linear) or linear.name)
-    else:
-        scale, zero_point = builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
-    codes = builder.call(ops.quantize.default, x, scale, zero_point, block)
+    qparams = fixed and qparams_constants(builder, fixed, module_path(linear) or linear.name)
+    codes, scale, zero_point = quantize_rows(builder, x, block, qparams)
     if not rotation:
         return builder.call(ops.dequantize.default, codes, scale, zero_point, block, dtype)
     values = builder.call(ops.dequantize.default, codes, scale, zero_point, block)

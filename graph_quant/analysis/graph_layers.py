@@ -17,15 +17,10 @@ from graph_quant.graph.layers import site_of, stored_rotation
 from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
-from graph_quant.passes._merging import layers_in
+from graph_quant.passes._merging import LINEARS, layers_in
 from graph_quant.passes.pipeline import prepare
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
 from graph_quant.record import Layer, Summary
-
-_LINEARS = tuple(
-    getattr(ops, name).default
-    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
-)
 
 
 class GraphLayers(Watcher):
@@ -94,7 +89,7 @@ class GraphLayers(Watcher):
                 indices, expected, _ = self._seen[layer.name].popleft()
                 own = ops.embedding(indices, *values[1:])
                 self.add(layer.name, None, expected, own, result)
-        elif calls(node, *_LINEARS):
+        elif calls(node, *LINEARS):
             given = dict(zip(arguments(node), values, strict=False))
             for parts in layers_in(node):
                 self._measure_linear(node, parts, given)

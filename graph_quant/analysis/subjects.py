@@ -14,7 +14,7 @@ from graph_quant.analysis.sensitivity import Tap
 from graph_quant.analysis.watching import float_site, run_watched
 from graph_quant.capture import capture, runnable_copy
 from graph_quant.config import Config
-from graph_quant.eager.convert import fill, record_jobs
+from graph_quant.eager.convert import check_jobs, fill, record_jobs
 from graph_quant.eager.plan import plan
 from graph_quant.graph.module import with_own_state
 from graph_quant.passes._linears import plan_linears
@@ -59,9 +59,7 @@ class EagerSubject:
 
     def quantized(self, config: Config) -> nn.Module:
         jobs = plan(q := self.fresh(), config)
-        for job in (job for job in jobs if job.scheme):
-            for name in job.keys:
-                job.check(name, getattr(job.layer, name))
+        check_jobs(jobs)
         fill(jobs, lambda job, name: job.quantize(getattr(job.layer, name)))
         record_jobs(q, jobs)
         return q

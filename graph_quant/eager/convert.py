@@ -23,6 +23,13 @@ from graph_quant.record import Summary, attach_summary, log_surprises, own_summa
 
 
 @torch.no_grad()
+def check_jobs(jobs: list[Job]) -> None:
+    for job in jobs:
+        for name in job.keys if job.scheme else ():
+            job.check(name, getattr(job.layer, name))
+
+
+@torch.no_grad()
 def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> None:
     """Converts one layer at a time. Tied weights of one scheme are asked for once."""
     stored: dict[Any, Matrix] = {}
@@ -80,10 +87,7 @@ def quantize_layers(
         model = isolated(model, functools.partial(eval_copy, model))
     jobs, ties = plan(model, spec, dtype), ties_of(model)
     # Every refusal comes before the first change.
-    with torch.no_grad():
-        for job in jobs:
-            for name in job.keys if job.scheme else ():
-                job.check(name, getattr(job.layer, name))
+    check_jobs(jobs)
     fitted = fitter and fitter(model, jobs)
 
     def weight_for(job: Job, name: str) -> QuantizedWeight:

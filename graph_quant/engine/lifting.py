@@ -50,13 +50,10 @@ def _tie_sizes(attention: Node) -> None:
     given = arguments(attention)
     query, key, value, mask = (x and x.meta["val"] for x in [*given.values()][:4])
     pairs = [*zip(key.shape, value.shape, strict=False), (query.shape[0], key.shape[0])]
-    pairs += (
-        []
-        if mask is None
-        else [(mask.shape[-1], key.shape[-2]), (mask.shape[0], query.shape[0])][
-            : 1 + (mask.dim() == 4)
-        ]
-    )
+    if mask is not None:
+        pairs.append((mask.shape[-1], key.shape[-2]))
+        if mask.dim() == 4:
+            pairs.append((mask.shape[0], query.shape[0]))
     for a, b in pairs:
         if compat.example_size(a) == compat.example_size(b) is not None:
             compat.assume(a == b)
