@@ -67,6 +67,11 @@ class Scheme:
         rotation = block if spreads else int(is_scaled)
         return dataclasses.replace(self, activations=activations, rotation=rotation)
 
+    def with_taps(self, taps: int) -> "Scheme":
+        """A convolution with taps has int8 weights, and one scale a position."""
+        is_changed = taps and self.activations != "none"
+        return Scheme(activations="token", rotation=self.rotation) if is_changed else self
+
     def is_two_level(self, width: int) -> bool:
         """Whether the 4-bit groups' scales are whole multiples of one for the channel."""
         return (

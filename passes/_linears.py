@@ -1,4 +1,4 @@
-"""Finds the float linears to quantize, and reads the quantization of a linear's input."""
+"""Finds the float products to quantize, and reads the quantization of a product's input."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,10 @@ from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops
+from graph_quant.portable import stock_ops
 
+# What `normalize` leaves. Both begin with an input, a matrix and a bias.
+FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)
 _UINT8 = {"quant_min": 0, "quant_max": 255}
 
 
@@ -42,7 +45,7 @@ def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
 
 def plan_linears(module: GraphModule, config: Config) -> list[Plan]:
     """Raises for a bad weight, before any pass has changed the graph."""
-    found = (site_of(node, arguments(node)["weight"]) for node in find(module, aten.linear.default))
+    found = (site_of(node, arguments(node)["weight"]) for node in find(module, *FLOAT_PRODUCTS))
     sites = [site for site in found if site and site.weight.dim() == 2]
     changing, heads, plans = changing_constants(module), _heads(module, sites), []
     for site in sites:

@@ -8,11 +8,13 @@ from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, calls
 from graph_quant.ops import ops
+from graph_quant.quant.windows import Window
 
 LINEARS = tuple(
     getattr(ops, name).default
     for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
 )
+CONVOLUTIONS = (ops.convolution.default, ops.dynamic_convolution.default)
 _LAYER = ("weight", "weight_scale", "weight_blocks", "bias")
 
 
@@ -23,6 +25,12 @@ def layers_in(linear: Node) -> list[list[Any]]:
     return [flat[first : first + 4] for first in range(0, len(flat), 4)]
 
 
+def window_in(product: Node) -> tuple[Any, ...]:
+    """The arguments that make a Window. A linear has none."""
+    given = arguments(product)
+    return tuple(given[name] for name in Window._fields if "kernel" in given)
+
+
 def out_features(linear: Node) -> int:
     return len(constant_of(arguments(linear)["weight_scale"]))  # type: ignore[arg-type]
 
@@ -31,7 +39,8 @@ def is_plain_linear(node: Any) -> bool:
     """A quantized linear with nothing in its output stage yet."""
     if not calls(node, ops.linear.default):
         return False
-    return arguments(node)["activation"] == "none" and arguments(node)["residual"] is None
+    given = arguments(node)
+    return given["activation"] == "none" and given["residual"] is None and not given["norm"]
 
 
 def merge_key(node: Node) -> tuple[Any, ...] | None:

@@ -12,6 +12,7 @@ from graph_quant.graph.nodes import arguments, aten, dtype_of, is_op
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (aten.to, aten.type_as, aten._to_copy)
+ACTIVATIONS = (aten.relu.default, aten.gelu.default, aten.silu.default)
 MUL, ADD = aten.mul.Tensor, aten.add.Tensor
 
 

@@ -1,4 +1,4 @@
-"""Each spelling of a product with a constant, as `linear`.
+"""Each spelling of a product with a constant, as `linear`, or as a convolution over a matrix.
 
 A rule returns the node that replaces its own, the reason why none can, or None if the node
 has no constant weight.
@@ -16,9 +16,16 @@ from torch.fx import Node
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, aten, dtype_of, order_at, shape_of
+from graph_quant.portable import stock_ops
+from graph_quant.quant.rounding import reason_to_stay_float
+from graph_quant.quant.windows import Window
 
 Outcome = Node | str | None
 _BATCHED = "its weight is a batch of matrices"
+CONVOLUTION_OPS = (
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convolution),
+    *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
+)
 
 
 def _linear(
@@ -182,30 +189,54 @@ def tensordot(node: Node) -> Outcome:
     return _contract(node, [left, right], ["".join(a), "".join(b)], result)
 
 
-def convolution(node: Node) -> Outcome:
-    given = arguments(node)
-    x, origin, bias = given["input"], given["weight"], given["bias"]
-    weight = _fixed(origin)
-    if weight is None:
-        return None
-    kernel, rank = list(weight.shape[2:]), weight.dim() - 2
-    stride = (list(given["stride"]) * rank)[:rank]
-    pointwise, padding = set(kernel) == {1}, given["padding"]
-    unpadded = padding == "valid" or (pointwise if padding == "same" else not any(padding))
-    is_patch = kernel == stride and set(given["dilation"]) == {1}
-    if given["groups"] != 1 or not unpadded or not (pointwise or is_patch):
-        return "only unpadded, ungrouped 1x1 and patch convolutions are quantized"
-    call = Builder(node).call
-    if set(stride) == {1}:
+def _over_patches(node: Node, window: Window, weight: Tensor) -> Node:
+    given, call, rank = arguments(node), Builder(node).call, len(window.kernel)
+    x = given["input"]
+    if set(window.stride) == {1}:
         x = call(aten.movedim.int, x, -rank - 1, -1)
     else:
         # Each unfold appends an axis, so the next spatial one is always `rank` from the end.
-        for size, step in zip(kernel, stride, strict=True):
+        for size, step in zip(window.kernel, window.stride, strict=True):
             x = call(aten.unfold.default, x, -rank, size, step)
         x = call(aten.movedim.int, x, -2 * rank - 1, -rank - 1)
         x = call(aten.flatten.using_ints, x, -rank - 1)
-    y = _linear(node, x, origin, weight.flatten(1), bias, is_reshaped=True)
-    return Builder(node).in_order(call(aten.movedim.int, y, -1, -rank - 1), order_at(node))
+    return _linear(
+        node, x, given["weight"], window.matrix_of(weight), given["bias"], is_reshaped=True
+    )
+
+
+def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
+    given, builder = arguments(node), Builder(node)
+    origin, matrix = origin_of(given["weight"]), window.matrix_of(weight).contiguous()
+    place: Any = origin.place
+    if place.transposed or place.shape != weight.shape:
+        place = derived_origin(given["weight"], weight.clone()).place
+    place = dataclasses.replace(place, transposed=window.transposed, taps=window.taps)
+    x = builder.call(aten.movedim.int, given["input"], -len(window.kernel) - 1, -1)
+    if window.groups > 1:
+        x = builder.call(aten.unflatten.int, x, -1, [window.groups, matrix.shape[1]])
+    constant = builder.constant(matrix, dataclasses.replace(origin, place=place))
+    return builder.call(stock_ops.convolution, x, constant, given["bias"], *window)
+
+
+def convolution(node: Node) -> Outcome:
+    """Puts the channels last for the product, and then back."""
+    given, builder = arguments(node), Builder(node)
+    weight = _fixed(given["weight"])
+    if weight is None:
+        return None
+    if any(x not in (given["input"], given["weight"], given["bias"]) for x in node.all_input_nodes):
+        return "its stride or padding is computed while it runs"
+    window = Window.of(weight.shape[2:], given, given.get("transposed", "output_padding" in given))
+    if reason := reason_to_stay_float(weight) or window.reason_to_stay_float(weight.shape):
+        return reason
+    y = (_over_taps if window.taps else _over_patches)(node, window, weight)
+    y = builder.call(aten.movedim.int, y, -1, -len(window.kernel) - 1)
+    return (
+        y
+        if order_at(node) == [0, *range(2, weight.dim()), 1]
+        else builder.in_order(y, order_at(node))
+    )
 
 
 def embedding_bag(node: Node) -> Outcome:
@@ -244,14 +275,8 @@ RULES: dict[Any, Callable[[Node], Outcome]] = {
     aten.addmv: addmm,
     aten.einsum: einsum,
     aten.tensordot: tensordot,
-    aten.conv1d: convolution,
-    aten.conv2d: convolution,
-    aten.conv3d: convolution,
+    **dict.fromkeys(CONVOLUTION_OPS, convolution),
     aten.embedding_bag: embedding_bag,
     aten.baddbmm: _refuse(_BATCHED),
     aten.bilinear: _refuse("bilinear layers are not quantized"),
-    **dict.fromkeys(
-        (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution),
-        _refuse("this form of convolution is not quantized"),
-    ),
 }

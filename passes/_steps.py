@@ -13,11 +13,13 @@ from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
 
 _VIEWS = {
     aten.flatten.using_ints: "flatten",
+    aten.movedim.int: "movedim",
     aten.permute.default: "permute",
     aten.reshape.default: "reshape",
     aten.select.int: "select",
     aten.transpose.int: "transpose",
     aten.unflatten.int: "unflatten",
+    aten.unfold.default: "unfold",
     aten.unsqueeze.default: "unsqueeze",
 }
 _END = 2**63 - 1
@@ -61,6 +63,9 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
     if is_float_cast(node):
         return Step("to", [node.args[0], dtype])
     if dtype not in KERNEL_FLOATS or any(dtype_of(x) != dtype for x in inputs):
+        return None
+    # ATen leaves the channels last, which the next convolution wants.
+    if any(calls(x, aten.movedim.int) and x.args[1] == -1 for x in inputs):
         return None
     if calls(node, aten.cat.default) and len({len(shape_of(x) or ()) for x in inputs}) == 1:
         return Step("cat", [*given.values()])

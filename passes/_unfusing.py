@@ -12,7 +12,7 @@ from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
 from graph_quant.ops import ops
-from graph_quant.ops.linear import GATE
+from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes._merging import layers_in
 from graph_quant.portable import stock_ops
@@ -66,9 +66,11 @@ class Unfuser(abc.ABC):
 
     def _output_stage(self, node: Node) -> Node:
         given, builder = arguments(node), Builder(node)
-        name, parts, up = given["activation"].removesuffix(GATE), self._products(node), None
-        y = parts[0]
-        if name != given["activation"]:
+        name, parts, up = function_name(given["activation"]), self._products(node), None
+        y, residual = parts[0], given.get("residual")
+        if given.get("norm"):
+            y = builder.call(stock_ops.channel_norm, y, *given["norm"], given["eps"])
+        if given["activation"].endswith(GATE):
             y, up = (
                 parts if parts[1:] else builder.items(builder.call(aten.chunk.default, y, 2, -1), 2)
             )
@@ -78,17 +80,19 @@ class Unfuser(abc.ABC):
         def then(op: Any, *operands: Any, **options: Any) -> Node:
             return builder.call(op, _shaped_like(y, node), *operands, **options)
 
+        if residual is not None and given["activation"].endswith(LAST):
+            y, residual = then(aten.add.Tensor, residual), None
         if name in _ACTIVATIONS:
             y = then(_ACTIVATIONS[name][0], **_ACTIVATIONS[name][1])
         if up is not None:
             y = then(aten.mul.Tensor, _shaped_like(up, node))
-        return y if given.get("residual") is None else then(aten.add.Tensor, given["residual"])
+        return y if residual is None else then(aten.add.Tensor, residual)
 
     def linear(self, node: Node) -> None:
         user = only_user(node)
         if calls(user, ops.recurrent.default):
             return
-        is_merged = arguments(node)["more"] and arguments(node)["activation"] == "none"
+        is_merged = arguments(node).get("more") and arguments(node)["activation"] == "none"
         if not (is_merged and calls(user, aten.split_with_sizes.default)):
             return replace(node, self._output_stage(node))
         parts = self._products(node)
@@ -97,7 +101,7 @@ class Unfuser(abc.ABC):
             replace(copy, copy.all_input_nodes[0])
         node.graph.erase_node(node)
 
-    dynamic_linear = static_linear = linear
+    dynamic_linear = static_linear = convolution = dynamic_convolution = linear
 
     def linear_quantize(self, node: Node) -> None:
         node.meta.pop("val", None)

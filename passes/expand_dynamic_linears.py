@@ -1,4 +1,4 @@
-"""Opens up the op that `quantize_dynamic`'s layers call, so that the fusions can see into it."""
+"""Opens up the ops that `quantize_dynamic`'s layers call, so that the fusions can see inside."""
 
 from typing import Any
 
@@ -13,6 +13,11 @@ from graph_quant.ops.qparams import activation_block
 from graph_quant.passes._linears import quantize_rows
 from graph_quant.passes._patterns import KERNEL_FLOATS
 
+_ON_CODES = {
+    ops.dynamic_linear.default: ops.linear.default,
+    ops.dynamic_convolution.default: ops.convolution.default,
+}
+
 
 def _quantized(
     builder: Builder, x: Node, rotation: Node | None, group_size: int
@@ -26,13 +31,13 @@ def _quantized(
 def expand_dynamic_linears(module: GraphModule) -> None:
     """dynamic_linear(x, w)  ->  linear(quantize(x, *choose_qparams(x)), w)"""
     shared: dict[Any, dict[str, Node]] = {}
-    for node in find(module, ops.dynamic_linear.default):
+    for node in find(module, *_ON_CODES):
         given, builder = arguments(node), Builder(node)
         x, rotation, factors = given["x"], given["rotation"], constant_of(given["rotation"])
         if dtype_of(x) not in KERNEL_FLOATS or (rotation and factors is None):
             continue
         values = rotation and (factors.shape, factors.numpy(force=True).tobytes())  # type: ignore[union-attr]
-        if (key := (x, given["group_size"], values)) not in shared:
-            shared[key] = _quantized(builder, x, rotation, given["group_size"])
+        if (key := (x, given.get("group_size", -1), values)) not in shared:
+            shared[key] = _quantized(builder, x, rotation, key[1])
         given["dtype"] = None if dtype_of(x) == torch.float32 else dtype_of(x)
-        replace(node, builder.op(ops.linear.default, given | shared[key]))
+        replace(node, builder.op(_ON_CODES[node.target], given | shared[key]))

@@ -1,4 +1,4 @@
-"""Moves the activation, gate and residual add after a linear into its kernel."""
+"""Moves the norm, activation, gate and residual add after a product into its kernel."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, only_user, same_shape_and_dtype
 from graph_quant.ops import ops
-from graph_quant.ops.linear import GATE
-from graph_quant.passes._merging import is_plain_linear, join, merge_key, out_features
+from graph_quant.ops.output_stage import GATE, LAST
+from graph_quant.passes._merging import join, merge_key, out_features
+from graph_quant.portable import stock_ops
 
 
 def _activation_name(node: Any) -> str | None:
@@ -58,17 +59,24 @@ def _residual(linear: Node, user: Any) -> Any:
     return other if fits and other is not linear else None
 
 
+def _next_stage(product: Node, user: Node) -> dict[str, Any] | None:
+    """The arguments with which the product does what its user does, if it can."""
+    given, activation = arguments(product), _activation_name(user)
+    has_activation, has_residual = given["activation"] != "none", given["residual"] is not None
+    if calls(user, stock_ops.channel_norm) and user.args[0] is product:
+        is_first = not (has_activation or has_residual or given["norm"] or given.get("more"))
+        return {"norm": [*user.args[1:5]], "eps": user.args[5]} if is_first else None
+    if activation and not has_activation:
+        return {"activation": activation + LAST * has_residual}
+    residual = None if has_residual else _residual(product, user)
+    return None if residual is None else {"residual": residual}
+
+
 @functional_pass
 def fuse_output_stage(module: GraphModule) -> None:
     """gelu(linear(x)) + r  ->  linear(x, "gelu", r);  silu(gate(x)) * up(x)  ->  one linear"""
     _fuse_gates(module)
     drop_dead_nodes(reversed(module.graph.nodes))
-    for linear in find(module, ops.linear.default):
-        if arguments(linear)["residual"] is not None:
-            continue
-        user = only_user(linear)
-        if user and is_plain_linear(linear) and (activation := _activation_name(user)):
-            linear = _absorb(linear, user, activation=activation)
-            user = only_user(linear)
-        if user and (residual := _residual(linear, user)) is not None:
-            _absorb(linear, user, residual=residual)
+    for product in find(module, ops.linear.default, ops.convolution.default):
+        while (user := only_user(product)) and (changes := _next_stage(product, user)):
+            product = _absorb(product, user, **changes)

@@ -18,7 +18,7 @@ def _fuse_into_producer(found: Quantization) -> None:
     if not calls(linear, ops.linear.default) or not found.reads_alone:
         return
     given = arguments(linear)
-    if given["residual"] is not None or given["dtype"] == torch.float64:
+    if given["residual"] is not None or given["norm"] or given["dtype"] == torch.float64:
         return
     if read_quantization(given["codes"]):
         return
@@ -44,7 +44,9 @@ def _float_input(found: Quantization, dtype: Any) -> Any:
 
 def _fuse_into_reader(linear: Node, found: Quantization, x: Node) -> None:
     given = arguments(linear) | {"x": x, "rotation": found.rotation}
-    if found.is_dynamic:
+    if calls(linear, ops.convolution.default):
+        replace(linear, Builder(linear).op(ops.dynamic_convolution.default, given))
+    elif found.is_dynamic:
         replace(linear, Builder(linear).op(ops.dynamic_linear.default, given))
     elif given["group_size"] == 0 and constant_of(found.scale) is not None:
         replace(linear, Builder(linear).op(ops.static_linear.default, given))
@@ -58,7 +60,7 @@ def fuse_quantization(module: GraphModule) -> None:
         if found and found.is_dynamic and found.group_size in (16, 32, 64, 128):
             _fuse_into_producer(found)
 
-    for linear in find(module, ops.linear.default):
+    for linear in find(module, ops.linear.default, ops.convolution.default):
         given = arguments(linear)
         found = read_quantization(given["codes"])
         if found is None or (given["scale"], given["zero_point"]) != (

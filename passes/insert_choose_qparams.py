@@ -1,4 +1,4 @@
-"""Quantizes the input of every linear, with one `choose_qparams` node for each activation."""
+"""Quantizes the input of every product, with one `choose_qparams` node for each activation."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ from graph_quant.passes._linears import (
     quantize_rows,
     read_rotation,
 )
+from graph_quant.passes._merging import window_in
 
 # On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
 FIXED = "graph_quant.fixed"
@@ -62,4 +63,4 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
         key = (x, plan.scheme.activation_group, rotation, dtype, node.meta.get(FIXED))
         if key not in shared:
             shared[key] = _round_trip(node, *key)
-        node.args, node.kwargs = (shared[key], weight, bias), {}
+        node.args, node.kwargs = (shared[key], weight, bias, *window_in(node)), {}

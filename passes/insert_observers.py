@@ -1,17 +1,20 @@
 """Puts observers where the `choose_qparams` nodes are, and later folds them to constants."""
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops
 from graph_quant.passes._linears import qparams_constants, read_round_trip
+from graph_quant.portable import stock_ops
 from graph_quant.quant.observers import MinMaxObserver
 
 _OBSERVED = "graph_quant.observer"
@@ -29,16 +32,28 @@ def _remove_rotations(module: GraphModule) -> None:
             replace(rotated, found.x)
 
 
+def _feeds_a_convolution(node: Node) -> bool:
+    between = (operator.getitem, ops.dequantize.default)
+    return any(
+        calls(user, stock_ops.convolution, ops.convolution.default)
+        or (calls(user, *between) and _feeds_a_convolution(user))
+        for user in node.users
+    )
+
+
 @graph_pass
 def insert_observers(
     module: GraphModule, observer: Callable[[], nn.Module] = MinMaxObserver
 ) -> None:
     """choose_qparams(x)  ->  observer(x); choose_qparams(x)
 
-    Calibrated layers are not rotated, so an observer sees the activation itself.
+    Calibrated layers are not rotated, so an observer sees the activation itself. Convolutions
+    with taps stay dynamic.
     """
     _remove_rotations(module)
-    for chooser in find(module, ops.choose_qparams.default):
+    for chooser in itertools.filterfalse(
+        _feeds_a_convolution, find(module, ops.choose_qparams.default)
+    ):
         name = f"observer_{chooser.name}"
         module.add_module(name, observer())
         with module.graph.inserting_before(chooser):

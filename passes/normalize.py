@@ -1,4 +1,4 @@
-"""Gives every product with a constant weight one spelling, `aten.linear`."""
+"""Gives every product with a constant weight one spelling."""
 
 from typing import Any
 
@@ -120,7 +120,10 @@ def _not_yet_rewritten(module: GraphModule) -> list[Layer]:
 
 @graph_pass
 def normalize(module: GraphModule, config: Config | None = None) -> None:
-    """addmm(bias, x, weight), x @ weight.T, nn.Linear, a 1x1 convolution ...  ->  linear"""
+    """addmm(bias, x, weight), x @ weight.T, nn.Linear, a 1x1 convolution ...  ->  linear
+
+    Any other convolution gets its channels last, and its weight as a matrix.
+    """
     respell_traced(module)
     fold_constants(module)
     add_layers(module, _respell_products(module, config_or_default(config)))

@@ -16,6 +16,7 @@ from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage
 from graph_quant.passes.fuse_quantization import fuse_quantization
 from graph_quant.passes.fuse_rope import fuse_rope
+from graph_quant.passes.keep_channels_last import keep_channels_last
 from graph_quant.passes.merge_linears import merge_linears
 from graph_quant.passes.normalize import normalize
 from graph_quant.passes.recognize_attention import recognize_attention
@@ -44,7 +45,14 @@ def convert(module: GraphModule, config: Config) -> GraphModule:
 
 def fuse_floats(module: GraphModule) -> GraphModule:
     """The fusions that do not depend on how weights are stored."""
-    for step in (recognize_formulas, recognize_attention, fuse_rope, fuse_attention, simplify):
+    for step in (
+        recognize_formulas,
+        keep_channels_last,
+        recognize_attention,
+        fuse_rope,
+        fuse_attention,
+        simplify,
+    ):
         step(module)
     return module
 

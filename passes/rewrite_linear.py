@@ -1,4 +1,4 @@
-"""Replaces each linear that reads a dequantized activation by the integer one."""
+"""Replaces each linear or convolution that reads a dequantized activation by the integer one."""
 
 import dataclasses
 
@@ -40,7 +40,7 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
             reason = (
                 plan.reason_to_stay_float or "insert_choose_qparams has not quantized its input"
             )
-            layers.append(site.in_float("linear", reason))
+            layers.append(site.in_float(site.kind, reason))
             continue
         scheme = _with_activations(plan.scheme, quantization)
         stored = store.stored(
@@ -48,7 +48,9 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
         )
         given = dict(zip(("weight", "weight_scale", "weight_blocks"), stored[:3], strict=True))
         given |= {"bias": bias, "in_features": site.weight.shape[1], "dtype": site.weight.dtype}
-        product = Builder(site.node).op(ops.linear.default, vars(quantization) | given)
-        replace(site.node, product)
-        layers.append(site.quantized("linear", scheme, stored))
+        op = ops.convolution.default if site.taps else ops.linear.default
+        replace(
+            site.node, Builder(site.node).op(op, arguments(site.node) | vars(quantization) | given)
+        )
+        layers.append(site.quantized(site.kind, scheme, stored))
     add_layers(module, layers)

@@ -309,7 +309,9 @@ def fake_mode_of(value: Any) -> Any:
 def shape_inference(fake_mode: Any) -> Iterator[None]:
     """Runs ops on fake tensors, without narrowing what the symbolic sizes may be."""
     shape_env = fake_mode.shape_env
-    with fake_mode, shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+    guards = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+    # Some of the kernels in C++ take no symbolic sizes.
+    with fake_mode, guards, torch._C._EnablePythonDispatcher():
         yield
 
 
@@ -592,3 +594,9 @@ HOOK_DETAILS = (
     "_forward_pre_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+
+
+def overrides_convolution(layer: Any) -> bool:
+    """Whether a subclass has its own form of the method that the stock `forward` calls."""
+    method = getattr(layer, "_conv_forward", None)
+    return method is not None and method.__module__ != torch.nn.Conv1d.__module__

@@ -30,7 +30,14 @@ def without_casts(change: Change, dtype: torch.dtype) -> Change:
             f"this module was quantized in {dtype}, and cannot be cast to {wanted}; "
             "cast the float model and quantize that"
         )
-    return lambda x: changed if (changed := change(x)).dtype == x.dtype else x
+
+    def guarded(x: Tensor) -> Tensor:
+        changed = change(x)
+        # A memory format would reorder packed codes, and each call would copy them back.
+        keeps_order = x.is_floating_point() or changed.stride() == x.stride()
+        return changed if changed.dtype == x.dtype and keeps_order else x
+
+    return guarded
 
 
 class Owner:

@@ -9,6 +9,7 @@ from torch import nn
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.metrics import Watcher, named_tensors
 from graph_quant.analysis.watching import copied
+from graph_quant.eager.convolution import QuantizedConvolution
 from graph_quant.eager.kinds import BARE_WEIGHTS, replacement_for
 from graph_quant.record import Summary
 
@@ -38,6 +39,8 @@ class EagerLayers(Watcher):
                     a, k, expected = seen[name].popleft()
                     results = (expected, layer.forward(*a, **k), output)
                     x = next(iter(named_tensors((a, k)).values()), None)
+                    if x is not None and isinstance(layer, QuantizedConvolution):
+                        x = x.movedim(-len(layer.kernel_size) - 1, -1)
                     self.add(name, x, *(next(iter(named_tensors(y).values())) for y in results))
 
             return hook

@@ -17,7 +17,7 @@ from graph_quant.graph.layers import site_of, stored_rotation
 from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
-from graph_quant.passes._merging import LINEARS, layers_in
+from graph_quant.passes._merging import CONVOLUTIONS, LINEARS, layers_in, window_in
 from graph_quant.passes.pipeline import prepare
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
 from graph_quant.record import Layer, Summary
@@ -89,7 +89,7 @@ class GraphLayers(Watcher):
                 indices, expected, _ = self._seen[layer.name].popleft()
                 own = ops.embedding(indices, *values[1:])
                 self.add(layer.name, None, expected, own, result)
-        elif calls(node, *LINEARS):
+        elif calls(node, *LINEARS, *CONVOLUTIONS):
             given = dict(zip(arguments(node), values, strict=False))
             for parts in layers_in(node):
                 self._measure_linear(node, parts, given)
@@ -97,31 +97,37 @@ class GraphLayers(Watcher):
 
     def _measure_linear(self, node: Node, parts: list[Any], given: dict[str, Any]) -> None:
         """Runs the product again without its output stage."""
-        layers = [layer for layer in self._layers_at(node, parts[0]) if layer.kind == "linear"]
+        layers = [
+            layer
+            for layer in self._layers_at(node, parts[0])
+            if layer.kind in ("linear", "convolution")
+        ]
         # Only the first weight's bias may have been computed while the graph ran.
         is_first = parts[0] is arguments(node)["weight"]
         bias = given["bias"] if is_first else constant_of(parts[3])
         weight = [*map(constant_of, parts[:3]), bias, given["in_features"]]
-        group_size = given.get("group_size", 128)
+        form = window_in(node) or (given.get("group_size", 128),)
+        on_codes, on_floats = CONVOLUTIONS if window_in(node) else (ops.linear, ops.dynamic_linear)
         is_calibrated = constant_of(arguments(node).get("scale")) is not None
 
         def product(x: Tensor) -> Any:
             if is_calibrated:
                 return ops.static_linear(x, given["scale"], given["zero_point"], *weight)
-            return ops.dynamic_linear(x, *weight, group_size, rotation=stored_rotation(parts[0]))
+            return on_floats(x, *weight, *form, rotation=stored_rotation(parts[0]))
 
         if not layers:
             return
         if "codes" in given:
-            carried = ops.linear(
-                given["codes"], given["scale"], given["zero_point"], *weight, group_size
-            )
+            carried = on_codes(given["codes"], given["scale"], given["zero_point"], *weight, *form)
         else:
             carried = product(given["x"])
         own = product(self._seen[layers[0].name][0][0])
         for layer in layers:
             x, expected, _ = self._seen[layer.name].popleft()
-            ours = (y.narrow(-1, layer.first_channel, layer.channels) for y in (own, carried))
+            ours = (
+                y[..., layer.first_channel : layer.first_channel + layer.channels]
+                for y in (own, carried)
+            )
             self.add(layer.name, x, expected, *ours)
 
     def _measure_recurrent(self, node: Node, last_hidden: Tensor) -> None:

@@ -16,8 +16,9 @@ from graph_quant.config import TABLE, Scheme
 from graph_quant.ops import ops
 from graph_quant.quant.weight import QuantizedWeight
 
-# From a layer's name, its (out, in) weight, input, bias and result: the result to go on with.
-Tap = Callable[[str, Tensor, Tensor, Any, Tensor], Tensor]
+# From a layer's name, result, (out, in) weight, input, and any bias and window: the result to go
+# on with.
+Tap = Callable[..., Tensor]
 
 
 @dataclass
@@ -32,12 +33,18 @@ class Level:
     stored: Any = field(default=None, repr=False)
 
 
-def _quantized_result(level: Level, weight: Tensor, x: Tensor, bias: Any) -> Any:
+def _quantized_result(
+    level: Level, weight: Tensor, x: Tensor, bias: Any = None, *window: Any
+) -> Any:
     assert level.scheme is not None
     stored = level.stored = level.stored or QuantizedWeight.of(weight, level.scheme)
     width, group = weight.shape[1], level.scheme.activation_group
     if level.scheme == TABLE:
         return ops.embedding(x, *stored.packed, width)
+    if window:
+        return ops.dynamic_convolution(
+            x, *stored.packed, bias, width, *window, rotation=stored.rotation
+        )
     return ops.dynamic_linear(x, *stored.packed, bias, width, group, rotation=stored.rotation)
 
 
@@ -47,10 +54,10 @@ def add_noise_estimates(
     """`run` makes one call with its layers tapped, and gives the output values that count."""
     taps: list[tuple[str, Any, Tensor, Tensor]] = []
 
-    def tap(name: str, weight: Tensor, x: Tensor, bias: Any, result: Tensor) -> Tensor:
+    def tap(name: str, result: Tensor, weight: Tensor, x: Tensor, *rest: Any) -> Tensor:
         if name not in ladders or result.numel() == 0:
             return result
-        inputs = (weight.detach(), x.detach().clone(), None if bias is None else bias.detach())
+        inputs = (weight.detach(), x.detach().clone(), *rest)
         probe = result.new_zeros(()).expand(result.shape).requires_grad_()
         taps.append((name, inputs, result.detach(), probe))
         return result + probe

@@ -20,8 +20,8 @@ from graph_quant.graph.module import with_own_state
 from graph_quant.passes._linears import plan_linears
 from graph_quant.passes.pipeline import convert, prepare
 
-# By each linear's name: its input's width, and whether it is an output head.
-Linears = dict[str, tuple[int, bool]]
+# By each product's name: its input's width, whether it is an output head, and its taps.
+Linears = dict[str, tuple[int, bool, int]]
 
 
 class GraphSubject:
@@ -36,15 +36,15 @@ class GraphSubject:
 
     def linears(self, config: Config) -> Linears:
         plans = plan_linears(self.model, config)
-        return {x.site.name: (x.site.weight.shape[1], x.is_head) for x in plans}
+        return {x.site.name: (x.site.weight.shape[1], x.is_head, x.site.taps) for x in plans}
 
     def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
         def watch(node: Node, values: Any, result: Any) -> Any:
             if not (site := float_site(node)):
                 return result
             if node.args[0] is site.weight_node:
-                return tap(site.name, site.weight, values[1], None, result)
-            return tap(site.name, site.weight, values[0], (*values, None)[2], result)
+                return tap(site.name, result, site.weight, values[1])
+            return tap(site.name, result, site.weight, values[0], *values[2:])
 
         return run_watched(with_own_state(self.model), args, kwargs, watch)
 
@@ -66,18 +66,15 @@ class EagerSubject:
 
     def linears(self, config: Config) -> Linears:
         jobs = (job for job in plan(self.model, config) if job.record.kind == "linear")
-        return {job.record.name: (self._weight(job).shape[1], job.is_head) for job in jobs}
-
-    @staticmethod
-    def _weight(job: Any) -> Tensor:
-        weight: Tensor = job.layer.weight
-        return weight.T if job.kind.weights_are_transposed else weight
+        return {
+            job.record.name: (job.matrix(job.layer.weight).shape[1], job.is_head, 0) for job in jobs
+        }
 
     def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
         def hook(job: Any, layer: Any, given: Any, result: Any) -> Any:
             fits = len(given) == 1 and isinstance(result, Tensor)
             bias, name = getattr(layer, "bias", None), job.record.name
-            return tap(name, self._weight(job), given[0], bias, result) if fits else result
+            return tap(name, result, job.matrix(layer.weight), given[0], bias) if fits else result
 
         model = self.fresh()
         for job in plan(model, self._base):

@@ -45,7 +45,9 @@ def _cost(scheme: Scheme) -> float:
     return groups * (_GROUPED_WEIGHTS_COST if scheme.weight_group else 1)
 
 
-def _linear_ladder(base: Config, name: str, width: int, is_head: bool, weights: int) -> list[Level]:
+def _linear_ladder(
+    base: Config, name: str, width: int, is_head: bool, taps: int, weights: int
+) -> list[Level]:
     """8 bits, then smaller activation groups, then finer weight scales, then float."""
     first = base.scheme_for(name, is_head=is_head)
     wide: dict[str, Any] = {"weights": "int8", "weight_group_size": None} if first.bits == 4 else {}
@@ -54,7 +56,7 @@ def _linear_ladder(base: Config, name: str, width: int, is_head: bool, weights: 
     finest = groups[-1] | {"weight_group_size": min(32, first.weight_group or 32)}
     levels: dict[Scheme, Level] = {}
     for changes in ({}, wide, *groups, finest):
-        scheme = dataclasses.replace(first, **changes).fitted(width)
+        scheme = dataclasses.replace(first, **changes).with_taps(taps).fitted(width)
         # The small rise keeps equal costs in order.
         cost = weights * (_cost(scheme) + 1e-3 * len(levels))
         levels.setdefault(scheme, Level(scheme, cost, changes))

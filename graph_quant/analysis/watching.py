@@ -10,6 +10,7 @@ from torch.fx import Node
 from graph_quant.graph.keywords import safe_keywords
 from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import aten, calls
+from graph_quant.passes._linears import FLOAT_PRODUCTS
 
 
 class _Watcher(fx.Interpreter):
@@ -31,8 +32,8 @@ def run_watched(
 
 
 def float_site(node: Node) -> Site | None:
-    """The layer that a node of a normalized graph is, if it is a float linear or embedding."""
-    if calls(node, aten.linear.default):
+    """The layer that a node of a normalized graph is, if it is a float product or embedding."""
+    if calls(node, *FLOAT_PRODUCTS):
         return site_of(node, node.args[1])
     return site_of(node, node.args[0]) if calls(node, aten.embedding.default) else None
 

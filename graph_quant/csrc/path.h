@@ -83,7 +83,8 @@ enum class Activation { none, relu, gelu, gelu_tanh, silu };
 struct Output {
   int64_t width;
   Activation activation = Activation::none;
-  bool gated = false;  // activation(first half of the channels) * second half
+  bool gated = false;           // activation(first half of the channels) * second half
+  bool activates_last = false;  // after the residual is added
   const float* residual = nullptr;
   float* values = nullptr;
   uint8_t* codes = nullptr;
@@ -103,6 +104,22 @@ struct Strip {
   int64_t first_row, first_column, columns;  // in the output
   Channels channels[2];                      // the second is what a gate multiplies
   Channels next[2];                          // to prefetch
+};
+
+constexpr int64_t kTapStrip = 64;  // most output channels in one call of `convolution_strip`
+
+// A strip's weights at one place of a convolution's kernel, in whole panels.
+struct Tap {
+  int32_t sums[kTapStrip + kPanel];
+  float scale[kTapStrip + kPanel];
+  const uint8_t* codes;
+  int64_t skip;  // channels before the strip's first: under two panels
+};
+
+// Each input row has `width` codes and one term for each tap.
+struct Taps {
+  const Tap* taps;
+  int64_t count, width, panels, panel_bytes;
 };
 
 struct Norm {
@@ -147,6 +164,8 @@ struct Path {
   void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
                      int64_t terms_stride);
   void (*linear_strip)(const Rows&, const Output&, const Strip&);
+  // The strip's weight gives only a last scale and a bias for each channel.
+  void (*convolution_strip)(const Rows&, const Taps&, const Output&, const Strip&);
   void (*normalize)(const float* x, int64_t count, const Norm&, float* y);
   void (*transpose_keys)(const float* keys, int64_t count, int64_t size, int64_t stride,
                          int64_t padded_keys, float* transposed);

@@ -16,7 +16,7 @@ GQ_OP(linear,
       "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, int group_size=128, "
       "str activation='none', Tensor? residual=None, ScalarType? dtype=None, "
-      "Tensor?[]? more=None) -> Tensor")
+      "Tensor?[]? more=None, Tensor?[]? norm=None, float eps=0.0) -> Tensor")
 GQ_OP(linear_quantize,
       "(Tensor codes, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, int group_size, str activation, "
@@ -25,11 +25,25 @@ GQ_OP(linear_quantize,
 GQ_OP(dynamic_linear,
       "(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, "
       "int in_features, int group_size=128, str activation='none', Tensor? residual=None, "
-      "Tensor?[]? more=None, Tensor? rotation=None) -> Tensor")
+      "Tensor?[]? more=None, Tensor? rotation=None, Tensor?[]? norm=None, float eps=0.0) "
+      "-> Tensor")
 GQ_OP(static_linear,
       "(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, str activation='none', "
-      "Tensor? residual=None, Tensor?[]? more=None) -> Tensor")
+      "Tensor? residual=None, Tensor?[]? more=None, Tensor?[]? norm=None, float eps=0.0) "
+      "-> Tensor")
+GQ_OP(convolution,
+      "(Tensor codes, Tensor scale, Tensor zero_point, "
+      "Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, int in_features, "
+      "int[] kernel, int[] stride, int[] padding, int[] dilation, int groups=1, "
+      "bool transposed=False, str activation='none', Tensor? residual=None, "
+      "Tensor?[]? norm=None, float eps=0.0, ScalarType? dtype=None) -> Tensor")
+GQ_OP(dynamic_convolution,
+      "(Tensor x, "
+      "Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, int in_features, "
+      "int[] kernel, int[] stride, int[] padding, int[] dilation, int groups=1, "
+      "bool transposed=False, str activation='none', Tensor? residual=None, "
+      "Tensor?[]? norm=None, float eps=0.0, Tensor? rotation=None) -> Tensor")
 GQ_OP(embedding,
       "(Tensor indices, Tensor weight, Tensor weight_scale, Tensor? weight_blocks, int width, "
       "ScalarType? dtype=None, Tensor? rotation=None) -> Tensor")

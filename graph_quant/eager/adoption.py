@@ -11,7 +11,7 @@ from graph_quant._support import compat
 from graph_quant.config import TABLE, Scheme
 from graph_quant.eager import format1
 from graph_quant.eager.encoder import leave_fast_paths
-from graph_quant.eager.kinds import KINDS, kind_of
+from graph_quant.eager.kinds import KINDS, is_unbuilt, kind_of
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import joined, ties_of
@@ -43,25 +43,26 @@ def forms_of(layer: Any) -> dict[str, Form]:
     transposed = kind.weights_are_transposed
     if isinstance(layer, QuantizedLayer):
         return {name: x.quantized_weight(transposed).form for name, x in layer.matrices().items()}
-    weights = {name: getattr(layer, name) for name in kind.weight_names(layer)}
+    weights = {name: getattr(layer, name).to("meta") for name in kind.weight_names(layer)}
     return {
-        name: Form(Scheme(), *(x.shape[::-1] if transposed else x.shape), x.dtype, transposed)  # type: ignore[call-arg]
+        name: Form(
+            Scheme(), *kind.as_matrix(layer, x).shape, x.dtype, transposed, kind.taps_of(layer)
+        )  # type: ignore[call-arg]
         for name, x in weights.items()
     }
 
 
 def check_fit(entries: Entries, key: str, value: Stored, layer: nn.Module, built: Form) -> None:
-    def source_shape(form: Form) -> tuple[int, int]:
-        return form.shape[::-1] if form.transposed else form.shape
-
-    if isinstance(value, Tensor):
-        entries.check_shape(key, value.shape, source_shape(built))
-        return entries.check_float(key, value, torch.empty(0))
-    entries.check_shape(key, source_shape(value.form), source_shape(built))
     kind = kind_of(layer)
+    if isinstance(value, Tensor):
+        entries.check_shape(key, value.shape, kind.source_shape(layer, built))
+        return entries.check_float(key, value, torch.empty(0))
+    entries.check_form(key, value.form, kind.source_shape(layer, built))
     problems = {
         "it is calibrated, and only a graph can run that": value.input_scale is not None,
         "it was quantized along its other axis": value.form.transposed != built.transposed,
+        "it belongs to another kind of convolution": (value.form.taps, value.form.shape)
+        != (built.taps, built.shape),
         "it is an embedding's table": value.scheme == TABLE and KINDS[kind] != "embedding",
     }
     problem = next((text for text, found in problems.items() if found), None)
@@ -88,7 +89,11 @@ class _Loader:
         self.root, self.state, self.prefix = root, state, prefix
         self.entries = Entries(state, prefix)
         modules = root.named_modules(remove_duplicate=False)
-        self.layers = {name: (layer, forms_of(layer)) for name, layer in modules if kind_of(layer)}
+        self.layers = {
+            name: (layer, forms_of(layer))
+            for name, layer in modules
+            if kind_of(layer) and not is_unbuilt(layer)
+        }
         self.missing: list[str] = []
         self._elsewhere: set[str] = set()
         groups: dict[Any, list[str]] = dict(enumerate([*summary(root).ties, *ties_of(root)]))

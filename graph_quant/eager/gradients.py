@@ -82,8 +82,9 @@ def warn_of_cut(x: Tensor) -> None:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, bias: Any, product: Any, weight: Any) -> Any:
-        context.weight, context.dtypes = weight, (x.dtype, None if bias is None else bias.dtype)
+    def forward(context: Any, x: Tensor, bias: Any, product: Any, pull_back: Any) -> Any:
+        context.pull_back, context.shape = pull_back, x.shape
+        context.dtypes = x.dtype, None if bias is None else bias.dtype
         return product(x, bias)
 
     @staticmethod
@@ -91,14 +92,17 @@ class _Product(torch.autograd.Function):
         gradient = gradient.float()
         rows = gradient.reshape(-1, gradient.shape[-1])
         of_bias = rows.sum(0).to(context.dtypes[1]) if context.needs_input_grad[1] else None
-        return (gradient @ context.weight()).to(context.dtypes[0]), of_bias, None, None
+        return context.pull_back(gradient, context.shape).to(context.dtypes[0]), of_bias, None, None
 
 
 def with_gradient(
-    product: Callable[[Tensor, Any], Tensor], weight: Callable[[], Tensor], x: Tensor, bias: Any
+    product: Callable[[Tensor, Any], Tensor],
+    pull_back: Callable[[Tensor, Any], Tensor],
+    x: Tensor,
+    bias: Any,
 ) -> Tensor:
-    """For an `x` that requires a gradient. `weight` gives the dequantized one."""
+    """For an `x` that requires a gradient. `pull_back` maps the result's to that shape."""
     if torch.compiler.is_dynamo_compiling() or _is_wanted(x):
-        result: Tensor = _Product.apply(x, bias, product, weight)
+        result: Tensor = _Product.apply(x, bias, product, pull_back)
         return result
     return product(x, bias)

@@ -5,13 +5,17 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from graph_quant.eager import layers, recurrent
+from graph_quant.eager import convolution, layers, recurrent
 from graph_quant.eager.attention import QuantizedMultiheadAttention
 
 # Each with the name that the summary gives its kind.
 KINDS: dict[Any, str] = {
     layers.QuantizedLinear: "linear",
     layers.QuantizedConv1D: "linear",
+    convolution.QuantizedConv1d: "convolution",
+    convolution.QuantizedConv2d: "convolution",
+    convolution.QuantizedConvTranspose1d: "convolution",
+    convolution.QuantizedConvTranspose2d: "convolution",
     QuantizedMultiheadAttention: "attention",
     layers.QuantizedEmbedding: "embedding",
     layers.QuantizedEmbeddingBag: "embedding",
@@ -28,6 +32,11 @@ BARE_WEIGHTS = "parameters"
 
 def float_class(layer: nn.Module) -> Any:
     return parametrize.type_before_parametrizations(layer)
+
+
+def is_unbuilt(layer: nn.Module) -> bool:
+    """Whether it is a lazy layer that has not run yet."""
+    return any(map(nn.parameter.is_lazy, layer.parameters()))
 
 
 def kind_of(layer: nn.Module) -> Any:

@@ -10,13 +10,14 @@ from torch.nn import functional
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
+from graph_quant.quant.weight import Form
 from graph_quant.state.entries import entries_of
 
 
 class QuantizedLayer(nn.Module):
     """Never constructed: a float layer becomes one, and so keeps its hooks and attributes."""
 
-    # Whether the float layer holds its weights as (in_features, out_features).
+    # Whether the float layer holds its weights with their inputs first.
     weights_are_transposed = False
 
     @classmethod
@@ -32,6 +33,24 @@ class QuantizedLayer(nn.Module):
     @classmethod
     def reason_to_stay_float(cls, layer: Any) -> str | None:
         return None
+
+    @classmethod
+    def taps_of(cls, layer: Any) -> int:
+        return 0
+
+    @classmethod
+    def as_matrix(cls, layer: Any, weight: Tensor) -> Tensor:
+        """A float layer's weight as (out_features, in_features)."""
+        return weight.T if cls.weights_are_transposed else weight
+
+    @classmethod
+    def source_shape(cls, layer: Any, form: Form) -> tuple[int, ...]:
+        """That of the float layer's weight."""
+        return form.shape[::-1] if form.transposed else form.shape
+
+    @classmethod
+    def note_layout(cls, layer: Any) -> None:
+        """Called on a float layer just before it loses its weights."""
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
         """Takes stored weights, by those names, for the float ones that have been dropped."""

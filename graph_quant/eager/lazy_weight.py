@@ -124,7 +124,7 @@ def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any
     return first if unchanged else None
 
 
-def _is_traced(real: Tensor) -> bool:
+def is_traced(real: Tensor) -> bool:
     """A tracer must see the ops behind a weight. Another thread's export must not count."""
     return torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing() or type(real) not in _REAL
 
@@ -133,11 +133,11 @@ def read_only(values: Tensor) -> Tensor:
     if torch.jit.is_scripting():
         return values
     else:
-        return values if _is_traced(values) else ReadOnly(values)
+        return values if is_traced(values) else ReadOnly(values)
 
 
 def weight_of(matrix: Matrix, transposed: bool = False) -> Tensor:
-    if _is_traced(matrix.like):
+    if is_traced(matrix.like):
         weight = matrix.dense().to(matrix.like.dtype)
         return weight.T if transposed else weight
     return LazyWeight(matrix, transposed)

@@ -19,6 +19,8 @@ from graph_quant.state.entries import decode_form, encode_form
 from graph_quant.state.format1 import infer_scheme
 
 _DYNAMIC_LINEAR = ops.dynamic_linear.default
+# A Window, in a form that TorchScript takes.
+Geometry = tuple[list[int], list[int], list[int], list[int], int, bool]
 
 
 class Matrix(nn.Module):
@@ -57,6 +59,10 @@ class Matrix(nn.Module):
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return stock_ops.linear(x, self.dense(), bias)
 
+    def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
+        """Both `x` and the result have their channels last."""
+        return stock_ops.rotated_convolution(x, self.dense(), bias, *window, None)
+
     def recur(
         self,
         gates: Tensor,
@@ -77,10 +83,10 @@ class Matrix(nn.Module):
     def quantized_weight(self, transposed: bool = False) -> QuantizedWeight:
         parts: Any = [*self.stored().values(), None, None, None][:4]
         if numbers := vars(self).get("form_numbers"):
-            scheme = decode_form(numbers).scheme
+            scheme, taps = (known := decode_form(numbers)).scheme, known.taps
         else:
-            scheme = infer_scheme(*parts[:3], self.in_features, _with_groups(self))  # type: ignore[call-arg]
-        form = Form(scheme, self.out_features, self.in_features, self.like.dtype, transposed)
+            scheme, taps = infer_scheme(*parts[:3], self.in_features, _with_groups(self)), 0  # type: ignore[call-arg]
+        form = Form(scheme, self.out_features, self.in_features, self.like.dtype, transposed, taps)
         return QuantizedWeight(form, *parts)
 
     def become(self, other: "Matrix") -> "Matrix":
@@ -93,12 +99,12 @@ class Matrix(nn.Module):
         return dict(self.named_buffers())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`model.half()` must not round the scales."""
+        """`model.half()` must not round the scales, nor a memory format reorder the codes."""
         check_device(fn)
         before = self.stored()
         super()._apply(fn, recurse)
         for name, after in self.stored().items():
-            if after.dtype != before[name].dtype:
+            if after.dtype != before[name].dtype or not after.is_contiguous():
                 setattr(self, name, before[name])
         return self
 
@@ -160,7 +166,9 @@ class PackedMatrix(Table):
             return torch.nested.as_nested_tensor([self.linear(part, bias) for part in x.unbind()])
         # In a pickle of format 1, nothing tells which parameters were left over.
         if "form_numbers" in vars(self) and not torch.jit.is_tracing():
-            return with_gradient(self._product, self.dense, x, bias)
+            return with_gradient(
+                self._product, lambda gradient, _: gradient @ self.dense(), x, bias
+            )
         return self._product(x, bias)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -175,6 +183,36 @@ class PackedMatrix(Table):
             y = _DYNAMIC_LINEAR(
                 x, codes, scale, blocks, bias, width, group, "none", None, None, rotation
             )
+        return y
+
+    def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
+        if not torch.jit.is_scripting() and x.requires_grad and torch.is_grad_enabled():
+            return self._convolve_with_gradient(x, bias, window)
+        return self._convolved(x, bias, window)
+
+    @torch.jit.unused
+    def _convolve_with_gradient(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
+        def pull_back(gradient: Tensor, shape: Any) -> Any:
+            _, transpose = torch.func.vjp(
+                lambda x: Matrix.convolve(self, x, None, window), gradient.new_zeros(shape)
+            )[:2]
+            return transpose(gradient)[0]
+
+        if torch.jit.is_tracing():
+            return self._convolved(x, bias, window)
+        return with_gradient(lambda x, bias: self._convolved(x, bias, window), pull_back, x, bias)
+
+    def _convolved(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
+        y: Tensor = torch.ops.graph_quant.dynamic_convolution(
+            x,
+            self.codes,
+            self.scale,
+            self.blocks,
+            bias,
+            self.in_features,
+            *window,
+            rotation=self.rotation,
+        )
         return y
 
     def recur(

@@ -13,16 +13,13 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant.config import HALF, TABLE, Config, Scheme, matches
 from graph_quant.eager.derived import refresh_weights
-from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, replacement_for
+from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, is_unbuilt, replacement_for
 from graph_quant.eager.selection import Choice, select
 from graph_quant.quant.rounding import check_weight, reason_to_stay_float
 from graph_quant.quant.weight import QuantizedWeight
 from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
 
-_OTHER_PRODUCTS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Bilinear),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
+_OTHER_PRODUCTS = (nn.Conv3d, nn.ConvTranspose3d, nn.Bilinear)
 
 
 def joined(*names: str) -> str:
@@ -54,12 +51,17 @@ class Job:
         if self.scheme == HALF and not torch.stack(weight.aminmax()).half().isfinite().all():
             raise GraphQuantError(f"{name} is too large for float16; use dtype=torch.qint8")
 
+    def matrix(self, weight: Any) -> Tensor:
+        """From a weight that is laid out as the float layer has it."""
+        matrix: Tensor = self.kind.as_matrix(self.layer, weight)
+        return matrix
+
     def quantize(self, weight: Tensor) -> QuantizedWeight:
-        """From a checked weight, laid out as the float layer has it."""
+        """From a checked weight of the float layer."""
         assert self.scheme is not None
-        transposed = self.kind.weights_are_transposed
-        weight = weight.T if transposed else weight
-        return QuantizedWeight.of(weight, self.scheme.fitted(weight.shape[1]), transposed)
+        matrix, transposed = self.matrix(weight), self.kind.weights_are_transposed
+        stored = QuantizedWeight.of(matrix, self.scheme.fitted(matrix.shape[1]), transposed)
+        return stored.with_form(taps=self.kind.taps_of(self.layer))
 
 
 def _unsupported(name: str, layer: nn.Module) -> Layer | None:
@@ -83,7 +85,9 @@ def _job(name: str, layer: nn.Module, choice: Choice) -> Job | None:
     if kind is None:
         record = _unsupported(name, layer)
         return Job(layer, record) if record else None
-    if any(map(nn.parameter.is_lazy, layer.parameters())):
+    if is_unbuilt(layer):
+        if not choice and KINDS[kind] == "convolution":
+            return None
         raise GraphQuantError(f"{name or 'the model'} has no weights yet; run the model once first")
     refresh_weights(layer)
     names = kind.weight_names(layer)
@@ -94,15 +98,16 @@ def _job(name: str, layer: nn.Module, choice: Choice) -> Job | None:
     record.dtype = str(weights[0].dtype)
     if isinstance(choice, Config) and choice.skips(name):
         record.reason = record.reason or SKIPPED
+    if not choice and record.kind == "convolution":
+        record.reason = SKIPPED
     job = Job(layer, record, kind, choice)
     if not job.is_derived and not all(isinstance(weight, nn.Parameter) for weight in weights):
         is_named = isinstance(choice, Config) and any(matches(x, name) for x in choice.overrides)
         record.reason = record.reason or (None if is_named else NOT_A_PARAMETER)
+    arrangement = kind.weights_are_transposed, kind.taps_of(layer), getattr(layer, "groups", 1)
     for one, weight in zip(names, weights, strict=True):
         # A derived weight is freed at once, and the next may get its address.
-        job.keys[one] = (
-            object() if job.is_derived else (identity(weight), kind.weights_are_transposed)
-        )
+        job.keys[one] = object() if job.is_derived else (identity(weight), *arrangement)
     return job
 
 
@@ -131,7 +136,7 @@ def _choose_schemes(jobs: list[Job]) -> None:
                 job.choice.scheme_for(job.record.name, is_head=job.is_head)
                 if isinstance(job.choice, Config)
                 else job.choice
-            )
+            ).with_taps(job.kind.taps_of(job.layer))
             for key in job.keys.values():
                 schemes.setdefault(key, job.scheme)
     in_float = {job.keys["weight"] for job in linears} - schemes.keys()
@@ -150,7 +155,7 @@ def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
     if kinds:
         raise GraphQuantError(
             f"quantize_dynamic cannot quantize {', '.join(sorted(kinds))}; it takes linear, "
-            "attention, embedding and recurrent layers"
+            "attention, embedding and recurrent layers, and 1D and 2D convolutions"
         )
 
 

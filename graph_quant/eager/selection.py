@@ -14,6 +14,7 @@ from graph_quant.config import HALF, Config, Scheme
 from graph_quant.eager.kinds import KINDS, replacement_for
 
 _FOR_TABLES = "torch.quint8"
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 # None leaves a layer in float.
 Choice = Config | Scheme | None
 
@@ -61,7 +62,8 @@ def _read_spec(model: nn.Module, spec: Any, dtype: Any) -> dict[Any, Choice]:
             raise GraphQuantError("dtype=torch.float16 cannot be combined with a Config")
         wants_tables = spec is not None and spec.embeddings
         tables = (nn.Embedding, nn.EmbeddingBag) if wants_tables else ()
-        return dict.fromkeys((nn.Linear, nn.RNNBase, nn.RNNCellBase, *tables), spec or default)
+        kinds = (nn.Linear, nn.RNNBase, nn.RNNCellBase, *tables, *(_CONVOLUTIONS if spec else ()))
+        return dict.fromkeys(kinds, spec or default)
     if isinstance(spec, str) or not isinstance(spec, Collection):
         raise GraphQuantError(
             f"qconfig_spec must be a set or dict of layer types and module names, not {spec!r}"

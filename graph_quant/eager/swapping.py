@@ -16,6 +16,7 @@ def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
     if not isinstance(layer, QuantizedLayer):
         kind = kind_of(layer)
         fix_weights(layer)
+        kind.note_layout(layer)
         for name in matrices:
             nn.Module.__delattr__(layer, name)
         layer.__class__ = quantized_class(kind, layer.__class__)
@@ -33,8 +34,7 @@ def make_float(layer: Any, weights: dict[str, nn.Parameter]) -> None:
 def dequantize(layer: QuantizedLayer) -> None:
     weights = {}
     for name, matrix in layer.matrices().items():
-        values = matrix.dense().to(matrix.like.dtype)
-        weights[name] = nn.Parameter(
-            values.T.contiguous() if layer.weights_are_transposed else values
-        )
+        weight = matrix.quantized_weight(layer.weights_are_transposed)
+        values = weight.as_source(layer.source_shape(layer, weight.form))
+        weights[name] = nn.Parameter(values.to(matrix.like.dtype).contiguous())
     make_float(layer, weights)

@@ -18,6 +18,6 @@ def fit_jobs(model: nn.Module, jobs: list[Job], calls: list[Arguments]) -> Fit:
             for name, key in job.keys.items():
                 weight = getattr(job.layer, name).detach()
                 label = job.record.name if name == "weight" else f"{job.record.name}.{name}"
-                target = Target(label, weight.T if transposed else weight, job.scheme, transposed)
+                target = Target(label, job.matrix(weight), job.scheme, transposed)
                 targets.setdefault((key, job.scheme), target)
     return fit(model, targets, calls)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec
@@ -100,7 +101,7 @@ def infer_value(node: Node) -> None:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
         # Our ops are described in Python, and each layer repeats them.
         known, key = vars(mode).setdefault("graph_quant_inferred", {}), None
-        if getattr(target, "namespace", None) == "graph_quant":
+        if getattr(target, "namespace", None) == "graph_quant" or inspect.isfunction(target):
             key = target, *map(signature, compat.tree_flatten((args, kwargs))[0])
         # A shape that depends on the data stays unknown, which only stops fusions.
         with contextlib.suppress(RuntimeError), compat.shape_inference(mode):

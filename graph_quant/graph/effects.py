@@ -36,6 +36,8 @@ _UNDECLARED_VIEWS = {
         "sum_to_size to_dense _unsafe_view unsafe_chunk unsafe_split unsafe_split_with_sizes"
     ).split()
 }
+# What the passes put in place of float ops.
+_RESPELLINGS = (stock_ops.convolution, stock_ops.channel_norm)
 # Their results depend on how their first input lies in memory.
 STRIDE_READERS = (
     *(aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default),
@@ -103,7 +105,7 @@ def is_functional(graph: fx.Graph) -> bool:
 def may_be_view(node: Node) -> bool:
     """Whether its result may share memory with an input."""
     if not is_op(node):
-        return True
+        return not calls(node, *_RESPELLINGS)
     target: Any = node.target
     declared = any(parameter.alias_info for parameter in compat.schema(target).arguments)
     return declared or target.overloadpacket in _UNDECLARED_VIEWS
@@ -122,7 +124,7 @@ def exposed_values(graph: fx.Graph) -> set[Node]:
 def is_pure(node: Node) -> bool:
     """Whether the node does nothing but compute its result, the same each time."""
     if not is_op(node):
-        return node.op == "get_attr" or _is_size_function(node)
+        return node.op == "get_attr" or _is_size_function(node) or calls(node, *_RESPELLINGS)
     target: Any = node.target
     schema = compat.schema(target)
     if schema.is_mutable or not schema.returns or target.namespace not in ("aten", "graph_quant"):

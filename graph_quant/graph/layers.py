@@ -65,10 +65,20 @@ class Site:
         place = origin_of(self.weight_node).place
         return bool(place and place.transposed)
 
+    @property
+    def taps(self) -> int:
+        place = origin_of(self.weight_node).place
+        return place.taps if place else 0
+
+    @property
+    def kind(self) -> str:
+        return "convolution" if self.taps else "linear"
+
     def scheme(self, config: Config, is_head: bool = False) -> Scheme:
         if self.loaded:
             return self.loaded.scheme
-        return config.scheme_for(self.name, is_head=is_head).fitted(self.weight.shape[1])
+        scheme = config.scheme_for(self.name, is_head=is_head)
+        return scheme.with_taps(self.taps).fitted(self.weight.shape[1])
 
     def rotation(self, scheme: Scheme) -> Tensor | None:
         return self.loaded.rotation if self.loaded else rotation_for(self.whole, scheme)
@@ -188,7 +198,7 @@ class WeightStore:
             getattr(self._module, rotation) if rotation else None,
         )
         weight = site.loaded or QuantizedWeight.of(site.weight, scheme, site.is_transposed, factors)
-        form = dataclasses.replace(weight.form, dtype=site.weight.dtype)
+        form = dataclasses.replace(weight.form, dtype=site.weight.dtype, taps=site.taps)
         of_codes = dataclasses.replace(origin, form=form, rotation=rotation)
         origins = [of_codes, *[Origin(origin.source)] * 2]
         nodes = [

@@ -89,10 +89,10 @@ class FromFloat(_Loading):
         by_scheme: dict[Any, QuantizedWeight] = {}
         for job, part in self._jobs_of(name):
             Entries({}).check_shape(name, weight.shape, getattr(job.layer, part).shape)
-            if job.scheme not in by_scheme:
+            if (way := (job.scheme, job.keys[part])) not in by_scheme:
                 job.check(part, weight)
-                by_scheme[job.scheme] = job.quantize(weight)
-            self._weights.setdefault(name, {})[job] = by_scheme[job.scheme]
+                by_scheme[way] = job.quantize(weight)
+            self._weights.setdefault(name, {})[job] = by_scheme[way]
 
     def _read(self, job: Job, part: str) -> QuantizedWeight | None:
         aliases = self.aliases(joined(job.record.name, part))

@@ -20,6 +20,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops import (  # noqa: F401
     attention,
     cache,
+    convolution,
     embedding,
     linear,
     native,
@@ -33,7 +34,19 @@ from graph_quant.ops import (  # noqa: F401
 )
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
 
-_REFERENCES = (attention, cache, embedding, linear, norm, padding, qparams, recurrent, rope, rotate)
+_REFERENCES = (
+    attention,
+    cache,
+    convolution,
+    embedding,
+    linear,
+    norm,
+    padding,
+    qparams,
+    recurrent,
+    rope,
+    rotate,
+)
 _library = torch.library.Library("graph_quant", "FRAGMENT")
 
 ops: Any = torch.ops.graph_quant

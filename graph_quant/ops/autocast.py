@@ -27,5 +27,13 @@ def _cast_result(op: Any, *arguments: Any) -> Tensor:
 
 
 AUTOCAST_KERNELS: dict[str, Callable[..., Any]] = dict.fromkeys(
-    ("linear", "dynamic_linear", "static_linear", "attention"), _cast_result
+    (
+        "linear",
+        "dynamic_linear",
+        "static_linear",
+        "convolution",
+        "dynamic_convolution",
+        "attention",
+    ),
+    _cast_result,
 )

@@ -1,13 +1,11 @@
 """References of the quantized linear and its fused forms."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops import qparams
@@ -18,35 +16,23 @@ from graph_quant.ops.checks import (
     check_zero_points,
     require,
 )
+from graph_quant.ops.output_stage import (
+    GATE,
+    Norm,
+    check_activation,
+    check_norm,
+    check_residual,
+    fma,
+    fold_norm,
+    output_stage,
+)
 from graph_quant.ops.rotate import check_rotation, rotate
 from graph_quant.quant.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 
-GATE = "_gate"
 _MAX_SPAN = 32768
 _PER_TENSOR = 0
 # The codes, scale, blocks and bias of each weight after the first.
 More = Sequence[Tensor | None] | None
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda y: y,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
-
-
-def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    return (a.double() * b.double() + c.double()).float()
-
-
-def output_stage(y: Tensor, activation: str, residual: Tensor | None) -> Tensor:
-    activate = _ACTIVATIONS[activation.removesuffix(GATE)]
-    if activation.endswith(GATE):
-        gate, y = y.chunk(2, -1)
-        y = activate(gate) * y
-    else:
-        y = activate(y)
-    return y if residual is None else y + residual
 
 
 def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, group: int) -> None:
@@ -82,7 +68,7 @@ def _output_width(layers: list[tuple[PackedWeight, Any]], activation: str) -> in
         all(form == forms[0] for form in forms),
         "the weights of one linear must have the same scheme",
     )
-    require(activation.removesuffix(GATE) in _ACTIVATIONS, f"unknown activation '{activation}'")
+    check_activation(activation)
     widths = [one.scale.shape[0] for one, _ in layers]
     if not activation.endswith(GATE):
         return sum(widths)
@@ -104,7 +90,9 @@ def describe_dynamic_linear(
     activation: str,
     residual: Tensor | None,
     more: More,
-    rotation: Tensor | None = None,
+    rotation: Tensor | None,
+    norm: Norm,
+    eps: float,
 ) -> Tensor:
     check_float(x.dtype, "the input")
     layers = layers_of(weight, weight_scale, weight_blocks, bias, more)
@@ -117,22 +105,24 @@ def describe_dynamic_linear(
         )
     check_rotation(rotation, in_features)
     y = x.new_empty((*x.shape[:-1], _output_width(layers, activation)))
-    if residual is not None:
-        check_float(residual.dtype, "residual")
-        if residual.shape != y.shape:
-            raise GraphQuantError(
-                f"residual must have the output's shape {list(y.shape)}, not {list(residual.shape)}"
-            )
+    require(not norm or len(layers) == 1, "a linear with a norm takes one weight")
+    check_norm(norm, weight_scale.shape[0])
+    check_residual(residual, y)
     return y
 
 
 def describe_linear(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, group_size, activation, residual, dtype, more = rest
-    require(codes.dtype == torch.uint8, f"codes must have dtype uint8, not {codes.dtype}")
+    *layer, group_size, activation, residual, dtype, more, norm, eps = rest
     check_float(dtype, "dtype")
     x = codes.new_empty(codes.shape, dtype=dtype or torch.float32)
-    layer += [group_size, activation, residual, more]
+    layer += [group_size, activation, residual, more, None, norm, eps]
     y = describe_dynamic_linear(x, *layer)
+    check_codes(codes, scale, zero_point, group_size)
+    return y
+
+
+def check_codes(codes: Tensor, scale: Tensor, zero_point: Tensor, group_size: int) -> None:
+    require(codes.dtype == torch.uint8, f"codes must have dtype uint8, not {codes.dtype}")
     check_qparams_dtypes(scale, zero_point)
     if group_size == 0:
         fits = scale.numel() == 1
@@ -143,12 +133,12 @@ def describe_linear(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any
             f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} do not fit "
             f"codes {list(codes.shape)} with group_size {group_size}"
         )
-    return y
 
 
-def _product(
-    codes: Tensor, scale: Tensor, zero_point: Tensor, weight: WeightCodes, bias: Any, group: int
+def totals(
+    codes: Tensor, scale: Tensor, zero_point: Tensor, weight: WeightCodes, group: int
 ) -> Tensor:
+    """The product, before the scales of the weight's rows."""
     centered, in_features = weight.centered(), codes.shape[-1]
     span = _MAX_SPAN if weight.block_scale is None else weight.block_size
     total = scale.new_zeros((*codes.shape[:-1], len(weight.scale)), dtype=torch.float32)
@@ -161,10 +151,8 @@ def _product(
             product = (x @ centered[:, columns].double().T).float()
             if weight.block_scale is not None:
                 product = product * weight.block_scale[:, start // span]
-            total = _fma(product, scale[..., index, None].float(), total)
-    return _fma(
-        total, weight.scale, torch.zeros_like(weight.scale) if bias is None else bias.float()
-    )
+            total = fma(product, scale[..., index, None].float(), total)
+    return total
 
 
 def linear(
@@ -181,27 +169,27 @@ def linear(
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
     more: More = None,
+    norm: Norm = None,
+    eps: float = 0.0,
 ) -> Tensor:
     check_zero_points(zero_point, 0, 255)
     group = group_size if group_size > 0 else in_features
     if group_size == 0:
         scale, zero_point = scale.reshape(1), zero_point.reshape(1)
     products = [
-        _product(codes, scale, zero_point, unpack(packed, in_features), its_bias, group)
+        fma(
+            totals(codes, scale, zero_point, unpack(packed, in_features), group),
+            *fold_norm(norm, eps, packed.scale, its_bias),
+        )
         for packed, its_bias in layers_of(weight, weight_scale, weight_blocks, bias, more)
     ]
-    y = torch.cat(products, -1)
-    if residual is not None and residual.dtype == dtype and residual.element_size() == 2:
-        # A 16-bit model rounds before it adds.
-        return (output_stage(y, activation, None).to(dtype) + residual).contiguous()
-    y = output_stage(y, activation, None if residual is None else residual.float())
-    return y.to(dtype or torch.float32).contiguous()
+    return output_stage(torch.cat(products, -1), activation, residual, dtype)
 
 
 def dynamic_linear(x: Tensor, *rest: Any) -> Tensor:
-    *layer, more, rotation = rest
+    *layer, more, rotation, norm, eps = rest
     quantized = qparams.quantize_activation(rotate(x, rotation), layer[-3])
-    arguments: list[Any] = [*quantized, *layer, x.dtype, more]
+    arguments: list[Any] = [*quantized, *layer, x.dtype, more, norm, eps]
     return linear(*arguments)
 
 
@@ -212,14 +200,14 @@ def describe_static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: 
         f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} "
         "must each hold one value",
     )
-    arguments: list[Any] = [*rest[:-3], _PER_TENSOR, *rest[-3:]]
+    arguments: list[Any] = [*rest[:-5], _PER_TENSOR, *rest[-5:-2], None, *rest[-2:]]
     return describe_dynamic_linear(x, *arguments)
 
 
 def static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, activation, residual, more = rest
+    *layer, activation, residual, more, norm, eps = rest
     codes = qparams.quantize(x.float(), scale.float(), zero_point, [])
-    layer += [_PER_TENSOR, activation, residual, x.dtype, more]
+    layer += [_PER_TENSOR, activation, residual, x.dtype, more, norm, eps]
     y = linear(codes, scale, zero_point, *layer)
     return y.masked_fill(~x.float().isfinite().all(-1, keepdim=True), math.nan)
 
@@ -234,7 +222,7 @@ def describe_linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         inputs[-1].endswith(GATE) or not more,
         "only a gated linear may quantize the output of several weights",
     )
-    inputs += [None, None, more]
+    inputs += [None, None, more, None, 0.0]
     y = describe_linear(*inputs)
     check_rotation(out_rotation, y.shape[-1])
     return qparams.describe_quantized_activation(y, out_group_size)

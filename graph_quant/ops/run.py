@@ -15,8 +15,9 @@ from graph_quant.ops import native
 from graph_quant.ops.checks import require
 
 OPS = frozenset(
-    "append attention choose_qparams dynamic_linear embedding linear linear_quantize norm "
-    "norm_quantize pack_rows quantize rope rotate static_linear unpack_rows".split()
+    "append attention choose_qparams convolution dynamic_convolution dynamic_linear embedding "
+    "linear linear_quantize norm norm_quantize pack_rows quantize rope rotate static_linear "
+    "unpack_rows".split()
 )
 _BETWEEN: dict[str, Callable[..., Any]] = {
     "cat": torch.cat,
@@ -25,8 +26,8 @@ _BETWEEN: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(Tensor, name)
         for name in (
-            "add contiguous flatten mul permute reshape select split_with_sizes to transpose "
-            "unflatten unsqueeze"
+            "add contiguous flatten movedim mul permute reshape select split_with_sizes to "
+            "transpose unflatten unfold unsqueeze"
         ).split()
     },
 }

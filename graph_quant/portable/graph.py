@@ -10,7 +10,7 @@ from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
 from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.graph.origins import Origin
-from graph_quant.passes._merging import layers_in
+from graph_quant.passes._merging import layers_in, window_in
 from graph_quant.passes._unfusing import Unfuser
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
@@ -48,7 +48,9 @@ class _Rewriter(Unfuser):
     def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
         given, call = arguments(node), Builder(node).call
         rows = call(stock_ops.decode, *self._parts(node, layer, given["in_features"]))
-        y = call(stock_ops.linear, x, rows, layer[3], self._rotation(node, layer))
+        window = window_in(node)
+        function = stock_ops.rotated_convolution if window else stock_ops.linear
+        y = call(function, x, rows, layer[3], *window, self._rotation(node, layer))
         return y if given.get("dtype") is None else call(aten.to.dtype, y, given["dtype"])
 
     def embedding(self, node: Node) -> None:

@@ -54,6 +54,82 @@ def linear(
     return y if x.dtype == torch.float32 else y.to(x.dtype)
 
 
+def kernel_of(rows: Tensor, kernel: list[int], groups: int, transposed: bool) -> Tensor:
+    """A convolution's weight as torch holds it, from a row for each tap and output channel."""
+    taps = 1
+    for size in kernel:
+        taps *= size
+    weight = rows.unflatten(0, [taps, -1]).permute(1, 2, 0)
+    if transposed:
+        weight = weight.unflatten(0, [groups, -1]).transpose(1, 2).flatten(0, 1)
+    return weight.unflatten(2, kernel)
+
+
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    transposed: bool,
+) -> Tensor:
+    """On channels-last values and a matrix, as our op takes them."""
+    rank = len(kernel)
+    x = (input.flatten(-2) if groups > 1 else input).movedim(-1, -rank - 1)
+    has_batch = x.dim() > rank + 1
+    x = x if has_batch else x.unsqueeze(0)
+    before, extra, uneven = padding[0::2], [0] * rank, [0] * (2 * rank)
+    for axis in range(rank):
+        extra[axis] = before[axis] - padding[2 * axis + 1] if transposed else 0
+        uneven[2 * (rank - axis) - 1] = 0 if transposed else padding[2 * axis + 1] - before[axis]
+    if max(uneven) > 0:
+        x = functional.pad(x, uneven)
+    weight = kernel_of(weight, kernel, groups, transposed)
+    y = torch.convolution(x, weight, bias, stride, before, dilation, transposed, extra, groups)
+    return (y if has_batch else y.squeeze(0)).movedim(-rank - 1, -1).contiguous()
+
+
+def rotated_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    transposed: bool,
+    rotation: Tensor | None,
+) -> Tensor:
+    if bias is not None:
+        bias = bias.to(torch.float32)
+    values = rotate(x, rotation)
+    return convolution(
+        values, weight, bias, kernel, stride, padding, dilation, groups, transposed
+    ).to(x.dtype)
+
+
+def channel_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """BatchNorm over the last axis, or the part of it that is given."""
+    factor = torch.ones(x.size(-1), dtype=torch.float32) if gain is None else gain.flatten().float()
+    offset = torch.zeros_like(factor) if shift is None else shift.flatten().float()
+    if variance is not None:
+        factor = factor / torch.sqrt(variance.flatten().float() + eps)
+    if mean is not None:
+        offset = offset - mean.flatten().float() * factor
+    return torch.addcmul(offset, x, factor).to(x.dtype)
+
+
 def lookup(
     indices: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int
 ) -> Tensor:

@@ -1,6 +1,7 @@
 """The one stored form of a weight, for both entry points and every file."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import HALF, TABLE, Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import require
+from graph_quant.portable.stock_ops import kernel_of
 from graph_quant.quant import rounding
 from graph_quant.quant.four_bit import Moments
 from graph_quant.quant.layout import (
@@ -37,12 +39,29 @@ class Form:
     in_features: int
     # Of the float weight that it stands for.
     dtype: torch.dtype
-    # Whether the source model holds it as (in_features, out_features).
+    # Whether the source model holds it with its inputs first.
     transposed: bool = False
+    # Of a convolution, which has a row for each tap and output channel.
+    taps: int = 0
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
+
+    def stands_for(self, shape: Sequence[int]) -> bool:
+        """Whether a source's weight of that shape can have this form."""
+        if math.prod(shape) != math.prod(self.shape):
+            return False
+        if self.taps:
+            has_inputs = len(shape) > 2 and (
+                shape[0] % self.in_features == 0
+                if self.transposed
+                else shape[1] == self.in_features
+            )
+            return has_inputs and math.prod(shape[2:]) == self.taps
+        return len(shape) != 2 or tuple(shape) == (
+            self.shape[::-1] if self.transposed else self.shape
+        )
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -117,6 +136,13 @@ class QuantizedWeight:
             rows, *self.packed, self.form.in_features, None, self.rotation
         )
         return values
+
+    def as_source(self, shape: Sequence[int]) -> Tensor:
+        """Dequantized, and laid out as the source's weight of that shape."""
+        values, form = self.dequantize(), self.form
+        if form.taps:
+            return kernel_of(values, [*shape[2:]], shape[0] // form.in_features, form.transposed)
+        return (values.T if form.transposed else values).reshape(shape)
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """Output channels are rounded apart, so they can be cut and joined with no loss."""

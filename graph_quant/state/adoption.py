@@ -236,7 +236,7 @@ def _alone(step: Any, module: GraphModule, config: Config) -> None:
 
 def _default_form(site: Site) -> Form:
     rows, width = site.weight.shape
-    return Form(Scheme(), rows, width, site.weight.dtype, site.is_transposed)
+    return Form(Scheme(), rows, width, site.weight.dtype, site.is_transposed, site.taps)
 
 
 def _config_of(module: GraphModule) -> Config:

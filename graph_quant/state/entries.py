@@ -43,14 +43,15 @@ def encode_form(form: Form) -> list[int]:
         *(FORMAT_VERSION, _WEIGHTS.index(scheme.weights), _ACTIVATIONS.index(scheme.activations)),
         *(scheme.group_size, scheme.weight_group_size or 0),
         *(*form.shape, _DTYPES.index(form.dtype), int(form.transposed), scheme.rotation),
+        *([form.taps] if form.taps else []),
     ]
 
 
 def decode_form(numbers: list[int]) -> Form:
     check_format_version(numbers[0] if numbers else 0)
-    require(len(numbers) == 10, "its scheme is damaged")
+    require(len(numbers) in (10, 11), "its scheme is damaged")
     version, weights, activations, group, weight_group = numbers[:5]
-    out, width, dtype, transposed, rotation = numbers[5:]
+    out, width, dtype, transposed, rotation, taps = [*numbers, 0][5:11]
     require(
         version >= 2
         and weights in range(len(_WEIGHTS))
@@ -68,7 +69,8 @@ def decode_form(numbers: list[int]) -> Form:
     is_packed = scheme.activations != "none" and scheme.bits != 16
     require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
     require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")
-    return Form(scheme, out, width, _DTYPES[dtype], bool(transposed))
+    require(taps >= 0 and scheme.with_taps(taps) == scheme, "its scheme is damaged")
+    return Form(scheme, out, width, _DTYPES[dtype], bool(transposed), taps)
 
 
 def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
@@ -142,6 +144,12 @@ class Entries:
                 f"it has shape {list(found)} in the state and {list(wanted)} here; "
                 "build the module from the architecture that was saved",
             )
+
+    def check_form(self, key: str, form: Form, shape: tuple[int, ...]) -> None:
+        if not form.stands_for(shape):
+            found = form.shape[::-1] if form.transposed else form.shape
+            self.check_shape(key, (*found, *[form.taps] * bool(form.taps)), shape)
+            raise self.refusal(key, "it is the weight of another convolution")
 
     def check_float(self, key: str, value: Tensor, like: Tensor) -> None:
         if like.is_floating_point() and not value.is_floating_point():

@@ -17,13 +17,13 @@ from graph_quant.config import Scheme
 from graph_quant.graph.constants import buffer_stem, constant_of, origin_of, origins
 from graph_quant.graph.layers import Site
 from graph_quant.graph.nodes import arguments, aten, calls, module_path, only_user
+from graph_quant.passes._patterns import ACTIVATIONS
 from graph_quant.quant.layout import PANEL
 from graph_quant.quant.weight import Form, QuantizedWeight
 from graph_quant.state.entries import Entries, Stored, checking
 from graph_quant.state.format1 import read_weight
 
 _NUMBERED = re.compile(r"(.*)_(\d+)_*")
-_ACTIVATIONS = (aten.relu.default, aten.gelu.default, aten.silu.default)
 _PARTS = ("codes", "scale", "blocks")
 
 
@@ -99,7 +99,7 @@ class Format1:
             value = self.entries.tensor(key)
             self._taken.add(key)
             self.entries.check_float(key, value, like)
-            if key == buffer_stem(origin.source):
+            if key == buffer_stem(origin.source) or origin.place.taps:
                 self.entries.check_shape(key, value.shape, origin.place.shape)
                 value = origin.place.from_source(value, tuple(like.shape))
             elif origin.is_flipped and value.dim() > 1:
@@ -110,9 +110,9 @@ class Format1:
     def _members(self, first: Site, others: list[Site], built: dict[int, Form], rows: int) -> Any:
         """The linears that a merged weight holds, in its order."""
         activation = only_user(first.node)
-        product = only_user(activation) if calls(activation, *_ACTIVATIONS) else None
+        product = only_user(activation) if calls(activation, *ACTIVATIONS) else None
         gated = [x for x in others if product and only_user(x.node) is product]
-        plain = [x for x in others if not calls(only_user(x.node), *_ACTIVATIONS)]
+        plain = [x for x in others if not calls(only_user(x.node), *ACTIVATIONS)]
         alike = [x for x in plain if built[id(x)].scheme == built[id(first)].scheme]
         for group in (gated, plain, alike):
             members = [first, *(x for x in group if len(x.weight) % PANEL == 0)]

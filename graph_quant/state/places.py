@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant.portable.stock_ops import kernel_of
 from graph_quant.quant.weight import QuantizedWeight, is_same_rotation, join
+from graph_quant.quant.windows import tap_rows
 from graph_quant.state.entries import Entries, Stored, entries_of
 
 
@@ -22,6 +24,8 @@ class Place:
     shape: tuple[int, ...]
     rows: tuple[int, int] | None = None
     transposed: bool = False
+    # A convolution's whole weight, as the matrix of a Form with that many.
+    taps: int = 0
 
     @property
     def suffix(self) -> str:
@@ -32,13 +36,20 @@ class Place:
         return (self.rows[1] - self.rows[0], *self.shape[1:]) if self.rows else self.shape
 
     def to_source(self, constant: Tensor) -> Tensor:
+        if self.taps:
+            groups = self.shape[0] // constant.shape[1]
+            return kernel_of(constant, [*self.shape[2:]], groups, self.transposed).contiguous()
         return (constant.T if self.transposed else constant).reshape(self.part_shape).contiguous()
 
     def from_source(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if self.taps:
+            return tap_rows(part.reshape(self.shape), self.shape[0] // shape[1], self.transposed)
         return part.reshape(shape[::-1]).T if self.transposed else part.reshape(shape)
 
     def narrowed(self, base: Tensor, view: Tensor) -> "Place | None":
         """The place of `view`, if `base` is here and the view is of that simple kind."""
+        if self.taps:
+            return None
         base = base.T if self.transposed else base
         transposed = view.dim() == 2 and not view.is_contiguous()
         view = view.T if transposed else view
@@ -84,7 +95,12 @@ class Use:
 
     def fits(self, weight: QuantizedWeight) -> bool:
         """Whether a weight of the same source is turned and shaped as this use needs."""
-        return (weight.form.transposed, weight.form.shape) == (self.place.transposed, self.shape)
+        form, place = weight.form, self.place
+        return (form.transposed, form.taps, form.shape) == (
+            place.transposed,
+            place.taps,
+            self.shape,
+        )
 
 
 class Turns:
@@ -149,7 +165,10 @@ def _cut(entries: Entries, key: str, whole: Stored, place: Place) -> Stored:
     if place.rows is None:
         return whole
     if isinstance(whole, QuantizedWeight):
-        if not whole.form.transposed and whole.form.out_features == place.shape[0]:
+        if (
+            not (whole.form.transposed or whole.form.taps)
+            and whole.form.out_features == place.shape[0]
+        ):
             return whole.rows(*place.rows)
         whole = _dequantized(entries, key, whole, place.shape)
     entries.check_shape(key, whole.shape, place.shape)
@@ -159,10 +178,8 @@ def _cut(entries: Entries, key: str, whole: Stored, place: Place) -> Stored:
 def _dequantized(
     entries: Entries, key: str, weight: QuantizedWeight, shape: tuple[int, ...]
 ) -> Tensor:
-    values = weight.dequantize().T if weight.form.transposed else weight.dequantize()
-    if values.dim() == len(shape) or values.numel() != math.prod(shape):
-        entries.check_shape(key, values.shape, shape)
-    return values.reshape(shape)
+    entries.check_form(key, weight.form, shape)
+    return weight.as_source(shape)
 
 
 def read(entries: Entries, use: Use) -> Stored | None:

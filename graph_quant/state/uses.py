@@ -14,7 +14,8 @@ from graph_quant.graph.editing import Builder, find, replace
 from graph_quant.graph.layers import Site, layer_at, site_of, stored_weight
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, module_path, set_module_path
 from graph_quant.ops import ops
-from graph_quant.passes._merging import layers_in
+from graph_quant.passes._linears import FLOAT_PRODUCTS
+from graph_quant.passes._merging import CONVOLUTIONS, LINEARS, layers_in, window_in
 from graph_quant.passes._products import RULES
 from graph_quant.passes._unfusing import Unfuser
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, recurrent_weights
@@ -22,10 +23,7 @@ from graph_quant.quant.weight import QuantizedWeight
 from graph_quant.state.entries import Stored
 from graph_quant.state.places import Turns, Use
 
-WEIGHTED_OPS = tuple(
-    getattr(ops, name).default
-    for name in "linear linear_quantize dynamic_linear static_linear embedding recurrent".split()
-)
+WEIGHTED_OPS = (*LINEARS, *CONVOLUTIONS, ops.embedding.default, ops.recurrent.default)
 
 
 def float_constants(module: GraphModule) -> dict[str, list[Node]]:
@@ -43,7 +41,7 @@ def use_by(reader: Node, constant: Node) -> Use:
     target: Any = reader.target
     place: Any = origin_of(constant).place
     tensor: Any = constant_of(constant)
-    is_layer = calls(reader, aten.embedding.default, *RECURRENT_OPS) or (
+    is_layer = calls(reader, aten.embedding.default, *FLOAT_PRODUCTS, *RECURRENT_OPS) or (
         is_op(reader) and target.overloadpacket in RULES
     )
     name = layer_at(reader, constant) if is_layer and tensor.dim() > 1 else None
@@ -86,7 +84,7 @@ def float_sites(module: GraphModule) -> list[Site]:
     """Every weight that the passes could quantize, in the order of the graph."""
     sites: list[Any] = []
     for node in module.graph.nodes:
-        if calls(node, aten.linear.default, aten.embedding.default):
+        if calls(node, *FLOAT_PRODUCTS, aten.embedding.default):
             sites.append(site_of(node, arguments(node)["weight"]))
         elif calls(node, *RECURRENT_OPS):
             sites += recurrent_weights(node)
@@ -117,7 +115,8 @@ class _Unquantizer(Unfuser):
         if arguments(node).get("dtype") == torch.float64 and calls(x, aten.to.dtype):
             x = x.all_input_nodes[0]
         weight = self.float_weight(node, layer, 0)
-        linear = Builder(node).call(aten.linear.default, x, weight, layer[3])
+        window = window_in(node)
+        linear = Builder(node).call(FLOAT_PRODUCTS[bool(window)], x, weight, layer[3], *window)
         set_module_path(linear, module_path(layer[0]))
         return linear
 

@@ -22,12 +22,23 @@ def examples():
     more = [*quantize_weight(torch.randn(32, 40), Scheme(group_size=32)), None]
     hidden = (*quantize_weight(torch.randn(40, 10), Scheme("uint4")), torch.randn(40))
     states, real = torch.randn(2, 3, 10), torch.arange(3) < torch.tensor([[2], [1]])
+    by_position = ops.choose_qparams(x, [-1])
+    taps = (*quantize_weight(torch.randn(64, 40), Scheme(activations="token")), torch.randn(32), 40)
+    stage = ("relu_last", residual, [*(torch.rand(3, 32) + 1), None], 1e-3)
+    convolution = (*taps, [2], [1], [1, 0], [1], 1, False, *stage)
     return {
+        "convolution": (
+            ops.quantize(x, *by_position, [-1]),
+            *by_position,
+            *convolution,
+            torch.float32,
+        ),
+        "dynamic_convolution": (x, *convolution, torch.rand(5, 8) + 1),
         "choose_qparams": (x, [2, 16], 0, 255, False, 0.0, torch.float16),
         "choose_qparams_per_tensor": (x, False),
         "quantize": (x, *qparams, [32], 0, 255, torch.uint8),
         "dequantize": (*codes, [32], torch.float32),
-        "linear": (*codes, *layer, 32, "relu", residual, torch.float32, None),
+        "linear": (*codes, *layer, 32, *stage[:2], torch.float32, None, *stage[2:]),
         "linear_quantize": (*codes, *layer, 32, "relu_gate", 16, more),
         "dynamic_linear": (x, *layer, 32, "relu_gate", residual, more),
         "static_linear": (x, *fixed, *layer, "relu", None, more),

@@ -53,10 +53,8 @@ def test_every_product_with_a_constant_is_quantized(name):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (nn.Conv2d(4, 4, 3), "convolutions"),
-        (nn.Conv2d(4, 4, 1, groups=2), "convolutions"),
-        (nn.Conv2d(4, 4, 1, padding=1), "convolutions"),
-        (nn.ConvTranspose2d(4, 4, 2), "convolution"),
+        (nn.Conv2d(4, 4, 1, groups=2), "channels in a group"),
+        (nn.Conv3d(2, 4, 2), "3D"),
         (Net(lambda m, x: x @ m.w, w=torch.randn(4, 8, 8)), "batch of matrices"),
         (Net(lambda m, x: torch.einsum("bhsd,hde->bhse", x, m.w), w=torch.randn(4, 8, 8)), "batch"),
         (Net(lambda m, x: x @ m.w, w=torch.randn(8)), "vector"),

@@ -148,6 +148,30 @@ int64_t read_group_size(int64_t group_size, const Weight& weight) {
   return group_size;
 }
 
+int64_t count_rows(const Tensor& x, const Weight& weight) {
+  GQ_CHECK(x.dim() >= 1 && x.size(-1) == weight.in_features, "the input has shape ", x.shape(),
+           ", but the layer takes a last dimension (in_features) of ", weight.in_features);
+  return x.numel() / weight.in_features;
+}
+
+LinearInput read_quantized_input(Tensor& codes, Tensor& scale, Tensor& zero_point,
+                                 int64_t group_size, const Weight& weight) {
+  GQ_CHECK(codes.dtype() == DType::uint8, "codes must have dtype uint8, not ", codes.dtype());
+  LinearInput input{count_rows(codes, weight), read_group_size(group_size, weight)};
+  check_float(scale, "scale");
+  const int64_t groups = ceil_div(weight.in_features, input.group_size);
+  const bool fits =
+      group_size == 0 ? scale.numel() == 1 : scale.shape() == with_last(codes.shape(), groups);
+  GQ_CHECK(fits && zero_point.shape() == scale.shape(), "scale ", scale.shape(), " and zero_point ",
+           zero_point.shape(), " do not fit codes ", codes.shape(), " with group_size ",
+           group_size);
+  input.codes = codes.make_dense(DType::uint8).data<uint8_t>();
+  input.scale = scale.dense<float>();
+  input.zero_point = read_zero_points(zero_point, 0, 255);
+  input.qparams_stride = group_size == 0 ? 0 : groups;
+  return input;
+}
+
 QuantizedRows::QuantizedRows(const Shape& shape, int64_t group_size)
     : group_size(group_size),
       codes(Tensor::empty(shape, DType::uint8)),

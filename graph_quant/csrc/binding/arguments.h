@@ -32,6 +32,11 @@ Rotation read_rotation(Tensor&, int64_t width);
 // The number of values that share qparams within a row; -1 and 0 mean all of them.
 int64_t read_group_size(int64_t group_size, const Weight&);
 
+int64_t count_rows(const Tensor& x, const Weight&);
+
+LinearInput read_quantized_input(Tensor& codes, Tensor& scale, Tensor& zero_point,
+                                 int64_t group_size, const Weight&);
+
 struct QuantizedRows {
   QuantizedRows(const Shape& shape, int64_t group_size);
   void attach_to(Output&) const;

@@ -1,18 +1,9 @@
-#include <string_view>
-
-#include "../drivers/runtime.h"
 #include "arguments.h"
 #include "ops.h"
-#include "steps.h"
+#include "output_stage.h"
 
 namespace gq::ops {
 namespace {
-
-int64_t count_rows(const Tensor& x, const Weight& weight) {
-  GQ_CHECK(x.dim() >= 1 && x.size(-1) == weight.in_features, "the input has shape ", x.shape(),
-           ", but the layer takes a last dimension (in_features) of ", weight.in_features);
-  return x.numel() / weight.in_features;
-}
 
 // `more` has the codes, scale, blocks and bias of each further weight.
 std::vector<Weight> read_weights(GQ_WEIGHT_PARAMETERS, int64_t in_features, TensorList& more) {
@@ -34,80 +25,40 @@ std::vector<Weight> read_weights(GQ_WEIGHT_PARAMETERS, int64_t in_features, Tens
 Output output_stage(const std::string& activation, const std::vector<Weight>& weights) {
   int64_t channels = 0;
   for (const Weight& weight : weights) channels += weight.out_features;
-  constexpr std::string_view kGate = "_gate";
-  constexpr std::pair<std::string_view, Activation> kNames[] = {
-      {"none", Activation::none},           {"relu", Activation::relu}, {"gelu", Activation::gelu},
-      {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu},
-  };
-  std::string_view name = activation;
-  const bool gated = name.size() > kGate.size() && name.substr(name.size() - kGate.size()) == kGate;
-  if (gated) {
-    name.remove_suffix(kGate.size());
-    GQ_CHECK(weights.size() == 1 ? channels % (2 * kPanel) == 0
-                                 : weights.size() == 2 && channels == 2 * weights[0].out_features,
-             "a gated activation needs two weights of one size, or one with a multiple of 32 "
-             "channels");
-  }
-  for (const auto& [known, function] : kNames) {
-    if (name == known) return {channels / (gated ? 2 : 1), function, gated};
-  }
-  fail("unknown activation '", activation, "'");
-}
-
-LinearInput read_quantized_input(Tensor& codes, Tensor& scale, Tensor& zero_point,
-                                 int64_t group_size, const Weight& weight) {
-  GQ_CHECK(codes.dtype() == DType::uint8, "codes must have dtype uint8, not ", codes.dtype());
-  LinearInput input{count_rows(codes, weight), read_group_size(group_size, weight)};
-  check_float(scale, "scale");
-  const int64_t groups = ceil_div(weight.in_features, input.group_size);
-  const bool fits =
-      group_size == 0 ? scale.numel() == 1 : scale.shape() == with_last(codes.shape(), groups);
-  GQ_CHECK(fits && zero_point.shape() == scale.shape(), "scale ", scale.shape(), " and zero_point ",
-           zero_point.shape(), " do not fit codes ", codes.shape(), " with group_size ",
-           group_size);
-  input.codes = codes.make_dense(DType::uint8).data<uint8_t>();
-  input.scale = scale.dense<float>();
-  input.zero_point = read_zero_points(zero_point, 0, 255);
-  input.qparams_stride = group_size == 0 ? 0 : groups;
-  return input;
+  const Output out = read_activation(activation, channels);
+  GQ_CHECK(!out.gated || (weights.size() == 1
+                              ? channels % (2 * kPanel) == 0
+                              : weights.size() == 2 && channels == 2 * weights[0].out_features),
+           "a gated activation needs two weights of one size, or one with a multiple of 32 "
+           "channels");
+  return out;
 }
 
 // Checks the output's arguments, and only then asks for the input, which may scan memory.
 template <class ReadInput>
-Tensor run_to_floats(const Tensor& x, const std::vector<Weight>& weights,
-                     const std::string& activation, Tensor& residual, DType dtype,
+Tensor run_to_floats(const Tensor& x, std::vector<Weight>& weights, const std::string& activation,
+                     Tensor& residual, TensorList& norm, double eps, DType dtype,
                      ReadInput read_input) {
   Output out = output_stage(activation, weights);
-  count_rows(x, weights[0]);
-  const Shape shape = with_last(x.shape(), out.width);
-  if (residual) {
-    check_float(residual, "residual");
-    GQ_CHECK(residual.shape() == shape, "residual must have the output's shape ", shape, ", not ",
-             residual.shape());
-  }
-  // A 16-bit model rounds before it adds.
-  const bool adds_later = residual && residual.dtype() == dtype && bytes_of(dtype) == 2;
-  if (!adds_later) out.residual = residual.dense<float>();
-  const LinearInput input = read_input();
-  Tensor y = Tensor::empty(shape, DType::float32);
-  out.values = y.data<float>();
-  gq::linear(input, weights, out);
-  y.make_dense(dtype);
-  steps::TensorOrNumber addend{residual};
-  return adds_later ? steps::add(y, addend) : y;
+  Weight& first = weights[0];
+  count_rows(x, first);
+  GQ_CHECK(norm.empty() || weights.size() == 1, "a linear with a norm takes one weight");
+  const Tensor folded = fold_norm(norm, eps, first.out_features, first.scale, first.bias);
+  FloatResult result(out, with_last(x.shape(), out.width), residual, dtype);
+  gq::linear(read_input(), weights, out);
+  return result.take();
 }
 
 }  // namespace
 
 Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
               int64_t in_features, int64_t group_size, std::string& activation,
-              OptionalTensor& residual, OptionalDType dtype, TensorList& more) {
-  const DType result_dtype = dtype.value_or(DType::float32);
-  GQ_CHECK(is_float(result_dtype), "dtype must be a floating-point dtype, not ", result_dtype);
-  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
-  return run_to_floats(codes, packed, activation, residual, result_dtype, [&] {
-    return read_quantized_input(codes, scale, zero_point, group_size, packed[0]);
-  });
+              OptionalTensor& residual, OptionalDType dtype, TensorList& more, TensorList& norm,
+              double eps) {
+  auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
+  return run_to_floats(
+      codes, packed, activation, residual, norm, eps, dtype.value_or(DType::float32),
+      [&] { return read_quantized_input(codes, scale, zero_point, group_size, packed[0]); });
 }
 
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
@@ -131,12 +82,12 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
 
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
                       std::string& activation, OptionalTensor& residual, TensorList& more,
-                      OptionalTensor& rotation) {
+                      OptionalTensor& rotation, TensorList& norm, double eps) {
   check_float(x, "the input");
-  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
+  auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   QParams whole_tensor;
   Tensor rotated;
-  return run_to_floats(x, packed, activation, residual, x.dtype(), [&] {
+  return run_to_floats(x, packed, activation, residual, norm, eps, x.dtype(), [&] {
     LinearInput input{count_rows(x, packed[0]), read_group_size(group_size, packed[0]),
                       x.dense<float>()};
     input.rotation = read_rotation(rotation, in_features);
@@ -154,14 +105,14 @@ Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int6
 
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
                      int64_t in_features, std::string& activation, OptionalTensor& residual,
-                     TensorList& more) {
+                     TensorList& more, TensorList& norm, double eps) {
   check_float(x, "the input");
   check_float(scale, "scale");
   GQ_CHECK(scale.numel() == 1 && zero_point.shape() == scale.shape(), "scale ", scale.shape(),
            " and zero_point ", zero_point.shape(), " must each hold one value");
-  const auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
+  auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   const QParams fixed{*scale.dense<float>(), *read_zero_points(zero_point, 0, 255)};
-  return run_to_floats(x, packed, activation, residual, x.dtype(), [&] {
+  return run_to_floats(x, packed, activation, residual, norm, eps, x.dtype(), [&] {
     return LinearInput{count_rows(x, packed[0]), in_features, x.dense<float>(), &fixed};
   });
 }

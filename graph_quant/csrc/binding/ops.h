@@ -21,7 +21,8 @@ Tensor rotate(Tensor& x, Tensor& rotation, bool inverse, OptionalDType dtype);
 
 Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
               int64_t in_features, int64_t group_size, std::string& activation,
-              OptionalTensor& residual, OptionalDType dtype, TensorList& more);
+              OptionalTensor& residual, OptionalDType dtype, TensorList& more, TensorList& norm,
+              double eps);
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
                                                    GQ_WEIGHT_PARAMETERS, int64_t in_features,
                                                    int64_t group_size, std::string& activation,
@@ -29,10 +30,19 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
                                                    OptionalTensor& out_rotation);
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
                       std::string& activation, OptionalTensor& residual, TensorList& more,
-                      OptionalTensor& rotation);
+                      OptionalTensor& rotation, TensorList& norm, double eps);
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
                      int64_t in_features, std::string& activation, OptionalTensor& residual,
-                     TensorList& more);
+                     TensorList& more, TensorList& norm, double eps);
+
+#define GQ_CONVOLUTION_PARAMETERS                                                          \
+  GQ_WEIGHT_PARAMETERS, int64_t in_features, Shape &kernel, Shape &stride, Shape &padding, \
+      Shape &dilation, int64_t groups, bool transposed, std::string &activation,           \
+      OptionalTensor &residual, TensorList &norm, double eps
+
+Tensor convolution(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_CONVOLUTION_PARAMETERS,
+                   OptionalDType dtype);
+Tensor dynamic_convolution(Tensor& x, GQ_CONVOLUTION_PARAMETERS, OptionalTensor& rotation);
 
 Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
                  OptionalTensor& weight_blocks, int64_t width, OptionalDType dtype,

@@ -76,6 +76,8 @@ constexpr StepKind kKinds[] = {
     GQ_KIND(ops, append, false),
     GQ_KIND(ops, attention, false),
     GQ_KIND(ops, choose_qparams, false),
+    GQ_KIND(ops, convolution, false),
+    GQ_KIND(ops, dynamic_convolution, false),
     GQ_KIND(ops, dynamic_linear, false),
     GQ_KIND(ops, embedding, false),
     GQ_KIND(ops, linear, false),
@@ -94,6 +96,7 @@ constexpr StepKind kKinds[] = {
     GQ_KIND(steps, sym_size, false),
     GQ_KIND(steps, contiguous, true),
     GQ_KIND(steps, flatten, true),
+    GQ_KIND(steps, movedim, true),
     GQ_KIND(steps, permute, true),
     GQ_KIND(steps, reshape, true),
     GQ_KIND(steps, select, true),
@@ -102,6 +105,7 @@ constexpr StepKind kKinds[] = {
     GQ_KIND(steps, to, true),
     GQ_KIND(steps, transpose, true),
     GQ_KIND(steps, unflatten, true),
+    GQ_KIND(steps, unfold, true),
     GQ_KIND(steps, unsqueeze, true),
 };
 

@@ -19,6 +19,7 @@ Tensor to(Tensor& x, OptionalDType dtype);
 int64_t sym_size(Tensor& x, int64_t axis);
 Tensor contiguous(Tensor& x);
 Tensor flatten(Tensor& x, int64_t first, int64_t last);
+Tensor movedim(Tensor& x, int64_t from, int64_t to);
 Tensor permute(Tensor& x, Shape& axes);
 Tensor reshape(Tensor& x, Shape& sizes);
 Tensor select(Tensor& x, int64_t axis, int64_t index);
@@ -26,6 +27,7 @@ Tensor slice(Tensor& x, int64_t axis, int64_t start, int64_t end);
 Tensors split_with_sizes(Tensor& x, Shape& sizes, int64_t axis);
 Tensor transpose(Tensor& x, int64_t a, int64_t b);
 Tensor unflatten(Tensor& x, int64_t axis, Shape& sizes);
+Tensor unfold(Tensor& x, int64_t axis, int64_t size, int64_t step);
 Tensor unsqueeze(Tensor& x, int64_t axis);
 
 // From either end.

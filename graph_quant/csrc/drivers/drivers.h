@@ -34,6 +34,23 @@ struct Weights {
 
 void linear(const LinearInput&, Weights, const Output&);
 
+// One spatial axis of a convolution.
+struct Axis {
+  int64_t size = 1, out_size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
+};
+
+struct Convolution {
+  int64_t batch, groups;
+  Axis height, width;
+  bool transposed;
+  // A last factor for each output channel, and a bias that may be null.
+  const float *gain, *bias;
+};
+
+// The input has a row, with one scale, for each position and group. The weight is pair-safe int8,
+// with a row for each tap and output channel.
+void convolution(const LinearInput&, const Convolution&, const Weight&, const Output&);
+
 // `weight.blocks` is null for a plain int8 table, one row after another.
 void embedding(const int64_t* indices, int64_t count, const Weight& weight, Rotation, float* rows);
 

@@ -1,21 +1,13 @@
-#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <tuple>
 
 #include "dispatch.h"
 #include "drivers.h"
-#include "runtime.h"
+#include "row_blocks.h"
 
 namespace gq {
 namespace {
-
-// A block of input rows stays in L2 while the weights stream past it.
-constexpr int64_t kRowBlockBytes = 160 * 1024;
-constexpr int64_t kMaxBlockRows = 132;
-// With fewer rows each, workers share the rows and split the weights.
-constexpr int64_t kLeastRowsPerWorker = 48;
-constexpr int64_t kLeastProductsPerWorker = 400'000;
 
 // Brings blocks of input rows into the form that the tile reads, in this thread's scratch.
 class RowPreparer {
@@ -91,9 +83,10 @@ class RowPreparer {
                   BlockTerm* terms, int64_t terms_stride) const {
     const int flip = path_.signed_codes ? 128 : 0;
     for (int64_t g = 0, b = 0; g < groups_; ++g) {
-      BlockTerm term{scale[g], int16_t(flip - zero_point[g]), 0};
-      // A group of zeros has a denormal scale, which some CPUs multiply very slowly.
-      if (term.scale < FLT_MIN && is_all_zero(codes, g, zero_point[g])) term.scale = 0;
+      const int64_t first = g * input_.group_size;
+      const int64_t count = std::min(input_.group_size, width_ - first);
+      const BlockTerm term{usable_scale(scale[g], codes + first, count, zero_point[g]),
+                           int16_t(flip - zero_point[g]), 0};
       const int64_t end = std::min(term_count_, b + blocks_per_group_);
       for (; b < end; ++b) terms[b * terms_stride] = term;
     }
@@ -101,12 +94,6 @@ class RowPreparer {
     if (weight_.format != WeightFormat::int8 && !is_one_sum_) {
       path_.sum_blocks(codes, width_, weight_.block_size, terms, terms_stride);
     }
-  }
-
-  bool is_all_zero(const uint8_t* codes, int64_t group, int32_t zero_point) const {
-    const int64_t end = std::min(width_, (group + 1) * input_.group_size);
-    return std::all_of(codes + group * input_.group_size, codes + end,
-                       [&](uint8_t code) { return code == zero_point; });
   }
 
   void finish_copy(uint8_t* codes) const {
@@ -123,15 +110,6 @@ class RowPreparer {
   const bool is_one_sum_;
   const int64_t term_count_;
 };
-
-int64_t row_block_count(int64_t rows, int64_t in_features, int64_t strips, int workers) {
-  const int64_t most_rows = std::clamp<int64_t>(kRowBlockBytes / in_features, 12, kMaxBlockRows);
-  const int64_t for_cache = ceil_div(rows, most_rows);
-  // A worker with rows of its own prepares only those.
-  if (rows >= workers * kLeastRowsPerWorker) return round_up(for_cache, workers);
-  const int64_t for_workers = std::max(rows / kLeastRowsPerWorker, ceil_div(workers, strips));
-  return std::min(rows, std::max(for_cache, for_workers));
-}
 
 // Cuts the output's columns into strips, none of which spans two weights.
 class Strips {

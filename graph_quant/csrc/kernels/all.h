@@ -3,14 +3,15 @@
 
 #include "attention.h"
 #include "cell.h"
+#include "convolution.h"
 #include "norm.h"
-#include "strip.h"
 
 namespace gq {
 
 extern const Path GQ_PATH;
-const Path GQ_PATH = {kSignedCodes,    scan,         quantize,  rotate,         quantize_rows,
-                      sum_blocks,      linear_strip, normalize, transpose_keys, attend<InFloats>,
-                      GQ_PAIR_KERNELS, step_cell};
+const Path GQ_PATH = {kSignedCodes,  scan,           quantize,         rotate,
+                      quantize_rows, sum_blocks,     linear_strip,     convolution_strip,
+                      normalize,     transpose_keys, attend<InFloats>, GQ_PAIR_KERNELS,
+                      step_cell};
 
 }  // namespace gq

@@ -70,16 +70,20 @@ void finish_rows(const Output& out, const Strip& strip, int64_t row, float* tota
   const float* const residual = out.residual ? out.residual + corner : nullptr;
   float* const result = out.values ? out.values + corner : totals;
   const int64_t result_stride = out.values ? width : kSumsStride;
-  const bool gated = out.gated;
+  const bool gated = out.gated, activates_last = out.activates_last;
   for_lanes(strip.columns, [&](Lanes lanes) GQ_LAMBDA {
     const Floats channel_scale = lanes.read(scale);
     const Floats channel_bias = bias ? lanes.read(bias) : Floats{};
     // All the rows go through each step together, which hides an activation's long chain.
     Floats y[R];
     GQ_UNROLL for (int r = 0; r < R; ++r) {
-      y[r] = Activate(
-          fma(load<Floats>(totals + r * kSumsStride + lanes.at), channel_scale, channel_bias));
+      y[r] = fma(load<Floats>(totals + r * kSumsStride + lanes.at), channel_scale, channel_bias);
     }
+    const auto add_residual = [&]() GQ_LAMBDA {
+      GQ_UNROLL for (int r = 0; r < R; ++r) y[r] += lanes.read(residual + r * width);
+    };
+    if (residual && activates_last) add_residual();
+    GQ_UNROLL for (int r = 0; r < R; ++r) y[r] = Activate(y[r]);
     if (gated) {
       const Floats up_scale = lanes.read(up_scales),
                    up_bias = up_biases ? lanes.read(up_biases) : Floats{};
@@ -88,9 +92,7 @@ void finish_rows(const Output& out, const Strip& strip, int64_t row, float* tota
             fma(load<Floats>(totals + r * kSumsStride + kMaxStrip + lanes.at), up_scale, up_bias);
       }
     }
-    if (residual) {
-      GQ_UNROLL for (int r = 0; r < R; ++r) y[r] += lanes.read(residual + r * width);
-    }
+    if (residual && !activates_last) add_residual();
     GQ_UNROLL for (int r = 0; r < R; ++r) lanes.write(result + r * result_stride, y[r]);
   });
 }
@@ -126,9 +128,32 @@ void quantize_output(const Output& out, int64_t row, int64_t count, int64_t colu
                  out.width, groups});
 }
 
+// Calls `multiply(row, count)` for each tile, and then runs its output stage on `totals`.
+template <class Multiply>
+GQ_INLINE void for_tiles(int64_t rows, const Output& out, const Strip& strip, float* totals,
+                         Multiply multiply) {
+  const int64_t column = strip.first_column, columns = strip.columns;
+  const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
+  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+    // Even tiles: a lone row at the end would cost almost as much as a full tile.
+    const int64_t count = rows / tiles + (tile < rows % tiles);
+    const int64_t corner = (strip.first_row + row) * out.width + column;
+    if (out.values) prefetch_rows<true>(out.values + corner, count, columns, out.width);
+    if (out.residual) prefetch_rows<false>(out.residual + corner, count, columns, out.width);
+    if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
+    multiply(row, count);
+    with_constant<kTileRows>(count, [&](auto tile_rows) {
+      finisher_for<decltype(tile_rows)::value>(out.activation)(out, strip, strip.first_row + row,
+                                                               totals);
+    });
+    if (out.codes) quantize_output(out, strip.first_row + row, count, column, columns, totals);
+    row += count;
+  }
+}
+
 void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
   alignas(64) float totals[kTileRows * kSumsStride];
-  const int64_t column = strip.first_column, columns = strip.columns;
+  const int64_t columns = strip.columns;
   const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
   const int64_t halves = out.gated ? 2 : 1;
 
@@ -161,13 +186,7 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
         reinterpret_cast<uintptr_t>(weight->codes) + first / kPanel * weight->panel_bytes, pace};
   }
 
-  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-    // Even tiles: a lone row at the end would cost almost as much as a full tile.
-    const int64_t count = rows.count / tiles + (tile < rows.count % tiles);
-    const int64_t corner = (strip.first_row + row) * out.width + column;
-    if (out.values) prefetch_rows<true>(out.values + corner, count, columns, out.width);
-    if (out.residual) prefetch_rows<false>(out.residual + corner, count, columns, out.width);
-    if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
+  for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {
     for (int64_t half = 0; half < halves; ++half) {
       const auto& [weight, first] = strip.channels[half];
       float* const to = totals + half * kMaxStrip;
@@ -178,13 +197,7 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
         multiplier_for(*weight, count)(*weight, rows, row, first, columns, prefetchers[half], to);
       }
     }
-    with_constant<kTileRows>(count, [&](auto tile_rows) {
-      finisher_for<decltype(tile_rows)::value>(out.activation)(out, strip, strip.first_row + row,
-                                                               totals);
-    });
-    if (out.codes) quantize_output(out, strip.first_row + row, count, column, columns, totals);
-    row += count;
-  }
+  });
 }
 
 }  // namespace

@@ -1,0 +1,88 @@
+// A block of patches times a strip of channels: one integer sum for each tap, added in float.
+#pragma once
+
+#include "strip.h"
+
+namespace gq {
+namespace {
+
+// Adds the taps from `first` to `end` to the totals.
+template <int R, int P>
+__attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, int64_t end,
+                                             int64_t panel, const Rows& rows, int64_t row,
+                                             Prefetcher ahead, float* __restrict totals) {
+  constexpr int V = P * kPanelVectors;
+  const int64_t stride = rows.stride, panel_bytes = taps.panel_bytes, count = taps.count;
+  for (int64_t t = first; t < end; ++t) {
+    const Tap& tap = taps.taps[t];
+    const uint8_t* codes = rows.codes + row * stride + t * taps.width;
+    const BlockTerm* const terms = rows.terms + row * count + t;
+    const uint8_t* weights = tap.codes + panel * panel_bytes;
+    const uint8_t* const stop = weights + panel_bytes;
+    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + ahead.address,
+                          ahead.bytes_per_step};
+    Ints sums[R][V];
+    for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
+      sums[r][v] = Ints(load<Words>(tap.sums + panel * kPanel + v * kLanes) *
+                        uint32_t(terms[r * count].minus_zero_point));
+    });
+    do {
+      prefetcher.step<1>();
+      multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
+      codes += 4;
+      weights += kStepBytes;
+    } while (weights != stop);
+    // Keeps the totals in memory: the registers belong to the integer sums.
+    asm volatile("" : : "r"(totals) : "memory");
+    for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
+      const int64_t channel = panel * kPanel + v * kLanes;
+      float* const total = totals + r * kSumsStride + channel - tap.skip;
+      store(total, fma(to_floats(sums[r][v]) * terms[r * count].scale,
+                       load<Floats>(tap.scale + channel), load<Floats>(total)));
+    });
+  }
+}
+
+template <int R>
+void multiply_patches(const Taps& taps, int64_t taps_at_once, const Rows& rows, int64_t row,
+                      float* totals) {
+  constexpr int P = tile_panels(R);
+  for (int r = 0; r < R; ++r) {
+    GQ_UNROLL for (int at = 0; at < kTapStrip; at += kLanes) {
+      store(totals + r * kSumsStride + at, Floats{});
+    }
+  }
+  // The next strip's panels follow each tap's own, and every tile asks for its share of them.
+  const int64_t share = P * taps.panel_bytes * row / rows.count;
+  const Prefetcher ahead{uintptr_t(taps.panels * taps.panel_bytes + share),
+                         smaller<int64_t>(P * kStepBytes * R / rows.count + 1, 64)};
+  for (int64_t t = 0; t < taps.count; t += taps_at_once) {
+    int64_t p = 0;
+    for (; p + P <= taps.panels; p += P) {
+      multiply_taps<R, P>(taps, t, t + taps_at_once, p, rows, row, ahead, totals);
+    }
+    for (; p < taps.panels; ++p) {
+      multiply_taps<R, 1>(taps, t, t + taps_at_once, p, rows, row, ahead, totals);
+    }
+  }
+}
+
+void convolution_strip(const Rows& rows, const Taps& taps, const Output& out, const Strip& strip) {
+  // The channels that share a panel with the strip's land beside its totals.
+  constexpr int64_t kMargin = 2 * kPanel;
+  alignas(64) float room[kMargin + kTileRows * kSumsStride];
+  float* const totals = room + kMargin;
+  bool lines_up = true;
+  for (int64_t t = 0; t < taps.count; ++t) lines_up &= taps.taps[t].skip == taps.taps[0].skip;
+  if (!lines_up || taps.panels * kPanel != strip.columns) memset(room, 0, sizeof room);
+  for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {
+    with_constant<kTileRows>(count, [&](auto tile_rows) {
+      // Each channel adds its taps in order, even if they lie in different tiles.
+      multiply_patches<decltype(tile_rows)::value>(taps, lines_up ? taps.count : 1, rows, row,
+                                                   totals);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace gq

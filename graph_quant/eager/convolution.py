@@ -1,0 +1,209 @@
+"""Quantized convolution layers. All of them compile as TorchScript."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from graph_quant._support import compat
+from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.lazy_weight import ReadOnly, is_traced
+from graph_quant.eager.matrices import Geometry
+from graph_quant.portable import stock_ops
+from graph_quant.quant.weight import Form
+from graph_quant.quant.windows import Window
+
+_FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2}
+_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+
+
+def _window_of(layer: Any) -> Window:
+    # Other modes pad first.
+    padding = layer.padding if layer.padding_mode == "zeros" else 0
+    return Window.of(layer.kernel_size, vars(layer) | {"padding": padding}, layer.transposed)
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    """Whether torch would give a convolution of it that layout."""
+    if x.dim() != 4 or x.is_contiguous():
+        return False
+    return 0 < x.stride(1) <= x.stride(3) <= x.stride(2) <= x.stride(0)
+
+
+class LazyKernel(ReadOnly):
+    """A convolution with it runs on the int8 kernel. Any other use dequantizes it for that call."""
+
+    layer: "QuantizedConvolution"
+    _is_param = True
+
+    def __new__(cls, layer: "QuantizedConvolution") -> "LazyKernel":
+        self: LazyKernel = compat.make_storageless(cls, layer.weight_shape, layer.matrix.like.dtype)
+        self.layer = layer
+        return self
+
+    def dense(self) -> Tensor:
+        return self.layer.dequantized()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        if func in _FUNCTIONS and isinstance(given["weight"], LazyKernel):
+            layer = given["weight"].layer
+            if len(layer.kernel_size) == _FUNCTIONS[func] and not layer.transposed:
+                window: Any = Window.of(layer.kernel_size, given, False)
+                if window.groups == layer.groups:
+                    return layer.convolved(given["input"], given.get("bias"), tuple(window))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class QuantizedConvolution(QuantizedLayer):
+    if TYPE_CHECKING:
+        # TorchScript would read annotations, and some of these are its constants.
+        bias: Any
+        groups: int
+        transposed: bool
+        kernel_size: Any
+        stride: Any
+        padding: Any
+        dilation: Any
+        output_padding: Any
+        padding_mode: Any
+        weight_shape: list[int]
+        has_taps: bool
+        wants_channels_last: bool
+
+    @classmethod
+    def reason_to_stay_float(cls, layer: Any) -> str | None:
+        if compat.overrides_convolution(layer):
+            return "its class overrides the convolution itself"
+        is_float = not isinstance(layer, QuantizedLayer)
+        return _window_of(layer).reason_to_stay_float(layer.weight.shape) if is_float else None
+
+    @classmethod
+    def taps_of(cls, layer: Any) -> int:
+        return _window_of(layer).taps
+
+    @classmethod
+    def as_matrix(cls, layer: Any, weight: Tensor) -> Tensor:
+        return _window_of(layer).matrix_of(weight)
+
+    @classmethod
+    def source_shape(cls, layer: Any, form: Form) -> tuple[int, ...]:
+        return tuple(layer.weight.shape)
+
+    @classmethod
+    def note_layout(cls, layer: Any) -> None:
+        layer.weight_shape, layer.has_taps = [*layer.weight.shape], bool(cls.taps_of(layer))
+        layer.wants_channels_last = _has_channels_last(layer.weight)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        if len(self.weight_shape) == 4:
+            layout = torch.channels_last if self.wants_channels_last else torch.contiguous_format
+            stand_in = torch.empty(2, 2, 2, 2, device="cpu", memory_format=layout)
+            self.wants_channels_last = _has_channels_last(fn(stand_in))
+        return self
+
+    def dequantized(self) -> Tensor:
+        rows = self.matrix.dense().to(self.matrix.like.dtype)
+        if not self.has_taps:
+            return rows.reshape(self.weight_shape)
+        return stock_ops.kernel_of(
+            rows, self.weight_shape[2:], self.groups, self.transposed
+        ).contiguous()
+
+    @property
+    def weight(self) -> Tensor:
+        if torch.jit.is_scripting():
+            return self.dequantized()
+        else:
+            return self.dequantized() if is_traced(self.matrix.like) else LazyKernel(self)
+
+    def convolved(self, input: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
+        kernel, stride, padding, dilation, groups, _ = window
+        rank = len(kernel)
+        if self.has_taps:
+            x = input.movedim(-rank - 1, -1)
+            y = self.matrix.convolve(
+                x.unflatten(-1, [groups, -1]) if groups > 1 else x, bias, window
+            )
+        else:
+            y = self.matrix.linear(_patches(input, kernel, stride, padding, dilation), bias)
+        y = y.movedim(-1, -rank - 1)
+        if rank == 2 and y.dim() == 4 and (self.wants_channels_last or _has_channels_last(input)):
+            return y
+        return y.contiguous()
+
+
+def _reversed_pairs(padding: list[int]) -> list[int]:
+    """As `pad` takes them."""
+    return padding if len(padding) == 2 else padding[2:] + padding[:2]
+
+
+def _patches(
+    x: Tensor, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int]
+) -> Tensor:
+    rank = len(kernel)
+    if max(padding) > 0:
+        x = functional.pad(x, _reversed_pairs(padding))
+    if max(kernel + stride) == 1:
+        return x.movedim(-rank - 1, -1)
+    for axis in range(rank):
+        x = x.unfold(-rank, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])
+        x = x if dilation[axis] == 1 else x[..., :: dilation[axis]]
+    return x.movedim(-2 * rank - 1, -rank - 1).flatten(-rank - 1)
+
+
+class _Ordinary(QuantizedConvolution):
+    def forward(self, input: Tensor) -> Tensor:
+        kernel, dilation = self.weight_shape[2:], list(self.dilation)
+        padding: list[int] = []
+        for axis in range(len(kernel)):
+            if isinstance(self.padding, str):
+                span = dilation[axis] * (kernel[axis] - 1) if self.padding == "same" else 0
+                padding += [span // 2, span - span // 2]
+            else:
+                padding += [list(self.padding)[axis]] * 2
+        if self.padding_mode != "zeros":
+            input = functional.pad(input, _reversed_pairs(padding), self.padding_mode)
+            padding = [0] * len(padding)
+        window = (kernel, list(self.stride), padding, dilation, self.groups, False)
+        return self.convolved(input, self.bias, window)
+
+
+class _Transposed(QuantizedConvolution):
+    weights_are_transposed = True
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        kernel, stride, dilation = self.weight_shape[2:], list(self.stride), list(self.dilation)
+        padding: list[int] = []
+        for axis in range(len(kernel)):
+            cut, extra = list(self.padding)[axis], list(self.output_padding)[axis]
+            if output_size is not None:
+                back = axis - len(kernel)
+                span = dilation[axis] * (kernel[axis] - 1) + 1
+                extra = output_size[back] - (input.size(back) - 1) * stride[axis] - span + 2 * cut
+                if extra < 0 or extra >= stride[axis]:
+                    raise ValueError("this input cannot give the requested output_size")
+            padding += [cut, cut - extra]
+        return self.convolved(
+            input, self.bias, (kernel, stride, padding, dilation, self.groups, True)
+        )
+
+
+class QuantizedConv1d(_Ordinary, nn.Conv1d):  # type: ignore[override]
+    pass
+
+
+class QuantizedConv2d(_Ordinary, nn.Conv2d):  # type: ignore[override]
+    pass
+
+
+class QuantizedConvTranspose1d(_Transposed, nn.ConvTranspose1d):  # type: ignore[override]
+    pass
+
+
+class QuantizedConvTranspose2d(_Transposed, nn.ConvTranspose2d):  # type: ignore[override]
+    pass

@@ -1,0 +1,161 @@
+"""References of the quantized convolution. docs/numerics.md describes it."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.ops import qparams
+from graph_quant.ops.checks import check_float, check_vector, check_zero_points, require
+from graph_quant.ops.linear import check_codes, check_weight, totals
+from graph_quant.ops.output_stage import (
+    GATE,
+    check_activation,
+    check_norm,
+    check_residual,
+    fma,
+    fold_norm,
+    output_stage,
+)
+from graph_quant.ops.rotate import check_rotation, rotate
+from graph_quant.quant.layout import PackedWeight, unpack
+from graph_quant.quant.windows import MOST_CHANNELS, MOST_EXTENT, Window
+
+_PER_POSITION = -1
+
+
+def _check_window(window: Window) -> None:
+    rank = len(window.kernel)
+    require(
+        rank in (1, 2)
+        and (len(window.stride), len(window.dilation), len(window.padding))
+        == (rank, rank, 2 * rank),
+        "kernel, stride and dilation must have an entry for each of 1 or 2 axes, and padding two",
+    )
+    sizes = (*window.kernel, *window.stride, *window.dilation, window.groups)
+    require(
+        all(1 <= size <= MOST_EXTENT for size in sizes)
+        and all(-MOST_EXTENT * window.transposed <= size <= MOST_EXTENT for size in window.padding),
+        "kernel, stride, padding, dilation or groups is out of range",
+    )
+
+
+def _output_sizes(window: Window, sizes: Any) -> list[int]:
+    found = []
+    for axis, size in enumerate(sizes):
+        span, stride = window.dilation[axis] * (window.kernel[axis] - 1) + 1, window.stride[axis]
+        added = sum(window.padding[2 * axis : 2 * axis + 2])
+        found.append(
+            (size - 1) * stride + span - added
+            if window.transposed
+            else (size + added - span) // stride + 1
+        )
+        # A symbolic size is checked when it is known.
+        if isinstance(size, int) and min(size, found[-1]) < 1:
+            raise GraphQuantError(
+                f"an input of size {size} is too short for a kernel that spans {span} "
+                "with this padding"
+            )
+    return found
+
+
+def _first_axis(x: Tensor, window: Window) -> int:
+    return x.dim() - len(window.kernel) - 1 - (window.groups > 1)
+
+
+def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
+    packed, (bias, in_features), window = PackedWeight(*rest[:3]), rest[3:5], Window(*rest[5:11])
+    activation, residual, norm, _, rotation = rest[11:]
+    check_float(x.dtype, "the input")
+    _check_window(window)
+    check_weight(packed, None, in_features, _PER_POSITION)
+    require(
+        (packed.codes.dtype, packed.codes.dim(), packed.blocks.shape[2]) == (torch.int8, 4, 1)
+        and in_features <= MOST_CHANNELS,
+        "a convolution takes int8 weights with one scale a row, "
+        f"and up to {MOST_CHANNELS} channels",
+    )
+    rows, taps = packed.scale.shape[0], math.prod(window.kernel)
+    require(
+        rows % (taps * window.groups) == 0,
+        f"the weight's {rows} rows do not divide among its taps and groups",
+    )
+    first, rank = _first_axis(x, window), len(window.kernel)
+    if first < 0 or x.shape[first + rank :] != (
+        *[window.groups] * (window.groups > 1),
+        in_features,
+    ):
+        raise GraphQuantError(
+            f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
+            f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
+        )
+    check_activation(activation)
+    require(not activation.endswith(GATE), "a convolution has no gated activation")
+    check_vector(bias, rows // taps, "bias")
+    check_norm(norm, rows // taps)
+    check_rotation(rotation, in_features)
+    sizes = _output_sizes(window, x.shape[first : first + rank])
+    y = x.new_empty((*x.shape[:first], *sizes, rows // taps))
+    check_residual(residual, y)
+    return y
+
+
+def describe_convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
+    *layer, dtype = rest
+    check_float(dtype, "dtype")
+    y = describe_dynamic_convolution(
+        codes.new_empty(codes.shape, dtype=dtype or torch.float32), *layer, None
+    )
+    check_codes(codes, scale, zero_point, _PER_POSITION)
+    return y
+
+
+def _seen_by(place: tuple[int, ...], values: Tensor, window: Window, first: int) -> Tensor:
+    """For each output position, the values at the input position that this tap reads, or zero."""
+    for axis, size in enumerate(_output_sizes(window, values.shape[first : first + len(place)])):
+        shift = place[axis] * window.dilation[axis] - window.padding[2 * axis]
+        outputs, stride, length = (
+            torch.arange(size),
+            window.stride[axis],
+            values.shape[first + axis],
+        )
+        at = (outputs - shift) // stride if window.transposed else outputs * stride + shift
+        is_seen = (
+            (at >= 0)
+            & (at < length)
+            & ((outputs - shift) % stride == 0 if window.transposed else True)
+        )
+        picked = values.movedim(first + axis, -1)[..., at.clamp(0, length - 1)]
+        values = picked.where(is_seen, 0).movedim(-1, first + axis)
+    return values
+
+
+def convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
+    packed, (bias, in_features), window = PackedWeight(*rest[:3]), rest[3:5], Window(*rest[5:11])
+    activation, residual, norm, eps, dtype = rest[11:]
+    check_zero_points(zero_point, 0, 255)
+    weight, first = unpack(packed, in_features), _first_axis(codes, window)
+    inputs = [x if window.groups > 1 else x.unsqueeze(-2) for x in (codes, scale, zero_point)]
+    channels = len(weight.scale) // math.prod(window.kernel)
+    each, total = channels // window.groups, torch.zeros(channels, dtype=torch.float32)
+    for tap, place in enumerate(itertools.product(*map(range, window.kernel))):
+        products = []
+        for group in range(window.groups):
+            rows = slice(tap * channels + group * each, tap * channels + (group + 1) * each)
+            own = weight._replace(codes=weight.codes[rows], scale=weight.scale[rows])
+            its: Any = [*(x.select(-2, group) for x in inputs), own, in_features]
+            products.append(totals(*its))
+        seen = _seen_by(place, torch.cat(products, -1), window, first)
+        total = fma(seen, weight.scale[tap * channels : (tap + 1) * channels], total)
+    y = fma(total, *fold_norm(norm, eps, total.new_ones(channels), bias))
+    return output_stage(y, activation, residual, dtype)
+
+
+def dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
+    *layer, rotation = rest
+    return convolution(
+        *qparams.quantize_activation(rotate(x, rotation), _PER_POSITION), *layer, x.dtype
+    )

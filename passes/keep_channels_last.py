@@ -1,0 +1,146 @@
+"""Leaves the channels last from one convolution to the next, as the kernels have them."""
+
+import operator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
+from graph_quant.graph.effects import STRIDE_READERS, exposed_values, may_be_view
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    item_of,
+    only_user,
+    order_at,
+    same_shape_and_dtype,
+    shape_of,
+)
+from graph_quant.passes._linears import FLOAT_PRODUCTS
+from graph_quant.passes._merging import CONVOLUTIONS, LINEARS
+from graph_quant.passes._patterns import ACTIVATIONS, ADD, KERNEL_FLOATS, MUL
+from graph_quant.portable import stock_ops
+
+_PRODUCTS = (*FLOAT_PRODUCTS, *LINEARS, *CONVOLUTIONS)
+_STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")
+
+
+def _moved(node: Any) -> tuple[Any, Any]:
+    """For a value that is another with its last axis moved: that other, and the axis."""
+    if calls(node, aten.contiguous.default):
+        return _moved(node.args[0])
+    is_moved = calls(node, aten.movedim.int) and node.args[1] == -1 and node.args[2] < -1  # type: ignore[operator]
+    return (node.args[0], node.args[2]) if is_moved else (None, None)
+
+
+def _sets_order(node: Node) -> bool:
+    if calls(node, aten.permute.default):
+        return all(map(_sets_order, node.users))
+    return calls(node, aten.contiguous.default)
+
+
+def _pin_exposed(module: GraphModule, seeds: set[Node], exposed: set[Node]) -> bool:
+    """Strides will change downstream, but not where the caller sees them. False if it cannot."""
+    reached, readers = set(seeds), {}
+    for node in module.graph.nodes:
+        if calls(node, *_PRODUCTS) or not reached.intersection(node.all_input_nodes):
+            continue
+        reached.add(node)
+        maker = node.all_input_nodes[0] if calls(node, operator.getitem) else node
+        if node in exposed and len(shape_of(node) or ()) > 1 and not may_be_view(maker):
+            seen_by = (
+                x for x in node.users if x.op == "output" or (x in exposed and may_be_view(x))
+            )
+            if loose := [x for x in seen_by if not _sets_order(x)]:
+                readers[node] = loose
+    if any(order_at(node) is None for node in readers):
+        return False
+    for node, loose in readers.items():
+        pinned = Builder(node.next).in_order(node, order_at(node))
+        for reader in loose:
+            reader.replace_input_with(node, pinned)
+    return True
+
+
+def _is_per_channel(other: Any, node: Node, axis: int) -> bool:
+    shape, whole = shape_of(other), shape_of(node)
+    if not (shape and whole and -axis <= len(shape) <= len(whole)) or dtype_of(other) != dtype_of(
+        node
+    ):
+        return False
+    return [*shape] == [whole[axis] if at == axis else 1 for at in range(-len(shape), 0)]
+
+
+def _norm_arguments(node: Node, x: Any) -> list[Any] | None:
+    """Those of `channel_norm`, if the node scales or shifts each channel of `x`."""
+    y, axis = _moved(x)
+    if dtype_of(node) not in KERNEL_FLOATS or not (
+        only_user(x) and only_user(y) and same_shape_and_dtype(x, node)
+    ):
+        return None
+    if calls(node, MUL, ADD):
+        other = node.args[node.args[0] is x]
+        if not _is_per_channel(other, node, axis):
+            return None
+        if calls(y, stock_ops.channel_norm) and calls(node, ADD) and y.args[4] is None:
+            return [*y.args[:4], other, y.args[5]]
+        parts = [other, None] if calls(node, MUL) else [None, other]
+        return [y, None, None, *parts, 0.0] if calls(y, *_PRODUCTS) else None
+    given = arguments(item_of(node, 0) or node)
+    is_fixed = not given.get("training") and isinstance(given["eps"], float)
+    fits = is_fixed and calls(y, *_PRODUCTS) and axis + len(shape_of(node) or ()) == 1
+    return [y, *(given[name] for name in _STATISTICS)] if fits else None
+
+
+def _with_channels_last(node: Node) -> tuple[Any, Any]:
+    """The node's value with its channels last, and the axis that they came from."""
+    call, operands = Builder(node).call, node.args[:1]
+    if calls(item_of(node, 0), aten._native_batch_norm_legit_no_training.default):
+        operands = node.all_input_nodes[0].args[:1]
+    elif calls(node, MUL, ADD) and arguments(node).get("alpha", 1) == 1:
+        operands = node.args[:2]
+    elif not calls(node, aten.batch_norm.default, *ACTIVATIONS):
+        return None, None
+    for x in operands:
+        y, axis = _moved(x)
+        if y is None:
+            continue
+        if calls(node, *ACTIVATIONS):
+            return call(node.target, y, *node.args[1:], **node.kwargs), axis
+        if found := _norm_arguments(node, x):
+            return call(stock_ops.channel_norm, *found), axis
+        if calls(node, ADD) and all(same_shape_and_dtype(x, node) for x in operands):
+            return call(ADD, *(_last(x, axis, Builder(node)) for x in operands)), axis
+    return None, None
+
+
+def _last(x: Any, axis: int, builder: Builder) -> Any:
+    y, its_axis = _moved(x)
+    return y if its_axis == axis else builder.call(aten.movedim.int, x, axis, -1)
+
+
+@functional_pass
+def keep_channels_last(module: GraphModule) -> None:
+    """relu(batch_norm(channels_first(y)))  ->  channels_first(relu(channel_norm(y)))
+
+    Other ops get a view, and torch keeps its layout through them.
+    """
+    seeds = {x for x in find(module, aten.movedim.int) if calls(_moved(x)[0], *_PRODUCTS)}
+    if not seeds or find(module, *STRIDE_READERS):
+        return
+    if not _pin_exposed(module, seeds, exposed_values(module.graph)):
+        return
+    exposed = exposed_values(module.graph)
+    for node in list(module.graph.nodes):
+        inputs = node.all_input_nodes
+        if calls(node, aten.contiguous.default) and inputs[0] in seeds and node not in exposed:
+            replace(node, inputs[0])
+        elif calls(node, aten.movedim.int) and node.args[2] == -1 and node not in exposed:
+            y, axis = _moved(inputs[0])
+            if axis == node.args[1]:
+                replace(node, y)
+        elif (found := _with_channels_last(node))[0] is not None:
+            replace(node, Builder(node).call(aten.movedim.int, found[0], -1, found[1]))
+            drop_dead_nodes(inputs)

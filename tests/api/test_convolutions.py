@@ -1,0 +1,204 @@
+"""Convolutions through both entry points, the compiled engine and every saved form."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import graph_quant as gq
+from helpers import (
+    Net,
+    assert_all_int8,
+    assert_close,
+    assert_same_bits,
+    count,
+    eager_notes,
+    holding,
+    ops,
+    reloaded,
+)
+
+aten = torch.ops.aten
+LAYERS = {
+    "1d": lambda: nn.Conv1d(32, 24, 3),
+    "1d, strided and dilated": lambda: nn.Conv1d(20, 17, 4, 3, 2, 2, bias=False),
+    "same, even": lambda: nn.Conv2d(8, 16, (2, 4), padding="same"),
+    "reflect": lambda: nn.Conv2d(3, 16, 3, 2, (1, 2), padding_mode="reflect"),
+    "circular 1x1": lambda: nn.Conv1d(32, 16, 1, padding=1, padding_mode="circular"),
+    "padded 1x1": lambda: nn.Conv2d(32, 16, 1, padding=1),
+    "strided 1x1": lambda: nn.Conv2d(32, 16, 1, 2),
+    "patches": lambda: nn.Conv2d(3, 16, 4, 4),
+    "groups": lambda: nn.Conv2d(64, 24, 3, groups=2),
+    "transposed": lambda: nn.ConvTranspose1d(32, 12, 8, 4, 2, 1),
+    "transposed, groups": lambda: nn.ConvTranspose2d(16, 20, 3, 2, 1, groups=2, dilation=2),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 16, 5), dim=2),
+}
+
+
+def input_for(layer, batch, size):
+    return torch.randn(*batch, layer.in_channels, *[size] * len(layer.kernel_size))
+
+
+def with_statistics(norm):
+    for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
+        tensor.data.uniform_(0.5, 1.5)
+    return norm
+
+
+def residual_block():
+    def forward(m, x):
+        x = functional.max_pool2d(m.n1(m.stem(x)).relu_(), 2)
+        y = m.n3(m.narrow(functional.silu(m.n2(m.wide(x)))))
+        y += x
+        return (m.last(y.relu_()) * m.gain + m.shift).relu()
+
+    norms = {f"n{i}": with_statistics(nn.BatchNorm2d(32)) for i in (1, 2, 3)}
+    layers = {"stem": nn.Conv2d(3, 32, 3), "wide": nn.Conv2d(32, 32, 3, padding=1, bias=False)}
+    model = Net(forward, **norms, **layers, narrow=nn.Conv2d(32, 32, 1), last=nn.Conv2d(32, 8, 2))
+    return holding(model, gain=torch.rand(1, 8, 1, 1) + 1, shift=torch.randn(8, 1, 1))
+
+
+def assert_like_float(q, model, x):
+    found, expected = q(x), model(x)
+    assert_close(found, expected)
+    assert found.stride() == expected.stride()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_both_entry_points_store_the_same_and_are_close(name):
+    model = nn.Sequential(layer := LAYERS[name]()).eval()
+    graph, eager = (
+        gq.quantize(model, input_for(layer, [1], 11)),
+        gq.quantize_dynamic(model, gq.Config()),
+    )
+    x = input_for(layer, [3], 14)
+    for q in (graph, eager):
+        assert_all_int8(q)
+        assert_like_float(q, model, x)
+    assert_same_bits(
+        dict(sorted(graph.state_dict().items())), dict(sorted(eager.state_dict().items()))
+    )
+    assert_same_bits(graph(x), eager(x))
+    assert_same_bits(reloaded(eager)(x), eager(x))
+    assert_close(eager(x[0]), model(x[0]))
+    assert_close(eager[0].weight + 0, layer.weight)
+    assert_close(reloaded(graph, portable=True)(x), model(x))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@torch.no_grad()
+def test_norms_activations_and_residuals_fold_in(layout):
+    model, x = residual_block().to(memory_format=layout), torch.randn(2, 3, 14, 18)
+    q = gq.quantize(model, torch.randn(1, 3, 12, 16))
+    assert (count(q, ops.dynamic_convolution), count(q, ops.dynamic_linear)) == (3, 1)
+    left = {str(node.target) for node in q.graph.nodes}
+    assert not [
+        name for name in left if any(x in name for x in ("norm", "relu", "silu", "add", "mul"))
+    ]
+    assert count(q, aten.contiguous) <= 3
+    compiled = gq.compile(gq.quantize_dynamic(model, gq.Config()))
+    for form in (q, compiled, gq.quantize_dynamic(model, gq.Config())):
+        assert_like_float(form, model, x)
+    assert_same_bits(compiled(x), q(x))
+    assert_same_bits(reloaded(q)(x), q(x))
+    assert "norm" not in eager_notes(compiled)
+
+
+def test_unfused_a_choose_qparams_node_feeds_it():
+    q = gq.quantize(nn.Conv1d(32, 8, 3), torch.randn(1, 32, 9), config=gq.Config(fuse=False))
+    (node,) = q.graph.find_nodes(op="call_function", target=ops.convolution.default)
+    assert {x.args[0].target for x in node.args[1:3]} == {ops.choose_qparams.default}
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_states_and_files_carry_over(tmp_path):
+    model, x = residual_block(), torch.randn(2, 3, 14, 18)
+    graph, eager = gq.quantize(model, x), gq.quantize_dynamic(model, gq.Config())
+    other = gq.quantize(residual_block(), x, config=gq.Config(rotate=False, skip=["wide"]))
+    other.load_state_dict(eager.state_dict())
+    assert_same_bits(other(x), graph(x))
+    plain = gq.quantize_dynamic(
+        Net(model.function, fc=nn.Linear(2, 2), **dict(residual_block().named_children()))
+    )
+    plain.load_state_dict(graph.state_dict(), strict=False)
+    assert_same_bits(plain.wide(h := torch.randn(1, 32, 5, 5)), eager.wide(h))
+    for q in (graph, eager):
+        gq.save(q, tmp_path / "q.safetensors")
+        assert_same_bits(gq.load(tmp_path / "q.safetensors", model=residual_block())(x), q(x))
+        in_float = copy.deepcopy(q)
+        in_float.load_state_dict(model.state_dict())
+        assert_close(in_float(x), model(x), 1e-5)
+        assert_same_bits(in_float.state_dict()["wide.weight"], model.wide.weight)
+    gq.save(graph, tmp_path / "q.pt2")
+    assert_same_bits(gq.load(tmp_path / "q.pt2")(x), graph(x))
+    assert_close(reloaded(eager.wide, portable=True)(h), model.wide(h))
+
+
+def test_a_state_of_another_convolution_is_refused():
+    one, other = (gq.quantize_dynamic(nn.Conv1d(16, *x), gq.Config()) for x in ((8, 4), (16, 2)))
+    with pytest.raises(gq.GraphQuantError, match="cannot load weight"):
+        one.load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [(nn.Conv1d(16, 16, 3, groups=16), "depthwise"), (nn.Conv1d(1, 16, 10, 5), "raw signal")],
+)
+def test_those_that_would_be_slower_stay_in_float(layer, reason):
+    x = input_for(layer, [1], 20)
+    for q in (gq.quantize(layer, x), gq.quantize_dynamic(layer, gq.Config())):
+        assert reason in gq.summary(q).left_in_float[0].reason
+        assert_same_bits(q(x), layer(x))
+
+
+def test_torch_aos_default_spec_leaves_them_alone():
+    model = nn.Sequential(nn.Conv1d(8, 8, 3), nn.Linear(4, 4))
+    assert [x.name for x in gq.summary(gq.quantize_dynamic(model)).quantized] == ["1"]
+    assert [x.name for x in gq.summary(gq.quantize_dynamic(model, {nn.Conv1d})).quantized] == ["0"]
+
+
+class Causal(nn.Conv1d):
+    def forward(self, x):
+        return functional.conv1d(functional.pad(x, (2, 0)), self.weight, self.bias)
+
+
+class Doubling(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, 2 * weight, bias)
+
+
+@torch.no_grad()
+def test_subclasses_keep_their_behaviour():
+    model, x = nn.Sequential(Causal(32, 8, 3), Doubling(8, 8, 3)), torch.randn(2, 32, 9)
+    q = gq.quantize_dynamic(model, gq.Config())
+    assert_close(q(x), model(x))
+    assert_same_bits(q[0](x), gq.quantize(model[0], x)(x))
+
+
+def test_output_size_gradients_and_half_precision():
+    layer, x = nn.ConvTranspose1d(32, 8, 3, 2), torch.randn(2, 32, 9, requires_grad=True)
+    q = gq.quantize_dynamic(layer, gq.Config())
+    found, expected = q(x, [20]), layer(x, [20])
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (found, expected)))
+    assert_close(gq.quantize_dynamic(layer, None, torch.float16)(x), layer(x))
+    assert_close(q.bfloat16()(x.bfloat16()), layer.bfloat16()(x.bfloat16()))
+
+
+@pytest.mark.slow
+def test_compare_tune_calibrate_and_data_take_them():
+    model, batches = residual_block(), [torch.randn(2, 3, 12, 12) for _ in range(4)]
+    for q in (
+        gq.quantize(model, batches[0], data=batches),
+        gq.quantize_dynamic(model, gq.Config(), data=batches),
+    ):
+        report = gq.compare(model, q, batches)
+        assert [30 < x.own_sqnr_db < 70 for x in report.layers] == [True] * 4
+    config = gq.tune(model, batches, min_sqnr_db=report.outputs[0].sqnr_db + 2)
+    assert config.skip or config.overrides
+    assert_close(gq.calibrate(model, batches)(batches[1]), model(batches[1]))
