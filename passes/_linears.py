@@ -131,3 +131,10 @@ def quantize_rows(builder: Builder, x: Node, block: list[int], qparams: Any = No
     """The nodes of the codes, the scale and the zero point, which are chosen unless given."""
     qparams = qparams or builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
     return [builder.call(ops.quantize.default, x, *qparams, block), *qparams]
+
+
+def patches_of(builder: Builder, x: Node, window: list[int]) -> Node:
+    rank = len(window) // 5
+    if [*window] == [1, 1, 0, 0, 1] * rank:
+        return builder.call(aten.movedim.int, x, -rank - 1, -1)
+    return builder.call(stock_ops.patches, x, window)

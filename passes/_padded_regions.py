@@ -50,7 +50,9 @@ def _row_inputs(node: Node) -> list[Node] | None:
         rows = [given[name] for name in names if given.get(name) is not None]
         # After a state is loaded, values between our ops have no shapes. A region's edges do.
         is_rows = shape_of(rows[0]) is None or len(shape_of(rows[0]) or ()) == 3
-        return rows if is_rows and given.get("group_size") != 0 else None
+        return (
+            rows if is_rows and given.get("group_size") != 0 and not given.get("window") else None
+        )
     if calls(node, aten.layer_norm.default, aten.rms_norm.default):
         rows = [given["input"]] if len(given["normalized_shape"]) == 1 else []
     elif calls(node, aten.linear.default):

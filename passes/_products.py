@@ -16,6 +16,7 @@ from torch.fx import Node
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, aten, dtype_of, order_at, shape_of
+from graph_quant.passes._linears import patches_of
 from graph_quant.portable import stock_ops
 from graph_quant.quant.rounding import reason_to_stay_float
 from graph_quant.quant.windows import Window
@@ -190,16 +191,8 @@ def tensordot(node: Node) -> Outcome:
 
 
 def _over_patches(node: Node, window: Window, weight: Tensor) -> Node:
-    given, call, rank = arguments(node), Builder(node).call, len(window.kernel)
-    x = given["input"]
-    if set(window.stride) == {1}:
-        x = call(aten.movedim.int, x, -rank - 1, -1)
-    else:
-        # Each unfold appends an axis, so the next spatial one is always `rank` from the end.
-        for size, step in zip(window.kernel, window.stride, strict=True):
-            x = call(aten.unfold.default, x, -rank, size, step)
-        x = call(aten.movedim.int, x, -2 * rank - 1, -rank - 1)
-        x = call(aten.flatten.using_ints, x, -rank - 1)
+    given = arguments(node)
+    x = patches_of(Builder(node), given["input"], window.by_axis)
     return _linear(
         node, x, given["weight"], window.matrix_of(weight), given["bias"], is_reshaped=True
     )
@@ -211,7 +204,7 @@ def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
     place: Any = origin.place
     if place.transposed or place.shape != weight.shape:
         place = derived_origin(given["weight"], weight.clone()).place
-    place = dataclasses.replace(place, transposed=window.transposed, taps=window.taps)
+    place = dataclasses.replace(place, transposed=window.transposed, taps=window.taps(weight.shape))
     x = builder.call(aten.movedim.int, given["input"], -len(window.kernel) - 1, -1)
     if window.groups > 1:
         x = builder.call(aten.unflatten.int, x, -1, [window.groups, matrix.shape[1]])
@@ -230,7 +223,7 @@ def convolution(node: Node) -> Outcome:
     window = Window.of(weight.shape[2:], given, given.get("transposed", "output_padding" in given))
     if reason := reason_to_stay_float(weight) or window.reason_to_stay_float(weight.shape):
         return reason
-    y = (_over_taps if window.taps else _over_patches)(node, window, weight)
+    y = (_over_taps if window.taps(weight.shape) else _over_patches)(node, window, weight)
     y = builder.call(aten.movedim.int, y, -1, -len(window.kernel) - 1)
     return (
         y

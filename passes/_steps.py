@@ -19,7 +19,6 @@ _VIEWS = {
     aten.select.int: "select",
     aten.transpose.int: "transpose",
     aten.unflatten.int: "unflatten",
-    aten.unfold.default: "unfold",
     aten.unsqueeze.default: "unsqueeze",
 }
 _END = 2**63 - 1

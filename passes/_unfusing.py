@@ -14,6 +14,7 @@ from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
 from graph_quant.ops import ops
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.passes._linears import patches_of
 from graph_quant.passes._merging import layers_in
 from graph_quant.portable import stock_ops
 
@@ -62,6 +63,7 @@ class Unfuser(abc.ABC):
     def _products(self, node: Node) -> list[Node]:
         given = arguments(node)
         x = given["codes"] if "codes" in given else given["x"]
+        x = patches_of(Builder(node), x, given["window"]) if given.get("window") else x
         return [self.product(node, x, layer) for layer in layers_in(node)]
 
     def _output_stage(self, node: Node) -> Node:

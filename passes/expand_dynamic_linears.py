@@ -10,7 +10,7 @@ from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, dtype_of
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
-from graph_quant.passes._linears import quantize_rows
+from graph_quant.passes._linears import patches_of, quantize_rows
 from graph_quant.passes._patterns import KERNEL_FLOATS
 
 _ON_CODES = {
@@ -36,6 +36,8 @@ def expand_dynamic_linears(module: GraphModule) -> None:
         x, rotation, factors = given["x"], given["rotation"], constant_of(given["rotation"])
         if dtype_of(x) not in KERNEL_FLOATS or (rotation and factors is None):
             continue
+        if window := given.get("window"):
+            x = patches_of(builder, x, window)
         values = rotation and (factors.shape, factors.numpy(force=True).tobytes())  # type: ignore[union-attr]
         if (key := (x, given.get("group_size", -1), values)) not in shared:
             shared[key] = _quantized(builder, x, rotation, key[1])

@@ -10,6 +10,7 @@ from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
 from graph_quant.ops import ops
 from graph_quant.passes._linears import Quantization, read_quantization
+from graph_quant.portable import stock_ops
 
 
 def _fuse_into_producer(found: Quantization) -> None:
@@ -47,6 +48,8 @@ def _fuse_into_reader(linear: Node, found: Quantization, x: Node) -> None:
     if calls(linear, ops.convolution.default):
         replace(linear, Builder(linear).op(ops.dynamic_convolution.default, given))
     elif found.is_dynamic:
+        if calls(x, stock_ops.patches) and given["group_size"] != 0:
+            given["x"], given["window"] = x.args
         replace(linear, Builder(linear).op(ops.dynamic_linear.default, given))
     elif given["group_size"] == 0 and constant_of(found.scale) is not None:
         replace(linear, Builder(linear).op(ops.static_linear.default, given))

@@ -34,7 +34,7 @@ def _remove_rotations(module: GraphModule) -> None:
 
 def _feeds_a_convolution(node: Node) -> bool:
     between = (operator.getitem, ops.dequantize.default)
-    return any(
+    return calls(node.args[0], stock_ops.patches) or any(
         calls(user, stock_ops.convolution, ops.convolution.default)
         or (calls(user, *between) and _feeds_a_convolution(user))
         for user in node.users
@@ -48,7 +48,7 @@ def insert_observers(
     """choose_qparams(x)  ->  observer(x); choose_qparams(x)
 
     Calibrated layers are not rotated, so an observer sees the activation itself. Convolutions
-    with taps stay dynamic.
+    other than 1x1 ones stay dynamic.
     """
     _remove_rotations(module)
     for chooser in itertools.filterfalse(

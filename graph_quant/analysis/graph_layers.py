@@ -20,6 +20,7 @@ from graph_quant.ops import ops
 from graph_quant.passes._merging import CONVOLUTIONS, LINEARS, layers_in, window_in
 from graph_quant.passes.pipeline import prepare
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
+from graph_quant.portable import stock_ops
 from graph_quant.record import Layer, Summary
 
 
@@ -120,7 +121,8 @@ class GraphLayers(Watcher):
         if "codes" in given:
             carried = on_codes(given["codes"], given["scale"], given["zero_point"], *weight, *form)
         else:
-            carried = product(given["x"])
+            window = given.get("window")
+            carried = product(stock_ops.patches(given["x"], window) if window else given["x"])
         own = product(self._seen[layers[0].name][0][0])
         for layer in layers:
             x, expected, _ = self._seen[layer.name].popleft()

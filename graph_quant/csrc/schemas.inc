@@ -25,8 +25,8 @@ GQ_OP(linear_quantize,
 GQ_OP(dynamic_linear,
       "(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, "
       "int in_features, int group_size=128, str activation='none', Tensor? residual=None, "
-      "Tensor?[]? more=None, Tensor? rotation=None, Tensor?[]? norm=None, float eps=0.0) "
-      "-> Tensor")
+      "Tensor?[]? more=None, Tensor? rotation=None, Tensor?[]? norm=None, float eps=0.0, "
+      "int[] window=[]) -> Tensor")
 GQ_OP(static_linear,
       "(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_scale, "
       "Tensor weight_blocks, Tensor? bias, int in_features, str activation='none', "

@@ -11,11 +11,18 @@ from graph_quant._support import compat
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import ReadOnly, is_traced
 from graph_quant.eager.matrices import Geometry
+from graph_quant.ops import ops
+from graph_quant.ops.run import Slot, step_text
 from graph_quant.portable import stock_ops
 from graph_quant.quant.weight import Form
 from graph_quant.quant.windows import Window
 
 _FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2}
+_CONTIGUOUS = (
+    step_text(1, "inputs")
+    + step_text(1, "contiguous", [Slot(0)])
+    + step_text(0, "return", [Slot(1)])
+)
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
@@ -83,7 +90,7 @@ class QuantizedConvolution(QuantizedLayer):
 
     @classmethod
     def taps_of(cls, layer: Any) -> int:
-        return _window_of(layer).taps
+        return _window_of(layer).taps(layer.weight.shape)
 
     @classmethod
     def as_matrix(cls, layer: Any, weight: Tensor) -> Tensor:
@@ -130,30 +137,22 @@ class QuantizedConvolution(QuantizedLayer):
                 x.unflatten(-1, [groups, -1]) if groups > 1 else x, bias, window
             )
         else:
-            y = self.matrix.linear(_patches(input, kernel, stride, padding, dilation), bias)
+            y = self.matrix.over_patches(
+                input, bias, stock_ops.by_axis(kernel, stride, padding, dilation)
+            )
         y = y.movedim(-1, -rank - 1)
         if rank == 2 and y.dim() == 4 and (self.wants_channels_last or _has_channels_last(input)):
             return y
+        return y.contiguous() if torch.jit.is_scripting() else _made_contiguous(y)
+
+
+@torch.jit.unused
+def _made_contiguous(y: Tensor) -> Tensor:
+    """Our copy moves the channels several times as fast as torch's."""
+    if y.requires_grad or is_traced(y) or y.is_contiguous():
         return y.contiguous()
-
-
-def _reversed_pairs(padding: list[int]) -> list[int]:
-    """As `pad` takes them."""
-    return padding if len(padding) == 2 else padding[2:] + padding[:2]
-
-
-def _patches(
-    x: Tensor, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int]
-) -> Tensor:
-    rank = len(kernel)
-    if max(padding) > 0:
-        x = functional.pad(x, _reversed_pairs(padding))
-    if max(kernel + stride) == 1:
-        return x.movedim(-rank - 1, -1)
-    for axis in range(rank):
-        x = x.unfold(-rank, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])
-        x = x if dilation[axis] == 1 else x[..., :: dilation[axis]]
-    return x.movedim(-2 * rank - 1, -rank - 1).flatten(-rank - 1)
+    result: Tensor = ops.run(_CONTIGUOUS, [y], [])[0]
+    return result
 
 
 class _Ordinary(QuantizedConvolution):
@@ -167,7 +166,7 @@ class _Ordinary(QuantizedConvolution):
             else:
                 padding += [list(self.padding)[axis]] * 2
         if self.padding_mode != "zeros":
-            input = functional.pad(input, _reversed_pairs(padding), self.padding_mode)
+            input = functional.pad(input, padding[2:] + padding[:2], self.padding_mode)
             padding = [0] * len(padding)
         window = (kernel, list(self.stride), padding, dilation, self.groups, False)
         return self.convolved(input, self.bias, window)

@@ -74,6 +74,12 @@ def _is_wanted(x: Tensor) -> bool:
     return is_wanted
 
 
+def wants_gradient(x: Tensor) -> bool:
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return False
+    return torch.compiler.is_dynamo_compiling() or _is_wanted(x)
+
+
 def warn_of_cut(x: Tensor) -> None:
     """`x` is about to enter a layer that passes no gradient on."""
     if x.requires_grad and not torch.compiler.is_dynamo_compiling() and _is_wanted(x):
@@ -102,7 +108,7 @@ def with_gradient(
     bias: Any,
 ) -> Tensor:
     """For an `x` that requires a gradient. `pull_back` maps the result's to that shape."""
-    if torch.compiler.is_dynamo_compiling() or _is_wanted(x):
+    if wants_gradient(x):
         result: Tensor = _Product.apply(x, bias, product, pull_back)
         return result
     return product(x, bias)

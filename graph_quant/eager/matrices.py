@@ -10,7 +10,7 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
-from graph_quant.eager.gradients import warn_of_cut, with_gradient
+from graph_quant.eager.gradients import wants_gradient, warn_of_cut, with_gradient
 from graph_quant.ops import ops
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
@@ -58,6 +58,9 @@ class Matrix(nn.Module):
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return stock_ops.linear(x, self.dense(), bias)
+
+    def over_patches(self, x: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
+        return self.linear(stock_ops.patches(x, window), bias)
 
     def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
         """Both `x` and the result have their channels last."""
@@ -183,6 +186,26 @@ class PackedMatrix(Table):
             y = _DYNAMIC_LINEAR(
                 x, codes, scale, blocks, bias, width, group, "none", None, None, rotation
             )
+        return y
+
+    def over_patches(self, x: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
+        width, group = self.in_features, self.group_size
+        needs_copy = group == 0
+        if not torch.jit.is_scripting():
+            needs_copy = needs_copy or wants_gradient(x)
+        if needs_copy:
+            return self.linear(stock_ops.patches(x, window), bias)
+        y: Tensor = torch.ops.graph_quant.dynamic_linear(
+            x,
+            self.codes,
+            self.scale,
+            self.blocks,
+            bias,
+            width,
+            group,
+            rotation=self.rotation,
+            window=window,
+        )
         return y
 
     def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:

@@ -37,7 +37,7 @@ _UNDECLARED_VIEWS = {
     ).split()
 }
 # What the passes put in place of float ops.
-_RESPELLINGS = (stock_ops.convolution, stock_ops.channel_norm)
+_RESPELLINGS = (stock_ops.convolution, stock_ops.channel_norm, stock_ops.patches)
 # Their results depend on how their first input lies in memory.
 STRIDE_READERS = (
     *(aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default),

@@ -21,6 +21,7 @@ from graph_quant.ops.output_stage import (
     output_stage,
 )
 from graph_quant.ops.rotate import check_rotation, rotate
+from graph_quant.ops.windows import output_size
 from graph_quant.quant.layout import PackedWeight, unpack
 from graph_quant.quant.windows import MOST_CHANNELS, MOST_EXTENT, Window
 
@@ -35,31 +36,15 @@ def _check_window(window: Window) -> None:
         == (rank, rank, 2 * rank),
         "kernel, stride and dilation must have an entry for each of 1 or 2 axes, and padding two",
     )
-    sizes = (*window.kernel, *window.stride, *window.dilation, window.groups)
-    require(
-        all(1 <= size <= MOST_EXTENT for size in sizes)
-        and all(-MOST_EXTENT * window.transposed <= size <= MOST_EXTENT for size in window.padding),
-        "kernel, stride, padding, dilation or groups is out of range",
-    )
+    require(1 <= window.groups <= MOST_EXTENT, "groups is out of range")
 
 
 def _output_sizes(window: Window, sizes: Any) -> list[int]:
-    found = []
-    for axis, size in enumerate(sizes):
-        span, stride = window.dilation[axis] * (window.kernel[axis] - 1) + 1, window.stride[axis]
-        added = sum(window.padding[2 * axis : 2 * axis + 2])
-        found.append(
-            (size - 1) * stride + span - added
-            if window.transposed
-            else (size + added - span) // stride + 1
-        )
-        # A symbolic size is checked when it is known.
-        if isinstance(size, int) and min(size, found[-1]) < 1:
-            raise GraphQuantError(
-                f"an input of size {size} is too short for a kernel that spans {span} "
-                "with this padding"
-            )
-    return found
+    axes = window.by_axis
+    return [
+        output_size(size, axes[5 * i : 5 * i + 5], window.transposed)
+        for i, size in enumerate(sizes)
+    ]
 
 
 def _first_axis(x: Tensor, window: Window) -> int:
@@ -78,11 +63,6 @@ def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
         "a convolution takes int8 weights with one scale a row, "
         f"and up to {MOST_CHANNELS} channels",
     )
-    rows, taps = packed.scale.shape[0], math.prod(window.kernel)
-    require(
-        rows % (taps * window.groups) == 0,
-        f"the weight's {rows} rows do not divide among its taps and groups",
-    )
     first, rank = _first_axis(x, window), len(window.kernel)
     if first < 0 or x.shape[first + rank :] != (
         *[window.groups] * (window.groups > 1),
@@ -92,12 +72,17 @@ def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
             f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
             f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
         )
+    sizes = _output_sizes(window, x.shape[first : first + rank])
+    rows, taps = packed.scale.shape[0], math.prod(window.kernel)
+    require(
+        rows % (taps * window.groups) == 0,
+        f"the weight's {rows} rows do not divide among its taps and groups",
+    )
     check_activation(activation)
     require(not activation.endswith(GATE), "a convolution has no gated activation")
     check_vector(bias, rows // taps, "bias")
     check_norm(norm, rows // taps)
     check_rotation(rotation, in_features)
-    sizes = _output_sizes(window, x.shape[first : first + rank])
     y = x.new_empty((*x.shape[:first], *sizes, rows // taps))
     check_residual(residual, y)
     return y

@@ -27,6 +27,8 @@ from graph_quant.ops.output_stage import (
     output_stage,
 )
 from graph_quant.ops.rotate import check_rotation, rotate
+from graph_quant.ops.windows import describe_patches
+from graph_quant.portable import stock_ops
 from graph_quant.quant.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 
 _MAX_SPAN = 32768
@@ -93,11 +95,15 @@ def describe_dynamic_linear(
     rotation: Tensor | None,
     norm: Norm,
     eps: float,
+    window: Sequence[int] = (),
 ) -> Tensor:
     check_float(x.dtype, "the input")
     layers = layers_of(weight, weight_scale, weight_blocks, bias, more)
     for layer in layers:
         check_weight(*layer, in_features, group_size)
+    if window:
+        require(group_size != _PER_TENSOR, "patches take no group_size of 0")
+        x = describe_patches(x, window, in_features)
     if x.dim() == 0 or x.shape[-1] != in_features:
         raise GraphQuantError(
             f"the input has shape {list(x.shape)}, "
@@ -187,7 +193,8 @@ def linear(
 
 
 def dynamic_linear(x: Tensor, *rest: Any) -> Tensor:
-    *layer, more, rotation, norm, eps = rest
+    *layer, more, rotation, norm, eps, window = rest
+    x = stock_ops.patches(x, window) if window else x
     quantized = qparams.quantize_activation(rotate(x, rotation), layer[-3])
     arguments: list[Any] = [*quantized, *layer, x.dtype, more, norm, eps]
     return linear(*arguments)

@@ -92,7 +92,9 @@ def recurrent(
     steps = list(zip(rows.split(sizes), output.split(sizes), strict=True)) if sizes else []
     for step_gates, step_output in reversed(steps) if reverse else steps:
         n = len(step_gates)
-        h[:n], c[:n] = step_cell(mode, step_gates, dynamic_linear(h[:n], *layer, None, 0.0), h[:n], c[:n])
+        h[:n], c[:n] = step_cell(
+            mode, step_gates, dynamic_linear(h[:n], *layer, None, 0.0, []), h[:n], c[:n]
+        )
         step_output.copy_(h[:n])
     output = output.view(*gates.shape[:-1], size).to(gates.dtype)
     return output, h.to(gates.dtype), gates.new_empty(0) if cell is None else c.to(gates.dtype)

@@ -27,7 +27,7 @@ _BETWEEN: dict[str, Callable[..., Any]] = {
         name: getattr(Tensor, name)
         for name in (
             "add contiguous flatten movedim mul permute reshape select split_with_sizes to "
-            "transpose unflatten unfold unsqueeze"
+            "transpose unflatten unsqueeze"
         ).split()
     },
 }

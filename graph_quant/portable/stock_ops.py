@@ -54,6 +54,37 @@ def linear(
     return y if x.dtype == torch.float32 else y.to(x.dtype)
 
 
+def patches(x: Tensor, window: list[int]) -> Tensor:
+    """Each patch of a channels-first `x` as a row. `window` comes from `by_axis`."""
+    rank = len(window) // 5
+    padding: list[int] = []
+    for axis in range(rank):
+        padding = window[5 * axis + 2 : 5 * axis + 4] + padding
+    if max(padding) > 0:
+        x = functional.pad(x, padding)
+    for axis in range(rank):
+        kernel, stride, _, _, dilation = window[5 * axis : 5 * axis + 5]
+        # Each unfold appends an axis, so the next spatial one is always `rank` from the end.
+        x = x.unfold(-rank, dilation * (kernel - 1) + 1, stride)
+        x = x if dilation == 1 else x[..., ::dilation]
+    return x.movedim(-2 * rank - 1, -rank - 1).flatten(-rank - 1).contiguous()
+
+
+def by_axis(
+    kernel: list[int], stride: list[int], padding: list[int], dilation: list[int]
+) -> list[int]:
+    window: list[int] = []
+    for axis in range(len(kernel)):
+        window += [
+            kernel[axis],
+            stride[axis],
+            padding[2 * axis],
+            padding[2 * axis + 1],
+            dilation[axis],
+        ]
+    return window
+
+
 def kernel_of(rows: Tensor, kernel: list[int], groups: int, transposed: bool) -> Tensor:
     """A convolution's weight as torch holds it, from a row for each tap and output channel."""
     taps = 1

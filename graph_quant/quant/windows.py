@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from graph_quant.portable import stock_ops
+
 # One integer sum holds a position's channels.
 MOST_CHANNELS = 32768
 MOST_EXTENT = 2**20
-# With fewer channels in a group, a tap fills too little of the tile to beat float.
-_LEAST_CHANNELS, _LEAST_IN_GROUPS = 3, 8
+# With fewer input channels, a tap fills too little of the tile. A row is then a whole patch.
+_LEAST_FOR_TAPS = 32
+# Groups and transposed convolutions have only taps, which with fewer channels lose to float.
+_LEAST_WITHOUT_PATCHES = 16
+_MOST_RAW_CHANNELS = 2
+# With fewer, gathering and quantizing a patch costs more than multiplying it in float.
+_LEAST_CHANNEL_PAIRS = 128
 
 
 def tap_rows(weight: Tensor, groups: int, transposed: bool) -> Tensor:
@@ -55,29 +62,40 @@ class Window(NamedTuple):
         )
 
     @property
-    def taps(self) -> int:
-        """0 for a 1x1 or patch convolution, which is a linear over its patches."""
+    def by_axis(self) -> list[int]:
+        """As a linear over patches takes it."""
+        return stock_ops.by_axis(*self[:4])
+
+    @property
+    def _overlaps(self) -> bool:
         is_patch = self.kernel == self.stride and set(self.dilation) == {1}
-        is_plain = self.groups == 1 and not self.transposed and not any(self.padding)
-        return 0 if is_plain and (is_patch or set(self.kernel) == {1}) else math.prod(self.kernel)
+        return any(self.padding) or not (is_patch or set(self.kernel) == {1})
+
+    def taps(self, shape: Sequence[int]) -> int:
+        """For a weight of that shape. 0 where the convolution is a linear over its patches."""
+        is_wide = self._overlaps and shape[1] >= _LEAST_FOR_TAPS
+        return math.prod(self.kernel) if is_wide or self.groups > 1 or self.transposed else 0
 
     def matrix_of(self, weight: Tensor) -> Tensor:
-        return tap_rows(weight, self.groups, self.transposed) if self.taps else weight.flatten(1)
+        return (
+            tap_rows(weight, self.groups, self.transposed)
+            if self.taps(weight.shape)
+            else weight.flatten(1)
+        )
 
     def reason_to_stay_float(self, shape: Sequence[int]) -> str | None:
-        channels = (shape[0] // self.groups, shape[1])
-        if not self.taps:
-            return None
-        if len(self.kernel) > 2:
+        outputs, inputs = (shape[0] // self.groups, shape[1])[:: -1 if self.transposed else 1]
+        has_taps = self.taps(shape)
+        if len(self.kernel) > 2 and (has_taps or self._overlaps):
             return "of 3D convolutions, only 1x1 and patch ones are quantized"
-        if self.groups > 1 and min(channels) < _LEAST_IN_GROUPS:
-            return (
-                f"it is depthwise or has under {_LEAST_IN_GROUPS} channels in a group, "
-                "and would be slower in int8"
-            )
-        if channels[not self.transposed] < _LEAST_CHANNELS:
+        if self.groups > 1 and min(inputs, outputs) < _LEAST_WITHOUT_PATCHES:
+            return "it is depthwise or has narrow groups, and would be slower in int8"
+        if self.transposed and inputs < _LEAST_WITHOUT_PATCHES:
+            return "it is transposed and has few channels, and would be slower in int8"
+        if self._overlaps and inputs <= _MOST_RAW_CHANNELS:
             return "it reads a raw signal of one or two channels, and would be slower in int8"
-        extents = (*self.kernel, *self.stride, *self.padding, *self.dilation, self.groups)
-        if channels[not self.transposed] > MOST_CHANNELS or max(extents) > MOST_EXTENT:
+        if self._overlaps and inputs * outputs < _LEAST_CHANNEL_PAIRS:
+            return "it has so few channels that it would be slower in int8"
+        if (has_taps and inputs > MOST_CHANNELS) or max(*self.by_axis, self.groups) > MOST_EXTENT:
             return "its channels or its window pass the kernel's limits"
         return None

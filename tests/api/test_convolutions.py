@@ -25,15 +25,16 @@ LAYERS = {
     "1d": lambda: nn.Conv1d(32, 24, 3),
     "1d, strided and dilated": lambda: nn.Conv1d(20, 17, 4, 3, 2, 2, bias=False),
     "same, even": lambda: nn.Conv2d(8, 16, (2, 4), padding="same"),
-    "reflect": lambda: nn.Conv2d(3, 16, 3, 2, (1, 2), padding_mode="reflect"),
+    "same, even and wide": lambda: nn.Conv2d(48, 16, (2, 4), padding="same"),
+    "reflect": lambda: nn.Conv2d(3, 48, 3, 2, (1, 2), padding_mode="reflect"),
     "circular 1x1": lambda: nn.Conv1d(32, 16, 1, padding=1, padding_mode="circular"),
     "padded 1x1": lambda: nn.Conv2d(32, 16, 1, padding=1),
     "strided 1x1": lambda: nn.Conv2d(32, 16, 1, 2),
     "patches": lambda: nn.Conv2d(3, 16, 4, 4),
-    "groups": lambda: nn.Conv2d(64, 24, 3, groups=2),
+    "groups": lambda: nn.Conv2d(64, 40, 3, groups=2),
     "transposed": lambda: nn.ConvTranspose1d(32, 12, 8, 4, 2, 1),
-    "transposed, groups": lambda: nn.ConvTranspose2d(16, 20, 3, 2, 1, groups=2, dilation=2),
-    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 16, 5), dim=2),
+    "transposed, groups": lambda: nn.ConvTranspose2d(32, 34, 3, 2, 1, groups=2, dilation=2),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(32, 16, 5), dim=2),
 }
 
 
@@ -55,7 +56,7 @@ def residual_block():
         return (m.last(y.relu_()) * m.gain + m.shift).relu()
 
     norms = {f"n{i}": with_statistics(nn.BatchNorm2d(32)) for i in (1, 2, 3)}
-    layers = {"stem": nn.Conv2d(3, 32, 3), "wide": nn.Conv2d(32, 32, 3, padding=1, bias=False)}
+    layers = {"stem": nn.Conv2d(4, 32, 3), "wide": nn.Conv2d(32, 32, 3, padding=1, bias=False)}
     model = Net(forward, **norms, **layers, narrow=nn.Conv2d(32, 32, 1), last=nn.Conv2d(32, 8, 2))
     return holding(model, gain=torch.rand(1, 8, 1, 1) + 1, shift=torch.randn(8, 1, 1))
 
@@ -92,9 +93,9 @@ def test_both_entry_points_store_the_same_and_are_close(name):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @torch.no_grad()
 def test_norms_activations_and_residuals_fold_in(layout):
-    model, x = residual_block().to(memory_format=layout), torch.randn(2, 3, 14, 18)
-    q = gq.quantize(model, torch.randn(1, 3, 12, 16))
-    assert (count(q, ops.dynamic_convolution), count(q, ops.dynamic_linear)) == (3, 1)
+    model, x = residual_block().to(memory_format=layout), torch.randn(2, 4, 14, 18)
+    q = gq.quantize(model, torch.randn(1, 4, 12, 16))
+    assert (count(q, ops.dynamic_convolution), count(q, ops.dynamic_linear)) == (2, 2)
     left = {str(node.target) for node in q.graph.nodes}
     assert not [
         name for name in left if any(x in name for x in ("norm", "relu", "silu", "add", "mul"))
@@ -117,7 +118,7 @@ def test_unfused_a_choose_qparams_node_feeds_it():
 @pytest.mark.slow
 @torch.no_grad()
 def test_states_and_files_carry_over(tmp_path):
-    model, x = residual_block(), torch.randn(2, 3, 14, 18)
+    model, x = residual_block(), torch.randn(2, 4, 14, 18)
     graph, eager = gq.quantize(model, x), gq.quantize_dynamic(model, gq.Config())
     other = gq.quantize(residual_block(), x, config=gq.Config(rotate=False, skip=["wide"]))
     other.load_state_dict(eager.state_dict())
@@ -140,7 +141,7 @@ def test_states_and_files_carry_over(tmp_path):
 
 
 def test_a_state_of_another_convolution_is_refused():
-    one, other = (gq.quantize_dynamic(nn.Conv1d(16, *x), gq.Config()) for x in ((8, 4), (16, 2)))
+    one, other = (gq.quantize_dynamic(nn.Conv1d(32, *x), gq.Config()) for x in ((8, 4), (16, 2)))
     with pytest.raises(gq.GraphQuantError, match="cannot load weight"):
         one.load_state_dict(other.state_dict())
 
@@ -157,7 +158,7 @@ def test_those_that_would_be_slower_stay_in_float(layer, reason):
 
 
 def test_torch_aos_default_spec_leaves_them_alone():
-    model = nn.Sequential(nn.Conv1d(8, 8, 3), nn.Linear(4, 4))
+    model = nn.Sequential(nn.Conv1d(32, 8, 3), nn.Linear(4, 4))
     assert [x.name for x in gq.summary(gq.quantize_dynamic(model)).quantized] == ["1"]
     assert [x.name for x in gq.summary(gq.quantize_dynamic(model, {nn.Conv1d})).quantized] == ["0"]
 
@@ -192,7 +193,7 @@ def test_output_size_gradients_and_half_precision():
 
 @pytest.mark.slow
 def test_compare_tune_calibrate_and_data_take_them():
-    model, batches = residual_block(), [torch.randn(2, 3, 12, 12) for _ in range(4)]
+    model, batches = residual_block(), [torch.randn(2, 4, 12, 12) for _ in range(4)]
     for q in (
         gq.quantize(model, batches[0], data=batches),
         gq.quantize_dynamic(model, gq.Config(), data=batches),

@@ -34,6 +34,11 @@ def spell_out_attention(m, a, b, n):
     return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
 
 
+def convolve(m, a, b, n):
+    y = m.batch_norm(m.wide[n](a.transpose(1, 2)))
+    return (y + b.transpose(1, 2)).relu().transpose(1, 2)
+
+
 def write_through_a_view(m, a, b, n):
     [a[..., :8], a.transpose(0, 1)[0], a.unflatten(2, (4, 8))[:, -1:, 1]][n].mul_(-0.5)
     return a
@@ -85,6 +90,7 @@ STEPS = {
     "spelled-out attention": spell_out_attention,
     "rope": rope,
     "conv": lambda m, a, b, n: m.conv(a.transpose(1, 2)).transpose(1, 2),
+    "wide conv": convolve,
     "recurrent": lambda m, a, b, n: m.rnn(a)[0] + b,
     "view": lambda m, a, b, n: [a.view(a.shape), a[:, :], a.transpose(0, 1).transpose(1, 0)][n],
     "copy": lambda m, a, b, n: [a.clone(), a + 0, a.transpose(0, 1).contiguous().transpose(0, 1)][
@@ -119,6 +125,18 @@ class Model(nn.Module):
         self.tied, self.norm = nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH, eps=1e-3)
         self.tied.weight = self.linears[0].weight
         self.conv, self.rnn = nn.Conv1d(WIDTH, WIDTH, 1), nn.GRU(WIDTH, WIDTH, batch_first=True)
+        narrow = nn.Sequential(
+            nn.Conv1d(WIDTH, 8, 1), nn.Conv1d(8, WIDTH, 3, padding=2, dilation=2)
+        )
+        self.wide = nn.ModuleList(
+            [
+                nn.Conv1d(WIDTH, WIDTH, 3, padding=1),
+                nn.ConvTranspose1d(WIDTH, WIDTH, 3, padding=1, groups=2),
+                narrow,
+            ]
+        )
+        self.batch_norm = nn.BatchNorm1d(WIDTH)
+        self.batch_norm.running_mean.normal_(0, 0.1)
         self.matrix = nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH**0.5)
         self.gain = nn.Parameter(torch.rand(WIDTH) + 0.5)
         self.register_buffer("memory", torch.zeros(WIDTH))

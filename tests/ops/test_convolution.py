@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from graph_quant.config import Scheme
+from graph_quant.portable import stock_ops
 from graph_quant.quant.weight import QuantizedWeight
 from graph_quant.quant.windows import Window, tap_rows
 from helpers import assert_close, assert_same_bits, on_every_path, ops, threads
@@ -124,3 +125,47 @@ def test_an_input_that_does_not_fit(path):
         case.found()
     with pytest.raises(RuntimeError, match="1 spatial axes and 1 group"):
         ops.dynamic_convolution(torch.ones(1, 9, 4), *case.stored.packed, None, 3, *case.window)
+
+
+@given(st.data(), st.integers(1, 3), st.sampled_from([Scheme(), Scheme("uint4", "token")]))
+def test_a_linear_over_patches_gives_the_bits_of_one_over_their_copy(data, rank, scheme):
+    def per_axis(low, high):
+        return data.draw(st.lists(st.integers(low, high), min_size=rank, max_size=rank))
+
+    kernel, channels = per_axis(1, 4), data.draw(st.sampled_from([1, 3, 20]))
+    options = {"stride": per_axis(1, 3), "padding": per_axis(0, 2), "dilation": per_axis(1, 2)}
+    x = torch.randn(*data.draw(st.sampled_from([(), (2,)])), channels, *per_axis(7, 11))
+    if data.draw(st.booleans()):
+        x = x.movedim(-rank - 1, -1).contiguous().movedim(-1, -rank - 1)
+    weight, window = torch.randn(19, channels, *kernel), Window.of(kernel, options, False).by_axis
+    rows, matrix = stock_ops.patches(x, window), weight.flatten(1)
+    convolved = getattr(functional, f"conv{rank}d")(x, weight, **options)
+    assert_close(rows @ matrix.T, convolved.movedim(-rank - 1, -1), 1e-5)
+    layer = (
+        *QuantizedWeight.of(matrix, scheme).packed,
+        None,
+        matrix.shape[1],
+        scheme.activation_group,
+    )
+    for found in on_every_path(lambda: ops.dynamic_linear(x, *layer, window=window)):
+        assert_same_bits(found, ops.dynamic_linear(rows, *layer))
+
+
+@pytest.mark.parametrize(
+    "window", [[3, 1, 0, 0], [3, 0, 0, 0, 1], [9, 1, 0, 0, 1], [2, 1, 0, 0, 1]]
+)
+def test_a_window_that_does_not_fit(path, window):
+    stored = QuantizedWeight.of(torch.randn(4, 9), Scheme())
+    with pytest.raises(RuntimeError, match=r"axes of window|out of range|too short|4 channels"):
+        ops.dynamic_linear(torch.ones(2, 3, 8), *stored.packed, None, 9, window=window)
+
+
+@given(
+    st.lists(st.sampled_from([1, 2, 5, 17, 70]), min_size=4, max_size=4), st.permutations(range(4))
+)
+def test_a_copy_that_moves_axes(sizes, order):
+    x = torch.randn(2, *sizes[1:]).permute(order)
+    text = "1 inputs;1 contiguous %0;0 return %1;"
+    for found in on_every_path(lambda: ops.run(text, [x], [])[0]):
+        assert found.is_contiguous()
+        assert_same_bits(found, x)

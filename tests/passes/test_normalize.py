@@ -53,7 +53,7 @@ def test_every_product_with_a_constant_is_quantized(name):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (nn.Conv2d(4, 4, 1, groups=2), "channels in a group"),
+        (nn.Conv2d(4, 4, 1, groups=2), "narrow groups"),
         (nn.Conv3d(2, 4, 2), "3D"),
         (Net(lambda m, x: x @ m.w, w=torch.randn(4, 8, 8)), "batch of matrices"),
         (Net(lambda m, x: torch.einsum("bhsd,hde->bhse", x, m.w), w=torch.randn(4, 8, 8)), "batch"),

@@ -1,6 +1,8 @@
+#include "../drivers/blocks.h"
 #include "arguments.h"
 #include "ops.h"
 #include "output_stage.h"
+#include "windows.h"
 
 namespace gq::ops {
 namespace {
@@ -36,15 +38,14 @@ Output output_stage(const std::string& activation, const std::vector<Weight>& we
 
 // Checks the output's arguments, and only then asks for the input, which may scan memory.
 template <class ReadInput>
-Tensor run_to_floats(const Tensor& x, std::vector<Weight>& weights, const std::string& activation,
+Tensor run_to_floats(const Shape& rows, std::vector<Weight>& weights, const std::string& activation,
                      Tensor& residual, TensorList& norm, double eps, DType dtype,
                      ReadInput read_input) {
   Output out = output_stage(activation, weights);
   Weight& first = weights[0];
-  count_rows(x, first);
   GQ_CHECK(norm.empty() || weights.size() == 1, "a linear with a norm takes one weight");
   const Tensor folded = fold_norm(norm, eps, first.out_features, first.scale, first.bias);
-  FloatResult result(out, with_last(x.shape(), out.width), residual, dtype);
+  FloatResult result(out, with_last(rows, out.width), residual, dtype);
   gq::linear(read_input(), weights, out);
   return result.take();
 }
@@ -56,8 +57,9 @@ Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAME
               OptionalTensor& residual, OptionalDType dtype, TensorList& more, TensorList& norm,
               double eps) {
   auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
+  count_rows(codes, packed[0]);
   return run_to_floats(
-      codes, packed, activation, residual, norm, eps, dtype.value_or(DType::float32),
+      codes.shape(), packed, activation, residual, norm, eps, dtype.value_or(DType::float32),
       [&] { return read_quantized_input(codes, scale, zero_point, group_size, packed[0]); });
 }
 
@@ -82,12 +84,25 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
 
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
                       std::string& activation, OptionalTensor& residual, TensorList& more,
-                      OptionalTensor& rotation, TensorList& norm, double eps) {
+                      OptionalTensor& rotation, TensorList& norm, double eps, Shape& window) {
   check_float(x, "the input");
   auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
+  if (!window.empty()) {
+    GQ_CHECK(group_size != 0, "patches take no group_size of 0");
+    const DType dtype = x.dtype();
+    Shape rows;
+    const Patches patches = read_patches(x, window, in_features, rows);
+    return run_to_floats(rows, packed, activation, residual, norm, eps, dtype, [&] {
+      LinearInput input{product(with_last(rows, 1)), read_group_size(group_size, packed[0])};
+      input.rotation = read_rotation(rotation, in_features);
+      input.patches = &patches;
+      return input;
+    });
+  }
   QParams whole_tensor;
   Tensor rotated;
-  return run_to_floats(x, packed, activation, residual, norm, eps, x.dtype(), [&] {
+  count_rows(x, packed[0]);
+  return run_to_floats(x.shape(), packed, activation, residual, norm, eps, x.dtype(), [&] {
     LinearInput input{count_rows(x, packed[0]), read_group_size(group_size, packed[0]),
                       x.dense<float>()};
     input.rotation = read_rotation(rotation, in_features);
@@ -112,7 +127,8 @@ Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PAR
            " and zero_point ", zero_point.shape(), " must each hold one value");
   auto packed = read_weights(weight, weight_scale, weight_blocks, bias, in_features, more);
   const QParams fixed{*scale.dense<float>(), *read_zero_points(zero_point, 0, 255)};
-  return run_to_floats(x, packed, activation, residual, norm, eps, x.dtype(), [&] {
+  count_rows(x, packed[0]);
+  return run_to_floats(x.shape(), packed, activation, residual, norm, eps, x.dtype(), [&] {
     return LinearInput{count_rows(x, packed[0]), in_features, x.dense<float>(), &fixed};
   });
 }

@@ -30,7 +30,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
                                                    OptionalTensor& out_rotation);
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
                       std::string& activation, OptionalTensor& residual, TensorList& more,
-                      OptionalTensor& rotation, TensorList& norm, double eps);
+                      OptionalTensor& rotation, TensorList& norm, double eps, Shape& window);
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
                      int64_t in_features, std::string& activation, OptionalTensor& residual,
                      TensorList& more, TensorList& norm, double eps);

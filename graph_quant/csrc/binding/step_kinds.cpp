@@ -105,7 +105,6 @@ constexpr StepKind kKinds[] = {
     GQ_KIND(steps, to, true),
     GQ_KIND(steps, transpose, true),
     GQ_KIND(steps, unflatten, true),
-    GQ_KIND(steps, unfold, true),
     GQ_KIND(steps, unsqueeze, true),
 };
 

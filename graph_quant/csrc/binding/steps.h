@@ -27,7 +27,6 @@ Tensor slice(Tensor& x, int64_t axis, int64_t start, int64_t end);
 Tensors split_with_sizes(Tensor& x, Shape& sizes, int64_t axis);
 Tensor transpose(Tensor& x, int64_t a, int64_t b);
 Tensor unflatten(Tensor& x, int64_t axis, Shape& sizes);
-Tensor unfold(Tensor& x, int64_t axis, int64_t size, int64_t step);
 Tensor unsqueeze(Tensor& x, int64_t axis);
 
 // From either end.

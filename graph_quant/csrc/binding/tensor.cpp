@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "../drivers/drivers.h"
 #include "../drivers/runtime.h"
 #include "arena.h"
 
@@ -229,8 +230,26 @@ bool Tensor::is_contiguous() const {
   return true;
 }
 
+bool Tensor::transpose_from(const Tensor& from) const {
+  if (dtype_ != DType::float32 || from.dtype_ != dtype_ || !is_contiguous()) return false;
+  // The source is matrices whose rows run over axes `first` to `split`, and columns over the rest.
+  int64_t split = dim_, first = 0, rows = 1, columns = 1;
+  while (split > 0 && !(from.sizes_[split - 1] > 1 && from.strides_[split - 1] == 1))
+    columns *= sizes_[--split];
+  for (first = split; first > 0 && from.strides_[first - 1] == rows;) rows *= sizes_[--first];
+  int64_t step = rows;
+  for (int64_t axis = dim_; axis-- > 0;) {
+    if (axis >= first && axis < split) continue;
+    if (sizes_[axis] > 1 && from.strides_[axis] != step) return false;
+    step *= sizes_[axis];
+  }
+  if (rows < 4 || columns < 4) return false;
+  transpose_matrices(from.data<float>(), numel_ / (rows * columns), columns, rows, data<float>());
+  return true;
+}
+
 void Tensor::copy_from(const Tensor& from) const {
-  if (!numel_) return;
+  if (!numel_ || transpose_from(from)) return;
   const auto source = element_of(from.dtype_), target = element_of(dtype_);
   const bool is_same = dtype_ == from.dtype_ && (is_float(dtype_) || is_integer(dtype_));
   const bool converts =

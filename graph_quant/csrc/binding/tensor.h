@@ -115,6 +115,8 @@ class Tensor {
   const Owner& root() const;
   // For torch to read or write, while this tensor lives.
   Tensor with_handle() const;
+  // Torch moves channels first or last a value at a time. False for any other copy.
+  bool transpose_from(const Tensor&) const;
 
   std::shared_ptr<Owner> owner_;
   void* data_ = nullptr;

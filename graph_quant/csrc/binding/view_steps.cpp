@@ -105,18 +105,6 @@ Tensor movedim(Tensor& x, int64_t from, int64_t to) {
   return permute(x, axes);
 }
 
-Tensor unfold(Tensor& x, int64_t axis, int64_t size, int64_t step) {
-  axis = axis_of(axis, x.dim());
-  GQ_CHECK(size >= 0 && size <= x.size(axis) && step >= 1, "an axis of size ", x.size(axis),
-           " has no windows of ", size, " that are ", step, " apart");
-  Shape sizes = x.shape(), strides = x.strides();
-  sizes.push_back(size);
-  strides.push_back(x.stride(axis));
-  sizes[axis] = (sizes[axis] - size) / step + 1;
-  strides[axis] *= std::min(step, std::max<int64_t>(x.size(axis), 1));
-  return x.view(std::move(sizes), std::move(strides));
-}
-
 Tensor transpose(Tensor& x, int64_t a, int64_t b) {
   a = axis_of(a, x.dim());
   b = axis_of(b, x.dim());

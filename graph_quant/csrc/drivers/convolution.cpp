@@ -44,18 +44,19 @@ class Image {
   const uint8_t* const codes_;
 };
 
-// The places of the kernel that reach an output, along one axis.
+// The places of the kernel that reach an output along one axis, and the inputs that they read.
 struct Reach {
-  int64_t first, step, count;
+  int64_t first, step, count, input_step;
 
   static Reach of(const Axis& axis, bool transposed, int64_t output) {
-    if (!transposed) return {0, 1, axis.kernel};
-    Reach reach{0, 1, 0};
+    if (!transposed) return {0, 1, axis.kernel, axis.dilation};
+    Reach reach{0, 1, 0, 0};
     for (int64_t tap = 0; tap < axis.kernel; ++tap) {
       if ((output + axis.padding - tap * axis.dilation) % axis.stride) continue;
       if (reach.count == 0) reach.first = tap;
       if (reach.count++ == 1) reach.step = tap - reach.first;
     }
+    reach.input_step = -reach.step * axis.dilation / axis.stride;
     return reach;
   }
 
@@ -126,23 +127,22 @@ class Convolver {
     return shape_.transposed ? (output - shift) / axis.stride : output * axis.stride + shift;
   }
 
-  // The patch of one row of the kernel. Padding has a scale of zero.
-  void gather_across(const Reach& across, int64_t first_row, bool is_inside, int64_t output,
+  // One row of the kernel, from input `x` on. Padding has a scale of zero.
+  void gather_across(const Reach& across, int64_t x, int64_t size, int64_t first_row,
                      uint8_t* codes, BlockTerm* terms) const {
-    const Axis& axis = shape_.width;
-    const bool are_neighbours = !shape_.transposed && axis.dilation == 1 && shape_.groups == 1;
-    for (int64_t t = 0, run = 1; t < across.count; t += run) {
-      const int64_t at = source(axis, output, across.tap(t));
-      if (!is_inside || at < 0 || at >= axis.size) {
-        run = 1;
-        std::memset(codes + t * width_, 0, width_);
+    const int64_t width = width_, groups = shape_.groups;
+    const bool are_neighbours = across.input_step == 1 && groups == 1;
+    for (int64_t t = 0, run; t < across.count; t += run, x += run * across.input_step) {
+      const bool is_inside = x >= 0 && x < size;
+      run = is_inside && are_neighbours ? std::min(across.count - t, size - x) : 1;
+      if (!is_inside) {
+        std::memset(codes + t * width, 0, width);
         terms[t] = {};
         continue;
       }
-      run = are_neighbours ? std::min(across.count - t, axis.size - at) : 1;
-      const int64_t row = first_row + at * shape_.groups;
-      std::memcpy(codes + t * width_, image_.codes() + row * width_, run * width_);
-      std::copy_n(image_.terms() + row, run, terms + t);
+      const int64_t row = first_row + x * groups;
+      copy_short(codes + t * width, image_.codes() + row * width, run * width);
+      copy_short(terms + t, image_.terms() + row, run * sizeof *terms);
     }
   }
 
@@ -151,22 +151,27 @@ class Convolver {
     thread_local Scratch<BlockTerm> term_scratch;
     const Axis &height = shape_.height, &width = shape_.width;
     // The tile reads codes in fours, and multiplies those past a tap's end by zero.
-    const int64_t used = line.taps() * width_, stride = round_up(used + 3, 64);
+    const int64_t taps = line.taps(), used = taps * width_, stride = round_up(used + 3, 64);
     uint8_t* const codes = code_scratch.reserve((end - first) * stride);
-    BlockTerm* const terms = term_scratch.reserve((end - first) * line.taps() + 1);
-    for (int64_t r = 0; r < end - first; ++r) {
-      const int64_t position = line.first + (first + r) * line.step;
-      const int64_t x = position % width.out_size, output_row = position / width.out_size;
-      const int64_t y = output_row % height.out_size, sample = output_row / height.out_size;
-      uint8_t* const patch = codes + r * stride;
-      for (int64_t t = 0; t < line.down.count; ++t) {
-        const int64_t at = source(height, y, line.down.tap(t)), done = t * line.across.count;
-        gather_across(line.across, (sample * height.size + at) * width.size * shape_.groups + group,
-                      at >= 0 && at < height.size, x, patch + done * width_,
-                      terms + r * line.taps() + done);
+    BlockTerm* const terms = term_scratch.reserve((end - first) * taps + 1);
+    for (int64_t r = 0; r < end - first;) {
+      const int64_t position = line.first + (first + r) * line.step,
+                    output_row = position / width.out_size;
+      const int64_t top = source(height, output_row % height.out_size, line.down.first);
+      const int64_t above = output_row / height.out_size * height.size;
+      int64_t output = position % width.out_size, x = source(width, output, line.across.first);
+      for (; output < width.out_size && r < end - first; output += line.step, ++r) {
+        uint8_t* const patch = codes + r * stride;
+        for (int64_t t = 0; t < line.down.count; ++t) {
+          const int64_t y = top + t * line.down.input_step, done = t * line.across.count;
+          gather_across(line.across, x, y >= 0 && y < height.size ? width.size : 0,
+                        (above + y) * width.size * shape_.groups + group, patch + done * width_,
+                        terms + r * taps + done);
+        }
+        std::memset(patch + used, 0, 3);
+        for (int64_t i = 0; i < (kernels_.signed_codes ? used : 0); ++i) patch[i] ^= 0x80;
+        x += shape_.transposed ? 1 : width.stride;
       }
-      std::memset(patch + used, 0, 3);
-      for (int64_t i = 0; i < (kernels_.signed_codes ? used : 0); ++i) patch[i] ^= 0x80;
     }
     return {codes, terms, end - first, stride, 1, true, nullptr};
   }

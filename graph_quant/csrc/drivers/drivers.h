@@ -9,6 +9,13 @@
 
 namespace gq {
 
+class Patches;
+
+// One spatial axis of a convolution.
+struct Axis {
+  int64_t size = 1, out_size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
+};
+
 // Rows of floats, to be quantized by group or with fixed qparams; or rows already quantized.
 struct LinearInput {
   int64_t rows;
@@ -19,7 +26,8 @@ struct LinearInput {
   const float* scale = nullptr;
   const int32_t* zero_point = nullptr;
   int64_t qparams_stride = 0;
-  Rotation rotation = {};  // of `values`
+  Rotation rotation = {};            // of `values`
+  const Patches* patches = nullptr;  // in place of `values`
 };
 
 // Weights of one format whose outputs lie side by side. A gated output takes the gate and what
@@ -33,11 +41,6 @@ struct Weights {
 };
 
 void linear(const LinearInput&, Weights, const Output&);
-
-// One spatial axis of a convolution.
-struct Axis {
-  int64_t size = 1, out_size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
-};
 
 struct Convolution {
   int64_t batch, groups;
@@ -59,6 +62,8 @@ void rotate(const float* x, int64_t rows, int64_t width, Rotation, bool inverse,
 
 // On the calling thread. The rotation may be absent.
 void rotate_and_quantize(const FloatRows&, Rotation, int64_t group_size, const CodeRows&);
+
+void transpose_matrices(const float* from, int64_t count, int64_t rows, int64_t columns, float* to);
 
 void norm(const float* x, int64_t rows, int64_t width, const Norm&, float* y);
 

@@ -4,6 +4,7 @@
 
 #include "dispatch.h"
 #include "drivers.h"
+#include "patches.h"
 #include "row_blocks.h"
 
 namespace gq {
@@ -32,7 +33,7 @@ class RowPreparer {
     thread_local Scratch<float> scale_scratch;
     thread_local Scratch<int32_t> zero_point_scratch;
     const bool in_place = input_.codes && width_ % 8 == 0 && !path_.signed_codes;
-    const int64_t stride = in_place ? width_ : round_up(width_, 64);
+    const int64_t stride = in_place ? width_ : round_up(width_ + (width_ % 8 ? 8 : 0), 64);
     uint8_t* const copies = in_place ? nullptr : code_scratch.reserve(count * stride);
     BlockTerm* const terms = term_scratch.reserve(count * term_count_);
     const float* scale = input_.scale + first * input_.qparams_stride;
@@ -41,7 +42,8 @@ class RowPreparer {
     if (!input_.codes) {
       const CodeRows made{copies, scale_scratch.reserve(count * groups_),
                           zero_point_scratch.reserve(count * groups_), stride, groups_};
-      quantize({input_.values + first * width_, count, width_, width_}, made);
+      input_.patches ? quantize_patches(first, count, made)
+                     : quantize({input_.values + first * width_, count, width_, width_}, made);
       std::tie(scale, zero_point, qparams_stride) =
           std::tuple(made.scale, made.zero_point, groups_);
     }
@@ -79,6 +81,18 @@ class RowPreparer {
     }
   }
 
+  void quantize_patches(int64_t first, int64_t count, const CodeRows& out) const {
+    thread_local Scratch<float> scratch;
+    const int64_t batch = rows_in_l1(width_);
+    float* const rows = scratch.reserve(batch * width_ + Patches::kSlack);
+    for (int64_t done = 0; done < count; done += batch) {
+      const int64_t some = std::min(batch, count - done), at = done * groups_;
+      input_.patches->gather(first + done, some, rows);
+      quantize({rows, some, width_, width_}, {out.codes + done * out.stride, out.scale + at,
+                                              out.zero_point + at, out.stride, groups_});
+    }
+  }
+
   void fill_terms(const uint8_t* codes, const float* scale, const int32_t* zero_point,
                   BlockTerm* terms, int64_t terms_stride) const {
     const int flip = path_.signed_codes ? 128 : 0;
@@ -100,7 +114,7 @@ class RowPreparer {
     if (path_.signed_codes) {
       for (int64_t i = 0, end = width_; i < end; ++i) codes[i] ^= 0x80;
     }
-    std::fill(codes + width_, codes + round_up(width_, 8), 0);
+    if (width_ % 8) std::memset(codes + width_, 0, 8);
   }
 
   const Path& path_;

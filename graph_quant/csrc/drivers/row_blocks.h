@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cstring>
 
 #include "runtime.h"
 
@@ -21,6 +22,17 @@ inline int64_t row_block_count(int64_t rows, int64_t in_features, int64_t strips
   if (rows >= workers * kLeastRowsPerWorker) return round_up(for_cache, workers);
   const int64_t for_workers = std::max(rows / kLeastRowsPerWorker, ceil_div(workers, strips));
   return std::min(rows, std::max(for_cache, for_workers));
+}
+
+// For a few bytes, a call of `memcpy` costs more than the copy.
+inline void copy_short(void* to, const void* from, int64_t bytes) {
+  const auto move = [&](int64_t at, size_t size) {
+    std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, size);
+  };
+  if (bytes < 8 || bytes > 64) return move(0, bytes);
+  if (bytes <= 16) return move(0, 8), move(bytes - 8, 8);
+  if (bytes <= 32) return move(0, 16), move(bytes - 16, 16);
+  move(0, 32), move(bytes - 32, 32);
 }
 
 // Zeros have a denormal scale, which some CPUs multiply very slowly.

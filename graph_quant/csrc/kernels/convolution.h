@@ -34,11 +34,12 @@ __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, in
     } while (weights != stop);
     // Keeps the totals in memory: the registers belong to the integer sums.
     asm volatile("" : : "r"(totals) : "memory");
+    float* const corner = totals + panel * kPanel - tap.skip;
+    const float* const scale = tap.scale + panel * kPanel;
     for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
-      const int64_t channel = panel * kPanel + v * kLanes;
-      float* const total = totals + r * kSumsStride + channel - tap.skip;
+      float* const total = corner + r * kSumsStride + v * kLanes;
       store(total, fma(to_floats(sums[r][v]) * terms[r * count].scale,
-                       load<Floats>(tap.scale + channel), load<Floats>(total)));
+                       load<Floats>(scale + v * kLanes), load<Floats>(total)));
     });
   }
 }
@@ -70,11 +71,10 @@ void multiply_patches(const Taps& taps, int64_t taps_at_once, const Rows& rows, 
 void convolution_strip(const Rows& rows, const Taps& taps, const Output& out, const Strip& strip) {
   // The channels that share a panel with the strip's land beside its totals.
   constexpr int64_t kMargin = 2 * kPanel;
-  alignas(64) float room[kMargin + kTileRows * kSumsStride];
+  alignas(64) float room[kMargin + kTileRows * kSumsStride] = {};
   float* const totals = room + kMargin;
   bool lines_up = true;
   for (int64_t t = 0; t < taps.count; ++t) lines_up &= taps.taps[t].skip == taps.taps[0].skip;
-  if (!lines_up || taps.panels * kPanel != strip.columns) memset(room, 0, sizeof room);
   for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {
     with_constant<kTileRows>(count, [&](auto tile_rows) {
       // Each channel adds its taps in order, even if they lie in different tiles.

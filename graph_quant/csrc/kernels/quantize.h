@@ -41,19 +41,39 @@ GQ_INLINE void quantize_inline(const float* x, int64_t count, float reciprocal, 
                                int32_t quant_min, int32_t quant_max, uint8_t* codes) {
   const Floats low = splat(float(quant_min - zero_point));
   const Floats high = splat(float(quant_max - zero_point));
-  for_lanes(count, [&](Lanes lanes) GQ_LAMBDA {
-    const Floats steps = smaller(larger(lanes.read(x) * reciprocal, low), high);
-    const Ints rounded = Ints(steps + kRounder) + zero_point;
-    if (lanes.count == kLanes) return store_low_bytes(codes + lanes.at, rounded);
-    uint8_t last[kLanes];
-    store_low_bytes(last, rounded);
-    memcpy(codes + lanes.at, last, lanes.count);
-  });
+  const auto rounded = [&](Floats v) GQ_LAMBDA {
+    return Ints(smaller(larger(v * reciprocal, low), high) + kRounder) + zero_point;
+  };
+  if (count < kLanes) {
+    uint8_t all[kLanes];
+    store_low_bytes(all, rounded(load_first(x, int(count))));
+    memcpy(codes, all, count);
+    return;
+  }
+  // The last vector overlaps the one before it.
+  for (int64_t next = 0; next < count; next += kLanes) {
+    const int64_t at = smaller(next, count - kLanes);
+    store_low_bytes(codes + at, rounded(load<Floats>(x + at)));
+  }
 }
 
 void quantize(const float* x, int64_t count, QParams qparams, int32_t quant_min, int32_t quant_max,
               uint8_t* codes) {
   quantize_inline(x, count, 1 / qparams.scale, qparams.zero_point, quant_min, quant_max, codes);
+}
+
+// For values whose own range gave the qparams.
+GQ_INLINE void quantize_in_range(const float* x, int64_t count, float reciprocal,
+                                 int32_t zero_point, uint8_t* codes) {
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= count; at += 4 * kLanes) {
+    Floats steps[4];
+    GQ_UNROLL for (int i = 0; i < 4; ++i) steps[i] = load<Floats>(x + at + i * kLanes) * reciprocal;
+    store_codes(codes + at, steps, zero_point);
+  }
+  if (at == count) return;
+  at = larger<int64_t>(smaller(at, count - kLanes), 0);
+  quantize_inline(x + at, count - at, reciprocal, zero_point, 0, 255, codes + at);
 }
 
 // Where a run of groups lies: each is `size` long, and the strides lead to the next.
@@ -89,15 +109,7 @@ GQ_INLINE void quantize_run(const float* x, Groups groups, uint8_t* codes, float
       const int32_t shift = zero_points[g];
       scale[(first + g) * groups.qparams_stride] = scales[g];
       zero_point[(first + g) * groups.qparams_stride] = shift;
-      int64_t at = 0;
-      for (; at + 4 * kLanes <= groups.size; at += 4 * kLanes) {
-        Floats steps[4];
-        GQ_UNROLL for (int i = 0; i < 4; ++i) steps[i] =
-            load<Floats>(from + at + i * kLanes) * reciprocal;
-        store_codes(to + at, steps, shift);
-      }
-      if (at < groups.size)
-        quantize_inline(from + at, groups.size - at, reciprocal, shift, 0, 255, to + at);
+      quantize_in_range(from, groups.size, reciprocal, shift, to);
     }
   }
 }

@@ -24,8 +24,8 @@ GQ_INLINE float fma(float a, float b, float c) {
 }
 
 inline Floats fma(Floats a, Floats b, Floats c) {
-  for (int i = 0; i < kLanes; ++i) c[i] = fma(a[i], b[i], c[i]);
-  return c;
+  return Floats{fma(a[0], b[0], c[0]), fma(a[1], b[1], c[1]), fma(a[2], b[2], c[2]),
+                fma(a[3], b[3], c[3])};
 }
 
 template <bool PairSafe>
