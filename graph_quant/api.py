@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
@@ -16,19 +17,21 @@ from graph_quant._support import compat
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture import Captured, capture_call
-from graph_quant.capture.call import each_batch, split_batch
+from graph_quant.capture.call import Arguments, each_batch, split_batch
 from graph_quant.capture.checking import check_result
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.selection import with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
+from graph_quant.export.archives import load_float_script
 from graph_quant.fitting.eager import fit_jobs
 from graph_quant.fitting.graph import fit_graph
 from graph_quant.graph.module import with_own_state
 from graph_quant.passes.pipeline import finish, prepare, with_skipped_padding
 from graph_quant.quant.observers import MinMaxObserver
 from graph_quant.record import own_summary, summary
+from graph_quant.scripted.entry import quantize_script
 
 _QINT8 = getattr(torch, "qint8", torch.int8)
 
@@ -40,25 +43,37 @@ def _finished(module: fx.GraphModule, config: Config, captured: Captured) -> fx.
 
 
 def quantize(
-    model: nn.Module | torch.export.ExportedProgram,
+    model: nn.Module | torch.export.ExportedProgram | str | os.PathLike[str],
     args: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     config: Config | None = None,
     data: Iterable[Any] | None = None,
-) -> fx.GraphModule:
+) -> Any:
     """Returns a quantized graph of `model` in eval mode, and leaves `model` unchanged.
 
     `args` and `kwargs` are one example call; an ExportedProgram brings its own. The result takes
     the same arguments at other sizes, and refuses those that the capture does not cover.
     `data` is batches of real inputs, which make the weights more accurate.
+
+    A ScriptModule, or the path of one, stays a ScriptModule where a graph would lose part of it.
     """
     config = config_or_default(config)
     calls = None if data is None else list(each_batch(data))
+    if isinstance(model, str | os.PathLike):
+        model = load_float_script(model)
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
         args, kwargs = model.example_inputs or ((), {})
     positional, keywords = split_batch(() if args is None else args)
-    captured = capture_call(model, positional, {**keywords, **(kwargs or {})})
+    call = Arguments(positional, {**keywords, **(kwargs or {})})
+    as_graph = functools.partial(_quantized_graph, call=call, config=config, calls=calls)
+    if isinstance(model, torch.jit.ScriptModule):
+        return quantize_script(model, call if any(call) else None, config, as_graph, bool(calls))
+    return as_graph(model)
+
+
+def _quantized_graph(model: Any, call: Arguments, config: Config, calls: Any) -> fx.GraphModule:
+    captured = capture_call(model, *call)
     config = with_opt_outs(config, model)
     module = prepare(captured.module, config)
     if calls:
@@ -111,10 +126,10 @@ def quantize_dynamic(
     `qconfig_spec` is a set or dict of layer types and module names, or a `Config`.
     `data` is batches of real inputs, which make the weights more accurate.
     """
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise GraphQuantError(
-            f"the model must be a torch.nn.Module that is not scripted, not {type(model).__name__}"
-        )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise GraphQuantError("this model is scripted; graph_quant.quantize takes such a one")
+    if not isinstance(model, nn.Module):
+        raise GraphQuantError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if mapping:
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
     fitter = None if data is None else functools.partial(fit_jobs, calls=list(each_batch(data)))

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import logging
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,9 @@ from graph_quant._support.version import FORMAT_VERSION, __version__
 from graph_quant.config import Config, matches
 
 # A string attribute survives copying, pickling and scripting alike.
-_ATTRIBUTE = "graph_quant_metadata"
+METADATA = "graph_quant_metadata"
+# In the metadata of a safetensors or ONNX file.
+RECORD_KEY = "graph_quant"
 SKIPPED = "skipped by the settings"
 NOT_A_PARAMETER = "its matrix is a buffer or a constant; an override that names it quantizes it"
 NOT_REWRITTEN = "no pass has rewritten it"
@@ -52,6 +56,11 @@ class Summary:
     portable: bool = False
     # How a captured graph was called, for building inputs without the example.
     example: dict[str, Any] | None = None
+    # A graph's tensors, each with a name, a dtype and a shape in which a dynamic size is None.
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    # A classifier's, by index; and the model's name, which holds no path.
+    labels: list[str] = field(default_factory=list)
+    source: str | None = None
     # What the capture found out by running the model, so that it can be made again.
     capture: dict[str, Any] | None = None
     # Each group of names that the source model gives to one weight.
@@ -124,7 +133,7 @@ def byte_count(tensors: Iterable[Tensor | None]) -> int:
 def has_own_summary(module: nn.Module) -> bool:
     """A wrapper that forwards attributes, as PEFT's does, has none."""
     is_script = isinstance(module, torch.jit.ScriptModule)
-    return hasattr(module, _ATTRIBUTE) if is_script else _ATTRIBUTE in vars(module)
+    return hasattr(module, METADATA) if is_script else METADATA in vars(module)
 
 
 def has_summary(module: nn.Module) -> bool:
@@ -132,11 +141,11 @@ def has_summary(module: nn.Module) -> bool:
 
 
 def own_summary(module: nn.Module) -> Summary:
-    return Summary.from_json(getattr(module, _ATTRIBUTE)) if has_own_summary(module) else Summary()
+    return Summary.from_json(getattr(module, METADATA)) if has_own_summary(module) else Summary()
 
 
 def attach_summary(module: nn.Module, record: Summary) -> None:
-    setattr(module, _ATTRIBUTE, record.to_json())
+    setattr(module, METADATA, record.to_json())
 
 
 def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
@@ -186,3 +195,17 @@ def log_surprises(record: Summary, config: Config) -> None:
     if not record.quantized:
         why = "every layer stays in float" if record.layers else "it found no layer to quantize"
         log.warning("graph-quant quantized nothing in this model: %s.", why)
+
+
+def describe_source(record: Summary, model: nn.Module) -> None:
+    """Reads a transformers config, where the model or one of its parts has one."""
+    configs = (vars(part).get("config") for part in model.modules())
+    config: Any = next((x for x in configs if hasattr(x, "name_or_path")), None)
+    name = str(getattr(config, "name_or_path", ""))
+    is_path = os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    name = os.path.basename(os.path.abspath(name)) if name and is_path else name
+    record.source = record.source or name or type(model).__name__
+    labels = [str(x) for _, x in sorted((getattr(config, "id2label", None) or {}).items())]
+    # transformers gives every model two.
+    is_default = labels == ["LABEL_0", "LABEL_1"] and "Classification" not in type(model).__name__
+    record.labels = record.labels or ([] if is_default else labels)

@@ -68,7 +68,7 @@ def code_tensors(q):
 def assert_all_int8(q):
     record = gq.summary(q)
     assert record.quantized
-    assert [layer for layer in record.left_in_float if layer.kind != "embedding"] == []
+    assert [layer for layer in record.left_in_float if layer.kind != "embedding"] == [], record
     assert code_tensors(q)
 
 

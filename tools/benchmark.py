@@ -3,11 +3,20 @@
 import argparse
 from pathlib import Path
 
-from tools.bench import features, jobs, linears, loading, models
+from tools.bench import features, jobs, linears, loading, models, other_forms
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
-SECTIONS = ("jobs", "models", "linears", "ports", "features", "loading")
+SECTIONS = (
+    "jobs",
+    "models",
+    "convolutions",
+    "conversions",
+    "linears",
+    "ports",
+    "features",
+    "loading",
+)
 
 
 def main() -> None:
@@ -26,6 +35,11 @@ def main() -> None:
         "models": (
             lambda: models.run(options.threads, options.rounds, options.data),
             models.tables,
+        ),
+        "convolutions": (lambda: other_forms.run_convolutions(options.rounds), other_forms.table),
+        "conversions": (
+            lambda: other_forms.run_conversions(options.rounds, options.data),
+            other_forms.table,
         ),
         "linears": (lambda: linears.sweep(options.threads, options.rounds), linears.sweep_table),
         "ports": (lambda: linears.port_share(options.rounds), linears.port_table),

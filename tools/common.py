@@ -61,6 +61,21 @@ def speech() -> Any:
     return np.concatenate([*map(samples, files)])
 
 
+def photographs(size: int) -> Any:
+    """Four of scikit-image's, as a batch of values from 0 to 1."""
+    import torch
+    from skimage import data
+
+    def resized(photograph: Any) -> Any:
+        pixels = torch.from_numpy(photograph).permute(2, 0, 1)[None] / 255
+        return torch.nn.functional.interpolate(
+            pixels, (size, size), mode="bilinear", antialias=True
+        )
+
+    images = (data.astronaut(), data.chelsea(), data.coffee(), data.rocket())
+    return torch.cat([*map(resized, images)]).contiguous()
+
+
 def sqnr_db(expected: Any, found: Any) -> float:
     expected, found = np.asarray(expected, np.float64), np.asarray(found, np.float64)
     noise = np.linalg.norm(expected - found)

@@ -12,7 +12,16 @@ import transformers
 import graph_quant as gq
 from graph_quant._support.timing import median_seconds
 from graph_quant.cli.hugging_face import example_batches, load_model
-from tools.common import BERT, DISTILBERT, MINILM, SMOLLM, markdown_table, publish, speech
+from tools.common import (
+    BERT,
+    DISTILBERT,
+    MINILM,
+    SMOLLM,
+    markdown_table,
+    photographs,
+    publish,
+    speech,
+)
 
 MODELS = [
     *(MINILM, BERT, DISTILBERT, "distilbert/distilgpt2", "google-t5/t5-small"),
@@ -23,10 +32,7 @@ MODELS = [
 def _real_batches(name: str, model: Any) -> list[dict[str, Any]]:
     """Photographs or speech, where the command line would make noise."""
     if model.main_input_name == "pixel_values":
-        from skimage import data
-
-        photographs = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
-        pixels = torch.stack([_resized(x, model.config.image_size) for x in photographs])
+        pixels = photographs(model.config.image_size) * 2 - 1
         return [{"pixel_values": x[None]} for x in pixels]
     if model.main_input_name == "input_features":
         extract = transformers.AutoFeatureExtractor.from_pretrained(name)
@@ -36,12 +42,6 @@ def _real_batches(name: str, model: Any) -> list[dict[str, Any]]:
         ).sequences
         return [{"input_features": features, "decoder_input_ids": ids[:, :n]} for n in (8, None)]
     return example_batches(name, model)
-
-
-def _resized(photograph: Any, size: int) -> torch.Tensor:
-    """From -1 to 1, as ViT takes it."""
-    pixels = torch.from_numpy(photograph).permute(2, 0, 1)[None] / 127.5 - 1
-    return torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0]
 
 
 def measure(name: str, folder: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -600,3 +601,79 @@ def overrides_convolution(layer: Any) -> bool:
     """Whether a subclass has its own form of the method that the stock `forward` calls."""
     method = getattr(layer, "_conv_forward", None)
     return method is not None and method.__module__ != torch.nn.Conv1d.__module__
+
+
+def jit_freeze(module: Any, keeps_methods: bool = True) -> tuple[Any, dict[str, Any]]:
+    """A module with graphs of its own over the same tensors, and its methods."""
+    names = module._c._method_names() if keeps_methods else []
+    frozen = _find("TorchScript", "torch._C:_freeze_module")(module._c, names)
+    methods = {name: frozen._get_method(name) for name in frozen._method_names()}
+    return _find("TorchScript", "torch.jit._recursive:wrap_cpp_module")(frozen), methods
+
+
+def script_has_hooks(module: Any) -> bool:
+    return has_forward_hooks(module) or bool(
+        module._c._get_forward_hooks() or module._c._get_forward_pre_hooks()
+    )
+
+
+def methods_called_by_forward(module: Any) -> set[str]:
+    found: set[str] = set()
+    waiting = {"forward"} & set(module._c._method_names())
+    while waiting:
+        graph = module._c._get_method(waiting.pop()).graph
+        calls = (
+            x
+            for x in graph.findAllNodes("prim::CallMethod")
+            if x.inputsAt(0).unique() == next(graph.inputs()).unique()
+        )
+        waiting |= (new := {node.s("name") for node in calls} - found)
+        found |= new
+    return found
+
+
+def script_field_names(kind: Any) -> list[str]:
+    """Those of a TorchScript tuple type, which may have none."""
+    return (
+        re.findall(r"(?:^NamedTuple\(|, )(\w+) : ", kind.str())
+        if kind.annotation_str[:6] != "Tuple["
+        else []
+    )
+
+
+def op_of(node: Any) -> Any:
+    """The overload that a TorchScript node calls."""
+    found = torch._C.parse_schema(node.schema())
+    space, name = found.name.split("::")
+    return getattr(getattr(getattr(torch.ops, space), name), found.overload_name or "default")
+
+
+def inline_in_place_of(node: Any, graph: Any, method: Any, places: list[int]) -> None:
+    """`method` is a frozen module's graph. It takes those of the node's inputs, and then None."""
+    body, inputs = method.copy(), [*map(node.inputsAt, places)]
+    body.eraseInput(0)
+    with graph.insert_point_guard(node):
+        absent = [graph.insertConstant(None) for _ in [*body.inputs()][len(inputs) :]]
+        results = graph.insertGraph(body, [*inputs, *absent])
+    if node.outputsSize() > 1:
+        results = [*results[0].node().inputs()]
+    for old, new in zip(node.outputs(), results, strict=True):
+        old.replaceAllUsesWith(new)
+    node.destroy()
+
+
+def clean_script_graph(graph: Any) -> None:
+    torch._C._jit_pass_dce(graph)
+    torch._C._jit_pass_lint(graph)
+
+
+def add_script_attribute(module: Any, name: str, text: str) -> None:
+    if module._c.hasattr(name):
+        module._c.setattr(name, text)
+    else:
+        module._c._register_attribute(name, torch._C.StringType.get(), text)
+
+
+def tree_map(change: Callable[[Any], Any], value: Any) -> Any:
+    leaves, structure = tree_flatten(value)
+    return tree_unflatten([*map(change, leaves)], structure)

@@ -1,7 +1,9 @@
 """The error that graph-quant raises."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class GraphQuantError(RuntimeError):
@@ -12,6 +14,15 @@ def first_line(error: BaseException) -> str:
     """A foreign error's gist, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def required(module: str, purpose: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise GraphQuantError(
+            f"{purpose} needs {module}; install graph-quant with its extra [{extra}]"
+        ) from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """Captures a model as an FX graph that has the model's signature and refuses what it cannot do."""
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from graph_quant.capture.call import Call
 from graph_quant.capture.export import export
 from graph_quant.capture.growth import growable_groups, widened
 from graph_quant.capture.running import Outcome, agree, outcome, perturbed
-from graph_quant.capture.signature import describe_example, example_inputs
+from graph_quant.capture.signature import describe_example, describe_inputs, example_inputs
 from graph_quant.capture.state import State, find_state
 from graph_quant.capture.variants import size_rules
 from graph_quant.eager.encoder import leave_fast_paths
@@ -27,7 +28,9 @@ from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import CapturedModule, with_own_state
 from graph_quant.graph.nodes import shape_of
 from graph_quant.graph.origins import origins_in
-from graph_quant.record import Summary, attach_summary, summary
+from graph_quant.record import Summary, attach_summary, describe_source, summary
+from graph_quant.scripted.frozen import Frozen
+from graph_quant.scripted.interpreter import Interpreted
 
 _MOST_ATTEMPTS = 4
 
@@ -48,9 +51,17 @@ def as_module(model: Any) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         with quietly():
             model = model.module()
-    if isinstance(model, torch.jit.ScriptModule) or not isinstance(model, nn.Module):
+    if isinstance(model, torch.jit.ScriptModule):
+        with quietly():
+            frozen = Frozen(model)
+        if lost := frozen.beyond_one_graph:
+            raise GraphQuantError(
+                f"this ScriptModule has {lost}, which only graph_quant.quantize can keep"
+            )
+        return Interpreted(frozen)
+    if not isinstance(model, nn.Module):
         raise GraphQuantError(
-            "the model must be a torch.nn.Module that is not scripted, an fx.GraphModule or an "
+            "the model must be a torch.nn.Module, a ScriptModule or an "
             f"ExportedProgram, not {type(model).__name__}"
         )
     return model
@@ -65,6 +76,8 @@ def inference_copy(model: nn.Module, isolation: Isolation) -> nn.Module:
 
 def runnable_copy(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
     """The model in eval mode, which such calls can run without changing the original."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return copy.deepcopy(model).eval() if hasattr(model, "training") else copy.deepcopy(model)
     source = as_module(model)
 
     def make(isolation: Isolation) -> nn.Module:
@@ -93,6 +106,8 @@ def _settled(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: Sta
 def _attach_record(graph: Assembly, model: nn.Module, call: Call, tensors: Any, facts: Any) -> None:
     record, parts = summary(model), graphs_of(graph.module)
     record.example, record.capture = describe_example(call, list(tensors)), facts
+    record.inputs = describe_inputs(graph.module.graph)
+    describe_source(record, model)
     read = {origin_of(x).place for part in parts for x in part.graph.find_nodes(op="get_attr")}
     record.unused = [name for name, origin in origins_in(model).items() if origin.place not in read]
     attach_summary(graph.module, record)

@@ -14,6 +14,7 @@ from graph_quant._support.tensors import axis_order, in_order
 from graph_quant.capture.call import Call, Leaf, Record
 from graph_quant.graph.guards import check_constant, check_items, check_tensor
 from graph_quant.graph.keywords import safe_name
+from graph_quant.graph.nodes import arguments
 
 
 def _annotation(value: Any) -> Any:
@@ -82,6 +83,18 @@ def build_output(graph: Graph, structure: Any, leaves: list[Any]) -> Any:
     if isinstance(structure, list | tuple):
         return type(structure)(build_output(graph, item, leaves) for item in structure)
     return structure
+
+
+def describe_inputs(graph: Graph) -> list[dict[str, Any]]:
+    checks = map(arguments, graph.find_nodes(op="call_function", target=check_tensor))
+    return [
+        {
+            "name": check["name"],
+            "dtype": str(check["dtype"]).removeprefix("torch."),
+            "shape": [None if size < 0 else size for size in check["sizes"]],
+        }
+        for check in checks
+    ]
 
 
 def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:

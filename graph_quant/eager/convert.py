@@ -19,7 +19,14 @@ from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import Job, adapters_in, plan, ties_of
 from graph_quant.eager.swapping import make_quantized
 from graph_quant.quant.weight import QuantizedWeight, describe_schemes
-from graph_quant.record import Summary, attach_summary, log_surprises, own_summary, summary
+from graph_quant.record import (
+    Summary,
+    attach_summary,
+    describe_source,
+    log_surprises,
+    own_summary,
+    summary,
+)
 
 
 @torch.no_grad()
@@ -71,6 +78,7 @@ def finish(
     model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any, notes: Any = ()
 ) -> None:
     record = record_jobs(model, jobs)
+    describe_source(record, model)
     record.notes += notes
     record.ties += [names for names in ties if names not in record.ties]
     if isinstance(spec, Config):

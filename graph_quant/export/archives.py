@@ -19,7 +19,7 @@ from graph_quant.export.lowering import prepared, to_program, to_torchscript
 from graph_quant.export.program import module_of
 from graph_quant.export.script import ready
 from graph_quant.export.script_files import write_script
-from graph_quant.export.streams import File, is_path, is_utf8, name_of
+from graph_quant.export.streams import File, is_path, is_utf8, name_of, opened
 from graph_quant.record import Summary, attach_summary, has_summary, summary
 from graph_quant.state.graph import fix_schemes
 
@@ -168,3 +168,24 @@ def load_archive(file: File, stream: IO[bytes]) -> Any:
             "quantize; load it with torch itself"
         )
     return module
+
+
+def load_float_script(file: File) -> torch.jit.ScriptModule:
+    name = name_of(file)
+    advice = "a model in a file must be TorchScript, as torch.jit.save writes it"
+    with opened(file) as stream:
+        try:
+            contents = examine_archive(stream, name)
+        except GraphQuantError as error:
+            if "not a graph-quant file" not in str(error):
+                raise
+            raise GraphQuantError(f"{name} holds no TorchScript; {advice}") from None
+        if contents.summary:
+            raise GraphQuantError(f"{name} is quantized already; start from the float model")
+        if contents.kind == PROGRAM:
+            raise GraphQuantError(f"{name} is an exported program; open it with torch.export.load")
+        stream.seek(0)
+        try:
+            return compat.jit_load(stream)
+        except RuntimeError as error:
+            raise GraphQuantError(f"torch cannot load {name}: {first_line(error)}") from error

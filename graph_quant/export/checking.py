@@ -19,7 +19,7 @@ from graph_quant.graph.module import with_own_state
 from graph_quant.record import own_summary
 
 
-def _made_up(zeros: list[Tensor]) -> Iterator[list[Tensor]]:
+def made_up_inputs(zeros: list[Tensor]) -> Iterator[list[Tensor]]:
     """First values that tell the inputs apart, then ones that fewer models refuse."""
     generator = torch.Generator().manual_seed(0)
 
@@ -50,7 +50,7 @@ def check_lowered(module: fx.GraphModule, lowered: Any, kind: str) -> None:
         return
     args, kwargs = example_inputs(example)
     call, isolation = Call(module, args, safe_keywords(kwargs)), Isolation(module, shares=False)
-    for tensors in _made_up(call.tensors):
+    for tensors in made_up_inputs(call.tensors):
         expected = outcome(with_own_state(module), call, tensors, isolation)
         if expected.error:
             continue

@@ -8,17 +8,21 @@ from graph_quant._support.errors import GraphQuantError, naming_lack_of_memory
 from graph_quant.export import archives, tensor_files
 from graph_quant.export.skeletons import fill_skeleton, tensors_of
 from graph_quant.export.streams import File, check_file, name_of, opened, write_atomically
+from graph_quant.onnx import files as onnx_files
 
 
 @naming_lack_of_memory("save the model")
 def save(module: Any, file: File, *, portable: bool = False) -> None:
-    """Writes TorchScript; an exported program if the name ends in .pt2; and the tensors alone if
-    it ends in .safetensors. A path is replaced in one step, so a failure leaves an old file whole.
+    """Writes TorchScript; by the name's ending, an exported program (.pt2), ONNX (.onnx) or the
+    tensors alone (.safetensors). A path is replaced in one step, so a failure leaves an old
+    file whole.
     """
     check_file(file, "write")
     name = name_of(file)
     try:
-        if not name.lower().endswith(".safetensors"):
+        if name.lower().endswith(".onnx"):
+            onnx_files.save(module, file)
+        elif not name.lower().endswith(".safetensors"):
             as_program = name.lower().endswith(".pt2")
             write_atomically(file, archives.serializer(module, as_program, portable))
         elif portable:
@@ -32,6 +36,8 @@ def save(module: Any, file: File, *, portable: bool = False) -> None:
 def examine(file: File) -> archives.Contents:
     """Checks a file and reads its record, and runs none of its code."""
     with opened(file) as stream:
+        if name_of(file).lower().endswith(".onnx"):
+            return archives.Contents("ONNX", onnx_files.read_record(stream))
         if tensor_files.is_tensor_file(stream, name_of(file)):
             return archives.Contents("safetensors", tensor_files.read(file, stream, keep=False)[1])
         return archives.examine_archive(stream, name_of(file))
@@ -46,6 +52,10 @@ def load(file: File, *, model: nn.Module | None = None) -> Any:
     the meta device and stays unchanged. It gives the kind of module that was saved.
     """
     name = name_of(file)
+    if name.lower().endswith(".onnx"):
+        raise GraphQuantError(
+            f"{name} is for ONNX Runtime; open it with onnxruntime.InferenceSession"
+        )
     with opened(file) as stream:
         if not tensor_files.is_tensor_file(stream, name):
             if model is not None:

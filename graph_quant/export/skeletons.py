@@ -14,7 +14,7 @@ from graph_quant._support.copying import eval_copy, isolated
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant._support.version import FORMAT_VERSION, __version__
-from graph_quant.capture import inference_copy, recapture
+from graph_quant.capture import as_module, inference_copy, recapture
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.convert import ready
@@ -142,6 +142,8 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
 
 
 def fill_skeleton(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:
+    if isinstance(model, torch.jit.ScriptModule) and record.example is not None:
+        model = as_module(model)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise GraphQuantError(f"model must be the float nn.Module, not {type(model).__name__}")
     with torch.device("cpu"):

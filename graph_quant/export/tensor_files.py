@@ -23,9 +23,9 @@ from graph_quant.export.streams import (
     replacing,
     write_atomically,
 )
-from graph_quant.record import Summary
+from graph_quant.record import RECORD_KEY, Summary
 
-_RECORD, _INDEX, _CHECKSUM = "graph_quant", "graph_quant_tensors", "graph_quant_crc32"
+_RECORD, _INDEX, _CHECKSUM = RECORD_KEY, "graph_quant_tensors", "graph_quant_crc32"
 
 
 def _checksum(tensor: Tensor) -> int:

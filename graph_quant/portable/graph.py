@@ -16,12 +16,12 @@ from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
 
 
-class _Rewriter(Unfuser):
+class PortableRewriter(Unfuser):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self._stored: dict[Any, list[Any]] = {}
 
-    def _parts(self, node: Node, layer: list[Any], width: int) -> list[Any]:
+    def parts(self, node: Node, layer: list[Any], width: int) -> list[Any]:
         builder, codes = Builder(node), layer[0].target
         if codes not in self._stored:
             tensors: Any = map(constant_of, layer[:3])
@@ -33,29 +33,29 @@ class _Rewriter(Unfuser):
             ]
         return [*(name and builder.attribute(name) for name in self._stored[codes]), width]
 
-    def _rotation(self, node: Node, layer: list[Any]) -> Node | None:
+    def rotation_of(self, node: Node, layer: list[Any]) -> Node | None:
         name = origin_of(layer[0]).rotation
         return None if name is None else Builder(node).attribute(name)
 
     def _unrotated(self, node: Node, layer: list[Any], rows: Node) -> Node:
-        rotation = self._rotation(node, layer)
+        rotation = self.rotation_of(node, layer)
         return Builder(node).call(stock_ops.unrotate_weight, rows, rotation) if rotation else rows
 
     def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
-        rows = Builder(node).call(stock_ops.decode, *self._parts(node, layer, width))
+        rows = Builder(node).call(stock_ops.decode, *self.parts(node, layer, width))
         return self._unrotated(node, layer, rows)
 
     def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
         given, call = arguments(node), Builder(node).call
-        rows = call(stock_ops.decode, *self._parts(node, layer, given["in_features"]))
+        rows = call(stock_ops.decode, *self.parts(node, layer, given["in_features"]))
         window = window_in(node)
         function = stock_ops.rotated_convolution if window else stock_ops.linear
-        y = call(function, x, rows, layer[3], *window, self._rotation(node, layer))
+        y = call(function, x, rows, layer[3], *window, self.rotation_of(node, layer))
         return y if given.get("dtype") is None else call(aten.to.dtype, y, given["dtype"])
 
     def embedding(self, node: Node) -> None:
         given, call, layer = arguments(node), Builder(node).call, layers_in(node)[0]
-        rows = call(stock_ops.lookup, given["indices"], *self._parts(node, layer, given["width"]))
+        rows = call(stock_ops.lookup, given["indices"], *self.parts(node, layer, given["width"]))
         rows = self._unrotated(node, layer, rows)
         replace(node, call(aten.to.dtype, rows, given["dtype"] or torch.float32))
 
@@ -74,7 +74,7 @@ class _Rewriter(Unfuser):
 
 @graph_pass
 def make_portable(module: GraphModule) -> None:
-    _Rewriter(module).run()
+    PortableRewriter(module).run()
     tidy(module)
     for node in filter(is_op, module.graph.nodes):
         if not str(node.target).startswith("aten."):

@@ -6,6 +6,7 @@
 
 #include "../../graph_quant/csrc/drivers/dispatch.h"
 #include "../../graph_quant/csrc/drivers/drivers.h"
+#include "../../graph_quant/csrc/drivers/patches.h"
 #include "../../graph_quant/csrc/drivers/runtime.h"
 
 namespace gq {
@@ -146,6 +147,38 @@ void absorb_norm_and_attention(int rows) {
   absorb(y);
 }
 
+void absorb_convolution(bool transposed) {
+  const auto axis = [&] {
+    Axis made{between(7, 12), 0, between(1, 3), between(1, 3), between(0, 2), between(1, 2)};
+    const int64_t reach = made.dilation * (made.kernel - 1) + 1 - 2 * made.padding;
+    made.out_size =
+        transposed ? (made.size - 1) * made.stride + reach : (made.size - reach) / made.stride + 1;
+    return made;
+  };
+  const int groups = between(1, 2), in = between(1, 40), out = groups * between(1, 70);
+  const Axis height = axis(), width = axis();
+  const int64_t taps = height.kernel * width.kernel,
+                positions = 2 * height.out_size * width.out_size;
+  const RandomWeight weight(int(taps * out), in, WeightFormat::int8);
+  const vector<float> x = random_floats(2 * height.size * width.size * groups * in),
+                      gain = random_floats(out);
+  vector<float> y(positions * out);
+  Output output{out};
+  output.values = y.data();
+  convolution({int64_t(x.size()) / in, in, x.data()},
+              {2, groups, height, width, transposed, gain.data(), nullptr}, weight.view, output);
+  absorb(y);
+  if (transposed) return;
+
+  const int64_t plane = height.size * width.size;
+  const Patches patches(x.data(), 2 * in * plane, in, {Axis{}, height, width}, in * plane, plane,
+                        {0, width.size, 1});
+  LinearInput input{positions, 128};
+  input.patches = &patches;
+  linear(input, RandomWeight(out, int(taps * in), WeightFormat::int8).view, output);
+  absorb(y);
+}
+
 // Multipliers up to 4 keep every code pair-safe.
 void absorb_rotated_two_level(int rows) {
   const int in = 32 * between(1, 9), out = between(1, 90), panels = int(ceil_div(out, kPanel));
@@ -213,6 +246,7 @@ int main() {
       check_integer_product(weight, rows);
       absorb_linear(weight, rows);
       absorb_rotated_two_level(rows);
+      if (trial % 3 == 0) absorb_convolution(trial % 2);
       absorb_norm_and_attention(rows);
       absorb_recurrence(trial % 4, rows);
     }

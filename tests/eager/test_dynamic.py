@@ -89,7 +89,7 @@ def test_float16_stores_half_weights():
     [
         ({"dtype": torch.int32}, "torch.int32"),
         ({"mapping": {nn.Linear: nn.Identity}}, "mapping"),
-        ({"qconfig_spec": {nn.Conv1d}}, "Conv1d"),
+        ({"qconfig_spec": {nn.GELU}}, "GELU"),
         ({"qconfig_spec": {"haed"}}, "haed"),
         ({"qconfig_spec": nn.Linear}, "set or dict"),
         ({"qconfig_spec": {nn.Linear: "int8"}}, "QConfig"),

@@ -71,7 +71,7 @@ def residual_then_write(m, x):
         (lambda m, x: torch.add(x, m.a(x), alpha=2), ["none"]),
         (lambda m, x: m.a(x) + x[:, :1], ["none"]),
         (lambda m, x: m.a(x) + x.double(), ["none"]),
-        (lambda m, x: (m.a(x) + x).relu(), ["none+"]),
+        (lambda m, x: (m.a(x) + x).relu(), ["relu_last+"]),
         (lambda m, x: F.silu(m.a(x)) * m.b(x + 1), ["silu", "none"]),
         (lambda m, x: also_returned(m.b(x), lambda up: F.silu(m.a(x)) * up), ["none", "silu"]),
         (residual_then_write, ["none+"]),

@@ -128,7 +128,7 @@ def _write_onnx(optimize: bool, reduce_range: bool, source: Source, folder: Path
     )
 
 
-def _read_onnx(folder: Path, threads: int) -> Loaded:
+def read_onnx(folder: Path, threads: int) -> Loaded:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -145,7 +145,9 @@ def _write_openvino(static: bool, source: Source, folder: Path) -> None:
     model = openvino.convert_model(source.model, example_input=tuple(source.example.values()))
     if static:
         data = nncf.Dataset([list(batch.values()) for batch in source.calibration])
-        model = nncf.quantize(model, data, model_type=nncf.ModelType.TRANSFORMER)
+        model = nncf.quantize(
+            model, data, model_type=nncf.ModelType.TRANSFORMER if source.hub_name else None
+        )
     else:
         model = nncf.compress_weights(model)
     openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
@@ -193,7 +195,7 @@ CONTENDERS = [
             "ONNX Runtime",
             f"{'optimizer' if optimize else 'plain'}{', reduce_range' if reduce else ''}",
             _part(_write_onnx, optimize, reduce),
-            _read_onnx,
+            read_onnx,
             needs_transformer=optimize,
         )
         for optimize in (False, True)

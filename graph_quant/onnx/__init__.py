@@ -1,0 +1,1 @@
+"""ONNX files that stock ONNX Runtime runs. They need the extra `onnx`."""

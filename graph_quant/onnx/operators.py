@@ -1,0 +1,156 @@
+"""What our ops become in ONNX. These functions only run under export."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant.graph import size_rules
+from graph_quant.portable import stock_ops
+
+# On a node, the name that it is to have, which is all that ONNX Runtime says of one that fails.
+NAME = "graph_quant.name"
+# For each of ONNX's gates, its place among torch's.
+_GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
+_MIDDLE = 128
+
+
+def _node(name: str, inputs: Any, dtype: Any, shape: Any, **attributes: Any) -> Tensor:
+    version = 1 if "::" in name else None
+    return torch.onnx.ops.symbolic(
+        name, inputs, attributes, dtype=dtype, shape=shape, version=version
+    )
+
+
+def rows_of(x: Tensor, factors: Tensor | None, hadamard: Tensor | None) -> Tensor:
+    """A matrix of the rows, rotated."""
+    rows = x.float() if factors is None else x.float() * factors.flatten()
+    if hadamard is not None:
+        rows = rows.reshape(-1, len(hadamard)) @ hadamard
+    return rows.reshape(-1, x.shape[-1])
+
+
+def quantized_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric, since ONNX Runtime's product takes one zero point for all the rows."""
+    largest = torch.maximum(rows.amax(1), -rows.amin(1))
+    scale = (largest / (_MIDDLE - 1)).clamp(min=torch.finfo(torch.float32).tiny)
+    zero_point = torch.full_like(scale, _MIDDLE, dtype=torch.uint8)
+    codes = _node("QuantizeLinear", (rows, scale, zero_point), torch.uint8, rows.shape, axis=0)
+    # The reductions may pass over a NaN, and codes cannot hold one.
+    return codes, (scale + rows.sum(1) * 0)[:, None]
+
+
+def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tensor) -> Tensor:
+    rows, row_scale = quantized
+    inputs = (rows, codes.flatten(1).T, torch.full((), _MIDDLE, dtype=torch.uint8))
+    sums = _node("MatMulInteger", inputs, torch.int32, (rows.shape[0], len(codes)))
+    return sums.float() * row_scale * scale.flatten()
+
+
+def blockwise_product(
+    rows: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor, bits: int
+) -> Tensor:
+    sizes = {"K": rows.shape[1], "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
+    return _node(
+        "com.microsoft::MatMulNBits",
+        (rows, codes, scale, zero_point),
+        torch.float32,
+        (rows.shape[0], len(codes)),
+        bits=bits,
+        # Its activations go to int8, a block at a time.
+        accuracy_level=4,
+        **sizes,
+    )
+
+
+def as_result(rows: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    y = rows.reshape(*x.shape[:-1], rows.shape[1])
+    return (y if bias is None else y + bias.float()).to(dtype or x.dtype)
+
+
+def over_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
+    kernel, stride, before, after, dilation = (window[i::5] for i in range(5))
+    rank = len(kernel)
+    if before != after:
+        x = torch.nn.functional.pad(
+            x, [n for i in reversed(range(rank)) for n in (before[i], after[i])]
+        )
+        before = [0] * rank
+    convolve = getattr(torch, f"conv{rank}d")
+    y: Tensor = convolve(
+        x, matrix.unflatten(1, (-1, *kernel)).to(x.dtype), bias, stride, before, dilation
+    )
+    return y.movedim(-rank - 1, -1)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *rest: Any,
+    **options: Any,
+) -> Tensor:
+    """A query that sees no key gives zeros, as in torch. The exporter's own form gives a mean."""
+    stock = torch.nn.functional.scaled_dot_product_attention
+    if attn_mask is None:
+        return stock(query, key, value, None, *rest, **options)
+    is_boolean = attn_mask.dtype == torch.bool
+    sees = attn_mask if is_boolean else attn_mask > -torch.inf
+    added = torch.where(sees, 0.0 if is_boolean else attn_mask, torch.finfo(query.dtype).min)
+    return stock(query, key, value, added, *rest, **options) * sees.to(query.dtype).amax(-1, True)
+
+
+def attention(*arguments: Any) -> Tensor:
+    *sequences, mask, head_size, scale, causal = arguments
+    q, k, v = (stock_ops.split_heads(x, head_size) for x in sequences)
+    heads = attend(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    return heads.transpose(1, 2).flatten(2)
+
+
+def direction(
+    x: Tensor, _: None, hidden: Tensor, cell: Tensor | None, *layer: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As that of the stock ops, in float."""
+    *tensors, mode, reverse = layer
+    size, order = hidden.shape[-1], _GATE_ORDERS.get(mode, (0,))
+    tensors[2:] = [tensors[0].new_zeros(len(order) * size) if b is None else b for b in tensors[2:]]
+    w_ih, w_hh, *biases = (
+        torch.cat([t[i * size : (i + 1) * size] for i in order]).float()[None] for t in tensors
+    )
+    states = [state.float()[None] for state in (hidden, cell) if state is not None]
+    attributes: Any = {"hidden_size": size, "direction": "reverse" if reverse else "forward"}
+    attributes |= {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}.get(
+        mode, {}
+    )
+    y, *last = torch.onnx.ops.symbolic_multi_out(
+        mode.partition("_")[0].upper(),
+        (x.float(), w_ih, w_hh, torch.cat(biases, 1), None, *states),
+        attributes,
+        dtypes=[torch.float32] * (1 + len(states)),
+        shapes=[(x.shape[0], 1, x.shape[1], size), *(state.shape for state in states)],
+    )
+    return y[:, 0].to(x.dtype), last[0][0].to(x.dtype), last[-1][0].to(x.dtype)
+
+
+def guarded(output: Tensor, inputs: list[Tensor], rules: list[tuple[str, str]]) -> Tensor:
+    """ONNX has no assertion, so a size that breaks a rule gives an index out of range."""
+
+    def size(index: int, axis: int) -> Tensor:
+        return torch.scalar_tensor(inputs[index].shape[axis], dtype=torch.int64)
+
+    one = torch.ones(1, dtype=torch.int64)
+    for rule, message in rules:
+        index = torch.as_tensor(size_rules.evaluate(json.loads(rule), size)).logical_not().long()
+        one = torch.onnx.ops.symbolic(
+            "Gather",
+            (one, index[None]),
+            dtype=torch.int64,
+            shape=(1,),
+            metadata_props={NAME: message},
+        )
+    factor = one[0].to(output.dtype)
+    return (
+        output if not rules else output & factor if output.dtype == torch.bool else output * factor
+    )

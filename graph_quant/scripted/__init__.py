@@ -1,0 +1,1 @@
+"""TorchScript as an input: a module to capture, or one to quantize where it stands."""

@@ -1,0 +1,87 @@
+"""Quantizes a ScriptModule: as a fused graph if that loses nothing, and else where it stands."""
+
+import copy
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.quiet import quietly
+from graph_quant.capture.call import Arguments
+from graph_quant.capture.running import is_close
+from graph_quant.config import Config
+from graph_quant.record import METADATA, log_surprises
+from graph_quant.scripted.frozen import Frozen
+from graph_quant.scripted.interpreter import Interpreted
+from graph_quant.scripted.rewriting import quantize_in_script
+
+_log = logging.getLogger("graph_quant")
+
+
+def _outputs(module: nn.Module, call: Arguments) -> list[Any]:
+    args, kwargs = compat.tree_clone(tuple(call))
+    with torch.no_grad(), compat.jit_unoptimized():
+        return compat.tree_flatten(module(*args, **kwargs))[0]
+
+
+def _interpreted(frozen: Frozen, call: Arguments, expected: list[Any]) -> nn.Module:
+    try:
+        module = Interpreted(frozen).eval()
+        found = _outputs(module, call)
+    except Exception as error:
+        raise GraphQuantError(first_line(error)) from error
+    if len(found) != len(expected) or not all(map(is_close, expected, found)):
+        raise GraphQuantError("its ops give other outputs when they are called from Python")
+    return module
+
+
+def _expected(source: torch.jit.ScriptModule, call: Arguments) -> list[Any]:
+    duplicate = copy.deepcopy(source)
+    try:
+        return _outputs(duplicate.eval() if hasattr(duplicate, "training") else duplicate, call)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[-1:]
+        raise GraphQuantError(
+            f"the model itself fails on the example inputs: {''.join(cause)}"
+        ) from error
+
+
+def quantize_script(
+    source: torch.jit.ScriptModule,
+    call: Arguments | None,
+    config: Config,
+    as_graph: Callable[[nn.Module], nn.Module],
+    has_data: bool,
+) -> nn.Module:
+    with quietly():
+        frozen = Frozen(source)
+    expected = call and _expected(source, call)
+    if lost := frozen.beyond_one_graph:
+        why = f"it has {lost}"
+    elif call is None:
+        why = "there is no example call"
+    else:
+        try:
+            graph = as_graph(_interpreted(frozen, call, expected or []))
+        except GraphQuantError as error:
+            why = f"it cannot be captured ({str(error).partition('. ')[0]})"
+        else:
+            if frozen.helpers:
+                _log.warning("The method(s) %s are now part of forward.", ", ".join(frozen.helpers))
+            return graph
+    if has_data:
+        raise GraphQuantError(
+            f"data cannot reach the layers of this ScriptModule, as {why}; leave data out"
+        )
+    with quietly():
+        module, record = quantize_in_script(frozen, config)
+    compat.add_script_attribute(module, METADATA, record.to_json())
+    if call:
+        _outputs(copy.deepcopy(module), call)
+    _log.warning("This ScriptModule stays one, with its layers in int8 but not fused, as %s.", why)
+    log_surprises(record, config)
+    return module

@@ -1,0 +1,134 @@
+"""ONNX files, run in ONNX Runtime."""
+
+import pytest
+import torch
+from tiny_models import tiny
+from torch import nn
+
+import graph_quant as gq
+from graph_quant.analysis.metrics import named_tensors
+from graph_quant.export.files import examine
+from graph_quant.onnx import files
+from helpers import ROOT, Net, assert_close, holding, mlp, run_python
+
+onnx = pytest.importorskip("onnx")
+RUN_ALONE = """
+import sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession(sys.argv[1])
+print(session.run(["output"], {"input": numpy.ones((5, 32), "f")})[0].shape, "torch" in sys.modules)
+"""
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def through_onnx(model, *args, config=None, **kwargs):
+        gq.save(gq.quantize(model, args, kwargs, config=config), tmp_path / "model.onnx")
+        return files.Session(tmp_path / "model.onnx")
+
+    return through_onnx
+
+
+def assert_like(session, model, *args, tolerance=0.03, **kwargs):
+    with torch.no_grad():
+        assert_close(session(*args, **kwargs), named_tensors(model(*args, **kwargs)), tolerance)
+
+
+def test_a_file_needs_only_onnx_runtime(exported, tmp_path):
+    model, path = mlp(), tmp_path / "model.onnx"
+    session = exported(model, torch.randn(1, 32))
+    assert_like(session, model, torch.randn(7, 32))
+    assert run_python(RUN_ALONE, path).stdout.split() == ["(5,", "16)", "False"]
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    assert str(ROOT).encode() not in path.read_bytes()
+    assert examine(path).summary.inputs == [
+        {"name": "input", "dtype": "float32", "shape": [None, 32]}
+    ]
+    x = torch.randn(3, 32)
+    x[1, 4] = torch.nan
+    assert session(x)["output"].isnan().all(1).tolist() == [False, True, False]
+    with pytest.raises(gq.GraphQuantError, match="InferenceSession"):
+        gq.load(path)
+    assert [x.name for x in tmp_path.iterdir()] == ["model.onnx"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "share"),
+    [
+        ({}, 0.4),
+        ({"weights": "uint4"}, 0.3),
+        ({"weights": "int4", "rotate": False}, 0.3),
+        ({"weights": "uint8"}, 0.4),
+    ],
+)
+def test_each_scheme(exported, tmp_path, settings, share):
+    model, x = (
+        nn.Sequential(nn.Linear(512, 200), nn.ReLU(), nn.Linear(200, 300)),
+        torch.randn(4, 512),
+    )
+    session = exported(model, x, config=gq.Config(**settings))
+    assert_like(session, gq.quantize(model, x, config=gq.Config(**settings)), x[:3])
+    assert (tmp_path / "model.onnx").stat().st_size < share * sum(
+        x.nbytes for x in model.parameters()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])
+def test_transformers(exported, name):
+    model, inputs = tiny(name)
+    model.config.use_cache = False
+    session = exported(model, **inputs(1, 5))
+    other = inputs(3, 9)
+    other.get("attention_mask", torch.ones(1, 2))[0, :2] = 0
+    assert_like(session, model, **other, tolerance=0.06)
+
+
+@pytest.mark.slow
+def test_convolutions_and_recurrent_layers(exported):
+    def forward(m, x):
+        x = m.up(m.norm(m.wide(m.narrow(x))).relu()).transpose(1, 2)
+        y, (hidden, cell) = m.lstm(x)
+        return m.rnn(m.gru(y)[0])[0], hidden, cell
+
+    layers = {"narrow": nn.Conv1d(8, 32, 4, padding="same"), "wide": nn.Conv1d(32, 32, 3, 2)}
+    layers |= {"up": nn.ConvTranspose1d(32, 16, 4, 2), "norm": nn.BatchNorm1d(32)}
+    layers |= {"lstm": nn.LSTM(16, 16, batch_first=True, bidirectional=True), "gru": nn.GRU(32, 16)}
+    model = Net(forward, **layers, rnn=nn.RNN(16, 8, nonlinearity="relu", bias=False))
+    assert_like(exported(model, torch.randn(2, 8, 12)), model, torch.randn(3, 8, 17))
+
+
+@pytest.mark.slow
+def test_the_other_side_of_a_branch_is_refused(exported):
+    model = Net(lambda m, x: m.fc(x) if x.shape[0] > 3 else -m.fc(x), fc=nn.Linear(32, 8))
+    session = exported(model, torch.randn(5, 32))
+    assert_like(session, model, torch.randn(9, 32))
+    with pytest.raises(gq.GraphQuantError, match="holds only for input shapes"):
+        session(torch.randn(2, 32))
+    fixed = exported(Net(lambda m, x: m.fc(x) * len(x), fc=model.fc), torch.randn(5, 32))
+    with pytest.raises(gq.GraphQuantError, match="invalid dimensions"):
+        fixed(torch.randn(2, 32))
+
+
+@pytest.mark.slow
+def test_large_weights_go_in_a_second_file(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_EMBEDDED_BYTES", 1000)
+    model = mlp(128, 256)
+    assert_like(exported(model, torch.randn(2, 128)), model, torch.randn(3, 128))
+    assert (tmp_path / "model.onnx.data").stat().st_size > 128 * 256
+    assert examine(tmp_path / "model.onnx").summary.quantized
+
+
+def test_what_onnx_cannot_hold_is_refused(tmp_path):
+    stateful = holding(
+        Net(lambda m, x: m.fc(x) + m.sum.add_(1), fc=nn.Linear(32, 8)), sum=torch.zeros(8)
+    )
+    cases = {
+        "changes its state": gq.quantize(stateful, torch.randn(2, 32)),
+        "needs the graph": gq.quantize_dynamic(mlp()),
+        "in float32": gq.quantize(mlp().bfloat16(), torch.randn(2, 32).bfloat16()),
+    }
+    for cause, q in cases.items():
+        with pytest.raises(gq.GraphQuantError, match=cause):
+            gq.save(q, tmp_path / "model.onnx")
+    assert not any(tmp_path.iterdir())
