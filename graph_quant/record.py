@@ -58,6 +58,8 @@ class Summary:
     example: dict[str, Any] | None = None
     # A graph's tensors, each with a name, a dtype and a shape in which a dynamic size is None.
     inputs: list[dict[str, Any]] = field(default_factory=list)
+    # Keywords that a graph also takes and, like its source, does not read.
+    ignored: list[str] = field(default_factory=list)
     # A classifier's, by index; and the model's name, which holds no path.
     labels: list[str] = field(default_factory=list)
     source: str | None = None

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 import graph_quant as gq
 from graph_quant._support.timing import median_seconds
-from graph_quant.cli.hugging_face import example_batches, load_model
+from graph_quant.cli.hugging_face import Pretrained
+from graph_quant.cli.model_inputs import inputs_for
 from tools.common import (
     BERT,
     DISTILBERT,
@@ -29,24 +29,26 @@ MODELS = [
 ]
 
 
-def _real_batches(name: str, model: Any) -> list[dict[str, Any]]:
+def _real_batches(pretrained: Pretrained) -> list[dict[str, Any]]:
     """Photographs or speech, where the command line would make noise."""
+    model = pretrained.model
     if model.main_input_name == "pixel_values":
         pixels = photographs(model.config.image_size) * 2 - 1
         return [{"pixel_values": x[None]} for x in pixels]
     if model.main_input_name == "input_features":
-        extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+        extract = pretrained.feature_extractor
         features = extract(speech(), sampling_rate=16000, return_tensors="pt").input_features
         ids = model.generate(
             features, language="en", return_dict_in_generate=True, use_cache=True
         ).sequences
         return [{"input_features": features, "decoder_input_ids": ids[:, :n]} for n in (8, None)]
-    return example_batches(name, model)
+    return [call.kwargs for call in inputs_for(pretrained).calls]
 
 
 def measure(name: str, folder: Path) -> dict[str, Any]:
-    model = load_model(name)
-    example, *others = _real_batches(name, model)
+    pretrained = Pretrained(name)
+    pretrained.drop_cache()
+    model, (example, *others) = pretrained.model, _real_batches(pretrained)
     # Other lengths where there are any, and a batch of 2.
     batches = [*others, {key: torch.cat([x, x]) for key, x in example.items()}]
     gq.save(gq.quantize(model, (), example), folder / "model.pt")

@@ -31,7 +31,7 @@ class _OutputsOnly(Watcher):
         return tuple(model(*copied(args), **copied(kwargs)) for model in self._models)
 
 
-def _output_row(name: str, error: Error) -> OutputRow:
+def output_row(name: str, error: Error) -> OutputRow:
     agreement = error.agreeing_rows / error.rows if error.rows else None
     return OutputRow(name, error.sqnr_db, error.cosine, agreement, error.kl)
 
@@ -47,6 +47,23 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
     return row
 
 
+def _measured(
+    model: Any, q: nn.Module, batches: Iterable[Any], watcher: Any
+) -> tuple[list[OutputRow], dict[str, Measures]]:
+    calls = iter(each_batch(batches))
+    first = next(calls)
+    source = runnable_copy(model, *first)
+    layers = watcher(source, q, summary(q))
+    errors: dict[str, Error] = {}
+    with torch.no_grad():
+        for args, kwargs in itertools.chain([first], calls):
+            layers.padding = Padding.of(source, args, kwargs)
+            with NoFastPaths():
+                expected, found = layers.run(args, kwargs)
+            add_output_errors(errors, named_tensors(expected), found, layers.padding)
+    return [output_row(name, error) for name, error in errors.items()], layers.measures
+
+
 def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     """Runs both models on `batches`: tuples of arguments, or dicts of keywords."""
     if not isinstance(q, nn.Module) or not has_summary(q):
@@ -55,20 +72,13 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         watcher = _OutputsOnly
-    calls = iter(each_batch(batches))
-    first = next(calls)
-    source = runnable_copy(model, *first)
-    layers = watcher(source, q, record)
-    errors: dict[str, Error] = {}
-    with torch.no_grad():
-        for args, kwargs in itertools.chain([first], calls):
-            layers.padding = Padding.of(source, args, kwargs)
-            with NoFastPaths():
-                expected, found = layers.run(args, kwargs)
-            add_output_errors(errors, named_tensors(expected), found, layers.padding)
-    turns = {name: turn for turn, name in enumerate(layers.measures)}
+    errors, measures = _measured(model, q, batches, watcher)
+    turns = {name: turn for turn, name in enumerate(measures)}
     record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(
-        [_output_row(name, error) for name, error in errors.items()],
-        [_layer_row(layer, layers.measures.get(layer.name, Measures())) for layer in record.layers],
+        errors, [_layer_row(layer, measures.get(layer.name, Measures())) for layer in record.layers]
     )
+
+
+def compare_outputs(model: Any, q: nn.Module, batches: Iterable[Any]) -> list[OutputRow]:
+    return _measured(model, q, batches, _OutputsOnly)[0]

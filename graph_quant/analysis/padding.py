@@ -12,6 +12,7 @@ from graph_quant._support import compat
 # By the argument's name: whether it is true at the real positions.
 _MASKS = {"attention_mask": True, "src_key_padding_mask": False, "key_padding_mask": False}
 _DECODER_MASKS = {"decoder_attention_mask": True, "tgt_key_padding_mask": False}
+_SCORES_OF_POSITIONS = ("start_logits", "end_logits")
 _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "tgt"}
 
 
@@ -53,4 +54,7 @@ class Padding:
 
     def leave_out(self, name: str, x: Any) -> Any:
         real = self.mask_for(name, x)
+        if name in _SCORES_OF_POSITIONS and self.target is not None:
+            # Each row stays whole, and the figures pass over masked logits.
+            return x.masked_fill(~self.target, torch.finfo(x.dtype).min)
         return x if real is None else x[real]

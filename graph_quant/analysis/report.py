@@ -59,6 +59,14 @@ def _text_table(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def plain_row(row: OutputRow | LayerRow) -> dict[str, Any]:
+    """JSON has no infinity, so those figures are the strings "inf" and "-inf"."""
+    return {
+        name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in asdict(row).items()
+    }
+
+
 class Report:
     """`layers` has the worst first, by their own error."""
 
@@ -86,15 +94,10 @@ class Report:
     __repr__ = __str__
 
     def to_json(self) -> str:
-        """JSON has no infinity, so those figures are the strings "inf" and "-inf"."""
-
-        def plain(row: Any) -> dict[str, Any]:
-            return {
-                name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
-                for name, value in asdict(row).items()
-            }
-
-        content = {"outputs": [*map(plain, self.outputs)], "layers": [*map(plain, self.layers)]}
+        content = {
+            "outputs": [*map(plain_row, self.outputs)],
+            "layers": [*map(plain_row, self.layers)],
+        }
         return json.dumps(content, indent=2)
 
     def _repr_html_(self) -> str:

@@ -19,7 +19,12 @@ from graph_quant.capture.call import Call
 from graph_quant.capture.export import export
 from graph_quant.capture.growth import growable_groups, widened
 from graph_quant.capture.running import Outcome, agree, outcome, perturbed
-from graph_quant.capture.signature import describe_example, describe_inputs, example_inputs
+from graph_quant.capture.signature import (
+    describe_example,
+    describe_inputs,
+    example_inputs,
+    ignore_keywords,
+)
 from graph_quant.capture.state import State, find_state
 from graph_quant.capture.variants import size_rules
 from graph_quant.eager.encoder import leave_fast_paths
@@ -210,4 +215,5 @@ def recapture(model: nn.Module, record: Summary) -> CapturedModule:
         raise GraphQuantError("the model returns other outputs than the one that was saved")
     graph.finish(record.capture["rules"], record.capture["orders"])
     _attach_record(graph, model, call, call.tensors, record.capture)
+    ignore_keywords(graph.module, record.ignored)
     return graph.module

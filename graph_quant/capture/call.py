@@ -47,6 +47,12 @@ class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def tensors(self) -> list[Tensor]:
+        return [x for x in compat.tree_flatten(tuple(self))[0] if isinstance(x, Tensor)]
+
+    def changed(self, change: Callable[..., Tensor]) -> "Arguments":
+        return Arguments(*map_tensors(tuple(self), lambda x, _: change(x), ""))
+
 
 def split_batch(batch: Any) -> Arguments:
     """A batch is a tuple of arguments, a dict of keywords, or one tensor."""

@@ -3,18 +3,19 @@
 import inspect
 import operator
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from graph_quant._support.tensors import axis_order, in_order
 from graph_quant.capture.call import Call, Leaf, Record
 from graph_quant.graph.guards import check_constant, check_items, check_tensor
 from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.nodes import arguments
+from graph_quant.record import attach_summary, own_summary
 
 
 def _annotation(value: Any) -> Any:
@@ -71,6 +72,17 @@ def add_inputs(graph: Graph, call: Call, sizes: Mapping[str, list[int]]) -> list
     return [tensors[name] for name in call.names]
 
 
+def ignore_keywords(module: GraphModule, names: Sequence[str]) -> None:
+    """Lets a captured graph take these tensors too. Its model must not read them."""
+    for name in names:
+        with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+            module.graph.placeholder(safe_name(name), _GENERICS["optional"][Tensor], None)
+    module.recompile()
+    record = own_summary(module)
+    record.ignored = list(names)
+    attach_summary(module, record)
+
+
 def build_output(graph: Graph, structure: Any, leaves: list[Any]) -> Any:
     if isinstance(structure, Leaf):
         return leaves[structure.index]
@@ -85,16 +97,14 @@ def build_output(graph: Graph, structure: Any, leaves: list[Any]) -> Any:
     return structure
 
 
+def describe_input(name: str, dtype: torch.dtype, sizes: Sequence[int]) -> dict[str, Any]:
+    shape = [None if size < 0 else size for size in sizes]
+    return {"name": name, "dtype": str(dtype).removeprefix("torch."), "shape": shape}
+
+
 def describe_inputs(graph: Graph) -> list[dict[str, Any]]:
     checks = map(arguments, graph.find_nodes(op="call_function", target=check_tensor))
-    return [
-        {
-            "name": check["name"],
-            "dtype": str(check["dtype"]).removeprefix("torch."),
-            "shape": [None if size < 0 else size for size in check["sizes"]],
-        }
-        for check in checks
-    ]
+    return [describe_input(check["name"], check["dtype"], check["sizes"]) for check in checks]
 
 
 def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:

@@ -1,113 +1,202 @@
-"""Loads a Hugging Face model and makes example inputs for it."""
+"""Loads a Hugging Face model with what belongs to it, and saves them as a folder."""
 
-import inspect
+import contextlib
+import functools
+import importlib
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.errors import GraphQuantError, first_line, required
+from graph_quant.analysis.metrics import named_tensors
 
-_SENTENCES = [
-    "The ferry left the harbour at dawn, and by noon we could see the cliffs of the north coast.",
-    "I wanted to like this film, but the plot wanders and the jokes fall flat.",
-    "Please restart the server after you have changed the settings in the second file.",
-    "What a wonderful surprise it was to find fresh bread on the table!",
-]
-_MOST_TOKENS = 256
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+_PROCESSOR_FILES = ("*processor_config.json",)
 
 
 def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise GraphQuantError(
-            "a Hugging Face model needs transformers; install graph-quant with its extra [hf]"
-        ) from None
+    transformers = required("transformers", "a Hugging Face model", "hf")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
 
 
-def load_model(name: str) -> Any:
-    """In float32, as the class that the checkpoint was saved from, without a key-value cache."""
-    transformers = _transformers()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+def _json_file(name: str, file: str) -> Any:
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        return json.loads(Path(_transformers().utils.cached_file(name, file)).read_bytes())
+    return None
+
+
+def _from_pretrained(kind: Any, name: Any, **options: Any) -> tuple[Any, list[str]]:
+    """In float32, and with the names of the weights that the checkpoint lacks."""
+    model, report = kind.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
+    )
+    return model.eval(), sorted(report["missing_keys"])
+
+
+class Pretrained:
+    """A model of the class that its checkpoint was saved from."""
+
+    def __init__(self, name: str) -> None:
+        self.name, transformers = name, _transformers()
+        try:
+            self.model, self._missing = self._load(transformers)
+        except GraphQuantError:
+            raise
+        except Exception as error:
+            raise GraphQuantError(
+                f"cannot load {name} as a Hugging Face model ({first_line(error)[:160]}); MODEL is "
+                "such a name or folder, a TorchScript or .pt2 file, or package.module:factory"
+            ) from error
+
+    def _load(self, transformers: Any) -> tuple[Any, list[str]]:
+        config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        if getattr(config, "quantization_config", None):
+            raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        options = {"dtype": torch.float32, "output_loading_info": True}
-        model, report = kind.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:
-        raise GraphQuantError(
-            f"cannot load {name} as a Hugging Face model ({first_line(error)[:160]}); MODEL is "
-            "such a name or folder, a .pt2 file, or package.module:factory"
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise GraphQuantError(
-            f"{name} has no weights for {', '.join(missing[:5])}{' ...' * (len(missing) > 5)} of "
-            f"{type(model).__name__}; name the right class under architectures in its config.json"
+        return _from_pretrained(kind, self.name)
+
+    def _part(self, kind: str, files: tuple[str, ...], is_needed: bool) -> Any:
+        """transformers makes an empty tokenizer for a folder that has none."""
+        folder = Path(self.name)
+        if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in files):
+            return None
+        try:
+            if kind == "AutoTokenizer" and not folder.is_dir() and not is_needed:
+                _transformers().utils.cached_file(self.name, "tokenizer_config.json")
+            return getattr(_transformers(), kind).from_pretrained(
+                self.name, trust_remote_code=False
+            )
+        except Exception as error:
+            if not is_needed:
+                return None
+            raise GraphQuantError(
+                f"{kind} cannot load from {self.name}: {first_line(error)}"
+            ) from error
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self._part(
+            "AutoTokenizer", _TOKENIZER_FILES, self.model.main_input_name == "input_ids"
         )
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "use_cache"):
-            module.config.use_cache = False
-    return model.eval()
+
+    @functools.cached_property
+    def image_processor(self) -> Any:
+        is_needed = self.model.main_input_name == "pixel_values"
+        return self._part("AutoImageProcessor", _PROCESSOR_FILES, is_needed)
+
+    @functools.cached_property
+    def feature_extractor(self) -> Any:
+        is_needed = self.model.main_input_name in ("input_features", "input_values")
+        return self._part("AutoFeatureExtractor", _PROCESSOR_FILES, True) if is_needed else None
+
+    def drop_cache(self) -> None:
+        """For a graph, which would return it."""
+        for module in self.model.modules():
+            if hasattr(getattr(module, "config", None), "use_cache"):
+                module.config.use_cache = False
+
+    def _used_outputs(self, batch: dict[str, Any]) -> list[torch.Tensor]:
+        return [*named_tensors(self.model(**batch)).values()]
+
+    @torch.no_grad()
+    def check_weights(self, batch: dict[str, Any]) -> None:
+        """A weight that the checkpoint lacks is harmless if it never reaches an output."""
+        state = self.model.state_dict()
+        missing = [state[name] for name in self._missing if state[name].is_floating_point()]
+        if not missing:
+            return
+        kept = [x.clone() for x in missing]
+        for x in missing:
+            x.fill_(torch.nan)
+        if any(y.isnan().any() for y in self._used_outputs(batch)):
+            names = ", ".join(self._missing[:5]) + " ..." * (len(self._missing) > 5)
+            raise GraphQuantError(
+                f"{self.name} has no weights for {names} of {type(self.model).__name__}; name the "
+                "right class under architectures in its config.json"
+            )
+        for x, values in zip(missing, kept, strict=True):
+            x.copy_(values.nan_to_num())
+
+    def save(self, q: Any, folder: Path) -> None:
+        q.save_pretrained(folder)
+        has_images = self.model.main_input_name == "pixel_values" or hasattr(
+            q.config, "vision_config"
+        )
+        found = (
+            self.tokenizer,
+            self.feature_extractor,
+            self.image_processor if has_images else None,
+        )
+        parts = [part for part in found if part is not None]
+        # A processor joins its parts, and may have settings of its own.
+        joined = self._part("AutoProcessor", _PROCESSOR_FILES, False) if len(parts) > 1 else None
+        for part in parts if joined is None else [*parts, joined]:
+            part.save_pretrained(folder)
+
+    def reload(self, folder: Path) -> tuple[Any, Callable[[list[str]], Any] | None]:
+        """The model, and for an embedder a function from texts to the float and the new vectors."""
+        importlib.import_module("graph_quant.hf")
+        return _from_pretrained(type(self.model), folder)[0], None
+
+    @property
+    def loader(self) -> str:
+        return f"{type(self.model).__name__}.from_pretrained"
 
 
-def _has_tokenizer(name: str) -> bool:
-    files = ("tokenizer*", "vocab*", "*.model")
-    return not Path(name).is_dir() or any(any(Path(name).glob(pattern)) for pattern in files)
+class SentenceModel(Pretrained):
+    """Its transformer is quantized, and its pooling and other small modules are kept."""
+
+    def _load(self, transformers: Any) -> tuple[Any, list[str]]:
+        library = required("sentence_transformers", f"a folder of {self.name}", "hf")
+        settings = _json_file(self.name, "config_sentence_transformers.json") or {}
+        self._kind = getattr(library, settings.get("model_type", "SentenceTransformer"))
+        if "quantization_config" in (_json_file(self.name, "config.json") or {}):
+            raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
+        self._whole = self._open(self.name)
+        if (model := self._whole.transformers_model) is None:
+            raise GraphQuantError(f"{self.name} has no transformer, so there is little to quantize")
+        if _json_file(self.name, "config.json") is None:
+            return model, []
+        return model, _from_pretrained(type(model), self.name, config=model.config)[1]
+
+    def _open(self, name: Any) -> Any:
+        return self._kind(str(name), device="cpu", model_kwargs={"dtype": torch.float32}).eval()
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self._whole.tokenizer
+
+    def _used_outputs(self, batch: dict[str, Any]) -> list[torch.Tensor]:
+        return super()._used_outputs(batch)[:1]
+
+    def save(self, q: Any, folder: Path) -> None:
+        path = next(name for name, x in self._whole.named_modules() if x is self.model)
+        self._whole.set_submodule(path, q)
+        try:
+            self._whole.save(str(folder), create_model_card=False)
+        finally:
+            self._whole.set_submodule(path, self.model)
+
+    def reload(self, folder: Path) -> tuple[Any, Callable[[list[str]], Any] | None]:
+        importlib.import_module("graph_quant.hf")
+        pair = (self._whole, self._open(folder))
+
+        def embed(texts: list[str]) -> Any:
+            options = {"convert_to_tensor": True, "show_progress_bar": False}
+            return [model.encode(texts, **options).to_dense() for model in pair]
+
+        return pair[1].transformers_model, embed if hasattr(self._whole, "encode") else None
+
+    @property
+    def loader(self) -> str:
+        return str(self._kind.__name__)
 
 
-def _text_batches(name: str, model: Any, samples: list[str] | None) -> list[dict[str, Any]]:
-    limit = min(_MOST_TOKENS, getattr(model.config, "max_position_embeddings", _MOST_TOKENS))
-    if not _has_tokenizer(name):
-        if samples:
-            raise GraphQuantError(f"--data needs a tokenizer, and {name} has none")
-        ids = torch.randint(model.config.vocab_size, (1, min(16, limit // 2)))
-        return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)}]
-    try:
-        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise GraphQuantError(f"cannot load {name}'s tokenizer: {first_line(error)}") from error
-    accepted = inspect.signature(model.forward).parameters
-    # One sample to a batch, so that no padding counts toward the error.
-    encodings = (
-        tokenizer(sample, return_tensors="pt", truncation=True, max_length=limit)
-        for sample in samples or _SENTENCES
-    )
-    return [{key: x for key, x in encoding.items() if key in accepted} for encoding in encodings]
-
-
-def _random_input(model: Any) -> torch.Tensor:
-    config, kind = model.config, model.main_input_name
-    if kind == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        sides = (size, size) if isinstance(size, int) else size
-        return torch.randn(1, getattr(config, "num_channels", 3), *sides)
-    if kind == "input_features" and hasattr(config, "max_source_positions"):
-        return torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions) / 2
-    if kind == "input_values":
-        return torch.randn(1, 16000)
-    raise GraphQuantError(
-        f"cannot make an example {kind} for this model; give package.module:factory, a function "
-        "that returns (model, example_args)"
-    )
-
-
-def example_batches(
-    name: str, model: Any, samples: list[str] | None = None
-) -> list[dict[str, Any]]:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        if model.main_input_name == "input_ids":
-            batches = _text_batches(name, model, samples)
-        elif samples:
-            raise GraphQuantError(f"--data gives text, but {name} takes {model.main_input_name}")
-        else:
-            batches = [{model.main_input_name: _random_input(model)}]
-        if model.config.is_encoder_decoder:
-            for batch in batches:
-                ids = batch.get("input_ids", torch.randint(model.config.vocab_size, (1, 8)))
-                start = getattr(model.config, "decoder_start_token_id", None) or 0
-                batch["decoder_input_ids"] = torch.cat([ids.new_full((1, 1), start), ids[:, :7]], 1)
-    return batches
+def load_pretrained(name: str, is_for_folder: bool) -> Pretrained:
+    has_modules = is_for_folder and _json_file(name, "modules.json")
+    return SentenceModel(name) if has_modules else Pretrained(name)

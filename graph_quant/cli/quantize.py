@@ -1,119 +1,204 @@
-"""The `quantize` command."""
+"""The `quantize` command: quantizes, saves, reloads, checks, and only then replaces."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
-import os
+import mimetypes
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx
 
 import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
-from graph_quant._support.timing import median_seconds
-from graph_quant.capture import runnable_copy
-from graph_quant.cli.sources import load_source
-from graph_quant.cli.text import read_samples, read_text
+from graph_quant.capture.call import Arguments
+from graph_quant.capture.signature import ignore_keywords
+from graph_quant.cli.checking import Check, advice, check, default_floor, probed_inputs
+from graph_quant.cli.destination import Destination, check_writable
+from graph_quant.cli.model_inputs import Inputs
+from graph_quant.cli.options import config_from, data_from
+from graph_quant.cli.result import Result
+from graph_quant.cli.sources import Source, load_source
 from graph_quant.export.streams import write_atomically
-from graph_quant.record import byte_count
+from graph_quant.onnx.files import Session
+from graph_quant.record import attach_summary, byte_count, own_summary
+
+_HELD_OUT_ONE_IN, _LEAST_TO_HOLD_OUT = 4, 8
+_SAMPLES_FOR_BLAME = 8
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a Hugging Face name or folder, a .pt2 file, or package.module:factory",
-    )
-    add(
-        "-o", "--output", metavar="FILE", type=Path, required=True, help=".pt, .pt2 or .safetensors"
-    )
-    add("--weights", help="int8 (the default), uint8, int4 or uint4")
-    add("--activations", help="auto (the default), group, token or tensor")
-    add("--skip", metavar="GLOB", action="append", default=[], help="modules to leave in float")
-    add("--config", metavar="FILE", type=Path, help="a Config as JSON; the flags above change it")
-    add("--min-sqnr", metavar="DB", type=float, help="raise precision until the outputs reach this")
-    add("--data", metavar="FILE", type=Path, help="text to measure and tune on, one sample a line")
-    add("--report", metavar="FILE", type=Path, help="write each layer's error as HTML, or as .json")
-    add("--portable", action="store_true", help="use stock ops only: slower, but needs only torch")
+def _report_writer(path: Path) -> Callable[[gq.Report], str]:
+    writers: dict[Any, Any] = {"application/json": gq.Report.to_json, "text/plain": str}
+    kind = mimetypes.MimeTypes().guess_type(path.name.lower())[0]
+    if kind not in (None, "text/html", *writers):
+        raise GraphQuantError(f"a report cannot be {path.suffix}; name it .html, .json or .txt")
+    return writers.get(kind, gq.Report.to_html)
 
 
-def _config(options: argparse.Namespace) -> gq.Config:
-    config = gq.Config.from_json(read_text(options.config)) if options.config else gq.Config()
-    changes = {
-        name: value for name in ("weights", "activations") if (value := getattr(options, name))
-    }
-    return dataclasses.replace(config, skip=(*config.skip, *options.skip), **changes)
-
-
-def _check_destinations(options: argparse.Namespace) -> None:
+def _check_paths(options: argparse.Namespace, destination: Destination) -> None:
     """Before the slow work."""
     taken = {Path(path).resolve() for path in (options.model, options.config, options.data) if path}
-    for path in filter(None, (options.output, options.report)):
+    for path in filter(None, (destination.path, options.report)):
         if path.resolve() in taken:
             raise GraphQuantError(
                 f"{path} is named twice, and would be overwritten; choose another"
             )
-        if path.is_dir():
-            raise GraphQuantError(f"cannot write {path}: it is a folder; name a file")
-        if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-            raise GraphQuantError(f"cannot write {path}: its folder is missing or read-only")
         taken.add(path.resolve())
+    destination.check(options.portable)
+    if options.report:
+        if options.report.is_dir():
+            raise GraphQuantError(f"cannot write {options.report}: it is a folder; name a file")
+        check_writable(options.report)
+        _report_writer(options.report)
 
 
 def _progress(message: str) -> None:
     print(f"{message} ...", file=sys.stderr, flush=True)
 
 
-def _float_bytes(model: Any) -> int:
-    return byte_count({identity(x): x for x in (*model.parameters(), *model.buffers())}.values())
+def _float_bytes(source: Source, name: str) -> int:
+    """A frozen module's weights are constants."""
+    tensors = (*source.model.parameters(), *source.model.buffers())
+    size = byte_count({identity(x): x for x in tensors}.values())
+    return size or (Path(name).stat().st_size if Path(name).is_file() else 0)
 
 
-def _describe_error(row: Any) -> str:
-    agreement = "" if row.top1_agreement is None else f", top-1 agreement {row.top1_agreement:.1%}"
-    return f"  {row.name}: {row.sqnr_db:.1f} dB SQNR, cosine {row.cosine:.5f}{agreement}"
+def _split(inputs: Inputs) -> tuple[list[Arguments], Inputs]:
+    """What to fit on, and what to check on."""
+    if len(inputs.calls) < _LEAST_TO_HOLD_OUT:
+        return inputs.calls, inputs
+    step = _HELD_OUT_ONE_IN
+    held_out = dataclasses.replace(inputs, calls=inputs.calls[::step], texts=inputs.texts[::step])
+    return [call for index, call in enumerate(inputs.calls) if index % step], held_out
 
 
-def run(options: argparse.Namespace) -> None:
-    _check_destinations(options)
-    config = _config(options)
-    samples = read_samples(options.data) if options.data else None
-    source, batches = load_source(options.model, samples)
-    model = runnable_copy(source, *batches[0])
-    if options.min_sqnr is not None:
-        config = gq.tune(model, batches, min_sqnr_db=options.min_sqnr, config=config)
-    _progress("capturing and quantizing")
-    args, kwargs = batches[0]
-    q = gq.quantize(model, args, kwargs, config=config)
-    report = gq.compare(model, q, batches) if options.report else None
-    _progress(f"saving {options.output}")
-    gq.save(q, options.output, portable=options.portable)
-    if report:
-        text = report.to_json() if options.report.suffix.lower() == ".json" else report.to_html()
-        write_atomically(options.report, lambda stream: stream.write(text.encode()))
+def _quantized(source: Source, config: gq.Config, data: list[Arguments] | None) -> Any:
+    example = next(iter(source.inputs.calls), None)
+    if source.keeps_class:
+        q = gq.quantize_dynamic(source.model, config, data=data)
+    else:
+        try:
+            q = gq.quantize(source.model, example, config=config, data=data)
+        except GraphQuantError as error:
+            way_out = " With -o FOLDER/, the command uses quantize_dynamic." * bool(
+                source.pretrained
+            )
+            raise GraphQuantError(f"{error}{way_out}") from error
+    if isinstance(q, fx.GraphModule):
+        ignore_keywords(q, source.inputs.ignored)
+    record = own_summary(q)
+    if not record.quantized:
+        raise GraphQuantError(f"no layer was quantized, so nothing was written. {record}")
+    record.source = source.name or record.source
+    if example and not record.inputs:
+        record.inputs = probed_inputs(source.model, example)
+    attach_summary(q, record)
+    return q
 
-    _progress("measuring the saved file")
-    is_tensors = options.output.suffix.lower() == ".safetensors"
-    saved = gq.load(options.output, model=model if is_tensors else None)
-    outputs = gq.compare(model, saved, batches).outputs
-    contenders = {"float": model, "saved": saved}
-    with torch.no_grad():
-        seconds = median_seconds(
-            {n: functools.partial(m, *args, **kwargs) for n, m in contenders.items()}
+
+def _saved_and_checked(
+    q: Any, source: Source, inputs: Inputs, path: Path, destination: Destination, portable: bool
+) -> Check:
+    _progress(f"saving {destination.path}")
+    load: Callable[[], Any]
+    embed = None
+    if source.pretrained and destination.is_folder:
+        source.pretrained.save(q, path)
+        saved, embed = source.pretrained.reload(path)
+        load = lambda: saved  # noqa: E731
+    else:
+        gq.save(q, path, portable=portable)
+        skeleton = source.model if destination.form == ".safetensors" else None
+        load = functools.partial(gq.load, path, model=skeleton)
+        load = functools.partial(Session, path) if destination.form == ".onnx" else load
+    if not inputs.calls:
+        load()
+        return Check()
+    _progress("checking what was saved")
+    # Only a graph with state needs to be loaded anew.
+    has_state = (own_summary(q).capture or {}).get(
+        "has_state", isinstance(q, torch.jit.ScriptModule)
+    )
+    load = load if has_state else functools.cache(load)
+    return check(source.model, load, source.inputs.calls[0], inputs, embed)
+
+
+def _notes(source: Source, destination: Destination, found: Check) -> list[str]:
+    pretrained, notes = source.pretrained, []
+    if not source.inputs.calls:
+        notes.append("the result is not checked, as the file has no example; give --data tensors")
+    elif not found.has_other_shape:
+        notes.append("the result was checked only at the example's shape, and may take no other")
+    if source.inputs.is_noise:
+        notes.append("noise says little about the error on real inputs; give --data")
+    if pretrained and destination.is_folder:
+        notes.append(
+            f"after `import graph_quant.hf`, {pretrained.loader}({str(destination.path)!r}) loads "
+            "it; the speed above is before graph_quant.compile"
         )
-    before, after = _float_bytes(model), options.output.stat().st_size
-    print(gq.summary(q))
-    share = after / max(before, 1)
-    print(f"size: {before / 1e6:.2f} MB before, {after / 1e6:.2f} MB after ({share:.0%})")
-    print(
-        f"error against float, on {len(batches)} sample(s):",
-        *map(_describe_error, outputs),
-        sep="\n",
-    )
-    print(
-        f"speed-up: {seconds['float'] / seconds['saved']:.2f}x ({seconds['float'] * 1e3:.3g} ms to "
-        f"{seconds['saved'] * 1e3:.3g} ms on the first sample, {torch.get_num_threads()} threads)"
-    )
+    elif pretrained and pretrained.model.can_generate() and not source.keeps_class:
+        notes.append("this file runs one step, with no cache; to generate, write -o FOLDER/")
+    return notes
+
+
+def _quantize(options: argparse.Namespace) -> Result:
+    destination = Destination(options.output)
+    _check_paths(options, destination)
+    config, data = config_from(options), data_from(options)
+    source = load_source(options.model, data, destination.form)
+    if not source.inputs.calls and (options.min_sqnr is not None or options.report):
+        raise GraphQuantError("--min-sqnr and --report need inputs; give --data saved tensors")
+    if options.min_sqnr is not None:
+        calls = [*source.inputs.calls, *source.inputs.padded]
+        config = gq.tune(source.model, calls, min_sqnr_db=options.min_sqnr, config=config)
+    fitted_on, inputs = _split(source.inputs) if options.fit else (None, source.inputs)
+    _progress("quantizing")
+    q = _quantized(source, config, fitted_on)
+    with destination.staged() as path:
+        found = _saved_and_checked(q, source, inputs, path, destination, options.portable)
+        result = Result(
+            options.output,
+            gq.summary(q),
+            found,
+            default_floor(config) if options.floor is None else options.floor,
+            inputs.is_noise,
+            _float_bytes(source, options.model),
+            sum(file.stat().st_size for file in destination.files_in(path)),
+            notes=[*(data.notes if data else ()), *_notes(source, destination, found)],
+        )
+        if options.report or result.is_under_floor:
+            _progress("measuring the layers")
+            calls = inputs.calls if options.report else inputs.calls[:_SAMPLES_FOR_BLAME]
+            report = gq.compare(source.model, q, calls)
+            result.layers = report.layers
+        if options.report:
+            text = _report_writer(options.report)(report)
+            write_atomically(options.report, lambda stream: stream.write(text.encode()))
+        if found.worst and result.is_under_floor:
+            fault = (
+                f"{found.worst.name} is at {found.worst.sqnr_db:.1f} dB against float, under the "
+                f"floor of {result.floor_db:g} dB"
+            )
+            if inputs.is_noise:
+                print(f"graph-quant: warning: on noise, {fault}", file=sys.stderr)
+                result.notes.append(f"on noise, {fault}")
+            else:
+                steps = advice(result.layers, config, result.floor_db, options.fit)
+                result.error = f"{fault}, so {options.output} was not written. {steps}"
+        if result.error is None:
+            destination.replace_with(path)
+    return result
+
+
+def run(options: argparse.Namespace) -> str | None:
+    """Returns the error, if the result is under the floor."""
+    # A factory or a library may print.
+    with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
+        result = _quantize(options)
+    print(result.to_json() if options.json else result)
+    return result.error

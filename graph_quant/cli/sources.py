@@ -1,10 +1,11 @@
-"""Turns the command line's MODEL into a model and its example batches."""
+"""Turns the command line's MODEL into a model and its inputs."""
 
-import importlib
+import importlib.util
 import os
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,41 @@ from torch import nn
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments, split_batch
-from graph_quant.cli import hugging_face
+from graph_quant.cli.data import Data
+from graph_quant.cli.hugging_face import Pretrained, load_pretrained
+from graph_quant.cli.model_inputs import Inputs, inputs_for
+from graph_quant.export.archives import load_float_script
 
-_FACTORY = re.compile(r"([\w.]+):(\w+)")
+_FACTORY = re.compile(r"([\w.]+|.+\.py):(\w+)")
+_FILES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
+
+# A TorchScript file has no example.
+_Loaded = tuple[Any, Arguments | None]
 
 
-def _from_program(program: torch.export.ExportedProgram) -> tuple[nn.Module, list[Arguments]]:
+@dataclass
+class Source:
+    model: Any
+    inputs: Inputs
+    pretrained: Pretrained | None = None
+    # For the record, where the model has no name of its own.
+    name: str | None = None
+    # Whether it keeps its class, and so goes through `quantize_dynamic`.
+    keeps_class: bool = False
+
+
+def _from_program(program: torch.export.ExportedProgram) -> _Loaded:
     if not program.example_inputs:
         raise GraphQuantError("the exported program has no example inputs; export it with some")
     with quietly():
-        return program.module(), [Arguments(*program.example_inputs)]
+        return program.module(), Arguments(*program.example_inputs)
 
 
-def _from_file(path: Path) -> tuple[nn.Module, list[Arguments]]:
+def _from_file(path: Path) -> _Loaded:
     if not path.is_file():
         raise GraphQuantError(f"cannot read {path}: there is no such file")
+    if path.suffix.lower() != ".pt2":
+        return load_float_script(path), None
     try:
         with quietly():
             program = torch.export.load(path)
@@ -39,35 +60,62 @@ def _from_file(path: Path) -> tuple[nn.Module, list[Arguments]]:
     return _from_program(program)
 
 
-def _from_factory(module: str, function: str) -> tuple[nn.Module, list[Arguments]]:
-    # As with `python -m`, modules in the current folder can be named.
-    sys.path.insert(0, os.getcwd())
+def _imported(place: str) -> Any:
+    """As with `python FILE` and `python -m`, it may import what lies beside it."""
+    if not place.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(place)
+    sys.path.insert(0, str(Path(place).resolve().parent))
+    # Its own name may be that of a module which is in use.
+    spec: Any = importlib.util.spec_from_file_location("graph_quant_factory", place)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _from_factory(place: str, function: str) -> _Loaded:
     try:
-        made = getattr(importlib.import_module(module), function)()
+        made = getattr(_imported(place), function)()
     except Exception as error:
         raise GraphQuantError(
-            f"{module}:{function} failed: {type(error).__name__}: {first_line(error)}"
+            f"{place}:{function} failed: {type(error).__name__}: {first_line(error)}"
         ) from error
     match made:
         case torch.export.ExportedProgram():
             return _from_program(made)
         case (nn.Module() as model, example):
-            return model, [split_batch(example)]
+            return model, split_batch(example)
         case (nn.Module() as model, example, Mapping() as keywords):
-            return model, [Arguments(split_batch(example).args, dict(keywords))]
+            return model, Arguments(split_batch(example).args, dict(keywords))
     raise GraphQuantError(
-        f"{module}:{function} must return (model, example_args) or (model, example_args, "
+        f"{place}:{function} must return (model, example_args) or (model, example_args, "
         f"example_kwargs), not {type(made).__name__}"
     )
 
 
-def load_source(name: str, samples: list[str] | None) -> tuple[Any, list[Arguments]]:
-    factory = None if Path(name).exists() else _FACTORY.fullmatch(name)
-    if not factory and not name.lower().endswith(".pt2"):
-        model = hugging_face.load_model(name)
-        return model, [*map(split_batch, hugging_face.example_batches(name, model, samples))]
-    if samples:
+def _from_hub(name: str, data: Data | None, form: str) -> Source:
+    pretrained = load_pretrained(name, form == "folder")
+    keeps_class = form == "folder" or (form == ".safetensors" and pretrained.model.can_generate())
+    if not keeps_class:
+        pretrained.drop_cache()
+    return Source(pretrained.model, inputs_for(pretrained, data), pretrained, None, keeps_class)
+
+
+def load_source(name: str, data: Data | None, form: str) -> Source:
+    """`form` is that of the output: "folder", or a file's ending."""
+    path = Path(name)
+    factory = None if path.exists() else _FACTORY.fullmatch(name)
+    if not factory and name.endswith(".py"):
+        raise GraphQuantError(f"name the function that makes the model, as in {name}:factory")
+    if not (factory or path.is_file() or (name.lower().endswith(_FILES) and not path.is_dir())):
+        return _from_hub(name, data, form)
+    if form == "folder":
+        raise GraphQuantError("a folder needs a Hugging Face model; name a file, such as model.pt")
+    if data and data.kinds != ["tensors"]:
         raise GraphQuantError(
-            "--data gives text, so it needs a Hugging Face model and its tokenizer"
+            f"--data gives {' or '.join(data.kinds)}, so it needs a Hugging Face model and its "
+            "tokenizer or processor; for this model, give saved tensors"
         )
-    return _from_factory(*factory.groups()) if factory else _from_file(Path(name))
+    model, example = _from_factory(*factory.groups()) if factory else _from_file(path)
+    calls = data.calls(model, example) if data else [example] if example else []
+    return Source(model, Inputs(calls), name=path.name)

@@ -1,5 +1,7 @@
 """Saves and loads quantized models. docs/format.md describes the files."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 from graph_quant._support.errors import GraphQuantError, naming_lack_of_memory
 from graph_quant.export import archives, tensor_files
 from graph_quant.export.skeletons import fill_skeleton, tensors_of
-from graph_quant.export.streams import File, check_file, name_of, opened, write_atomically
+from graph_quant.export.streams import File, check_file, is_path, name_of, opened, write_atomically
 from graph_quant.onnx import files as onnx_files
 
 
@@ -35,6 +37,9 @@ def save(module: Any, file: File, *, portable: bool = False) -> None:
 
 def examine(file: File) -> archives.Contents:
     """Checks a file and reads its record, and runs none of its code."""
+    if is_path(file) and os.path.isdir(name_of(file)):
+        record = tensor_files.record_in_folder(Path(name_of(file)))
+        return archives.Contents("Hugging Face folder", record)
     with opened(file) as stream:
         if name_of(file).lower().endswith(".onnx"):
             return archives.Contents("ONNX", onnx_files.read_record(stream))

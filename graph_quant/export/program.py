@@ -1,5 +1,6 @@
 """Exports a quantized graph as an ExportedProgram with dynamic shapes."""
 
+import functools
 import inspect
 import operator
 import re
@@ -35,6 +36,10 @@ def _with_safe_keys(value: Any) -> Any:
     return type(value)(map(_with_safe_keys, value)) if type(value) in (list, tuple) else value
 
 
+def _without_keywords(names: list[str], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args, {name: value for name, value in kwargs.items() if name not in names}
+
+
 def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> Any:
     """It takes the model's own keywords and keys."""
     with quietly():
@@ -45,6 +50,9 @@ def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> 
             hook = lambda _, args, kwargs: _with_safe_keys((args, kwargs))  # noqa: E731
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         accept_keywords(module, safe_keywords(example[1]))
+        if record.ignored:
+            drop = functools.partial(_without_keywords, record.ignored)
+            module.register_forward_pre_hook(drop, prepend=True, with_kwargs=True)
     return module
 
 

@@ -126,7 +126,7 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
     for part in graphs_of(graph):
         forget_capture(part)
     built = own_summary(graph)
-    built.config = record.config
+    built.config, built.source, built.labels = record.config, record.source, record.labels
     attach_summary(graph, built)
     graph.load_state_dict(tensors, assign=True)
     reasons = {layer.name: layer.reason for layer in record.left_in_float}

@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -65,13 +66,17 @@ def _write(stream: IO[bytes], serialize: Callable[[Any], object]) -> None:
         raise sink.error
 
 
+def is_read_only(path: Path) -> bool:
+    """Root may write to anything, and so must be held to the file's own bits."""
+    return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
 @contextlib.contextmanager
 def replacing(path: Path, follow: bool = True) -> Iterator[Path]:
     """Gives a path to write to, which then replaces `path`, or with `follow` what it links to."""
     target = Path(os.path.realpath(path)) if follow else path
     old = target.stat() if target.exists() else None
-    # Root may write to anything, and so must be held to the file's own bits.
-    if old and not (old.st_mode & 0o222 and os.access(target, os.W_OK)):
+    if is_read_only(target):
         raise PermissionError(errno.EACCES, "it is read-only; make it writable or name another")
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
@@ -90,6 +95,16 @@ def replacing(path: Path, follow: bool = True) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def move_in(staging: Path, folder: Path, follow: bool) -> list[Path]:
+    """Nothing is replaced until every file is known to be replaceable. Returns their names."""
+    names = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
+    with contextlib.ExitStack() as files:
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(staging / name, files.enter_context(replacing(folder / name, follow)))
+    return names
 
 
 def is_replaceable(file: Any) -> bool:

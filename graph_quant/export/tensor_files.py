@@ -110,6 +110,11 @@ def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], 
                 f"{name} is not a graph-quant file: it has no record. Write one with "
                 "graph_quant.save; for a folder from save_pretrained, use from_pretrained"
             )
+        if not metadata.keys() & {_INDEX, _CHECKSUM}:
+            raise GraphQuantError(
+                f"{name} is part of a folder from save_pretrained; give that folder to "
+                "from_pretrained, or to graph-quant inspect"
+            )
         record = Summary.from_json(metadata[_RECORD])
         if metadata[_CHECKSUM] != _header_checksum(metadata):
             raise damaged("the checksum of its record is wrong")
@@ -125,3 +130,17 @@ def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], 
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise damaged(first_line(error)) from error
     return tensors if keep else {}, record
+
+
+def record_in_folder(folder: Path) -> Summary | None:
+    """Of the model that `save_pretrained` wrote there, or in a folder below it."""
+    for file in (*sorted(folder.glob("*.safetensors")), *sorted(folder.glob("*/*.safetensors"))):
+        try:
+            metadata = safetensors.safe_open(file, "pt").metadata() or {}
+        except safetensors.SafetensorError as error:
+            raise GraphQuantError(
+                f"{file} is truncated or damaged; copy or save it again"
+            ) from error
+        if _RECORD in metadata and _INDEX not in metadata:
+            return Summary.from_json(metadata[_RECORD])
+    return None

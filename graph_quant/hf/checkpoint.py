@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.quant.weight import PARTS, QuantizedWeight
-from graph_quant.record import Summary, summary
+from graph_quant.record import RECORD_KEY, Summary, summary
 from graph_quant.state.entries import Entries, owned
 
-_RECORD = "graph_quant"
 # Without graph-quant, transformers tries to cast a scheme to the weight's dtype. This one has no
 # cast, so that the load fails even with `ignore_mismatched_sizes=True`.
 _UNCASTABLE = torch.float4_e2m1fn_x2
@@ -27,7 +26,7 @@ def state_and_metadata(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, s
     state = model.state_dict()
     for key in _quantized_keys(state):
         state[key] = state[key].view(torch.uint8).view(_UNCASTABLE)
-    return state, {_RECORD: summary(model).to_json()}
+    return state, {RECORD_KEY: summary(model).to_json()}
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -40,7 +39,7 @@ class Checkpoint(Mapping[str, Tensor]):
             )
         readers = [safetensors.safe_open(file, "pt") for file in files]
         self._readers = {key: reader for reader in readers for key in reader.keys()}  # noqa: SIM118
-        text = (readers[0].metadata() or {}).get(_RECORD)
+        text = (readers[0].metadata() or {}).get(RECORD_KEY)
         self.record = Summary.from_json(text) if text else Summary()
         schemes = [
             key for key, one in self._readers.items() if one.get_slice(key).get_dtype() == "F4"

@@ -1,11 +1,9 @@
 """`save_pretrained` on a quantized model."""
 
-import contextlib
 import copy
 import functools
 import os
 import re
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ import safetensors
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.config import Config
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.export.streams import replacing
+from graph_quant.export.streams import move_in
 from graph_quant.hf.config import QuantizationConfig
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
@@ -40,12 +38,7 @@ def _as_saved(model: Any) -> Any:
 
 
 def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
-    names = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
-    # Nothing is replaced until every file is known to be replaceable.
-    with contextlib.ExitStack() as files:
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(staging / name, files.enter_context(replacing(folder / name, follow=False)))
+    names = move_in(staging, folder, follow=False)
     tag = re.escape(f".{variant}" if variant else "")
     weights = re.compile(
         rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"

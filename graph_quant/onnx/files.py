@@ -16,7 +16,7 @@ from graph_quant.analysis.metrics import named_tensors
 from graph_quant.capture.call import Call, map_tensors
 from graph_quant.capture.signature import example_inputs
 from graph_quant.export.checking import made_up_inputs
-from graph_quant.export.streams import File, is_replaceable, name_of, replacing, write_atomically
+from graph_quant.export.streams import File, is_replaceable, move_in, name_of, write_atomically
 from graph_quant.graph.keywords import safe_keywords
 from graph_quant.onnx.model import to_onnx
 from graph_quant.record import RECORD_KEY, Summary, attach_summary, summary
@@ -103,15 +103,14 @@ def save(module: Any, file: File) -> None:
         raise GraphQuantError("weights over 2 GB go in a second file, so this needs a path")
     beside = target.parent if is_replaceable(file) else None
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=beside) as scratch:
-        written = Path(scratch, "model.onnx")
+        written = Path(scratch, target.name if data else "model.onnx")
         onnx_ir.save(model, written, external_data=data)
         _check(module, written)
-        if data is None:
+        if data:
+            move_in(Path(scratch), target.parent, follow=True)
+        else:
             with written.open("rb") as source:
-                return write_atomically(file, lambda stream: shutil.copyfileobj(source, stream))
-        with replacing(target) as partial, replacing(target.with_name(data)) as partial_data:
-            written.replace(partial)
-            written.with_name(data).replace(partial_data)
+                write_atomically(file, lambda stream: shutil.copyfileobj(source, stream))
 
 
 def read_record(file: File) -> Summary | None:

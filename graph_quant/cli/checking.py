@@ -1,0 +1,148 @@
+"""Measures the reloaded result against float, and says what to try if it is too far."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.timing import median_seconds
+from graph_quant.analysis.compare import compare_outputs, output_row
+from graph_quant.analysis.metrics import Error, named_tensors
+from graph_quant.analysis.report import LayerRow, OutputRow
+from graph_quant.capture import runnable_copy
+from graph_quant.capture.call import Arguments, Call
+from graph_quant.capture.signature import describe_input
+from graph_quant.cli.model_inputs import Inputs
+from graph_quant.config import Config, Scheme
+
+FLOOR_DB, FOUR_BIT_FLOOR_DB = 15, 10
+_NAMED_LAYERS = 3
+
+
+@dataclass
+class Check:
+    outputs: list[OutputRow] = field(default_factory=list)
+    # Of the float outputs, where there are any.
+    worst: OutputRow | None = None
+    samples: int = 0
+    has_other_shape: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+def default_floor(config: Config) -> float:
+    kinds = (config.weights, *(x.get("weights", "") for x in config.overrides.values()))
+    return FOUR_BIT_FLOOR_DB if any(Scheme(kind).bits == 4 for kind in kinds) else FLOOR_DB
+
+
+def _shapes(call: Arguments) -> list[torch.Size]:
+    return [x.shape for x in call.tensors()]
+
+
+def _run(model: Any, call: Arguments) -> Any:
+    args, kwargs = call.changed(torch.clone)
+    with torch.no_grad():
+        return model(*args, **kwargs)
+
+
+def _resized(call: Arguments, axis: int, old: int, new: int) -> Arguments:
+    """Each tensor that has the old size there is repeated or cut."""
+
+    def resize(x: Tensor) -> Tensor:
+        is_alike = x.shape[axis : axis + 1] == (old,)
+        return torch.cat([x, x], axis).narrow(axis, 0, new).contiguous() if is_alike else x
+
+    return call.changed(resize)
+
+
+def _takes(model: Any, call: Arguments) -> bool:
+    with contextlib.suppress(Exception):
+        runnable_copy(model, *call)
+        return True
+    return False
+
+
+def probed_inputs(model: Any, example: Arguments) -> list[dict[str, Any]]:
+    """For a module that keeps its code. A size is dynamic if the model takes half or twice it."""
+
+    @functools.cache
+    def is_dynamic(axis: int, size: int) -> bool:
+        others = filter(None, (size // 2, size * 2))
+        return any(_takes(model, _resized(example, axis, size, other)) for other in others)
+
+    call = Call(model, *example)
+    return [
+        describe_input(
+            name, x.dtype, [-1 if is_dynamic(*one) else one[1] for one in enumerate(x.shape)]
+        )
+        for name, x in zip(call.names, call.tensors, strict=True)
+    ]
+
+
+def _at_another_shape(model: Any, load: Callable[[], Any], call: Arguments) -> list[Arguments]:
+    """The call with the first size doubled that both models allow."""
+    for axis, size in enumerate(_shapes(call)[0]):
+        if _takes(model, doubled := _resized(call, axis, size, 2 * size)):
+            with contextlib.suppress(Exception):
+                _run(load(), doubled)
+                return [doubled]
+    return []
+
+
+def check(
+    model: Any, load: Callable[[], Any], example: Arguments, inputs: Inputs, embed: Any = None
+) -> Check:
+    """`load` gives the saved model, in its first state."""
+    calls = [*inputs.calls, *(inputs.padded or _at_another_shape(model, load, example))]
+    saved = load()
+    try:
+        outputs = compare_outputs(model, saved, calls)
+    except Exception as error:
+        why = str(error).strip().splitlines()[-1].removeprefix("builtins.RuntimeError: ")
+        raise GraphQuantError(
+            f"nothing was written, since a sample fails in the check: {why[:400]}"
+        ) from error
+    source = runnable_copy(model, *example)
+    integers = {
+        k for k, y in named_tensors(_run(source, example)).items() if not y.is_floating_point()
+    }
+    if embed and inputs.texts:
+        difference = Error()
+        difference.add(*embed([texts[0] for texts in inputs.texts]))
+        outputs.insert(0, output_row("sentence_embedding", difference))
+    judged = [row for row in outputs if row.name not in integers] or outputs
+    contenders = {"float": source, "saved": load()}
+    return Check(
+        outputs,
+        min(judged, key=lambda row: row.sqnr_db, default=None),
+        len(inputs.calls),
+        any(_shapes(call) != _shapes(example) for call in calls),
+        median_seconds(
+            {k: functools.partial(_run, m, example) for k, m in contenders.items()}, rounds=3
+        ),
+    )
+
+
+def advice(layers: list[LayerRow], config: Config, floor: float, is_fitted: bool) -> str:
+    """`layers` has the worst first."""
+    worst = [x for x in layers if x.scheme and x.own_sqnr_db not in (None, math.inf)][
+        :_NAMED_LAYERS
+    ]
+    steps = []
+    if default_floor(config) == FOUR_BIT_FLOOR_DB:
+        steps.append("--weights int8")
+    if config.activations == "tensor" or not config.rotate:
+        steps.append("the default --activations and --rotate")
+    steps.append(f"--min-sqnr {floor:g}, which raises the precision where it matters")
+    steps += [] if is_fitted else ["--data with --fit"]
+    steps += [f"--skip '{x.name}'" for x in worst[:1]]
+    named = ", ".join(f"{x.name} ({x.own_sqnr_db:.1f} dB)" for x in worst)
+    return (
+        f"The worst layers: {named}. " * bool(worst)
+        + f"Try {'; or '.join(steps)}. --floor moves the floor."
+    )

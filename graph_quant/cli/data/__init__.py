@@ -1,0 +1,113 @@
+"""What `--data` names: text, a table, images, audio or tensors."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant.capture.call import Arguments
+from graph_quant.cli.data import media, tables, tensors
+from graph_quant.cli.data.tables import Columns, Texts
+from graph_quant.cli.data.text import read_stretches
+
+_COUNTS = {"text": 64, "tensors": 32, "images": 32, "audio": 8}
+_MORE_FOR_FITTING = 4
+_NOT_READ = ".7z .arrow .bz2 .doc .docx .gz .ods .parquet .pdf .tar .tgz .xls .xlsx .xz .zip .zst"
+
+
+@dataclass
+class Data:
+    path: Path
+    columns: Columns = field(default_factory=Columns)
+    count: int | None = None
+    is_for_fitting: bool = False
+    # What was passed over or left unread.
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._suffix = self.path.suffix.lower()
+        if not self.path.exists():
+            raise GraphQuantError(f"cannot read {self.path}: there is no such file or folder")
+        if self._suffix in _NOT_READ.split() and not self.path.is_dir():
+            raise GraphQuantError(
+                f"--data cannot read a {self._suffix} file; unpack it, or save it as CSV or JSONL"
+            )
+
+    @property
+    def kinds(self) -> list[str]:
+        """What it may hold."""
+        if self.path.is_dir():
+            return [*media.SUFFIXES]
+        known: dict[str, Any] = {**media.SUFFIXES, "tensors": tensors.SUFFIXES}
+        return [kind for kind, suffixes in known.items() if self._suffix in suffixes] or ["text"]
+
+    def _picked(self, kind: str, items: Sequence[Any]) -> list[Any]:
+        """Evenly spread, since a file may be sorted."""
+        most = self.count or _COUNTS[kind] * (_MORE_FOR_FITTING if self.is_for_fitting else 1)
+        count = min(most, len(items))
+        return [items[index * len(items) // count] for index in range(count)]
+
+    @functools.cached_property
+    def texts(self) -> list[Texts]:
+        stretches = read_stretches(self.path)
+        is_table = self._suffix in (".csv", ".tsv", ".tab") or self.columns != Columns()
+        if self._suffix in (".json", ".jsonl", ".ndjson"):
+            rows = [*tables.read_json(stretches, self.columns)]
+        elif is_table or tables.has_tabbed_header(stretches[0], self.columns):
+            rows = [*tables.read_delimited(stretches, self.columns)]
+        else:
+            rows = [(line,) for stretch in stretches for _, line in stretch.lines()]
+        if not any(rows):
+            raise GraphQuantError(f"{self.path} holds no text; give one sample a line")
+        if len(stretches) > 1:
+            self.notes.append(f"sampled {len(stretches)} stretches of the file")
+        if empty := rows.count(()):
+            self.notes.append(f"passed over {empty} row(s) without text")
+        return self._picked("text", [*filter(None, rows)])
+
+    def _media(self, kind: str, read: Callable[[Path], Any]) -> list[Any]:
+        walked = os.walk(self.path, followlinks=False)
+        files = sorted(Path(top, name) for top, _, names in walked for name in names)
+        wanted, others = [], Counter[str]()
+        for file in files if self.path.is_dir() else [self.path]:
+            is_hidden = any(x.startswith(".") for x in file.relative_to(self.path).parts)
+            if file.suffix.lower() in media.SUFFIXES[kind] and not is_hidden:
+                wanted.append(file)
+            else:
+                others["hidden" if is_hidden else file.suffix.lower() or "no ending"] += 1
+        if others:
+            counts = ", ".join(f"{name}: {count}" for name, count in others.most_common(5))
+            self.notes.append(f"passed over {others.total()} other file(s) ({counts})")
+        samples = []
+        for file in self._picked(kind, wanted):
+            try:
+                samples.append(read(file))
+            except GraphQuantError:
+                raise
+            except Exception as error:
+                why = getattr(error, "error_string", None) or first_line(error)
+                self.notes.append(f"passed over {file}, which cannot be read: {why}")
+        if not samples:
+            known = " ".join(media.SUFFIXES[kind])
+            raise GraphQuantError(
+                "; ".join(
+                    [f"{self.path} holds no {kind} that can be read ({known})", *self.notes[:3]]
+                )
+            )
+        return samples
+
+    def images(self) -> list[Any]:
+        return self._media("images", media.read_image)
+
+    def audio(self, rate: int) -> list[Any]:
+        return self._media("audio", functools.partial(media.read_audio, rate=rate))
+
+    def calls(self, model: nn.Module, example: Arguments | None) -> list[Arguments]:
+        pick = functools.partial(self._picked, "tensors")
+        return tensors.read_calls(self.path, model, example, pick)

@@ -1,0 +1,133 @@
+"""The flags of the `quantize` command."""
+
+import argparse
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.cli.checking import FLOOR_DB, FOUR_BIT_FLOOR_DB
+from graph_quant.cli.data import Data
+from graph_quant.cli.data.tables import Columns
+from graph_quant.cli.data.text import read_text
+from graph_quant.config import Config
+
+
+def _decibels(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise argparse.ArgumentTypeError("must be a finite number")
+    return value
+
+
+def _count(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return value
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text.lower().replace("none", "null"))
+    except ValueError:
+        return text
+
+
+def _override(text: str) -> tuple[str, dict[str, Any]]:
+    pattern, _, changes = text.rpartition(":")
+    settings = [change.partition("=") for change in changes.split(",")]
+    if not pattern or not all(sign for _, sign, _ in settings):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like '*.down_proj:weights=int8'")
+    return pattern, {name.strip().replace("-", "_"): _value(x.strip()) for name, _, x in settings}
+
+
+def _add_settings(add: Any) -> None:
+    switch = argparse.BooleanOptionalAction
+    add("--config", metavar="FILE", type=Path, help="a Config as JSON; the flags below change it")
+    add("--weights", help="int8 (the default), uint8, int4 or uint4")
+    add("--activations", help="auto (the default), group, token or tensor")
+    add("--group-size", metavar="N", type=int, help="activations that share a range")
+    add("--weight-group-size", metavar="N", type=int, help="weights that share a scale")
+    add("--rotate", action=switch, help="spread outliers before quantizing (on)")
+    add("--embeddings", action=switch, help="quantize embedding tables (on)")
+    add("--fuse", action=switch, help="fuse the graph (on)")
+    add("--attention", help="float32 (the default) or bfloat16")
+    add("--skip-padding", action=switch, help="do not compute padded tokens (off)")
+    add("--skip", metavar="GLOB", action="append", default=[], help="modules to leave in float")
+    add(
+        "--override",
+        metavar="GLOB:NAME=VALUE,...",
+        dest="overrides",
+        type=_override,
+        action="append",
+        default=[],
+        help="other settings for some modules",
+    )
+
+
+def _add_data(add: Any) -> None:
+    add(
+        "--data",
+        metavar="PATH",
+        type=Path,
+        help="real inputs: lines of text, CSV, TSV, JSONL, a folder of images or audio, or tensors",
+    )
+    add("--text-column", metavar="NAME", default="text", help="or a number, if there is no header")
+    add("--pair-column", metavar="NAME", help="the second text (text_pair, if there is one)")
+    add("--samples", metavar="N", type=_count, help="how many to take from the data")
+    add("--fit", action="store_true", help="use the data for smoothing and rounding too")
+    add("--min-sqnr", metavar="DB", type=float, help="raise precision until the outputs reach this")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face name or folder, a TorchScript or .pt2 file, package.module:factory "
+        "or path/file.py:factory",
+    )
+    add(
+        "-o",
+        "--output",
+        metavar="PATH",
+        required=True,
+        help="FOLDER/, or a .pt, .pt2, .onnx or .safetensors file",
+    )
+    add("--portable", action="store_true", help="use stock ops only: slower, but needs only torch")
+    add(
+        "--floor",
+        metavar="DB",
+        type=_decibels,
+        help=f"write nothing if an output is further from float ({FLOOR_DB}; at 4 bits "
+        f"{FOUR_BIT_FLOOR_DB})",
+    )
+    add("--report", metavar="FILE", type=Path, help="each layer's error, as .html, .json or .txt")
+    add("--json", action="store_true", help="print the result as JSON")
+    _add_data(parser.add_argument_group("data").add_argument)
+    _add_settings(parser.add_argument_group("settings of Config").add_argument)
+
+
+def config_from(options: argparse.Namespace) -> Config:
+    config = Config.from_json(read_text(options.config)) if options.config else Config()
+    given = {one.name: getattr(options, one.name) for one in dataclasses.fields(Config)}
+    overrides = dict(config.overrides)
+    for pattern, changes in given["overrides"]:
+        # Last, so that it wins.
+        overrides[pattern] = {**overrides.pop(pattern, {}), **changes}
+    given |= {"skip": (*config.skip, *given["skip"]), "overrides": overrides}
+    return dataclasses.replace(config, **{k: x for k, x in given.items() if x is not None})
+
+
+def data_from(options: argparse.Namespace) -> Data | None:
+    columns = Columns(options.text_column, options.pair_column)
+    if options.data is None:
+        if options.fit or options.samples or columns != Columns():
+            raise GraphQuantError("--fit, --samples and the column flags need --data")
+        return None
+    data = Data(options.data, columns, options.samples, options.fit)
+    if data.kinds == ["text"]:
+        # So that a fault in it shows before the model loads.
+        _ = data.texts
+    return data

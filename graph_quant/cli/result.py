@@ -1,0 +1,75 @@
+"""What the `quantize` command found, for people and for scripts."""
+
+import json
+from dataclasses import dataclass, field
+
+import torch
+
+from graph_quant.analysis.report import LayerRow, OutputRow, plain_row
+from graph_quant.cli.checking import Check
+from graph_quant.record import Summary
+
+
+def _describe(row: OutputRow) -> str:
+    figures = [f"{row.sqnr_db:.1f} dB SQNR", f"cosine {row.cosine:.5f}"]
+    figures += [] if row.top1_agreement is None else [f"top-1 agreement {row.top1_agreement:.1%}"]
+    figures += [] if row.kl is None else [f"KL {row.kl:.2g}"]
+    return f"  {row.name}: {', '.join(figures)}"
+
+
+@dataclass
+class Result:
+    output: str
+    record: Summary
+    check: Check
+    floor_db: float
+    is_noise: bool
+    float_bytes: int
+    saved_bytes: int
+    # Only where the layers were measured, and then with the worst first.
+    layers: list[LayerRow] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def is_under_floor(self) -> bool:
+        return self.check.worst is not None and self.check.worst.sqnr_db < self.floor_db
+
+    def __str__(self) -> str:
+        before, after, seconds = self.float_bytes, self.saved_bytes, self.check.seconds
+        lines = [
+            str(self.record),
+            f"size: {before / 1e6:.2f} MB before, {after / 1e6:.2f} MB after"
+            + (f" ({after / before:.0%})" if before else ""),
+        ]
+        if seconds:
+            kind, (slow, fast) = " of noise" * self.is_noise, seconds.values()
+            lines += [
+                f"error against float, on {self.check.samples} sample(s){kind}:",
+                *map(_describe, self.check.outputs),
+                f"speed-up: {slow / fast:.2f}x ({slow * 1e3:.3g} ms to {fast * 1e3:.3g} ms on the "
+                f"first sample, {torch.get_num_threads()} threads)",
+            ]
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+    def to_json(self) -> str:
+        measured = {row.name: plain_row(row) for row in self.layers}
+        layers = [vars(layer) | measured.get(layer.name, {}) for layer in self.record.layers]
+        figures = ("name", "kind", "scheme", "reason", "bytes", "own_sqnr_db", "carried_sqnr_db")
+        return json.dumps(
+            {
+                "output": self.output,
+                "written": self.error is None,
+                "error": self.error,
+                "floor_db": self.floor_db,
+                "samples": self.check.samples,
+                "noise": self.is_noise,
+                "outputs": [*map(plain_row, self.check.outputs)],
+                "layers": [{name: layer.get(name) for name in figures} for layer in layers],
+                "bytes": {"float": self.float_bytes, "saved": self.saved_bytes},
+                "seconds": self.check.seconds,
+                "config": self.record.config,
+                "notes": [*self.notes, *self.record.notes],
+            },
+            indent=2,
+        )
