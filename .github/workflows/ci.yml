@@ -9,45 +9,49 @@ permissions:
   contents: read
 
 jobs:
-  test:
+  everything:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: .ci/run
 
-  other-torch:
-    runs-on: ubuntu-24.04
+  elsewhere:
+    runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     strategy:
+      fail-fast: false
       matrix:
-        torch: ["2.10.0", "2.16.0"]
+        include:
+          - { os: ubuntu-24.04-arm, torch: "2.13.0" }
+          - { os: macos-26, torch: "2.13.0" }
+          - { os: ubuntu-24.04, torch: "2.10.0" }
+          - { os: ubuntu-24.04, torch: "2.16.0" }
+    env:
+      TORCH_VERSION: ${{ matrix.torch }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: tools/test
-        env:
-          TORCH_VERSION: ${{ matrix.torch }}
+      - name: Check that the kernels compiled
+        run: EXTRAS=test,lint tools/run graph-quant info | grep 'reference scalar'
+      - run: tools/test -m "not download and not toolchain"
 
   wheels:
     runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
     strategy:
+      fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-14]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-26]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: pypa/cibuildwheel@v4.2.0
+      - uses: actions/upload-artifact@v7
         with:
-          python-version: "3.11"
-      - run: python -m pip install build && python -m build
-      - name: Check that the wheel has the kernels
-        run: python -m zipfile --list dist/*.whl | grep libgraph_quant
-      - uses: actions/upload-artifact@v4
-        with:
-          name: dist-${{ matrix.os }}
-          path: dist
+          name: wheel-${{ matrix.os }}
+          path: wheelhouse/*.whl

@@ -31,6 +31,8 @@ class Check:
     # Of the float outputs, where there are any.
     worst: OutputRow | None = None
     samples: int = 0
+    # The samples, and last the call at another shape.
+    calls: list[Arguments] = field(default_factory=list)
     has_other_shape: bool = False
     seconds: dict[str, float] = field(default_factory=dict)
 
@@ -121,6 +123,7 @@ def check(
         outputs,
         min(judged, key=lambda row: row.sqnr_db, default=None),
         len(inputs.calls),
+        calls,
         any(_shapes(call) != _shapes(example) for call in calls),
         median_seconds(
             {k: functools.partial(_run, m, example) for k, m in contenders.items()}, rounds=3

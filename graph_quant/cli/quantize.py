@@ -173,7 +173,7 @@ def _quantize(options: argparse.Namespace) -> Result:
         )
         if options.report or result.is_under_floor:
             _progress("measuring the layers")
-            calls = inputs.calls if options.report else inputs.calls[:_SAMPLES_FOR_BLAME]
+            calls = found.calls if options.report else found.calls[-_SAMPLES_FOR_BLAME:]
             report = gq.compare(source.model, q, calls)
             result.layers = report.layers
         if options.report:

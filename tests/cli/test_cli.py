@@ -1,44 +1,16 @@
-import codecs
+import argparse
+import dataclasses
 import json
+import warnings
 
+import numpy as np
 import pytest
 import torch
-from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
-from graph_quant.cli import main
-from graph_quant.cli.hugging_face import load_model
-from graph_quant.cli.text import read_samples
+from graph_quant.cli.options import add_arguments, config_from
 from graph_quant.ops import native
-from helpers import assert_same_bits, mlp
-
-FACTORIES = """
-import torch
-from helpers import mlp
-
-def good():
-    return mlp(), (torch.randn(1, 32),)
-
-def without_inputs():
-    return mlp()
-"""
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "factories.py").write_text(FACTORIES)
-
-    def run(line):
-        capsys.readouterr()
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
+from helpers import assert_close, mlp
 
 
 def test_a_factory(command):
@@ -53,32 +25,85 @@ def test_a_factory(command):
         assert text in out
 
 
+@pytest.mark.parametrize(
+    "ending", ["safetensors", *(pytest.param(x, marks=pytest.mark.slow) for x in ("PT2", "onnx"))]
+)
+def test_every_format_is_checked_and_describes_itself(command, tmp_path, ending):
+    status, out, _ = command(f"quantize {tmp_path}/factories.py:good -o m.{ending} --json")
+    result = json.loads(out)
+    assert (status, result["written"], result["notes"]) == (0, True, [])
+    assert 30 < result["outputs"][0]["sqnr_db"] < 60
+    assert result["bytes"]["saved"] == (tmp_path / f"m.{ending}").stat().st_size
+    out = command(f"inspect m.{ending}")[1]
+    assert "source: factories.py:good\n" in out
+    assert "input: float32 (*, 32)" in out
+
+
 def test_an_exported_program_to_a_portable_file(command):
     torch.export.save(torch.export.export(mlp(), (torch.randn(2, 32),)), "float.pt2")
-    assert command("quantize float.pt2 -o model.pt --portable")[0] == 0
+    status, out, _ = command("quantize float.pt2 -o model.pt --portable")
+    assert (status, "only at the example's shape" in out) == (0, True)
     assert "TorchScript, portable" in command("inspect model.pt")[1]
 
 
-@pytest.mark.slow
-def test_a_folder_with_data_a_config_tuning_and_a_report(command, tmp_path):
-    tiny("bert")[0].save_pretrained("bert")
-    tokenizer().save_pretrained("bert")
-    (tmp_path / "data.txt").write_text("a good film\r\n\r\nthe café was bad\r\n", "utf-16")
-    (tmp_path / "config.json").write_text(gq.Config(weights="uint4").to_json(), "utf-8-sig")
-    options = "--data data.txt --config config.json --min-sqnr 30 --report report.json"
-    status, out, _ = command(f"quantize bert -o model.pt2 {options}")
-    assert status == 0
-    assert "on 2 sample(s)" in out
-    assert json.loads((tmp_path / "report.json").read_text())["outputs"][0]["sqnr_db"] >= 30
-    assert gq.summary(gq.load("model.pt2")).config["overrides"]
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot write one")
+@pytest.mark.parametrize(("flags", "text"), [("", "not checked"), ("--data x.npy", "dB SQNR")])
+def test_a_torchscript_file(command, flags, text):
+    model, x = mlp(), torch.randn(5, 32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(model, x).save("float.pt")
+    np.save("x.npy", x[:3].numpy())
+    status, out, _ = command(f"quantize float.pt -o model.pt {flags}")
+    assert (status, text in out) == (0, True)
+    assert_close(gq.load("model.pt")(x), model(x))
+    assert "source: float.pt" in command("inspect model.pt")[1]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "vit", "whisper"])
-@pytest.mark.slow
-def test_inputs_are_made_for_other_kinds_of_model(command, tmp_path, name):
-    tiny(name)[0].save_pretrained(name)
-    assert command(f"quantize {name} -o model.pt --report report.html")[0] == 0
-    assert "<svg" in (tmp_path / "report.html").read_text()
+@pytest.mark.parametrize("factory", ["cancelling", "cancelling_in_a_batch"])
+def test_under_the_floor_nothing_is_replaced(command, tmp_path, factory):
+    (tmp_path / "m.pt").write_text("old")
+    status, out, err = command(f"quantize factories:{factory} -o m.pt --json")
+    assert (status, json.loads(out)["written"]) == (1, False)
+    for text in ("under the floor of 15 dB", "The worst layers: ", "large (", "--min-sqnr 15"):
+        assert text in err
+    assert (tmp_path / "m.pt").read_text() == "old"
+    assert not [*tmp_path.glob(".*")]
+
+
+@pytest.mark.parametrize("flags", ["--floor=-40", "--min-sqnr 15"])
+def test_the_ways_past_the_floor(command, flags):
+    assert command(f"quantize factories:cancelling -o m.pt {flags}")[0] == 0
+    assert gq.summary(gq.load("m.pt")).quantized
+
+
+def test_data_reaches_the_weights_only_when_asked(command):
+    torch.save(torch.randn(40, 32) * torch.logspace(-2, 1, 32), "x.pt")
+    results = [
+        json.loads(command(f"quantize factories:good -o m.pt --data x.pt --json {flags}")[1])
+        for flags in ("", "--fit")
+    ]
+    assert [result["samples"] for result in results] == [32, 10]
+    assert results[1]["outputs"][0]["sqnr_db"] > results[0]["outputs"][0]["sqnr_db"] + 1
+
+
+def test_every_setting_has_a_flag():
+    flags = """m -o m.pt --weights uint4 --activations group --skip a --no-embeddings --no-fuse
+        --group-size 64 --weight-group-size 16 --no-rotate --attention bfloat16 --skip-padding
+        --override *.b:weights=int8,weight-group-size=None --override *.b:rotate=True"""
+    add_arguments(parser := argparse.ArgumentParser())
+    config = config_from(parser.parse_args(flags.split()))
+    for setting in dataclasses.fields(config):
+        assert getattr(config, setting.name) != getattr(gq.Config(), setting.name)
+    assert config.overrides == {
+        "*.b": {"weights": "int8", "weight_group_size": None, "rotate": True}
+    }
+
+
+def test_a_result_that_did_nothing_is_an_error(command, tmp_path):
+    status, out, _ = command("quantize factories:good -o m.pt --skip * --json")
+    assert (status, (tmp_path / "m.pt").exists()) == (1, False)
+    assert "no layer was quantized" in json.loads(out)["error"]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +120,15 @@ def test_inputs_are_made_for_other_kinds_of_model(command, tmp_path, name):
         ("quantize missing.pt2 -o m.pt", "no such file"),
         ("quantize same.pt2 -o same.pt2", "overwritten"),
         ("quantize . -o m.pt", "as a Hugging Face model"),
+        ("quantize factories.py -o m.pt", "factories.py:factory"),
+        ("quantize factories:good -o m/", "needs a Hugging Face model"),
+        ("quantize factories:good -o m.pt --report r.png", "cannot be .png"),
+        ("quantize factories:good -o m.pt --fit", "need --data"),
+        ("quantize factories:good -o m.pt --data missing", "no such file"),
+        ("quantize factories:good -o m.pt --override weights=int8", "is not like"),
+        ("quantize factories:good -o m.pt --override 0:bits=4", "no setting 'bits'"),
+        ("quantize factories:good -o m.safetensors --portable", "no portable form"),
+        ("inspect .", "no graph-quant record"),
         ("inspect factories.py", "not a graph-quant file"),
     ],
 )
@@ -110,53 +144,3 @@ def test_info(command):
     _, out, _ = command("info")
     assert f"kernel path: {native.current_path()}\n" in out
     assert f"library: {native.library_file or 'none'}\n" in out
-
-
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \n\n \n"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
-def test_text_however_it_was_saved(tmp_path, encoding, ending):
-    samples = ["the café", "naïve 日本語 text"]
-    (tmp_path / "data").write_bytes((ending.join(samples) + ending).encode(encoding))
-    assert read_samples(tmp_path / "data") == samples
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [(b"ok\ncaf\xe9\n", "line 2"), (codecs.BOM_UTF8 + b"\n", "no text"), (bytes(8), "not a text")],
-)
-def test_text_that_cannot_be_read(tmp_path, data, cause):
-    (tmp_path / "data").write_bytes(data)
-    with pytest.raises(gq.GraphQuantError, match=cause):
-        read_samples(tmp_path / "data")
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [("one film\nthe\0other film\n", "line 2: a NUL"), ("ok\n" + "long " * 30_000, "line 2: over")],
-)
-def test_a_stray_nul_or_a_huge_line_is_named(tmp_path, text, cause):
-    for ending in ("", "\n"):
-        (tmp_path / "data").write_text(text + ending)
-        with pytest.raises(gq.GraphQuantError, match=cause):
-            read_samples(tmp_path / "data")
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-
-
-def test_a_checkpoint_that_does_not_fit_its_class(command, tmp_path):
-    tiny("bert")[0].save_pretrained("bert")
-    edit_config(tmp_path / "bert", architectures=["BertForSequenceClassification"])
-    status, _, err = command("quantize bert -o model.pt")
-    assert (status, "classifier.weight" in err) == (1, True)
-
-
-def test_float32_weights_are_not_rounded_to_the_configs_dtype(tmp_path):
-    model = tiny("bert")[0]
-    model.save_pretrained(tmp_path)
-    edit_config(tmp_path, dtype="bfloat16")
-    assert_same_bits(load_model(str(tmp_path)).state_dict(), model.state_dict())

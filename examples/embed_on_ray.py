@@ -1,0 +1,52 @@
+"""Embeds a corpus on Ray Data, and writes Parquet. Needs the extra `examples`.
+
+graph-quant quantize sentence-transformers/all-MiniLM-L6-v2 -o embedder/ --skip-padding
+python examples/embed_on_ray.py embedder/ corpus.txt vectors/
+
+It starts a local Ray unless RAY_ADDRESS names a cluster, whose nodes must all see those paths.
+"""
+
+import argparse
+import os
+from typing import Any
+
+import ray
+
+
+class Embedder:
+    """Each worker loads and compiles once."""
+
+    def __init__(self, folder: str, threads: int) -> None:
+        import torch
+        from sentence_transformers import SentenceTransformer
+
+        import graph_quant as gq
+        import graph_quant.hf
+
+        torch.set_num_threads(threads)
+        self.model = gq.compile(SentenceTransformer(folder, device="cpu"))
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {**batch, "vector": self.model.encode(list(batch["text"]), show_progress_bar=False)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "corpus", "vectors"):
+        parser.add_argument(name, type=os.path.abspath)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--threads", type=int, default=1, help="for each worker")
+    options = parser.parse_args()
+
+    ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
+    ray.data.read_text(options.corpus).map_batches(
+        Embedder,
+        fn_constructor_args=(options.model, options.threads),
+        compute=ray.data.ActorPoolStrategy(size=options.workers),
+        num_cpus=options.threads,
+        batch_size=512,
+    ).write_parquet(options.vectors)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+import codecs
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import soundfile
+import torch
+from PIL import Image
+
+import graph_quant as gq
+from graph_quant.capture.call import Arguments
+from graph_quant.cli.data import Data, text
+from graph_quant.cli.data.tables import Columns
+from helpers import assert_same_bits, mlp
+
+
+def read_samples(path):
+    return [one for (one,) in Data(path).texts]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \n\n \n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_text_however_it_was_saved(tmp_path, encoding, ending):
+    samples = ["the café", "naïve 日本語 text"]
+    (tmp_path / "data").write_bytes((ending.join(samples) + ending).encode(encoding))
+    assert read_samples(tmp_path / "data") == samples
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"ok\ncaf\xe9\n", "line 2"), (codecs.BOM_UTF8 + b"\n", "no text"), (bytes(8), "not a text")],
+)
+def test_text_that_cannot_be_read(tmp_path, data, cause):
+    (tmp_path / "data").write_bytes(data)
+    with pytest.raises(gq.GraphQuantError, match=cause):
+        read_samples(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("one film\nthe\0other film\n", "line 2: a NUL"), ("ok\n" + "long " * 30_000, "line 2: over")],
+)
+def test_a_stray_nul_or_a_huge_line_is_named(tmp_path, text, cause):
+    for ending in ("", "\n"):
+        (tmp_path / "data").write_text(text + ending)
+        with pytest.raises(gq.GraphQuantError, match=cause):
+            read_samples(tmp_path / "data")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_file(name, content, *columns, encoding="utf-8", count=None):
+        (tmp_path / name).write_bytes(content.encode(encoding))
+        return Data(tmp_path / name, Columns(*columns), count).texts
+
+    return read_file
+
+
+PAIRS = [('good, "very"; yes', "café"), ("bad", "b")]
+TABLES = {
+    "plain.csv": 'id,text,text_pair\n1,"good, ""very""; yes",café\n2,bad,b\n',
+    "semicolons.CSV": '\ufeffsep=;\r\nText; Text Pair\r\n"good, ""very""; yes"; café\r\n;\r\nbad;b',
+    "title.csv": 'Text,,\nMade on 1.2.26\n\n,text_pair,text\n,café,"good, ""very""; yes"\n,b,bad,,',
+    "bare.tsv": 'text\ttext_pair\ngood, "very"; yes\tcafé\n\tnothing\nbad\tb\n',
+    "sheet.txt": 'text\ttext_pair\n"good, ""very""; yes"\tcafé\ntext\ttext_pair\nbad\tb\n',
+    "lines.JSONL": "\n\n".join(json.dumps({"text": a, "text_pair": b}) for a, b in PAIRS),
+    "array.json": json.dumps([{"text": a, "n": 1, "text_pair": b} for a, b in PAIRS], indent=1),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_however_it_was_saved(read, name):
+    assert read(name, TABLES[name]) == PAIRS
+
+
+def test_other_columns(read):
+    assert read("a.csv", "q,a\nx,y\n", "A", "q") == [("y", "x")]
+    assert read("a.csv", "Title\n1;x, z;y\n2;v;w\n", "2", "3") == [("x, z", "y"), ("v", "w")]
+    assert read("a.csv", 'text\none, two\n"a\nb"\n') == [("one, two",), ("a\nb",)]
+    assert read("a.tsv", 'text\tn\n"a\t1\nb"\t2\n') == [('"a',), ('b"',)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "sentence,label\nx,1\n", "among 'sentence', 'label'; give --text-column"),
+        ("a.csv", "text,label\nx,1\nx, y,1\n", "line 3: 3 cells"),
+        ("a.csv", 'text,label\nx,1\n"x,1\ny,2\n', "line 3: a quote"),
+        ("a.csv", "text,Text\nx,y\n", "two columns"),
+        ("a.csv", "text,label\n", "no text"),
+        ("a.csv", "", "no text"),
+        ("a.jsonl", '{"text": "x"}\n{"text": \n', "line 2: this is not JSON"),
+        ("a.jsonl", '{"text": "x"}\n{"body": "y"}\n', "line 2: there is no column"),
+        ("a.xlsx", "PK", "save it as CSV"),
+    ],
+)
+def test_a_table_that_cannot_be_read(read, name, content, cause):
+    with pytest.raises(gq.GraphQuantError, match=cause):
+        read(name, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "header", "row", "sample"),
+    [
+        ("a.txt", "", "{} 日本😀\n", "{} 日本😀"),
+        ("a.jsonl", "", '{{"text": "{} é"}}\r\n', "{} é"),
+        ("a.csv", "n,text\n", '1,"{} a\nb,c\nd"\n', "{} a\nb,c\nd"),
+        ("a.tsv", "n\ttext\n", '1\t{} "a\n', '{} "a'),
+    ],
+)
+def test_a_large_file_is_sampled(read, monkeypatch, encoding, name, header, row, sample):
+    monkeypatch.setattr(text, "STRETCH_BYTES", 1000)
+    content = header + "".join(map(row.format, range(20_000)))
+    found = [one for (one,) in read(name, content, encoding=encoding, count=10**6)]
+    numbers = [int(one.split()[0]) for one in found]
+    assert found == [*map(sample.format, numbers)]
+    assert 100 < len(found) < 2000
+    assert {number // 5000 for number in numbers} == {0, 1, 2, 3}
+
+
+def test_images_however_they_were_saved(tmp_path):
+    grey = np.random.randint(255, size=(6, 9), dtype="u1")
+    grey[0, 0] = 255
+    clean, hidden = Image.fromarray(grey).convert("RGB"), Image.fromarray(grey).convert("RGBA")
+    hidden.putpixel((0, 0), (0, 0, 0, 0))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (tmp_path / "below").mkdir()
+    clean.save(tmp_path / "below" / "clean.BMP")
+    clean.convert("L").save(tmp_path / "grey.png")
+    clean.convert("CMYK").save(tmp_path / "print.tiff")
+    clean.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    hidden.save(tmp_path / "transparent.png")
+    Image.fromarray(grey.astype("u2") * 257).save(tmp_path / "deep.png")
+    for name in ("Thumbs.db", "._grey.png", "broken.jpg"):
+        (tmp_path / name).write_text("no image")
+    data = Data(tmp_path)
+    assert [np.array_equal(image, clean) for image in data.images()] == [True] * 6
+    assert "2 other file(s)" in data.notes[0]
+    assert "broken.jpg" in data.notes[1]
+    with pytest.raises(gq.GraphQuantError, match="holds no audio"):
+        data.audio(16000)
+
+
+def test_audio_however_it_was_saved(tmp_path):
+    def tone(rate):
+        return np.sin(np.arange(rate) / rate * 2000) * np.hanning(rate) / 2
+
+    soundfile.write(tmp_path / "a.WAV", tone(16000), 16000)
+    soundfile.write(tmp_path / "b.flac", np.stack([2 * tone(44100), 0 * tone(44100)], 1), 44100)
+    soundfile.write(tmp_path / "c.wav", tone(8000), 8000, "PCM_24")
+    soundfile.write(tmp_path / "empty.wav", [], 8000)
+    data = Data(tmp_path)
+    np.testing.assert_allclose(data.audio(16000), [tone(16000)] * 3, atol=2e-3)
+    assert "shorter than" in data.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("x.pt", torch.save),
+        ("x.PT", lambda x, path: torch.save([*x.split(2)], path)),
+        ("x.pth", lambda x, path: torch.save({"input": x, "labels": x[:, 0]}, path)),
+        ("x.npy", lambda x, path: np.save(path, x.double().numpy())),
+        ("x.npz", lambda x, path: np.savez(path, x.numpy())),
+        ("x.safetensors", lambda x, path: safetensors.torch.save_file({"rows": x}, path)),
+    ],
+)
+def test_saved_tensors(tmp_path, name, save):
+    save(x := torch.randn(6, 32), tmp_path / name)
+    calls = Data(tmp_path / name).calls(mlp(), Arguments((torch.zeros(2, 32),), {}))
+    assert_same_bits([call.args for call in calls], x.split(2))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(mlp(), "as tensors"), ([], "no tensor"), (torch.ones(2, 32).long(), "model takes torch.fl")],
+)
+def test_tensors_that_cannot_be_used(tmp_path, content, cause):
+    torch.save(content, tmp_path / "x.pt")
+    with pytest.raises(gq.GraphQuantError, match=cause):
+        Data(tmp_path / "x.pt").calls(mlp(), Arguments((torch.zeros(2, 32),), {}))
