@@ -46,15 +46,13 @@ def main() -> None:
         "features": (lambda: features.run(options.rounds), features.table),
         "loading": (lambda: loading.run(options.rounds), loading.table),
     }
-    update_json(folder / "benchmark.json", "machine", machine())
-    publish("speed.md", "machine", f"Measured on {machine()}.", options.write_docs)
     for name in options.only:
         measure, describe = sections[name]
         results = measure()
-        update_json(folder / "benchmark.json", name, results)
-        publish("speed.md", name, describe(results), options.write_docs)
-        if name == "models":
-            plot(results, folder / "speed.png")
+        update_json(folder / "benchmark.json", name, {"machine": machine(), "results": results})
+        publish("speed.md", name, f"{describe(results)}\n\nOn {machine()}.", options.write_docs)
+        if name in ("jobs", "models"):
+            plot(folder / "benchmark.json", folder / "speed.png")
 
 
 if __name__ == "__main__":

@@ -80,11 +80,12 @@ def test_the_ways_past_the_floor(command, flags):
 def test_data_reaches_the_weights_only_when_asked(command):
     torch.save(torch.randn(40, 32) * torch.logspace(-2, 1, 32), "x.pt")
     results = [
-        json.loads(command(f"quantize factories:good -o m.pt --data x.pt --json {flags}")[1])
-        for flags in ("", "--fit")
+        json.loads(command(f"quantize factories:good -o m.pt {flags}")[1])
+        for flags in (f"--data x.pt --json --report r.txt {fit}" for fit in ("", "--fit"))
     ]
     assert [result["samples"] for result in results] == [32, 10]
-    assert results[1]["outputs"][0]["sqnr_db"] > results[0]["outputs"][0]["sqnr_db"] + 1
+    plain, fitted = (result["layers"][0]["own_sqnr_db"] for result in results)
+    assert fitted > plain + 3
 
 
 def test_every_setting_has_a_flag():
