@@ -21,7 +21,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 _FOUR_BIT_GROUP = 32
 LARGEST_ROTATION = 128
 # In smaller blocks, or in more of them, an outlier stays too near its size for one scale a token.
-_SMALLEST_ROTATION = _MOST_SMALL_BLOCKS = 32
+SMALLEST_ROTATION = _MOST_SMALL_BLOCKS = 32
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -58,7 +58,7 @@ class Scheme:
             return self
         block = min(width & -width, self.rotation)
         spreads = block == LARGEST_ROTATION or (
-            block >= _SMALLEST_ROTATION and width <= _MOST_SMALL_BLOCKS * block
+            block >= SMALLEST_ROTATION and width <= _MOST_SMALL_BLOCKS * block
         )
         activations = self.activations
         if activations == "auto" and not (spreads and self.group_size == Scheme.group_size):
@@ -76,7 +76,7 @@ class Scheme:
         """Whether the 4-bit groups' scales are whole multiples of one for the channel."""
         return (
             (self.bits, self.activation_group, self.weight_group) == (4, -1, TWO_LEVEL_BLOCK)
-            and self.rotation >= _SMALLEST_ROTATION
+            and self.rotation >= SMALLEST_ROTATION
             and can_be_two_level(width)
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant.config import SMALLEST_ROTATION
 from graph_quant.graph import size_rules
 from graph_quant.portable import stock_ops
 
@@ -33,19 +34,27 @@ def rows_of(x: Tensor, factors: Tensor | None, hadamard: Tensor | None) -> Tenso
 
 def quantized_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Symmetric, since ONNX Runtime's product takes one zero point for all the rows."""
-    largest = torch.maximum(rows.amax(1), -rows.amin(1))
-    scale = (largest / (_MIDDLE - 1)).clamp(min=torch.finfo(torch.float32).tiny)
+    smallest = torch.finfo(torch.float32).tiny
+    scale = (rows.abs().amax(1) / (_MIDDLE - 1)).clamp(min=smallest)
     zero_point = torch.full_like(scale, _MIDDLE, dtype=torch.uint8)
     codes = _node("QuantizeLinear", (rows, scale, zero_point), torch.uint8, rows.shape, axis=0)
-    # The reductions may pass over a NaN, and codes cannot hold one.
-    return codes, (scale + rows.sum(1) * 0)[:, None]
+    # The reduction may pass over a NaN, and codes cannot hold one. Rotation has spread it over
+    # its block.
+    return codes, (scale + rows[:, ::SMALLEST_ROTATION].sum(1) * 0)[:, None]
 
 
 def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tensor) -> Tensor:
     rows, row_scale = quantized
-    inputs = (rows, codes.flatten(1).T, torch.full((), _MIDDLE, dtype=torch.uint8))
-    sums = _node("MatMulInteger", inputs, torch.int32, (rows.shape[0], len(codes)))
-    return sums.float() * row_scale * scale.flatten()
+    middle = torch.full((), _MIDDLE, dtype=torch.uint8)
+    inputs = (
+        rows,
+        codes.flatten(1).T,
+        torch.ones((), dtype=torch.float32),
+        scale.flatten(),
+        middle,
+    )
+    shape = (rows.shape[0], len(codes))
+    return _node("com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, shape) * row_scale
 
 
 def blockwise_product(

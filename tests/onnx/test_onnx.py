@@ -38,7 +38,7 @@ def test_a_file_needs_only_onnx_runtime(exported, tmp_path):
     session = exported(model, torch.randn(1, 32))
     assert_like(session, model, torch.randn(7, 32))
     assert run_python(RUN_ALONE, path).stdout.split() == ["(5,", "16)", "False"]
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    assert {node.domain for node in onnx.load(path).graph.node} == {"", "com.microsoft"}
     assert str(ROOT).encode() not in path.read_bytes()
     assert examine(path).summary.inputs == [
         {"name": "input", "dtype": "float32", "shape": [None, 32]}
