@@ -1,6 +1,7 @@
 """Convolutional models, TorchScript input and ONNX output, each beside what it would replace."""
 
 import functools
+import math
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -118,7 +119,7 @@ def _convolutions(model: nn.Module, samples: Tensor, folder: Path, rounds: int) 
     for name in (OURS, _OPENVINO):
         _BY_NAME[name].build(source, folder / name)
         runs[name] = _BY_NAME[name].read(folder / name, _THREADS)
-    # As before convolutions were quantized.
+    # What the wider convolutions gain.
     wide = [
         name
         for name, x in model.named_modules()
@@ -184,7 +185,8 @@ def run_conversions(rounds: int, data: Path | None) -> dict[str, Any]:
 
 def table(results: dict[str, Any]) -> str:
     def cell(name: str, found: dict[str, float]) -> str:
-        notes = [] if name in ("fp32", _FLOAT_ONNX) else [f"{found['db']:.1f} dB"]
+        is_float = name == _FLOAT_ONNX or math.isinf(found["db"])
+        notes = [] if is_float else [f"{found['db']:.1f} dB"]
         notes += [f"{found['share']:.1%} of float's size"] if "share" in found else []
         return f"{found['ms']:.1f}" + f" ({', '.join(notes)})" * bool(notes)
 

@@ -1,16 +1,34 @@
-"""Plots speed against error."""
+"""Plots the jobs' speed, and below it speed against error for the encoders."""
 
+import json
 import statistics
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from tools.bench.contenders import CONTENDERS, FLOAT, OURS
 
+_OUR_COLOUR, _OTHER_COLOUR = "tab:blue", "darkgrey"
 
-def plot(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(9.5, 3.9), layout="constrained")
+
+def _jobs(figure: SubFigure, results: dict[str, Any]) -> None:
+    whole = {label: found for label, found in results.items() if label.startswith("`")}
+    for axes, (label, found) in zip(figure.subplots(1, len(whole)), whole.items(), strict=True):
+        names = [name for name in found if not name.startswith("reading")]
+        speeds = [found["torch.ao"]["ms"] / found[name]["ms"] for name in names]
+        ours = [name.startswith(("compiled", "drop-in")) for name in names]
+        colours = [_OUR_COLOUR if is_ours else _OTHER_COLOUR for is_ours in ours]
+        bars = axes.barh([name.replace(", ", ",\n") for name in names], speeds, color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=2)
+        axes.invert_yaxis()
+        axes.margins(x=0.2)
+        axes.set(
+            title=", ".join(label.replace("`", "").split(", ")[:2]), xlabel="times torch.ao's speed"
+        )
+
+
+def _encoders(figure: SubFigure, results: dict[str, Any]) -> None:
     families = list(dict.fromkeys(one.family for one in CONTENDERS if one.family != FLOAT))
     for axes, (label, by_threads) in zip(figure.subplots(1, 2), results.items(), strict=True):
         threads = max(by_threads)
@@ -35,4 +53,17 @@ def plot(results: dict[str, Any], path: Path) -> None:
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False
     )
-    figure.savefig(path, dpi=110)
+
+
+def plot(source: Path, path: Path) -> None:
+    """From whichever of the two sections the benchmark's JSON has."""
+    sections = json.loads(source.read_text())
+    rows = {
+        name: draw for name, draw in (("jobs", _jobs), ("models", _encoders)) if name in sections
+    }
+    figure = Figure(figsize=(11, 3.6 * len(rows)), layout="constrained")
+    for part, (name, draw) in zip(
+        figure.subfigures(len(rows), squeeze=False).flat, rows.items(), strict=True
+    ):
+        draw(part, sections[name]["results"])
+    figure.savefig(path, dpi=100)
