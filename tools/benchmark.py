@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tools.bench import features, jobs, linears, loading, models, other_forms
+from tools.bench import features, jobs, linears, loading, models, other_forms, saving
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
@@ -16,6 +16,7 @@ SECTIONS = (
     "ports",
     "features",
     "loading",
+    "saving",
 )
 
 
@@ -45,6 +46,7 @@ def main() -> None:
         "ports": (lambda: linears.port_share(options.rounds), linears.port_table),
         "features": (lambda: features.run(options.rounds), features.table),
         "loading": (lambda: loading.run(options.rounds), loading.table),
+        "saving": (saving.run, saving.table),
     }
     for name in options.only:
         measure, describe = sections[name]

@@ -22,10 +22,9 @@ _COMPENSATED_ROW_REACH = 62
 _DAMPING = 0.1
 # More of it for each channel to a row of data, since few rows show chance correlations.
 _DAMPING_OF_FEW = 1.0
-_COLUMNS_AT_ONCE = 128
 
-# From (rows, groups, values), the step and the zero point of each group.
-Search = Callable[[Tensor], tuple[Tensor, Tensor]]
+# Steps and zero points to try, each with one for every group.
+Candidates = list[tuple[Tensor, Tensor]]
 
 
 @dataclass
@@ -45,8 +44,9 @@ class Moments:
         self.rows += len(rows)
 
     @functools.cached_property
-    def shares(self) -> Tensor:
-        """Row k says how much of column k's error each later column takes up."""
+    def factor(self) -> Tensor:
+        """Over its diagonal, row k says how much of column k's error each later column takes up.
+        What is left of that error is inverse to the diagonal."""
         damped = self.total.flip(0, 1)
         damping = _DAMPING + _DAMPING_OF_FEW * len(damped) / self.rows
         damped.diagonal().add_(damping * float(damped.diagonal().mean()) or 1)
@@ -54,10 +54,10 @@ class Moments:
         upper = torch.linalg.cholesky(damped).flip(0, 1)
         identity = torch.eye(len(upper), dtype=upper.dtype)
         inverse: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
-        return (inverse / inverse.diagonal()[:, None]).float()
+        return (inverse / inverse.diagonal().mean()).float()
 
 
-def _best(groups: Tensor, candidates: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _best(groups: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
     """The candidate with the least squared error in each group."""
     errors = []
     for scale, zero_point in candidates:
@@ -69,13 +69,13 @@ def _best(groups: Tensor, candidates: list[tuple[Tensor, Tensor]]) -> tuple[Tens
     return scales.float().gather(-1, best).squeeze(-1), zero_points.gather(-1, best).squeeze(-1)
 
 
-def _search_scales(groups: Tensor, symmetric: bool) -> tuple[Tensor, Tensor]:
+def _scales(groups: Tensor, symmetric: bool) -> Candidates:
     bounds = torch.stack([groups.amin(-1), groups.amax(-1)], -1)
     options = ([-1], 0, 15, symmetric, 0.0, torch.bfloat16)
-    return _best(groups, [ops.choose_qparams(bounds * x, *options) for x in _CLIP_RATIOS])
+    return [ops.choose_qparams(bounds * x, *options) for x in _CLIP_RATIOS]
 
 
-def _search_multipliers(groups: Tensor, symmetric: bool) -> tuple[Tensor, Tensor]:
+def _multipliers(groups: Tensor, symmetric: bool) -> Candidates:
     """`groups` is in units of each row's scale."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     needed = (low / -8).maximum(high / 7) if symmetric else (high - low) / 15
@@ -86,29 +86,39 @@ def _search_multipliers(groups: Tensor, symmetric: bool) -> tuple[Tensor, Tensor
         middle = (7.5 - (low + high) / (2 * step)).floor_()
         for zero_point in [torch.full_like(middle, 8)] if symmetric else [middle, middle + 1]:
             candidates.append((step, zero_point.clamp(15 - reach, reach).int()))
-    return _best(groups, candidates)
+    return candidates
+
+
+def _compensated_group(columns: Tensor, candidates: Candidates, factor: Tensor) -> list[Tensor]:
+    """Rounds with every candidate, and keeps for each row the one that harms its outputs least.
+    Returns the codes, the errors over the factor's diagonal, the step and the zero point."""
+    step, zero_point = (torch.stack(x).flatten().float() for x in zip(*candidates, strict=True))
+    errors = columns.repeat(1, len(candidates))
+    codes = torch.empty_like(errors)
+    for k, (code, error) in enumerate(zip(codes, errors, strict=True)):
+        torch.div(error, step, out=code).round_().add_(zero_point).clamp_(0, 15)
+        error.addcmul_(zero_point - code, step).div_(factor[k, k])
+        errors[k + 1 :].addr_(factor[k, k + 1 :], error, alpha=-1)
+    count = columns.shape[1]
+    harm = torch.linalg.vector_norm(errors, dim=0, dtype=torch.float64).view(-1, count)
+    best = harm.argmin(0) * count + torch.arange(count, device="cpu")
+    return [x[..., best] for x in (codes, errors, step, zero_point)]
 
 
 def _compensated(
-    rows: Tensor, group: int, search: Search, shares: Tensor
+    rows: Tensor, group: int, propose: Callable[[Tensor], Candidates], factor: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """GPTQ (Frantar et al., 2022): the columns yet to be rounded take up each column's error, as
     far as their inputs tell of its input."""
-    columns = rows.T.clone(memory_format=torch.contiguous_format)
-    codes, chosen = torch.empty_like(columns), []
-    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
-        end = min(first + _COLUMNS_AT_ONCE, len(columns))
-        for k in range(first, end):
-            if k % group == 0:
-                chosen.append(search(columns[k : k + group].T.contiguous()[:, None]))
-                step, zero_point = (x[:, 0].float() for x in chosen[-1])
-            codes[k] = (columns[k] / step).round_().add_(zero_point).clamp_(0, 15)
-            # From here on the column holds its error.
-            columns[k].addcmul_(zero_point - codes[k], step)
-            columns[k + 1 : end].addr_(shares[k, k + 1 : end], columns[k], alpha=-1)
-        columns[end:].addmm_(shares[first:end, end:].T, columns[first:end], alpha=-1)
-    steps, zero_points = (torch.cat(parts, 1) for parts in zip(*chosen, strict=True))
-    return codes.T.to(torch.int8, memory_format=torch.contiguous_format), steps, zero_points
+    columns, groups = rows.T.clone(memory_format=torch.contiguous_format), []
+    for first in range(0, len(columns), group):
+        own, later = slice(first, first + group), slice(first + group, None)
+        candidates = propose(columns[own].T.contiguous()[:, None])
+        codes, errors, *qparams = _compensated_group(columns[own], candidates, factor[own, own])
+        columns[later].addmm_(factor[own, later].T, errors, alpha=-1)
+        groups.append((codes.T.to(torch.int8), *(x[:, None] for x in qparams)))
+    codes, steps, zero_points = (torch.cat(parts, 1) for parts in zip(*groups, strict=True))
+    return codes.contiguous(), steps, zero_points.int()
 
 
 def round_rows(
@@ -122,12 +132,13 @@ def round_rows(
         row_scale = ops.choose_qparams(rows, [-1], -reach, reach, True)[0]
         rows = rows / row_scale
 
-    def search(groups: Tensor) -> tuple[Tensor, Tensor]:
-        way = _search_scales if row_scale is None else _search_multipliers
+    def propose(groups: Tensor) -> Candidates:
+        way = _scales if row_scale is None else _multipliers
         return way(groups, scheme.weights == "int4")
 
     if moments is not None:
-        return *_compensated(rows, group, search, moments.shares), row_scale
-    step, zero_point = search(split_blocks(rows, group))
+        return *_compensated(rows, group, propose, moments.factor), row_scale
+    groups = split_blocks(rows, group)
+    step, zero_point = _best(groups, propose(groups))
     codes = ops.quantize(rows, step, zero_point, [group], 0, 15, torch.int8)
     return codes, step, zero_point, row_scale

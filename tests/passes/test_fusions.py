@@ -46,6 +46,11 @@ def also_returned(y, function):
     return function(y), y
 
 
+def normed_convolution(m, x):
+    y = F.conv1d(x.mT, m.a.weight[..., None])
+    return F.batch_norm(y, m.a.bias.detach(), m.gain.detach(), eps=0.5).relu()
+
+
 def residual_then_write(m, x):
     y = m.a(x)
     x.mul_(2)
@@ -75,6 +80,7 @@ def residual_then_write(m, x):
         (lambda m, x: F.silu(m.a(x)) * m.b(x + 1), ["silu", "none"]),
         (lambda m, x: also_returned(m.b(x), lambda up: F.silu(m.a(x)) * up), ["none", "silu"]),
         (residual_then_write, ["none+"]),
+        (normed_convolution, ["relu"]),
     ],
 )
 def test_output_stage(function, expected):
@@ -98,8 +104,8 @@ def test_merge_linears(function, products):
     assert all(y.is_contiguous() for y in (outputs if isinstance(outputs, tuple) else [outputs]))
 
 
-def rms_norm(m, x, axis=-1):
-    return m.gain * (x * torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + 1e-6))
+def rms_norm(m, x, axis=-1, eps=1e-6):
+    return m.gain * (x * torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + eps))
 
 
 @pytest.mark.parametrize(
@@ -109,6 +115,8 @@ def rms_norm(m, x, axis=-1):
         (lambda m, x: m.a(y := m.norm(x)) + y, 1),
         (lambda m, x: m.a(rms_norm(m, x)), 1),
         (lambda m, x: m.a(F.rms_norm(x, [64])), 1),
+        (lambda m, x: m.a(F.layer_norm(x, [64], eps=0.5)), 1),
+        (lambda m, x: m.a(rms_norm(m, x, eps=0.5)), 1),
         (lambda m, x: m.a(rms_norm(m, x, axis=1)), 0),
         (lambda m, x: m.a(m.norm(x).mul_(3)), 0),
         (lambda m, x: m.norm(m.a(x)), 0),
