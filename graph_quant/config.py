@@ -19,6 +19,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "rotate": (True, False),
 }
 _FOUR_BIT_GROUP = 32
+_MOST_COLOURS = 4
 LARGEST_ROTATION = 128
 # In smaller blocks, or in more of them, an outlier stays too near its size for one scale a token.
 SMALLEST_ROTATION = _MOST_SMALL_BLOCKS = 32
@@ -67,10 +68,16 @@ class Scheme:
         rotation = block if spreads else int(is_scaled)
         return dataclasses.replace(self, activations=activations, rotation=rotation)
 
-    def with_taps(self, taps: int) -> "Scheme":
-        """A convolution with taps has int8 weights, and one scale a position."""
-        is_changed = taps and self.activations != "none"
-        return Scheme(activations="token", rotation=self.rotation) if is_changed else self
+    def for_layer(self, taps: int, source_shape: Sequence[int] = ()) -> "Scheme":
+        """What a convolution makes of it, given the shape of its own weight.
+
+        One with taps has int8 weights, and one scale a position. Patches of pixels are not
+        rotated: they are so smooth that their rounding errors are too, which filters pass over.
+        """
+        if taps and self.activations != "none":
+            return Scheme(activations="token", rotation=self.rotation)
+        reads_pixels = len(source_shape) > 3 and source_shape[1] <= _MOST_COLOURS
+        return dataclasses.replace(self, rotation=0) if reads_pixels else self
 
     def is_two_level(self, width: int) -> bool:
         """Whether the 4-bit groups' scales are whole multiples of one for the channel."""

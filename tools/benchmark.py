@@ -52,7 +52,7 @@ def main() -> None:
         measure, describe = sections[name]
         results = measure()
         update_json(folder / "benchmark.json", name, {"machine": machine(), "results": results})
-        publish("speed.md", name, f"{describe(results)}\n\nOn {machine()}.", options.write_docs)
+        publish("speed.md", name, describe(results), options.write_docs)
         if name in ("jobs", "models"):
             plot(folder / "benchmark.json", folder / "speed.png")
 

@@ -173,6 +173,8 @@ def language(data: Path) -> Rows:
             other = _cut(tokenizer, " ".join(sst2(data)), 0, 3)
             found = _kl(model(other)["logits"], q, other)
             yield ["that model on film reviews, KL", "-", found, "-"]
+            q = gq.quantize_dynamic(model, gq.Config("uint4", "group"), data=batches)
+            yield ['`uint4` with `data` and `activations="group"`', plain, score(q), "-"]
 
 
 def _tuned(model: Any, batches: list[Any], target: float, timed: dict[str, Any]) -> tuple[Any, str]:

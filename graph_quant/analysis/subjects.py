@@ -20,8 +20,9 @@ from graph_quant.graph.module import with_own_state
 from graph_quant.passes._linears import plan_linears
 from graph_quant.passes.pipeline import convert, prepare
 
-# By each product's name: its input's width, whether it is an output head, and its taps.
-Linears = dict[str, tuple[int, bool, int]]
+# By each product's name: its input's width, whether it is an output head, and for a convolution
+# its taps and its weight's shape.
+Linears = dict[str, tuple[int, bool, tuple[Any, ...]]]
 
 
 class GraphSubject:
@@ -36,7 +37,10 @@ class GraphSubject:
 
     def linears(self, config: Config) -> Linears:
         plans = plan_linears(self.model, config)
-        return {x.site.name: (x.site.weight.shape[1], x.is_head, x.site.taps) for x in plans}
+        return {
+            x.site.name: (x.site.weight.shape[1], x.is_head, (x.site.taps, x.site.source_shape))
+            for x in plans
+        }
 
     def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
         def watch(node: Node, values: Any, result: Any) -> Any:
@@ -67,7 +71,8 @@ class EagerSubject:
     def linears(self, config: Config) -> Linears:
         jobs = (job for job in plan(self.model, config) if job.record.kind == "linear")
         return {
-            job.record.name: (job.matrix(job.layer.weight).shape[1], job.is_head, 0) for job in jobs
+            job.record.name: (job.matrix(job.layer.weight).shape[1], job.is_head, (0,))
+            for job in jobs
         }
 
     def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:

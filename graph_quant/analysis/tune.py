@@ -46,7 +46,7 @@ def _cost(scheme: Scheme) -> float:
 
 
 def _linear_ladder(
-    base: Config, name: str, width: int, is_head: bool, taps: int, weights: int
+    base: Config, name: str, width: int, is_head: bool, layer: tuple[Any, ...], weights: int
 ) -> list[Level]:
     """8 bits, then smaller activation groups, then finer weight scales, then float."""
     first = base.scheme_for(name, is_head=is_head)
@@ -56,7 +56,7 @@ def _linear_ladder(
     finest = groups[-1] | {"weight_group_size": min(32, first.weight_group or 32)}
     levels: dict[Scheme, Level] = {}
     for changes in ({}, wide, *groups, finest):
-        scheme = dataclasses.replace(first, **changes).with_taps(taps).fitted(width)
+        scheme = dataclasses.replace(first, **changes).for_layer(*layer).fitted(width)
         # The small rise keeps equal costs in order.
         cost = weights * (_cost(scheme) + 1e-3 * len(levels))
         levels.setdefault(scheme, Level(scheme, cost, changes))

@@ -45,6 +45,11 @@ class Job:
         """Whether the layer computes its weight from other parameters."""
         return bool(compat.weight_hooks(self.layer)) or parametrize.is_parametrized(self.layer)
 
+    @property
+    def kernel_shape(self) -> tuple[int, ...]:
+        layer: Any = self.layer
+        return tuple(layer.weight.shape) if self.record.kind == "convolution" else ()
+
     def check(self, name: str, weight: Tensor) -> None:
         name = joined(self.record.name, name)
         check_weight(weight, name, self.scheme or TABLE)
@@ -136,7 +141,7 @@ def _choose_schemes(jobs: list[Job]) -> None:
                 job.choice.scheme_for(job.record.name, is_head=job.is_head)
                 if isinstance(job.choice, Config)
                 else job.choice
-            ).with_taps(job.kind.taps_of(job.layer))
+            ).for_layer(job.kind.taps_of(job.layer), job.kernel_shape)
             for key in job.keys.values():
                 schemes.setdefault(key, job.scheme)
     in_float = {job.keys["weight"] for job in linears} - schemes.keys()

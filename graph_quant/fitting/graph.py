@@ -23,7 +23,9 @@ def fit_graph(
     for plan in (plan for part in graphs_of(module) for plan in plan_linears(part, config)):
         site = plan.site
         if not plan.reason_to_stay_float:
-            scheme = config.scheme_for(site.name, is_head=plan.is_head).with_taps(site.taps)
+            scheme = config.scheme_for(site.name, is_head=plan.is_head).for_layer(
+                site.taps, site.source_shape
+            )
             key = identity(site.whole), scheme
             targets.setdefault(key, Target(site.name, site.whole, scheme, site.is_transposed))
             sites.append((site, key))

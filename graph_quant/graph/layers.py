@@ -71,6 +71,11 @@ class Site:
         return place.taps if place else 0
 
     @property
+    def source_shape(self) -> tuple[int, ...]:
+        place = origin_of(self.weight_node).place
+        return tuple(place.shape) if place else ()
+
+    @property
     def kind(self) -> str:
         return "convolution" if self.taps else "linear"
 
@@ -78,7 +83,7 @@ class Site:
         if self.loaded:
             return self.loaded.scheme
         scheme = config.scheme_for(self.name, is_head=is_head)
-        return scheme.with_taps(self.taps).fitted(self.weight.shape[1])
+        return scheme.for_layer(self.taps, self.source_shape).fitted(self.weight.shape[1])
 
     def rotation(self, scheme: Scheme) -> Tensor | None:
         return self.loaded.rotation if self.loaded else rotation_for(self.whole, scheme)

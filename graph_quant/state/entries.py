@@ -69,7 +69,7 @@ def decode_form(numbers: list[int]) -> Form:
     is_packed = scheme.activations != "none" and scheme.bits != 16
     require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
     require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")
-    require(taps >= 0 and scheme.with_taps(taps) == scheme, "its scheme is damaged")
+    require(taps >= 0 and scheme.for_layer(taps) == scheme, "its scheme is damaged")
     return Form(scheme, out, width, _DTYPES[dtype], bool(transposed), taps)
 
 

@@ -203,3 +203,11 @@ def test_compare_tune_calibrate_and_data_take_them():
     config = gq.tune(model, batches, min_sqnr_db=report.outputs[0].sqnr_db + 2)
     assert config.skip or config.overrides
     assert_close(gq.calibrate(model, batches)(batches[1]), model(batches[1]))
+
+
+@pytest.mark.parametrize(("channels", "side", "is_rotated"), [(3, 16, False), (8, 4, True)])
+def test_patches_of_pixels_are_not_rotated(channels, side, is_rotated):
+    model, x = nn.Conv2d(channels, 16, side, side), torch.randn(2, channels, 32, 32)
+    for q in (gq.quantize(model, x), gq.quantize_dynamic(model, gq.Config())):
+        assert ("rotated" in gq.summary(q).layers[0].scheme) == is_rotated
+        assert_close(q(x), model(x))
