@@ -100,7 +100,7 @@ def markdown_table(header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> str:
 
 
 def publish(page: str, section: str, text: str, write_docs: bool) -> None:
-    """Prints it with the machine's name. `write_docs` also puts it between the section's markers."""
+    """Prints it with the machine's name. `write_docs` also puts it between the markers."""
     text = f"{text}\n\nOn {machine()}."
     print(f"\n## {section}\n\n{text}", flush=True)
     if write_docs:

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,22 +86,18 @@ def probed_inputs(model: Any, example: Arguments) -> list[dict[str, Any]]:
     ]
 
 
-def _at_another_shape(model: Any, load: Callable[[], Any], call: Arguments) -> list[Arguments]:
-    """The call with the first size doubled that both models allow."""
-    for axis, size in enumerate(_shapes(call)[0]):
-        if _takes(model, doubled := _resized(call, axis, size, 2 * size)):
-            with contextlib.suppress(Exception):
-                _run(load(), doubled)
-                return [doubled]
-    return []
+def calls_to_check(model: Any, q: Any, inputs: Inputs) -> list[Arguments]:
+    """The samples, and a padded batch or the first sample with a size doubled that both allow."""
+    if inputs.padded or not inputs.calls:
+        return [*inputs.calls, *inputs.padded]
+    first = inputs.calls[0]
+    doubled = (_resized(first, axis, size, 2 * size) for axis, size in enumerate(_shapes(first)[0]))
+    taken = (call for call in doubled if _takes(model, call) and _takes(q, call))
+    return [*inputs.calls, *itertools.islice(taken, 1)]
 
 
-def check(
-    model: Any, load: Callable[[], Any], example: Arguments, inputs: Inputs, embed: Any = None
-) -> Check:
-    """`load` gives the saved model, in its first state."""
-    calls = [*inputs.calls, *(inputs.padded or _at_another_shape(model, load, example))]
-    saved = load()
+def check(model: Any, saved: Any, calls: list[Arguments], inputs: Inputs, embed: Any) -> Check:
+    example = calls[0]
     try:
         outputs = compare_outputs(model, saved, calls)
     except Exception as error:
@@ -118,7 +114,7 @@ def check(
         difference.add(*embed([texts[0] for texts in inputs.texts]))
         outputs.insert(0, output_row("sentence_embedding", difference))
     judged = [row for row in outputs if row.name not in integers] or outputs
-    contenders = {"float": source, "saved": load()}
+    contenders = {"float": source, "saved": saved}
     return Check(
         outputs,
         min(judged, key=lambda row: row.sqnr_db, default=None),
@@ -133,9 +129,8 @@ def check(
 
 def advice(layers: list[LayerRow], config: Config, floor: float, is_fitted: bool) -> str:
     """`layers` has the worst first."""
-    worst = [x for x in layers if x.scheme and x.own_sqnr_db not in (None, math.inf)][
-        :_NAMED_LAYERS
-    ]
+    measured = [x for x in layers if x.scheme and x.own_sqnr_db not in (None, math.inf)]
+    worst = measured[:_NAMED_LAYERS]
     steps = []
     if default_floor(config) == FOUR_BIT_FLOOR_DB:
         steps.append("--weights int8")

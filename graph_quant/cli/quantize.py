@@ -3,14 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import mimetypes
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
 
 import graph_quant as gq
@@ -18,7 +16,14 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.signature import ignore_keywords
-from graph_quant.cli.checking import Check, advice, check, default_floor, probed_inputs
+from graph_quant.cli.checking import (
+    Check,
+    advice,
+    calls_to_check,
+    check,
+    default_floor,
+    probed_inputs,
+)
 from graph_quant.cli.destination import Destination, check_writable
 from graph_quant.cli.model_inputs import Inputs
 from graph_quant.cli.options import config_from, data_from
@@ -85,10 +90,9 @@ def _quantized(source: Source, config: gq.Config, data: list[Arguments] | None) 
         try:
             q = gq.quantize(source.model, example, config=config, data=data)
         except GraphQuantError as error:
-            way_out = " With -o FOLDER/, the command uses quantize_dynamic." * bool(
-                source.pretrained
-            )
-            raise GraphQuantError(f"{error}{way_out}") from error
+            if source.pretrained and "quantize_dynamic" in str(error):
+                raise GraphQuantError(f"{error} To use that here, write -o FOLDER/.") from error
+            raise
     if isinstance(q, fx.GraphModule):
         ignore_keywords(q, source.inputs.ignored)
     record = own_summary(q)
@@ -105,27 +109,17 @@ def _saved_and_checked(
     q: Any, source: Source, inputs: Inputs, path: Path, destination: Destination, portable: bool
 ) -> Check:
     _progress(f"saving {destination.path}")
-    load: Callable[[], Any]
-    embed = None
     if source.pretrained and destination.is_folder:
         source.pretrained.save(q, path)
         saved, embed = source.pretrained.reload(path)
-        load = lambda: saved  # noqa: E731
     else:
         gq.save(q, path, portable=portable)
         skeleton = source.model if destination.form == ".safetensors" else None
-        load = functools.partial(gq.load, path, model=skeleton)
-        load = functools.partial(Session, path) if destination.form == ".onnx" else load
-    if not inputs.calls:
-        load()
-        return Check()
+        is_onnx = destination.form == ".onnx"
+        saved, embed = Session(path) if is_onnx else gq.load(path, model=skeleton), None
     _progress("checking what was saved")
-    # Only a graph with state needs to be loaded anew.
-    has_state = (own_summary(q).capture or {}).get(
-        "has_state", isinstance(q, torch.jit.ScriptModule)
-    )
-    load = load if has_state else functools.cache(load)
-    return check(source.model, load, source.inputs.calls[0], inputs, embed)
+    calls = calls_to_check(source.model, q, inputs)
+    return check(source.model, saved, calls, inputs, embed) if calls else Check()
 
 
 def _notes(source: Source, destination: Destination, found: Check) -> list[str]:
@@ -144,6 +138,31 @@ def _notes(source: Source, destination: Destination, found: Check) -> list[str]:
     elif pretrained and pretrained.model.can_generate() and not source.keeps_class:
         notes.append("this file runs one step, with no cache; to generate, write -o FOLDER/")
     return notes
+
+
+def _judge(
+    result: Result, source: Source, q: Any, config: gq.Config, options: argparse.Namespace
+) -> None:
+    calls, worst = result.check.calls, result.check.worst
+    if not options.report and not result.is_under_floor:
+        return
+    _progress("measuring the layers")
+    report = gq.compare(source.model, q, calls if options.report else calls[-_SAMPLES_FOR_BLAME:])
+    result.layers = report.layers
+    if options.report:
+        text = _report_writer(options.report)(report)
+        write_atomically(options.report, lambda stream: stream.write(text.encode()))
+    if worst and result.is_under_floor:
+        fault = (
+            f"{worst.name} is at {worst.sqnr_db:.1f} dB against float, under the floor of "
+            f"{result.floor_db:g} dB"
+        )
+        if result.is_noise:
+            print(f"graph-quant: warning: on noise, {fault}", file=sys.stderr)
+            result.notes.append(f"on noise, {fault}")
+        else:
+            steps = advice(result.layers, config, result.floor_db, options.fit)
+            result.error = f"{fault}, so {options.output} was not written. {steps}"
 
 
 def _quantize(options: argparse.Namespace) -> Result:
@@ -171,25 +190,7 @@ def _quantize(options: argparse.Namespace) -> Result:
             sum(file.stat().st_size for file in destination.files_in(path)),
             notes=[*(data.notes if data else ()), *_notes(source, destination, found)],
         )
-        if options.report or result.is_under_floor:
-            _progress("measuring the layers")
-            calls = found.calls if options.report else found.calls[-_SAMPLES_FOR_BLAME:]
-            report = gq.compare(source.model, q, calls)
-            result.layers = report.layers
-        if options.report:
-            text = _report_writer(options.report)(report)
-            write_atomically(options.report, lambda stream: stream.write(text.encode()))
-        if found.worst and result.is_under_floor:
-            fault = (
-                f"{found.worst.name} is at {found.worst.sqnr_db:.1f} dB against float, under the "
-                f"floor of {result.floor_db:g} dB"
-            )
-            if inputs.is_noise:
-                print(f"graph-quant: warning: on noise, {fault}", file=sys.stderr)
-                result.notes.append(f"on noise, {fault}")
-            else:
-                steps = advice(result.layers, config, result.floor_db, options.fit)
-                result.error = f"{fault}, so {options.output} was not written. {steps}"
+        _judge(result, source, q, config, options)
         if result.error is None:
             destination.replace_with(path)
     return result
