@@ -61,6 +61,10 @@ def quantize(
     config = config_or_default(config)
     calls = None if data is None else list(each_batch(data))
     if isinstance(model, str | os.PathLike):
+        if not os.path.exists(model):
+            raise GraphQuantError(
+                f"the model must be a torch.nn.Module or a TorchScript file, and there is no file {model}"
+            )
         model = load_float_script(model)
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
         args, kwargs = model.example_inputs or ((), {})

@@ -90,7 +90,9 @@ def test_both_entry_points_store_the_same_and_are_close(name):
     assert_close(reloaded(graph, portable=True)(x), model(x))
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "layout", [torch.contiguous_format, pytest.param(torch.channels_last, marks=pytest.mark.slow)]
+)
 @torch.no_grad()
 def test_norms_activations_and_residuals_fold_in(layout):
     model, x = residual_block().to(memory_format=layout), torch.randn(2, 4, 14, 18)

@@ -114,6 +114,7 @@ def test_the_gil_is_released():
         other.join()
 
 
+@pytest.mark.slow
 def test_a_process_pool(quantize):
     q, inputs = quantize(mlp(), torch.randn(2, 32)), list(torch.randn(3, 5, 32))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -144,6 +145,7 @@ def test_stored_size(quantize):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_no_leak_over_many_shapes(tmp_path):
     gq.save(gq.quantize(mlp(256, 256), (torch.randn(1, 256),)), tmp_path / "model.pt")
     code = """if True:

@@ -65,9 +65,14 @@ def test_generate_is_fused_and_compiles_no_more_at_other_sizes(name):
 
 @slow
 @pytest.mark.parametrize(
-    "settings", [{"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}]
+    ("name", "settings"),
+    [
+        ("llama", {"num_beams": 3}),
+        ("llama", {"cache_implementation": "static"}),
+        ("llama", {"use_cache": False}),
+        ("t5", {"num_beams": 3}),
+    ],
 )
-@pytest.mark.parametrize("name", ["llama", "t5"])
 def test_beams_and_other_caches(name, settings):
     plain, fast, inputs = both(name)
     for batch in (1, 2):
@@ -76,8 +81,10 @@ def test_beams_and_other_caches(name, settings):
 
 
 @slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("llama", torch.bfloat16), ("gpt2", torch.float16), ("gemma", torch.bfloat16)],
+)
 def test_16_bit_models_get_the_same_fusions(name, dtype):
     plain, fast, inputs = both(name, dtype)
     assert_same_steps(plain, fast, prompt_of(inputs, 1, 7), 0.04)

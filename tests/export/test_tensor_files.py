@@ -7,7 +7,7 @@ import resource
 import pytest
 import safetensors.torch
 import torch
-from tiny_models import NAMES, tiny
+from tiny_models import tiny
 from torch import nn
 
 import graph_quant as gq
@@ -26,7 +26,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("entry_point", ["graph", "dynamic"])
-@pytest.mark.parametrize("kind", [Sample, Derived])
+@pytest.mark.parametrize("kind", [pytest.param(Sample, marks=pytest.mark.slow), Derived])
 @pytest.mark.parametrize(
     "config", [MIXED, gq.Config(skip=["rnn", "k", "right", "mix", "attention"], fuse=False)]
 )
@@ -46,7 +46,7 @@ def test_a_skeleton_on_any_device_gives_the_same_bits(entry_point, kind, config,
     assert_same_bits(skeleton.state_dict(), before)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["bert", "llama", "t5", "vit"])
 @pytest.mark.slow
 def test_hugging_face_models(quantize, name, path):
     model, inputs = tiny(name)

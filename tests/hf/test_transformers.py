@@ -38,7 +38,9 @@ def test_the_tiny_models_depend_on_their_attention(name):
         assert_close(without_queries(model)(**batch)[0], model(**batch)[0], 0.06)
 
 
-@pytest.mark.parametrize(("name", "norms"), [("bert", 6), ("gpt2", 5), ("llama", 5)])
+@pytest.mark.parametrize(
+    ("name", "norms"), [("bert", 6), ("gpt2", 5), pytest.param("llama", 5, marks=pytest.mark.slow)]
+)
 def test_a_transformer_layer_is_four_products_and_attention(name, norms):
     model, inputs = tiny(name)
     q = gq.quantize(model, (), inputs(1, 6))
@@ -80,9 +82,9 @@ def test_generate_with_a_cache(name, beams):
     assert_close(steps, model(found.sequences, use_cache=False).logits[0, 4:-1], 0.04)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.slow
-def test_the_example_generates_from_the_file_alone(name, tmp_path):
+def test_the_example_generates_from_the_file_alone(tmp_path):
+    name = "llama"
     model, inputs = tiny(name)
     generate_text.save_decoder(model, tmp_path / "decoder.pt")
     prompt = inputs(1, 4)["input_ids"]

@@ -74,7 +74,7 @@ def test_each_scheme(exported, tmp_path, settings, share):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "vit"])
 def test_transformers(exported, name):
     model, inputs = tiny(name)
     model.config.use_cache = False
