@@ -63,7 +63,7 @@ def quantize(
     if isinstance(model, str | os.PathLike):
         if not os.path.exists(model):
             raise GraphQuantError(
-                f"there is no file {model}; the model must be a torch.nn.Module or TorchScript"
+                f"cannot read {model}: no such file. A model is a torch.nn.Module or TorchScript"
             )
         model = load_float_script(model)
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
