@@ -289,8 +289,7 @@ tree_unflatten: Any = _find("capture", "torch.utils._pytree:tree_unflatten")
 
 
 def tree_clone(tree: Any) -> Any:
-    leaves, structure = tree_flatten(tree)
-    return tree_unflatten([x.clone() if isinstance(x, Tensor) else x for x in leaves], structure)
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
 
 
 def unflatten_inputs(module: fx.GraphModule, leaves: list[Any]) -> tuple[Any, Any]:
@@ -498,10 +497,20 @@ class Uncompiled(nn.Module):
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
-    return (
-        signature_of(model._orig_mod)
-        if isinstance(model, Uncompiled)
-        else inspect.signature(model.forward)
+    if isinstance(model, Uncompiled):
+        return signature_of(model._orig_mod)
+    if not isinstance(model.forward, torch.ScriptMethod):
+        return inspect.signature(model.forward)
+    parameter = inspect.Parameter
+    return inspect.Signature(
+        [
+            parameter(
+                x.name,
+                parameter.KEYWORD_ONLY if x.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
+                default=x.default_value if x.has_default_value() else parameter.empty,
+            )
+            for x in model.forward.schema.arguments[1:]
+        ]
     )
 
 

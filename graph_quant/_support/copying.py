@@ -126,6 +126,12 @@ def eval_copy(model: Model, isolation: Isolation) -> Model:
     return duplicate
 
 
+def script_copy(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """In eval mode. A frozen module has no modes."""
+    duplicate = copy.deepcopy(module)
+    return duplicate.eval() if hasattr(duplicate, "training") else duplicate
+
+
 def set_eval(model: nn.Module) -> None:
     """Runs any override of `train`, which may merge an adapter into its weight."""
     try:

@@ -15,7 +15,7 @@ from graph_quant.analysis.padding import Padding
 from graph_quant.analysis.report import LayerRow, OutputRow, Report
 from graph_quant.analysis.watching import copied
 from graph_quant.capture import runnable_copy
-from graph_quant.capture.call import each_batch
+from graph_quant.capture.call import Arguments, each_batch
 from graph_quant.capture.running import NoFastPaths
 from graph_quant.record import Layer, has_summary, summary
 
@@ -48,15 +48,12 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
 
 
 def _measured(
-    model: Any, q: nn.Module, batches: Iterable[Any], watcher: Any
+    source: nn.Module, q: nn.Module, calls: Iterable[Arguments], watcher: Any
 ) -> tuple[list[OutputRow], dict[str, Measures]]:
-    calls = iter(each_batch(batches))
-    first = next(calls)
-    source = runnable_copy(model, *first)
     layers = watcher(source, q, summary(q))
     errors: dict[str, Error] = {}
     with torch.no_grad():
-        for args, kwargs in itertools.chain([first], calls):
+        for args, kwargs in calls:
             layers.padding = Padding.of(source, args, kwargs)
             with NoFastPaths():
                 expected, found = layers.run(args, kwargs)
@@ -72,7 +69,10 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         watcher = _OutputsOnly
-    errors, measures = _measured(model, q, batches, watcher)
+    calls = iter(each_batch(batches))
+    first = next(calls)
+    source = runnable_copy(model, *first)
+    errors, measures = _measured(source, q, itertools.chain([first], calls), watcher)
     turns = {name: turn for turn, name in enumerate(measures)}
     record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(
@@ -80,5 +80,6 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     )
 
 
-def compare_outputs(model: Any, q: nn.Module, batches: Iterable[Any]) -> list[OutputRow]:
-    return _measured(model, q, batches, _OutputsOnly)[0]
+def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> list[OutputRow]:
+    """`source` is a `runnable_copy` of the float model."""
+    return _measured(source, q, calls, _OutputsOnly)[0]

@@ -1,6 +1,5 @@
 """Captures a model as an FX graph that has the model's signature and refuses what it cannot do."""
 
-import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant._support import compat
-from graph_quant._support.copying import Isolation, eval_copy, isolated
+from graph_quant._support.copying import Isolation, eval_copy, isolated, script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import axis_order, is_dense
@@ -82,7 +81,7 @@ def inference_copy(model: nn.Module, isolation: Isolation) -> nn.Module:
 def runnable_copy(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
     """The model in eval mode, which such calls can run without changing the original."""
     if isinstance(model, torch.jit.ScriptModule):
-        return copy.deepcopy(model).eval() if hasattr(model, "training") else copy.deepcopy(model)
+        return script_copy(model)
     source = as_module(model)
 
     def make(isolation: Isolation) -> nn.Module:

@@ -64,7 +64,7 @@ def _resized(call: Arguments, axis: int, old: int, new: int) -> Arguments:
 
 def _takes(model: Any, call: Arguments) -> bool:
     with contextlib.suppress(Exception):
-        runnable_copy(model, *call)
+        _run(runnable_copy(model, *call), call)
         return True
     return False
 
@@ -99,13 +99,13 @@ def calls_to_check(model: Any, q: Any, inputs: Inputs) -> list[Arguments]:
 def check(model: Any, saved: Any, calls: list[Arguments], inputs: Inputs, embed: Any) -> Check:
     example = calls[0]
     try:
-        outputs = compare_outputs(model, saved, calls)
+        source = runnable_copy(model, *example)
+        outputs = compare_outputs(source, saved, calls)
     except Exception as error:
         why = str(error).strip().splitlines()[-1].removeprefix("builtins.RuntimeError: ")
         raise GraphQuantError(
             f"nothing was written, since a sample fails in the check: {why[:400]}"
         ) from error
-    source = runnable_copy(model, *example)
     integers = {
         k for k, y in named_tensors(_run(source, example)).items() if not y.is_floating_point()
     }

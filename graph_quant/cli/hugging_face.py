@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -103,24 +104,33 @@ class Pretrained:
     def _used_outputs(self, batch: dict[str, Any]) -> list[torch.Tensor]:
         return [*named_tensors(self.model(**batch)).values()]
 
+    def _is_unaffected(self, batch: dict[str, Any]) -> bool:
+        """Whether the missing weights' layers all run, and spoiling the weights changes nothing."""
+        state = self.model.state_dict()
+        owners = {self.model.get_submodule(name.rpartition(".")[0]) for name in self._missing}
+        idle = owners.copy()
+        with contextlib.ExitStack() as undo:
+            for owner in owners:
+                undo.enter_context(owner.register_forward_hook(lambda x, *_: idle.discard(x)))
+            expected = self._used_outputs(batch)
+            for x in {state[name].data_ptr(): state[name] for name in self._missing}.values():
+                undo.callback(x.copy_, x.nan_to_num())
+                x.fill_(torch.nan) if x.is_floating_point() else x.bitwise_not_()
+            with contextlib.suppress(IndexError, RuntimeError):
+                return not idle and all(map(torch.equal, expected, self._used_outputs(batch)))
+        return False
+
     @torch.no_grad()
     def check_weights(self, batch: dict[str, Any]) -> None:
-        """A weight that the checkpoint lacks is harmless if it never reaches an output."""
-        state = self.model.state_dict()
-        missing = [state[name] for name in self._missing if state[name].is_floating_point()]
-        if not missing:
+        if not self._missing:
             return
-        kept = [x.clone() for x in missing]
-        for x in missing:
-            x.fill_(torch.nan)
-        if any(y.isnan().any() for y in self._used_outputs(batch)):
-            names = ", ".join(self._missing[:5]) + " ..." * (len(self._missing) > 5)
+        names = ", ".join(self._missing[:5]) + " ..." * (len(self._missing) > 5)
+        lack = f"{self.name} has no weights for {names} of {type(self.model).__name__}"
+        if not self._is_unaffected(batch):
             raise GraphQuantError(
-                f"{self.name} has no weights for {names} of {type(self.model).__name__}; name the "
-                "right class under architectures in its config.json"
+                f"{lack}; name the right class under architectures in its config.json"
             )
-        for x, values in zip(missing, kept, strict=True):
-            x.copy_(values.nan_to_num())
+        logging.getLogger("graph_quant").warning("%s. They do not change its outputs.", lack)
 
     def save(self, q: Any, folder: Path) -> None:
         q.save_pretrained(folder)
@@ -155,12 +165,13 @@ class SentenceModel(Pretrained):
         library = required("sentence_transformers", f"a folder of {self.name}", "hf")
         settings = _json_file(self.name, "config_sentence_transformers.json") or {}
         self._kind = getattr(library, settings.get("model_type", "SentenceTransformer"))
-        if "quantization_config" in (_json_file(self.name, "config.json") or {}):
+        config = _json_file(self.name, "config.json")
+        if "quantization_config" in (config or {}):
             raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
         self._whole = self._open(self.name)
         if (model := self._whole.transformers_model) is None:
             raise GraphQuantError(f"{self.name} has no transformer, so there is little to quantize")
-        if _json_file(self.name, "config.json") is None:
+        if config is None:
             return model, []
         return model, _from_pretrained(type(model), self.name, config=model.config)[1]
 

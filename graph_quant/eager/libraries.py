@@ -38,4 +38,5 @@ def connect_libraries(model: Model) -> Model:
     for part in model.modules():
         if isinstance(part, base):
             importlib.import_module("graph_quant.hf.saving").keep_quantized_when_saved(part)
+            importlib.import_module("graph_quant.hf.generation").narrow_logits_processors(part)
     return model

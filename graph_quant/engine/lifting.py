@@ -44,6 +44,23 @@ def _has_known_shape(value: Any) -> bool:
     return sizes is not None and not any(map(compat.depends_on_values, sizes))
 
 
+def _all_are(kinds: tuple[type, ...], *given: Any) -> bool:
+    return all(isinstance(x.meta.get("val"), kinds) for x in _leaves(given) if isinstance(x, Node))
+
+
+def _is_tensor_call(node: Node, args: Any, kwargs: Any) -> bool:
+    """Whether it is torch's own, and takes and gives only values whose shapes are known."""
+    home = "torch" if node.op == "call_method" else str(getattr(node.target, "__module__", None))
+    results = _leaves(compat.example_value(node))
+    return (
+        node.op in ("call_function", "call_method")
+        and home.startswith(("torch", "_operator"))
+        and _all_are((Tensor, *compat.SYMBOLIC), args, kwargs)
+        and bool(results)
+        and all(map(_has_known_shape, results))
+    )
+
+
 def _tie_sizes(attention: Node) -> None:
     """Dynamo may have two symbols for one size. Asking whether they are equal makes it guard on
     that and use one, which fusing needs."""
@@ -188,55 +205,41 @@ class _Lifter:
                 inputs.append(made)
         return filled(result)
 
-    def lift(self, node: Node) -> Any:
+    def _as_sizes(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """None unless the node only reads sizes, or works with them."""
         value, target = compat.example_value(node), node.target
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.lifted.__getitem__)
-        given: Any = args
-        home = "torch" if node.op == "call_method" else str(getattr(target, "__module__", None))
-        is_call = node.op in ("call_function", "call_method") and home.startswith(
-            ("torch", "_operator")
-        )
-        if (
-            target is operator.getitem
-            and isinstance(given[0], list | tuple)
-            and not isinstance(given[1], Node)
-        ):
-            return given[0][given[1]]
         if target is torch.Size:
-            return tuple(given[0])
+            return tuple(args[0])
         if node.op == "call_method" and target in _SIZE_READERS:
             return self._read_size(str(target), args, kwargs, value)
-        if (
-            target == "item"
-            and isinstance(value, torch.SymFloat)
-            and not compat.depends_on_values(compat.symbol_of(value))
-        ):
+        if not isinstance(value, compat.SYMBOLIC):
+            return None
+        is_float = target == "item" and isinstance(value, torch.SymFloat)
+        if is_float and not compat.depends_on_values(compat.symbol_of(value)):
             # A float that Dynamo made dynamic, such as a norm's epsilon. This guards on its value.
-            return float(value)
-        inputs = [x for x in _leaves((args, kwargs)) if isinstance(x, Node)]
-        is_known = all(isinstance(x.meta.get("val"), (Tensor, *compat.SYMBOLIC)) for x in inputs)
-        if (
-            node.op == "call_function"
-            and isinstance(value, compat.SYMBOLIC)
-            and is_known
-            and not any(isinstance(x.meta["val"], Tensor) for x in inputs)
-        ):
+            return float(value)  # type: ignore[arg-type]
+        if node.op == "call_function" and _all_are(compat.SYMBOLIC, args, kwargs):
             return self._add(target, args, kwargs, value)
-        results = _leaves(value)
-        gives_tensors = bool(results) and all(map(_has_known_shape, results))
-        if (
-            is_call
-            and is_known
-            and gives_tensors
-            and (made := self._as_ops(node, args, kwargs)) is not None
-        ):
-            return made
-        kept = self.graph.create_node(node.op, target, given, kwargs, node.name)
-        kept.meta["val"] = value
+        return None
+
+    def _kept(self, node: Node, args: Any, kwargs: Any) -> Any:
+        kept = self.graph.create_node(node.op, node.target, args, kwargs, node.name)
+        value = kept.meta["val"] = compat.example_value(node)
         if node.op == "placeholder" and isinstance(value, compat.SYMBOLIC):
             self._sizes.setdefault(compat.symbol_of(value), kept)
             return size if isinstance(size := compat.symbol_of(value), int) else self._sizes[size]
         return kept
+
+    def lift(self, node: Node) -> Any:
+        given: Any = fx.map_arg((node.args, node.kwargs), self.lifted.__getitem__)
+        args, kwargs = given
+        is_item = node.target is operator.getitem and isinstance(args[0], list | tuple)
+        if is_item and not isinstance(args[1], Node):
+            return args[0][args[1]]
+        made = self._as_sizes(node, args, kwargs)
+        if made is None and _is_tensor_call(node, args, kwargs):
+            made = self._as_ops(node, args, kwargs)
+        return self._kept(node, args, kwargs) if made is None else made
 
 
 def lift(module: fx.GraphModule, had_grad: bool) -> fx.Graph:

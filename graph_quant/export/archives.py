@@ -66,6 +66,10 @@ def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any],
     return lambda stream: write_script(scripted, stream, {_METADATA: summary(scripted).to_json()})
 
 
+class _OtherKind(GraphQuantError):
+    """The file is neither TorchScript nor an exported program."""
+
+
 @dataclass
 class Contents:
     kind: str
@@ -81,7 +85,7 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
     if not start:
         raise GraphQuantError(f"{name} is empty; save the model again")
     if not _ZIP_MAGIC.startswith(start):
-        raise GraphQuantError(f"{name} is not a graph-quant file: it is not even a zip archive")
+        raise _OtherKind(f"{name} is not a graph-quant file: it is not even a zip archive")
     truncated = GraphQuantError(f"{name} is truncated or damaged; copy or save it again")
     try:
         archive = zipfile.ZipFile(stream)
@@ -105,7 +109,7 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
             )
         is_program = "archive_format" in entries
         if not is_program and "constants.pkl" not in entries:
-            raise GraphQuantError(
+            raise _OtherKind(
                 f"{name} is not a graph-quant file: it is a torch.save checkpoint or another "
                 "kind of archive; write one with graph_quant.save"
             )
@@ -176,9 +180,7 @@ def load_float_script(file: File) -> torch.jit.ScriptModule:
     with opened(file) as stream:
         try:
             contents = examine_archive(stream, name)
-        except GraphQuantError as error:
-            if "not a graph-quant file" not in str(error):
-                raise
+        except _OtherKind:
             raise GraphQuantError(f"{name} holds no TorchScript; {advice}") from None
         if contents.summary:
             raise GraphQuantError(f"{name} is quantized already; start from the float model")

@@ -1,6 +1,5 @@
 """Quantizes a ScriptModule: as a fused graph if that loses nothing, and else where it stands."""
 
-import copy
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from graph_quant._support import compat
+from graph_quant._support.copying import script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments
@@ -40,9 +40,8 @@ def _interpreted(frozen: Frozen, call: Arguments, expected: list[Any]) -> nn.Mod
 
 
 def _expected(source: torch.jit.ScriptModule, call: Arguments) -> list[Any]:
-    duplicate = copy.deepcopy(source)
     try:
-        return _outputs(duplicate.eval() if hasattr(duplicate, "training") else duplicate, call)
+        return _outputs(script_copy(source), call)
     except Exception as error:
         cause = str(error).strip().splitlines()[-1:]
         raise GraphQuantError(
@@ -81,7 +80,7 @@ def quantize_script(
         module, record = quantize_in_script(frozen, config)
     compat.add_script_attribute(module, METADATA, record.to_json())
     if call:
-        _outputs(copy.deepcopy(module), call)
+        _outputs(script_copy(module), call)
     _log.warning("This ScriptModule stays one, with its layers in int8 but not fused, as %s.", why)
     log_surprises(record, config)
     return module

@@ -60,6 +60,28 @@ def test_a_torchscript_file(command, flags, text):
     assert "source: float.pt" in command("inspect model.pt")[1]
 
 
+class FixedBatch(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x):
+        return self.layers(x.view(3, 32))
+
+    @torch.jit.export
+    def width(self) -> int:
+        return 32
+
+
+def test_a_fixed_size_of_a_module_that_stays_scripted(command):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.script(FixedBatch().eval()).save("float.pt")
+    np.save("x.npy", torch.randn(3, 32).numpy())
+    assert command("quantize float.pt -o model.pt --data x.npy")[0] == 0
+    assert json.loads(command("inspect model.pt --json")[1])["inputs"][0]["shape"] == [3, 32]
+
+
 @pytest.mark.parametrize("factory", ["cancelling", "cancelling_in_a_batch"])
 def test_under_the_floor_nothing_is_replaced(command, tmp_path, factory):
     (tmp_path / "m.pt").write_text("old")

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -141,6 +142,40 @@ def test_a_checkpoint_that_does_not_fit_its_class(command, tmp_path):
     edit_config(tmp_path / "bert", architectures=["BertForSequenceClassification"])
     status, _, err = command("quantize bert -o model.pt")
     assert (status, "classifier.weight" in err) == (1, True)
+
+
+def without(folder, part):
+    path = folder / "model.safetensors"
+    kept = {name: x for name, x in safetensors.torch.load_file(path).items() if part not in name}
+    safetensors.torch.save_file(kept, path, {"format": "pt"})
+    return Pretrained(str(folder))
+
+
+@pytest.mark.parametrize("lacks", ["spare.weight", "order", "unread", "steps"])
+def test_a_missing_weight_is_refused_unless_it_is_seen_to_be_harmless(
+    tmp_path, monkeypatch, caplog, lacks
+):
+    class Extended(transformers.BertModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.spare, self.unread = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(2))
+            self.register_buffer("order", torch.tensor([1]))
+            self.register_buffer("steps", torch.tensor(3))
+
+        def forward(self, input_ids):
+            return super().forward(input_ids)[0] * (self.order % 2)
+
+    monkeypatch.setattr(transformers, "Extended", Extended, raising=False)
+    Extended(tiny("bert")[0].config).save_pretrained(tmp_path)
+    pretrained, batch = without(tmp_path, lacks), {"input_ids": torch.tensor([[5, 6]])}
+    before = {name: x.nan_to_num() for name, x in pretrained.model.state_dict().items()}
+    if lacks in ("unread", "steps"):
+        pretrained.check_weights(batch)
+        assert f"no weights for {lacks}" in caplog.text
+    else:
+        with pytest.raises(gq.GraphQuantError, match=lacks):
+            pretrained.check_weights(batch)
+    assert_same_bits(dict(pretrained.model.state_dict()), before)
 
 
 def test_float32_weights_are_not_rounded_to_the_configs_dtype(tmp_path):

@@ -43,24 +43,24 @@ WAYS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def _anonymous_bytes() -> int:
+def status_bytes(name: str) -> int:
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["RssAnon"].split()[0]) * 1024
+    return int(status[name].split()[0]) * 1024
 
 
 def peak_while(work: Callable[[], Any]) -> tuple[Any, int]:
     """The result, and the most anonymous memory above that at the start, sampled each ms."""
-    samples, done = [_anonymous_bytes()], threading.Event()
+    samples, done = [status_bytes("RssAnon")], threading.Event()
 
     def sample() -> None:
         while not done.wait(0.001):
-            samples.append(_anonymous_bytes())
+            samples.append(status_bytes("RssAnon"))
 
     watcher = threading.Thread(target=sample)
     watcher.start()
     try:
         result = work()
-        samples.append(_anonymous_bytes())
+        samples.append(status_bytes("RssAnon"))
     finally:
         done.set()
         watcher.join()

@@ -10,15 +10,11 @@ import torch
 from torch import nn
 
 import graph_quant as gq
+from tools.bench.loading import status_bytes
 from tools.bench.worker import Worker
 from tools.common import markdown_table
 
 _WIDTH, _DEPTH = 4096, 30
-
-
-def _status_bytes(name: str) -> int:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status[name].split()[0]) * 1024
 
 
 class _Saver:
@@ -30,11 +26,11 @@ class _Saver:
         # Freed memory would hide new use. Writing 5 resets the kernel's record of the peak.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        before, start = _status_bytes("VmRSS"), time.perf_counter()
+        before, start = status_bytes("VmRSS"), time.perf_counter()
         gq.save(self._q, path)
         return {
             "seconds": time.perf_counter() - start,
-            "extra": _status_bytes("VmHWM") - before,
+            "extra": status_bytes("VmHWM") - before,
             "file": path.stat().st_size,
         }
 

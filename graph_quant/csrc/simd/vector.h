@@ -110,15 +110,28 @@ GQ_INLINE Words largest_lanes(Words (&rows)[kLanes]) {
   return rows[0];
 }
 
-GQ_INLINE void transpose(Floats (&rows)[kLanes]) {
-  GQ_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Floats zipped[kLanes];
-    GQ_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + kLanes / 2]);
-    }
-    GQ_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+// Alternates runs of `Run` lanes of a and b, from one half of each stretch of `Span` lanes.
+template <int Run, int Span, int Half>
+struct Weave {
+  static constexpr int lane(int i) {
+    return i / Span * Span + Half * Span / 2 + i % Span / (2 * Run) * Run + i % Run +
+           i / Run % 2 * kLanes;
   }
+};
+
+// Transposes squares of four within 128 bits, where shuffles are cheap, and then moves those.
+template <int Run = 1>
+GQ_INLINE void transpose(Floats (&rows)[kLanes]) {
+  constexpr int kSpan = Run < 4 ? 4 : 2 * Run;
+  Floats woven[kLanes];
+  GQ_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & Run) continue;
+    const int low = Run == 2 ? i + i % 2 : i, high = Run == 2 ? low + 1 : i + Run;
+    woven[low] = shuffle<Weave<Run, kSpan, 0>>(rows[i], rows[i + Run]);
+    woven[high] = shuffle<Weave<Run, kSpan, 1>>(rows[i], rows[i + Run]);
+  }
+  GQ_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = woven[i];
+  if constexpr (2 * Run < kLanes) transpose<2 * Run>(rows);
 }
 
 }  // namespace
