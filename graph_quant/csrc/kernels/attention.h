@@ -49,36 +49,58 @@ GQ_INLINE void float_tile(Matrix a, Matrix b, int64_t depth, int64_t column, Emi
   }
 }
 
+constexpr int float_tile_vectors(int rows) {
+  const int fit = kFloatAccumulators / rows;
+  return fit >= 8 ? 8 : fit >= 4 ? 4 : 2;
+}
+
 // The rows of b must be readable up to a whole vector.
-template <int R, Floats (*Multiply)(Floats, Floats, Floats), class Emit>
-GQ_INLINE void float_product(Matrix a, Matrix b, int64_t depth, int64_t columns, Emit emit) {
-  constexpr int V = kFloatAccumulators / R >= 4 ? 4 : 2;
-  int64_t at = 0;
+template <int R, Floats (*Multiply)(Floats, Floats, Floats), int V = float_tile_vectors(R),
+          class Emit>
+GQ_INLINE void float_product(Matrix a, Matrix b, int64_t depth, int64_t columns, Emit emit,
+                             int64_t at = 0) {
   for (; columns - at > (V - 1) * kLanes; at += V * kLanes)
     float_tile<R, V, Multiply>(a, b, depth, at, emit);
-  if (V > 2 && columns - at > kLanes) {
-    float_tile<R, 2, Multiply>(a, b, depth, at, emit);
-    at += 2 * kLanes;
-  }
-  if (at < columns) float_tile<R, 1, Multiply>(a, b, depth, at, emit);
+  if constexpr (V > 1) float_product<R, Multiply, V / 2>(a, b, depth, columns, emit, at);
 }
+
+// Asks for a matrix's cache lines in the order that they lie in, which memory serves fastest. It
+// holds an integer, as it runs past the end.
+struct RowPrefetcher {
+  uintptr_t row;
+  int64_t stride, size, at = 0;
+
+  RowPrefetcher(Matrix rows, int64_t size, int64_t first)
+      : row(uintptr_t(rows.data) + first * rows.stride * sizeof(float)),
+        stride(rows.stride),
+        size(size) {}
+
+  template <int Locality>
+  GQ_INLINE void fetch_square() {
+    GQ_UNROLL for (int i = 0; i < kLanes * kLanes; i += kKeyAlign) {
+      __builtin_prefetch(reinterpret_cast<const void*>(row + at * sizeof(float)), 0, Locality);
+      if ((at += kKeyAlign) == size) at = 0, row += stride * sizeof(float);
+    }
+  }
+};
 
 // The same sums from keys that lie in rows, for a cache that so few queries read only once.
 template <int R, class Emit>
 GQ_INLINE void product_with_rows(Matrix a, Matrix keys, int64_t size, int64_t count, Matrix values,
                                  Emit emit) {
+  RowPrefetcher next_keys(keys, size, larger(16, 2 * kLanes)), next_values(values, size, 0);
+  // Values that one pass reads in order come fastest unasked.
+  const bool asks_for_values = size > float_tile_vectors(R) * kLanes;
   for (int64_t first = 0; first < count; first += kLanes) {
     Floats sums[R] = {};
     const int64_t last = smaller<int64_t>(kLanes, count - first) - 1;
     for (int64_t at = 0; at < size; at += kLanes) {
+      next_keys.fetch_square<3>();
+      if (asks_for_values) next_values.fetch_square<2>();
       Floats square[kLanes];
       GQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const int64_t key = first + smaller<int64_t>(i, last);
-        square[i] = load<Floats>(keys.data + key * keys.stride + at);
-        const uintptr_t ahead =
-            uintptr_t(keys.data + key * keys.stride + at) + 4 * 2 * kLanes * keys.stride;
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead));
-        __builtin_prefetch(values.data + key * values.stride + at, 0, 2);
+        square[i] =
+            load<Floats>(keys.data + (first + smaller<int64_t>(i, last)) * keys.stride + at);
       }
       transpose(square);
       GQ_UNROLL for (int i = 0; i < kLanes; ++i) {
