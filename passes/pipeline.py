@@ -18,6 +18,7 @@ from graph_quant.passes.fuse_quantization import fuse_quantization
 from graph_quant.passes.fuse_rope import fuse_rope
 from graph_quant.passes.keep_channels_last import keep_channels_last
 from graph_quant.passes.merge_linears import merge_linears
+from graph_quant.passes.narrow_lookups import narrow_lookups
 from graph_quant.passes.normalize import normalize
 from graph_quant.passes.recognize_attention import recognize_attention
 from graph_quant.passes.recognize_formulas import recognize_formulas
@@ -59,7 +60,14 @@ def fuse_floats(module: GraphModule) -> GraphModule:
 
 def fuse(module: GraphModule) -> GraphModule:
     """Runs every fusion."""
-    for step in (fuse_floats, fuse_output_stage, merge_linears, fuse_norm, fuse_quantization):
+    for step in (
+        narrow_lookups,
+        fuse_floats,
+        fuse_output_stage,
+        merge_linears,
+        fuse_norm,
+        fuse_quantization,
+    ):
         step(module)
     return module
 

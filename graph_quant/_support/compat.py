@@ -576,12 +576,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def dynamo_settings(**settings: Any) -> Callable[[], Any]:
-    """Makes contexts with those settings, less any that this torch lacks."""
+def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
+    """Its result applies those that this torch has, and returns what undoes that. The public
+    `patch` is slow, and each one leaves a context variable behind for good."""
     config = importlib.import_module("torch._dynamo.config")
-    return functools.partial(
-        config.patch, {k: x for k, x in settings.items() if hasattr(config, k)}
-    )
+    known = {name: value for name, value in settings.items() if hasattr(config, name)}
+    return config._make_closure_patcher(**known)
 
 
 def dynamo_refusals() -> tuple[type[Exception], ...]:

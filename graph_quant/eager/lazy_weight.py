@@ -62,7 +62,7 @@ class ReadOnly(Tensor):
 class LazyWeight(ReadOnly):
     """Has the float weight's shape and dtype, and no memory.
 
-    Products with it run on the int8 kernel. Any other use dequantizes it for that call.
+    Products and lookups run on the kernels. Any other use dequantizes it for that call.
     """
 
     matrix: Matrix
@@ -99,6 +99,11 @@ def _linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor | None:
     return weight.matrix.linear(x, None) + bias
 
 
+def _is_rows(index: Any) -> bool:
+    # An index without axes gives a view, as a number does.
+    return type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and index.dim() > 0
+
+
 def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """None if the call needs the float values."""
     if func is functional.linear:
@@ -116,6 +121,8 @@ def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any
     first = args[0] if args else None
     if not isinstance(first, LazyWeight):
         return None
+    if name == "__getitem__" and not first.transposed and _is_rows(args[1]):
+        return first.matrix.lookup(torch.arange(len(first), device="cpu")[args[1]])
     if name in ("T", "mT", "t") or (name == "transpose" and args[1] % 2 != args[2] % 2):
         return LazyWeight(first.matrix, not first.transposed)
     unchanged = name in ("data", "detach", "contiguous") or (

@@ -1,6 +1,7 @@
 """Makes a quantized model run through the back end, and leaves it the object that it was."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import threading
@@ -42,7 +43,7 @@ class _Entry:
 
     def __init__(self, backend: Backend, structure: Structure | None = None) -> None:
         self.structure, is_whole = structure, structure is not None
-        self._settings = compat.dynamo_settings(
+        self._apply_settings = compat.dynamo_settings(
             specialize_float=True,
             skip_nnmodule_hook_guards=False,
             record_runtime_overhead=False,
@@ -67,8 +68,18 @@ class _Entry:
         )
 
     def __call__(self, *arguments: Any) -> Any:
-        with self._settings(), torch.no_grad():
-            return self._call(*arguments)
+        undo_settings = self._apply_settings()
+        try:
+            with torch.no_grad():
+                return self._call(*arguments)
+        finally:
+            undo_settings()
+
+
+@functools.lru_cache(256)
+def _method_signature(function: Any) -> inspect.Signature:
+    """`generate` asks for it at each token."""
+    return inspect.signature(types.MethodType(function, object()))
 
 
 class CompiledForward:
@@ -98,7 +109,9 @@ class CompiledForward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
+        if self._own_forward or torch.compiler.is_compiling():
+            return inspect.signature(self.__wrapped__)
+        return _method_signature(type(self._module).forward)
 
     def __getattr__(self, name: str) -> Any:
         """Libraries read these from a method."""

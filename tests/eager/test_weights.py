@@ -135,3 +135,50 @@ def test_an_output_takes_numpy_with_no_no_grad():
         warnings.simplefilter("error")
         for form in (q, copy.deepcopy(q)):
             assert form(torch.randn(4, 32)).numpy().shape == (4, 16)
+
+
+PICKS = {
+    "index": lambda weight, rows: weight[rows],
+    "index_select": lambda weight, rows: weight.index_select(0, rows.flatten().abs()),
+    "slice": lambda weight, rows: weight[2 : 2 + rows.shape[1]] * 2,
+}
+
+
+class Picks(nn.Module):
+    def __init__(self, pick):
+        super().__init__()
+        self.table, self.pick = nn.Embedding(500, 64), pick
+
+    def forward(self, rows):
+        return self.pick(self.table.weight, rows)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("pick", "compiled"), [*((x, True) for x in PICKS), ("index", False)])
+def test_only_the_rows_that_are_read_are_decoded(pick, compiled, dtype):
+    q, rows = (
+        gq.quantize_dynamic(Picks(PICKS[pick]).to(dtype), gq.Config()),
+        torch.tensor([[3, -1, 3]] * 2),
+    )
+    expected = PICKS[pick](q.table(torch.arange(500)), rows)
+    q = gq.compile(q) if compiled else q
+    assert_same_bits(q(rows), expected)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        q(rows)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 500 * 64
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda weight, rows: weight[:, rows],
+        lambda weight, rows: weight[rows, rows],
+        lambda weight, rows: weight.T[rows],
+        lambda weight, rows: weight[:, 2:5] + weight[rows].sum(),
+    ],
+)
+def test_other_picks_from_a_weight_read_the_right_values(pick):
+    q, rows = gq.quantize_dynamic(Picks(pick), gq.Config()), torch.tensor([[3, -1, 7]] * 2)
+    expected = pick(q.table(torch.arange(500)), rows)
+    assert_close(q(rows), expected, 1e-6)
+    assert_close(gq.compile(q)(rows), expected, 1e-6)

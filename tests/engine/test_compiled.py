@@ -1,3 +1,4 @@
+import contextvars
 import copy
 import gc
 import inspect
@@ -236,3 +237,12 @@ def test_a_bad_input_gives_the_layers_error_and_the_model_goes_on():
         fast(torch.randn(3, 31))
     assert_close(fast(x), plain(x), 1e-3)
     assert "graph_quant::run" in ops_run_by(lambda: fast(x))
+
+
+def test_a_call_leaves_nothing_in_the_threads_context():
+    q, x = pair()[1], torch.randn(3, 32)
+    q(x)
+    before = len(contextvars.copy_context())
+    for _ in range(5):
+        q(x)
+    assert len(contextvars.copy_context()) == before

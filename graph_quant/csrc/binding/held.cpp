@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <functional>
 #include <mutex>
 #include <unordered_map>
 
@@ -30,7 +32,10 @@ void append_held(int64_t number, Tensors& tensors) {
   GQ_CHECK(found != registry.lists.end(), "no tensors are held under the number ", number);
   const auto list = found->second;
   guard.unlock();
-  for (const Tensor& tensor : *list) tensors.push_back(tensor.up_to_date());
+  // Apart from the copies, whose atomic counts would keep these cache misses from overlapping.
+  const bool has_moved = std::any_of(list->begin(), list->end(), std::mem_fn(&Tensor::has_moved));
+  for (const Tensor& tensor : *list)
+    tensors.push_back(has_moved && tensor.has_moved() ? tensor.described_anew() : tensor);
 }
 
 void release_held(int64_t number) {

@@ -148,10 +148,13 @@ void Tensor::describe() {
            " is larger than its storage");
 }
 
-Tensor Tensor::up_to_date() const {
+bool Tensor::has_moved() const {
   void* data = nullptr;
   succeed(api.aoti_torch_get_data_ptr(owner_->handle, &data), "read a held tensor");
-  if (data == data_) return *this;
+  return data != data_;
+}
+
+Tensor Tensor::described_anew() const {
   Handle handle = nullptr;
   succeed(api.aoti_torch_new_tensor_handle(owner_->handle, &handle), "read a held tensor");
   Tensor moved(handle);

@@ -68,7 +68,8 @@ class Tensor {
   void describe();
 
   // Of a described torch tensor, whose memory may have moved since.
-  Tensor up_to_date() const;
+  bool has_moved() const;
+  Tensor described_anew() const;
 
   explicit operator bool() const { return owner_ != nullptr; }
   // As a torch tensor that the caller owns.

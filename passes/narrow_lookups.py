@@ -1,0 +1,38 @@
+"""Decodes only the rows of a table that are read, where a model indexes the weight itself."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
+from graph_quant.ops import ops
+from graph_quant.passes._patterns import KERNEL_FLOATS
+
+
+def _picks_rows(node: Node) -> bool:
+    given = arguments(node)
+    return len(given["indices"]) == 1 if calls(node, aten.index.Tensor) else given["dim"] == 0
+
+
+@functional_pass
+def narrow_lookups(module: GraphModule) -> None:
+    """embedding(ids, table)[rows]  ->  embedding(ids[rows], table)"""
+    for node in find(module, aten.index.Tensor, aten.slice.Tensor, aten.index_select.default):
+        rows: Any = node.args[0]
+        lookup = rows.args[0] if calls(rows, aten.to.dtype) else rows
+        if not calls(lookup, ops.embedding.default) or not _picks_rows(node):
+            continue
+        given, builder = arguments(lookup), Builder(node)
+        is_only_reader = len(rows.users) == len(lookup.users) == 1
+        # A cast from a narrow dtype would have rounded twice.
+        is_exact = rows is lookup or given["dtype"] in (None, torch.float32)
+        # A mask of two axes would pick single values.
+        is_of_rows = len(shape_of(given["indices"]) or ()) == 1 and not any(
+            dtype_of(x) in (torch.bool, torch.uint8) for x in node.all_input_nodes
+        )
+        if is_only_reader and is_exact and is_of_rows and dtype_of(node) in KERNEL_FLOATS:
+            picked = builder.call(node.target, given["indices"], *node.args[1:], **node.kwargs)
+            changes = {"indices": picked, "dtype": dtype_of(node)}
+            replace(node, builder.op(lookup.target, given | changes))
