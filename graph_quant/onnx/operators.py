@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant.config import SMALLEST_ROTATION
 from graph_quant.graph import size_rules
 from graph_quant.portable import stock_ops
 
@@ -15,6 +14,7 @@ NAME = "graph_quant.name"
 # For each of ONNX's gates, its place among torch's.
 _GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
 _MIDDLE = 128
+_TINY = torch.finfo(torch.float32).tiny
 
 
 def _node(name: str, inputs: Any, dtype: Any, shape: Any, **attributes: Any) -> Tensor:
@@ -34,13 +34,19 @@ def rows_of(x: Tensor, factors: Tensor | None, hadamard: Tensor | None) -> Tenso
 
 def quantized_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Symmetric, since ONNX Runtime's product takes one zero point for all the rows."""
-    smallest = torch.finfo(torch.float32).tiny
-    scale = (rows.abs().amax(1) / (_MIDDLE - 1)).clamp(min=smallest)
+    # The largest may pass over a NaN, which codes cannot hold, so the scale must carry it.
+    terms = rows.abs().amax(1) * (1 / (_MIDDLE - 1)), rows.sum(1) * 0, rows.new_full((), _TINY)
+    scale = _node("Sum", terms, torch.float32, rows.shape[:1])
     zero_point = torch.full_like(scale, _MIDDLE, dtype=torch.uint8)
     codes = _node("QuantizeLinear", (rows, scale, zero_point), torch.uint8, rows.shape, axis=0)
-    # The reduction may pass over a NaN, and codes cannot hold one. Rotation has spread it over
-    # its block.
-    return codes, (scale + rows[:, ::SMALLEST_ROTATION].sum(1) * 0)[:, None]
+    return codes, scale[:, None]
+
+
+def before_a_norm(x: Tensor, other: Any) -> Tensor:
+    """Their sum. ONNX Runtime would fuse an Add into SkipLayerNormalization, which is slower."""
+    y: Tensor = x + other
+    is_alike = isinstance(other, Tensor) and x.dtype == other.dtype == torch.float32
+    return _node("Sum", (x, other), y.dtype, y.shape) if is_alike else y
 
 
 def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tensor) -> Tensor:
@@ -93,6 +99,28 @@ def over_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: list[in
     return y.movedim(-rank - 1, -1)
 
 
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A finite term for the scores, and 1 for each query that sees a key."""
+    is_boolean = mask.dtype == torch.bool
+    sees = mask if is_boolean else mask > -torch.inf
+    bias = torch.where(sees, 0.0 if is_boolean else mask, torch.finfo(dtype).min)
+    return bias, sees.to(dtype).amax(-1, True)
+
+
+def _multi_head(sequences: list[Tensor], mask: Tensor | None, heads: int, scale: float) -> Tensor:
+    query = sequences[0]
+
+    def fused(*optional: Tensor | None) -> Tensor:
+        name, inputs = "com.microsoft::MultiHeadAttention", (*sequences, *optional)
+        return _node(name, inputs, query.dtype, query.shape, num_heads=heads, scale=scale)
+
+    if mask is None:
+        return fused()
+    bias, sees_any = _as_bias(mask[(None,) * (4 - mask.dim())], query.dtype)
+    y = fused(None, None, bias.expand(-1, -1, query.shape[1], -1))
+    return (y.unflatten(2, (heads, -1)) * sees_any.transpose(1, 2)).flatten(2)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -105,14 +133,21 @@ def attend(
     stock = torch.nn.functional.scaled_dot_product_attention
     if attn_mask is None:
         return stock(query, key, value, None, *rest, **options)
-    is_boolean = attn_mask.dtype == torch.bool
-    sees = attn_mask if is_boolean else attn_mask > -torch.inf
-    added = torch.where(sees, 0.0 if is_boolean else attn_mask, torch.finfo(query.dtype).min)
-    return stock(query, key, value, added, *rest, **options) * sees.to(query.dtype).amax(-1, True)
+    bias, sees_any = _as_bias(attn_mask, query.dtype)
+    return stock(query, key, value, bias, *rest, **options) * sees_any
 
 
 def attention(*arguments: Any) -> Tensor:
     *sequences, mask, head_size, scale, causal = arguments
+    # The fused op has no grouped heads, and reads a scale of 0 as its default.
+    widths = {x.shape[2] if x.dim() == 3 else None for x in sequences}
+    if (
+        len(widths) == 1
+        and scale
+        and not causal
+        and all(x.dtype == torch.float32 for x in sequences)
+    ):
+        return _multi_head(sequences, mask, widths.pop() // head_size, scale)
     q, k, v = (stock_ops.split_heads(x, head_size) for x in sequences)
     heads = attend(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
     return heads.transpose(1, 2).flatten(2)

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.constants import constant_of
-from graph_quant.graph.editing import Builder, find, graph_pass
+from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.layers import stored_weight
 from graph_quant.graph.nodes import arguments, aten, calls, retarget
 from graph_quant.graph.origins import Origin
@@ -93,6 +93,10 @@ class _Rewriter(PortableRewriter):
 @graph_pass
 def rewrite_for_onnx(module: GraphModule) -> None:
     _Rewriter(module).run()
+    for node in find(module, aten.add.Tensor):
+        is_plain = isinstance(node.args[0], Node) and arguments(node)["alpha"] == 1
+        if is_plain and any(calls(user, aten.layer_norm.default) for user in node.users):
+            replace(node, Builder(node, infers=False).call(operators.before_a_norm, *node.args[:2]))
     for node in find(module, stock_ops.attention):
         retarget(node, operators.attention)
     for node in find(module, aten.scaled_dot_product_attention.default):

@@ -44,7 +44,7 @@ def test_a_file_needs_only_onnx_runtime(exported, tmp_path):
         {"name": "input", "dtype": "float32", "shape": [None, 32]}
     ]
     x = torch.randn(3, 32)
-    x[1, 4] = torch.nan
+    x[1, 4], x[2] = torch.nan, 0
     assert session(x)["output"].isnan().all(1).tolist() == [False, True, False]
     with pytest.raises(gq.GraphQuantError, match="InferenceSession"):
         gq.load(path)
@@ -82,6 +82,45 @@ def test_transformers(exported, name):
     other = inputs(3, 9)
     other.get("attention_mask", torch.ones(1, 2))[0, :2] = 0
     assert_like(session, model, **other, tolerance=0.06)
+
+
+MASKS = {
+    "none": lambda batch, queries, keys: None,
+    "of keys": lambda batch, queries, keys: (
+        torch.arange(keys) < torch.arange(batch).view(-1, 1, 1, 1)
+    ),
+    "of two axes": lambda batch, queries, keys: torch.ones(queries, keys).tril(-1).log(),
+    "for each head": lambda batch, queries, keys: torch.rand(1, 2, queries, keys) < 0.4,
+}
+
+
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(32, 32) for _ in range(4))
+        self.norm = nn.LayerNorm(32)
+
+    def forward(self, x, memory, mask=None):
+        parts = self.q(x) * 3, self.k(memory), self.v(memory)
+        heads = (part.unflatten(2, (2, 16)).transpose(1, 2) for part in parts)
+        y = nn.functional.scaled_dot_product_attention(*heads, mask).transpose(1, 2).flatten(2)
+        return y, self.norm(self.out(y) + x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_attention_is_one_node_and_a_query_that_sees_nothing_gives_zeros(exported, tmp_path, mask):
+    def inputs(batch, queries, keys):
+        given = torch.randn(batch, queries, 32), torch.randn(batch, keys, 32)
+        return *given, *(x for x in [mask(batch, queries, keys)] if x is not None)
+
+    model = CrossAttention()
+    session = exported(model, *inputs(3, 5, 7))
+    for sizes in ((4, 9, 6), (2, 1, 3)):
+        assert_like(session, model, *inputs(*sizes), tolerance=0.05)
+    assert "MultiHeadAttention" in {
+        x.op_type for x in onnx.load(tmp_path / "model.onnx").graph.node
+    }
 
 
 @pytest.mark.slow
