@@ -41,6 +41,7 @@ class Structure:
         self._sized: list[Tensor] = [x for x in model.parameters() if x.numel()]
         self._addresses, self._layouts = [*map(Tensor.data_ptr, self._sized)], _layouts(self._sized)
         self._kinds = self._current_kinds()
+        self._objects = [*self._modules, *self._dicts(), *self._empty, *self._sized]
 
     def _dicts(self) -> Any:
         return itertools.chain(map(vars, self._modules), self._filled)
@@ -49,6 +50,8 @@ class Structure:
         return [*map(type, self._modules), *map(_dtype, self._sized)]
 
     def is_unchanged(self) -> bool:
+        # A copy touches each object in a tight loop, where the cache misses overlap.
+        self._objects.copy()
         versions, addresses = (
             [*map(self._version, self._dicts())],
             [*map(Tensor.data_ptr, self._sized)],

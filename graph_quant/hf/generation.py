@@ -1,64 +1,90 @@
 """Spares `generate` a search of the whole vocabulary at each token.
 
 Four of its logits processors hide a few tokens, and find them with `torch.isin`. That can take as
-long as a quantized model's products. Here their own code runs on one score, to say whether and how
-it hides them at this step.
+long as a quantized model's products.
 """
 
+import contextlib
 import copy
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-# Each class, and its attribute that lists the tokens.
-_HIDING = {
-    transformers.MinLengthLogitsProcessor: "eos_token_id",
-    transformers.MinNewTokensLengthLogitsProcessor: "eos_token_id",
-    transformers.SuppressTokensLogitsProcessor: "suppress_tokens",
-    transformers.SuppressTokensAtBeginLogitsProcessor: "begin_suppress_tokens",
-}
 _MAKER = "_get_logits_processor"
-_FIRST_TOKEN = torch.zeros(1, dtype=torch.int64, device="cpu")
-_ONE_SCORE = torch.zeros(1, 1, dtype=torch.float32, device="cpu")
+
+
+class _Rule(NamedTuple):
+    tokens: str
+    hides_at: Callable[[Any, int], bool]
+    example: tuple[Any, ...]
+
+
+_RULES = {
+    transformers.MinLengthLogitsProcessor: _Rule(
+        "eos_token_id", lambda one, length: length < one.min_length, (3, [1, 4])
+    ),
+    transformers.MinNewTokensLengthLogitsProcessor: _Rule(
+        "eos_token_id",
+        lambda one, length: length - one.prompt_length_to_skip < one.min_new_tokens,
+        (1, 2, [1, 4]),
+    ),
+    transformers.SuppressTokensLogitsProcessor: _Rule(
+        "suppress_tokens", lambda one, length: True, ([1, 4],)
+    ),
+    transformers.SuppressTokensAtBeginLogitsProcessor: _Rule(
+        "begin_suppress_tokens", lambda one, length: length == one.begin_index, ([1, 4], 3)
+    ),
+}
 
 
 @functools.lru_cache(16)
-def _columns(tokens: tuple[int, ...], width: int) -> Tensor:
+def _columns(tokens: tuple[int, ...], width: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor([x for x in tokens if 0 <= x < width], dtype=torch.int64, device="cpu")
+        return torch.tensor([x for x in tokens if 0 <= x < width], dtype=torch.int64, device=device)
 
 
-class _OnOneColumn:
+class _Direct:
+    graph_quant_rule: ClassVar[_Rule]
+
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        kind: Any = type(self).__bases__[-1]
-        if not scores.is_cpu:
-            return kind.__call__(self, input_ids, scores)
-        trial = object.__new__(kind)
-        vars(trial).update(vars(self), **{_HIDING[kind]: _FIRST_TOKEN})
-        value = trial(input_ids, _ONE_SCORE)
-        if value is _ONE_SCORE:
-            return scores
-        if not (hidden := value.item()):
+        rule = self.graph_quant_rule
+        if not rule.hides_at(self, input_ids.shape[-1]):
             return scores.clone()
-        tokens = getattr(self, _HIDING[kind]).flatten().tolist()
-        return scores.index_fill(-1, _columns(tuple(tokens), scores.shape[-1]), hidden)
+        tokens = tuple(getattr(self, rule.tokens).flatten().tolist())
+        return scores.index_fill(-1, _columns(tokens, scores.shape[-1], scores.device), -torch.inf)
 
 
-# Subclasses, since assisted generation looks for the library's classes.
-_NARROWED = {kind: type(kind.__name__, (_OnOneColumn, kind), {}) for kind in _HIDING}
-
-
-def _narrowed(processor: Any) -> Any:
-    kind = type(processor)
-    if kind not in _HIDING or not isinstance(getattr(processor, _HIDING[kind], None), Tensor):
-        return processor
-    twin: Any = object.__new__(_NARROWED[kind])
+def _twin(processor: Any, kind: type) -> Any:
+    twin: Any = object.__new__(kind)
     # Shared, as whoever made the processor may still change it.
     twin.__dict__ = vars(processor)
     return twin
+
+
+@functools.cache
+def _direct_kind(kind: type) -> type | None:
+    """A subclass, since assisted generation looks for the library's classes. None if this
+    transformers does something else than the rule says."""
+    direct = type(kind.__name__, (_Direct, kind), {"graph_quant_rule": _RULES[kind]})
+    with contextlib.suppress(Exception):
+        stock, scores = kind(*_RULES[kind].example), torch.arange(12.0, device="cpu").view(2, 6)
+        prompts = [scores[:, :length].long() for length in range(1, 6)]
+        if all(stock(x, scores).equal(_twin(stock, direct)(x, scores)) for x in prompts):
+            return direct
+    return None
+
+
+def _narrowed(processor: Any) -> Any:
+    kind: Any = type(processor)
+    rule = _RULES.get(kind)
+    if not rule or not isinstance(getattr(processor, rule.tokens, None), Tensor):
+        return processor
+    direct = _direct_kind(kind)
+    return _twin(processor, direct) if direct else processor
 
 
 def logits_processors(model: Any, /, *args: Any, **kwargs: Any) -> Any:

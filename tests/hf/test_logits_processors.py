@@ -7,6 +7,7 @@ import transformers
 from tiny_models import tiny
 
 import graph_quant as gq
+from graph_quant.hf import generation
 from helpers import assert_same_bits
 
 HIDING = {
@@ -46,3 +47,10 @@ def test_a_users_processor_keeps_its_class_and_may_change_while_it_runs():
     found = scores(q, logits_processor=[own, move_on], eos_token_id=[])
     assert [x[0].isinf().nonzero().item() for x in found] == [3, 4, 5, 6, 7]
     assert type(own) is transformers.SuppressTokensLogitsProcessor
+
+
+def test_a_processor_that_the_library_has_changed_runs_as_it_is(monkeypatch):
+    kind = transformers.SuppressTokensLogitsProcessor
+    monkeypatch.setattr(kind, "__call__", lambda self, input_ids, scores: scores * 0)
+    monkeypatch.setattr(generation, "_direct_kind", generation._direct_kind.__wrapped__)
+    assert not scores(gq.quantize_dynamic(tiny("llama")[0]), suppress_tokens=[3])[0].any()
