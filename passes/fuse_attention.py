@@ -38,6 +38,18 @@ def _in_place(builder: Builder, heads: Node) -> Node:
     return as_rows(builder, heads) if swaps_heads_and_length(heads) else heads
 
 
+def _unscaled(query: Node, scale: float) -> tuple[Node, float]:
+    """A power of two moves from the queries to the scores without changing a bit."""
+    if calls(query, aten.mul.Tensor):
+        source, factor = query.args
+        is_exact = (
+            isinstance(factor, float) and math.frexp(factor)[0] == 0.5 and 2**-8 <= factor < 1
+        )
+        if is_exact and dtype_of(source) == dtype_of(query) == torch.float32:
+            return source, scale * factor  # type: ignore[return-value, operator]
+    return query, scale
+
+
 def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
     q, k, mask = shape_of(given["query"]), shape_of(key), given["attn_mask"]
     if not (q and k) or len(q) != 4 or len(k) != 4 or shape_of(value) != k or q[0] != k[0]:
@@ -76,6 +88,7 @@ def fuse_attention(module: GraphModule) -> None:
         builder, (_, heads, _, size) = Builder(node), shape_of(given["query"]) or (0, 0, 0, 0)
         rows = [as_rows(builder, given["query"]), *(_in_place(builder, x) for x in (key, value))]
         scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
+        rows[0], scale = _unscaled(rows[0], scale)
         fused = builder.call(
             ops.attention.default, *rows, given["attn_mask"], size, scale, given["is_causal"]
         )

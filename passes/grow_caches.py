@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, find, replace
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, replace
 from graph_quant.graph.effects import exposed_values, may_be_view
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
 from graph_quant.ops import ops
+from graph_quant.passes._heads import COPIES, uncopied
 from graph_quant.passes._patterns import KERNEL_FLOATS
 
 
@@ -35,4 +36,6 @@ def grow_caches(module: GraphModule, read_later: Collection[int]) -> None:
         is_cache = parts[0].op == "placeholder" or shape_of(parts[0]) == (0,)
         fits = dtype_of(parts[0]) == dtype_of(parts[1]) in KERNEL_FLOATS
         if is_read and is_cache and fits and node in exposed and fixed.isdisjoint(_views_of(node)):
-            replace(node, Builder(node).call(ops.append.default, *parts))
+            # The op reads any strides.
+            replace(node, Builder(node).call(ops.append.default, parts[0], uncopied(parts[1])))
+    drop_dead_nodes(reversed(find(module, *COPIES)))

@@ -42,6 +42,7 @@ def _takes_any_strides(user: Node) -> bool:
         return all(map(_takes_any_strides, user.users))
     return calls(
         user,
+        aten.contiguous.default,
         ops.attention.default,
         ops.rope.default,
         ops.append.default,

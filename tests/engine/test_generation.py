@@ -5,6 +5,7 @@ import torch
 from tiny_models import tiny
 
 import graph_quant as gq
+from graph_quant.passes import bundle_runs
 from helpers import assert_close, assert_same_bits, eager_notes, graph_count
 
 slow = pytest.mark.slow
@@ -109,3 +110,13 @@ def test_a_cache_that_is_forked_or_cut_stays_right():
     )
     cache.crop(-2)
     assert_same_bits(fast(ids[:, 7:8], past_key_values=cache).logits, first)
+
+
+@slow
+def test_keys_and_values_go_into_a_cache_without_another_copy(monkeypatch):
+    names, step_text = [], bundle_runs.step_text
+    monkeypatch.setattr(bundle_runs, "step_text", lambda *x: names.append(x[1]) or step_text(*x))
+    plain, fast, inputs = both("whisper")
+    assert_same_steps(plain, fast, prompt_of(inputs, 2, 7))
+    assert "append" in names
+    assert "contiguous" not in names

@@ -174,6 +174,15 @@ def test_fuse_attention(function, hits):
     assert count(fused(function), ops.attention) == hits
 
 
+@pytest.mark.parametrize(("factor", "products"), [(0.25, 0), (0.3, 1), (-0.5, 1)])
+def test_an_exact_factor_of_the_queries_joins_the_scale(factor, products):
+    def scaled(m, x):
+        parts = map(heads, (m.a(x) * factor, m.b(x), m.c(x)))
+        return F.scaled_dot_product_attention(*parts, scale=2.0)
+
+    assert count(fused(scaled), aten.mul.Tensor) == products
+
+
 def mask(x):
     return torch.arange(x.shape[1])[:, None] * 0.1
 

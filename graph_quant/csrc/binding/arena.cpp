@@ -15,7 +15,7 @@ constexpr size_t kMostKeptBytes = size_t{128} << 20;
 struct FreeBlocks : std::vector<Block> {
   void keep_at_most(size_t bytes) {
     auto kept = end();
-    for (; kept != begin() && kept[-1].capacity <= bytes; --kept) bytes -= kept[-1].capacity;
+    for (; kept != begin() && kept[-1].most_used <= bytes; --kept) bytes -= kept[-1].most_used;
     std::for_each(begin(), kept, [](Block block) { ::operator delete(block.data, kAlignment); });
     erase(begin(), kept);
   }
@@ -28,14 +28,13 @@ thread_local bool is_in_use = false;
 }  // namespace
 
 Block take_block(size_t bytes) {
-  // Pages past the part in use are never touched.
   size_t capacity = 256;
   while (capacity < bytes && capacity << 1) capacity <<= 1;
   FreeBlocks& blocks = free_blocks;
   const auto found = std::find_if(blocks.rbegin(), blocks.rend(),
                                   [&](Block block) { return block.capacity == capacity; });
-  if (found == blocks.rend()) return {::operator new(capacity, kAlignment), capacity};
-  const Block block = *found;
+  if (found == blocks.rend()) return {::operator new(capacity, kAlignment), capacity, bytes};
+  const Block block{found->data, capacity, std::max(found->most_used, bytes)};
   blocks.erase(std::next(found).base());
   return block;
 }

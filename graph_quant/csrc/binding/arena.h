@@ -8,7 +8,8 @@ namespace gq {
 
 struct Block {
   void* data = nullptr;
-  size_t capacity = 0;
+  // Pages past the most that was ever asked of it have never been touched.
+  size_t capacity = 0, most_used = 0;
 };
 
 Block take_block(size_t bytes);
