@@ -180,7 +180,7 @@ def test_an_exact_factor_of_the_queries_joins_the_scale(factor, products):
         parts = map(heads, (m.a(x) * factor, m.b(x), m.c(x)))
         return F.scaled_dot_product_attention(*parts, scale=2.0)
 
-    assert count(fused(scaled), aten.mul.Tensor) == products
+    assert count(fused(scaled), aten.mul) == products
 
 
 def mask(x):
