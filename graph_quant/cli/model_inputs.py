@@ -221,7 +221,8 @@ class _Maker:
         self.pretrained.check_weights(first)
         unnamed = [name for name in first if name not in (*self.parameters, "use_cache")]
         inputs.ignored = [name for name in unnamed if _is_passed_over(self.model, first, name)]
-        inputs.calls = [Arguments((), x) for x in (first, *map(self._completed, samples[1:]))]
+        # The first again, now without what is ignored.
+        inputs.calls = [Arguments((), self._completed(batch)) for batch in samples]
         if len(inputs.texts) > 1 and len(self.names) == 1 and self.pretrained.tokenizer.pad_token:
             batch = _encoded(self.pretrained, inputs.texts[:_PADDED_TOGETHER])
             inputs.padded = [Arguments((), self._completed(batch))]

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -165,7 +166,8 @@ def test_a_missing_weight_is_refused_unless_it_is_seen_to_be_harmless(
         def forward(self, input_ids):
             return super().forward(input_ids)[0] * (self.order % 2)
 
-    monkeypatch.setattr(transformers, "Extended", Extended, raising=False)
+    # transformers replaces its own module as it loads more of itself.
+    monkeypatch.setattr(sys.modules["transformers"], "Extended", Extended, raising=False)
     Extended(tiny("bert")[0].config).save_pretrained(tmp_path)
     pretrained, batch = without(tmp_path, lacks), {"input_ids": torch.tensor([[5, 6]])}
     before = {name: x.nan_to_num() for name, x in pretrained.model.state_dict().items()}
