@@ -13,7 +13,11 @@ from graph_quant.passes._patterns import KERNEL_FLOATS
 
 def _picks_rows(node: Node) -> bool:
     given = arguments(node)
-    return len(given["indices"]) == 1 if calls(node, aten.index.Tensor) else given["dim"] == 0
+    if not calls(node, aten.index.Tensor):
+        return bool(given["dim"] == 0)
+    first, *others = given["indices"]
+    # A mask of two axes would pick single values.
+    return not others and dtype_of(first) not in (torch.bool, torch.uint8)
 
 
 @functional_pass
@@ -28,10 +32,7 @@ def narrow_lookups(module: GraphModule) -> None:
         is_only_reader = len(rows.users) == len(lookup.users) == 1
         # A cast from a narrow dtype would have rounded twice.
         is_exact = rows is lookup or given["dtype"] in (None, torch.float32)
-        # A mask of two axes would pick single values.
-        is_of_rows = len(shape_of(given["indices"]) or ()) == 1 and not any(
-            dtype_of(x) in (torch.bool, torch.uint8) for x in node.all_input_nodes
-        )
+        is_of_rows = len(shape_of(given["indices"]) or ()) == 1
         if is_only_reader and is_exact and is_of_rows and dtype_of(node) in KERNEL_FLOATS:
             picked = builder.call(node.target, given["indices"], *node.args[1:], **node.kwargs)
             changes = {"indices": picked, "dtype": dtype_of(node)}

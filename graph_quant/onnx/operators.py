@@ -139,15 +139,11 @@ def attend(
 
 def attention(*arguments: Any) -> Tensor:
     *sequences, mask, head_size, scale, causal = arguments
+    width = sequences[0].shape[2]
     # The fused op has no grouped heads, and reads a scale of 0 as its default.
-    widths = {x.shape[2] if x.dim() == 3 else None for x in sequences}
-    if (
-        len(widths) == 1
-        and scale
-        and not causal
-        and all(x.dtype == torch.float32 for x in sequences)
-    ):
-        return _multi_head(sequences, mask, widths.pop() // head_size, scale)
+    are_alike = all(x.shape[2:] == (width,) and x.dtype == torch.float32 for x in sequences)
+    if are_alike and scale and not causal:
+        return _multi_head(sequences, mask, width // head_size, scale)
     q, k, v = (stock_ops.split_heads(x, head_size) for x in sequences)
     heads = attend(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
     return heads.transpose(1, 2).flatten(2)
