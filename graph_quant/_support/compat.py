@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.quiet import quietly
+from graph_quant._support.turns import expect_tracing, turn
 
 OLDEST_TORCH = (2, 10)
 
@@ -194,6 +195,7 @@ def exporting() -> Iterator[None]:
         # It only words hints about sizes, and sympy fails on those of strided slices.
         "torch.fx.experimental.symbolic_shapes.DimConstraints.solve": lambda _: None,
     }
+    expect_tracing()
     with quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
         for name, stand_in in harmful.items():
             with contextlib.suppress(AttributeError):
@@ -311,7 +313,7 @@ def shape_inference(fake_mode: Any) -> Iterator[None]:
     shape_env = fake_mode.shape_env
     guards = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
     # Some of the kernels in C++ take no symbolic sizes.
-    with fake_mode, guards, torch._C._EnablePythonDispatcher():
+    with turn(), fake_mode, guards, torch._C._EnablePythonDispatcher():
         yield
 
 
@@ -536,6 +538,11 @@ def is_watched() -> bool:
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def is_traced() -> bool:
+    """On this thread: torch's own flag is up while any thread compiles or exports."""
+    return torch.compiler.is_compiling() and is_watched()
 
 
 def with_whole_ops() -> Any:

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-# Export and the JIT change process-wide state while they run, so their callers take turns.
-turn = threading.RLock()
+from graph_quant._support.turns import turn
+
 _local = threading.local()
 
 
@@ -54,7 +54,7 @@ def quietly() -> Iterator[None]:
     if _is_quiet():
         yield
         return
-    with turn:
+    with turn():
         ignore: Any = ("ignore", None, _AnyWarning, None, 0)
         filters: Any = warnings.filters
         handlers, stderr = _handlers(), _Stderr(sys.stderr)

@@ -13,6 +13,7 @@ from graph_quant._support.copying import Isolation, eval_copy, isolated, script_
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import axis_order, is_dense
+from graph_quant._support.turns import expect_tracing
 from graph_quant.capture.assembly import Assembly
 from graph_quant.capture.call import Call
 from graph_quant.capture.export import export
@@ -192,6 +193,7 @@ class _Capture:
 
 
 def capture_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
+    expect_tracing()
     source = as_module(model)
     return isolated(source, lambda isolation: _Capture(source, args, kwargs, isolation).run())
 
@@ -203,6 +205,7 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captu
 def recapture(model: nn.Module, record: Summary) -> CapturedModule:
     """The graph that the record was made for, from an inference copy with any values."""
     assert record.example is not None
+    expect_tracing()
     args, kwargs = example_inputs(record.example)
     if record.capture is None:
         return capture(model, args, kwargs)

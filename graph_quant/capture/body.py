@@ -12,7 +12,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.export import PREFIX
 from graph_quant.capture.opaque import REAL_OPS
 from graph_quant.graph.constants import add_constant, attribute, constant_of, origin_of
-from graph_quant.graph.editing import Builder, tidy
+from graph_quant.graph.editing import Builder, infer_value, tidy
 from graph_quant.graph.effects import STRIDE_READERS, may_be_view
 from graph_quant.graph.module import Branch, CapturedModule
 from graph_quant.graph.nodes import aten, dtype_of, is_op, module_path, order_at, set_module_path
@@ -103,8 +103,7 @@ def _cast_like_result(graph: fx.Graph, node: Node, arguments: Any) -> Any:
             return source
         if given == dtype:
             return source
-        result = graph.call_function(aten.to.dtype, (source, dtype))
-        result.meta["val"] = source.meta["val"].to(dtype)
+        infer_value(result := graph.call_function(aten.to.dtype, (source, dtype)))
         return result
 
     return fx.map_arg(arguments, cast)

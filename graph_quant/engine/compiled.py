@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
+from graph_quant._support.turns import turn
 from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
@@ -63,9 +64,11 @@ class _Entry:
 
         function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
         options: Any = structure and {"guard_filter_fn": structure.guards_to_keep}
-        self._call = torch.compile(
-            function, backend=checked, fullgraph=is_whole, dynamic=True, options=options
-        )
+        # While any thread exports, this would return the function as it is.
+        with turn():
+            self._call = torch.compile(
+                function, backend=checked, fullgraph=is_whole, dynamic=True, options=options
+            )
 
     def __call__(self, *arguments: Any) -> Any:
         undo_settings = self._apply_settings()

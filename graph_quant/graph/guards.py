@@ -57,7 +57,7 @@ def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) ->
         or any(size >= 0 and x.shape[axis] != size for axis, size in enumerate(sizes))
     ):
         found = f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
-    elif x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    elif x.requires_grad and torch.is_grad_enabled() and not compat.is_traced():
         watched = x.view_as(x)
         watched.register_hook(_warn_of_gradient)
         return watched

@@ -102,7 +102,7 @@ class Branch(nn.Module):
             vars(side)[IS_SIDE] = True
 
     def forward(self, condition: Any, *operands: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if compat.is_traced():
             return torch.cond(condition, self.then, self.otherwise, operands)
         return self.then(*operands) if condition else self.otherwise(*operands)
 

@@ -1,18 +1,21 @@
 """Converting, saving and loading beside other threads and before a fork."""
 
+import copy
 import logging
 import sys
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import convert_frame
 
 import graph_quant as gq
 from graph_quant.ops import native
-from helpers import Net, assert_close, assert_same_bits, mlp, run_python
+from helpers import Net, assert_close, assert_same_bits, mlp, ops_run_by, run_python
 
 
 def process_state():
@@ -34,6 +37,66 @@ def test_conversions_and_loads_take_turns(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         assert_close(list(pool.map(convert, range(3))), [model(x) for model in models])
     assert process_state() == before
+
+
+def under_autocast(m, x):
+    with torch.autocast("cpu"):
+        return m.fc(x)
+
+
+def test_a_conversion_reaches_for_the_processs_tracer_only_in_its_turn(tmp_path, monkeypatch):
+    """Export keeps its tracer in a global, where work on fake tensors finds another thread's."""
+    find, in_turn = torch._ops.mode_stack_state_for_pre_dispatch, []
+
+    def noting():
+        in_turn.append(convert_frame.compile_lock._is_owned())
+        return find()
+
+    x = torch.randn(4, 32)
+    exported = torch.export.export(mlp(), (x,)).module()
+    monkeypatch.setattr(torch._ops, "mode_stack_state_for_pre_dispatch", noting)
+    gq.passes.insert_choose_qparams(gq.passes.normalize(exported))
+    gq.quantize(Net(under_autocast, fc=nn.Linear(32, 8)), x)
+    gq.save(gq.quantize(mlp(), x), tmp_path / "model.pt2")
+    gq.load(tmp_path / "model.pt2")
+    assert set(in_turn) == {True}
+
+
+def while_exporting(work, x):
+    """Starts `work` on another thread in the middle of an export, and gives it time there."""
+    started, pool = [], ThreadPoolExecutor(1)
+
+    def forward(m, x):
+        if torch.compiler.is_exporting() and not started:
+            started.append(pool.submit(work))
+            wait(started, timeout=2)
+        return m.fc(x)
+
+    q = gq.quantize(model := Net(forward, fc=nn.Linear(32, 8)), x)
+    assert_close(q(x), model.fc(x))
+    return started[0].result()
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compiled_model_is_called_in_the_middle_of_an_export(is_warm):
+    x, plain = torch.randn(4, 32), gq.quantize_dynamic(mlp())
+    fast = gq.compile(copy.deepcopy(plain))
+    if is_warm:
+        fast(x)
+    assert_close(while_exporting(lambda: fast(x), x), plain(x), 2e-3)
+    assert "graph_quant::run" in ops_run_by(lambda: fast(x))
+    assert not torch.compiler.is_compiling()
+
+
+def test_a_graph_does_not_take_another_threads_export_for_its_own():
+    def forward(m, x):
+        return torch.cond(x.sum() > 0, lambda x: m.a(x), lambda x: m.a(x).tanh(), (x,))
+
+    x = torch.randn(4, 32)
+    q = gq.quantize(Net(forward, a=nn.Linear(32, 32)), x)
+    with mock.patch("torch.cond", side_effect=AssertionError):
+        found = while_exporting(lambda: q(x), x)
+    assert_same_bits(found, q(x))
 
 
 def test_another_thread_is_not_disturbed_in_the_middle_of_a_capture(caplog, capsys):

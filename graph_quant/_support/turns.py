@@ -1,0 +1,26 @@
+"""Export, fake tensors, Dynamo and the JIT keep state for the whole process, so callers take turns.
+
+Work on fake tensors that runs beside another thread's export is traced into that export's graph.
+"""
+
+import contextlib
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+
+_COMPILER = "torch._dynamo.convert_frame"
+_lock = threading.RLock()
+
+
+def expect_tracing() -> None:
+    """Comes before a turn that may export or compile, so that it holds Dynamo's lock throughout.
+    Other turns do without, since the import takes seconds."""
+    importlib.import_module("torch._dynamo")
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    # Dynamo's first, since it holds that one when it calls the back end.
+    with getattr(sys.modules.get(_COMPILER), "compile_lock", _lock), _lock:
+        yield
