@@ -188,14 +188,21 @@ def _no_change() -> Iterator[None]:
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Without two steps of export's that only do harm here."""
+    """Without the steps of export's that only do harm here."""
+    expect_tracing()
+    exporter, annotate = threading.get_ident(), getattr(fx.traceback, "annotate", None)
+
+    def annotate_own_nodes(notes: Any) -> Any:
+        return annotate(notes) if annotate and threading.get_ident() == exporter else _no_change()
+
     harmful = {
+        # While any thread exports, each compiled call would edit that export's metadata.
+        "torch.fx.traceback.annotate": annotate_own_nodes,
         # It switches mkldnn off for every thread.
         "torch.export._trace._ignore_backend_decomps": _no_change,
         # It only words hints about sizes, and sympy fails on those of strided slices.
         "torch.fx.experimental.symbolic_shapes.DimConstraints.solve": lambda _: None,
     }
-    expect_tracing()
     with quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
         for name, stand_in in harmful.items():
             with contextlib.suppress(AttributeError):

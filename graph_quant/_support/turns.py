@@ -24,3 +24,8 @@ def turn() -> Iterator[None]:
     # Dynamo's first, since it holds that one when it calls the back end.
     with getattr(sys.modules.get(_COMPILER), "compile_lock", _lock), _lock:
         yield
+
+
+def wait_for_turn() -> None:
+    with turn():
+        pass

@@ -1,6 +1,5 @@
 """Converting, saving and loading beside other threads and before a fork."""
 
-import copy
 import logging
 import sys
 import threading
@@ -9,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
+import tiny_models
 import torch
 from torch import nn
 from torch._dynamo import convert_frame
 
 import graph_quant as gq
 from graph_quant.ops import native
-from helpers import Net, assert_close, assert_same_bits, mlp, ops_run_by, run_python
+from helpers import Net, assert_close, assert_same_bits, graph_count, mlp, ops_run_by, run_python
 
 
 def process_state():
@@ -62,14 +62,14 @@ def test_a_conversion_reaches_for_the_processs_tracer_only_in_its_turn(tmp_path,
     assert set(in_turn) == {True}
 
 
-def while_exporting(work, x):
+def while_exporting(work):
     """Starts `work` on another thread in the middle of an export, and gives it time there."""
-    started, pool = [], ThreadPoolExecutor(1)
+    x, started, pool = torch.randn(4, 32), [], ThreadPoolExecutor(1)
 
     def forward(m, x):
         if torch.compiler.is_exporting() and not started:
             started.append(pool.submit(work))
-            wait(started, timeout=2)
+            wait(started, timeout=1)
         return m.fc(x)
 
     q = gq.quantize(model := Net(forward, fc=nn.Linear(32, 8)), x)
@@ -77,15 +77,28 @@ def while_exporting(work, x):
     return started[0].result()
 
 
-@pytest.mark.parametrize("is_warm", [False, True])
-def test_a_compiled_model_is_called_in_the_middle_of_an_export(is_warm):
-    x, plain = torch.randn(4, 32), gq.quantize_dynamic(mlp())
-    fast = gq.compile(copy.deepcopy(plain))
-    if is_warm:
-        fast(x)
-    assert_close(while_exporting(lambda: fast(x), x), plain(x), 2e-3)
+def test_an_export_does_not_recompile_another_threads_model():
+    model, inputs = tiny_models.tiny("bert")
+    fast, given = gq.compile(gq.quantize_dynamic(model)), inputs(2, 5)
+    expected, graphs = fast(**given).logits, graph_count()
+    assert_same_bits(while_exporting(lambda: fast(**given).logits), expected)
+    assert graph_count() == graphs
+
+
+def test_a_first_call_that_an_export_overtakes_still_compiles():
+    fast = gq.compile(gq.quantize_dynamic(mlp()))
+    while_exporting(fast.forward._whole_entry)
+    fast(x := torch.randn(4, 32))
     assert "graph_quant::run" in ops_run_by(lambda: fast(x))
-    assert not torch.compiler.is_compiling()
+
+
+def test_a_compiled_graph_that_an_export_overtakes_leaves_its_metadata_alone():
+    # Dynamo wraps each compiled graph so.
+    @torch.compiler.disable
+    def a_compiled_graph():
+        return str(torch.fx.traceback.get_current_meta())
+
+    assert "a_compiled_graph" not in while_exporting(a_compiled_graph)
 
 
 def test_a_graph_does_not_take_another_threads_export_for_its_own():
@@ -95,7 +108,7 @@ def test_a_graph_does_not_take_another_threads_export_for_its_own():
     x = torch.randn(4, 32)
     q = gq.quantize(Net(forward, a=nn.Linear(32, 32)), x)
     with mock.patch("torch.cond", side_effect=AssertionError):
-        found = while_exporting(lambda: q(x), x)
+        found = while_exporting(lambda: q(x))
     assert_same_bits(found, q(x))
 
 
