@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,8 +21,9 @@ from graph_quant._support.quiet import quietly
 from graph_quant._support.turns import expect_tracing, turn
 
 OLDEST_TORCH = (2, 10)
+_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
-if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
+if _VERSION < OLDEST_TORCH:
     raise GraphQuantError(
         f"graph-quant needs torch {'.'.join(map(str, OLDEST_TORCH))} or newer, "
         f"and this is torch {torch.__version__}; upgrade torch"
@@ -167,6 +169,42 @@ def jit_without_profiling() -> Iterator[None]:
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def _exact_slice(
+    _: Any, op: Any, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Tensor:
+    """A fake kernel, for a torch whose own takes a length that it cannot bound for data."""
+    holds = _find("export", "torch.fx.experimental.symbolic_shapes:statically_known_true")
+    sizes, strides = list(x.shape), list(x.stride())
+    size = sizes[dim]
+
+    def at_least_zero(value: Any) -> Any:
+        return value if holds(value >= 0) else torch.sym_max(value, 0)
+
+    def position(index: Any) -> Any:
+        if index < 0:
+            return at_least_zero(index + size)
+        return index if holds(index <= size) else torch.sym_min(index, size)
+
+    first = 0 if start is None else position(start)
+    last = size if end is None or holds(end == sys.maxsize) else position(end)
+    offset = x.storage_offset() + first * strides[dim]
+    sizes[dim], strides[dim] = (at_least_zero(last - first) + step - 1) // step, strides[dim] * step
+    return x.as_strided(sizes, strides, offset)
+
+
+def _exact_slices() -> Any:
+    if _VERSION >= (2, 13):
+        return contextlib.nullcontext()
+    kernels = _find("export", "torch._subclasses.fake_impls:op_implementations_dict")
+    stock = kernels[torch.ops.aten.slice.Tensor]
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        bounds = map(symbol_of, (*args[3:], *kwargs.values()))
+        return (stock if any(map(depends_on_values, bounds)) else _exact_slice)(*args, **kwargs)
+
+    return mock.patch.dict(kernels, {torch.ops.aten.slice.Tensor: kernel})
+
+
 @contextlib.contextmanager
 def exact_guards() -> Iterator[None]:
     """Otherwise export assumes, with no guard, that no size is 0 or 1."""
@@ -177,7 +215,7 @@ def exact_guards() -> Iterator[None]:
         return make(*args, **facts, **{"nonnegative": True} if positive else {"positive": positive})
 
     oblivious = _find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
-    with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero):
+    with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero), _exact_slices():
         yield
 
 
@@ -590,12 +628,23 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
-    """Its result applies those that this torch has, and returns what undoes that. The public
-    `patch` is slow, and each one leaves a context variable behind for good."""
-    config = importlib.import_module("torch._dynamo.config")
-    known = {name: value for name, value in settings.items() if hasattr(config, name)}
-    return config._make_closure_patcher(**known)
+def dynamo_compile(function: Any, backend: Any, settings: dict[str, Any], **options: Any) -> Any:
+    """As `torch.compile`, with those settings that this torch has. They hold only while Dynamo
+    compiles, under its lock: on an older torch they are the whole process's."""
+    dynamo = importlib.import_module("torch._dynamo")
+    known = {name: value for name, value in settings.items() if hasattr(dynamo.config, name)}
+    context = dynamo.optimize(backend, **options)
+    # It has none where the user has turned Dynamo off.
+    if callback := getattr(context, "callback", None):
+        convert = callback._torchdynamo_orig_backend
+
+        @functools.wraps(convert)
+        def with_settings(*args: Any, **kwargs: Any) -> Any:
+            with dynamo.config.patch(**known):
+                return convert(*args, **kwargs)
+
+        callback._torchdynamo_orig_backend = with_settings
+    return context(function)
 
 
 def dynamo_refusals() -> tuple[type[Exception], ...]:

@@ -40,6 +40,8 @@ class _Graph:
         self._backend, self._had_grad = backend, torch.is_grad_enabled()
         if torch.is_autocast_enabled("cpu"):
             raise Unfit("autocast is on; load the model in bfloat16 instead")
+        if backend.quantizes and [*module.parameters()]:
+            raise Unfit("Dynamo has made constants of its weights; turn install_free_tensors off")
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         if not all(x.is_cpu and type(x) in (Tensor, nn.Parameter) for x in tensors):
             raise Unfit("an input is not a plain tensor on the CPU")

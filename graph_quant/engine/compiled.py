@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
-from graph_quant._support.turns import turn, wait_for_turn
+from graph_quant._support.turns import wait_for_turn
 from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
@@ -44,15 +44,15 @@ class _Entry:
 
     def __init__(self, backend: Backend, structure: Structure | None = None) -> None:
         self.structure, is_whole = structure, structure is not None
-        self._apply_settings = compat.dynamo_settings(
-            specialize_float=True,
-            skip_nnmodule_hook_guards=False,
-            record_runtime_overhead=False,
-            suppress_errors=not is_whole,
-            install_free_tensors=is_whole,
-            recompile_limit=_MOST_GRAPHS,
-        )
-
+        settings = {
+            "assume_static_by_default": False,
+            "specialize_float": True,
+            "skip_nnmodule_hook_guards": False,
+            "record_runtime_overhead": False,
+            "suppress_errors": not is_whole,
+            "install_free_tensors": is_whole,
+            "recompile_limit": _MOST_GRAPHS,
+        }
         # Dynamo keeps its back ends for good.
         watcher = structure and weakref.proxy(structure)
 
@@ -63,20 +63,18 @@ class _Entry:
             return backend(module, inputs)
 
         function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
-        options: Any = structure and {"guard_filter_fn": structure.guards_to_keep}
-        # While any thread exports, this would return the function as it is.
-        with turn():
-            self._call = torch.compile(
-                function, backend=checked, fullgraph=is_whole, dynamic=True, options=options
-            )
+        guard_filter = structure and structure.guards_to_keep
+        self._call = compat.dynamo_compile(
+            function,
+            checked,
+            settings,
+            nopython=is_whole,
+            guard_filter_fn=guard_filter,
+        )
 
     def __call__(self, *arguments: Any) -> Any:
-        undo_settings = self._apply_settings()
-        try:
-            with torch.no_grad():
-                return self._call(*arguments)
-        finally:
-            undo_settings()
+        with torch.no_grad():
+            return self._call(*arguments)
 
 
 @functools.lru_cache(256)

@@ -50,6 +50,8 @@ _ON_ANY_VALUES: dict[str, Callable[..., Any]] = {
     "numel": lambda x: x.numel(),
     "dtype": lambda x: DTYPES.index(x.dtype),
     "device": lambda x: x.device,
+    # A trace's form, whose further arguments are for cuDNN. Torch 2.10 cannot export it.
+    "_convolution": lambda *values: call_op(torch.ops.aten.convolution.default, values[:9]),
 }
 
 

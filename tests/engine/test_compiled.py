@@ -157,6 +157,7 @@ def test_many_threads_may_make_the_first_call():
     (plain, fast), inputs = pair(), [torch.randn(n, 32) for n in range(2, 30)]
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(fast, inputs)), [*map(plain, inputs)], 2e-3)
+    assert not torch._dynamo.config.install_free_tensors
 
 
 def test_a_deleted_model_frees_its_weights():
@@ -183,6 +184,15 @@ def test_the_back_end_quantizes_each_float_model_and_follows_its_weights():
             assert_close(fast(x), gq.quantize_dynamic(model)(x), 1e-3)
             with torch.no_grad():
                 model.up.weight.neg_()
+
+
+def test_the_back_end_does_not_serve_stale_weights_that_dynamo_made_constants():
+    model, x = mlp(), torch.randn(3, 32)
+    fast = torch.compile(model, backend="graph_quant")
+    with torch._dynamo.config.patch(install_free_tensors=True), torch.no_grad():
+        for _ in range(2):
+            assert_close(fast(x), model(x))
+            model[0].weight.neg_()
 
 
 def test_the_back_end_takes_a_config_and_respects_what_was_left_in_float():

@@ -54,12 +54,13 @@ def assert_same_steps(plain, fast, prompt, tolerance=0.02, **settings):
 )
 def test_generate_is_fused_and_compiles_no_more_at_other_sizes(name):
     plain, fast, inputs = both(name)
-    assert_same_steps(plain, fast, prompt_of(inputs, 3, 7))
+    # Dynamo takes sizes that are equal by chance for one, as a batch of 3 and Mistral's cache.
+    assert_same_steps(plain, fast, prompt_of(inputs, 6, 7))
     assert not any(
         x in eager_notes(fast) for x in ("attention", "softmax", "whole graph", "breaks", "rsqrt")
     )
     before = graph_count()
-    for shape in [(5, 9), (6, 11)]:
+    for shape in [(5, 9), (3, 11)]:
         assert_same_steps(plain, fast, prompt_of(inputs, *shape))
     assert graph_count() == before
 
