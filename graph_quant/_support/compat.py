@@ -633,7 +633,7 @@ def dynamo_compile(function: Any, backend: Any, settings: dict[str, Any], **opti
     compiles, under its lock: on an older torch they are the whole process's."""
     dynamo = importlib.import_module("torch._dynamo")
     known = {name: value for name, value in settings.items() if hasattr(dynamo.config, name)}
-    context = dynamo.optimize(backend, **options)
+    context = dynamo.optimize(backend, disable=dynamo.config.disable, **options)
     # It has none where the user has turned Dynamo off.
     if callback := getattr(context, "callback", None):
         convert = callback._torchdynamo_orig_backend

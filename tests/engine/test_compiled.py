@@ -153,6 +153,12 @@ def test_gradients_and_autocast_run_eagerly_and_say_so():
     assert all(word in eager_notes(fast) for word in ("gradient", "autocast"))
 
 
+def test_it_runs_eagerly_where_dynamo_is_turned_off():
+    (plain, fast), x = pair(), torch.randn(3, 32)
+    with torch._dynamo.config.patch(disable=True):
+        assert_same_bits(fast(x), plain(x))
+
+
 def test_many_threads_may_make_the_first_call():
     (plain, fast), inputs = pair(), [torch.randn(n, 32) for n in range(2, 30)]
     with ThreadPoolExecutor(4) as pool:
