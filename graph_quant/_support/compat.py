@@ -18,7 +18,7 @@ from torch.nn.utils import prune
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.quiet import quietly
-from graph_quant._support.turns import expect_tracing, turn
+from graph_quant._support.turns import export_turn, turn
 
 OLDEST_TORCH = (2, 10)
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -224,27 +224,29 @@ def _no_change() -> Iterator[None]:
     yield
 
 
+def _annotating_on_this_thread_only() -> Any:
+    """While any thread exports, each compiled call would edit that export's node metadata."""
+    annotate, exporter = _find("export", "torch.fx.traceback:annotate"), threading.get_ident()
+    return mock.patch(
+        "torch.fx.traceback.annotate",
+        lambda notes: annotate(notes) if threading.get_ident() == exporter else _no_change(),
+    )
+
+
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Without the steps of export's that only do harm here."""
-    expect_tracing()
-    exporter, annotate = threading.get_ident(), getattr(fx.traceback, "annotate", None)
-
-    def annotate_own_nodes(notes: Any) -> Any:
-        return annotate(notes) if annotate and threading.get_ident() == exporter else _no_change()
-
+    """Without two steps of export's that only do harm here."""
     harmful = {
-        # While any thread exports, each compiled call would edit that export's metadata.
-        "torch.fx.traceback.annotate": annotate_own_nodes,
         # It switches mkldnn off for every thread.
         "torch.export._trace._ignore_backend_decomps": _no_change,
         # It only words hints about sizes, and sympy fails on those of strided slices.
         "torch.fx.experimental.symbolic_shapes.DimConstraints.solve": lambda _: None,
     }
-    with quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
+    with export_turn(), quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
         for name, stand_in in harmful.items():
             with contextlib.suppress(AttributeError):
                 patches.enter_context(mock.patch(name, stand_in))
+        patches.enter_context(_annotating_on_this_thread_only())
         yield
 
 

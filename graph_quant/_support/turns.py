@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 _COMPILER = "torch._dynamo.convert_frame"
 _lock = threading.RLock()
+_exports = 0
 
 
 def expect_tracing() -> None:
@@ -26,6 +27,19 @@ def turn() -> Iterator[None]:
         yield
 
 
-def wait_for_turn() -> None:
+@contextlib.contextmanager
+def export_turn() -> Iterator[None]:
+    global _exports
+    expect_tracing()
     with turn():
-        pass
+        _exports += 1
+        try:
+            yield
+        finally:
+            _exports -= 1
+
+
+def wait_for_export() -> None:
+    if _exports:
+        with turn():
+            pass

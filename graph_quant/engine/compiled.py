@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support import compat
-from graph_quant._support.turns import wait_for_turn
+from graph_quant._support.turns import wait_for_export
 from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
@@ -177,9 +177,8 @@ class CompiledForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compat.is_watched() or getattr(_thread, "is_inside", False):
             return self._plain(args, kwargs)
-        if torch.compiler.is_exporting():
-            # Another thread's. Its patches would fail Dynamo's guards, and cost a compilation.
-            wait_for_turn()
+        # Its patches to torch would fail Dynamo's guards, and cost a compilation.
+        wait_for_export()
         _thread.is_inside = True
         try:
             if reason := self._reason_to_stay_eager(args, kwargs):

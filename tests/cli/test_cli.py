@@ -73,6 +73,7 @@ class FixedBatch(torch.nn.Module):
         return 32
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot write one")
 def test_a_fixed_size_of_a_module_that_stays_scripted(command):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
