@@ -71,6 +71,16 @@ def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
     return plain
 
 
+def _with_omitted_last(module: fx.GraphModule, args: Any, kwargs: Any) -> fx.GraphModule:
+    """Export gives a graph its keywords by position, so a skipped one would get the next."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    for node in reversed(inputs[len(args) : -1]):
+        if node.target not in kwargs:
+            inputs[-1].append(node)
+    module.recompile()
+    return module
+
+
 def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
     example = own_summary(module).example
     assert example is not None
@@ -86,9 +96,8 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
     map_tensors((args, kwargs), mark_dynamic, "")
     try:
         with compat.exporting():
-            program = torch.export.export(
-                _with_plain_outputs(module), args, kwargs, dynamic_shapes=sizes, strict=False
-            )
+            plain = _with_omitted_last(_with_plain_outputs(module), args, kwargs)
+            program = torch.export.export(plain, args, kwargs, dynamic_shapes=sizes, strict=False)
     except Exception as error:
         raise GraphQuantError(
             f"torch.export fails on this model ({first_line(error)}); save it as TorchScript, "

@@ -11,7 +11,16 @@ from torch import nn
 
 import graph_quant as gq
 from graph_quant._support import compat
-from helpers import Net, assert_close, assert_same_bits, mlp, relative_error, reloaded, run_python
+from helpers import (
+    Net,
+    assert_close,
+    assert_same_bits,
+    every_form,
+    mlp,
+    relative_error,
+    reloaded,
+    run_python,
+)
 
 
 @pytest.fixture(scope="module")
@@ -203,3 +212,21 @@ def test_torch_compile(quantize):
     for rows in (3, 5, 1):
         x = torch.randn(rows, 32)
         assert_same_bits(compiled(x), q(x))
+
+
+class WithOptions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(32, 32)
+
+    def forward(self, x, before=None, gain=2.0, after=None, **others):
+        y = self.fc(x if before is None else x + before) * gain
+        return y if after is None else y - after
+
+
+@pytest.mark.parametrize("names", [["after"], ["extra"], ["extra", "after"], ["after", "before"]])
+def test_a_call_may_skip_parameters(names, tmp_path):
+    model, x = WithOptions().eval(), torch.randn(3, 32)
+    keywords = {name: torch.randn(3, 32) for name in names}
+    for form in every_form(gq.quantize(model, x, keywords), tmp_path):
+        assert_close(form(x, **keywords), model(x, **keywords))
