@@ -9,11 +9,11 @@ from graph_quant.analysis.report import Report
 from graph_quant.analysis.tune import tune
 from graph_quant.api import calibrate, compile, quantize, quantize_dynamic
 from graph_quant.config import Config
+from graph_quant.eager.summary import current_summary as summary
 from graph_quant.export.files import load, save
 from graph_quant.export.lowering import to_torchscript
 from graph_quant.ops.native import use_kernels
 from graph_quant.quant.qparams import choose_qparams, dequantize_tensor, quantize_tensor
-from graph_quant.record import summary
 
 __all__ = [
     "Config",

@@ -19,9 +19,9 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture import Captured, capture_call
 from graph_quant.capture.call import Arguments, each_batch, split_batch
 from graph_quant.capture.checking import check_result
+from graph_quant.capture.floor import FLOOR_DB, check_floor_argument
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
-from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.selection import with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
 from graph_quant.export.archives import load_float_script
@@ -36,8 +36,10 @@ from graph_quant.scripted.entry import quantize_script
 _QINT8 = getattr(torch, "qint8", torch.int8)
 
 
-def _finished(module: fx.GraphModule, config: Config, captured: Captured) -> fx.GraphModule:
-    check_result(finish(module, config), captured)
+def _finished(
+    module: fx.GraphModule, config: Config, captured: Captured, floor_db: float | None
+) -> fx.GraphModule:
+    check_result(finish(module, config), captured, floor_db)
     # After the check, since the float model does not give zeros there.
     return with_skipped_padding(module, config)
 
@@ -49,40 +51,51 @@ def quantize(
     *,
     config: Config | None = None,
     data: Iterable[Any] | None = None,
+    floor_db: float | None = FLOOR_DB,
+    trust_code: bool = False,
 ) -> Any:
     """Returns a quantized graph of `model` in eval mode, and leaves `model` unchanged.
 
     `args` and `kwargs` are one example call; an ExportedProgram brings its own. The result takes
     the same arguments at other sizes, and refuses those that the capture does not cover.
-    `data` is batches of real inputs, which make the weights more accurate.
+    `data` is batches of real inputs, which make the weights more accurate. An output under
+    `floor_db` against float on the example is an error; None turns that check off.
 
     A ScriptModule, or the path of one, stays a ScriptModule where a graph would lose part of it.
+    A file is screened as in `load`, unless `trust_code` is set.
     """
     config = config_or_default(config)
+    check_floor_argument(floor_db)
     calls = None if data is None else list(each_batch(data))
     if isinstance(model, str | os.PathLike):
         if not os.path.exists(model):
             raise GraphQuantError(
                 f"cannot read {model}: no such file. A model is a torch.nn.Module or TorchScript"
             )
-        model = load_float_script(model)
+        model = load_float_script(model, trust_code)
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
         args, kwargs = model.example_inputs or ((), {})
     positional, keywords = split_batch(() if args is None else args)
     call = Arguments(positional, {**keywords, **(kwargs or {})})
-    as_graph = functools.partial(_quantized_graph, call=call, config=config, calls=calls)
+    as_graph = functools.partial(
+        _quantized_graph, call=call, config=config, calls=calls, floor_db=floor_db
+    )
     if isinstance(model, torch.jit.ScriptModule):
-        return quantize_script(model, call if any(call) else None, config, as_graph, bool(calls))
+        return quantize_script(
+            model, call if any(call) else None, config, as_graph, bool(calls), floor_db
+        )
     return as_graph(model)
 
 
-def _quantized_graph(model: Any, call: Arguments, config: Config, calls: Any) -> fx.GraphModule:
+def _quantized_graph(
+    model: Any, call: Arguments, config: Config, calls: Any, floor_db: float | None
+) -> fx.GraphModule:
     captured = capture_call(model, *call)
     config = with_opt_outs(config, model)
     module = prepare(captured.module, config)
     if calls:
         fit_graph(module, captured.model, config, calls)
-    return _finished(passes.insert_choose_qparams(module, config), config, captured)
+    return _finished(passes.insert_choose_qparams(module, config), config, captured, floor_db)
 
 
 def calibrate(
@@ -91,12 +104,14 @@ def calibrate(
     *,
     observer: Callable[[], nn.Module] | nn.Module = MinMaxObserver,
     config: Config | None = None,
+    floor_db: float | None = FLOOR_DB,
 ) -> fx.GraphModule:
     """Like `quantize`, but fixes each activation's qparams from what `observer` saw on `batches`.
 
     `observer` is a class, a function that makes one, or one to copy.
     """
     config = config_or_default(config)
+    check_floor_argument(floor_db)
     if not callable(observer):
         raise GraphQuantError(f"observer must be an observer or its class, not {observer!r}")
     make = (lambda: copy.deepcopy(observer)) if isinstance(observer, nn.Module) else observer
@@ -113,7 +128,7 @@ def calibrate(
         for batch in tqdm(itertools.chain([first], calls), "calibrating", total, unit="batch"):
             args, kwargs = compat.tree_clone(tuple(batch))
             observed(*args, **kwargs)
-    return _finished(passes.fold_observers(module), config, captured)
+    return _finished(passes.fold_observers(module), config, captured, floor_db)
 
 
 def quantize_dynamic(
@@ -137,7 +152,7 @@ def quantize_dynamic(
     if mapping:
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
     fitter = None if data is None else functools.partial(fit_jobs, calls=list(each_batch(data)))
-    return connect_libraries(quantize_layers(model, qconfig_spec, dtype, inplace, fitter))
+    return quantize_layers(model, qconfig_spec, dtype, inplace, fitter)
 
 
 def compile(model: Model, config: Config | None = None) -> Model:
@@ -147,8 +162,7 @@ def compile(model: Model, config: Config | None = None) -> Model:
     """
     if not isinstance(model, nn.Module) or not summary(model).quantized:
         raise GraphQuantError(
-            "compile takes a model that quantize_dynamic has quantized; for a float model, "
-            'call that first, or use torch.compile(model, backend="graph_quant")'
+            "compile takes a model that quantize_dynamic has quantized; call that first"
         )
     if isinstance(model, fx.GraphModule | torch.jit.ScriptModule) and summary(model).example:
         raise GraphQuantError(

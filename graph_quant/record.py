@@ -21,6 +21,10 @@ from graph_quant.config import Config, matches
 METADATA = "graph_quant_metadata"
 # In the metadata of a safetensors or ONNX file.
 RECORD_KEY = "graph_quant"
+# Beside it in a safetensors file that holds a whole model, and not a folder's weights.
+TENSOR_INDEX_KEY = "graph_quant_tensors"
+# Its name among the extra files of a TorchScript or .pt2 archive.
+ARCHIVE_RECORD = "graph_quant.json"
 SKIPPED = "skipped by the settings"
 NOT_A_PARAMETER = "its matrix is a buffer or a constant; an override that names it quantizes it"
 NOT_REWRITTEN = "no pass has rewritten it"
@@ -69,6 +73,8 @@ class Summary:
     ties: list[list[str]] = field(default_factory=list)
     # The source model's tensors that a graph never reads, and so does not hold.
     unused: list[str] = field(default_factory=list)
+    # The tensors of a .safetensors file that the model held in plain attributes.
+    attributes: list[str] = field(default_factory=list)
     # Where `data` fell short, by layer.
     notes: list[str] = field(default_factory=list)
     # What the calls of a compiled model have run eagerly so far, and why.
@@ -161,7 +167,7 @@ def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
 
 
 def summary(module: nn.Module) -> Summary:
-    """Lists the layers of a quantized module, and why any stayed in float."""
+    """What was recorded, on the module and on its parts, as they were quantized or loaded."""
     whole = own_summary(module)
     whole.eager = []
     for prefix, part in module.named_modules():
@@ -178,6 +184,19 @@ def summary(module: nn.Module) -> Summary:
                     layer.name = f"{prefix}.{layer.name}".rstrip(".")
                 whole.layers.append(layer)
     return whole
+
+
+def joined_summaries(records: dict[str, Summary]) -> Summary:
+    """The first record with the layers of all. If there are several, each key names its layers."""
+    first = next(iter(records.values()))
+    if len(records) == 1:
+        return first
+    layers = [
+        dataclasses.replace(layer, name=f"{prefix}.{layer.name}")
+        for prefix, record in records.items()
+        for layer in record.layers
+    ]
+    return dataclasses.replace(first, layers=layers)
 
 
 def log_surprises(record: Summary, config: Config) -> None:

@@ -11,6 +11,7 @@ from graph_quant.graph.layers import WeightStore
 from graph_quant.graph.nodes import arguments
 from graph_quant.ops import ops
 from graph_quant.passes._linears import Quantization, plan_linears, read_round_trip
+from graph_quant.passes.guard_gradients import guard_gradients
 from graph_quant.record import add_layers
 
 
@@ -54,3 +55,4 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
         )
         layers.append(site.quantized(site.kind, scheme, stored))
     add_layers(module, layers)
+    guard_gradients(module)

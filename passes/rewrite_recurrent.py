@@ -12,6 +12,7 @@ from graph_quant.graph.nodes import arguments, aten
 from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops
 from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.passes.guard_gradients import guard_gradients
 from graph_quant.portable import stock_ops
 from graph_quant.record import Layer, add_layers
 
@@ -137,3 +138,4 @@ def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None
             rewriter.rewrite_direction()
         layers += rewriter.layers
     add_layers(module, layers)
+    guard_gradients(module)

@@ -148,3 +148,9 @@ def ops_run_by(work):
     with torch.profiler.profile() as profile:
         work()
     return [event.name for event in profile.events()]
+
+
+def files_of(folder):
+    """The bytes of each file below it, by its path from there."""
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -131,12 +131,18 @@ def _pretrained_models() -> dict[str, tuple[Any, Any]]:
     """Each with its `qconfig_spec`."""
     speech = transformers.Wav2Vec2Config(
         **_STACK,
-        **{"conv_dim": [32, 32], "conv_kernel": [10, 2], "conv_stride": [5, 2]},
-        **{"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+        conv_dim=[32, 32],
+        conv_kernel=[10, 2],
+        conv_stride=[5, 2],
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
     )
     translation = transformers.MarianConfig(
-        **{"vocab_size": 16, "d_model": 32, "max_position_embeddings": 16},
-        **{"pad_token_id": 0, "decoder_start_token_id": 0},
+        vocab_size=16,
+        d_model=32,
+        max_position_embeddings=16,
+        pad_token_id=0,
+        decoder_start_token_id=0,
         **{
             f"{side}_{name}": size
             for side in ("encoder", "decoder")

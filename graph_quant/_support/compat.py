@@ -128,6 +128,10 @@ def archive_writer(stream: Any) -> Any:
     return _find("TorchScript", "torch._C:PyTorchFileWriter")(stream)
 
 
+def archive_reader(stream: Any) -> Any:
+    return _find("TorchScript", "torch._C:PyTorchFileReader")(stream)
+
+
 def serialize_code(module: Any, storages: list[Any], stream: Any) -> dict[str, Any]:
     """Writes all of a ScriptModule but those storages. Returns them, by the names that it gave."""
     writer = archive_writer(stream)
@@ -569,10 +573,6 @@ def constant_to_dynamo(function: Any) -> Any:
     return function
 
 
-def has_gradient_hook(tensor: Tensor, hook: Any) -> bool:
-    return hook in (tensor._backward_hooks or {}).values()
-
-
 # Dynamo
 
 
@@ -601,12 +601,6 @@ def example_value(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def source_text(node: fx.Node) -> str:
-    """The Python expression that Dynamo read an input from."""
-    name = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
-    return str(name() if callable(name) else name)
-
-
 def break_reason(module: fx.GraphModule) -> str | None:
     """Why Dynamo ended the graph before its function's end, and where."""
     why: Any = getattr(module, "compile_subgraph_reason", None)
@@ -624,10 +618,6 @@ def mode_switch(node: fx.Node) -> tuple[str, bool] | None:
     if name == "_set_grad_enabled":
         return "grad", bool(node.args[0])
     return ("none", False) if name in ("_exit_autocast", "_log_api_usage_once") else None
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def dynamo_compile(function: Any, backend: Any, settings: dict[str, Any], **options: Any) -> Any:
@@ -671,10 +661,24 @@ HOOK_DETAILS = (
 )
 
 
+# A patch may have copied a stock method's name and module, but not its globals.
+_STOCK_CONVOLUTIONS = tuple(
+    kind._conv_forward
+    for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.modules.conv._ConvNd)
+    if getattr(kind._conv_forward, "__globals__", None) is vars(nn.modules.conv)
+)
+
+
 def overrides_convolution(layer: Any) -> bool:
-    """Whether a subclass has its own form of the method that the stock `forward` calls."""
-    method = getattr(layer, "_conv_forward", None)
-    return method is not None and method.__module__ != torch.nn.Conv1d.__module__
+    """Whether a subclass or a patch has replaced the method that the stock `forward` calls."""
+    method = getattr(type(layer), "_conv_forward", None)
+    is_stock = method is None or method in _STOCK_CONVOLUTIONS
+    return not is_stock or "_conv_forward" in layer.__dict__
+
+
+def stock_convolution_forward(layer: Any, x: Tensor) -> Tensor:
+    result: Tensor = layer._conv_forward(x, layer.weight, layer.bias)
+    return result
 
 
 def jit_freeze(module: Any, keeps_methods: bool = True) -> tuple[Any, dict[str, Any]]:

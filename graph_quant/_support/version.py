@@ -1,6 +1,20 @@
-"""The library's version and that of the files it writes."""
+"""The library's version, that of the files it writes, and that of transformers which it needs."""
+
+import sys
 
 __version__ = "0.1.0"
 
 # Covers the op schemas, the weight layout, the metadata and the state_dict keys.
 FORMAT_VERSION = 2
+
+# Before it, a quantized folder does not load. setup.cfg has the same bound.
+OLDEST_TRANSFORMERS = (5, 9)
+
+
+def transformers_problem() -> str | None:
+    """Why the transformers that this process has imported cannot hold our weights."""
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) >= OLDEST_TRANSFORMERS:
+        return None
+    oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+    return f"a quantized folder needs transformers {oldest} or newer, and this is {version}"

@@ -10,14 +10,22 @@ from torch import fx, nn
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.eager_layers import EagerLayers
 from graph_quant.analysis.graph_layers import GraphLayers
-from graph_quant.analysis.metrics import Error, Measures, Watcher, add_output_errors, named_tensors
+from graph_quant.analysis.metrics import (
+    Error,
+    Measures,
+    Watcher,
+    add_output_errors,
+    check_something_was_compared,
+    named_tensors,
+)
 from graph_quant.analysis.padding import Padding
 from graph_quant.analysis.report import LayerRow, OutputRow, Report
 from graph_quant.analysis.watching import copied
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments, each_batch
 from graph_quant.capture.running import NoFastPaths
-from graph_quant.record import Layer, has_summary, summary
+from graph_quant.eager.summary import current_summary
+from graph_quant.record import Layer, has_summary
 
 
 class _OutputsOnly(Watcher):
@@ -49,8 +57,8 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
 
 def _measured(
     source: nn.Module, q: nn.Module, calls: Iterable[Arguments], watcher: Any
-) -> tuple[list[OutputRow], dict[str, Measures]]:
-    layers = watcher(source, q, summary(q))
+) -> tuple[dict[str, Error], dict[str, Measures]]:
+    layers = watcher(source, q, current_summary(q))
     errors: dict[str, Error] = {}
     with torch.no_grad():
         for args, kwargs in calls:
@@ -58,14 +66,15 @@ def _measured(
             with NoFastPaths():
                 expected, found = layers.run(args, kwargs)
             add_output_errors(errors, named_tensors(expected), found, layers.padding)
-    return [output_row(name, error) for name, error in errors.items()], layers.measures
+    check_something_was_compared(errors)
+    return errors, layers.measures
 
 
 def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     """Runs both models on `batches`: tuples of arguments, or dicts of keywords."""
     if not isinstance(q, nn.Module) or not has_summary(q):
         raise GraphQuantError("compare takes the float model first, then graph-quant's result")
-    record = summary(q)
+    record = current_summary(q)
     watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         watcher = _OutputsOnly
@@ -76,10 +85,11 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     turns = {name: turn for turn, name in enumerate(measures)}
     record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(
-        errors, [_layer_row(layer, measures.get(layer.name, Measures())) for layer in record.layers]
+        [output_row(name, error) for name, error in errors.items()],
+        [_layer_row(layer, measures.get(layer.name, Measures())) for layer in record.layers],
     )
 
 
-def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> list[OutputRow]:
+def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> dict[str, Error]:
     """`source` is a `runnable_copy` of the float model."""
     return _measured(source, q, calls, _OutputsOnly)[0]

@@ -25,6 +25,9 @@ class Error:
     rows: int = 0
     agreeing_rows: int = 0
     divergence: float = 0.0
+    # How many values were compared, and how many were left out since both models gave NaN.
+    values: int = 0
+    nans: int = 0
 
     def add_logits(self, expected: Tensor, found: Tensor) -> None:
         if not (expected.is_floating_point() and expected.numel() and expected.shape[-1:] > (1,)):
@@ -46,9 +49,12 @@ class Error:
             expected, found = expected.double(), found.double()
         # Masked logits are huge or infinite in both, and say nothing about the error.
         masked = (expected.abs() >= torch.finfo(expected.dtype).max / 2) & (expected == found)
-        masked |= expected.isnan() & found.isnan()
+        are_nan = expected.isnan() & found.isnan()
+        masked |= are_nan
         if masked.any():
             expected, found = expected[~masked], found[~masked]
+        self.values += expected.numel()
+        self.nans += int(are_nan.sum())
         self.signal += _power(expected)
         self.found_power += _power(found)
         self.noise += _power(expected - found)
@@ -103,6 +109,15 @@ def add_output_errors(
         # An output without a name of its own may well be logits.
         if "logit" in name or name.startswith("output"):
             errors[name].add_logits(*pair)
+
+
+def check_something_was_compared(errors: Mapping[str, Error]) -> None:
+    for name, error in errors.items():
+        if error.nans and not error.values:
+            raise GraphQuantError(
+                f"on these inputs the float model's {name} is all NaN, so there is nothing to "
+                "compare with; give inputs without NaN or infinities"
+            )
 
 
 @dataclass

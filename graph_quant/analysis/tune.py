@@ -15,7 +15,12 @@ from tqdm.auto import tqdm
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.analysis.held_out import HeldOut, ranking_part
-from graph_quant.analysis.metrics import Error, add_output_errors, named_tensors
+from graph_quant.analysis.metrics import (
+    Error,
+    add_output_errors,
+    check_something_was_compared,
+    named_tensors,
+)
 from graph_quant.analysis.padding import Padding
 from graph_quant.analysis.sensitivity import Level, Tap, add_noise_estimates
 from graph_quant.analysis.subjects import subject_for
@@ -118,6 +123,7 @@ class _Search:
                 found = q(*copied(args), **copied(kwargs))
                 add_output_errors(errors, expected, found, padding)
                 held_out.add(index, expected, list(named_tensors(found).values()), padding)
+        check_something_was_compared(errors)
         floats = [name for name, y in self.expected[0].items() if y.is_floating_point()]
         ratios = [errors[name].sqnr_db for name in floats or errors]
         worst = min([*ratios, *held_out.bounds(floats)], default=math.inf)

@@ -60,6 +60,10 @@ GQ_OP(pack_rows, "(Tensor x, Tensor real) -> Tensor")
 GQ_OP(unpack_rows, "(Tensor x, Tensor real) -> Tensor")
 GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes, int held=0) -> Tensor[]")
 GQ_OP(hold, "(Tensor[] tensors, int number) -> Tensor[]")
+#ifdef GQ_PYTHON_OP
+// Only a call that asks for a gradient reaches it, so a file still loads and runs without Python.
+GQ_PYTHON_OP(forbid_gradient, "(Tensor(a) result, Tensor[] inputs) -> Tensor(a)")
+#endif
 GQ_OP(recurrent,
       "(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weight, "
       "Tensor weight_scale, Tensor weight_blocks, Tensor? bias, str mode, bool reverse, "

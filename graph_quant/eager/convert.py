@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,15 @@ import torch
 from torch import nn
 
 from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
+from graph_quant._support.errors import GraphQuantError, is_out_of_memory
+from graph_quant._support.interrupts import uninterrupted
 from graph_quant._support.placement import guard_placement
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.gradients import LeftOvers
+from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import Job, adapters_in, plan, ties_of
 from graph_quant.eager.swapping import make_quantized
@@ -27,6 +31,8 @@ from graph_quant.record import (
     own_summary,
     summary,
 )
+
+_STOPPED = "quantize_dynamic was stopped before this layer"
 
 
 @torch.no_grad()
@@ -41,7 +47,8 @@ def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> 
     """Converts one layer at a time. Tied weights of one scheme are asked for once."""
     stored: dict[Any, Matrix] = {}
     for job in (job for job in jobs if job.scheme):
-        fix_weights(job.layer)
+        with uninterrupted():
+            fix_weights(job.layer)
         matrices = {}
         for name, key in job.keys.items():
             if (key, job.scheme) in stored:
@@ -49,11 +56,12 @@ def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> 
             else:
                 stored[key, job.scheme] = matrix_of(weight_for(job, name))
             matrices[name] = stored[key, job.scheme]
-        make_quantized(job.layer, matrices)
-        adopt_states(job.layer)
         weights = [one.quantized_weight() for one in matrices.values()]
-        job.record.scheme, job.record.reason = describe_schemes(weights), None
-        job.record.bytes = sum(weight.nbytes for weight in weights)
+        with uninterrupted():
+            make_quantized(job.layer, matrices)
+            adopt_states(job.layer)
+            job.record.scheme, job.record.reason = describe_schemes(weights), None
+            job.record.bytes = sum(weight.nbytes for weight in weights)
 
 
 def ready(model: nn.Module) -> None:
@@ -87,6 +95,22 @@ def finish(
     log_surprises(summary(model), spec if isinstance(spec, Config) else Config())
 
 
+def _finish_in_part(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) -> str:
+    """Makes a model usable whose conversion has stopped between two layers. Says how it is."""
+    wanted = [job for job in jobs if job.scheme]
+    waiting = [job for job in wanted if not job.record.scheme]
+    if len(waiting) == len(wanted):
+        return "No layer of the model was quantized."
+    for job in waiting:
+        job.record.reason = _STOPPED
+    finish(model, jobs, ties, spec)
+    connect_libraries(model)
+    return (
+        f"The model is usable, with {len(wanted) - len(waiting)} of {len(wanted)} layers quantized "
+        "in place. Call quantize_dynamic again to finish."
+    )
+
+
 def quantize_layers(
     model: Model, spec: Any, dtype: torch.dtype, inplace: bool, fitter: Any = None
 ) -> Model:
@@ -102,11 +126,29 @@ def quantize_layers(
         found = fitted and fitted.weights.get((job.keys[name], job.scheme))
         return found or job.quantize(getattr(job.layer, name))
 
-    if inplace:
-        set_eval(model)
-    fill(jobs, weight_for)
+    notes = fitted.notes if fitted else ()
     if not inplace:
+        fill(jobs, weight_for)
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
-    finish(model, jobs, ties, spec, fitted.notes if fitted else ())
+        finish(model, jobs, ties, spec, notes)
+        return connect_libraries(model)
+
+    is_finished = False
+    try:
+        set_eval(model)
+        fill(jobs, weight_for)
+        with uninterrupted():
+            finish(model, jobs, ties, spec, notes)
+            connect_libraries(model)
+            is_finished = True
+    except BaseException as error:
+        if is_finished:
+            raise
+        with uninterrupted():
+            state = _finish_in_part(model, jobs, ties, spec)
+        if is_out_of_memory(error):
+            raise GraphQuantError(f"there is not enough memory to go on. {state}") from error
+        logging.getLogger("graph_quant").warning("quantize_dynamic was stopped. %s", state)
+        raise
     return model

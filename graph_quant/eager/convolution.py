@@ -157,6 +157,9 @@ def _made_contiguous(y: Tensor) -> Tensor:
 
 class _Ordinary(QuantizedConvolution):
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102, as TorchScript compiles all of a condition
+            if compat.overrides_convolution(self):
+                return compat.stock_convolution_forward(self, input)
         kernel, dilation = self.weight_shape[2:], list(self.dilation)
         padding: list[int] = []
         for axis in range(len(kernel)):

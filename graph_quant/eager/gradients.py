@@ -2,21 +2,25 @@
 
 A model's own norms and biases require gradients too, though few who quantize it mean to train
 them. For their sake alone no gradient is passed on, so an output takes `.numpy()` as torch.ao's
-does. A backward pass that would then be partial gives a warning.
+does. A backward pass that would then give one of them a partial gradient is an error.
 """
 
-import warnings
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from graph_quant._support import compat
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.graph import guards
 
 _LEFT_OVER = "graph_quant_is_left_over"
 _IS_WANTED = "graph_quant_is_wanted"
+# For each left-over parameter, the layers whose last call cut its gradient off.
+_cut_by = WeakIdKeyDictionary()
 
 
 class LeftOvers:
@@ -53,37 +57,54 @@ def _leaves(x: Tensor) -> Iterator[Any]:
             waiting += sources
 
 
-@torch.utils.hooks.unserializable_hook
-def _warn(_: Tensor) -> None:
-    warnings.warn(
-        "this gradient is partial: a quantized recurrent layer passes none on, and a quantized "
-        "linear only for the sake of an input or of a parameter that was added after quantizing",
-        stacklevel=1,
-    )
+def _refuse_if_cut(layers: set[int], _gradient: Tensor) -> None:
+    if layers:
+        raise GraphQuantError(
+            "a float parameter of the quantized model would get a partial gradient, as quantized "
+            "layers pass one on only for an input or a parameter that was added after quantizing. "
+            "Freeze the model with requires_grad_(False); to train its float parameters, make its "
+            "input require a gradient, as transformers' enable_input_require_grads() does"
+        )
 
 
-def _is_wanted(x: Tensor) -> bool:
-    """Whether `x` comes from any leaf but those. If not, they will warn of a gradient."""
+def _note_cut(leaf: Tensor, layer: nn.Module, is_cut: bool) -> None:
+    if is_cut and leaf not in _cut_by:
+        _cut_by[leaf] = set()
+        hook = functools.partial(_refuse_if_cut, _cut_by[leaf])
+        leaf.register_hook(torch.utils.hooks.unserializable_hook(hook))
+    if is_cut:
+        _cut_by[leaf].add(id(layer))
+    elif leaf in _cut_by:
+        _cut_by[leaf].discard(id(layer))
+
+
+def _is_wanted(x: Tensor, layer: nn.Module) -> bool:
+    """Whether `x` comes from any leaf but those. If not, they will refuse a gradient."""
     leaves = list(_leaves(x))
     is_wanted = any(y if isinstance(y, bool) else not is_left_over(y) for y in leaves)
     if x.grad_fn:
         x.grad_fn.metadata[_IS_WANTED] = is_wanted  # type: ignore[index]
-    for leaf in () if is_wanted else leaves:
-        if isinstance(leaf, Tensor) and not compat.has_gradient_hook(leaf, _warn):
-            leaf.register_hook(_warn)
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            _note_cut(leaf, layer, is_cut=not is_wanted)
     return is_wanted
 
 
-def wants_gradient(x: Tensor) -> bool:
+def wants_gradient(x: Tensor, layer: nn.Module) -> bool:
+    """`x` is about to enter that layer."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return False
-    return torch.compiler.is_dynamo_compiling() or _is_wanted(x)
+    return torch.compiler.is_dynamo_compiling() or _is_wanted(x, layer)
 
 
-def warn_of_cut(x: Tensor) -> None:
-    """`x` is about to enter a layer that passes no gradient on."""
-    if x.requires_grad and not torch.compiler.is_dynamo_compiling() and _is_wanted(x):
-        _warn(x)
+def without_gradients(
+    results: tuple[Tensor, ...], inputs: list[Tensor | None], layer: nn.Module
+) -> tuple[Tensor, ...]:
+    """For a layer that can pass none on."""
+    wanted = [x for x in inputs if x is not None and wants_gradient(x, layer)]
+    return (
+        tuple(guards.without_gradient(result, wanted) for result in results) if wanted else results
+    )
 
 
 class _Product(torch.autograd.Function):
@@ -106,9 +127,10 @@ def with_gradient(
     pull_back: Callable[[Tensor, Any], Tensor],
     x: Tensor,
     bias: Any,
+    layer: nn.Module,
 ) -> Tensor:
     """For an `x` that requires a gradient. `pull_back` maps the result's to that shape."""
-    if wants_gradient(x):
+    if wants_gradient(x, layer):
         result: Tensor = _Product.apply(x, bias, product, pull_back)
         return result
     return product(x, bias)

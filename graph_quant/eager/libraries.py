@@ -1,24 +1,101 @@
 """Ties quantized models to the libraries that hold them, and imports none that is not in use."""
 
+import functools
 import importlib
 import sys
+from typing import NoReturn
 
 from torch import nn
 
 from graph_quant._support.copying import Model
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.version import transformers_problem
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.kinds import kind_of
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.swapping import dequantize
 
 _HOLDS_TRAINED_COPIES = "graph_quant_holds_trained_copies"
+_EMBEDDERS = "sentence_transformers"
+# Their `from_pretrained` builds a float model, and has no hook through which it could take ours.
+_FLOAT_ONLY_SAVERS = ("diffusers", "huggingface_hub")
+# These modules of sentence-transformers load through `load_state_dict`, or hold ones that do.
+# The others hand the stored tensors to their constructors, or save a shared layer only in part.
+_ADOPTING_MODULES = ("Dense", "CNN", "LSTM", "Router")
+
+
+def _library_of(kind: object) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def _is_from(module: nn.Module, library: str) -> bool:
+    return any(_library_of(kind) == library for kind in type(module).__mro__)
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(module, base)
+
+
+def _is_embedder(module: nn.Module) -> bool:
+    """A whole model of sentence-transformers, such as a SentenceTransformer or a CrossEncoder."""
+    return isinstance(module, nn.Sequential) and _is_from(module, _EMBEDDERS)
+
+
+def _has_quantized_layers(module: nn.Module) -> bool:
+    return any(isinstance(part, QuantizedLayer) for part in module.modules())
+
+
+def _saves_quantized_layers_itself(module: nn.Module) -> bool:
+    """Those of a transformers model inside it are that model's to save."""
+    children = [child for child in module.children() if not _is_pretrained(child)]
+    return isinstance(module, QuantizedLayer) or any(map(_saves_quantized_layers_itself, children))
+
+
+def refuse_save(why: str, /, *_args: object, **_kwargs: object) -> NoReturn:
+    """Saved pickles name this function."""
+    raise GraphQuantError(
+        f"nothing was saved, since {why}. Use gq.save(q, 'model.safetensors'), and "
+        "gq.load('model.safetensors', model=float_model)"
+    )
+
+
+def _refuse(module: nn.Module, method: str, why: str | None = None) -> None:
+    why = why or f"{type(module).__name__} could not load its quantized weights again"
+    vars(module)[method] = functools.partial(refuse_save, why)
+
+
+def _connect(part: nn.Module) -> None:
+    if _is_pretrained(part):
+        if problem := transformers_problem():
+            return _refuse(part, "save_pretrained", problem)
+        importlib.import_module("graph_quant.hf.saving").keep_quantized_when_saved(part)
+        importlib.import_module("graph_quant.hf.generation").narrow_logits_processors(part)
+    elif _is_embedder(part):
+        if problem := transformers_problem():
+            return _refuse(part, "save", problem)
+        importlib.import_module("graph_quant.hf.saving").save_embedder_in_one_step(part)
+    elif _is_from(part, _EMBEDDERS):
+        adopts = type(part).__name__ in _ADOPTING_MODULES
+        if hasattr(type(part), "save") and not adopts and _saves_quantized_layers_itself(part):
+            _refuse(part, "save")
+    elif hasattr(type(part), "save_pretrained") and _has_quantized_layers(part):
+        savers = (kind for kind in type(part).__mro__ if "save_pretrained" in vars(kind))
+        if _library_of(next(savers, None)) in _FLOAT_ONLY_SAVERS:
+            _refuse(part, "save_pretrained")
+
+
+def connect_libraries(model: Model) -> Model:
+    for part in model.modules():
+        _connect(part)
+    return model
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
-    library = type(parent).__module__.partition(".")[0]
-    if library == "sentence_transformers" and kind_of(child):
+    library = _library_of(type(parent))
+    if library == _EMBEDDERS and kind_of(child):
         # It builds its own small layers in float, and then loads their states.
         adopt_states(child)
     elif library == "peft" and name == "modules_to_save":
@@ -27,16 +104,9 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         # PEFT trains these copies, and saves them with the adapter.
         for layer in [x for x in child.modules() if isinstance(x, QuantizedLayer)]:
             dequantize(layer)
+    elif _is_embedder(parent) and _has_quantized_layers(child):
+        _connect(parent)
 
 
 def watch_new_modules() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
-
-
-def connect_libraries(model: Model) -> Model:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for part in model.modules():
-        if isinstance(part, base):
-            importlib.import_module("graph_quant.hf.saving").keep_quantized_when_saved(part)
-            importlib.import_module("graph_quant.hf.generation").narrow_logits_processors(part)
-    return model

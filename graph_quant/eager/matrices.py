@@ -10,7 +10,7 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
-from graph_quant.eager.gradients import wants_gradient, warn_of_cut, with_gradient
+from graph_quant.eager.gradients import wants_gradient, with_gradient, without_gradients
 from graph_quant.ops import ops
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
@@ -21,6 +21,14 @@ from graph_quant.state.format1 import infer_scheme
 _DYNAMIC_LINEAR = ops.dynamic_linear.default
 # A Window, in a form that TorchScript takes.
 Geometry = tuple[list[int], list[int], list[int], list[int], int, bool]
+
+
+def _scripted(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    """TorchScript has no way to pass a gradient on, so a backward pass must fail."""
+    for x in inputs:
+        if x.requires_grad:
+            result = torch.ops.graph_quant.forbid_gradient(result, [x])
+    return result
 
 
 class Matrix(nn.Module):
@@ -170,7 +178,7 @@ class PackedMatrix(Table):
         # In a pickle of format 1, nothing tells which parameters were left over.
         if "form_numbers" in vars(self) and not torch.jit.is_tracing():
             return with_gradient(
-                self._product, lambda gradient, _: gradient @ self.dense(), x, bias
+                self._product, lambda gradient, _: gradient @ self.dense(), x, bias, self
             )
         return self._product(x, bias)
 
@@ -180,6 +188,7 @@ class PackedMatrix(Table):
             y: Tensor = torch.ops.graph_quant.dynamic_linear(
                 x, self.codes, self.scale, self.blocks, bias, width, group, rotation=self.rotation
             )
+            y = _scripted(y, [x])
         else:
             # Attribute lookups, keywords and finding the overload cost as much as a small product.
             codes, scale, blocks, rotation = compat.buffers(self)
@@ -192,7 +201,7 @@ class PackedMatrix(Table):
         width, group = self.in_features, self.group_size
         needs_copy = group == 0
         if not torch.jit.is_scripting():
-            needs_copy = needs_copy or wants_gradient(x)
+            needs_copy = needs_copy or wants_gradient(x, self)
         if needs_copy:
             return self.linear(stock_ops.patches(x, window), bias)
         y: Tensor = torch.ops.graph_quant.dynamic_linear(
@@ -206,7 +215,7 @@ class PackedMatrix(Table):
             rotation=self.rotation,
             window=window,
         )
-        return y
+        return _scripted(y, [x]) if torch.jit.is_scripting() else y
 
     def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
         if not torch.jit.is_scripting() and x.requires_grad and torch.is_grad_enabled():
@@ -223,7 +232,9 @@ class PackedMatrix(Table):
 
         if torch.jit.is_tracing():
             return self._convolved(x, bias, window)
-        return with_gradient(lambda x, bias: self._convolved(x, bias, window), pull_back, x, bias)
+        return with_gradient(
+            lambda x, bias: self._convolved(x, bias, window), pull_back, x, bias, self
+        )
 
     def _convolved(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
         y: Tensor = torch.ops.graph_quant.dynamic_convolution(
@@ -236,7 +247,7 @@ class PackedMatrix(Table):
             *window,
             rotation=self.rotation,
         )
-        return y
+        return _scripted(y, [x]) if torch.jit.is_scripting() else y
 
     def recur(
         self,
@@ -248,9 +259,6 @@ class PackedMatrix(Table):
         mode: str,
         reverse: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not torch.jit.is_scripting() and torch.is_grad_enabled():
-            warn_of_cut(gates)
-            warn_of_cut(hidden)
         results: tuple[Tensor, Tensor, Tensor] = torch.ops.graph_quant.recurrent(
             gates,
             batch_sizes,
@@ -265,7 +273,13 @@ class PackedMatrix(Table):
             self.group_size,
             self.rotation,
         )
-        return results
+        if torch.jit.is_scripting():
+            inputs = [gates, hidden, hidden if cell is None else cell]
+            y, last, last_cell = results
+            return _scripted(y, inputs), _scripted(last, inputs), _scripted(last_cell, inputs)
+        else:
+            y, last, last_cell = without_gradients(results, [gates, hidden, cell], self)
+            return y, last, last_cell
 
 
 class PortableMatrix(Matrix):

@@ -69,7 +69,7 @@ class Job:
         return stored.with_form(taps=self.kind.taps_of(self.layer))
 
 
-def _unsupported(name: str, layer: nn.Module) -> Layer | None:
+def unsupported_layer(name: str, layer: nn.Module) -> Layer | None:
     """The record of a module that has weight matrices of its own and no quantized class."""
     if isinstance(layer, _OTHER_PRODUCTS):
         kind, candidates = float_class(layer).__name__.lower(), [layer.weight]
@@ -77,8 +77,8 @@ def _unsupported(name: str, layer: nn.Module) -> Layer | None:
         is_part = isinstance(layer, parametrize.ParametrizationList)
         kind, candidates = BARE_WEIGHTS, [] if is_part else list(layer.parameters(recurse=False))
     weights = [x for x in candidates if not nn.parameter.is_lazy(x) and x.dim() > 1]
-    # Position tables and class tokens have a leading axis of 1.
-    weights = [x for x in weights if kind != BARE_WEIGHTS or len(x) > 1]
+    # A class token or a gain is a vector, whatever axes of 1 it has. A position table is not.
+    weights = [x for x in weights if kind != BARE_WEIGHTS or x.numel() > max(x.shape)]
     if not weights:
         return None
     reason = f"quantize_dynamic has no int8 form of {float_class(layer).__name__}"
@@ -88,7 +88,7 @@ def _unsupported(name: str, layer: nn.Module) -> Layer | None:
 def _job(name: str, layer: nn.Module, choice: Choice) -> Job | None:
     kind = replacement_for(layer)
     if kind is None:
-        record = _unsupported(name, layer)
+        record = unsupported_layer(name, layer)
         return Job(layer, record) if record else None
     if is_unbuilt(layer):
         if not choice and KINDS[kind] == "convolution":

@@ -4,7 +4,7 @@ import contextlib
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import torch
@@ -19,14 +19,14 @@ from graph_quant.export.lowering import prepared, to_program, to_torchscript
 from graph_quant.export.program import module_of
 from graph_quant.export.script import ready
 from graph_quant.export.script_files import write_script
-from graph_quant.export.streams import File, is_path, is_utf8, name_of, opened
-from graph_quant.record import Summary, attach_summary, has_summary, summary
+from graph_quant.export.streams import File, is_path, is_utf8, name_of, opened, suffix_of
+from graph_quant.record import ARCHIVE_RECORD, Summary, attach_summary, has_summary, summary
+from graph_quant.screening.archive import screen_archive
 from graph_quant.state.graph import fix_schemes
 
 PROGRAM = "exported program"
-_METADATA = "graph_quant.json"
 _FOLDER = 0x10
-_ZIP_MAGIC = b"PK\x03\x04"
+ZIP_MAGIC = b"PK\x03\x04"
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def _without_source_lines(program: torch.export.ExportedProgram) -> Iterator[Non
 def _program_writer(program: torch.export.ExportedProgram, record: Summary) -> Any:
     def write(stream: Any) -> None:
         with quietly(), _without_source_lines(program):
-            torch.export.save(program, stream, extra_files={_METADATA: record.to_json()})
+            torch.export.save(program, stream, extra_files={ARCHIVE_RECORD: record.to_json()})
 
     return write
 
@@ -63,7 +63,9 @@ def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any],
     scripted = to_torchscript(module)
     if is_graph:
         check_lowered(module, scripted, "TorchScript")
-    return lambda stream: write_script(scripted, stream, {_METADATA: summary(scripted).to_json()})
+    return lambda stream: write_script(
+        scripted, stream, {ARCHIVE_RECORD: summary(scripted).to_json()}
+    )
 
 
 class _OtherKind(GraphQuantError):
@@ -77,14 +79,16 @@ class Contents:
     summary: Summary | None
     # Of each entry of an archive.
     checksums: frozenset[int] = frozenset()
+    # In a folder: the settings and tokenizer files that are no longer as we wrote them.
+    changed_files: list[str] = field(default_factory=list)
 
 
 def examine_archive(stream: IO[bytes], name: str) -> Contents:
     """Checks the whole archive, since torch reads one without looking at its checksums."""
-    start = stream.read(len(_ZIP_MAGIC))
+    start = stream.read(len(ZIP_MAGIC))
     if not start:
         raise GraphQuantError(f"{name} is empty; save the model again")
-    if not _ZIP_MAGIC.startswith(start):
+    if not ZIP_MAGIC.startswith(start):
         raise _OtherKind(f"{name} is not a graph-quant file: it is not even a zip archive")
     truncated = GraphQuantError(f"{name} is truncated or damaged; copy or save it again")
     try:
@@ -113,7 +117,7 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
                 f"{name} is not a graph-quant file: it is a torch.save checkpoint or another "
                 "kind of archive; write one with graph_quant.save"
             )
-        metadata = entries.get(f"extra/{_METADATA}")
+        metadata = entries.get(f"extra/{ARCHIVE_RECORD}")
         return Contents(
             PROGRAM if is_program else "TorchScript",
             Summary.from_json(archive.read(metadata)) if metadata else None,
@@ -140,9 +144,22 @@ def _check_loaded(module: Any, contents: Contents, name: str) -> None:
             )
 
 
-def load_archive(file: File, stream: IO[bytes]) -> Any:
+def _check_suffix(file: File, contents: Contents) -> None:
+    suffix, record = suffix_of(file), contents.summary
+    if suffix == ".pt2" and contents.kind != PROGRAM:
+        raise GraphQuantError(f"{name_of(file)} holds TorchScript; give it the ending .pt")
+    # `save` writes the user's own ExportedProgram under any name, with a record of no layers.
+    is_own_export = record is not None and not record.layers
+    if suffix == ".pt" and contents.kind == PROGRAM and not is_own_export:
+        raise GraphQuantError(f"{name_of(file)} holds an {PROGRAM}; give it the ending .pt2")
+
+
+def load_archive(file: File, stream: IO[bytes], trust_code: bool) -> Any:
     name = name_of(file)
     contents = examine_archive(stream, name)
+    _check_suffix(file, contents)
+    if not trust_code:
+        screen_archive(stream, name, contents.kind == PROGRAM)
     stream.seek(0)
     try:
         if contents.kind == PROGRAM:
@@ -174,7 +191,7 @@ def load_archive(file: File, stream: IO[bytes]) -> Any:
     return module
 
 
-def load_float_script(file: File) -> torch.jit.ScriptModule:
+def load_float_script(file: File, trust_code: bool) -> torch.jit.ScriptModule:
     name = name_of(file)
     advice = "a model in a file must be TorchScript, as torch.jit.save writes it"
     with opened(file) as stream:
@@ -186,8 +203,32 @@ def load_float_script(file: File) -> torch.jit.ScriptModule:
             raise GraphQuantError(f"{name} is quantized already; start from the float model")
         if contents.kind == PROGRAM:
             raise GraphQuantError(f"{name} is an exported program; open it with torch.export.load")
+        if not trust_code:
+            screen_archive(stream, name, is_program=False)
         stream.seek(0)
         try:
             return compat.jit_load(stream)
         except RuntimeError as error:
             raise GraphQuantError(f"torch cannot load {name}: {first_line(error)}") from error
+
+
+def load_float_program(file: File, trust_code: bool) -> torch.export.ExportedProgram:
+    name = name_of(file)
+    with opened(file) as stream:
+        if not trust_code:
+            try:
+                examine_archive(stream, name)
+            except _OtherKind:
+                raise GraphQuantError(
+                    f"{name} is not a program as today's torch.export.save writes it; export it "
+                    "again, or if you trust its author, pass --trust-code"
+                ) from None
+            screen_archive(stream, name, is_program=True)
+        stream.seek(0)
+        try:
+            with quietly():
+                return torch.export.load(stream)
+        except Exception as error:
+            raise GraphQuantError(
+                f"{name} is not a program that torch.export.load can read: {first_line(error)}"
+            ) from error

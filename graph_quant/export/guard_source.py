@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from graph_quant.graph import guards
-from graph_quant.graph.nodes import aten
+from graph_quant.graph.nodes import arguments, aten
 from graph_quant.graph.size_rules import text_of
 
 # Each gives (failing condition, message) pairs, as source.
@@ -63,10 +63,34 @@ def _size_checks(text: _Text, inputs: list[Node], rule: str, condition: str) -> 
     return [(f"not {holds}", text(guards.shape_message(condition)))]
 
 
+def _span(x: str, rank: int) -> tuple[str, str]:
+    """The bytes of its storage at which a tensor starts and ends."""
+    steps = "".join(f" + ({x}.size({axis}) - 1) * {x}.stride({axis})" for axis in range(rank))
+    offset, size = f"{x}.storage_offset()", f"{x}.element_size()"
+    return f"{offset} * {size}", f"({offset}{steps} + 1) * {size}"
+
+
 def _apart_checks(text: _Text, written: Node, others: list[Node], name: str) -> _Checks:
-    x = text(written)
-    shares = " or ".join(f"{x}.is_set_to({text(other)})" for other in others)
-    return [(f"{x}.numel() > 0 and ({shares})", text(guards.overlap_message(name)))]
+    def overlaps(other: Node) -> str:
+        pair = [(text(node), len(arguments(node)["sizes"])) for node in (written, other)]
+        (start, end), (other_start, other_end) = (_span(*one) for one in pair)
+        storage, other_storage = (f"{x}.as_strided([0], [1], 0)" for x, _ in pair)
+        meets = f"{start} < {other_end} and {other_start} < {end}"
+        return f"{pair[1][0]}.numel() > 0 and {storage}.is_set_to({other_storage}) and {meets}"
+
+    message = text(guards.overlap_message(name))
+    return [(f"{text(written)}.numel() > 0 and {overlaps(other)}", message) for other in others]
+
+
+def gradient_guard(text: _Text, node: Node) -> list[str]:
+    """Its statements. Only a call that wants a gradient runs the op, which needs Python."""
+    result, inputs = text(node), [*map(text, arguments(node)["inputs"])]
+    is_wanted = " or ".join(f"{x}.requires_grad" for x in inputs)
+    call = f"torch.ops.graph_quant.forbid_gradient({result}, [{', '.join(inputs)}])"
+    return [
+        f"{result} = {text(node.args[0])}",
+        f"if isinstance({result}, Tensor) and ({is_wanted}): {result} = {call}",
+    ]
 
 
 GUARD_WRITERS: dict[Any, Callable[..., _Checks]] = {

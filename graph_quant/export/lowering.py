@@ -10,13 +10,15 @@ from graph_quant._support import compat
 from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture import capture
+from graph_quant.eager.convolution import QuantizedConvolution
+from graph_quant.eager.summary import current_summary
 from graph_quant.engine.compiled import is_compiled
 from graph_quant.export.program import export_graph
 from graph_quant.export.script import ready, script_graph
 from graph_quant.graph.module import CapturedModule
 from graph_quant.portable.eager import portable_copy
 from graph_quant.portable.graph import make_portable
-from graph_quant.record import attach_summary, own_summary, summary
+from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
 
 
 def _with_guards(module: nn.Module) -> nn.Module:
@@ -53,10 +55,28 @@ def prepared(module: Any, portable: bool) -> nn.Module:
         is_ours = isinstance(module, CapturedModule)
         module = make_portable(copy.copy(module) if is_ours else copy.deepcopy(module))
     else:
-        record, module = own_summary(module), portable_copy(module)
+        module = portable_copy(_for_scripting(module))
+        record = own_summary(module)
     record.portable = True
     attach_summary(module, record)
     return module
+
+
+def _for_scripting(model: nn.Module) -> nn.Module:
+    """A copy with one record of its layers as they are now, and no parameter to train."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedConvolution) and compat.overrides_convolution(layer):
+            raise GraphQuantError(
+                f"TorchScript would ignore the patched _conv_forward of {name or 'the model'}; "
+                "save the model as .safetensors, and patch it again after loading"
+            )
+    if not has_summary(model) or summary(model).portable:
+        return model
+    record, duplicate = current_summary(model), copy_model(model)
+    for part in duplicate.modules():
+        vars(part).pop(METADATA, None)
+    attach_summary(duplicate, record)
+    return duplicate.requires_grad_(False)
 
 
 def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.ScriptModule:
@@ -66,6 +86,7 @@ def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.Sc
         return module
     if isinstance(module, fx.GraphModule):
         return ready(script_graph(module))
+    module = _for_scripting(module)
     try:
         return ready(compat.jit_script(module))
     except Exception as error:

@@ -16,6 +16,7 @@ from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import map_tensors
 from graph_quant.capture.export import dynamic_sizes
 from graph_quant.capture.signature import example_inputs
+from graph_quant.export.written_inputs import guard_written_inputs
 from graph_quant.graph.editing import spell_out
 from graph_quant.graph.guards import check_items
 from graph_quant.graph.keywords import accept_keywords, safe_keywords, safe_name
@@ -104,6 +105,7 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
             "under a name that does not end in .pt2"
         ) from error
     compat.drop_layout_guards(program)
+    guard_written_inputs(program)
     returned = program.graph.output_node().args[0]
     if texts := [x for x in compat.tree_flatten(returned)[0] if isinstance(x, str)]:
         raise GraphQuantError(

@@ -21,10 +21,11 @@ from graph_quant.eager.convert import ready
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.plan import joined
+from graph_quant.eager.summary import current_summary
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import HAS_KEYS
 from graph_quant.passes.pipeline import forget_capture, fuse_floats, prepare, with_skipped_padding
-from graph_quant.record import Summary, attach_summary, has_summary, own_summary, summary
+from graph_quant.record import Summary, attach_summary, has_summary, own_summary
 from graph_quant.state.entries import Entries
 from graph_quant.state.graph import source_entries
 
@@ -47,7 +48,7 @@ def tensors_of(module: Any) -> tuple[dict[str, Tensor], Summary]:
             "a .safetensors file needs the module that quantize, calibrate or quantize_dynamic "
             f"returned, not a {type(module).__name__}"
         )
-    record = summary(module)
+    record = current_summary(module)
     record.format_version, record.library_version = FORMAT_VERSION, __version__
     graphs = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     if record.example is None and any(vars(part).keys() & {HAS_KEYS} for part in graphs):
@@ -60,11 +61,28 @@ def tensors_of(module: Any) -> tuple[dict[str, Tensor], Summary]:
         return tensors | source_entries(module, with_unlisted=True), record  # type: ignore[arg-type]
     listed = {id(x) for x in module.parameters()}
     extras = {name: holder[key] for name, holder, key in _held(module)}
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    record.attributes = [k for k, x in extras.items() if id(x) not in listed and k not in buffers]
     return {k: x for k, x in extras.items() if id(x) not in listed} | tensors, record
+
+
+def _make_room(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> None:
+    """For the tensors that the model's calls have stored, where a new model has None or nothing."""
+    modules = dict(model.named_modules())
+    for name, tensor in tensors.items():
+        path, _, key = name.rpartition(".")
+        if (owner := modules.get(path)) is None:
+            continue
+        _, buffers, attributes = compat.tensor_holders(owner)
+        if key in buffers and buffers[key] is None:
+            buffers[key] = tensor
+        elif attributes.get(key) is None and (key in attributes or name in record.attributes):
+            attributes[key] = tensor
 
 
 def _fill_layers(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:
     model = isolated(model, functools.partial(eval_copy, model))
+    _make_room(model, tensors, record)
     listed = model.state_dict().keys()
     for name, holder, key in _held(model):
         if name not in listed and name in tensors and not isinstance(holder[key], nn.Parameter):

@@ -7,7 +7,6 @@ import functools
 import math
 import operator
 import typing
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,11 +16,11 @@ from torch.fx import Node
 
 from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.export.guard_source import GUARD_WRITERS
+from graph_quant.export.guard_source import GUARD_WRITERS, gradient_guard
 from graph_quant.graph import guards
 from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.module import Branch
-from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.graph.nodes import aten, is_op
 from graph_quant.passes.for_running import running_graph
 
 _TEMPLATES: dict[Any, str] = {
@@ -111,7 +110,6 @@ class Source:
             "torch": torch,
             "Tensor": Tensor,
             "NoneType": type(None),
-            "warnings": warnings,
             "math": math,
         }
         self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
@@ -255,12 +253,11 @@ class Source:
         if node.target is operator.setitem:
             where, index, value = node.args
             return [f"{self._value(where)}[{self._index(index)}] = {self._value(value)}"]
+        if node.target is guards.without_gradient:
+            return gradient_guard(self._value, node)
         if node.op == "call_function" and (write := GUARD_WRITERS.get(node.target)):
             checks = write(self._value, *node.args)
             lines = [f"if {fails}: raise RuntimeError({message})" for fails, message in checks]
-            if node.target is guards.check_tensor and arguments(node)["dtype"].is_floating_point:
-                wants = f"{self._value(node.args[0])}.requires_grad and torch.is_grad_enabled()"
-                lines.append(f"if {wants}: warnings.warn({guards.NO_GRADIENT!r})")
             result = [f"{self._value(node)} = {self._value(node.args[0])}"] if node.users else []
             return lines + result
         expression = self._expression(node)

@@ -1,17 +1,14 @@
-"""Paths and file objects: opening them, and replacing a file in one step."""
+"""Paths and file objects: opening them, and writing to them."""
 
 import contextlib
-import errno
 import io
 import os
-import secrets
-import shutil
-import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.storage.files import replacing
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -23,6 +20,12 @@ def is_path(file: Any) -> bool:
 def name_of(file: File) -> str:
     name = file if is_path(file) else getattr(file, "name", None)
     return os.fsdecode(name) if isinstance(name, str | os.PathLike) else "the file"
+
+
+def suffix_of(file: File) -> str:
+    """In lower case. A file that is named `.pt2` and no more has that one."""
+    _, dot, ending = os.path.basename(name_of(file)).lower().rpartition(".")
+    return dot and dot + ending
 
 
 def check_file(file: Any, method: str) -> None:
@@ -64,47 +67,6 @@ def _write(stream: IO[bytes], serialize: Callable[[Any], object]) -> None:
     serialize(sink)
     if sink.error:
         raise sink.error
-
-
-def is_read_only(path: Path) -> bool:
-    """Root may write to anything, and so must be held to the file's own bits."""
-    return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
-
-
-@contextlib.contextmanager
-def replacing(path: Path, follow: bool = True) -> Iterator[Path]:
-    """Gives a path to write to, which then replaces `path`, or with `follow` what it links to."""
-    target = Path(os.path.realpath(path)) if follow else path
-    old = target.stat() if target.exists() else None
-    if is_read_only(target):
-        raise PermissionError(errno.EACCES, "it is read-only; make it writable or name another")
-    partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.touch(exist_ok=False)
-        mode = stat.S_IMODE((old or partial.stat()).st_mode)
-        partial.chmod(0o600)
-        yield partial
-        with partial.open("rb") as stream:
-            os.fsync(stream.fileno())
-        if old and hasattr(os, "chown"):
-            # Only root may give a file away; a member may still keep its group.
-            for owner in ((-1, old.st_gid), (old.st_uid, -1)):
-                with contextlib.suppress(PermissionError):
-                    os.chown(partial, *owner)
-        partial.chmod(mode)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def move_in(staging: Path, folder: Path, follow: bool) -> list[Path]:
-    """Nothing is replaced until every file is known to be replaceable. Returns their names."""
-    names = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
-    with contextlib.ExitStack() as files:
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(staging / name, files.enter_context(replacing(folder / name, follow)))
-    return names
 
 
 def is_replaceable(file: Any) -> bool:

@@ -20,15 +20,16 @@ from graph_quant.export.streams import (
     is_replaceable,
     is_utf8,
     name_of,
-    replacing,
     write_atomically,
 )
-from graph_quant.record import RECORD_KEY, Summary
+from graph_quant.record import RECORD_KEY, TENSOR_INDEX_KEY, Summary
+from graph_quant.storage.files import replacing
 
-_RECORD, _INDEX, _CHECKSUM = RECORD_KEY, "graph_quant_tensors", "graph_quant_crc32"
+_RECORD, _INDEX, _CHECKSUM = RECORD_KEY, TENSOR_INDEX_KEY, "graph_quant_crc32"
+START_BYTES = 9
 
 
-def _checksum(tensor: Tensor) -> int:
+def tensor_checksum(tensor: Tensor) -> int:
     start = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode())
     return (
         zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, start)
@@ -57,7 +58,7 @@ def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
         storages.add(storage_of(dense))
         # A product's last bits, and a convolution's layout, depend on the weight's strides.
         order = [] if tensor.is_contiguous() else list(tensor.dim_order())
-        index[name] = {"crc32": _checksum(dense), "order": order}  # type: ignore[dict-item]
+        index[name] = {"crc32": tensor_checksum(dense), "order": order}  # type: ignore[dict-item]
     metadata = {"format": "pt", _RECORD: record.to_json(), _INDEX: json.dumps(index)}
     metadata[_CHECKSUM] = _header_checksum(metadata)
     if not (is_replaceable(file) and is_utf8(os.path.realpath(file))):  # type: ignore[arg-type]
@@ -70,11 +71,9 @@ def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
             raise OSError(first_line(error)) from error
 
 
-def is_tensor_file(stream: IO[bytes], name: str) -> bool:
-    start = stream.read(9)
-    stream.seek(0)
-    is_named_so = name.lower().endswith(".safetensors") and bool(start)
-    return not start.startswith(b"PK\x03\x04") and (start[5:] == b"\0\0\0{" or is_named_so)
+def is_start_of_one(start: bytes) -> bool:
+    """The header's length in eight bytes, and the header's opening brace."""
+    return start[5:START_BYTES] == b"\0\0\0{"
 
 
 def _raw_contents(file: File, stream: IO[bytes]) -> tuple[dict[str, str], Iterator[Any]]:
@@ -121,7 +120,7 @@ def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], 
         index = json.loads(metadata[_INDEX])
         for key, tensor in stored:
             entry = index.pop(key)
-            if _checksum(tensor) != entry["crc32"]:
+            if tensor_checksum(tensor) != entry["crc32"]:
                 raise damaged(f"the checksum of {key} is wrong")
             tensors[key] = _own_copy(tensor, entry["order"]) if keep else tensor
         tensors.update({key: tensors[entry["same_as"]] for key, entry in index.items()})
@@ -130,17 +129,3 @@ def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], 
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise damaged(first_line(error)) from error
     return tensors if keep else {}, record
-
-
-def record_in_folder(folder: Path) -> Summary | None:
-    """Of the model that `save_pretrained` wrote there, or in a folder below it."""
-    for file in (*sorted(folder.glob("*.safetensors")), *sorted(folder.glob("*/*.safetensors"))):
-        try:
-            metadata = safetensors.safe_open(file, "pt").metadata() or {}
-        except safetensors.SafetensorError as error:
-            raise GraphQuantError(
-                f"{file} is truncated or damaged; copy or save it again"
-            ) from error
-        if _RECORD in metadata and _INDEX not in metadata:
-            return Summary.from_json(metadata[_RECORD])
-    return None

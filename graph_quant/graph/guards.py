@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,8 @@ from graph_quant._support import compat
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import overlap
 from graph_quant.graph import size_rules
+from graph_quant.ops import gradient, ops
 
-NO_GRADIENT = (
-    "a quantized graph passes no gradient through its quantized layers, so that of its input is "
-    "partial; quantize_dynamic passes it on"
-)
 WAY_OUT = "Quantize again with such an example, or use quantize_dynamic, which needs none."
 
 
@@ -42,10 +38,6 @@ def overlap_message(name: str) -> str:
     return f"the model writes to {name}, so it may share no memory with another input; pass a clone"
 
 
-def _warn_of_gradient(_: Tensor) -> None:
-    warnings.warn(NO_GRADIENT, stacklevel=1)
-
-
 def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Tensor:
     """A size of -1 is dynamic."""
     if not isinstance(x, Tensor):
@@ -57,10 +49,6 @@ def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) ->
         or any(size >= 0 and x.shape[axis] != size for axis, size in enumerate(sizes))
     ):
         found = f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"
-    elif x.requires_grad and torch.is_grad_enabled() and not compat.is_traced():
-        watched = x.view_as(x)
-        watched.register_hook(_warn_of_gradient)
-        return watched
     else:
         return x
     raise GraphQuantError(f"{tensor_message(name, dtype, sizes)}, not {found}. {WAY_OUT}")
@@ -105,8 +93,26 @@ def _parsed(rule: str) -> size_rules.Rule:
 def check_apart(written: Tensor, others: Sequence[Tensor], name: str) -> None:
     """The graph reads every input before it writes to any."""
     is_real = not (torch.compiler.is_dynamo_compiling() or compat.fake_mode_of(written))
-    if is_real and any(overlap(written, other) for other in others):
+    if any(overlap(written, other) if is_real else other is written for other in others):
         raise GraphQuantError(overlap_message(name))
+
+
+def without_gradient(result: Any, inputs: Sequence[Any]) -> Any:
+    """An export keeps the op, since it cannot know whether a later call will want a gradient."""
+    if not (isinstance(result, Tensor) and result.is_floating_point()):
+        return result
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    if torch.compiler.is_dynamo_compiling():
+        # The compiler would trace the backward pass, and so raise in the forward one.
+        is_wanted = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return _without_gradient_eagerly(result, tensors) if is_wanted else result
+    forbid = ops.forbid_gradient if compat.fake_mode_of(result) else gradient.forbid_gradient
+    return forbid(result, tensors)
+
+
+def _without_gradient_eagerly(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    guarded: Tensor = torch.compiler.disable(gradient.forbid_gradient)(result, inputs)
+    return guarded
 
 
 # Pickles of format 1 call the next two.
@@ -136,6 +142,7 @@ GUARDS = (
     check_items,
     check_sizes,
     check_apart,
+    without_gradient,
     check_shapes,
     check_not_all,
 )

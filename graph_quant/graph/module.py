@@ -140,6 +140,7 @@ def _parts(module: fx.GraphModule) -> tuple[Any, ...]:
             for node in module.graph.nodes
         ],
         "has_keys": HAS_KEYS in vars(module),
+        "guards_gradients": True,
     }
     return [*map(_describe, module.graph.nodes)], compat.members(module), attributes, facts
 
@@ -170,6 +171,11 @@ def restore(
         for node, (path, value) in zip(module.graph.nodes, facts["nodes"], strict=True):
             set_module_path(node, path)
             node.meta.update({"val": Described(*value)} if value else {})
+    if not (facts and "guards_gradients" in facts):
+        # The passes import this module.
+        from graph_quant.passes.guard_gradients import guard_gradients
+
+        guard_gradients(module)
     module.recompile()
     accept_keywords(module, (node.target for node in module.graph.find_nodes(op="placeholder")))
     # That module runs the passes, which import this one.

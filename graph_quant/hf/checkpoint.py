@@ -1,20 +1,28 @@
 """The quantized weights in a folder's safetensors files."""
 
+import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.quant.weight import PARTS, QuantizedWeight
-from graph_quant.record import RECORD_KEY, Summary, summary
-from graph_quant.state.entries import Entries, owned
+from graph_quant.config import TABLE
+from graph_quant.eager.matrices import Matrix
+from graph_quant.eager.summary import current_summary
+from graph_quant.export.shards import Shards, with_checksums
+from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
+from graph_quant.record import RECORD_KEY, Summary
+from graph_quant.state.entries import Entries, encode_form, owned
+from graph_quant.storage.manifest import check_listed_weights
 
 # Without graph-quant, transformers tries to cast a scheme to the weight's dtype. This one has no
 # cast, so that the load fails even with `ignore_mismatched_sizes=True`.
 _UNCASTABLE = torch.float4_e2m1fn_x2
+# The dtypes of the float buffers that no state holds, such as RoPE's frequencies.
+_BUFFER_DTYPES = "graph_quant_buffer_dtypes"
 
 
 def _quantized_keys(keys: Any) -> list[str]:
@@ -22,47 +30,81 @@ def _quantized_keys(keys: Any) -> list[str]:
     return list(dict.fromkeys(name for name, _, part in owners if part in PARTS and name in keys))
 
 
+def _dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    return dtype
+
+
+def saves_adapter_alone(model: nn.Module) -> bool:
+    """As `save_pretrained` does after `load_adapter` or `add_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def state_and_metadata(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     state = model.state_dict()
     for key in _quantized_keys(state):
         state[key] = state[key].view(torch.uint8).view(_UNCASTABLE)
-    return state, {RECORD_KEY: summary(model).to_json()}
+    metadata = {RECORD_KEY: current_summary(model).to_json()}
+    if saves_adapter_alone(model):
+        return state, metadata
+    buffer_dtypes = {
+        name: str(buffer.dtype)
+        for name, buffer in model.named_buffers()
+        if name not in state and buffer.is_floating_point()
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), Matrix)
+    }
+    return state, with_checksums(metadata | {_BUFFER_DTYPES: json.dumps(buffer_dtypes)}, state)
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Reads a tensor only when it is asked for."""
+    """Checks every checksum first. It then reads a tensor only when it is asked for."""
 
     def __init__(self, files: list[str] | None) -> None:
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             raise GraphQuantError(
                 "a quantized model loads only from the safetensors files that save_pretrained wrote"
             )
-        readers = [safetensors.safe_open(file, "pt") for file in files]
-        self._readers = {key: reader for reader in readers for key in reader.keys()}  # noqa: SIM118
-        text = (readers[0].metadata() or {}).get(RECORD_KEY)
+        self._shards = shards = Shards([*map(Path, files)])
+        shards.verify()
+        folder = Path(files[0]).parent
+        is_tower = (folder.parent / "router_config.json").exists()
+        check_listed_weights(folder.parent if is_tower else folder)
+        text = shards.metadata.get(RECORD_KEY)
         self.record = Summary.from_json(text) if text else Summary()
-        schemes = [
-            key for key, one in self._readers.items() if one.get_slice(key).get_dtype() == "F4"
-        ]
+        buffer_dtypes = json.loads(shards.metadata.get(_BUFFER_DTYPES, "{}"))
+        self.buffer_dtypes = {name: _dtype_named(dtype) for name, dtype in buffer_dtypes.items()}
+        self._restored: dict[str, Tensor] = {}
+        schemes = [key for key in shards.files if shards.dtype_name(key) == "F4"]
         codes = [key.removesuffix(".codes") for key in self if key.endswith("weight.codes")]
-        self.quantized = {*schemes, *codes, *_quantized_keys(self._readers)}
+        self.quantized = {*schemes, *codes, *_quantized_keys(shards.files)}
 
     def __getitem__(self, key: str) -> Tensor:
-        tensor: Tensor = self._readers[key].get_tensor(key)
-        return (
-            tensor.view(torch.uint8).clone().view(torch.int32)
-            if tensor.dtype == _UNCASTABLE
-            else tensor
-        )
+        if key in self._restored:
+            return self._restored[key]
+        tensor = self._shards.tensor(key)
+        is_scheme = tensor.dtype == _UNCASTABLE
+        return tensor.view(torch.uint8).clone().view(torch.int32) if is_scheme else tensor
 
     def __contains__(self, key: object) -> bool:
-        return key in self._readers
+        return key in self._shards.files or key in self._restored
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
+        return iter([*self._shards.files, *self._restored])
 
     def __len__(self) -> int:
-        return len(self._readers)
+        return len(self._shards.files) + len(self._restored)
+
+    def restore_dropped_scheme(self, key: str, dtype: torch.dtype) -> None:
+        """Older folders lack that of a position table which transformers does not save."""
+        codes = f"{key}.codes"
+        if key not in self and codes in self and self[codes].dim() == 2:
+            rows, width = self[codes].shape
+            numbers = encode_form(Form(TABLE, rows, width, dtype))
+            self._restored[key] = torch.tensor(numbers, dtype=torch.int32, device="cpu")
+
+    def dtype_of(self, key: str) -> torch.dtype | None:
+        """That of the float weight, for a quantized one."""
+        return Entries(self).dtype_of(key)
 
     def weight(self, key: str) -> QuantizedWeight:
         entries = Entries(self)

@@ -14,6 +14,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Config
 from graph_quant.eager.adoption import check_fit, forms_of
 from graph_quant.eager.convert import fill, finish
+from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.plan import Job, joined, plan, ties_of
 from graph_quant.hf.checkpoint import Checkpoint
 from graph_quant.quant.weight import PARTS, QuantizedWeight
@@ -42,6 +43,7 @@ class _Loading:
         self.jobs, self.ties = plan(model, config), ties_of(model)
         self.names = {joined(job.record.name, x): (job, x) for job in self.jobs for x in job.keys}
         self._tied = {name: group for group in self.ties for name in group}
+        self._shapes = {name: x.shape for name, x in model.named_parameters()}
 
     def aliases(self, name: str) -> list[str]:
         return [name, *self._tied.get(name, ())]
@@ -53,7 +55,18 @@ class _Loading:
     def weight_for(self, job: Job, part: str) -> QuantizedWeight:
         raise NotImplementedError
 
+    def _check_shapes(self) -> None:
+        """An older transformers checks none where there is a quantizer."""
+        for name, parameter in self.model.named_parameters():
+            if parameter.shape != self._shapes.get(name, parameter.shape):
+                raise GraphQuantError(
+                    f"{name} has shape {[*parameter.shape]} in the checkpoint and "
+                    f"{[*self._shapes[name]]} here. For ignore_mismatched_sizes, upgrade "
+                    "transformers, or load the float model and call quantize_dynamic"
+                )
+
     def complete(self) -> None:
+        self._check_shapes()
         fill(self.jobs, self.weight_for)
         finish(self.model, self.jobs, self.ties, self.config)
 
@@ -65,18 +78,25 @@ class FromFloat(_Loading):
         super().__init__(model, config)
         self._weights: dict[str, dict[Job, QuantizedWeight]] = {}
         self._error: GraphQuantError | None = None
+        self._mismatched: set[str] = set()
 
     def _jobs_of(self, name: str) -> list[Any]:
         return [self.names.get(alias, (None, "")) for alias in dict.fromkeys(self.aliases(name))]
 
     def wants(self, name: str) -> bool:
         """A weight that some layer keeps in float is loaded so, and quantized at the end."""
+        if name in self._mismatched:
+            return False
         return all(job and job.scheme and not job.is_derived for job, _ in self._jobs_of(name))
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Any]:
         # A checkpoint's tensor may have been split into several of the model's.
         for name in [*filter(self.wants, tensors)]:
             given = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
+            if given.shape != self.model.get_parameter_or_buffer(name).shape:
+                # transformers then refuses it, or with `ignore_mismatched_sizes` makes a new one.
+                self._mismatched.add(name)
+                continue
             tensors[name] = _stand_in(given)
             try:
                 self._quantize(name, given)
@@ -88,7 +108,6 @@ class FromFloat(_Loading):
     def _quantize(self, name: str, weight: Tensor) -> None:
         by_scheme: dict[Any, QuantizedWeight] = {}
         for job, part in self._jobs_of(name):
-            Entries({}).check_shape(name, weight.shape, getattr(job.layer, part).shape)
             if (way := (job.scheme, job.keys[part])) not in by_scheme:
                 job.check(part, weight)
                 by_scheme[way] = job.quantize(weight)
@@ -122,6 +141,7 @@ class FromQuantized(_Loading):
     """Reads the quantized weights itself, and hides them from transformers."""
 
     def __init__(self, model: Any, config: Config, files: list[str] | None) -> None:
+        self._dtype = model.config.dtype
         super().__init__(model, config)
         self._checkpoint = checkpoint = Checkpoint(files)
         self._saved_ties = {name: group for group in checkpoint.record.ties for name in group}
@@ -130,7 +150,12 @@ class FromQuantized(_Loading):
         self._check_nothing_is_lost(hidden)
 
         for name in hidden:
-            _put(model, name, _stand_in(getattr(self.names[name][0].layer, self.names[name][1])))
+            job, part = self.names[name]
+            # What was saved is the derived weight, and not what `weight_norm` made it from.
+            fix_weights(job.layer)
+            _put(model, name, _stand_in(getattr(job.layer, part)))
+        for name in hidden.intersection(model._keys_to_ignore_on_save or ()):
+            checkpoint.restore_dropped_scheme(self._keys[name], self._dtype)
 
         def hide(_: Any, state: dict[str, Any], prefix: str, __: Any) -> None:
             for name in hidden:
@@ -166,6 +191,34 @@ class FromQuantized(_Loading):
             if name not in hidden and saved.intersection(self._spellings(job.record.name)):
                 raise GraphQuantError(f"the checkpoint lacks {name}; copy or save the folder again")
 
+    def _saved_dtype(self) -> torch.dtype | None:
+        """What the saved model's `dtype` was: that of its first float parameter."""
+        keys = (self._saved_key(name) for name, _ in self.model.named_parameters())
+        dtypes = (self._checkpoint.dtype_of(key) for key in keys if key)
+        return next((dtype for dtype in dtypes if dtype and dtype.is_floating_point), None)
+
+    def _restore_float_dtypes(self) -> None:
+        """transformers casts all to one dtype, but for the layers that it keeps in float32."""
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            key = self._saved_key(name)
+            if key is None or name in self._hidden or not isinstance(tensor, Tensor):
+                continue
+            if tensor.is_floating_point() and self._checkpoint.dtype_of(key) != tensor.dtype:
+                tensor.data = self._checkpoint[key].clone()
+        saved_dtypes = self._checkpoint.buffer_dtypes
+        for name, buffer in self.model.named_buffers():
+            if key := next((key for key in self._spellings(name) if key in saved_dtypes), None):
+                buffer.data = buffer.data.to(saved_dtypes[key])
+
+    def _dtype_after_cast(self, name: str) -> torch.dtype:
+        """Where the caller has asked for another dtype, it is the one that a float weight gets."""
+        patterns = self.model._get_dtype_plan(self._dtype)
+        kept = (
+            dtype for glob, dtype in patterns.items() if re.search(glob.replace("*", ".*"), name)
+        )
+        dtype: torch.dtype = next(kept, self.model.get_parameter_or_buffer(name).dtype)
+        return dtype
+
     def weight_for(self, job: Job, part: str) -> QuantizedWeight:
         return self._weights[self._keys[joined(job.record.name, part)]].with_form(
             dtype=self._dtypes[job]
@@ -178,6 +231,9 @@ class FromQuantized(_Loading):
         self._weights = {
             key: self._checkpoint.weight(key) for key in {self._keys[x] for x in self._hidden}
         }
+        keeps_dtypes = self._saved_dtype() == self._dtype
+        if keeps_dtypes:
+            self._restore_float_dtypes()
         reasons = {layer.name: layer.reason for layer in self._checkpoint.record.left_in_float}
         self._dtypes = {}
         for name, (job, part) in self.names.items():
@@ -186,7 +242,8 @@ class FromQuantized(_Loading):
                 key, built = self._keys[name], forms_of(job.layer)[part]
                 check_fit(Entries({}), key, self._weights[key], job.layer, built)
                 job.keys[part], job.scheme = key, self._weights[key].scheme
-                self._dtypes[job] = built.dtype
+                saved_dtype = self._weights[key].form.dtype
+                self._dtypes[job] = saved_dtype if keeps_dtypes else self._dtype_after_cast(name)
             else:
                 job.record.reason = reasons.get(job.record.name, LOADED_IN_FLOAT)
         super().complete()

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import transformers
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
@@ -19,8 +18,6 @@ class Quantizer(HfQuantizer):
     _loading: Any = None
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
-        if int(transformers.__version__.split(".")[0]) < 5:
-            raise GraphQuantError("graph-quant needs transformers 5 or newer for this; upgrade it")
         devices = device_map.values() if isinstance(device_map, dict) else ()
         if any(device == "disk" or torch.device(device).type != "cpu" for device in devices):
             raise GraphQuantError(
@@ -52,6 +49,11 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         loading, self._loading = self._loading, None
         loading.complete()
+        # With these marks transformers refuses casts, and some models take other code paths.
+        model.is_quantized = False
+        for part in model.modules():
+            if hasattr(getattr(part, "config", None), "_is_quantized"):
+                vars(part.config).pop("_is_quantized", None)
         return connect_libraries(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:

@@ -1,26 +1,58 @@
-"""`save_pretrained` on a quantized model."""
+"""`save_pretrained` on a quantized model, and `save` on one of sentence-transformers."""
 
+import contextlib
 import copy
 import functools
+import inspect
 import os
 import re
-import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors
+import transformers
+from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.config import Config
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.export.streams import move_in
+from graph_quant.hf.checkpoint import saves_adapter_alone
 from graph_quant.hf.config import QuantizationConfig
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
+from graph_quant.storage import folders
+from graph_quant.storage.scratch import files_in
+
+# What `save_pretrained` hands on to the Hub.
+_UPLOAD_OPTIONS = ("commit_message", "create_pr", "private", "token")
 
 
-def keep_quantized_when_saved(model: Any) -> None:
+def keep_quantized_when_saved(model: nn.Module) -> None:
     vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)
+
+
+def save_embedder_in_one_step(model: nn.Module) -> None:
+    vars(model)["save"] = functools.partial(save_embedder, model)
+
+
+@contextlib.contextmanager
+def _writing(
+    directory: str | os.PathLike[str], is_superseded: Callable[[str], bool] | None = None
+) -> Iterator[Path]:
+    """Gives a folder to save into, whose files then replace those in `directory`."""
+    folder = Path(os.path.abspath(directory))
+    try:
+        if folder.is_file():
+            raise NotADirectoryError("it is a file, and this needs a folder")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folders.staging(folder) as staged:
+            yield staged
+            # Of several processes, only the main one writes.
+            if files_in(staged):
+                folders.commit(staged, folder, is_superseded)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise GraphQuantError(f"cannot write {directory}: {first_line(error)}") from error
 
 
 def _as_saved(model: Any) -> Any:
@@ -34,31 +66,49 @@ def _as_saved(model: Any) -> Any:
         saved.config.quantization_config, saved.hf_quantizer = config, Quantizer(config)
         # Packed weights cannot go back into the layouts of the original checkpoint.
         saved._weight_conversions = []
+        # transformers computes these again as it loads, but in float.
+        saved._keys_to_ignore_on_save = None
     return saved
 
 
-def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
-    names = move_in(staging, folder, follow=False)
-    tag = re.escape(f".{variant}" if variant else "")
+def _save(model: Any, directory: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """A tokenizer beside the model stays, and so do the weights of other variants."""
+    variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
     weights = re.compile(
-        rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
+        rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"
     )
-    if any(weights.fullmatch(str(name)) for name in names):
-        for path in folder.iterdir():
-            if weights.fullmatch(path.name) and Path(path.name) not in names:
-                path.unlink()
+
+    def is_superseded(name: str) -> bool:
+        return not saves_adapter_alone(model) and bool(weights.fullmatch(name))
+
+    with _writing(directory, is_superseded) as staged:
+        type(model).save_pretrained(_as_saved(model), staged, **options)
 
 
-def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    """Writes beside the old files and then replaces them. Saved pickles name this function."""
-    folder = Path(os.path.abspath(save_directory))
+def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    """Saves in one step, and only then uploads. Saved pickles name this function."""
+    names = [*inspect.signature(transformers.PreTrainedModel.save_pretrained).parameters][2:]
+    options = dict(zip(names, args, strict=False)) | kwargs
+    uploads = options.pop("push_to_hub", False) and options.get("is_main_process", True)
+    upload_options = {name: options.pop(name) for name in _UPLOAD_OPTIONS if name in options}
+    repository = options.pop("repo_id", os.path.basename(os.path.abspath(save_directory)))
+    _save(model, save_directory, options)
+    if not uploads:
+        return
+    # `push_to_hub` saves for itself, and would not pass the options on.
+    uploader = copy.copy(model)
+    vars(uploader)["save_pretrained"] = lambda directory, **_: _save(model, directory, options)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".", folder) as scratch:
-            # An upload takes its default name from the folder.
-            staging = Path(scratch, folder.name)
-            result = type(model).save_pretrained(_as_saved(model), staging, *args, **kwargs)
-            _move_in(staging, folder, kwargs.get("variant"))
-    except (OSError, safetensors.SafetensorError) as error:
-        raise GraphQuantError(f"cannot write {save_directory}: {first_line(error)}") from error
-    return result
+        uploader.push_to_hub(repository, **upload_options)
+    except Exception as error:
+        raise GraphQuantError(
+            f"the model is saved in {save_directory}, but its upload failed ({first_line(error)}); "
+            "call push_to_hub to try again"
+        ) from error
+
+
+def save_embedder(model: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
+    """Saves all the modules in one step. Saved pickles name this function."""
+    if path is not None:
+        with _writing(path) as staged:
+            type(model).save(model, str(staged), *args, **kwargs)

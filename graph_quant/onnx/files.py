@@ -16,10 +16,14 @@ from graph_quant.analysis.metrics import named_tensors
 from graph_quant.capture.call import Call, map_tensors
 from graph_quant.capture.signature import example_inputs
 from graph_quant.export.checking import made_up_inputs
-from graph_quant.export.streams import File, is_replaceable, move_in, name_of, write_atomically
+from graph_quant.export.streams import File, is_replaceable, name_of, write_atomically
 from graph_quant.graph.keywords import safe_keywords
 from graph_quant.onnx.model import to_onnx
 from graph_quant.record import RECORD_KEY, Summary, attach_summary, summary
+from graph_quant.storage.files import real_path
+from graph_quant.storage.ownership import has_record, not_ours
+from graph_quant.storage.scratch import locked, scratch_folder
+from graph_quant.storage.switch import settle, switch
 
 # Protobuf stops at 2 GB, and the nodes need room too.
 MOST_EMBEDDED_BYTES = 2**31 - 2**27
@@ -91,6 +95,17 @@ def _check(module: Any, path: Path) -> None:
         ) from error
 
 
+def move_in_with_data(staged: Path, target: Path) -> None:
+    """Replaces the model and the file of its weights together."""
+    folder, data = real_path(target.parent), target.with_name(f"{target.name}.data")
+    with locked(folder):
+        settle(folder)
+        # It has no record of its own.
+        if data.exists() and not (target.exists() and has_record(target, ".onnx")):
+            raise not_ours(data)
+        switch(staged, folder, removed=set())
+
+
 def save(module: Any, file: File) -> None:
     for name in ("onnx", "onnxscript", "onnxruntime"):
         required(name, "an .onnx file", "onnx")
@@ -101,16 +116,18 @@ def save(module: Any, file: File) -> None:
     data = f"{target.name}.data" if size > MOST_EMBEDDED_BYTES else None
     if data and not is_replaceable(file):
         raise GraphQuantError("weights over 2 GB go in a second file, so this needs a path")
-    beside = target.parent if is_replaceable(file) else None
-    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=beside) as scratch:
-        written = Path(scratch, target.name if data else "model.onnx")
-        onnx_ir.save(model, written, external_data=data)
+    if data:
+        with scratch_folder(target.parent, target.name) as scratch:
+            onnx_ir.save(model, scratch / target.name, external_data=data)
+            _check(module, scratch / target.name)
+            return move_in_with_data(scratch, target)
+    beside = real_path(target).parent if is_replaceable(file) else Path(tempfile.gettempdir())
+    with scratch_folder(beside, target.name) as scratch:
+        written = scratch / "model.onnx"
+        onnx_ir.save(model, written)
         _check(module, written)
-        if data:
-            move_in(Path(scratch), target.parent, follow=True)
-        else:
-            with written.open("rb") as source:
-                write_atomically(file, lambda stream: shutil.copyfileobj(source, stream))
+        with written.open("rb") as source:
+            write_atomically(file, lambda stream: shutil.copyfileobj(source, stream))
 
 
 def read_record(file: File) -> Summary | None:

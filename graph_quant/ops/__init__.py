@@ -22,6 +22,7 @@ from graph_quant.ops import (  # noqa: F401
     cache,
     convolution,
     embedding,
+    gradient,
     linear,
     native,
     norm,
@@ -52,9 +53,9 @@ _library = torch.library.Library("graph_quant", "FRAGMENT")
 ops: Any = torch.ops.graph_quant
 
 
-def read_schemas() -> dict[str, str]:
+def read_schemas(macro: str = "GQ_OP") -> dict[str, str]:
     text = (Path(__file__).parents[1] / "csrc" / "schemas.inc").read_text()
-    entries = re.findall(r'GQ_OP\((\w+),((?:\s*"[^"]*")+)\)', text)
+    entries = re.findall(macro + r'\((\w+),((?:\s*"[^"]*")+)\)', text)
     return {name: "".join(re.findall(r'"([^"]*)"', pieces)) for name, pieces in entries}
 
 
@@ -107,3 +108,8 @@ for _name, _signature in read_schemas().items():
     if not hasattr(ops, _name):
         _library.define(_name + _signature)
     (_register_as_it_is if _name in ("run", "hold") else _register)(_name)
+
+for _name, _signature in read_schemas("GQ_PYTHON_OP").items():
+    if not hasattr(ops, _name):
+        _library.define(_name + _signature)
+    _library.impl(_name, getattr(gradient, _name), "CompositeImplicitAutograd")

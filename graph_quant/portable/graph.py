@@ -12,6 +12,7 @@ from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.graph.origins import Origin
 from graph_quant.passes._merging import layers_in, window_in
 from graph_quant.passes._unfusing import Unfuser
+from graph_quant.passes.guard_gradients import remove_gradient_guards
 from graph_quant.portable import stock_ops
 from graph_quant.portable.weight import portable_weight
 
@@ -20,6 +21,11 @@ class PortableRewriter(Unfuser):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self._stored: dict[Any, list[Any]] = {}
+
+    def run(self) -> None:
+        # Stock ops pass gradients on.
+        remove_gradient_guards(self.module.graph)
+        super().run()
 
     def parts(self, node: Node, layer: list[Any], width: int) -> list[Any]:
         builder, codes = Builder(node), layer[0].target

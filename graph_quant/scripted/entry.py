@@ -12,6 +12,7 @@ from graph_quant._support.copying import script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments
+from graph_quant.capture.floor import UnderFloor, check_floor
 from graph_quant.capture.running import is_close
 from graph_quant.config import Config
 from graph_quant.record import METADATA, log_surprises
@@ -55,6 +56,7 @@ def quantize_script(
     config: Config,
     as_graph: Callable[[nn.Module], nn.Module],
     has_data: bool,
+    floor_db: float | None,
 ) -> nn.Module:
     with quietly():
         frozen = Frozen(source)
@@ -66,6 +68,8 @@ def quantize_script(
     else:
         try:
             graph = as_graph(_interpreted(frozen, call, expected or []))
+        except UnderFloor:
+            raise
         except GraphQuantError as error:
             why = f"it cannot be captured ({str(error).partition('. ')[0]})"
         else:
@@ -80,7 +84,8 @@ def quantize_script(
         module, record = quantize_in_script(frozen, config)
     compat.add_script_attribute(module, METADATA, record.to_json())
     if call:
-        _outputs(script_copy(module), call)
+        found = _outputs(script_copy(module), call)
+        check_floor(zip(expected or [], found, strict=False), call.tensors(), floor_db)
     _log.warning("This ScriptModule stays one, with its layers in int8 but not fused, as %s.", why)
     log_surprises(record, config)
     return module

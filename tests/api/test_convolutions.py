@@ -1,6 +1,7 @@
 """Convolutions through both entry points, the compiled engine and every saved form."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -181,6 +182,41 @@ def test_subclasses_keep_their_behaviour():
     q = gq.quantize_dynamic(model, gq.Config())
     assert_close(q(x), model(x))
     assert_same_bits(q[0](x), gq.quantize(model[0], x)(x))
+
+
+@pytest.mark.parametrize("place", ["layer", "class"])
+@torch.no_grad()
+def test_a_patch_of_conv_forward_after_quantizing_is_heeded(place, monkeypatch):
+    def circular(layer, x, weight, bias):
+        return functional.conv1d(functional.pad(x, (1, 1), "circular"), weight, bias)
+
+    model, x = nn.Sequential(nn.Conv1d(32, 16, 3, padding=1)), torch.randn(2, 32, 3)
+    q, compiled = (gq.quantize_dynamic(model, gq.Config()) for _ in range(2))
+    gq.compile(compiled)(x)
+    if place == "class":
+        monkeypatch.setattr(nn.Conv1d, "_conv_forward", circular)
+    for layer in (model[0], q[0], compiled[0]) if place == "layer" else ():
+        layer._conv_forward = types.MethodType(circular, layer)
+    assert_all_int8(q)
+    assert_close([q(x), compiled(x)], [model(x)] * 2)
+    with pytest.raises(gq.GraphQuantError, match="patched _conv_forward"):
+        reloaded(q)
+
+
+@torch.no_grad()
+def test_a_graph_of_a_transposed_convolution_with_an_output_size():
+    def forward(m, x, skip):
+        return m.up(x, output_size=skip.shape[2:]) + skip
+
+    def inputs(side, *output_size):
+        return torch.randn(2, 32, side, side + 1), torch.randn(2, 16, *output_size) / 9
+
+    model = Net(forward, up=nn.ConvTranspose2d(32, 16, 3, 2, 1))
+    q = gq.quantize(model, inputs(4, 8, 10))
+    assert_all_int8(q)
+    for form in (q, reloaded(q)):
+        for given in (inputs(6, 12, 14), inputs(6, 11, 14), inputs(5, 9, 11)):
+            assert_close(form(*given), model(*given))
 
 
 def test_output_size_gradients_and_half_precision():

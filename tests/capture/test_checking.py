@@ -6,6 +6,7 @@ from torch import nn
 
 import graph_quant as gq
 from graph_quant import api
+from graph_quant._support import compat
 from graph_quant.export import source
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import aten
@@ -56,21 +57,70 @@ def log_mel(m, power):
     return m.fc((power @ m.bank + 1e-10).log())
 
 
-def test_a_buffer_stays_in_float_unless_it_is_named(caplog):
+def test_a_buffer_stays_in_float_unless_it_is_named():
     model, x = holding(Net(log_mel, fc=nn.Linear(16, 16)), bank=filter_bank()), spectrum()
     q = gq.quantize(model, x)
     assert_close(q(x), model(x))
     assert [(one.name, "buffer" in one.reason) for one in gq.summary(q).left_in_float] == [
         ("bank", True)
     ]
-    assert "gq.compare" not in caplog.text
-    named = gq.quantize(model, x, config=gq.Config(overrides={"bank": {}}))
+    named = gq.quantize(model, x, config=gq.Config(overrides={"bank": {}}), floor_db=None)
     assert not gq.summary(named).left_in_float
 
 
-def test_very_low_accuracy_on_a_real_signal_is_a_warning(caplog):
+def test_nan_where_the_float_model_has_none_is_an_error():
     model = Net(log_mel, fc=nn.Linear(16, 16), bank=filter_bank())
-    gq.quantize(model, torch.zeros(6, 64))
-    assert "gq.compare" not in caplog.text
-    gq.quantize(model, spectrum())
-    assert "gq.compare" in caplog.text
+    for floor in ({}, {"floor_db": -100}):
+        with pytest.raises(gq.GraphQuantError, match="NaN"):
+            gq.quantize(model, spectrum(), **floor)
+
+
+class Cancelling(nn.Module):
+    """Its output is what is left when the large part of a layer cancels."""
+
+    def __init__(self):
+        super().__init__()
+        self.large = nn.Linear(64, 64)
+        self.register_buffer("known", torch.randn(64, 64) * 100)
+        self.large.weight.data += self.known
+
+    def forward(self, x):
+        return self.large(x) - x @ self.known.T
+
+
+ENTRY_POINTS = {
+    "quantize": gq.quantize,
+    "calibrate": lambda model, x, **options: gq.calibrate(model, [x], **options),
+    "scripted": lambda model, x, **options: gq.quantize(compat.jit_script(model), x, **options),
+}
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_a_result_under_the_floor_is_an_error_that_floor_db_moves(name):
+    quantize, x = ENTRY_POINTS[name], torch.randn(4, 64)
+    config = gq.Config(skip=["known"])
+    with pytest.raises(gq.GraphQuantError, match=r"under the floor of 10 dB.*floor_db"):
+        quantize(Cancelling().eval(), x, config=config)
+    assert gq.summary(quantize(Cancelling().eval(), x, config=config, floor_db=-60)).quantized
+    with pytest.raises(gq.GraphQuantError, match="under the floor of 80 dB"):
+        quantize(mlp(64), x, floor_db=80)
+
+
+def test_an_example_that_only_gives_shapes_is_not_judged():
+    assert gq.summary(gq.quantize(Cancelling(), torch.ones(4, 64))).quantized
+
+
+@pytest.mark.parametrize("floor", ["10", float("nan"), True])
+def test_a_floor_that_is_no_number(floor):
+    with pytest.raises(gq.GraphQuantError, match="floor_db must be"):
+        gq.quantize(mlp(), torch.randn(4, 32), floor_db=floor)
+
+
+def test_nan_in_both_models_checks_nothing():
+    model, nans = mlp(), torch.full((4, 32), torch.nan)
+    with pytest.raises(gq.GraphQuantError, match="all NaN"):
+        gq.quantize(model, nans)
+    with pytest.raises(gq.GraphQuantError, match="all NaN"):
+        gq.compare(model, gq.quantize_dynamic(model), [nans])
+    with pytest.raises(gq.GraphQuantError, match="NaN"):
+        gq.tune(model, [nans], min_sqnr_db=20)

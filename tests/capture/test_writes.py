@@ -8,7 +8,15 @@ from torch import fx, nn
 
 import graph_quant as gq
 from graph_quant import passes
-from helpers import REFUSALS, Net, assert_all_int8, assert_close, assert_same_bits, every_form
+from helpers import (
+    REFUSALS,
+    Net,
+    assert_all_int8,
+    assert_close,
+    assert_same_bits,
+    every_form,
+    reloaded,
+)
 
 
 def zeroed_after_reading(m, x):
@@ -122,12 +130,18 @@ def test_a_program_takes_size_one_after_a_reshape(tmp_path):
 
 def test_inputs_that_share_memory_with_a_written_one_are_refused(tmp_path):
     model = Net(lambda m, x, y: m.fc(x.mul_(2)) + y, fc=nn.Linear(8, 8))
-    q, x = gq.quantize(model, tuple(torch.randn(2, 3, 8))), torch.randn(3, 8)
-    for form in every_form(q, tmp_path)[:2]:
+    q, x = gq.quantize(model, tuple(torch.randn(2, 3, 8))), torch.randn(6, 8)
+    forms = [*every_form(q, tmp_path), reloaded(q, portable=True)]
+    forms.append(torch.export.load(tmp_path / "model.pt2").module())
+    for form in forms:
         ours, theirs = x.clone(), x.clone()
+        assert_close([form(*ours.split(3)), ours], [model(*theirs.split(3)), theirs])
+        ours, theirs = x.T.contiguous().T, x.clone()
         assert_close([form(ours, x), ours], [model(theirs, x), theirs])
-        with pytest.raises(REFUSALS, match="share no memory"):
-            form(ours, ours)
+        ours = x.clone()
+        for pair in ((ours, ours), (ours[:3], ours[:3]), (ours[:3], ours[2:5])):
+            with pytest.raises((RuntimeError, *REFUSALS), match="share no memory"):
+                form(*pair)
 
 
 class RescalesOnce(nn.Module):

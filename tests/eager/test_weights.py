@@ -120,15 +120,6 @@ def test_an_inputs_gradient_goes_through_the_dequantized_weight():
     assert_close(found, expected)
 
 
-def test_a_partial_gradient_is_a_warning():
-    x = torch.randn(4, 32, requires_grad=True)
-    with pytest.warns(UserWarning, match="partial"):
-        gq.quantize(Net(lambda m, x: m.fc(x) * x, fc=nn.Linear(32, 32)), x)(x).sum().backward()
-    q = gq.quantize_dynamic(nn.Sequential(nn.LayerNorm(32), residual()))
-    with pytest.warns(UserWarning, match="partial"):
-        q(x.detach()).sum().backward()
-
-
 def test_an_output_takes_numpy_with_no_no_grad():
     q = gq.quantize_dynamic(nn.Sequential(nn.LayerNorm(32), mlp()))
     with warnings.catch_warnings():

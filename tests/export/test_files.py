@@ -80,6 +80,9 @@ def serialized(save, value):
     return data.getvalue()
 
 
+FOREIGN_SCRIPT = r"\.pt is not a graph-quant file.*did not quantize|\.pt2 holds TorchScript"
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -88,7 +91,7 @@ def serialized(save, value):
         (lambda path: path.read_bytes()[:-30], "truncated"),
         (lambda path: b"weights", "not a graph-quant file"),
         (lambda path: serialized(torch.save, {"x": torch.ones(1)}), "torch.save checkpoint"),
-        (lambda path: serialized(compat.jit_save, compat.jit_script(mlp())), "did not quantize"),
+        (lambda path: serialized(compat.jit_save, compat.jit_script(mlp())), FOREIGN_SCRIPT),
         (lambda path: rewritten(path, from_the_future), "newer format, version 99"),
         (flipped, "checksum"),
     ],

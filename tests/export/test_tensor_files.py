@@ -144,3 +144,22 @@ def test_a_full_disk_leaves_the_old_file(path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"old", [path.name])
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.last = nn.Linear(8, 8), None
+        self.register_buffer("table", None, persistent=False)
+
+    def forward(self, x):
+        if self.last is None:
+            self.last, self.table, self.first = x + 1, x * 2, x.clone()
+        return self.fc(x) + self.last + self.table + self.first
+
+
+def test_tensors_that_a_call_has_stored_come_back(path):
+    q, (first, second) = gq.quantize_dynamic(Remembering()), torch.randn(2, 3, 8)
+    q(first)
+    gq.save(q, path)
+    assert_same_bits(gq.load(path, model=on_meta(Remembering))(second), q(second))

@@ -57,9 +57,9 @@ def test_a_head_that_the_checkpoint_does_not_tie_stays_its_own(tmp_path):
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
     model.save_pretrained(tmp_path)
     q = type(model).from_pretrained(tmp_path, quantization_config=QuantizationConfig())
-    q.save_pretrained(tmp_path)
+    q.save_pretrained(tmp_path / "int8")
     batch = inputs(1, 5)
-    for form in (q, type(model).from_pretrained(tmp_path)):
+    for form in (q, type(model).from_pretrained(tmp_path / "int8")):
         assert_close(form(**batch).logits, model(**batch).logits, 0.04)
 
 
@@ -122,7 +122,7 @@ def test_a_folder_that_has_lost_tensors_is_refused(tmp_path, lost):
 
 def test_a_failed_save_leaves_the_old_folder(tmp_path):
     model, limits = tiny("llama")[0], resource.getrlimit(resource.RLIMIT_FSIZE)
-    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    gq.quantize_dynamic(model, CONFIG).save_pretrained(tmp_path, max_shard_size="100KB")
     before, q = {x: x.read_bytes() for x in tmp_path.iterdir()}, gq.quantize_dynamic(model)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:

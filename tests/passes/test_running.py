@@ -64,7 +64,8 @@ def test_skipped_padding_is_zero_and_changes_no_real_token(name, tmp_path):
         for form in forms:
             found = form(**batch)["last_hidden_state"]
             assert_close(found[real], expected[real], 3e-3)
-            assert not found[~real].any()
+            # A pooler reads the first position, even where it is padding.
+            assert not found[:, 1:][~real[:, 1:]].any()
 
 
 def test_padding_that_reaches_real_tokens_is_still_computed(caplog):

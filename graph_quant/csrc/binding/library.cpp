@@ -18,7 +18,9 @@ void define_schemas() {
           "open the op namespace");
 #define GQ_OP(name, signature) \
   succeed(api.aoti_torch_library_def(schemas, #name signature), "define " #name);
+#define GQ_PYTHON_OP GQ_OP
 #include "../schemas.inc"
+#undef GQ_PYTHON_OP
 #undef GQ_OP
 }
 

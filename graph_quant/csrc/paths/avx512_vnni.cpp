@@ -61,7 +61,7 @@ GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
 template <bool PairSafe>
 GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
 #ifdef GQ_SIMDE
-  return Ints(simde_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(weights)));
+  return emulated_dpbusd(sums, codes, weights);
 #else
   // In assembly, since GCC copies the sums around its intrinsic.
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));

@@ -9,7 +9,7 @@ constexpr int kAccumulators = 12;
 template <bool PairSafe>
 GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
 #ifdef GQ_SIMDE
-  return Ints(simde_mm256_dpbusd_epi32(__m256i(sums), __m256i(codes), __m256i(weights)));
+  return emulated_dpbusd(sums, codes, weights);
 #else
   // In assembly, since GCC copies the sums around its intrinsic.
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(weights));

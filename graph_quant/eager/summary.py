@@ -1,0 +1,77 @@
+"""The summary of a model as it is now. Its code may have replaced layers since it was quantized."""
+
+import dataclasses
+
+import torch
+from torch import Tensor, fx, nn
+
+from graph_quant.eager.kinds import KINDS, is_unbuilt, kind_of, replacement_for
+from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.plan import unsupported_layer
+from graph_quant.quant.weight import describe_schemes
+from graph_quant.record import Layer, Summary, byte_count, has_own_summary, summary
+
+_ADDED = "it was added or replaced after the model was quantized"
+
+
+def _quantized_layer(name: str, layer: QuantizedLayer) -> Layer:
+    matrices = layer.matrices().values()
+    weights = [matrix.quantized_weight(layer.weights_are_transposed) for matrix in matrices]
+    return Layer(
+        name,
+        KINDS[kind_of(layer)],
+        parameters=sum(matrix.out_features * matrix.in_features for matrix in matrices),
+        bytes=sum(weight.nbytes for weight in weights),
+        scheme=describe_schemes(weights),
+        dtype=str(weights[0].form.dtype),
+    )
+
+
+def _float_layer(name: str, layer: nn.Module, recorded: Layer | None) -> Layer | None:
+    kind = replacement_for(layer)
+    if kind is None:
+        return unsupported_layer(name, layer)
+    if is_unbuilt(layer):
+        return None
+    if recorded is None or recorded.scheme or recorded.kind != KINDS[kind]:
+        recorded = Layer(name, KINDS[kind], parameters=0, bytes=0, reason=_ADDED)
+    # Reading a derived weight would compute it, and can move its state on.
+    own = dict(layer.named_parameters(recurse=False))
+    weights = [own[one] for one in kind.weight_names(layer) if one in own]
+    if not weights:
+        return recorded
+    return dataclasses.replace(
+        recorded,
+        parameters=sum(map(Tensor.numel, weights)),
+        bytes=byte_count(weights),
+        dtype=str(weights[0].dtype),
+    )
+
+
+def _is_within(name: str, places: list[str]) -> bool:
+    return any(not place or name == place or name.startswith(f"{place}.") for place in places)
+
+
+def current_summary(module: nn.Module) -> Summary:
+    """Lists the layers of a quantized module, and why any stayed in float."""
+    record = summary(module)
+    owners = {name: part for name, part in module.named_modules() if has_own_summary(part)}
+    # No code can replace a layer of these.
+    fixed = [
+        name
+        for name, part in owners.items()
+        if isinstance(part, fx.GraphModule | torch.jit.ScriptModule)
+    ]
+    layers = [layer for layer in record.layers if _is_within(layer.name, fixed)]
+    parts = dict(module.named_modules(remove_duplicate=False))
+    recorded = {parts[layer.name]: layer for layer in record.layers if layer.name in parts}
+    for name, part in module.named_modules():
+        if _is_within(name, fixed) or not _is_within(name, [*owners]):
+            continue
+        # A shared layer keeps the name that it was selected by.
+        name = recorded[part].name if part in recorded else name
+        if isinstance(part, QuantizedLayer):
+            layers.append(_quantized_layer(name, part))
+        elif layer := _float_layer(name, part, recorded.get(part)):
+            layers.append(layer)
+    return dataclasses.replace(record, layers=layers)

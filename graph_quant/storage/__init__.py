@@ -1,0 +1,1 @@
+"""Replaces files and folders in one step, and only those that graph-quant may replace."""
