@@ -42,7 +42,9 @@ class _Entry:
     checks little before each call. That is right only while the structure is unchanged.
     """
 
-    def __init__(self, backend: Backend, structure: Structure | None = None) -> None:
+    def __init__(
+        self, backend: Backend, structure: Structure | None = None, returns_to_caller: bool = False
+    ) -> None:
         self.structure, is_whole = structure, structure is not None
         settings = {
             "assume_static_by_default": False,
@@ -60,7 +62,7 @@ class _Entry:
             held = (*module.parameters(), *module.buffers())
             if watcher and not watcher.watches(held):
                 raise Unfit("it reads a tensor that is not a member of its modules")
-            return backend(module, inputs)
+            return backend(module, inputs, returns_to_caller)
 
         function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
         guard_filter = structure and structure.guards_to_keep
@@ -86,9 +88,16 @@ def _method_signature(function: Any) -> inspect.Signature:
 class CompiledForward:
     """Stands in for a module's `forward`. Saved pickles name it."""
 
-    def __init__(self, module: nn.Module, config: Config, own_forward: Any = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        config: Config,
+        own_forward: Any = None,
+        returns_to_caller: bool = False,
+    ) -> None:
+        self._returns_to_caller = returns_to_caller
         self._module, self._own_forward = module, own_forward
-        self._backend = Backend(config, quantizes=False)
+        self._backend = Backend(config)
         self._whole: _Entry | None = None
         self._in_pieces: _Entry | None = None
         self._attempts = 1 + _MOST_CHANGES
@@ -98,7 +107,7 @@ class CompiledForward:
         return (
             object.__new__,
             (type(self),),
-            (self._module, self._backend.config, self._own_forward),
+            (self._module, self._backend.config, self._own_forward, self._returns_to_caller),
         )
 
     def __setstate__(self, state: Any) -> None:
@@ -156,7 +165,9 @@ class CompiledForward:
                 type(self._module).__name__,
             )
             entry = self._whole = (
-                _Entry(self._backend, Structure(self._module)) if self._attempts else None
+                _Entry(self._backend, Structure(self._module), self._returns_to_caller)
+                if self._attempts
+                else None
             )
         return entry
 
@@ -209,10 +220,14 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def compile_in_place(model: nn.Module, config: Config) -> None:
     """Whichever part is called first compiles, with all that it calls."""
+    # A ColBERT of sentence-transformers scores the masked tokens that it pads each query with.
+    reads_padding = any(getattr(part, "query_expansion", None) for part in model.modules())
     for module in dict.fromkeys([model, *_callable_parts(model)]):
         if isinstance(known := vars(module).get("forward"), CompiledForward):
             known.graph_quant_remove()
-        vars(module)["forward"] = CompiledForward(module, config, vars(module).get("forward"))
+        returns_to_caller = module is model and not reads_padding
+        own_forward = vars(module).get("forward")
+        vars(module)["forward"] = CompiledForward(module, config, own_forward, returns_to_caller)
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -40,10 +40,10 @@ def _listed(names: Counter[str]) -> str:
 
 
 class Lowering:
-    """`quantize` is given each part first, if the model is in float."""
+    """`returns_to_caller` says that the graph's outputs go to the user, and to no more code."""
 
-    def __init__(self, config: Config, quantize: Callable[[Part], None] | None = None) -> None:
-        self._config, self._quantize = config, quantize
+    def __init__(self, config: Config, returns_to_caller: bool) -> None:
+        self._config, self._returns_to_caller = config, returns_to_caller
         self._graph, self._holder = fx.Graph(), types.SimpleNamespace()
         self._copies: dict[Node, Any] = {}
         self._unfused: Counter[str] = Counter()
@@ -67,13 +67,14 @@ class Lowering:
 
     def _fused(self, part: Part, read_later: list[int]) -> fx.Graph:
         expand_dynamic_linears(simplify(part))
-        if self._quantize:
-            self._quantize(part)
         grow_caches(fuse(part), read_later)
         if self._config.attention == "bfloat16":
             narrow_attention(part)
         if self._config.skip_padding and find(part, ops.attention.default):
-            self._reasons += zero_padding(part)
+            outputs: Any = part.graph.output_node().args[0]
+            is_final = self._returns_to_caller
+            kept = [outputs[index] for index in read_later] if is_final else outputs
+            self._reasons += zero_padding(part, kept)
             pack_padding(part.graph)
         return bundle_runs(part.graph)
 

@@ -182,36 +182,37 @@ def test_other_models_are_refused_with_the_way_out(make):
         gq.compile(make())
 
 
-def test_the_back_end_quantizes_each_float_model_and_follows_its_weights():
-    x = torch.randn(3, 32)
-    for model in (Block().eval(), Block().eval()):
-        fast = torch.compile(model, backend="graph_quant")
-        for _ in range(2):
-            assert_close(fast(x), gq.quantize_dynamic(model)(x), 1e-3)
-            with torch.no_grad():
-                model.up.weight.neg_()
+@pytest.mark.parametrize("as_constants", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_back_end_refuses_a_float_model(as_constants, grad):
+    torch._dynamo.reset()
+    fast = torch.compile(mlp(), backend="graph_quant")
+    settings = torch._dynamo.config.patch(install_free_tensors=as_constants, suppress_errors=True)
+    refusal = pytest.raises(gq.GraphQuantError, match=r"gq\.quantize_dynamic\(model\)")
+    with settings, torch.set_grad_enabled(grad), refusal:
+        fast(torch.randn(3, 32))
 
 
-def test_the_back_end_does_not_serve_stale_weights_that_dynamo_made_constants():
-    model, x = mlp(), torch.randn(3, 32)
-    fast = torch.compile(model, backend="graph_quant")
-    with torch._dynamo.config.patch(install_free_tensors=True), torch.no_grad():
-        for _ in range(2):
-            assert_close(fast(x), model(x))
-            model[0].weight.neg_()
-
-
-def test_the_back_end_takes_a_config_and_respects_what_was_left_in_float():
-    model, x, config = Block().eval(), torch.randn(3, 32), gq.Config("uint4", skip=["up"])
-    plain = gq.quantize_dynamic(model, config)
+def test_the_back_end_follows_a_quantized_models_weights():
+    x, config = torch.randn(3, 32), gq.Config("uint4", skip=["up"])
+    plain, other = (gq.quantize_dynamic(Block().eval(), config) for _ in range(2))
+    fast = torch.compile(plain, backend="graph_quant", options={"config": config})
     with torch.no_grad():
-        assert_close(
-            torch.compile(model, backend="graph_quant", options={"config": config})(x),
-            plain(x),
-            1e-3,
-        )
-        assert_close(torch.compile(plain, backend="graph_quant")(x), plain(x), 1e-3)
-        assert_same_bits(torch.compile(plain.up, backend="graph_quant")(x), model.up(x))
+        assert_close(fast(x), plain(x), 1e-3)
+        assert_same_bits(torch.compile(plain.up, backend="graph_quant")(x), plain.up(x))
+        plain.up.weight.data.neg_()
+        assert_close(fast(x), plain(x), 1e-3)
+    with torch.inference_mode():
+        plain.load_state_dict(other.state_dict())
+        assert_close(fast(x), other(x), 1e-3)
+
+
+def test_the_back_end_gives_an_adapter_its_gradient():
+    q, x = gq.quantize_dynamic(mlp()), torch.randn(3, 32)
+    q.insert(0, adapter := nn.Linear(32, 32))
+    models = (torch.compile(q, backend="graph_quant"), q)
+    found, expected = (torch.autograd.grad(m(x).square().sum(), adapter.weight) for m in models)
+    assert_close(found, expected)
 
 
 @pytest.mark.slow
