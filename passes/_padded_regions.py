@@ -1,12 +1,12 @@
 """Finds the parts of a graph where padding can be left out.
 
-A position is padding if no query of a self-attention may see it. Around that attention, ops that
-treat each position alone need not compute it.
+A position is padding if no query of a self-attention may see it, and no later op reads it. Around
+that attention, ops that treat each position alone need not compute it.
 """
 
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,13 @@ from graph_quant.graph.effects import is_pure
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._merging import LINEARS
+from graph_quant.passes._padding_readers import (
+    Read,
+    is_handed_over,
+    keys_seen,
+    read_by,
+    read_through_a_product,
+)
 from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
 from graph_quant.passes._steps import is_size
 
@@ -33,8 +40,6 @@ _ALONG_AN_AXIS = (
     aten.cat.default,
 )
 _ROW_ARGUMENTS = ("x", "codes", "residual", "cos", "sin", "query", "key", "value")
-# An added score this low leaves a weight of zero. Older models mask with -10000.
-_HIDDEN = -5000.0
 
 
 def _row_inputs(node: Node) -> list[Node] | None:
@@ -79,6 +84,8 @@ class Region:
     # In the graph's order, each with its inputs that have positions.
     nodes: dict[Node, list[Node]]
     attentions: list[Node]
+    # The positions that later ops read.
+    reads: list[Read] = field(default_factory=list)
 
     @property
     def entries(self) -> list[Node]:
@@ -91,17 +98,22 @@ class Region:
         return [user for user in node.users if user not in self.nodes]
 
     def real_positions(self, builder: Builder) -> Node:
-        """A boolean that broadcasts to (batch, length)."""
-        call, real = builder.call, None
-        for mask in dict.fromkeys(arguments(node)["mask"] for node in self.attentions):
-            rank = len(shape_of(mask) or ())
-            seen = mask if dtype_of(mask) == torch.bool else call(aten.gt.Scalar, mask, _HIDDEN)
-            for _ in range(rank, 4):
-                seen = call(aten.unsqueeze.default, seen, 0)
-            seen = call(aten.amax.default, seen, [1, 2])
-            real = seen if real is None else call(aten.logical_or.default, real, seen)
-        assert real is not None
+        """A boolean (batch, length)."""
+        call = builder.call
+        masks = dict.fromkeys(arguments(node)["mask"] for node in self.attentions)
+        real, *others = (keys_seen(builder, mask) for mask in masks)
+        whole = self.whole_entry
+        sizes = [call(aten.sym_size.int, whole, axis) for axis in (0, 1)]
+        real = call(aten.expand.default, real, sizes)
+        for more in (*others, *(read(builder, real) for read in self.reads)):
+            real = call(aten.logical_or.default, real, more)
         return real
+
+    @property
+    def whole_entry(self) -> Node | None:
+        """An input that has the batch and the length themselves, and is not broadcast."""
+        size = (shape_of(self.attentions[0]) or ())[:2]
+        return next((x for x in self.entries if (shape_of(x) or ())[:2] == size), None)
 
 
 def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Any]:
@@ -116,18 +128,43 @@ def _is_masked_self_attention(node: Node, rowwise: dict[Node, list[Node]]) -> bo
     return arguments(node)["mask"] is not None and bool(query) and others == [query, query]
 
 
-def _flaw(region: Region, graph: fx.Graph) -> str | None:
+def _later_nodes(region: Region, graph: fx.Graph) -> set[Node]:
+    """Those outside the region that depend on its values."""
     later: set[Node] = set()
-    masks = [arguments(node)["mask"] for node in region.attentions]
     for node in graph.nodes:
-        inputs = node.all_input_nodes
-        if node in region.nodes:
-            if later.intersection(inputs):
-                return "an op between its layers mixes positions"
-        elif not calls(node, aten.sym_size.int) and any(
-            x in later or x in region.nodes for x in inputs
-        ):
+        is_outside = node not in region.nodes and not calls(node, aten.sym_size.int)
+        if is_outside and any(x in later or x in region.nodes for x in node.all_input_nodes):
             later.add(node)
+    return later
+
+
+def _find_reads(region: Region, later: set[Node], read_later: Collection[Node]) -> str | None:
+    """Fills `region.reads`. Returns why all its positions are needed, if they are."""
+
+    def is_independent(node: Any) -> bool:
+        return node not in region.nodes and node not in later
+
+    for node in region.nodes:
+        readers = [x for x in region.readers(node) if not calls(x, aten.sym_size.int)]
+        inner = [x for x in readers if not is_handed_over(x)]
+        if not inner and node not in read_later:
+            continue
+        if masked := read_through_a_product(node, is_independent):
+            region.reads.append(masked)
+            continue
+        if node in read_later:
+            return "code outside the fused ops may read its padded positions"
+        for reader in inner:
+            if (read := read_by(reader, node, is_independent)) is None:
+                return f"a later op, {reader.target}, may read its padded positions"
+            region.reads.append(read)
+    return None
+
+
+def _flaw(region: Region, later: set[Node]) -> str | None:
+    if any(later.intersection(node.all_input_nodes) for node in region.nodes):
+        return "an op between its layers mixes positions"
+    masks = [arguments(node)["mask"] for node in region.attentions]
     if any(mask in region.nodes for mask in masks):
         return "its mask is computed from its values"
     edges = [*region.entries, *(x for x in region.nodes if region.readers(x))]
@@ -137,11 +174,13 @@ def _flaw(region: Region, graph: fx.Graph) -> str | None:
         for x in region.nodes
         if shape_of(x) and len(shape_of(x) or ()) == 3
     }
-    return None if is_plain and len(lengths) == 1 else "its values change their shape on the way"
+    is_plain = is_plain and len(lengths) == 1 and region.whole_entry is not None
+    return None if is_plain else "its values change their shape on the way"
 
 
-def padded_regions(graph: fx.Graph) -> Iterator[Region | str]:
-    """Each region, or why its padding must be computed."""
+def padded_regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> Iterator[Region | str]:
+    """Each region, or why its padding must be computed. `read_later` has the outputs that go to
+    more of the model's code, and not to its caller."""
     rowwise = {node: rows for node in graph.nodes if (rows := _row_inputs(node))}
     seeds = [x for x in rowwise if calls(x, ops.attention.default)]
     for node in [x for x in seeds if not _is_masked_self_attention(x, rowwise)]:
@@ -163,4 +202,5 @@ def padded_regions(graph: fx.Graph) -> Iterator[Region | str]:
             {x: members[x] for x in members if x in found}, [x for x in seeds if x in found]
         )
         seeds = [x for x in seeds if x not in found]
-        yield _flaw(region, graph) or region
+        later = _later_nodes(region, graph)
+        yield _flaw(region, later) or _find_reads(region, later, read_later) or region

@@ -6,6 +6,7 @@ has no constant weight.
 
 import dataclasses
 import math
+import operator
 import string
 from collections.abc import Callable
 from typing import Any
@@ -212,19 +213,42 @@ def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
     return builder.call(stock_ops.convolution, x, constant, given["bias"], *window)
 
 
+def _with_output_padding(builder: Builder, y: Node, wanted: list[Any], most: list[int]) -> Node:
+    """`y` has the `most` output padding."""
+    first_axis = len(shape_of(y) or ()) - len(most)
+    for axis, (extra, computed) in enumerate(
+        zip(wanted * len(most), most, strict=False), first_axis
+    ):
+        unpadded = builder.call(operator.sub, builder.call(aten.sym_size.int, y, axis), computed)
+        length = builder.call(operator.add, unpadded, extra)
+        y = builder.call(aten.slice.Tensor, y, axis, 0, length)
+    return y
+
+
 def convolution(node: Node) -> Outcome:
     """Puts the channels last for the product, and then back."""
     given, builder = arguments(node), Builder(node)
     weight = _fixed(given["weight"])
     if weight is None:
         return None
-    if any(x not in (given["input"], given["weight"], given["bias"]) for x in node.all_input_nodes):
+    extras = given.get("output_padding") or []
+    known = (given["input"], given["weight"], given["bias"], *extras)
+    if any(x not in known for x in node.all_input_nodes):
         return "its stride or padding is computed while it runs"
-    window = Window.of(weight.shape[2:], given, given.get("transposed", "output_padding" in given))
+    is_transposed, rank = given.get("transposed", "output_padding" in given), weight.dim() - 2
+    window = Window.of(weight.shape[2:], given | {"output_padding": 0}, is_transposed)
+    # With `output_size`, the output padding depends on the input. The most is computed, and cut.
+    most = [max(pair) - 1 for pair in zip(window.stride, window.dilation, strict=True)]
+    is_cut = any(isinstance(x, Node) for x in extras)
+    window = Window.of(
+        window.kernel, given | {"output_padding": most if is_cut else extras}, is_transposed
+    )
     if reason := reason_to_stay_float(weight) or window.reason_to_stay_float(weight.shape):
         return reason
     y = (_over_taps if window.taps(weight.shape) else _over_patches)(node, window, weight)
-    y = builder.call(aten.movedim.int, y, -1, -len(window.kernel) - 1)
+    y = builder.call(aten.movedim.int, y, -1, -rank - 1)
+    if is_cut:
+        return builder.in_order(_with_output_padding(builder, y, extras, most), order_at(node))
     return (
         y
         if order_at(node) == [0, *range(2, weight.dim()), 1]

@@ -1,27 +1,29 @@
 """Gives padded positions zeros, and then spares computing them."""
 
+from collections.abc import Collection
+
 from torch import fx
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, sort_nodes
 from graph_quant.graph.effects import is_functional
-from graph_quant.graph.nodes import arguments, aten, calls, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
 from graph_quant.passes._padded_regions import Region, padded_regions
 
 _NO_ATTENTION = "it has no fused self-attention with a mask and without a cache"
 
 
-def _regions(graph: fx.Graph) -> list[Region | str]:
-    return [*padded_regions(graph)] if is_functional(graph) else []
+def _regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> list[Region | str]:
+    return [*padded_regions(graph, read_later)] if is_functional(graph) else []
 
 
-def zero_padding(module: GraphModule) -> list[str]:
+def zero_padding(module: GraphModule, read_later: Collection[Node] = ()) -> list[str]:
     """y = encoder(x, mask)  ->  y.masked_fill(padded, 0). Returns why any padding is computed.
 
     This alone sets what the graph gives, in every form that it is saved in.
     """
-    regions, graph = _regions(module.graph), module.graph
+    regions, graph = _regions(module.graph, read_later), module.graph
     for region in (x for x in regions if isinstance(x, Region)):
         call = (builder := Builder(graph.output_node())).call
         padded = call(
@@ -48,13 +50,11 @@ def pack_padding(graph: fx.Graph) -> None:
     """Runs the regions that `zero_padding` has closed off on their real rows alone."""
     for region in (x for x in _regions(graph) if isinstance(x, Region)):
         exits = {node: readers for node in region.nodes if (readers := region.readers(node))}
-        size = (shape_of(region.attentions[0]) or ())[:2]
-        whole = next((x for x in region.entries if (shape_of(x) or ())[:2] == size), None)
-        if whole is None or not all(_is_zeroed(x) for readers in exits.values() for x in readers):
+        if not all(_is_zeroed(x) for readers in exits.values() for x in readers):
             continue
-        builder = Builder(graph.output_node(), infers=False)
-        sizes = [builder.call(aten.sym_size.int, whole, axis) for axis in (0, 1)]
-        real = builder.call(aten.expand.default, region.real_positions(builder), sizes)
+        builder, whole = Builder(graph.output_node(), infers=False), region.whole_entry
+        assert whole is not None
+        real = region.real_positions(builder)
         packed = {x: builder.call(ops.pack_rows.default, x, real) for x in region.entries}
         for node, rows in region.nodes.items():
             for x in packed.keys() & rows:
