@@ -22,15 +22,13 @@ from graph_quant.capture.call import Arguments
 from graph_quant.config import Scheme
 from graph_quant.fitting.lockstep import PausedCall
 from graph_quant.fitting.products import ProductWatcher
+from graph_quant.fitting.statistics import InputStatistics, tamed
 from graph_quant.ops import ops
 from graph_quant.quant.four_bit import Moments
 from graph_quant.quant.rotation import rotation_for, smoothing
 from graph_quant.quant.weight import QuantizedWeight
 
-_ROWS_TO_SMOOTH = 8
 _ROWS_TO_COMPENSATE = 128
-# As a multiple of the median row's length.
-_LARGEST_ROW = 4
 # At 4 bits the weights carry most of the error, so they take on less of the inputs' spread.
 _NARROW_STRENGTH = 0.7
 # Each holds a thread and one layer's activations.
@@ -53,43 +51,6 @@ class Fit:
 
     weights: dict[Any, QuantizedWeight] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class _Inputs:
-    squares: Any = 0
-    rows: int = 0
-    first: Any = None
-    varies: bool = False
-
-    def add(self, rows: Tensor) -> None:
-        if len(rows):
-            self.first = rows[0].clone() if self.first is None else self.first
-            self.varies = self.varies or bool((rows != self.first).any())
-            self.squares += torch.linalg.vector_norm(rows, dim=0, dtype=torch.float64).square()
-            self.rows += len(rows)
-
-    @property
-    def flaw(self) -> str | None:
-        if not self.rows:
-            return "the data reaches no matrix product with this weight"
-        if self.rows < _ROWS_TO_SMOOTH:
-            return f"the data gives it only {self.rows} row(s) of input"
-        return None if self.varies else "the data gives it the same input every time"
-
-    @property
-    def rms(self) -> Tensor:
-        relative: Tensor = (self.squares / self.squares.max()).sqrt().float()
-        return relative
-
-
-def _tamed(rows: Tensor) -> Tensor:
-    """A language model's first token can be thousands of times as large as the others, and
-    would decide every statistic alone."""
-    rows = rows.float()
-    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
-    limit = _LARGEST_ROW * norms[norms > 0].median()
-    return rows * (limit / norms).where(norms > limit, 1).float()
 
 
 def _views_in(
@@ -136,12 +97,12 @@ class _Fitting:
         with torch.no_grad(), watcher:
             model(*args, **kwargs)
 
-    def measure(self) -> dict[Any, _Inputs]:
+    def measure(self) -> dict[Any, InputStatistics]:
         """In the order in which the model reaches them."""
-        inputs: dict[Any, _Inputs] = defaultdict(_Inputs)
+        inputs: dict[Any, InputStatistics] = defaultdict(InputStatistics)
 
         def see(keys: list[Any], rows: Tensor) -> None:
-            rows = _tamed(rows)
+            rows = tamed(rows)
             for key in keys:
                 inputs[key].add(rows)
 
@@ -155,7 +116,7 @@ class _Fitting:
                     f"the model itself fails on batch {index} of the data: {first_line(error)}"
                 ) from error
             for key, seen in inputs.items():
-                if seen.rows and not seen.squares.isfinite().all():
+                if not seen.is_finite:
                     raise GraphQuantError(
                         f"batch {index} of the data gives {self.targets[key].name} NaN or an "
                         "infinity; repair that batch or leave it out"
@@ -165,14 +126,14 @@ class _Fitting:
     def scheme(self, key: Any) -> Scheme:
         return self.targets[key].scheme.fitted(self.weights[key].shape[1], is_smoothed=True)
 
-    def groups(self, inputs: dict[Any, _Inputs]) -> Iterator[list[Any]]:
+    def groups(self, inputs: dict[Any, InputStatistics]) -> Iterator[list[Any]]:
         """The readers of one activation get one rotation, so that they still share its codes."""
         groups = defaultdict(list)
         for key in dict.fromkeys([*inputs, *self.targets]):
             if flaw := inputs[key].flaw:
                 self.fit.notes.append(f"{self.targets[key].name}: plain rounding, as {flaw}")
             else:
-                groups[tuple(inputs[key].squares.tolist()), self.scheme(key).rotation].append(key)
+                groups[tuple(inputs[key].rms.tolist()), self.scheme(key).rotation].append(key)
         for keys in groups.values():
             weights = [self.weights[key] for key in keys]
             is_narrow = any(self.scheme(key).bits == 4 for key in keys)

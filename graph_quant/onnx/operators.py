@@ -13,6 +13,7 @@ from graph_quant.portable import stock_ops
 NAME = "graph_quant.name"
 # For each of ONNX's gates, its place among torch's.
 _GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
+_EMPTY_BATCH = "a recurrent layer needs at least one sequence, of at least one step"
 _MIDDLE = 128
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -67,7 +68,7 @@ def blockwise_product(
     rows: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor, bits: int
 ) -> Tensor:
     sizes = {"K": rows.shape[1], "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
-    return _node(
+    product = _node(
         "com.microsoft::MatMulNBits",
         (rows, codes, scale, zero_point),
         torch.float32,
@@ -77,6 +78,8 @@ def blockwise_product(
         accuracy_level=4,
         **sizes,
     )
+    # Its codes cannot hold NaN or an infinity, so this term must carry them.
+    return product + rows.sum(1, True) * 0
 
 
 def as_result(rows: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
@@ -166,7 +169,7 @@ def direction(
     )
     y, *last = torch.onnx.ops.symbolic_multi_out(
         mode.partition("_")[0].upper(),
-        (x.float(), w_ih, w_hh, torch.cat(biases, 1), None, *states),
+        (_not_empty(x.float()), w_ih, w_hh, torch.cat(biases, 1), None, *states),
         attributes,
         dtypes=[torch.float32] * (1 + len(states)),
         shapes=[(x.shape[0], 1, x.shape[1], size), *(state.shape for state in states)],
@@ -174,22 +177,30 @@ def direction(
     return y[:, 0].to(x.dtype), last[0][0].to(x.dtype), last[-1][0].to(x.dtype)
 
 
+def _one_if(holds: Any, message: str, one: Tensor) -> Tensor:
+    """ONNX has no assertion, so a condition that fails gives an index out of range."""
+    index = torch.as_tensor(holds).logical_not().long()
+    return torch.onnx.ops.symbolic(
+        "Gather", (one, index[None]), dtype=torch.int64, shape=(1,), metadata_props={NAME: message}
+    )
+
+
+def _not_empty(x: Tensor) -> Tensor:
+    """ONNX Runtime aborts the process when a recurrent op gets an empty batch."""
+    count = torch.scalar_tensor(x.shape[0] * x.shape[1], dtype=torch.int64)
+    one = _one_if(count > 0, _EMPTY_BATCH, torch.ones(1, dtype=torch.int64))
+    return x * one[0].to(x.dtype)
+
+
 def guarded(output: Tensor, inputs: list[Tensor], rules: list[tuple[str, str]]) -> Tensor:
-    """ONNX has no assertion, so a size that breaks a rule gives an index out of range."""
+    """Makes the output depend on each rule about the inputs' sizes."""
 
     def size(index: int, axis: int) -> Tensor:
         return torch.scalar_tensor(inputs[index].shape[axis], dtype=torch.int64)
 
     one = torch.ones(1, dtype=torch.int64)
     for rule, message in rules:
-        index = torch.as_tensor(size_rules.evaluate(json.loads(rule), size)).logical_not().long()
-        one = torch.onnx.ops.symbolic(
-            "Gather",
-            (one, index[None]),
-            dtype=torch.int64,
-            shape=(1,),
-            metadata_props={NAME: message},
-        )
+        one = _one_if(size_rules.evaluate(json.loads(rule), size), message, one)
     factor = one[0].to(output.dtype)
     return (
         output if not rules else output & factor if output.dtype == torch.bool else output * factor

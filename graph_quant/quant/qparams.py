@@ -10,6 +10,8 @@ from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import CODE_LIMITS, check_code_range, qparams_shape
 
+# The results of `choose_qparams` remember their block, which their shape seldom tells.
+_BLOCK = "graph_quant_block"
 # Four-bit codes are held one to a byte.
 _FOUR_BIT = {torch.int4: (torch.int8, (-8, 7)), torch.uint4: (torch.uint8, (0, 15))}  # type: ignore[attr-defined]
 
@@ -52,15 +54,27 @@ def _checked_block(x: Tensor, block_size: Sequence[int]) -> list[int]:
     ]
 
 
-def _infer_block(x: Tensor, scale: Tensor) -> list[int]:
+def _only_block(length: int, count: int) -> int | None:
+    """None if several sizes give that many blocks, as 5 and 8 both give 2 for a length of 10."""
+    if count in (1, length):
+        return -1 if count == 1 else 1
+    if not 0 < count < length:
+        return None
+    size = -(-length // count)
+    fits, next_fits = (-(-length // one) == count for one in (size, size + 1))
+    return size if fits and not next_fits else None
+
+
+def _infer_block(x: Tensor, scale: Tensor, zero_point: Tensor) -> list[int]:
     if scale.numel() == 1:
         return []
+    for block in (getattr(part, _BLOCK, None) for part in (scale, zero_point)):
+        if block and len(block) == x.dim() and tuple(qparams_shape(x, block)) == scale.shape:
+            return [*block]
     if scale.dim() == x.dim():
-        pairs = list(zip(x.shape, scale.shape, strict=True))
-        if all(count == length or (count and length % count == 0) for length, count in pairs):
-            return [
-                -1 if count == 1 else length // count if count else 1 for length, count in pairs
-            ]
+        sizes = [size for size in map(_only_block, x.shape, scale.shape) if size is not None]
+        if len(sizes) == x.dim():
+            return sizes
     raise GraphQuantError(
         f"cannot tell the block from shape {list(x.shape)} and a scale of shape "
         f"{list(scale.shape)}; pass block_size"
@@ -76,7 +90,7 @@ def _fit_qparams(
     if not isinstance(zero_point, Tensor):
         zero_point = torch.full(scale.shape, zero_point)
     if block_size is None:
-        return scale, zero_point, _infer_block(x, scale)
+        return scale, zero_point, _infer_block(x, scale, zero_point)
     block = _checked_block(x, block_size)
     shape = qparams_shape(x, block)
     if scale.shape == zero_point.shape == tuple(count for count in shape if count != 1):
@@ -109,7 +123,11 @@ def choose_qparams(
         scale, zero_point = ops.choose_qparams(
             x, block, low, high, symmetric, eps or 0.0, scale_dtype
         )
-    return (scale, zero_point) if keepdim else (scale.squeeze(), zero_point.squeeze())
+    if not keepdim:
+        return scale.squeeze(), zero_point.squeeze()
+    for part in (scale, zero_point):
+        setattr(part, _BLOCK, tuple(block))
+    return scale, zero_point
 
 
 def quantize_tensor(
@@ -123,7 +141,7 @@ def quantize_tensor(
     quant_min: int | None = None,
     quant_max: int | None = None,
 ) -> Tensor:
-    """Returns the codes of `x`. Pass `block_size` if an axis ends in a shorter block."""
+    """Returns the codes of `x`. Qparams not from `choose_qparams` may need `block_size`."""
     low, high = code_range(dtype, reduce_range, quant_min, quant_max)
     stored = _FOUR_BIT[dtype][0] if dtype in _FOUR_BIT else dtype
     scale, zero_point, block = _fit_qparams(x, scale, zero_point, block_size)

@@ -41,6 +41,17 @@ def test_smoothing_wins_where_weights_make_up_for_their_inputs(convert):
     )
 
 
+@pytest.mark.parametrize("weights", ["int8", "uint4"])
+@pytest.mark.parametrize(("rows", "count"), [(1, 16), (1, 200), (2, 8), (8, 4)])
+@pytest.mark.parametrize("is_a_whole_row", [False, True])
+def test_an_outlier_leaves_it_no_worse_than_without_data(weights, rows, count, is_a_whole_row):
+    model, x = mlp(128, 128, 32), torch.randn(256, 128)
+    data = [torch.randn(rows, 128) for _ in range(count)]
+    data[2][0, slice(None) if is_a_whole_row else 5] = 1e6
+    fitted, plain = (gq.quantize_dynamic(model, gq.Config(weights), data=x) for x in (data, None))
+    assert error(fitted, model, x) < 1.15 * error(plain, model, x)
+
+
 def test_compensation_beats_smoothing_alone(convert):
     model, x = mlp(128, 128, 32), skewed(64)
     few, many = (

@@ -171,3 +171,38 @@ def test_what_onnx_cannot_hold_is_refused(tmp_path):
         with pytest.raises(gq.GraphQuantError, match=cause):
             gq.save(q, tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"rotate": False}, {"weights": "uint4"}])
+def test_nan_or_an_infinity_spoils_its_own_row_and_no_other(exported, settings):
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 16))
+    session, x = (
+        exported(model, torch.randn(2, 32), config=gq.Config(**settings)),
+        torch.randn(4, 32),
+    )
+    x[0, 3], x[2, 30] = torch.nan, torch.inf
+    (y,) = session(x).values()
+    assert y[[0, 2]].isnan().all()
+    assert y[[1, 3]].isfinite().all()
+
+
+@pytest.mark.slow
+def test_an_empty_batch_into_an_lstm_is_an_error_and_no_abort(exported, tmp_path):
+    model = Net(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(16, 16, batch_first=True))
+    exported(model, torch.randn(2, 5, 16))
+    code = """if True:
+        import sys, numpy, onnxruntime
+        session = onnxruntime.InferenceSession(sys.argv[1])
+        session.run(None, {session.get_inputs()[0].name: numpy.ones((0, 5, 16), "f")})"""
+    result = run_python(code, tmp_path / "model.onnx", check=False)
+    assert (result.returncode, "at least one sequence" in result.stderr) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_transposed_convolution_with_an_output_size(exported):
+    def forward(m, x):
+        return m.up(x, output_size=[2 * x.shape[2]])
+
+    model = Net(forward, up=nn.ConvTranspose1d(32, 16, 3, 2, 1))
+    assert_like(exported(model, torch.randn(2, 32, 6)), model, torch.randn(3, 32, 9))

@@ -76,10 +76,22 @@ def test_shape_rule_and_keepdim(path, dtype):
     assert_same_bits(inferred, gq.quantize_tensor(x, *dropped, dtype=dtype, block_size=(10, 4)))
 
 
-def test_a_block_that_cannot_be_inferred_is_refused():
-    x = torch.randn(2, 10)
-    with pytest.raises(gq.GraphQuantError, match="pass block_size"):
-        gq.quantize_tensor(x, *gq.choose_qparams(x, (1, 4)))
+@pytest.mark.parametrize("size", [4, 5, 8])
+def test_a_block_is_remembered_and_never_guessed(size):
+    x = torch.logspace(-2, 2, 10)
+    scale, zero_point = gq.choose_qparams(x, (size,))
+    codes = gq.quantize_tensor(x, scale, zero_point)
+    assert torch.equal(codes, gq.quantize_tensor(x, scale, zero_point, block_size=(size,)))
+    values = gq.dequantize_tensor(codes, scale, zero_point)
+    assert ((values - x).abs() <= scale.repeat_interleave(size)[:10] / 2 + 1e-6).all()
+
+
+def test_a_block_that_several_sizes_would_explain_is_refused():
+    x = torch.randn(10)
+    scale, zero_point = (part.clone() for part in gq.choose_qparams(x, (8,)))
+    for convert, values in ((gq.quantize_tensor, x), (gq.dequantize_tensor, x.byte())):
+        with pytest.raises(gq.GraphQuantError, match="pass block_size"):
+            convert(values, scale, zero_point)
 
 
 @pytest.mark.parametrize(("sign", "expected"), [(-1, 255), (1, 0)])
