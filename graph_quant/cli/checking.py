@@ -18,6 +18,7 @@ from graph_quant.analysis.report import LayerRow, OutputRow
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments, Call
 from graph_quant.capture.signature import describe_input
+from graph_quant.cli.hugging_face import Embed
 from graph_quant.cli.model_inputs import Inputs
 from graph_quant.config import Config, Scheme
 
@@ -27,8 +28,9 @@ _NAMED_LAYERS = 3
 
 @dataclass
 class Check:
+    # On the samples.
     outputs: list[OutputRow] = field(default_factory=list)
-    # Of the float outputs, where there are any.
+    # Of the float outputs where there are any, on the samples or at the other shape.
     worst: OutputRow | None = None
     samples: int = 0
     # The samples, and last the call at another shape.
@@ -96,11 +98,28 @@ def calls_to_check(model: Any, q: Any, inputs: Inputs) -> list[Arguments]:
     return [*inputs.calls, *itertools.islice(taken, 1)]
 
 
-def check(model: Any, saved: Any, calls: list[Arguments], inputs: Inputs, embed: Any) -> Check:
-    example = calls[0]
+def _errors(source: Any, saved: Any, calls: list[Arguments]) -> dict[str, Error]:
+    return compare_outputs(source, saved, calls) if calls else {}
+
+
+def _embedding_errors(embed: Embed, inputs: Inputs) -> dict[str, Error]:
+    errors = {}
+    for name, vectors in embed([texts[0] for texts in inputs.texts]).items():
+        errors[name] = Error()
+        errors[name].add(*vectors)
+    return errors
+
+
+def check(
+    model: Any, saved: Any, calls: list[Arguments], inputs: Inputs, embed: Embed | None
+) -> Check:
+    example, count = calls[0], len(inputs.calls)
     try:
         source = runnable_copy(model, *example)
-        outputs = compare_outputs(source, saved, calls)
+        errors = _embedding_errors(embed, inputs) if embed and inputs.texts else {}
+        errors |= _errors(source, saved, calls[:count])
+        # It repeats samples, so it is judged but has no say in their figures.
+        at_other_shape = _errors(source, saved, calls[count:])
     except Exception as error:
         why = str(error).strip().splitlines()[-1].removeprefix("builtins.RuntimeError: ")
         raise GraphQuantError(
@@ -109,16 +128,23 @@ def check(model: Any, saved: Any, calls: list[Arguments], inputs: Inputs, embed:
     integers = {
         k for k, y in named_tensors(_run(source, example)).items() if not y.is_floating_point()
     }
-    if embed and inputs.texts:
-        difference = Error()
-        difference.add(*embed([texts[0] for texts in inputs.texts]))
-        outputs.insert(0, output_row("sentence_embedding", difference))
-    judged = [row for row in outputs if row.name not in integers] or outputs
+    judged = [name for name in errors if name not in integers]
+    if judged and not any(errors[name].signal for name in judged):
+        raise GraphQuantError(
+            "nothing was written, since the float model gives only zeros on the samples, which "
+            "checks nothing; give other --data"
+        )
+    outputs = [output_row(name, error) for name, error in errors.items()]
+    rows = [row for row in outputs if row.name in (judged or errors)] + [
+        output_row(f"{name}, in a call of another shape,", error)
+        for name, error in at_other_shape.items()
+        if name in (judged or errors)
+    ]
     contenders = {"float": source, "saved": saved}
     return Check(
         outputs,
-        min(judged, key=lambda row: row.sqnr_db, default=None),
-        len(inputs.calls),
+        min(rows, key=lambda row: row.sqnr_db, default=None),
+        count,
         calls,
         any(_shapes(call) != _shapes(example) for call in calls),
         median_seconds(

@@ -2,70 +2,84 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.export.streams import is_read_only, is_replaceable, move_in
-from graph_quant.export.tensor_files import record_in_folder
+from graph_quant.export.streams import is_replaceable, suffix_of
+from graph_quant.onnx.files import move_in_with_data
+from graph_quant.storage import folders
+from graph_quant.storage.files import check_not_read_only, prepare_to_replace, real_path
+from graph_quant.storage.ownership import check_file_is_replaceable
+from graph_quant.storage.scratch import files_in, scratch_folder
 
-# What an earlier model may have left in a folder, and a library would read with the new one.
-_MODEL_FILES = """
-    model*.safetensors model.safetensors.index.json generation_config.json *processor_config.json
-    tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json
-    vocab.json vocab.txt merges.txt normalizer.json chat_template.jinja modules.json
-    sentence_bert_config.json config_sentence_transformers.json
-""".split()
+# Beside a config.json, transformers would read these in place of the model's own weights.
+_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+
+@contextlib.contextmanager
+def naming_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GraphQuantError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def check_writable(path: Path) -> None:
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise GraphQuantError(f"cannot write {path}: its folder is missing or read-only")
-    if is_read_only(path):
-        raise GraphQuantError(f"cannot write {path}: it is read-only; name another")
+    with naming_write_errors(path):
+        target = real_path(path)
+        if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+            raise GraphQuantError(f"cannot write {path}: its folder is missing or read-only")
+        check_not_read_only(target)
 
 
 class Destination:
     def __init__(self, name: str) -> None:
         self.path = Path(name)
         self.is_folder = name.endswith(("/", os.sep)) or self.path.is_dir()
-        self.form = "folder" if self.is_folder else self.path.suffix.lower()
-        self._holds_our_model = False
+        self.form = "folder" if self.is_folder else suffix_of(name)
 
     def check(self, is_portable: bool) -> None:
         """Before the slow work."""
         if is_portable and self.form in ("folder", ".safetensors"):
             raise GraphQuantError(f"{self.path} would hold no ops, so it has no portable form")
-        if not self.path.is_dir():
-            if self.path.exists() and (self.is_folder or not is_replaceable(self.path)):
-                raise GraphQuantError(f"cannot write {self.path}: something else has that name")
-            return check_writable(self.path)
-        check_writable(self.path / "config.json")
-        found = [x for name in ("config.json", *_MODEL_FILES) for x in self.path.glob(name)]
-        self._holds_our_model = bool(found) and record_in_folder(self.path) is not None
-        if found and not self._holds_our_model:
+        if self.path.is_dir():
+            check_writable(self.path / "config.json")
+            return folders.check_folder_is_replaceable(self.path)
+        if self.path.exists() and (self.is_folder or not is_replaceable(self.path)):
+            raise GraphQuantError(f"cannot write {self.path}: something else has that name")
+        check_writable(self.path)
+        check_file_is_replaceable(self.path)
+        is_in_a_model = self.path.with_name("config.json").exists() and any(
+            self.path.parent.glob("*model*.index.json")
+        )
+        shadows = any(self.path.with_name(x).exists() for x in _WEIGHT_NAMES if x != self.path.name)
+        if self.path.name in _WEIGHT_NAMES and (is_in_a_model or shadows):
             raise GraphQuantError(
-                f"{self.path} holds {found[0].name}, which graph-quant did not write and would "
-                "replace; name a new folder"
+                f"{self.path} would hide the weights of the model in that folder; name another"
             )
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
         """A file keeps its name, which ONNX writes into a model with external data."""
-        beside = self.path if self.path.is_dir() else self.path.parent
-        with tempfile.TemporaryDirectory(".partial", ".", beside) as scratch:
-            yield Path(scratch, "model" if self.is_folder else self.path.name)
+        if self.is_folder:
+            with folders.staging(self.path) as folder:
+                yield folder
+        else:
+            with scratch_folder(real_path(self.path).parent, self.path.name) as scratch:
+                yield scratch / self.path.name
 
-    def files_in(self, staged: Path) -> list[Path]:
-        return [path for path in staged.parent.rglob("*") if path.is_file()]
+    def size_of(self, staged: Path) -> int:
+        folder = staged if self.is_folder else staged.parent
+        return sum((folder / name).stat().st_size for name in files_in(folder))
 
     def replace_with(self, staged: Path) -> None:
-        if not self.is_folder:
-            move_in(staged.parent, self.path.parent, follow=True)
-            return
-        written = move_in(staged, self.path, follow=False)
-        for name in _MODEL_FILES if self._holds_our_model else ():
-            for path in self.path.glob(name):
-                if Path(path.name) not in written:
-                    path.unlink()
+        with naming_write_errors(self.path):
+            if self.is_folder:
+                return folders.commit(staged, self.path)
+            # It may have appeared while the model was quantized.
+            check_file_is_replaceable(self.path)
+            if len(files_in(staged.parent)) > 1:
+                return move_in_with_data(staged.parent, self.path)
+            prepare_to_replace(staged, real_path(self.path))
+            staged.replace(real_path(self.path))

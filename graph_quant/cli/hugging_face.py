@@ -3,77 +3,105 @@
 import contextlib
 import functools
 import importlib
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graph_quant._support.errors import GraphQuantError, first_line, required
+from graph_quant._support.version import transformers_problem
 from graph_quant.analysis.metrics import named_tensors
+from graph_quant.cli.repository import Repository
+from graph_quant.eager.summary import current_summary
+from graph_quant.record import Summary
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _PROCESSOR_FILES = ("*processor_config.json",)
+_TRUST = "if you trust its author, pass --trust-code"
+_NAME_THE_CLASS = "name the right class under architectures in its config.json"
+
+# From texts to an embedder's float and quantized vectors, by a name for each kind of them.
+Embed = Callable[[list[str]], dict[str, tuple[torch.Tensor, torch.Tensor]]]
 
 
 def _transformers() -> Any:
     transformers = required("transformers", "a Hugging Face model", "hf")
+    if problem := transformers_problem():
+        raise GraphQuantError(f"{problem}; upgrade transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
 
 
-def _json_file(name: str, file: str) -> Any:
-    with contextlib.suppress(OSError, TypeError, ValueError):
-        return json.loads(Path(_transformers().utils.cached_file(name, file)).read_bytes())
-    return None
+class Mismatch(NamedTuple):
+    """The weights that a checkpoint lacks, and those that its class has no place for."""
+
+    missing: list[str]
+    unexpected: list[str]
 
 
-def _from_pretrained(kind: Any, name: Any, **options: Any) -> tuple[Any, list[str]]:
-    """In float32, and with the names of the weights that the checkpoint lacks."""
-    model, report = kind.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
-    )
-    return model.eval(), sorted(report["missing_keys"])
+def load_in_float32(kind: Any, repository: Repository, **options: Any) -> tuple[Any, Mismatch]:
+    options |= {"dtype": torch.float32, "output_loading_info": True, **repository.options}
+    model, report = kind.from_pretrained(repository.name, **options)
+    return model.eval(), Mismatch(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
 
 
 class Pretrained:
     """A model of the class that its checkpoint was saved from."""
 
-    def __init__(self, name: str) -> None:
-        self.name, transformers = name, _transformers()
-        try:
-            self.model, self._missing = self._load(transformers)
-        except GraphQuantError:
-            raise
-        except Exception as error:
-            raise GraphQuantError(
-                f"cannot load {name} as a Hugging Face model ({first_line(error)[:160]}); MODEL is "
-                "such a name or folder, a TorchScript or .pt2 file, or package.module:factory"
-            ) from error
+    def __init__(self, repository: Repository) -> None:
+        self.repository, self.name, transformers = repository, repository.name, _transformers()
+        repository.fetch_settings()
+        self.model, self._missing = self._load(transformers)
+
+    def _class_of(self, config: Any, transformers: Any) -> Any:
+        """None if the config names no class."""
+        if not config.architectures:
+            return None
+        wanted = config.architectures[0]
+        own_code = getattr(config, "auto_map", {}).items()
+        loaders = [auto for auto, place in own_code if str(place).endswith(f".{wanted}")]
+        if loaders and self.repository.trust_code:
+            return getattr(transformers, loaders[0])
+        if hasattr(transformers, wanted):
+            return getattr(transformers, wanted)
+        way_out = _TRUST if loaders else f"upgrade transformers, or {_NAME_THE_CLASS}"
+        raise GraphQuantError(f"{self.name} is a {wanted}, which transformers lacks; {way_out}")
 
     def _load(self, transformers: Any) -> tuple[Any, list[str]]:
-        config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(self.name, **self.repository.options)
         if getattr(config, "quantization_config", None):
             raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
-        kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        return _from_pretrained(kind, self.name)
+        named = self._class_of(config, transformers)
+        self._kind = named or transformers.AutoModel
+        model, mismatch = load_in_float32(self._kind, self.repository)
+        if named is None and mismatch.unexpected:
+            raise GraphQuantError(
+                f"{self.name} has weights that {type(model).__name__} would drop, such as "
+                f"{mismatch.unexpected[0]}; {_NAME_THE_CLASS}"
+            )
+        return model, mismatch.missing
+
+    @property
+    def whole(self) -> torch.nn.Module:
+        """All that a folder would hold."""
+        model: torch.nn.Module = self.model
+        return model
 
     def _part(self, kind: str, files: tuple[str, ...], is_needed: bool) -> Any:
         """transformers makes an empty tokenizer for a folder that has none."""
-        folder = Path(self.name)
-        if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in files):
+        # On the Hub, an old tokenizer has a vocabulary and no settings.
+        may_exist = is_needed and not self.repository.is_local
+        if not (may_exist or self.repository.has_any(files)):
             return None
         try:
-            if kind == "AutoTokenizer" and not folder.is_dir() and not is_needed:
-                _transformers().utils.cached_file(self.name, "tokenizer_config.json")
-            return getattr(_transformers(), kind).from_pretrained(
-                self.name, trust_remote_code=False
-            )
+            loader = getattr(_transformers(), kind)
+            return loader.from_pretrained(self.name, **self.repository.options)
         except Exception as error:
-            if not is_needed:
+            # A processor's settings do not say of which kind it is. A tokenizer's files do.
+            if not is_needed and kind != "AutoTokenizer":
                 return None
             raise GraphQuantError(
                 f"{kind} cannot load from {self.name}: {first_line(error)}"
@@ -127,12 +155,11 @@ class Pretrained:
         names = ", ".join(self._missing[:5]) + " ..." * (len(self._missing) > 5)
         lack = f"{self.name} has no weights for {names} of {type(self.model).__name__}"
         if not self._is_unaffected(batch):
-            raise GraphQuantError(
-                f"{lack}; name the right class under architectures in its config.json"
-            )
+            raise GraphQuantError(f"{lack}; {_NAME_THE_CLASS}")
         logging.getLogger("graph_quant").warning("%s. They do not change its outputs.", lack)
 
-    def save(self, q: Any, folder: Path) -> None:
+    def save(self, q: Any, folder: Path) -> Summary:
+        """Gives the summary of all that it saved."""
         q.save_pretrained(folder)
         has_images = self.model.main_input_name == "pixel_values" or hasattr(
             q.config, "vision_config"
@@ -147,67 +174,28 @@ class Pretrained:
         joined = self._part("AutoProcessor", _PROCESSOR_FILES, False) if len(parts) > 1 else None
         for part in parts if joined is None else [*parts, joined]:
             part.save_pretrained(folder)
+        return current_summary(q)
 
-    def reload(self, folder: Path) -> tuple[Any, Callable[[list[str]], Any] | None]:
-        """The model, and for an embedder a function from texts to the float and the new vectors."""
+    def reload(self, folder: Path) -> tuple[Any, Embed | None]:
         importlib.import_module("graph_quant.hf")
-        return _from_pretrained(type(self.model), folder)[0], None
+        saved = Repository(str(folder), trust_code=self.repository.trust_code)
+        return load_in_float32(self._kind, saved)[0], None
 
     @property
     def loader(self) -> str:
-        return f"{type(self.model).__name__}.from_pretrained"
+        return f"{self._kind.__name__}.from_pretrained"
 
 
-class SentenceModel(Pretrained):
-    """Its transformer is quantized, and its pooling and other small modules are kept."""
-
-    def _load(self, transformers: Any) -> tuple[Any, list[str]]:
-        library = required("sentence_transformers", f"a folder of {self.name}", "hf")
-        settings = _json_file(self.name, "config_sentence_transformers.json") or {}
-        self._kind = getattr(library, settings.get("model_type", "SentenceTransformer"))
-        config = _json_file(self.name, "config.json")
-        if "quantization_config" in (config or {}):
-            raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
-        self._whole = self._open(self.name)
-        if (model := self._whole.transformers_model) is None:
-            raise GraphQuantError(f"{self.name} has no transformer, so there is little to quantize")
-        if config is None:
-            return model, []
-        return model, _from_pretrained(type(model), self.name, config=model.config)[1]
-
-    def _open(self, name: Any) -> Any:
-        return self._kind(str(name), device="cpu", model_kwargs={"dtype": torch.float32}).eval()
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        return self._whole.tokenizer
-
-    def _used_outputs(self, batch: dict[str, Any]) -> list[torch.Tensor]:
-        return super()._used_outputs(batch)[:1]
-
-    def save(self, q: Any, folder: Path) -> None:
-        path = next(name for name, x in self._whole.named_modules() if x is self.model)
-        self._whole.set_submodule(path, q)
-        try:
-            self._whole.save(str(folder), create_model_card=False)
-        finally:
-            self._whole.set_submodule(path, self.model)
-
-    def reload(self, folder: Path) -> tuple[Any, Callable[[list[str]], Any] | None]:
-        importlib.import_module("graph_quant.hf")
-        pair = (self._whole, self._open(folder))
-
-        def embed(texts: list[str]) -> Any:
-            options = {"convert_to_tensor": True, "show_progress_bar": False}
-            return [model.encode(texts, **options).to_dense() for model in pair]
-
-        return pair[1].transformers_model, embed if hasattr(self._whole, "encode") else None
-
-    @property
-    def loader(self) -> str:
-        return str(self._kind.__name__)
-
-
-def load_pretrained(name: str, is_for_folder: bool) -> Pretrained:
-    has_modules = is_for_folder and _json_file(name, "modules.json")
-    return SentenceModel(name) if has_modules else Pretrained(name)
+@contextlib.contextmanager
+def naming_load_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except GraphQuantError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise GraphQuantError(f"{name} brings code of its own; {_TRUST}") from error
+        raise GraphQuantError(
+            f"cannot load {name} as a Hugging Face model ({first_line(error)[:160]}); MODEL is "
+            "such a name or folder, a TorchScript or .pt2 file, or package.module:factory"
+        ) from error

@@ -95,6 +95,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="FOLDER/, or a .pt, .pt2, .onnx or .safetensors file",
     )
+    add("--revision", metavar="REV", help="the branch, tag or commit of a model on the Hub")
+    add(
+        "--trust-code",
+        action="store_true",
+        help="run a Hugging Face model's own code, or open a file that fails the screening",
+    )
     add("--portable", action="store_true", help="use stock ops only: slower, but needs only torch")
     add(
         "--floor",

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import dataclasses
 import mimetypes
+import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,13 +30,17 @@ from graph_quant.cli.destination import Destination, check_writable
 from graph_quant.cli.model_inputs import Inputs
 from graph_quant.cli.options import config_from, data_from
 from graph_quant.cli.result import Result
-from graph_quant.cli.sources import Source, load_source
+from graph_quant.cli.sources import Source, factory_file, load_source
 from graph_quant.export.streams import write_atomically
 from graph_quant.onnx.files import Session
-from graph_quant.record import attach_summary, byte_count, own_summary
+from graph_quant.record import Summary, attach_summary, byte_count, own_summary
+from graph_quant.storage.ownership import not_ours
 
 _HELD_OUT_ONE_IN, _LEAST_TO_HOLD_OUT = 4, 8
 _SAMPLES_FOR_BLAME = 8
+# How one starts as text, as JSON and as HTML.
+_EARLIER_REPORT = re.compile(rb'\Aoutput +SQNR dB|\A{\s*"outputs": \[|<title>graph-quant report<')
+_REPORT_START_BYTES = 1000
 
 
 def _report_writer(path: Path) -> Callable[[gq.Report], str]:
@@ -45,21 +51,31 @@ def _report_writer(path: Path) -> Callable[[gq.Report], str]:
     return writers.get(kind, gq.Report.to_html)
 
 
+def _check_report(path: Path) -> None:
+    if path.is_dir():
+        raise GraphQuantError(f"cannot write {path}: it is a folder; name a file")
+    check_writable(path)
+    _report_writer(path)
+    if path.is_file():
+        with path.open("rb") as stream:
+            start = stream.read(_REPORT_START_BYTES)
+        if start and not _EARLIER_REPORT.search(start):
+            raise not_ours(path)
+
+
 def _check_paths(options: argparse.Namespace, destination: Destination) -> None:
     """Before the slow work."""
-    taken = {Path(path).resolve() for path in (options.model, options.config, options.data) if path}
+    inputs = (options.model, factory_file(options.model), options.config, options.data)
+    taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, (destination.path, options.report)):
-        if path.resolve() in taken:
+        if os.path.realpath(path) in taken:
             raise GraphQuantError(
                 f"{path} is named twice, and would be overwritten; choose another"
             )
-        taken.add(path.resolve())
+        taken.add(os.path.realpath(path))
     destination.check(options.portable)
     if options.report:
-        if options.report.is_dir():
-            raise GraphQuantError(f"cannot write {options.report}: it is a folder; name a file")
-        check_writable(options.report)
-        _report_writer(options.report)
+        _check_report(options.report)
 
 
 def _progress(message: str) -> None:
@@ -68,7 +84,8 @@ def _progress(message: str) -> None:
 
 def _float_bytes(source: Source, name: str) -> int:
     """A frozen module's weights are constants."""
-    tensors = (*source.model.parameters(), *source.model.buffers())
+    model = source.pretrained.whole if source.pretrained else source.model
+    tensors = (*model.parameters(), *model.buffers())
     size = byte_count({identity(x): x for x in tensors}.values())
     return size or (Path(name).stat().st_size if Path(name).is_file() else 0)
 
@@ -88,7 +105,8 @@ def _quantized(source: Source, config: gq.Config, data: list[Arguments] | None) 
         q = gq.quantize_dynamic(source.model, config, data=data)
     else:
         try:
-            q = gq.quantize(source.model, example, config=config, data=data)
+            # The command's own check follows, on the saved file and on all the samples.
+            q = gq.quantize(source.model, example, config=config, data=data, floor_db=None)
         except GraphQuantError as error:
             if source.pretrained and "quantize_dynamic" in str(error):
                 raise GraphQuantError(f"{error} To use that here, write -o FOLDER/.") from error
@@ -107,37 +125,43 @@ def _quantized(source: Source, config: gq.Config, data: list[Arguments] | None) 
 
 def _saved_and_checked(
     q: Any, source: Source, inputs: Inputs, path: Path, destination: Destination, portable: bool
-) -> Check:
+) -> tuple[Summary, Check]:
     _progress(f"saving {destination.path}")
     if source.pretrained and destination.is_folder:
-        source.pretrained.save(q, path)
+        record = source.pretrained.save(q, path)
         saved, embed = source.pretrained.reload(path)
     else:
         gq.save(q, path, portable=portable)
+        record, embed = gq.summary(q), None
         skeleton = source.model if destination.form == ".safetensors" else None
         is_onnx = destination.form == ".onnx"
-        saved, embed = Session(path) if is_onnx else gq.load(path, model=skeleton), None
+        saved = Session(path) if is_onnx else gq.load(path, model=skeleton, trust_code=True)
     _progress("checking what was saved")
     calls = calls_to_check(source.model, q, inputs)
-    return check(source.model, saved, calls, inputs, embed) if calls else Check()
+    return record, check(source.model, saved, calls, inputs, embed) if calls else Check()
 
 
-def _notes(source: Source, destination: Destination, found: Check) -> list[str]:
-    pretrained, notes = source.pretrained, []
+def _notes_on_the_check(source: Source, found: Check) -> list[str]:
+    notes = []
     if not source.inputs.calls:
         notes.append("the result is not checked, as the file has no example; give --data tensors")
     elif not found.has_other_shape:
         notes.append("the result was checked only at the example's shape, and may take no other")
     if source.inputs.is_noise:
         notes.append("noise says little about the error on real inputs; give --data")
+    return notes
+
+
+def _notes_on_using_it(source: Source, destination: Destination) -> list[str]:
+    pretrained = source.pretrained
     if pretrained and destination.is_folder:
-        notes.append(
+        return [
             f"after `import graph_quant.hf`, {pretrained.loader}({str(destination.path)!r}) loads "
             "it; the speed above is before graph_quant.compile"
-        )
-    elif pretrained and pretrained.model.can_generate() and not source.keeps_class:
-        notes.append("this file runs one step, with no cache; to generate, write -o FOLDER/")
-    return notes
+        ]
+    if pretrained and pretrained.model.can_generate() and not source.keeps_class:
+        return ["this file runs one step, with no cache; to generate, write -o FOLDER/"]
+    return []
 
 
 def _judge(
@@ -157,19 +181,19 @@ def _judge(
             f"{worst.name} is at {worst.sqnr_db:.1f} dB against float, under the floor of "
             f"{result.floor_db:g} dB"
         )
+        steps = advice(result.layers, config, result.floor_db, options.fit)
+        result.error = f"{fault}, so {options.output} was not written. {steps}"
         if result.is_noise:
-            print(f"graph-quant: warning: on noise, {fault}", file=sys.stderr)
-            result.notes.append(f"on noise, {fault}")
-        else:
-            steps = advice(result.layers, config, result.floor_db, options.fit)
-            result.error = f"{fault}, so {options.output} was not written. {steps}"
+            result.error += " That is on noise; with real inputs in --data it may pass."
 
 
 def _quantize(options: argparse.Namespace) -> Result:
     destination = Destination(options.output)
     _check_paths(options, destination)
     config, data = config_from(options), data_from(options)
-    source = load_source(options.model, data, destination.form)
+    source = load_source(
+        options.model, data, destination.form, options.revision, options.trust_code
+    )
     if not source.inputs.calls and (options.min_sqnr is not None or options.report):
         raise GraphQuantError("--min-sqnr and --report need inputs; give --data saved tensors")
     if options.min_sqnr is not None:
@@ -179,20 +203,21 @@ def _quantize(options: argparse.Namespace) -> Result:
     _progress("quantizing")
     q = _quantized(source, config, fitted_on)
     with destination.staged() as path:
-        found = _saved_and_checked(q, source, inputs, path, destination, options.portable)
+        record, found = _saved_and_checked(q, source, inputs, path, destination, options.portable)
         result = Result(
             options.output,
-            gq.summary(q),
+            record,
             found,
             default_floor(config) if options.floor is None else options.floor,
             inputs.is_noise,
             _float_bytes(source, options.model),
-            sum(file.stat().st_size for file in destination.files_in(path)),
-            notes=[*(data.notes if data else ()), *_notes(source, destination, found)],
+            destination.size_of(path),
+            notes=[*(data.notes if data else ()), *_notes_on_the_check(source, found)],
         )
         _judge(result, source, q, config, options)
         if result.error is None:
             destination.replace_with(path)
+            result.notes += _notes_on_using_it(source, destination)
     return result
 
 

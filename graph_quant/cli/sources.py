@@ -16,9 +16,11 @@ from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments, split_batch
 from graph_quant.cli.data import Data
-from graph_quant.cli.hugging_face import Pretrained, load_pretrained
+from graph_quant.cli.embedders import SentenceModel, is_embedder
+from graph_quant.cli.hugging_face import Pretrained, naming_load_errors
 from graph_quant.cli.model_inputs import Inputs, inputs_for
-from graph_quant.export.archives import load_float_script
+from graph_quant.cli.repository import Repository
+from graph_quant.export.archives import load_float_program, load_float_script
 
 _FACTORY = re.compile(r"([\w.]+|.+\.py):(\w+)")
 _FILES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
@@ -45,19 +47,12 @@ def _from_program(program: torch.export.ExportedProgram) -> _Loaded:
         return program.module(), Arguments(*program.example_inputs)
 
 
-def _from_file(path: Path) -> _Loaded:
+def _from_file(path: Path, trust_code: bool) -> _Loaded:
     if not path.is_file():
         raise GraphQuantError(f"cannot read {path}: there is no such file")
-    if path.suffix.lower() != ".pt2":
-        return load_float_script(path), None
-    try:
-        with quietly():
-            program = torch.export.load(path)
-    except Exception as error:
-        raise GraphQuantError(
-            f"{path} is not a program that torch.export.load can read: {first_line(error)}"
-        ) from error
-    return _from_program(program)
+    if path.suffix.lower() == ".pt2":
+        return _from_program(load_float_program(path, trust_code))
+    return load_float_script(path, trust_code), None
 
 
 def _imported(place: str) -> Any:
@@ -93,22 +88,33 @@ def _from_factory(place: str, function: str) -> _Loaded:
     )
 
 
-def _from_hub(name: str, data: Data | None, form: str) -> Source:
-    pretrained = load_pretrained(name, form == "folder")
+def _from_hub(repository: Repository, data: Data | None, form: str) -> Source:
+    with naming_load_errors(repository.name):
+        keeps_modules = form == "folder" and is_embedder(repository)
+        pretrained = SentenceModel(repository) if keeps_modules else Pretrained(repository)
     keeps_class = form == "folder" or (form == ".safetensors" and pretrained.model.can_generate())
     if not keeps_class:
         pretrained.drop_cache()
     return Source(pretrained.model, inputs_for(pretrained, data), pretrained, None, keeps_class)
 
 
-def load_source(name: str, data: Data | None, form: str) -> Source:
+def factory_file(name: str) -> Path | None:
+    factory = None if Path(name).exists() else _FACTORY.fullmatch(name)
+    return Path(factory[1]) if factory and factory[1].endswith(".py") else None
+
+
+def load_source(
+    name: str, data: Data | None, form: str, revision: str | None, trust_code: bool
+) -> Source:
     """`form` is that of the output: "folder", or a file's ending."""
     path = Path(name)
     factory = None if path.exists() else _FACTORY.fullmatch(name)
     if not factory and name.endswith(".py"):
         raise GraphQuantError(f"name the function that makes the model, as in {name}:factory")
+    if revision and (factory or path.exists()):
+        raise GraphQuantError(f"--revision is for a name on the Hub, and {name} is on this machine")
     if not (factory or path.is_file() or (name.lower().endswith(_FILES) and not path.is_dir())):
-        return _from_hub(name, data, form)
+        return _from_hub(Repository(name, revision, trust_code), data, form)
     if form == "folder":
         raise GraphQuantError("a folder needs a Hugging Face model; name a file, such as model.pt")
     if data and data.kinds != ["tensors"]:
@@ -116,6 +122,6 @@ def load_source(name: str, data: Data | None, form: str) -> Source:
             f"--data gives {' or '.join(data.kinds)}, so it needs a Hugging Face model and its "
             "tokenizer or processor; for this model, give saved tensors"
         )
-    model, example = _from_factory(*factory.groups()) if factory else _from_file(path)
+    model, example = _from_factory(*factory.groups()) if factory else _from_file(path, trust_code)
     calls = data.calls(model, example) if data else [example] if example else []
     return Source(model, Inputs(calls), name=path.name)

@@ -168,3 +168,10 @@ def test_info(command):
     _, out, _ = command("info")
     assert f"kernel path: {native.current_path()}\n" in out
     assert f"library: {native.library_file or 'none'}\n" in out
+
+
+@pytest.mark.parametrize("factory", ["good", "cancelling"])
+def test_data_that_is_all_nan_checks_nothing(command, tmp_path, factory):
+    torch.save(torch.full((8, 32 if factory == "good" else 64), torch.nan), "x.pt")
+    status, _, err = command(f"quantize factories:{factory} -o m.pt --data x.pt")
+    assert (status, "all NaN" in err, (tmp_path / "m.pt").exists()) == (1, True, False)

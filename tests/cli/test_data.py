@@ -10,7 +10,7 @@ from PIL import Image
 
 import graph_quant as gq
 from graph_quant.capture.call import Arguments
-from graph_quant.cli.data import Data, text
+from graph_quant.cli.data import Data
 from graph_quant.cli.data.tables import Columns
 from helpers import assert_same_bits, mlp
 
@@ -31,7 +31,7 @@ def test_text_however_it_was_saved(tmp_path, encoding, ending):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"ok\ncaf\xe9\n", "line 2"), (codecs.BOM_UTF8 + b"\n", "no text"), (bytes(8), "not a text")],
+    [(codecs.BOM_UTF8 + b"\n", "no text"), (bytes(8), "not a text")],
 )
 def test_text_that_cannot_be_read(tmp_path, data, cause):
     (tmp_path / "data").write_bytes(data)
@@ -112,14 +112,53 @@ def test_a_table_that_cannot_be_read(read, name, content, cause):
         ("a.tsv", "n\ttext\n", '1\t{} "a\n', '{} "a'),
     ],
 )
-def test_a_large_file_is_sampled(read, monkeypatch, encoding, name, header, row, sample):
-    monkeypatch.setattr(text, "STRETCH_BYTES", 1000)
+def test_a_large_file_is_sampled_evenly(read, encoding, name, header, row, sample):
     content = header + "".join(map(row.format, range(20_000)))
-    found = [one for (one,) in read(name, content, encoding=encoding, count=10**6)]
+    found = [one for (one,) in read(name, content, encoding=encoding)]
     numbers = [int(one.split()[0]) for one in found]
     assert found == [*map(sample.format, numbers)]
-    assert 100 < len(found) < 2000
-    assert {number // 5000 for number in numbers} == {0, 1, 2, 3}
+    assert all(abs(number - index * 20_000 / 64) < 20 for index, number in enumerate(numbers))
+    assert len(found) == 64
+
+
+def test_a_table_of_over_16_mb_whose_rows_omit_an_empty_last_cell(read):
+    rows = (f"{n},{'word ' * 100}{n}" + ",seen" * (n % 500 == 0) for n in range(35_000))
+    found = read("a.csv", "id,text,note\n" + "\n".join(rows))
+    assert len(set(found)) == 64
+    assert all(text.startswith("word") and text[-1].isdecimal() for (text,) in found)
+
+
+def test_a_later_cell_that_spells_the_columns_name_is_no_header(read):
+    table = ",text,kind\n0,one film,image\n1,another,text\n2,a third,image\n"
+    assert read("a.csv", table) == [("one film",), ("another",), ("a third",)]
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [["café"], ["the film", "naïve “quotes” \u2013 5 €"], ["Größe", "año", "crème brûlée", "æøå"]],
+)
+@pytest.mark.parametrize("ascii_rows", [0, 150_000])
+def test_cp1252_reads_as_utf_8_does(read, samples, ascii_rows):
+    rows = ["plain row"] * ascii_rows + samples
+    table = "Export\r\n\r\nid;text\r\n" + "".join(f"1;{row}\r\n" for row in rows)
+    found = read("a.csv", table, encoding="cp1252", count=10**6)
+    assert found == [(row,) for row in rows]
+
+
+def test_a_file_of_two_encodings_is_refused(tmp_path):
+    (tmp_path / "data").write_bytes("café\n".encode() * 300_000 + "café\n".encode("cp1252"))
+    with pytest.raises(gq.GraphQuantError, match="save it as UTF-8"):
+        read_samples(tmp_path / "data")
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65535)])
+def test_a_32_bit_tiff(tmp_path, dtype, white):
+    grey = np.arange(256, dtype="u1").reshape(16, 16)
+    Image.fromarray((grey / 255 * white + 0.01 * (dtype == "i4")).astype(dtype)).save(
+        tmp_path / "a.tiff"
+    )
+    (image,) = Data(tmp_path).images()
+    assert np.array_equal(np.asarray(image)[..., 0], grey)
 
 
 def test_images_however_they_were_saved(tmp_path):

@@ -11,7 +11,9 @@ from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 import graph_quant.hf
+from graph_quant.analysis import metrics
 from graph_quant.cli.hugging_face import Pretrained
+from graph_quant.cli.repository import Repository
 from helpers import assert_close, assert_same_bits
 
 
@@ -45,11 +47,12 @@ def test_data_a_config_tuning_and_a_report(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "vit", "whisper"])
-def test_on_noise_the_floor_only_warns(command, tmp_path, name):
+def test_on_noise_too_a_result_under_the_floor_is_refused(command, tmp_path, name):
     tiny(name)[0].save_pretrained(name)
-    status, _, err = command(f"quantize {name} -o out/ --report report.html --floor 90")
-    assert (status, "warning: on noise" in err) == (0, True)
+    status, out, err = command(f"quantize {name} -o out/ --report report.html --floor 90")
+    assert (status, "That is on noise" in err, "loads it" in out) == (1, True, False)
     assert "<svg" in (tmp_path / "report.html").read_text()
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_folder_generates_and_is_replaced_only_by_a_good_one(command, tmp_path):
@@ -68,12 +71,12 @@ def test_a_folder_generates_and_is_replaced_only_by_a_good_one(command, tmp_path
     assert "give that folder" in command("inspect out/model.safetensors")[2]
 
     (out / "notes.md").write_text("mine")
-    (out / "chat_template.jinja").write_text("of an earlier model")
     before = contents(out)
     assert command("quantize llama -o out --weights uint4 --floor 90")[0] == 1
     assert contents(out) == before
     assert command("quantize llama -o out --weights uint8")[0] == 0
-    assert before.keys() - contents(out).keys() == {"chat_template.jinja"}
+    assert contents(out).keys() == before.keys()
+    assert contents(out)["model.safetensors"] != before["model.safetensors"]
     assert "did not write" in command("quantize out -o llama")[2]
     assert "quantized already" in command("quantize out -o again/")[2]
 
@@ -149,7 +152,7 @@ def without(folder, part):
     path = folder / "model.safetensors"
     kept = {name: x for name, x in safetensors.torch.load_file(path).items() if part not in name}
     safetensors.torch.save_file(kept, path, {"format": "pt"})
-    return Pretrained(str(folder))
+    return Pretrained(Repository(str(folder)))
 
 
 @pytest.mark.parametrize("lacks", ["spare.weight", "order", "unread", "steps"])
@@ -183,4 +186,22 @@ def test_a_missing_weight_is_refused_unless_it_is_seen_to_be_harmless(
 def test_float32_weights_are_not_rounded_to_the_configs_dtype(tmp_path):
     model = saved("bert", tmp_path)
     edit_config(tmp_path, dtype="bfloat16")
-    assert_same_bits(Pretrained(str(tmp_path)).model.state_dict(), model.state_dict())
+    loaded = Pretrained(Repository(str(tmp_path))).model
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+
+
+def test_a_share_is_out_of_the_samples_that_are_counted(command, tmp_path):
+    saved("distilbert")
+    (tmp_path / "data.txt").write_text("".join(f"{'good ' * n}film\n" for n in range(7)))
+    line = "quantize distilbert -o out/ --data data.txt --weights int4 --floor=-20 --json"
+    counted = []
+    original = metrics.Error.add_logits
+
+    def counting(error, expected, found):
+        original(error, expected, found)
+        counted.append(error)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metrics.Error, "add_logits", counting)
+        result = json.loads(command(line)[1])
+    assert counted[0].rows == result["samples"] == 7

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import Arguments
 from graph_quant.cli.data import media, tables, tensors
 from graph_quant.cli.data.tables import Columns, Texts
-from graph_quant.cli.data.text import read_stretches
+from graph_quant.cli.data.text import TextFile, open_text
 
 _COUNTS = {"text": 64, "tensors": 32, "images": 32, "audio": 8}
 _MORE_FOR_FITTING = 4
+_HELD_FOR_EACH_SAMPLE = 64
 _NOT_READ = ".7z .arrow .bz2 .doc .docx .gz .ods .parquet .pdf .tar .tgz .xls .xlsx .xz .zip .zst"
 
 
@@ -47,29 +48,42 @@ class Data:
         known: dict[str, Any] = {**media.SUFFIXES, "tensors": tensors.SUFFIXES}
         return [kind for kind, suffixes in known.items() if self._suffix in suffixes] or ["text"]
 
+    def _most(self, kind: str) -> int:
+        return self.count or _COUNTS[kind] * (_MORE_FOR_FITTING if self.is_for_fitting else 1)
+
     def _picked(self, kind: str, items: Sequence[Any]) -> list[Any]:
         """Evenly spread, since a file may be sorted."""
-        most = self.count or _COUNTS[kind] * (_MORE_FOR_FITTING if self.is_for_fitting else 1)
-        count = min(most, len(items))
+        count = min(self._most(kind), len(items))
         return [items[index * len(items) // count] for index in range(count)]
+
+    def _rows(self, file: TextFile) -> Iterator[Texts]:
+        is_table = self._suffix in (".csv", ".tsv", ".tab") or self.columns != Columns()
+        if self._suffix in (".json", ".jsonl", ".ndjson"):
+            return tables.read_json(file, self.columns)
+        if is_table or tables.has_tabbed_header(file, self.columns):
+            return tables.read_delimited(file, self.columns)
+        return ((line,) for _, line in file.filled_lines())
 
     @functools.cached_property
     def texts(self) -> list[Texts]:
-        stretches = read_stretches(self.path)
-        is_table = self._suffix in (".csv", ".tsv", ".tab") or self.columns != Columns()
-        if self._suffix in (".json", ".jsonl", ".ndjson"):
-            rows = [*tables.read_json(stretches, self.columns)]
-        elif is_table or tables.has_tabbed_header(stretches[0], self.columns):
-            rows = [*tables.read_delimited(stretches, self.columns)]
-        else:
-            rows = [(line,) for stretch in stretches for _, line in stretch.lines()]
-        if not any(rows):
+        """Every row is read. Whenever too many are held, every other one is dropped."""
+        held: list[Texts] = []
+        most_held, step, filled, empty = _HELD_FOR_EACH_SAMPLE * self._most("text"), 1, 0, 0
+        with open_text(self.path) as file:
+            for row in self._rows(file):
+                if not row:
+                    empty += 1
+                    continue
+                if filled % step == 0:
+                    held.append(row)
+                filled += 1
+                if len(held) == most_held:
+                    held, step = held[::2], 2 * step
+        if not held:
             raise GraphQuantError(f"{self.path} holds no text; give one sample a line")
-        if len(stretches) > 1:
-            self.notes.append(f"sampled {len(stretches)} stretches of the file")
-        if empty := rows.count(()):
+        if empty:
             self.notes.append(f"passed over {empty} row(s) without text")
-        return self._picked("text", [*filter(None, rows)])
+        return self._picked("text", held)
 
     def _media(self, kind: str, read: Callable[[Path], Any]) -> list[Any]:
         walked = os.walk(self.path, followlinks=False)

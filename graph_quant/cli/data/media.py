@@ -13,6 +13,27 @@ SUFFIXES = {
 }
 _MOST_SECONDS, _LEAST_SECONDS = 30, 0.1
 _LONGEST_SIDE = 2048
+_SAMPLE_FORMAT_TAG = 339
+_OVERSHOOT = 1.25
+# A 32-bit picture that would be darker than one part in so many is scaled to its own range.
+_DARKEST = 8
+
+
+def _as_bytes(values: np.ndarray) -> np.ndarray:
+    """A 32-bit file does not say which value is white: it is the least usual one that fits."""
+    if not np.isfinite(values).all():
+        raise ValueError("it holds NaN or an infinity")
+    brightest = float(values.max())
+    if float(values.min()) < -brightest * (_OVERSHOOT - 1):
+        raise ValueError("it holds negative values, so its range is unclear; save it in 8 bits")
+    whites = [2**16 - 1] if values.itemsize == 2 else [2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1]
+    if values.dtype.kind == "f":
+        whites.insert(0, 1)
+    # Resampling overshoots white a little.
+    white = next((x for x in whites if brightest <= x * _OVERSHOOT), brightest)
+    if values.itemsize == 4 and brightest < white / _DARKEST:
+        white = brightest or white
+    return (values / white * 255).round().clip(0, 255).astype(np.uint8)
 
 
 def read_image(path: Path) -> Any:
@@ -20,9 +41,14 @@ def read_image(path: Path) -> Any:
     images, operations = (required(f"PIL.{x}", "an image", "media") for x in ("Image", "ImageOps"))
     with images.open(path) as stored:
         image = operations.exif_transpose(stored)
-    if image.mode.startswith("I"):
-        # Pillow would clip 16 bits, not scale them.
-        image = images.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+        # Pillow takes unsigned 32-bit samples for signed ones.
+        is_unsigned = getattr(stored, "tag_v2", {}).get(_SAMPLE_FORMAT_TAG, (1,)) == (1,)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        if image.mode == "I" and is_unsigned:
+            values = values.view(np.uint32)
+        # Pillow would clip them, not scale them.
+        image = images.fromarray(_as_bytes(values))
     image = image.convert("RGBA")
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return images.alpha_composite(images.new("RGBA", image.size, "white"), image).convert("RGB")

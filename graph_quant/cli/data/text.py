@@ -1,111 +1,106 @@
-"""Reads text files however they were saved, and only stretches of a large one."""
+"""Reads a text file as a stream of lines, however it was saved."""
 
-import codecs
 import contextlib
-import re
+import io
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
+
+import charset_normalizer
 
 from graph_quant._support.errors import GraphQuantError
 
 LONGEST_LINE = 100_000
-STRETCHES, STRETCH_BYTES = 16, 2**20
-_LINE_END = re.compile(r"\r\n|[\r\n]")
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# The most that is held at once: all of a pipe, of a config, or of one JSON array.
+MOST_BYTES_AT_ONCE = 2**26
+_SAMPLE_BYTES = 2**20
+# Among all code pages, the guess for a few accents is often wrong. Others are refused.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Any few bytes pass for these. Real text has NULs in its spaces and line ends.
+_UNMARKED_WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
-@dataclass
-class Stretch:
-    """Whole lines of a file, from about the byte `start`."""
+def _sample_of(stream: IO[bytes]) -> bytes:
+    """The first lines that are not all ASCII, since ASCII says nothing of the encoding."""
+    sample = stream.read(_SAMPLE_BYTES)
+    while sample.isascii() and b"\0" not in sample and (more := stream.read(_SAMPLE_BYTES)):
+        sample = more
+    # To a line's end, so that the last character is whole. A wide one has more bytes after that.
+    sample += stream.readline(4 * LONGEST_LINE)
+    return sample + stream.read(-len(sample) % 4) if b"\0" in sample else sample
 
-    path: Path
-    start: int
-    text: str = ""
+
+class TextFile:
+    def __init__(self, path: Path, stream: IO[bytes]) -> None:
+        self.path = path
+        sample = _sample_of(stream)
+        encodings = _ENCODINGS + _UNMARKED_WIDE if b"\0" in sample else _ENCODINGS
+        match = charset_normalizer.from_bytes(sample, cp_isolation=encodings).best()
+        if match is None:
+            raise GraphQuantError(
+                f"{path} is not a text file in UTF-8, UTF-16, UTF-32 or cp1252; save it as UTF-8"
+            )
+        self.encoding = match.encoding
+        self._text = io.TextIOWrapper(stream, self.encoding)
 
     def refusal(self, line: int, why: str) -> GraphQuantError:
-        place = f"after byte {self.start:,}" if self.start else f"line {line}"
-        return GraphQuantError(f"{self.path}, {place}: {why}")
-
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, with their numbers."""
-        for number, line in enumerate(self.text.split("\n"), 1):
-            if len(line) > LONGEST_LINE:
-                raise self.too_long(number)
-            if line.strip():
-                yield number, line.strip()
+        return GraphQuantError(f"{self.path}, line {line}: {why}")
 
     def too_long(self, line: int) -> GraphQuantError:
         return self.refusal(line, f"over {LONGEST_LINE:,} characters; give one sample a line")
 
+    def _read(self, longest: int, line: int) -> str:
+        try:
+            text = self._text.readline(longest + 2)
+        except UnicodeError:
+            raise GraphQuantError(
+                f"{self.path} starts as {self.encoding} text, and after line {line - 1} is not; "
+                "save it as UTF-8"
+            ) from None
+        if "\0" in text:
+            raise self.refusal(line, "a NUL byte, so this is not a text file; save it as UTF-8")
+        if len(text.rstrip("\n")) > longest:
+            raise self.too_long(line)
+        return text
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of its spaces and line ends, or of all its text.
-    evens, odds = data[::2], data[1::2]
-    for encoding, low, high in (("utf-16-le", evens, odds), ("utf-16-be", odds, evens)):
-        zeros = high.count(0)
-        is_often = zeros >= max(sum(map(low.count, b" \r\n")) // 2, 2, 2 * low.count(0) + 1)
-        if len(low) == len(high) and is_often and zeros * 100 > len(high):
-            return encoding
-    return "utf-8"
+    def lines(self, longest: int = LONGEST_LINE) -> Iterator[str]:
+        """From the start, each with its end."""
+        self._text.seek(0)
+        number = 1
+        while text := self._read(longest, number):
+            # Files that were joined have marks inside, and DOS tools end a file with Ctrl-Z.
+            yield text.replace("\ufeff", "").removesuffix("\x1a")
+            number += 1
+
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        """Those that are not blank, stripped and with their numbers."""
+        stripped = enumerate(map(str.strip, self.lines()), 1)
+        return ((number, line) for number, line in stripped if line)
+
+    def whole(self) -> str | None:
+        """None if it is too large to hold."""
+        if self._text.seek(0, io.SEEK_END) > MOST_BYTES_AT_ONCE:
+            return None
+        return "".join(self.lines(MOST_BYTES_AT_ONCE))
 
 
-def _decoded(stretch: Stretch, data: bytes, encoding: str, is_last: bool) -> str:
-    decoder = codecs.getincrementaldecoder(encoding)
-    # A later stretch may start inside a character.
-    for skipped in range(0, 4 * bool(stretch.start), len("\n".encode(encoding))):
-        with contextlib.suppress(UnicodeDecodeError):
-            return decoder().decode(data[skipped:], is_last)
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextFile]:
     try:
-        return decoder().decode(data, is_last)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise stretch.refusal(line, "this is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-
-
-def _stretch(path: Path, start: int, data: bytes, encoding: str, is_last: bool) -> Stretch:
-    stretch = Stretch(path, start)
-    text = _LINE_END.sub("\n", _decoded(stretch, data, encoding, is_last))
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise stretch.refusal(line, "a NUL byte, so this is not a text file; save it as UTF-8 text")
-    first, end = text.find("\n") + 1 if start else 0, len(text) if is_last else text.rfind("\n")
-    if end < first:
-        raise stretch.too_long(1)
-    # Files that were joined have marks inside, and DOS tools end a file with Ctrl-Z.
-    stretch.text = text[first:end].replace("\ufeff", "").removesuffix("\x1a")
-    return stretch
-
-
-def read_stretches(path: Path) -> list[Stretch]:
-    """One that is the whole file, or several that are spread over it."""
-    most = STRETCHES * STRETCH_BYTES
-    try:
-        with path.open("rb") as file:
-            if (size := path.stat().st_size) <= most:
-                # A pipe has no size, and may have no end.
-                data = file.read(most + 4)
-                return [_stretch(path, 0, data, _encoding(data), len(data) <= most)]
-            encoding, stretches = _encoding(file.read(STRETCH_BYTES)), []
-            for index in range(STRETCHES):
-                start = file.seek(size * index // STRETCHES // 4 * 4)
-                stretches.append(_stretch(path, start, file.read(STRETCH_BYTES), encoding, False))
-            return stretches
+        with path.open("rb") as stream:
+            if path.is_file():
+                yield TextFile(path, stream)
+                return
+            # A pipe cannot be read twice, and may have no end.
+            start = stream.read(MOST_BYTES_AT_ONCE) + stream.readline(4 * LONGEST_LINE)
+            yield TextFile(path, io.BytesIO(start))
     except OSError as error:
         raise GraphQuantError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_text(path: Path) -> str:
-    first, *others = read_stretches(path)
-    if others:
+    with open_text(path) as file:
+        text = file.whole()
+    if text is None:
         raise GraphQuantError(f"{path} is too large to be a config")
-    return first.text
+    return text
