@@ -39,13 +39,18 @@ def main() -> None:
     options = parser.parse_args()
 
     ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
-    ray.data.read_text(options.corpus).map_batches(
+    wanted, available = options.workers * options.threads, ray.cluster_resources()["CPU"]
+    if wanted > available:
+        parser.error(f"the workers need {wanted} CPUs, and Ray has {available:g}; ask for fewer")
+    # The workers may hold every CPU, so reading and writing must not wait for one.
+    light = {"ray_remote_args": {"num_cpus": 0}}
+    ray.data.read_text(options.corpus, **light).map_batches(
         Embedder,
         fn_constructor_args=(options.model, options.threads),
         compute=ray.data.ActorPoolStrategy(size=options.workers),
         num_cpus=options.threads,
         batch_size=512,
-    ).write_parquet(options.vectors)
+    ).write_parquet(options.vectors, **light)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Peak anonymous memory and time of loading a language model, each way in a process of its own."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -11,14 +12,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 
 import graph_quant as gq
 from graph_quant.hf import QuantizationConfig
+from graph_quant.record import RECORD_KEY
+from graph_quant.storage.manifest import MANIFEST
+from graph_quant.storage.ownership import tensor_metadata
 from tools.common import SMOLLM_LARGE, markdown_table, pretrained
 
 _Model = transformers.LlamaForCausalLM
+_VERIFIED, _UNVERIFIED = "`from_pretrained`, quantized folder", "the same without its checksums"
 
 
 def _skeleton(folder: Path) -> Any:
@@ -34,7 +40,8 @@ def _quantizing(source: str) -> Callable[[Path], Any]:
 
 WAYS: dict[str, Callable[[Path], Any]] = {
     "`from_pretrained`, float32 model": lambda folder: _Model.from_pretrained(folder / "float32"),
-    "`from_pretrained`, quantized folder": lambda folder: _Model.from_pretrained(folder / "int8"),
+    _VERIFIED: lambda folder: _Model.from_pretrained(folder / "int8"),
+    _UNVERIFIED: lambda folder: _Model.from_pretrained(folder / "unverified"),
     "`gq.load`, .safetensors": lambda folder: gq.load(
         folder / "int8.safetensors", model=_skeleton(folder)
     ),
@@ -76,18 +83,26 @@ def _measure_here(way: str, folder: Path) -> dict[str, float]:
     return {"peak": peak, "load_s": loaded - start, "first_output_s": time.perf_counter() - start}
 
 
+def _copy_without_checksums(source: Path, target: Path) -> None:
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns(MANIFEST, "*.safetensors"))
+    weights = source / "model.safetensors"
+    record = {RECORD_KEY: (tensor_metadata(weights) or {})[RECORD_KEY], "format": "pt"}
+    safetensors.torch.save_file(safetensors.torch.load_file(weights), target / weights.name, record)
+
+
 def run(rounds: int) -> dict[str, Any]:
     model, _ = pretrained(SMOLLM_LARGE, "AutoModelForCausalLM")
     with tempfile.TemporaryDirectory() as scratch:
         folder, q = Path(scratch), gq.quantize_dynamic(model)
         q.save_pretrained(folder / "int8")
+        _copy_without_checksums(folder / "int8", folder / "unverified")
         gq.save(q, folder / "int8.safetensors")
         model.save_pretrained(folder / "float32")
         model.bfloat16().save_pretrained(folder / "bfloat16")
         del model, q
         sizes = {x: (folder / x / "model.safetensors").stat().st_size for x in ("int8", "float32")}
         turns: dict[str, list[Any]] = {way: [] for way in WAYS}
-        for _ in range(min(rounds, 3)):
+        for _ in range(min(rounds, 5)):
             for way in WAYS:
                 command = [sys.executable, "-m", __name__, way, scratch]
                 turns[way].append(json.loads(subprocess.check_output(command)))
@@ -106,13 +121,15 @@ def table(results: dict[str, Any]) -> str:
             f"{r['peak'] / 1e6:.0f}",
             f"{r['peak'] / sizes['int8']:.2f}x",
             f"{r['peak'] / sizes['float32']:.0%}",
-            f"{r['load_s']:.1f}",
-            f"{r['first_output_s']:.1f}",
+            f"{r['load_s']:.2f}",
+            f"{r['first_output_s']:.2f}",
         ]
         for way, r in results["ways"].items()
     ]
     shares = (f"of the {name} file ({size / 1e6:.0f} MB)" for name, size in sizes.items())
-    return markdown_table(["", "peak MB", *shares, "load, s", "first output, s"], rows)
+    text = markdown_table(["", "peak MB", *shares, "load, s", "first output, s"], rows)
+    verified, unverified = (results["ways"][way]["load_s"] for way in (_VERIFIED, _UNVERIFIED))
+    return f"{text}\n\nVerifying the checksums adds {verified / unverified - 1:.0%} to the load."
 
 
 if __name__ == "__main__":
