@@ -28,7 +28,6 @@ jobs:
         include:
           - { os: ubuntu-24.04-arm, torch: "2.13.0" }
           - { os: macos-26, torch: "2.13.0" }
-          - { os: ubuntu-24.04, torch: "2.10.0" }
           - { os: ubuntu-24.04, torch: "2.16.0" }
     env:
       TORCH_VERSION: ${{ matrix.torch }}
@@ -40,6 +39,16 @@ jobs:
       - name: Check that the kernels compiled
         run: EXTRAS=test,lint tools/run graph-quant info | grep 'reference scalar'
       - run: tools/test -m "not download and not toolchain"
+
+  oldest:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: tools/test-oldest
 
   wheels:
     runs-on: ${{ matrix.os }}
