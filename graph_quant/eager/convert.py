@@ -12,6 +12,7 @@ from torch import nn
 from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
 from graph_quant._support.errors import GraphQuantError, is_out_of_memory
 from graph_quant._support.interrupts import uninterrupted
+from graph_quant._support.tensors import is_dense
 from graph_quant._support.placement import guard_placement
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
@@ -33,6 +34,8 @@ from graph_quant.record import (
 )
 
 _STOPPED = "quantize_dynamic was stopped before this layer"
+# That of torch's own allocator, in bytes.
+_ALIGNMENT = 64
 
 
 @torch.no_grad()
@@ -82,9 +85,21 @@ def record_jobs(model: nn.Module, jobs: list[Job]) -> Summary:
     return record
 
 
+def _align_mapped_matrices(model: nn.Module) -> None:
+    """A float weight that is mapped from a file may start anywhere. BLAS then sums in another
+    order, so a reloaded model would give other bits. A lookup in a table sums nothing."""
+    multiplied = (x for x in model.modules() if not isinstance(x, nn.Embedding))
+    for weight in (x for module in multiplied for x in module.parameters(recurse=False)):
+        is_matrix = type(weight) is nn.Parameter and weight.dim() > 1 and is_dense(weight)
+        is_mapped = is_matrix and not weight.untyped_storage().resizable()
+        if is_mapped and weight.data_ptr() % _ALIGNMENT:
+            weight.data = weight.data.clone()
+
+
 def finish(
     model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any, notes: Any = ()
 ) -> None:
+    _align_mapped_matrices(model)
     record = record_jobs(model, jobs)
     describe_source(record, model)
     record.notes += notes

@@ -78,6 +78,17 @@ def test_every_architecture_quantized_while_it_loads_in_bfloat16(name, tmp_path)
     assert_same_bits(dict(loaded.state_dict()), dict(q.state_dict()))
 
 
+def test_float_matrices_are_aligned_wherever_the_file_has_them(tmp_path):
+    """On some CPUs, BLAS gives other bits otherwise."""
+    model = build("qwen3_moe")
+    model.save_pretrained(tmp_path / "float")
+    q = gq.quantize_dynamic(type(model).from_pretrained(tmp_path / "float"), inplace=True)
+    q.save_pretrained(tmp_path / "int8")
+    for one in (q, type(model).from_pretrained(tmp_path / "int8")):
+        experts = [x for name, x in one.named_parameters() if ".experts." in name]
+        assert {x.data_ptr() % 64 for x in experts} == {0}
+
+
 @pytest.mark.parametrize("spec", [None, gq.Config(skip=["*.wo"])], ids=["int8", "float"])
 def test_layers_that_transformers_keeps_in_float32_stay_so(spec, tmp_path):
     architecture, model = ZOO["t5"], build("t5")
