@@ -755,3 +755,11 @@ def add_script_attribute(module: Any, name: str, text: str) -> None:
 def tree_map(change: Callable[[Any], Any], value: Any) -> Any:
     leaves, structure = tree_flatten(value)
     return tree_unflatten([*map(change, leaves)], structure)
+
+
+def has_other_views(views: list[Tensor]) -> bool:
+    """Whether any tensor but these, and those that they were cut from, uses their one storage."""
+    known = {id(x) for view in views for x in (view, view._base) if x is not None}
+    storage = views[0].untyped_storage()
+    # The Python object of the storage counts too.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > len(known) + 1)

@@ -12,8 +12,8 @@ from torch import nn
 from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
 from graph_quant._support.errors import GraphQuantError, is_out_of_memory
 from graph_quant._support.interrupts import uninterrupted
-from graph_quant._support.tensors import is_dense
 from graph_quant._support.placement import guard_placement
+from graph_quant._support.tensors import is_dense
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.derived import fix_weights

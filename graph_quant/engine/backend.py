@@ -70,7 +70,9 @@ class _Graph:
         for node in self._graph.find_nodes(op="get_attr"):
             if isinstance(value := operator.attrgetter(node.target)(self._module), Tensor):
                 constants[node] = value
-        lowering = Lowering(self._backend.config, self._returns_to_caller)
+        lowering = Lowering(
+            self._backend.config, self._returns_to_caller, self._backend.grows_caches
+        )
         with torch.no_grad():
             function: Any = lowering.lower(self._graph, self._module, constants)
         # While it lives, no other tensor can get these addresses.
@@ -95,8 +97,8 @@ class _Graph:
 
 
 class Backend:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, grows_caches: bool = False) -> None:
+        self.config, self.grows_caches = config, grows_caches
         # What runs eagerly, and why.
         self.notes: dict[str, None] = {}
 

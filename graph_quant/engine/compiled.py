@@ -19,6 +19,7 @@ from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.engine.backend import Backend
+from graph_quant.engine.caches import separating_caches
 from graph_quant.engine.lifting import Unfit
 from graph_quant.engine.structure import Structure
 
@@ -97,7 +98,7 @@ class CompiledForward:
     ) -> None:
         self._returns_to_caller = returns_to_caller
         self._module, self._own_forward = module, own_forward
-        self._backend = Backend(config)
+        self._backend = Backend(config, grows_caches=True)
         self._whole: _Entry | None = None
         self._in_pieces: _Entry | None = None
         self._attempts = 1 + _MOST_CHANGES
@@ -195,7 +196,8 @@ class CompiledForward:
             if reason := self._reason_to_stay_eager(args, kwargs):
                 self._backend.note(reason)
                 return self._plain(args, kwargs)
-            return self._compiled(self._module, self._own_forward, args, kwargs)
+            with separating_caches():
+                return self._compiled(self._module, self._own_forward, args, kwargs)
         finally:
             _thread.is_inside = False
 

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from graph_quant._support import compat
 from graph_quant.config import Config
+from graph_quant.engine.caches import note_growth
 from graph_quant.engine.parts import Part, cut_out, stretches
 from graph_quant.graph.editing import drop_dead_nodes, find
 from graph_quant.graph.effects import may_be_view, may_write
@@ -21,7 +22,7 @@ from graph_quant.ops.run import Held
 from graph_quant.passes.bundle_runs import bundle_runs
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_attention import narrow_attention
-from graph_quant.passes.grow_caches import grow_caches
+from graph_quant.passes.grow_caches import grow_caches, grown_caches
 from graph_quant.passes.pipeline import fuse
 from graph_quant.passes.simplify import simplify
 from graph_quant.passes.skip_padding import pack_padding, zero_padding
@@ -40,10 +41,12 @@ def _listed(names: Counter[str]) -> str:
 
 
 class Lowering:
-    """`returns_to_caller` says that the graph's outputs go to the user, and to no more code."""
+    """`returns_to_caller` says that the graph's outputs go to the user, and to no more code.
+    `grows_caches` says that the graph will run under `separating_caches`."""
 
-    def __init__(self, config: Config, returns_to_caller: bool) -> None:
+    def __init__(self, config: Config, returns_to_caller: bool, grows_caches: bool) -> None:
         self._config, self._returns_to_caller = config, returns_to_caller
+        self._grows_caches = grows_caches
         self._graph, self._holder = fx.Graph(), types.SimpleNamespace()
         self._copies: dict[Node, Any] = {}
         self._unfused: Counter[str] = Counter()
@@ -65,9 +68,11 @@ class Lowering:
         setattr(self._holder, name, value)
         return self._graph.create_node("get_attr", name)
 
-    def _fused(self, part: Part, read_later: list[int]) -> fx.Graph:
+    def _fuse(self, part: Part, read_later: list[int]) -> None:
         expand_dynamic_linears(simplify(part))
-        grow_caches(fuse(part), read_later)
+        fuse(part)
+        if self._grows_caches:
+            grow_caches(part, read_later)
         if self._config.attention == "bfloat16":
             narrow_attention(part)
         if self._config.skip_padding and find(part, ops.attention.default):
@@ -76,7 +81,6 @@ class Lowering:
             kept = [outputs[index] for index in read_later] if is_final else outputs
             self._reasons += zero_padding(part, kept)
             pack_padding(part.graph)
-        return bundle_runs(part.graph)
 
     def _run(self, node: Any, part: Part, copies: dict[Node, Any]) -> Node:
         steps, tensors, sizes = node.args
@@ -95,7 +99,9 @@ class Lowering:
             for index, node in enumerate(outputs)
             if any(user not in inside and user.op != "output" for user in node.users)
         ]
-        graph = self._fused(part, read_later)
+        self._fuse(part, read_later)
+        grown = grown_caches(part)
+        graph = bundle_runs(part.graph)
         given, copies = iter(inputs), {}
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -105,6 +111,9 @@ class Lowering:
             elif node.op == "output":
                 results = fx.map_arg(node.args[0], copies.__getitem__)
                 self._copies.update(zip(outputs, results, strict=True))
+                for cache, places in grown.items():
+                    views = [results[place] for place in places]
+                    self._graph.call_function(note_growth, (self._copies[inputs[cache]], views))
             elif calls(node, ops.run.default):
                 copies[node] = self._run(node, part, copies)
             else:

@@ -114,6 +114,34 @@ def test_a_cache_that_is_forked_or_cut_stays_right():
 
 
 @slow
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@torch.no_grad()
+def test_a_cache_grows_in_place_only_while_nobody_holds_the_shorter_one(name):
+    _, fast, inputs = both(name)
+    ids = inputs(1, 12)["input_ids"]
+    cache = fast(ids[:, :6], use_cache=True).past_key_values
+    # Dynamo holds the inputs of a call that compiles.
+    fast(ids[:, 6:7], past_key_values=cache)
+    layer = cache.layers[0]
+    address = layer.keys.untyped_storage().data_ptr()
+    fast(ids[:, 7:8], past_key_values=cache)
+    assert layer.keys.untyped_storage().data_ptr() == address
+
+    held = layer.keys[:, :, 1:]
+    buffer = torch.empty(0).set_(held.untyped_storage())[16:]
+    before = buffer.clone()
+    assert before.count_nonzero() == 8 * held.shape[1] * held.shape[3]
+    fast(ids[:, 8:9], past_key_values=cache)
+    assert_same_bits(buffer, before)
+    longer = layer.keys.clone()
+    held.zero_()
+    assert_same_bits(layer.keys, longer)
+    assert_close(
+        fast(ids[:, 9:10], past_key_values=cache).logits, fast(ids[:, :10]).logits[:, 9:], 1e-3
+    )
+
+
+@slow
 def test_keys_and_values_go_into_a_cache_without_another_copy(monkeypatch):
     names, step_text = [], bundle_runs.step_text
     monkeypatch.setattr(bundle_runs, "step_text", lambda *x: names.append(x[1]) or step_text(*x))

@@ -57,6 +57,8 @@ Tensor with_room(const Shape& shape, DType dtype) {
   const int64_t lead = sizeof header / bytes_of(dtype);
   const ArenaUse off(false);
   const Tensor storage = Tensor::empty({lead + shape[0] * strides[0]}, dtype);
+  // torch.save writes the whole buffer, which must not show what the memory held before.
+  std::memset(storage.data<char>(), 0, storage.numel() * bytes_of(dtype));
   *storage.data<Header>() = header;
   return storage.view(shape, strides, lead);
 }

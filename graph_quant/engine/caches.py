@@ -1,0 +1,63 @@
+"""Keeps a cache that grew in place apart from the shorter one, if the caller still holds that.
+
+Only after the model's call has returned can we tell whether anyone does.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from graph_quant._support import compat
+from graph_quant._support.tensors import storage_of
+
+# The `append` kernel keeps so many at the start of a buffer.
+_HEADER_BYTES = 64
+_thread = threading.local()
+
+
+@dataclass
+class _Growth:
+    # What the graph returned of the longer cache.
+    views: list[Tensor]
+    # Of the shorter cache, which is not held here, so that it can be freed.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def is_shared(self) -> bool:
+        return compat.has_other_views(self.views)
+
+    def separate(self) -> None:
+        """Moves the longer cache to a buffer of its own, and erases its new positions here."""
+        first = self.views[0]
+        batch, heads, length, size = self.shape
+        start = self.offset + length * size
+        spare = (self.strides[1] + _HEADER_BYTES // first.itemsize - start) // size
+        later_positions = first.as_strided((batch, heads, spare, size), self.strides, start)
+        copy = first.untyped_storage().clone()
+        later_positions.zero_()
+        for view in self.views:
+            view.set_(copy, view.storage_offset(), view.shape, view.stride())
+
+
+def note_growth(shorter: Tensor, views: list[Tensor]) -> None:
+    """A graph calls this for each cache that it has appended to."""
+    if storage_of(shorter) == storage_of(views[0]):
+        offset = int(shorter.storage_offset())
+        _thread.growths.append(_Growth(views, tuple(shorter.shape), shorter.stride(), offset))
+
+
+@contextlib.contextmanager
+def separating_caches() -> Iterator[None]:
+    """Goes around a whole call of the model."""
+    growths: list[_Growth] = []
+    _thread.growths = growths
+    try:
+        yield
+        for growth in filter(_Growth.is_shared, growths):
+            growth.separate()
+    finally:
+        del _thread.growths
