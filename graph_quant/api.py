@@ -12,34 +12,36 @@ import torch
 from torch import fx, nn
 from tqdm.auto import tqdm
 
-from graph_quant import passes
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_trees
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.accuracy.fitting.eager import fit_jobs
+from graph_quant.accuracy.fitting.graph import fit_graph
 from graph_quant.capture import Captured, capture_call
 from graph_quant.capture.call import Arguments, each_batch, split_batch
-from graph_quant.capture.checking import check_result
 from graph_quant.capture.floor import FLOOR_DB, check_floor_argument
+from graph_quant.capture.result_check import check_result
+from graph_quant.capture.scripted.entry import quantize_script
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
 from graph_quant.eager.selection import with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
-from graph_quant.export.archives import load_float_script
-from graph_quant.fitting.eager import fit_jobs
-from graph_quant.fitting.graph import fit_graph
+from graph_quant.files.archives import load_float_script
+from graph_quant.finished.module import finished
 from graph_quant.graph.module import with_own_state
+from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
+from graph_quant.passes.insert_observers import fold_observers, insert_observers
 from graph_quant.passes.pipeline import finish, prepare, with_skipped_padding
 from graph_quant.quant.observers import MinMaxObserver
 from graph_quant.record import own_summary, summary
-from graph_quant.scripted.entry import quantize_script
 
 _QINT8 = getattr(torch, "qint8", torch.int8)
 
 
-def _finished(
+def _converted(
     module: fx.GraphModule, config: Config, captured: Captured, floor_db: float | None
 ) -> fx.GraphModule:
-    check_result(finish(module, config), captured, floor_db)
+    check_result(finished(finish(module, config)), captured, floor_db)
     # After the check, since the float model does not give zeros there.
     return with_skipped_padding(module, config)
 
@@ -95,7 +97,7 @@ def _quantized_graph(
     module = prepare(captured.module, config)
     if calls:
         fit_graph(module, captured.model, config, calls)
-    return _finished(passes.insert_choose_qparams(module, config), config, captured, floor_db)
+    return _converted(insert_choose_qparams(module, config), config, captured, floor_db)
 
 
 def calibrate(
@@ -120,15 +122,15 @@ def calibrate(
     captured, config = capture_call(model, *first), with_opt_outs(config, model)
     # A fixed range is that of the activation itself.
     config = dataclasses.replace(config, rotate=False)
-    module = passes.insert_choose_qparams(prepare(captured.module, config), config)
+    module = insert_choose_qparams(prepare(captured.module, config), config)
     # The copy shares the observers, and the batches move only its own state on.
-    observed = with_own_state(passes.insert_observers(module, make))
+    observed = with_own_state(insert_observers(module, make))
     total = len(batches) if isinstance(batches, Sized) else None
     with torch.no_grad():
         for batch in tqdm(itertools.chain([first], calls), "calibrating", total, unit="batch"):
-            args, kwargs = compat.tree_clone(tuple(batch))
+            args, kwargs = torch_trees.tree_clone(tuple(batch))
             observed(*args, **kwargs)
-    return _finished(passes.fold_observers(module), config, captured, floor_db)
+    return _converted(fold_observers(module), config, captured, floor_db)
 
 
 def quantize_dynamic(

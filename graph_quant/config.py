@@ -9,7 +9,7 @@ from typing import Any
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.nesting import MOST_LEVELS, check_depth, depth_of
-from graph_quant.quant.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
+from graph_quant.ops.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "weights": ("int8", "uint8", "int4", "uint4"),

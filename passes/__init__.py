@@ -1,8 +1,10 @@
 """The FX passes. Each changes a GraphModule in place, leaves it runnable and returns it.
 
-docs/passes.md describes them.
+docs/passes.md describes them. The names here are for users. The package itself imports the bare
+passes from their own modules, and those only edit the graph.
 """
 
+from graph_quant.finished.public_passes import public_pass
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.fuse_attention import fuse_attention
 from graph_quant.passes.fuse_norm import fuse_norm
@@ -18,6 +20,23 @@ from graph_quant.passes.rewrite_embedding import rewrite_embedding
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
 from graph_quant.passes.simplify import simplify
+
+simplify = public_pass(simplify)
+fold_constants = public_pass(fold_constants)
+normalize = public_pass(normalize)
+insert_choose_qparams = public_pass(insert_choose_qparams, needs=normalize)
+insert_observers = public_pass(insert_observers, needs=insert_choose_qparams)
+fold_observers = public_pass(fold_observers)
+rewrite_linear = public_pass(rewrite_linear, needs=insert_choose_qparams)
+rewrite_embedding = public_pass(rewrite_embedding, needs=normalize)
+rewrite_recurrent = public_pass(rewrite_recurrent, needs=normalize)
+fuse = public_pass(fuse)
+recognize_formulas = public_pass(recognize_formulas)
+fuse_attention = public_pass(fuse_attention)
+fuse_output_stage = public_pass(fuse_output_stage)
+merge_linears = public_pass(merge_linears)
+fuse_norm = public_pass(fuse_norm)
+fuse_quantization = public_pass(fuse_quantization)
 
 __all__ = [
     "fold_constants",

@@ -14,8 +14,7 @@ from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.writes import changing_constants
-from graph_quant.ops import ops
-from graph_quant.portable import stock_ops
+from graph_quant.ops import ops, stock_ops
 
 # What `normalize` leaves. Both begin with an input, a matrix and a bias.
 FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)

@@ -8,7 +8,7 @@ from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, calls
 from graph_quant.ops import ops
-from graph_quant.quant.windows import Window
+from graph_quant.ops.geometry import Window
 
 LINEARS = tuple(
     getattr(ops, name).default

@@ -63,7 +63,7 @@ def _is_a_mask(node: Any, x: Node, is_independent: IsIndependent) -> bool:
     """Whether it has a value for each position of `x`."""
     if (shape := shape_of(node)) is None:
         # As `zero_padding` writes its own, in a graph whose new nodes get no shapes.
-        has_positions = calls(node, aten.unsqueeze.default) and node.args[1] == 2
+        has_positions = calls(node, aten.unsqueeze.default) and bool(node.args[1] == 2)
     else:
         has_positions = len(shape) == 3 and shape[1] == (shape_of(x) or (0, 0))[1]
     return has_positions and is_independent(node)

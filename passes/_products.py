@@ -17,10 +17,10 @@ from torch.fx import Node
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import arguments, aten, dtype_of, order_at, shape_of
+from graph_quant.ops import stock_ops
+from graph_quant.ops.geometry import Window
 from graph_quant.passes._linears import patches_of
-from graph_quant.portable import stock_ops
 from graph_quant.quant.rounding import reason_to_stay_float
-from graph_quant.quant.windows import Window
 
 Outcome = Node | str | None
 _BATCHED = "its weight is a batch of matrices"

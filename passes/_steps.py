@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
-from graph_quant.ops.run import OPS
+from graph_quant.ops.schemas import STEP_OPS
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
 
 _VIEWS = {
@@ -32,13 +32,13 @@ class Step(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return self.name in OPS
+        return self.name in STEP_OPS
 
 
 def is_size(node: Node) -> bool:
     """Of an operand, which is a size or a tensor."""
     if is_op(node):
-        return not any("Tensor" in str(x.type) for x in compat.schema(node.target).returns)
+        return not any("Tensor" in str(x.type) for x in torch_ops.schema(node.target).returns)
     if isinstance(node.meta.get("val"), int | torch.SymInt):
         return True
     is_arithmetic = node.op == "call_function" and node.target is not operator.getitem
@@ -82,11 +82,13 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
 def step_for(node: Node, is_exposed: bool) -> Step | None:
     if not is_op(node):
         return None
-    given, (namespace, name) = arguments(node), compat.overload_packet_name(node.target)
+    given, (namespace, name) = arguments(node), torch_ops.overload_packet_name(node.target)
     if namespace == "graph_quant":
-        results = len(compat.schema(node.target).returns)
+        results = len(torch_ops.schema(node.target).returns)
         return (
-            Step(name, [*given.values()], results if results > 1 else None) if name in OPS else None
+            Step(name, [*given.values()], results if results > 1 else None)
+            if name in STEP_OPS
+            else None
         )
     if node.target in _VIEWS and shape_of(node.args[0]) != ():
         return Step(_VIEWS[node.target], [*given.values()])

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules, torch_ops
 from graph_quant._support.tensors import identity
 from graph_quant.graph.constants import constant_of, source_of
 from graph_quant.graph.editing import Builder, replace
@@ -52,7 +52,7 @@ class _Hoister:
 
 def _respell_module(node: Node, layer: Any, hoist: Callable[..., Node]) -> Node | None:
     kind: Any = parametrize.type_before_parametrizations(layer)
-    if compat.has_forward_hooks(layer) or len(node.all_input_nodes) != 1:
+    if torch_modules.has_forward_hooks(layer) or len(node.all_input_nodes) != 1:
         return None
     x, call = node.all_input_nodes[0], Builder(node).call
 
@@ -85,7 +85,7 @@ def _respell_function(node: Node) -> Node | None:
     op = _FUNCTIONS.get(node.target)
     if op is None or kwargs.pop("inplace", False):
         return None
-    names = [parameter.name for parameter in compat.schema(op).arguments]
+    names = [parameter.name for parameter in torch_ops.schema(op).arguments]
     if len(args) > len(names) or not set(kwargs) <= set(names):
         return None
     return Builder(node).call(op, *args, **kwargs)

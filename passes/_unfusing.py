@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
-from graph_quant.ops import ops
+from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes._linears import patches_of
 from graph_quant.passes._merging import layers_in
-from graph_quant.portable import stock_ops
 
 _ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "relu": (aten.relu.default, {}),
@@ -56,7 +55,9 @@ class Unfuser(abc.ABC):
 
     def run(self) -> None:
         for node in list(self.module.graph.nodes):
-            namespace, name = compat.overload_packet_name(node.target) if is_op(node) else ("", "")
+            namespace, name = (
+                torch_ops.overload_packet_name(node.target) if is_op(node) else ("", "")
+            )
             if namespace == "graph_quant" and hasattr(self, name):
                 getattr(self, name)(node)
 

@@ -7,10 +7,9 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, only_user, same_shape_and_dtype
-from graph_quant.ops import ops
+from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.output_stage import GATE, LAST
 from graph_quant.passes._merging import join, merge_key, out_features
-from graph_quant.portable import stock_ops
 
 
 def _activation_name(node: Any) -> str | None:

@@ -8,9 +8,8 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
-from graph_quant.ops import ops
+from graph_quant.ops import ops, stock_ops
 from graph_quant.passes._linears import Quantization, read_quantization
-from graph_quant.portable import stock_ops
 
 
 def _fuse_into_producer(found: Quantization) -> None:

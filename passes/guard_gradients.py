@@ -6,6 +6,7 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.guards import check_tensor, without_gradient
 from graph_quant.graph.module import IS_SIDE, Branch
 from graph_quant.graph.nodes import aten, calls, dtype_of, is_op
+from graph_quant.ops import ops
 
 
 def _may_be_float(node: Node) -> bool:
@@ -42,7 +43,10 @@ def _results(graph: fx.Graph) -> list[tuple[Node, Node]]:
 
 
 def remove_gradient_guards(graph: fx.Graph) -> None:
-    for guard in graph.find_nodes(op="call_function", target=without_gradient):
+    """An export has the op in the guard's place."""
+    for guard in [
+        x for x in graph.nodes if calls(x, without_gradient, ops.forbid_gradient.default)
+    ]:
         guard.replace_all_uses_with(guard.args[0])
         graph.erase_node(guard)
 

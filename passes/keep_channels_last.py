@@ -18,10 +18,10 @@ from graph_quant.graph.nodes import (
     same_shape_and_dtype,
     shape_of,
 )
+from graph_quant.ops import stock_ops
 from graph_quant.passes._linears import FLOAT_PRODUCTS
 from graph_quant.passes._merging import CONVOLUTIONS, LINEARS
 from graph_quant.passes._patterns import ACTIVATIONS, ADD, KERNEL_FLOATS, MUL
-from graph_quant.portable import stock_ops
 
 _PRODUCTS = (*FLOAT_PRODUCTS, *LINEARS, *CONVOLUTIONS)
 _STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")

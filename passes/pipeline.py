@@ -1,7 +1,9 @@
-"""The passes in the order that `quantize` runs them."""
+"""The order of the passes, in stages, for `quantize` and for `compile`."""
 
 import dataclasses
+import inspect
 import logging
+from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
@@ -11,6 +13,7 @@ from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.graph.origins import ORIGINS
+from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_attention import fuse_attention, narrow_attention
 from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage
@@ -29,47 +32,61 @@ from graph_quant.passes.simplify import simplify
 from graph_quant.passes.skip_padding import zero_padding
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
+Pass = Callable[..., GraphModule]
+
+# It leaves a float graph with one spelling of each layer.
+PREPARE = (simplify, normalize, simplify)
+# Here come `insert_choose_qparams`, and before or after it the steps that need data.
+QUANTIZE_WEIGHTS = (rewrite_linear, rewrite_embedding, rewrite_recurrent)
+# These do not depend on how weights are stored.
+FUSE_FLOATS = (
+    recognize_formulas,
+    keep_channels_last,
+    recognize_attention,
+    fuse_rope,
+    fuse_attention,
+    simplify,
+)
+FUSE = (
+    narrow_lookups,
+    *FUSE_FLOATS,
+    fuse_output_stage,
+    merge_linears,
+    fuse_norm,
+    fuse_quantization,
+)
+# A model from `quantize_dynamic` has its weights, and reaches the graph as whole layers.
+FUSE_QUANTIZED_LAYERS = (simplify, expand_dynamic_linears, *FUSE)
+
+
+def run_passes(module: GraphModule, stage: Sequence[Pass], config: Config) -> GraphModule:
+    for one in stage:
+        if "config" in inspect.signature(one).parameters:
+            one(module, config)
+        else:
+            one(module)
+    return module
+
 
 def prepare(module: GraphModule, config: Config) -> GraphModule:
-    """Leaves a float graph with one spelling of each layer, ready for `insert_choose_qparams`."""
-    return simplify(normalize(simplify(module), config))
+    return run_passes(module, PREPARE, config)
+
+
+def fuse(module: GraphModule, /) -> GraphModule:
+    """Runs every fusion."""
+    return run_passes(module, FUSE, Config())
+
+
+def with_attention_dtype(module: GraphModule, config: Config) -> GraphModule:
+    return narrow_attention(module) if config.attention == "bfloat16" else module
 
 
 def convert(module: GraphModule, config: Config) -> GraphModule:
     """What follows `insert_choose_qparams`."""
-    for rewrite in (rewrite_linear, rewrite_embedding, rewrite_recurrent):
-        rewrite(module, config)
+    run_passes(module, QUANTIZE_WEIGHTS, config)
     if config.fuse:
         fuse(module)
-    return narrow_attention(module) if config.attention == "bfloat16" else module
-
-
-def fuse_floats(module: GraphModule) -> GraphModule:
-    """The fusions that do not depend on how weights are stored."""
-    for step in (
-        recognize_formulas,
-        keep_channels_last,
-        recognize_attention,
-        fuse_rope,
-        fuse_attention,
-        simplify,
-    ):
-        step(module)
-    return module
-
-
-def fuse(module: GraphModule) -> GraphModule:
-    """Runs every fusion."""
-    for step in (
-        narrow_lookups,
-        fuse_floats,
-        fuse_output_stage,
-        merge_linears,
-        fuse_norm,
-        fuse_quantization,
-    ):
-        step(module)
-    return module
+    return with_attention_dtype(module, config)
 
 
 def finish(module: GraphModule, config: Config) -> GraphModule:

@@ -10,10 +10,9 @@ from graph_quant.graph.editing import Builder, find, graph_pass, replace, replac
 from graph_quant.graph.layers import Site, WeightStore, site_of
 from graph_quant.graph.nodes import arguments, aten
 from graph_quant.graph.writes import changing_constants
-from graph_quant.ops import ops
+from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes.guard_gradients import guard_gradients
-from graph_quant.portable import stock_ops
 from graph_quant.record import Layer, add_layers
 
 _LAYERS = {

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from graph_quant.analysis.metrics import named_tensors
+from graph_quant.capture.call import named_tensors
 from graph_quant.ops import native
 
 ROOT = Path(__file__).parents[1]

@@ -20,7 +20,7 @@ from scipy.stats import spearmanr
 
 import graph_quant as gq
 from graph_quant._support.timing import median_seconds
-from graph_quant.analysis.metrics import Error
+from graph_quant.accuracy.metrics import Error
 from tools.common import (
     BERT,
     DISTILBERT,

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, fx, nn
 
 import graph_quant as gq
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_script, torch_trees
 from graph_quant._support.version import FORMAT_VERSION
 from graph_quant.cli import main as command
 from tools.make_fixtures import FIXTURES, IDS, Sample
@@ -108,7 +108,7 @@ def _modules() -> dict[str, tuple[Any, str]]:
         "compiled": (gq.compile(gq.quantize_dynamic(Sample(), gq.Config())), "pickle"),
         "encoder": (gq.quantize_dynamic(encoder), "pt pickle"),
         "passes": (gq.passes.fuse(gq.passes.rewrite_linear(passed)), "pt pickle"),
-        "scripted": (gq.quantize(compat.jit_script(mlp)), "pt"),
+        "scripted": (gq.quantize(torch_script.jit_script(mlp)), "pt"),
     }
 
 
@@ -123,7 +123,7 @@ def write_modules(folder: Path) -> dict[str, Tensor]:
                 torch.save(q.state_dict(), path)
             else:
                 gq.save(q, path)
-        expected[name] = q(*compat.tree_clone(arguments_of(name)))
+        expected[name] = q(*torch_trees.tree_clone(arguments_of(name)))
     return expected
 
 

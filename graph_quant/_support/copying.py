@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant._support import compat
 from graph_quant._support.closures import Rebinder
+from graph_quant._support.compat import torch_dynamo, torch_ops
 from graph_quant._support.tensors import storage_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,11 +33,11 @@ def copy_model(model: Model, share_parameters: bool = True) -> Model:
     rebinder = Rebinder(modules, memo)
     rebinder.seed()
     for module in modules:
-        state = compat.copyable_state(module)
+        state = torch_dynamo.copyable_state(module)
         vars(memo[id(module)]).update({k: _copy_or_share(x, memo) for k, x in state.items()})
     rebinder.fill()
     for module in modules:
-        compat.finish_copy(memo[id(module)], module)
+        torch_dynamo.finish_copy(memo[id(module)], module)
     duplicate: Model = memo[id(model)]
     return duplicate
 
@@ -85,7 +85,7 @@ class Isolation:
         return Watch(self._shared)
 
 
-class Watch(compat.OpWatcher):
+class Watch(torch_ops.OpWatcher):
     """Notes the memory that ops write to, and whether any draws random numbers."""
 
     def __init__(self, forbidden: set[int]) -> None:
@@ -96,9 +96,9 @@ class Watch(compat.OpWatcher):
         self.random_state: Tensor | None = None
 
     def see(self, op: Any, given: Callable[[], dict[str, Any]]) -> None:
-        if self.random_state is None and compat.draws_random_numbers(op, given):
+        if self.random_state is None and torch_ops.draws_random_numbers(op, given):
             self.random_state = torch.get_rng_state()
-        for value in compat.written_arguments(op, given):
+        for value in torch_ops.written_arguments(op, given):
             if type(value) in (Tensor, nn.Parameter) and value.numel():
                 if storage_of(value) in self._forbidden:
                     raise _SharedWrite

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo, torch_shapes, torch_trees
 from graph_quant._support.copying import Isolation, eval_copy, isolated, script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
@@ -19,6 +19,8 @@ from graph_quant.capture.call import Call
 from graph_quant.capture.export import export
 from graph_quant.capture.growth import growable_groups, widened
 from graph_quant.capture.running import Outcome, agree, outcome, perturbed
+from graph_quant.capture.scripted.frozen import Frozen
+from graph_quant.capture.scripted.interpreter import Interpreted
 from graph_quant.capture.signature import (
     describe_example,
     describe_inputs,
@@ -34,8 +36,6 @@ from graph_quant.graph.module import CapturedModule, with_own_state
 from graph_quant.graph.nodes import shape_of
 from graph_quant.graph.origins import origins_in
 from graph_quant.record import Summary, attach_summary, describe_source, summary
-from graph_quant.scripted.frozen import Frozen
-from graph_quant.scripted.interpreter import Interpreted
 
 _MOST_ATTEMPTS = 4
 
@@ -74,7 +74,7 @@ def as_module(model: Any) -> nn.Module:
 
 def inference_copy(model: nn.Module, isolation: Isolation) -> nn.Module:
     duplicate = eval_copy(model, isolation)
-    compat.uncompile(duplicate)
+    torch_dynamo.uncompile(duplicate)
     leave_fast_paths(duplicate)
     return duplicate
 
@@ -87,7 +87,7 @@ def runnable_copy(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
     def make(isolation: Isolation) -> nn.Module:
         duplicate = inference_copy(source, isolation)
-        trial, given = isolation.copy(duplicate), compat.tree_clone((args, kwargs))
+        trial, given = isolation.copy(duplicate), torch_trees.tree_clone((args, kwargs))
         with torch.no_grad(), isolation.watch():
             trial(*given[0], **given[1])
         return duplicate
@@ -171,7 +171,7 @@ class _Capture:
             return None
         facts = {"rules": rules, "orders": orders, "has_state": state.is_any}
         _attach_record(graph, model, self.call, tensors, facts)
-        varying = [any(map(compat.depends_on_values, shape or ())) for shape in shapes]
+        varying = [any(map(torch_shapes.depends_on_values, shape or ())) for shape in shapes]
         return Captured(graph.module, self.call, self.expected, varying, model)
 
     def run(self) -> Captured:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_shapes
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import axis_order, identity
 from graph_quant.capture.body import add_tensor, copy_body, empty_module, source_name
@@ -50,6 +50,7 @@ class Assembly:
         state = [self._add_state(name, leaf, known) for name, leaf in exported.state.leaves()]
         given, stored = iter([*self.inputs, *state]), {**program.state_dict, **program.constants}
         by_identity: dict[Any, Node] = {}
+        buffer_names: dict[str, str] = {}
 
         def add_input(spec: Any) -> Node:
             if spec.kind is InputKind.USER_INPUT:
@@ -60,14 +61,16 @@ class Assembly:
                     f"cannot capture the model as a graph: {spec.target or spec.kind.name} is "
                     "not a tensor. Use graph_quant.quantize_dynamic, which needs no capture."
                 )
+            name = source_name(spec.target)
             if identity(tensor) not in by_identity:
-                name = source_name(spec.target)
                 origin = known.get(name) or Origin(name)
                 by_identity[identity(tensor)] = add_tensor(self.module, tensor, origin)
+            buffer_names[name] = str(by_identity[identity(tensor)].target)
             return by_identity[identity(tensor)]
 
         specs = program.graph_signature.input_specs
         nodes = [add_input(spec) for spec in specs]
+        self._follow_rotations(buffer_names)
         results = copy_body(self.module, program.graph_module, nodes)
         for checked, placeholder in zip(self._checked, user_inputs(program), strict=False):
             checked.meta["val"] = placeholder.meta["val"]
@@ -83,6 +86,13 @@ class Assembly:
         self._drop_unread_state()
         for target, value in self._updates.items():
             self._claim(target, value)
+
+    def _follow_rotations(self, buffer_names: dict[str, str]) -> None:
+        """In a graph that is quantized already, each weight names the buffer of its rotation."""
+        table = origins(self.module)
+        for name, origin in table.items():
+            if origin.rotation:
+                table[name] = dataclasses.replace(origin, rotation=buffer_names[origin.rotation])
 
     def _add_state(self, name: str, first: Tensor, known: dict[str, Origin]) -> Node:
         listed = known.get(name)
@@ -105,9 +115,9 @@ class Assembly:
         if (len(shape), dtype_of(value)) != (tensor.dim(), tensor.dtype):
             raise cannot_keep(origin.source)
         for new, old in zip(shape, tensor.shape, strict=True):
-            if new != old and (isinstance(new, int) or compat.depends_on_values(new)):
+            if new != old and (isinstance(new, int) or torch_shapes.depends_on_values(new)):
                 raise cannot_keep(origin.source)
-            self._state_sizes += [] if new == old else [compat.equality(new, old)]
+            self._state_sizes += [] if new == old else [torch_shapes.equality(new, old)]
         if not origin.is_state:
             setattr(self.module, str(target.target), tensor.clone())
             origins(self.module)[str(target.target)] = dataclasses.replace(origin, is_state=True)

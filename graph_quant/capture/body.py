@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.export import PREFIX
-from graph_quant.capture.opaque import REAL_OPS
+from graph_quant.capture.export_repairs import REAL_OPS
 from graph_quant.graph.constants import add_constant, attribute, constant_of, origin_of
 from graph_quant.graph.editing import Builder, infer_value, tidy
 from graph_quant.graph.effects import STRIDE_READERS, may_be_view

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo, torch_trees
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.nesting import check_depth
 
@@ -48,7 +48,7 @@ class Arguments(NamedTuple):
     kwargs: dict[str, Any]
 
     def tensors(self) -> list[Tensor]:
-        return [x for x in compat.tree_flatten(tuple(self))[0] if isinstance(x, Tensor)]
+        return [x for x in torch_trees.tree_flatten(tuple(self))[0] if isinstance(x, Tensor)]
 
     def changed(self, change: Callable[..., Tensor]) -> "Arguments":
         return Arguments(*map_tensors(tuple(self), lambda x, _: change(x), ""))
@@ -133,7 +133,7 @@ def _bind(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Parameter], list[str]]:
     """The model's parameters in its own order, and the names of the positional arguments."""
-    signature = compat.signature_of(model)
+    signature = torch_dynamo.signature_of(model)
     try:
         given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:
@@ -198,3 +198,20 @@ def flatten_output(output: Any) -> tuple[list[Any], Any]:
         )
 
     return leaves, visit(output, 0)
+
+
+def named_tensors(output: Any) -> dict[str, Tensor]:
+    leaves, structure = flatten_output(output)
+
+    def walk(part: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+        part = part.fields if isinstance(part, Record) else part
+        if isinstance(part, Leaf) and isinstance(leaves[part.index], Tensor):
+            yield name or "output", leaves[part.index]
+        elif isinstance(part, Mapping):
+            for key, item in part.items():
+                yield from walk(item, f"{name}.{key}" if name else str(key))
+        elif isinstance(part, list | tuple):
+            for index, item in enumerate(part):
+                yield from walk(item, f"{name or 'output'}[{index}]")
+
+    return dict(walk(structure, ""))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_shapes
 from graph_quant.capture.export import Exported
 from graph_quant.capture.growth import Axis
 from graph_quant.graph.size_rules import OPERATIONS, Rule
@@ -93,10 +93,11 @@ def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> C
         (index, axis): size for index, x in enumerate(inputs) for axis, size in enumerate(x.shape)
     }
     sizes = [
-        [x if isinstance(x, int) else -1 for x in map(compat.symbol_of, t.shape)] for t in inputs
+        [x if isinstance(x, int) else -1 for x in map(torch_shapes.symbol_of, t.shape)]
+        for t in inputs
     ]
     # By the symbols that the axes began with, since a guard may be older than a later equality.
-    known = {compat.first_symbol(size): axis for axis, size in reversed(axes.items())}
+    known = {torch_shapes.first_symbol(size): axis for axis, size in reversed(axes.items())}
     found = Conditions(sizes)
 
     def add(rules: list[Rule], condition: Any) -> None:
@@ -105,15 +106,15 @@ def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> C
         if not dynamic or None in free.values():
             return
         # A condition that cannot be checked is sure to hold at the example's sizes.
-        new = [["eq", ["size", *axis], compat.example_size(axes[axis])] for axis in dynamic]
+        new = [["eq", ["size", *axis], torch_shapes.example_size(axes[axis])] for axis in dynamic]
         with contextlib.suppress(AttributeError, KeyError, NotImplementedError, TypeError):
             places = {symbol: ["size", *axis] for symbol, axis in free.items() if axis}
-            new = [_plainer(compat.interpret(_RuleWriter(), places, condition))]
+            new = [_plainer(torch_shapes.interpret(_RuleWriter(), places, condition))]
         rules += [rule for rule in new if rule not in rules]
 
     for condition in exported.branches:
         add(found.branches, condition)
-    for guard in (*compat.shape_guards(inputs), *more):
+    for guard in (*torch_shapes.shape_guards(inputs), *more):
         if guard in exported.branches and not guard.is_Equality:
             continue
         if _asks_for_two(guard):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_export, torch_shapes, torch_trees
 from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import Call, flatten_output
-from graph_quant.capture.opaque import ExportedCalls, deciding_flags, skip_packed_checks
+from graph_quant.capture.export_repairs import ExportedCalls, deciding_flags, skip_packed_checks
 from graph_quant.capture.state import Snapshot, State, Unreadable, cannot_keep
 from graph_quant.graph.effects import may_write
 from graph_quant.graph.nodes import is_op
@@ -60,13 +60,17 @@ def _trace(model: nn.Module, call: Call, result: Exported, tensors: Sequence[Ten
     for name in state.hidden & original.parts.keys():
         original.put(name, Unreadable(name))
     for name, first in state.tensors.items():
-        leaves, structure = compat.tree_flatten(first)
+        leaves, structure = torch_trees.tree_flatten(first)
         original.put(
-            name, compat.tree_unflatten([given[indices[id(x)]] for x in leaves], structure)
+            name, torch_trees.tree_unflatten([given[indices[id(x)]] for x in leaves], structure)
         )
     before = Snapshot(model)
     try:
-        with ExportedCalls(), deciding_flags(), compat.recording_branches(tensors, result.branches):
+        with (
+            ExportedCalls(),
+            deciding_flags(),
+            torch_shapes.recording_branches(tensors, result.branches),
+        ):
             outputs, result.output_structure = flatten_output(call.run(model, tensors[:count]))
         after = Snapshot(model)
     finally:
@@ -75,7 +79,7 @@ def _trace(model: nn.Module, call: Call, result: Exported, tensors: Sequence[Ten
     result.also_changed = after.changed_since(before) - state.hidden - state.tensors.keys()
     for name, first in state.tensors.items():
         (old, structure), (new, new_structure) = map(
-            compat.tree_flatten, (first, after.value(name))
+            torch_trees.tree_flatten, (first, after.value(name))
         )
         if new_structure != structure or not all(isinstance(x, Tensor) for x in new):
             raise cannot_keep(name)
@@ -108,7 +112,7 @@ def export(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State
     inputs = tuple(x.clone() for x in (*tensors, *(leaf for _, leaf in state.leaves())))
     sizes = [dynamic_sizes(x) if index < len(tensors) else {} for index, x in enumerate(inputs)]
     try:
-        with compat.exporting(), compat.exact_guards():
+        with torch_export.exporting(), torch_export.exact_guards():
             result.program = torch.export.export(
                 _FlatModel(model, call, result),
                 inputs,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_shapes
 from graph_quant._support.copying import Isolation
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import is_dense
@@ -42,7 +42,7 @@ def outcome(
             leaves, structure = flatten_output(call.run(module, inputs))
     except Exception as error:
         return Outcome([], error=error)
-    if any(map(compat.fake_mode_of, leaves)):
+    if any(map(torch_shapes.fake_mode_of, leaves)):
         return Outcome([], error=RuntimeError("the model has kept a tensor from its export"))
     # An output may be the state itself, which the next call changes.
     leaves = [

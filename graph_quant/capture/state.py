@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules, torch_trees
 from graph_quant._support.copying import Isolation
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import storage_of
@@ -46,7 +46,7 @@ class Unreadable:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = compat.tree_flatten((args, kwargs))[0]
+        given = torch_trees.tree_flatten((args, kwargs))[0]
         next(x for x in given if isinstance(x, cls))._refuse()
 
     __add__ = __radd__ = __sub__ = __call__ = __getitem__ = __setitem__ = _same
@@ -92,9 +92,9 @@ class Snapshot:
         self.holders: dict[str, tuple[dict[str, Any], str]] = {
             f"{prefix}.{key}".lstrip("."): (holder, key)
             for prefix, module in model.named_modules()
-            for holder in compat.tensor_holders(module)
+            for holder in torch_modules.tensor_holders(module)
             for key in holder
-            if not compat.is_bookkeeping(module, key)
+            if not torch_modules.is_bookkeeping(module, key)
         }
         self.parts = {name: [*_parts(holder[key])] for name, (holder, key) in self.holders.items()}
 
@@ -129,7 +129,7 @@ class State:
         """Each tensor once, with a name."""
         found: dict[int, tuple[str, Tensor]] = {}
         for name, value in self.tensors.items():
-            for index, leaf in enumerate(compat.tree_flatten(value)[0]):
+            for index, leaf in enumerate(torch_trees.tree_flatten(value)[0]):
                 found.setdefault(id(leaf), (name if leaf is value else f"{name}.{index}", leaf))
         return list(found.values())
 
@@ -140,7 +140,7 @@ class State:
 
 def _form(value: Any) -> Any:
     """None unless it is a tensor or a nest of them."""
-    leaves, structure = compat.tree_flatten(value)
+    leaves, structure = torch_trees.tree_flatten(value)
     is_plain = all(isinstance(x, Tensor) and x.layout == torch.strided for x in leaves)
     return (structure, [(x.shape, x.dtype) for x in leaves]) if leaves and is_plain else None
 
@@ -148,17 +148,17 @@ def _form(value: Any) -> Any:
 def _first_value(cold: Any, warm: Any, copies: dict[int, Tensor]) -> Any:
     """In the form that the state settles in. None is taken for zeros, and a smaller tensor is
     broadcast; the capture checks both guesses against the model."""
-    leaves, structure = compat.tree_flatten(warm)
+    leaves, structure = torch_trees.tree_flatten(warm)
     if cold is None:
-        return compat.tree_unflatten([torch.zeros_like(x) for x in leaves], structure)
+        return torch_trees.tree_unflatten([torch.zeros_like(x) for x in leaves], structure)
     if (form := _form(cold)) is None or form[0] != structure:
         return None
     try:
-        for old, new in zip(cold_leaves := compat.tree_flatten(cold)[0], leaves, strict=True):
+        for old, new in zip(cold_leaves := torch_trees.tree_flatten(cold)[0], leaves, strict=True):
             copies.setdefault(id(old), old.detach().to(new.dtype).expand(new.shape).clone())
     except RuntimeError:
         return None
-    return compat.tree_unflatten([copies[id(old)] for old in cold_leaves], structure)
+    return torch_trees.tree_unflatten([copies[id(old)] for old in cold_leaves], structure)
 
 
 def find_state(
@@ -194,7 +194,7 @@ def _refuse_shared_memory(end: Snapshot, state: State, written: frozenset[int]) 
     """As state of its own, a view would no longer follow the tensor that it is a view of."""
     owners: dict[int, Tensor] = {}
     for name in state.tensors:
-        for leaf in compat.tree_flatten(end.value(name))[0]:
+        for leaf in torch_trees.tree_flatten(end.value(name))[0]:
             if (
                 storage_of(leaf) in written
                 and owners.setdefault(storage_of(leaf), leaf) is not leaf

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_export, torch_shapes
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.assembly import Assembly
 from graph_quant.capture.conditions import Conditions
+from graph_quant.capture.equivalence import Numbering, Value, is_same
 from graph_quant.capture.growth import Axis, resized
-from graph_quant.capture.sameness import Numbering, Value, is_same
 from graph_quant.graph.nodes import shape_of
 from graph_quant.graph.size_rules import Rule, axes_in, holds, joined
 
@@ -69,9 +69,9 @@ def _ruled_out(
 
 def _does_the_same(graph: Assembly, variant: Assembly) -> bool:
     fakes = [node.meta["val"] for node in variant.inputs]
-    mode, numbering, inputs = compat.fake_mode_of(fakes[0]), Numbering(), [*map(Value, fakes)]
+    mode, numbering, inputs = torch_shapes.fake_mode_of(fakes[0]), Numbering(), [*map(Value, fakes)]
     try:
-        with quietly(), mode, compat.exact_guards():
+        with quietly(), mode, torch_export.exact_guards():
             theirs = numbering.run(
                 variant.module, dict(zip(variant.inputs, inputs, strict=True)), None
             )

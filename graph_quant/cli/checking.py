@@ -12,11 +12,11 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.timing import median_seconds
-from graph_quant.analysis.compare import compare_outputs, output_row
-from graph_quant.analysis.metrics import Error, named_tensors
-from graph_quant.analysis.report import LayerRow, OutputRow
+from graph_quant.accuracy.compare import compare_outputs, output_row
+from graph_quant.accuracy.metrics import Error
+from graph_quant.accuracy.report import LayerRow, OutputRow
 from graph_quant.capture import runnable_copy
-from graph_quant.capture.call import Arguments, Call
+from graph_quant.capture.call import Arguments, Call, named_tensors
 from graph_quant.capture.signature import describe_input
 from graph_quant.cli.hugging_face import Embed
 from graph_quant.cli.model_inputs import Inputs

@@ -8,7 +8,7 @@ import torch
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.version import FORMAT_VERSION, __version__
-from graph_quant.export.files import examine
+from graph_quant.files.save_load import examine
 from graph_quant.ops import native
 
 _SHOWN_LABELS = 20

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.export.streams import is_replaceable, suffix_of
-from graph_quant.onnx.files import move_in_with_data
-from graph_quant.storage import folders
-from graph_quant.storage.files import check_not_read_only, prepare_to_replace, real_path
-from graph_quant.storage.ownership import check_file_is_replaceable
-from graph_quant.storage.scratch import files_in, scratch_folder
+from graph_quant.files.onnx.files import move_in_with_data
+from graph_quant.files.storage import folders
+from graph_quant.files.storage.files import check_not_read_only, prepare_to_replace, real_path
+from graph_quant.files.storage.ownership import check_file_is_replaceable
+from graph_quant.files.storage.scratch import files_in, scratch_folder
+from graph_quant.files.streams import is_replaceable, suffix_of
 
 # Beside a config.json, transformers would read these in place of the model's own weights.
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")

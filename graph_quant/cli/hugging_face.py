@@ -12,7 +12,7 @@ import torch
 
 from graph_quant._support.errors import GraphQuantError, first_line, required
 from graph_quant._support.version import transformers_problem
-from graph_quant.analysis.metrics import named_tensors
+from graph_quant.capture.call import named_tensors
 from graph_quant.cli.repository import Repository
 from graph_quant.eager.summary import current_summary
 from graph_quant.record import Summary

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, first_line, required
-from graph_quant.analysis.metrics import named_tensors
-from graph_quant.capture.call import Arguments
+from graph_quant.capture.call import Arguments, named_tensors
 from graph_quant.cli.data import Data
 from graph_quant.cli.data.tables import Texts
 from graph_quant.cli.hugging_face import Pretrained

@@ -31,10 +31,10 @@ from graph_quant.cli.model_inputs import Inputs
 from graph_quant.cli.options import config_from, data_from
 from graph_quant.cli.result import Result
 from graph_quant.cli.sources import Source, factory_file, load_source
-from graph_quant.export.streams import write_atomically
-from graph_quant.onnx.files import Session
+from graph_quant.files.onnx.files import Session
+from graph_quant.files.storage.ownership import not_ours
+from graph_quant.files.streams import write_atomically
 from graph_quant.record import Summary, attach_summary, byte_count, own_summary
-from graph_quant.storage.ownership import not_ours
 
 _HELD_OUT_ONE_IN, _LEAST_TO_HOLD_OUT = 4, 8
 _SAMPLES_FOR_BLAME = 8

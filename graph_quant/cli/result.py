@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from graph_quant.analysis.report import LayerRow, OutputRow, plain_row
+from graph_quant.accuracy.report import LayerRow, OutputRow, plain_row
 from graph_quant.cli.checking import Check
 from graph_quant.record import Summary
 

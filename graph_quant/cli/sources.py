@@ -20,7 +20,7 @@ from graph_quant.cli.embedders import SentenceModel, is_embedder
 from graph_quant.cli.hugging_face import Pretrained, naming_load_errors
 from graph_quant.cli.model_inputs import Inputs, inputs_for
 from graph_quant.cli.repository import Repository
-from graph_quant.export.archives import load_float_program, load_float_script
+from graph_quant.files.archives import load_float_program, load_float_script
 
 _FACTORY = re.compile(r"([\w.]+|.+\.py):(\w+)")
 _FILES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")

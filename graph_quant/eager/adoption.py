@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 from graph_quant.config import TABLE, Scheme
-from graph_quant.eager import format1
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.kinds import KINDS, is_unbuilt, kind_of
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import joined, ties_of
 from graph_quant.eager.swapping import make_float, make_quantized
+from graph_quant.legacy import layer_states
+from graph_quant.quant.entries import Entries, Stored, check_keys, is_equal, owned
 from graph_quant.quant.weight import Form, QuantizedWeight, describe_schemes
 from graph_quant.record import (
     LOADED_IN_FLOAT,
@@ -24,7 +25,6 @@ from graph_quant.record import (
     own_summary,
     summary,
 )
-from graph_quant.state.entries import Entries, Stored, check_keys, is_equal, owned
 
 _HAS_HOOK = "graph_quant_adopts_states"
 # Left in the state for each module below one that has done the work for them.
@@ -98,7 +98,7 @@ class _Loader:
         self._elsewhere: set[str] = set()
         groups: dict[Any, list[str]] = dict(enumerate([*summary(root).ties, *ties_of(root)]))
         for name, (layer, built) in self.layers.items():
-            format1.migrate(state, prefix + name + "." * bool(name), layer, built)
+            layer_states.migrate(state, prefix + name + "." * bool(name), layer, built)
             for part, matrix in (
                 layer.matrices().items() if isinstance(layer, QuantizedLayer) else ()
             ):
@@ -167,7 +167,9 @@ class _Loader:
                 self.entries.check_shape(key, value.shape, like.shape)
                 self.entries.check_float(key, value, like)
                 self.state.setdefault(self.prefix + key, value)
-        if compat.load_is_strict() and not compat.rewrites_states(self.root, before_loading):
+        if torch_modules.load_is_strict() and not torch_modules.rewrites_states(
+            self.root, before_loading
+        ):
             known = self.entries.used | own.keys()
             check_keys(self.missing, [key for key in self.entries.names() if key not in known])
 
@@ -243,7 +245,7 @@ def before_loading(
     with torch.no_grad():
         loader = _Loader(module, state, prefix)
         changes = loader.check()
-        loader.apply(changes, compat.load_assigns(metadata))
+        loader.apply(changes, torch_modules.load_assigns(metadata))
     _update_records(module, changes)
     leave_fast_paths(module)
     weights = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import read_only
 from graph_quant.eager.matrices import Matrix, matrix_of
@@ -34,7 +34,7 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
         for name in (_JOINED, *_PROJECTIONS):
-            compat.own_parameters(self).pop(name, None)
+            torch_modules.own_parameters(self).pop(name, None)
         parts = list(matrices.values())
         if _JOINED in matrices:
             whole, size = parts[0].quantized_weight(), self.embed_dim
@@ -43,7 +43,7 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
 
     def release(self) -> None:
         del self.q_matrix, self.k_matrix, self.v_matrix
-        compat.own_parameters(self).update(dict.fromkeys((_JOINED, *_PROJECTIONS)))
+        torch_modules.own_parameters(self).update(dict.fromkeys((_JOINED, *_PROJECTIONS)))
 
     def matrices(self) -> dict[str, Matrix]:
         parts = [self.q_matrix, self.k_matrix, self.v_matrix]

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules, torch_ops
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import ReadOnly, is_traced
 from graph_quant.eager.matrices import Geometry
-from graph_quant.ops import ops
+from graph_quant.ops import ops, stock_ops
+from graph_quant.ops.geometry import Window
 from graph_quant.ops.run import Slot, step_text
-from graph_quant.portable import stock_ops
 from graph_quant.quant.weight import Form
-from graph_quant.quant.windows import Window
 
 _FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2}
 _CONTIGUOUS = (
@@ -46,7 +45,9 @@ class LazyKernel(ReadOnly):
     _is_param = True
 
     def __new__(cls, layer: "QuantizedConvolution") -> "LazyKernel":
-        self: LazyKernel = compat.make_storageless(cls, layer.weight_shape, layer.matrix.like.dtype)
+        self: LazyKernel = torch_ops.make_storageless(
+            cls, layer.weight_shape, layer.matrix.like.dtype
+        )
         self.layer = layer
         return self
 
@@ -83,7 +84,7 @@ class QuantizedConvolution(QuantizedLayer):
 
     @classmethod
     def reason_to_stay_float(cls, layer: Any) -> str | None:
-        if compat.overrides_convolution(layer):
+        if torch_modules.overrides_convolution(layer):
             return "its class overrides the convolution itself"
         is_float = not isinstance(layer, QuantizedLayer)
         return _window_of(layer).reason_to_stay_float(layer.weight.shape) if is_float else None
@@ -158,8 +159,8 @@ def _made_contiguous(y: Tensor) -> Tensor:
 class _Ordinary(QuantizedConvolution):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102, as TorchScript compiles all of a condition
-            if compat.overrides_convolution(self):
-                return compat.stock_convolution_forward(self, input)
+            if torch_modules.overrides_convolution(self):
+                return torch_modules.stock_convolution_forward(self, input)
         kernel, dilation = self.weight_shape[2:], list(self.dilation)
         padding: list[int] = []
         for axis in range(len(kernel)):

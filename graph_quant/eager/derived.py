@@ -4,14 +4,14 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 
 
 def refresh_weights(layer: nn.Module) -> None:
     """The older kinds compute the weight only when the layer is called."""
     training, layer.training = layer.training, False
     try:
-        for hook, _ in compat.weight_hooks(layer):
+        for hook, _ in torch_modules.weight_hooks(layer):
             hook(layer, ())
     finally:
         layer.training = training
@@ -19,7 +19,7 @@ def refresh_weights(layer: nn.Module) -> None:
 
 def fix_weights(layer: nn.Module) -> None:
     """Makes each derived weight a plain parameter with its current value."""
-    for _, remove in compat.weight_hooks(layer):
+    for _, remove in torch_modules.weight_hooks(layer):
         remove()
     if parametrize.is_parametrized(layer):
         # Torch's own removal changes a class that the source model shares.

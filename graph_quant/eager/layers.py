@@ -10,8 +10,8 @@ from torch.nn import functional
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
+from graph_quant.quant.entries import entries_of
 from graph_quant.quant.weight import Form
-from graph_quant.state.entries import entries_of
 
 
 class QuantizedLayer(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.matrices import Matrix
 
@@ -21,7 +21,9 @@ class ReadOnly(Tensor):
     held: Tensor
 
     def __new__(cls, values: Tensor) -> "ReadOnly":
-        self: ReadOnly = compat.make_storageless(cls, values.shape, values.dtype, values.stride())
+        self: ReadOnly = torch_ops.make_storageless(
+            cls, values.shape, values.dtype, values.stride()
+        )
         self.held = values
         return self
 
@@ -37,7 +39,7 @@ class ReadOnly(Tensor):
         is_write = name == "__setitem__" or (name == "__set__" and func.__self__.__name__ == "data")
         if is_write and isinstance(args[0], ReadOnly):
             raise GraphQuantError(READ_ONLY)
-        with compat.without_subclass_functions():
+        with torch_ops.without_subclass_functions():
             result = _without_dequantizing(name, func, args, kwargs)
             if result is None:
                 result = func(*(_dense(args) if name in _NEED_MEMORY else args), **kwargs)
@@ -50,7 +52,9 @@ class ReadOnly(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        written = compat.written_arguments(func, lambda: compat.named_arguments(func, args, kwargs))
+        written = torch_ops.written_arguments(
+            func, lambda: torch_ops.named_arguments(func, args, kwargs)
+        )
         if any(isinstance(x, ReadOnly) for x in written):
             raise GraphQuantError(READ_ONLY)
         result = func(*_dense(args), **_dense(kwargs))
@@ -72,7 +76,7 @@ class LazyWeight(ReadOnly):
 
     def __new__(cls, matrix: Matrix, transposed: bool = False) -> "LazyWeight":
         shape = (matrix.out_features, matrix.in_features)
-        self: LazyWeight = compat.make_storageless(
+        self: LazyWeight = torch_ops.make_storageless(
             cls, shape[::-1] if transposed else shape, matrix.like.dtype
         )
         self.matrix, self.transposed = matrix, transposed

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
 from graph_quant.eager.gradients import wants_gradient, with_gradient, without_gradients
-from graph_quant.ops import ops
-from graph_quant.portable import stock_ops
-from graph_quant.portable.weight import portable_weight
+from graph_quant.legacy.weights import infer_scheme
+from graph_quant.ops import ops, stock_ops
+from graph_quant.quant.entries import decode_form, encode_form
+from graph_quant.quant.portable import portable_weight
 from graph_quant.quant.weight import Form, QuantizedWeight
-from graph_quant.state.entries import decode_form, encode_form
-from graph_quant.state.format1 import infer_scheme
 
 _DYNAMIC_LINEAR = ops.dynamic_linear.default
 # A Window, in a form that TorchScript takes.
@@ -191,7 +190,7 @@ class PackedMatrix(Table):
             y = _scripted(y, [x])
         else:
             # Attribute lookups, keywords and finding the overload cost as much as a small product.
-            codes, scale, blocks, rotation = compat.buffers(self)
+            codes, scale, blocks, rotation = torch_modules.buffers(self)
             y = _DYNAMIC_LINEAR(
                 x, codes, scale, blocks, bias, width, group, "none", None, None, rotation
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant.config import HALF, TABLE, Config, Scheme, matches
@@ -43,7 +43,9 @@ class Job:
     @property
     def is_derived(self) -> bool:
         """Whether the layer computes its weight from other parameters."""
-        return bool(compat.weight_hooks(self.layer)) or parametrize.is_parametrized(self.layer)
+        return bool(torch_modules.weight_hooks(self.layer)) or parametrize.is_parametrized(
+            self.layer
+        )
 
     @property
     def kernel_shape(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import weight_of
 from graph_quant.eager.matrices import Matrix
@@ -39,14 +39,6 @@ class Direction(nn.Module):
         )
 
 
-def _suffixes(layer: Any) -> list[str]:
-    """The ends of the parameters' names, one for each direction."""
-    if isinstance(layer, nn.RNNCellBase):
-        return [""]
-    ways = ("", "_reverse") if layer.bidirectional else ("",)
-    return [f"_l{index}{way}" for index in range(layer.num_layers) for way in ways]
-
-
 def _mode(layer: Any) -> str:
     if isinstance(layer, nn.RNNBase):
         return layer.mode.lower()
@@ -55,28 +47,26 @@ def _mode(layer: Any) -> str:
     return "lstm" if isinstance(layer, nn.LSTMCell) else "gru"
 
 
-def parameter_names(layer: Any) -> list[list[str]]:
-    """For each direction, in torch's order."""
-    kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
-    return [[kind + suffix for kind in kinds] for suffix in _suffixes(layer)]
-
-
 class _Recurrent(QuantizedLayer):
     """The biases stay the layer's own parameters, and its directions borrow them."""
 
     @classmethod
     def weight_names(cls, layer: Any) -> list[str]:
-        return [name for direction in parameter_names(layer) for name in direction[:2]]
+        return [
+            name
+            for direction in torch_modules.recurrent_parameter_names(layer)
+            for name in direction[:2]
+        ]
 
     @classmethod
     def reason_to_stay_float(cls, layer: Any) -> str | None:
         return "an LSTM with proj_size is not quantized" if getattr(layer, "proj_size", 0) else None
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
-        compat.forget_flat_weights(self)
+        torch_modules.forget_flat_weights(self)
         self.directions = nn.ModuleList(
             Direction(matrices[ih], matrices[hh], _mode(self), ih.endswith("_reverse"))
-            for ih, hh, *_ in parameter_names(self)
+            for ih, hh, *_ in torch_modules.recurrent_parameter_names(self)
         )
         self._lend_biases()
 
@@ -87,7 +77,9 @@ class _Recurrent(QuantizedLayer):
         """The direction that has each weight or bias, and its name there."""
         return {
             f"{kind}_{side}{suffix}": (direction, f"{kind}_{side}")
-            for suffix, direction in zip(_suffixes(self), self.directions, strict=True)
+            for suffix, direction in zip(
+                torch_modules.direction_suffixes(self), self.directions, strict=True
+            )
             for side in ("ih", "hh")
         }
 
@@ -96,7 +88,7 @@ class _Recurrent(QuantizedLayer):
 
     def _lend_biases(self) -> None:
         for name, (direction, there) in self._members("bias").items():
-            direction.register_parameter(there, compat.own_parameters(self).get(name))
+            direction.register_parameter(there, torch_modules.own_parameters(self).get(name))
 
     def __getattr__(self, name: str) -> Any:
         """The float layer's weights can still be read by name."""
@@ -118,7 +110,7 @@ class _Recurrent(QuantizedLayer):
         super().__setstate__(state)
         # In a pickle of format 1, only the directions have them.
         for name, member in self._members("bias").items():
-            compat.own_parameters(self).setdefault(name, getattr(*member))
+            torch_modules.own_parameters(self).setdefault(name, getattr(*member))
 
 
 class _Layers(_Recurrent):
@@ -129,7 +121,10 @@ class _Layers(_Recurrent):
 
     @property
     def all_weights(self) -> list[list[Any]]:
-        return [[getattr(self, name) for name in names] for names in parameter_names(self)]
+        return [
+            [getattr(self, name) for name in names]
+            for names in torch_modules.recurrent_parameter_names(self)
+        ]
 
     @torch.jit.ignore
     def forward(self, input: Any, hx: Any = None) -> Any:

@@ -4,12 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_modules
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.kinds import kind_of
 from graph_quant.eager.layers import QuantizedLayer, quantized_class
 from graph_quant.eager.matrices import Matrix
-from graph_quant.eager.recurrent import parameter_names
 
 
 def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
@@ -26,9 +25,9 @@ def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
 def make_float(layer: Any, weights: dict[str, nn.Parameter]) -> None:
     layer.release()
     layer.__class__ = getattr(layer, "made_from", type(layer).__bases__)[-1]
-    compat.own_parameters(layer).update(weights)
+    torch_modules.own_parameters(layer).update(weights)
     if isinstance(layer, nn.RNNBase):
-        compat.remember_flat_weights(layer, parameter_names(layer))
+        torch_modules.remember_flat_weights(layer, torch_modules.recurrent_parameter_names(layer))
 
 
 def dequantize(layer: QuantizedLayer) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.gradients import is_left_over
@@ -112,7 +112,7 @@ class Backend:
         self, module: fx.GraphModule, inputs: Sequence[Any], returns_to_caller: bool = False
     ) -> Callable[..., Any]:
         """`returns_to_caller` says that no more of the model's code reads the graph's outputs."""
-        if reason := compat.break_reason(module):
+        if reason := torch_dynamo.break_reason(module):
             self.note(f"the graph breaks at {reason}")
         try:
             return _Graph(module, inputs, self, returns_to_caller).__call__

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant._support.tensors import storage_of
 
 # The `append` kernel keeps so many at the start of a buffer.
@@ -28,7 +28,7 @@ class _Growth:
     offset: int
 
     def is_shared(self) -> bool:
-        return compat.has_other_views(self.views)
+        return torch_ops.has_other_views(self.views)
 
     def separate(self) -> None:
         """Moves the longer cache to a buffer of its own, and erases its new positions here."""

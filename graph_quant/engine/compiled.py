@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo, torch_modules, torch_ops, torch_trees
 from graph_quant._support.turns import wait_for_export
 from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
@@ -67,7 +67,7 @@ class _Entry:
 
         function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
         guard_filter = structure and structure.guards_to_keep
-        self._call = compat.dynamo_compile(
+        self._call = torch_dynamo.dynamo_compile(
             function,
             checked,
             settings,
@@ -152,7 +152,7 @@ class CompiledForward:
             return "calls under autocast; load the model in bfloat16 instead"
         if torch.is_grad_enabled():
             added = (x for x in self._module.parameters() if not is_left_over(x))
-            given = compat.tree_flatten((args, kwargs))[0]
+            given = torch_trees.tree_flatten((args, kwargs))[0]
             if any(isinstance(x, Tensor) and x.requires_grad for x in (*given, *added)):
                 return "calls that may need a gradient; use torch.no_grad()"
         return None
@@ -175,7 +175,7 @@ class CompiledForward:
     def _compiled(self, *arguments: Any) -> Any:
         if entry := self._whole_entry():
             # Nothing has run when Dynamo refuses a whole graph.
-            with contextlib.suppress(*compat.dynamo_refusals()):
+            with contextlib.suppress(*torch_dynamo.dynamo_refusals()):
                 return entry(*arguments)
         self._in_pieces = self._in_pieces or _Entry(self._backend)
         result = self._in_pieces(*arguments)
@@ -186,9 +186,22 @@ class CompiledForward:
     def _plain(self, args: Any, kwargs: Any) -> Any:
         return _enter(self._module, self._own_forward, args, kwargs)
 
+    def _would_zero_another_modules_input(self) -> bool:
+        """That module may read the padded positions, as a ColBERT around a BERT does."""
+        zeroes_outputs = self._returns_to_caller and self._backend.config.skip_padding
+        return zeroes_outputs and torch_modules.is_called_by_another(self._module)
+
+    @functools.cached_property
+    def _as_a_part(self) -> "CompiledForward":
+        part = CompiledForward(self._module, self._backend.config, self._own_forward)
+        part._backend = self._backend
+        return part
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if compat.is_watched() or getattr(_thread, "is_inside", False):
+        if torch_ops.is_watched() or getattr(_thread, "is_inside", False):
             return self._plain(args, kwargs)
+        if self._would_zero_another_modules_input():
+            return self._as_a_part(*args, **kwargs)
         # Its patches to torch would fail Dynamo's guards, and cost a compilation.
         wait_for_export()
         _thread.is_inside = True

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo, torch_ops, torch_shapes
 from graph_quant.graph.nodes import arguments, aten, signature
 
 # These may return their input without calling any op.
@@ -40,8 +40,8 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _has_known_shape(value: Any) -> bool:
-    sizes = map(compat.symbol_of, value.shape) if compat.fake_mode_of(value) else None
-    return sizes is not None and not any(map(compat.depends_on_values, sizes))
+    sizes = map(torch_shapes.symbol_of, value.shape) if torch_shapes.fake_mode_of(value) else None
+    return sizes is not None and not any(map(torch_shapes.depends_on_values, sizes))
 
 
 def _all_are(kinds: tuple[type, ...], *given: Any) -> bool:
@@ -51,11 +51,11 @@ def _all_are(kinds: tuple[type, ...], *given: Any) -> bool:
 def _is_tensor_call(node: Node, args: Any, kwargs: Any) -> bool:
     """Whether it is torch's own, and takes and gives only values whose shapes are known."""
     home = "torch" if node.op == "call_method" else str(getattr(node.target, "__module__", None))
-    results = _leaves(compat.example_value(node))
+    results = _leaves(torch_dynamo.example_value(node))
     return (
         node.op in ("call_function", "call_method")
         and home.startswith(("torch", "_operator"))
-        and _all_are((Tensor, *compat.SYMBOLIC), args, kwargs)
+        and _all_are((Tensor, *torch_shapes.SYMBOLIC), args, kwargs)
         and bool(results)
         and all(map(_has_known_shape, results))
     )
@@ -72,11 +72,11 @@ def _tie_sizes(attention: Node) -> None:
         if mask.dim() == 4:
             pairs.append((mask.shape[0], query.shape[0]))
     for a, b in pairs:
-        if compat.example_size(a) == compat.example_size(b) is not None:
-            compat.assume(a == b)
+        if torch_shapes.example_size(a) == torch_shapes.example_size(b) is not None:
+            torch_ops.assume(a == b)
 
 
-class _Recorder(compat.OpWatcher):
+class _Recorder(torch_ops.OpWatcher):
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
         self.values, self.ops = list(inputs), []  # type: ignore[var-annotated]
@@ -84,17 +84,17 @@ class _Recorder(compat.OpWatcher):
     def place(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return _Value(max(i for i, x in enumerate(self.values) if x is value))
-        if not isinstance(value, compat.SYMBOLIC):
+        if not isinstance(value, torch_shapes.SYMBOLIC):
             return value
-        size = compat.symbol_of(value)
+        size = torch_shapes.symbol_of(value)
         if isinstance(size, int | float):
             return size
         for index, known in enumerate(self.values):
-            if isinstance(known, compat.SYMBOLIC) and compat.symbol_of(known) == size:
+            if isinstance(known, torch_shapes.SYMBOLIC) and torch_shapes.symbol_of(known) == size:
                 return _Value(index)
         for index, known in enumerate(self.values):
             for axis, length in enumerate(known.shape if isinstance(known, Tensor) else ()):
-                if compat.symbol_of(length) == size:
+                if torch_shapes.symbol_of(length) == size:
                     self.ops.append((aten.sym_size.int, (_Value(index), axis), {}, length))
                     self.values.append(length)
                     return _Value(len(self.values) - 1)
@@ -122,15 +122,15 @@ class _Lifter:
         self._signatures: dict[Node, Any] = {}
 
     def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Any:
-        is_size = isinstance(value, compat.SYMBOLIC)
-        if is_size and isinstance(number := compat.symbol_of(value), int | float):
+        is_size = isinstance(value, torch_shapes.SYMBOLIC)
+        if is_size and isinstance(number := torch_shapes.symbol_of(value), int | float):
             return number
-        if is_size and compat.symbol_of(value) in self._sizes:
-            return self._sizes[compat.symbol_of(value)]
+        if is_size and torch_shapes.symbol_of(value) in self._sizes:
+            return self._sizes[torch_shapes.symbol_of(value)]
         node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta["val"] = value
         if is_size:
-            self._sizes[compat.symbol_of(value)] = node
+            self._sizes[torch_shapes.symbol_of(value)] = node
         return node
 
     def _size(self, x: Node, axis: int) -> Any:
@@ -151,8 +151,11 @@ class _Lifter:
 
     def _record(self, node: Node, inputs: list[Node], args: Any, kwargs: Any) -> Any:
         """None if the call is not just ops on its inputs."""
-        expected = compat.example_value(node)
-        mode, values = compat.fake_mode_of(_leaves(expected)[0]), {x: x.meta["val"] for x in inputs}
+        expected = torch_dynamo.example_value(node)
+        mode, values = (
+            torch_shapes.fake_mode_of(_leaves(expected)[0]),
+            {x: x.meta["val"] for x in inputs},
+        )
         # Nodes share their fakes, and the recorder tells its inputs apart by identity.
         with mode:
             values = {
@@ -162,7 +165,7 @@ class _Lifter:
         recorder = _Recorder([*values.values()])
         target: Any = node.target
         try:
-            with mode, compat.with_whole_ops(), recorder:
+            with mode, torch_ops.with_whole_ops(), recorder:
                 if node.op == "call_method":
                     result = getattr(args[0], target)(*args[1:], **kwargs)
                 else:
@@ -207,27 +210,31 @@ class _Lifter:
 
     def _as_sizes(self, node: Node, args: Any, kwargs: Any) -> Any:
         """None unless the node only reads sizes, or works with them."""
-        value, target = compat.example_value(node), node.target
+        value, target = torch_dynamo.example_value(node), node.target
         if target is torch.Size:
             return tuple(args[0])
         if node.op == "call_method" and target in _SIZE_READERS:
             return self._read_size(str(target), args, kwargs, value)
-        if not isinstance(value, compat.SYMBOLIC):
+        if not isinstance(value, torch_shapes.SYMBOLIC):
             return None
         is_float = target == "item" and isinstance(value, torch.SymFloat)
-        if is_float and not compat.depends_on_values(compat.symbol_of(value)):
+        if is_float and not torch_shapes.depends_on_values(torch_shapes.symbol_of(value)):
             # A float that Dynamo made dynamic, such as a norm's epsilon. This guards on its value.
             return float(value)  # type: ignore[arg-type]
-        if node.op == "call_function" and _all_are(compat.SYMBOLIC, args, kwargs):
+        if node.op == "call_function" and _all_are(torch_shapes.SYMBOLIC, args, kwargs):
             return self._add(target, args, kwargs, value)
         return None
 
     def _kept(self, node: Node, args: Any, kwargs: Any) -> Any:
         kept = self.graph.create_node(node.op, node.target, args, kwargs, node.name)
-        value = kept.meta["val"] = compat.example_value(node)
-        if node.op == "placeholder" and isinstance(value, compat.SYMBOLIC):
-            self._sizes.setdefault(compat.symbol_of(value), kept)
-            return size if isinstance(size := compat.symbol_of(value), int) else self._sizes[size]
+        value = kept.meta["val"] = torch_dynamo.example_value(node)
+        if node.op == "placeholder" and isinstance(value, torch_shapes.SYMBOLIC):
+            self._sizes.setdefault(torch_shapes.symbol_of(value), kept)
+            return (
+                size
+                if isinstance(size := torch_shapes.symbol_of(value), int)
+                else self._sizes[size]
+            )
         return kept
 
     def lift(self, node: Node) -> Any:
@@ -246,7 +253,7 @@ def lift(module: fx.GraphModule, had_grad: bool) -> fx.Graph:
     """The result is to be run without gradients or autocast."""
     lifter = _Lifter()
     for node in module.graph.nodes:
-        switch = compat.mode_switch(node)
+        switch = torch_dynamo.mode_switch(node)
         if switch == ("autocast", True) or (switch == ("grad", True) and not had_grad):
             raise Unfit(f"the model turns {switch[0]} mode on")
         lifter.lifted[node] = None if switch else lifter.lift(node)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant.config import Config
 from graph_quant.engine.caches import note_growth
 from graph_quant.engine.parts import Part, cut_out, stretches
@@ -20,17 +20,14 @@ from graph_quant.graph.nodes import calls, is_op
 from graph_quant.ops import ops
 from graph_quant.ops.run import Held
 from graph_quant.passes.bundle_runs import bundle_runs
-from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
-from graph_quant.passes.fuse_attention import narrow_attention
 from graph_quant.passes.grow_caches import grow_caches, grown_caches
-from graph_quant.passes.pipeline import fuse
-from graph_quant.passes.simplify import simplify
+from graph_quant.passes.pipeline import FUSE_QUANTIZED_LAYERS, run_passes, with_attention_dtype
 from graph_quant.passes.skip_padding import pack_padding, zero_padding
 
 
 def _name_of(node: Node) -> str:
     if is_op(node):
-        return compat.overload_packet_name(node.target)[1]
+        return torch_ops.overload_packet_name(node.target)[1]
     return str(getattr(node.target, "__name__", node.target))
 
 
@@ -69,12 +66,10 @@ class Lowering:
         return self._graph.create_node("get_attr", name)
 
     def _fuse(self, part: Part, read_later: list[int]) -> None:
-        expand_dynamic_linears(simplify(part))
-        fuse(part)
+        run_passes(part, FUSE_QUANTIZED_LAYERS, self._config)
         if self._grows_caches:
             grow_caches(part, read_later)
-        if self._config.attention == "bfloat16":
-            narrow_attention(part)
+        with_attention_dtype(part, self._config)
         if self._config.skip_padding and find(part, ops.attention.default):
             outputs: Any = part.graph.output_node().args[0]
             is_final = self._returns_to_caller

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_shapes
 from graph_quant.graph.effects import is_pure, may_write
 from graph_quant.graph.module import IS_SIDE
 from graph_quant.graph.nodes import is_op
@@ -31,8 +31,8 @@ def _is_barrier(node: Node) -> bool:
     if is_op(node):
         return not is_pure(node)
     is_item = node.target is operator.getitem and is_op(node.all_input_nodes[0])
-    is_size = isinstance(node.meta.get("val"), compat.SYMBOLIC) and all(
-        isinstance(x, compat.SYMBOLIC) for x in values
+    is_size = isinstance(node.meta.get("val"), torch_shapes.SYMBOLIC) and all(
+        isinstance(x, torch_shapes.SYMBOLIC) for x in values
     )
     is_made = isinstance(node.meta.get("val"), Tensor) and not values
     return not (is_size or is_made or (is_item and isinstance(values[0], list | tuple)))

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo, torch_modules
 from graph_quant.eager.matrices import Matrix
 
 # Dynamo's name for one of the modules. It knows the model by its argument's name.
@@ -29,11 +29,11 @@ class Structure:
     """The modules' classes, their own members by identity, and their parameters' layouts."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._version = model, compat.dict_version()
+        self._model, self._version = model, torch_dynamo.dict_version()
         self._modules = list(model.modules())
         # Each object that is read here costs a cache miss. A Matrix changes only as a whole.
         layers = [x for x in self._modules if not isinstance(x, Matrix)]
-        dicts = [vars(x)[name] for x in layers for name in compat.MODULE_DICTS]
+        dicts = [vars(x)[name] for x in layers for name in torch_modules.MODULE_DICTS]
         self._filled, self._empty = [*filter(None, dicts)], [x for x in dicts if not x]
         self._members = [*map(dict, self._dicts())]
         self._versions = [*map(self._version, self._dicts())]
@@ -66,7 +66,7 @@ class Structure:
         return not any(self._empty) and self._current_kinds() == self._kinds
 
     def watches(self, tensors: Iterable[Tensor]) -> bool:
-        holders = (holder for x in self._modules for holder in compat.tensor_holders(x))
+        holders = (holder for x in self._modules for holder in torch_modules.tensor_holders(x))
         return set(map(id, tensors)) <= {id(x) for holder in holders for x in holder.values()}
 
     def _subject(self, source: str) -> Any:
@@ -76,7 +76,7 @@ class Structure:
             return source
         module: Any = self._model
         for name in re.findall(r"'([^']+)'", found[1]):
-            module = compat.members(module)[name]
+            module = torch_modules.members(module)[name]
         before, after = source[: found.start()], source[found.end() :]
         if before.endswith("type(") and after.startswith(")"):
             return before, type(module), after
@@ -85,8 +85,8 @@ class Structure:
         is_whole = not before and member.end() == len(after)
         if attribute is None or attribute in (
             "__dict__",
-            *compat.MODULE_DICTS,
-            *compat.HOOK_DETAILS,
+            *torch_modules.MODULE_DICTS,
+            *torch_modules.HOOK_DETAILS,
         ):
             is_fixed = attribute == ("_buffers" if isinstance(module, Matrix) else "_parameters")
             return None if is_whole and (not item or is_fixed) else source

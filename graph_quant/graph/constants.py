@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from graph_quant._support import compat
-from graph_quant.graph.origins import ORIGINS, Origin
-from graph_quant.state.places import Place
+from graph_quant._support.compat import torch_modules
+from graph_quant.graph.origins import ORIGINS, Origin, Place
 
 _DERIVED = "graph_quant.derived"
 
@@ -84,7 +83,7 @@ def drop_unused(module: fx.GraphModule) -> None:
     above = {target.rsplit(".", n)[0] for target in used for n in range(1, target.count(".") + 1)}
 
     def prune(owner: nn.Module, prefix: str) -> None:
-        for name, member in compat.members(owner).items():
+        for name, member in torch_modules.members(owner).items():
             if prefix + name in used:
                 continue
             if prefix + name not in above:

@@ -10,8 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 from torch import Tensor, fx
 from torch.fx import Node
 
-from graph_quant._support import compat
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.compat import torch_ops, torch_shapes, torch_trees
 from graph_quant._support.tensors import inverse
 from graph_quant.graph.constants import add_constant, constant_of, derived_origin, drop_unused
 from graph_quant.graph.effects import is_functional, is_pure
@@ -47,7 +46,7 @@ class Builder:
     def op(self, target: Any, given: dict[str, Any]) -> Node:
         """Takes from `given` what the op has a name for. Trailing defaults are left out, since
         each argument costs time on every call."""
-        parameters = compat.schema(target).arguments
+        parameters = torch_ops.schema(target).arguments
         values = [given.get(one.name, one.default_value) for one in parameters]
         while (last := parameters[len(values) - 1]).has_default_value():
             if isinstance(values[-1], Node) or values[-1] != last.default_value:
@@ -90,7 +89,7 @@ def infer_value(node: Node) -> None:
             node.meta["val"] = values[node.args[1]]
         return
     inputs = node.all_input_nodes
-    modes = (compat.fake_mode_of(source.meta.get("val")) for source in inputs)
+    modes = (torch_shapes.fake_mode_of(source.meta.get("val")) for source in inputs)
     mode = next((mode for mode in modes if mode is not None), None)
     if mode is None or target in GUARDS:
         return
@@ -102,9 +101,9 @@ def infer_value(node: Node) -> None:
         # Our ops are described in Python, and each layer repeats them.
         known, key = vars(mode).setdefault("graph_quant_inferred", {}), None
         if getattr(target, "namespace", None) == "graph_quant" or inspect.isfunction(target):
-            key = target, *map(signature, compat.tree_flatten((args, kwargs))[0])
+            key = target, *map(signature, torch_trees.tree_flatten((args, kwargs))[0])
         # A shape that depends on the data stays unknown, which only stops fusions.
-        with contextlib.suppress(RuntimeError), compat.shape_inference(mode):
+        with contextlib.suppress(RuntimeError), torch_shapes.shape_inference(mode):
             known[key] = node.meta["val"] = (
                 known[key] if key and key in known else target(*args, **kwargs)
             )
@@ -189,21 +188,12 @@ def graph_pass(
 
     @functools.wraps(rewrite)
     def run(module: fx.GraphModule, /, *args: Options.args, **kwargs: Options.kwargs) -> Any:
-        if not isinstance(module, fx.GraphModule):
-            raise GraphQuantError(
-                f"a pass takes a torch.fx.GraphModule, not {type(module).__name__}; "
-                "trace or export the model first, or call graph_quant.quantize"
-            )
         for graph_module in graphs_of(module):
             try:
                 _loosen(graph_module.graph)
                 rewrite(graph_module, *args, **kwargs)
             finally:
                 tidy(graph_module)
-        # That module runs the passes, which import this one.
-        from graph_quant.state.graph import use_source_keys
-
-        use_source_keys(module)
         return module
 
     return run

@@ -14,10 +14,10 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_export, torch_modules, torch_ops
 from graph_quant.graph.guards import GUARDS, check_tensor
 from graph_quant.graph.nodes import arguments, aten, calls, is_op
-from graph_quant.portable import stock_ops
+from graph_quant.ops import stock_ops
 
 _IN_PLACE_OPERATORS = {
     getattr(operator, name)
@@ -55,14 +55,14 @@ def _is_size_function(node: Node) -> bool:
 
 def may_write(node: Node) -> bool:
     if is_op(node):
-        return bool(compat.schema(node.target).is_mutable)
+        return bool(torch_ops.schema(node.target).is_mutable)
     if node.op == "call_module":
         assert node.graph.owning_module is not None
         layer = node.graph.owning_module.get_submodule(str(node.target))
         # Only torch's own layers are known to leave their inputs alone.
-        return not compat.is_export_guard(layer) and any(
+        return not torch_export.is_export_guard(layer) and any(
             not type(part).__module__.startswith(("torch.", "graph_quant."))
-            or compat.has_forward_hooks(part)
+            or torch_modules.has_forward_hooks(part)
             or getattr(part, "inplace", False)
             or getattr(part, "max_norm", None) is not None
             for part in layer.modules()
@@ -81,7 +81,7 @@ def may_write(node: Node) -> bool:
         or any(node.kwargs.get(key) not in (None, False) for key in ("inplace", "out", "max_norm"))
         or (home == "torch.nn.functional" and any(arg is True for arg in node.args))
         # A higher-order op runs a graph of its own.
-        or any(compat.is_graph_attribute(source) for source in node.all_input_nodes)
+        or any(torch_export.is_graph_attribute(source) for source in node.all_input_nodes)
     )
 
 
@@ -107,7 +107,7 @@ def may_be_view(node: Node) -> bool:
     if not is_op(node):
         return not calls(node, *_RESPELLINGS)
     target: Any = node.target
-    declared = any(parameter.alias_info for parameter in compat.schema(target).arguments)
+    declared = any(parameter.alias_info for parameter in torch_ops.schema(target).arguments)
     return declared or target.overloadpacket in _UNDECLARED_VIEWS
 
 
@@ -126,7 +126,7 @@ def is_pure(node: Node) -> bool:
     if not is_op(node):
         return node.op == "get_attr" or _is_size_function(node) or calls(node, *_RESPELLINGS)
     target: Any = node.target
-    schema = compat.schema(target)
+    schema = torch_ops.schema(target)
     if schema.is_mutable or not schema.returns or target.namespace not in ("aten", "graph_quant"):
         return False
-    return not compat.draws_random_numbers(target, lambda: arguments(node))
+    return not torch_ops.draws_random_numbers(target, lambda: arguments(node))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo, torch_ops, torch_shapes
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import overlap
 from graph_quant.graph import size_rules
@@ -82,17 +82,17 @@ def check_sizes(inputs: Sequence[Tensor], rule: str, condition: str) -> None:
         return torch.scalar_tensor(inputs[index].shape[axis], dtype=torch.int64)
 
     # A tracer takes sizes of 0 and 1 for impossible, and would drop an ordinary check of them.
-    compat.assert_tensor(size_rules.evaluate(_parsed(rule), size), shape_message(condition))
+    torch_ops.assert_tensor(size_rules.evaluate(_parsed(rule), size), shape_message(condition))
 
 
-@compat.constant_to_dynamo
+@torch_dynamo.constant_to_dynamo
 def _parsed(rule: str) -> size_rules.Rule:
     return json.loads(rule)
 
 
 def check_apart(written: Tensor, others: Sequence[Tensor], name: str) -> None:
     """The graph reads every input before it writes to any."""
-    is_real = not (torch.compiler.is_dynamo_compiling() or compat.fake_mode_of(written))
+    is_real = not (torch.compiler.is_dynamo_compiling() or torch_shapes.fake_mode_of(written))
     if any(overlap(written, other) if is_real else other is written for other in others):
         raise GraphQuantError(overlap_message(name))
 
@@ -106,7 +106,7 @@ def without_gradient(result: Any, inputs: Sequence[Any]) -> Any:
         # The compiler would trace the backward pass, and so raise in the forward one.
         is_wanted = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         return _without_gradient_eagerly(result, tensors) if is_wanted else result
-    forbid = ops.forbid_gradient if compat.fake_mode_of(result) else gradient.forbid_gradient
+    forbid = ops.forbid_gradient if torch_shapes.fake_mode_of(result) else gradient.forbid_gradient
     return forbid(result, tensors)
 
 
@@ -131,7 +131,7 @@ def check_not_all(sizes: Sequence[int], value: int, unless: Sequence[int], condi
             return torch.stack([torch.scalar_tensor(size) == value for size in group]).all()
 
         holds = ~all_equal(sizes) | all_equal(unless) if unless else ~all_equal(sizes)
-        compat.assert_tensor(holds, shape_message(condition))
+        torch_ops.assert_tensor(holds, shape_message(condition))
     elif all(size == value for size in sizes):
         check_shapes(bool(unless) and all(size == value for size in unless), condition)
 

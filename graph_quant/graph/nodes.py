@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops, torch_shapes
 from graph_quant._support.tensors import axis_order, is_dense
 
 aten: Any = torch.ops.aten
@@ -19,7 +19,7 @@ def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
 
 
 def is_op(node: Node) -> bool:
-    return node.op == "call_function" and isinstance(node.target, compat.OpOverload)
+    return node.op == "call_function" and isinstance(node.target, torch_ops.OpOverload)
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def arguments(node: Node) -> dict[str, Any]:
         bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
         bound.apply_defaults()
         return dict(bound.arguments)
-    return compat.named_arguments(node.target, node.args, node.kwargs)
+    return torch_ops.named_arguments(node.target, node.args, node.kwargs)
 
 
 def only_user(node: Node) -> Node | None:
@@ -60,7 +60,7 @@ def described(node: Node) -> Described | None:
     value = _value(node)
     if not isinstance(value, Tensor):
         return value
-    sizes = map(compat.symbol_of, value.shape)
+    sizes = map(torch_shapes.symbol_of, value.shape)
     return Described(tuple(x if isinstance(x, int) else str(x) for x in sizes), value.dtype)
 
 
@@ -72,7 +72,7 @@ def shape_of(node: Any) -> tuple[Any, ...] | None:
         import sympy
 
         return tuple(x if isinstance(x, int) else sympy.Symbol(x) for x in value.sizes)
-    return None if value is None else tuple(compat.symbol_of(size) for size in value.shape)
+    return None if value is None else tuple(torch_shapes.symbol_of(size) for size in value.shape)
 
 
 def dtype_of(node: Any) -> torch.dtype | None:
@@ -100,7 +100,9 @@ def order_at(node: Any) -> list[int] | None:
     value = _value(node)
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
-    shape, strides = ([*map(compat.example_size, sizes)] for sizes in (value.shape, value.stride()))
+    shape, strides = (
+        [*map(torch_shapes.example_size, sizes)] for sizes in (value.shape, value.stride())
+    )
     if None in (*shape, *strides):
         return None
     stand_in = torch.empty_strided(shape, strides, device="meta")
@@ -121,5 +123,7 @@ def signature(value: Any) -> Any:
     """Equal for fake values that no op can tell apart."""
     if isinstance(value, Tensor):
         sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)
-        return value.dtype, value.device, *map(compat.symbol_of, sizes)
-    return compat.symbol_of(value) if isinstance(value, compat.SYMBOLIC) else repr(value)
+        return value.dtype, value.device, *map(torch_shapes.symbol_of, sizes)
+    return (
+        torch_shapes.symbol_of(value) if isinstance(value, torch_shapes.SYMBOLIC) else repr(value)
+    )

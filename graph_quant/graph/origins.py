@@ -1,6 +1,7 @@
 """Where each constant of a graph came from, which gives its key in the `state_dict`."""
 
 import dataclasses
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,14 +9,66 @@ from typing import Any, Literal
 from torch import Tensor, fx, nn
 
 from graph_quant._support.tensors import identity
+from graph_quant.ops.geometry import tap_rows
+from graph_quant.ops.stock_ops import kernel_of
+from graph_quant.quant.entries import decode_form, encode_form
 from graph_quant.quant.weight import Form
-from graph_quant.state.entries import decode_form, encode_form
-from graph_quant.state.places import Place
 
 ORIGINS = "graph_quant.origins"
 # As in the source's own state: required, absent but ours to add, or left out on purpose.
 Listing = Literal["required", "optional", "unlisted"]
 _WEIGHT_SUFFIX = re.compile(r"\.(parametrizations\.weight\..*|weight(_g|_v|_orig|_mask)?)$")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Some rows of a source tensor, which may be reshaped and then transposed."""
+
+    # A tied tensor has several.
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    rows: tuple[int, int] | None = None
+    transposed: bool = False
+    # A convolution's whole weight, as the matrix of a Form with that many.
+    taps: int = 0
+
+    @property
+    def suffix(self) -> str:
+        return f"[{self.rows[0]}:{self.rows[1]}]" if self.rows else ""
+
+    @property
+    def part_shape(self) -> tuple[int, ...]:
+        return (self.rows[1] - self.rows[0], *self.shape[1:]) if self.rows else self.shape
+
+    def to_source(self, constant: Tensor) -> Tensor:
+        if self.taps:
+            groups = self.shape[0] // constant.shape[1]
+            return kernel_of(constant, [*self.shape[2:]], groups, self.transposed).contiguous()
+        return (constant.T if self.transposed else constant).reshape(self.part_shape).contiguous()
+
+    def from_source(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if self.taps:
+            return tap_rows(part.reshape(self.shape), self.shape[0] // shape[1], self.transposed)
+        return part.reshape(shape[::-1]).T if self.transposed else part.reshape(shape)
+
+    def narrowed(self, base: Tensor, view: Tensor) -> "Place | None":
+        """The place of `view`, if `base` is here and the view is of that simple kind."""
+        if self.taps:
+            return None
+        base = base.T if self.transposed else base
+        transposed = view.dim() == 2 and not view.is_contiguous()
+        view = view.T if transposed else view
+        if not (base.is_contiguous() and view.is_contiguous() and view.dtype == base.dtype):
+            return None
+        if view.untyped_storage() is not base.untyped_storage() or not view.numel():
+            return None
+        offset, row = view.storage_offset() - base.storage_offset(), math.prod(self.shape[1:])
+        if offset % row or view.numel() % row or not 0 <= offset <= base.numel() - view.numel():
+            return None
+        first = (self.rows[0] if self.rows else 0) + int(offset) // row
+        is_all = view.numel() == math.prod(self.shape)
+        rows = None if is_all else (first, first + view.numel() // row)
+        return Place(self.names, self.shape, rows, transposed)
 
 
 @dataclass(frozen=True)

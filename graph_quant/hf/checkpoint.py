@@ -12,11 +12,11 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import TABLE
 from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.summary import current_summary
-from graph_quant.export.shards import Shards, with_checksums
+from graph_quant.files.shards import Shards, with_checksums
+from graph_quant.files.storage.manifest import check_listed_weights
+from graph_quant.quant.entries import Entries, encode_form, owned
 from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
 from graph_quant.record import RECORD_KEY, Summary
-from graph_quant.state.entries import Entries, encode_form, owned
-from graph_quant.storage.manifest import check_listed_weights
 
 # Without graph-quant, transformers tries to cast a scheme to the weight's dtype. This one has no
 # cast, so that the load fails even with `ignore_mismatched_sizes=True`.

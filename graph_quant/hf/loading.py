@@ -17,9 +17,9 @@ from graph_quant.eager.convert import fill, finish
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.plan import Job, joined, plan, ties_of
 from graph_quant.hf.checkpoint import Checkpoint
+from graph_quant.quant.entries import Entries, is_equal
 from graph_quant.quant.weight import PARTS, QuantizedWeight
 from graph_quant.record import LOADED_IN_FLOAT
-from graph_quant.state.entries import Entries, is_equal
 
 
 def _put(model: Any, name: str, tensor: Tensor) -> None:

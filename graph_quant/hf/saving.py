@@ -17,12 +17,12 @@ from torch import nn
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.config import Config
 from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.files.storage import folders
+from graph_quant.files.storage.scratch import files_in
 from graph_quant.hf.checkpoint import saves_adapter_alone
 from graph_quant.hf.config import QuantizationConfig
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
-from graph_quant.storage import folders
-from graph_quant.storage.scratch import files_in
 
 # What `save_pretrained` hands on to the Hub.
 _UPLOAD_OPTIONS = ("commit_message", "create_pr", "private", "token")

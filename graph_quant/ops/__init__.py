@@ -6,14 +6,12 @@ loaded and selected, take the CPU dispatch key and so come first.
 """
 
 import functools
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 
 # Importing `native` loads the library, which defines the schemas itself.
@@ -34,6 +32,7 @@ from graph_quant.ops import (  # noqa: F401
     run,
 )
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
+from graph_quant.ops.schemas import NATIVE_OPS, PYTHON_OPS
 
 _REFERENCES = (
     attention,
@@ -53,12 +52,6 @@ _library = torch.library.Library("graph_quant", "FRAGMENT")
 ops: Any = torch.ops.graph_quant
 
 
-def read_schemas(macro: str = "GQ_OP") -> dict[str, str]:
-    text = (Path(__file__).parents[1] / "csrc" / "schemas.inc").read_text()
-    entries = re.findall(macro + r'\((\w+),((?:\s*"[^"]*")+)\)', text)
-    return {name: "".join(re.findall(r'"([^"]*)"', pieces)) for name, pieces in entries}
-
-
 def _check_one_device(name: str, arguments: tuple[Any, ...]) -> None:
     flat = (x for value in arguments for x in (value if isinstance(value, list) else [value]))
     devices = {str(value.device) for value in flat if isinstance(value, torch.Tensor)}
@@ -72,7 +65,8 @@ def _check_one_device(name: str, arguments: tuple[Any, ...]) -> None:
 def _kernel(name: str, *steps: Callable[..., Any]) -> Callable[..., Any]:
     """Runs the steps on the full argument list: the dispatcher leaves out trailing defaults."""
     defaults = [
-        argument.default_value for argument in compat.schema(getattr(ops, name).default).arguments
+        argument.default_value
+        for argument in torch_ops.schema(getattr(ops, name).default).arguments
     ]
 
     def kernel(*given: Any) -> Any:
@@ -104,12 +98,12 @@ def _register_as_it_is(name: str) -> None:
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
-for _name, _signature in read_schemas().items():
+for _name, _signature in NATIVE_OPS.items():
     if not hasattr(ops, _name):
         _library.define(_name + _signature)
     (_register_as_it_is if _name in ("run", "hold") else _register)(_name)
 
-for _name, _signature in read_schemas("GQ_PYTHON_OP").items():
+for _name, _signature in PYTHON_OPS.items():
     if not hasattr(ops, _name):
         _library.define(_name + _signature)
     _library.impl(_name, getattr(gradient, _name), "CompositeImplicitAutograd")

@@ -12,7 +12,7 @@ from torch import Tensor
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import FLOAT_DTYPES, check_float, require
 from graph_quant.ops.padding import check_real, pack_rows, spanned, unpack_rows
-from graph_quant.portable.stock_ops import split_heads
+from graph_quant.ops.stock_ops import split_heads
 
 
 def _sizes(x: Tensor, head_size: int) -> tuple[int, ...]:

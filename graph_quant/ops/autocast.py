@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 
 
 def _cast_result(op: Any, *arguments: Any) -> Tensor:
-    names = [argument.name for argument in compat.schema(op).arguments]
+    names = [argument.name for argument in torch_ops.schema(op).arguments]
     residual = dict(zip(names, arguments, strict=True)).get("residual")
     dtype = torch.get_autocast_dtype("cpu")
     if residual is not None:

@@ -10,6 +10,8 @@ from torch import Tensor
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops import qparams
 from graph_quant.ops.checks import check_float, check_vector, check_zero_points, require
+from graph_quant.ops.geometry import MOST_CHANNELS, MOST_EXTENT, Window
+from graph_quant.ops.layout import PackedWeight, unpack
 from graph_quant.ops.linear import check_codes, check_weight, totals
 from graph_quant.ops.output_stage import (
     GATE,
@@ -22,8 +24,6 @@ from graph_quant.ops.output_stage import (
 )
 from graph_quant.ops.rotate import check_rotation, rotate
 from graph_quant.ops.windows import output_size
-from graph_quant.quant.layout import PackedWeight, unpack
-from graph_quant.quant.windows import MOST_CHANNELS, MOST_EXTENT, Window
 
 _PER_POSITION = -1
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, require
+from graph_quant.ops.layout import PackedWeight, block_size_of, unpack
 from graph_quant.ops.rotate import check_rotation
-from graph_quant.portable.stock_ops import hadamard
-from graph_quant.quant.layout import PackedWeight, block_size_of, unpack
+from graph_quant.ops.stock_ops import hadamard
 
 
 def describe_embedding(

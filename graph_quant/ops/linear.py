@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.ops import qparams
+from graph_quant.ops import qparams, stock_ops
 from graph_quant.ops.checks import (
     check_float,
     check_qparams_dtypes,
@@ -16,6 +16,7 @@ from graph_quant.ops.checks import (
     check_zero_points,
     require,
 )
+from graph_quant.ops.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 from graph_quant.ops.output_stage import (
     GATE,
     Norm,
@@ -28,8 +29,6 @@ from graph_quant.ops.output_stage import (
 )
 from graph_quant.ops.rotate import check_rotation, rotate
 from graph_quant.ops.windows import describe_patches
-from graph_quant.portable import stock_ops
-from graph_quant.quant.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 
 _MAX_SPAN = 32768
 _PER_TENSOR = 0

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from graph_quant.ops import stock_ops
 from graph_quant.ops.checks import check_float, check_vector, require
 from graph_quant.ops.qparams import describe_quantized_activation, quantize_activation
 from graph_quant.ops.rotate import check_rotation, rotate
-from graph_quant.portable import stock_ops
 
 
 def describe_norm(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_shapes
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, check_qparams_dtypes, check_zero_points, require
-from graph_quant.quant.layout import ceil_div
+from graph_quant.ops.layout import ceil_div
 
 CODE_LIMITS = {
     torch.uint8: (0, 255),
@@ -164,8 +164,8 @@ def choose_qparams(
 def describe_choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> None:
     _check_numeric(x)
     # Any stand-in for these Python numbers would be baked into a traced graph.
-    if x.is_meta or compat.fake_mode_of(x):
-        raise compat.depends_on_data(torch.ops.graph_quant.choose_qparams_per_tensor.default)
+    if x.is_meta or torch_shapes.fake_mode_of(x):
+        raise torch_shapes.depends_on_data(torch.ops.graph_quant.choose_qparams_per_tensor.default)
 
 
 def choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> tuple[float, int]:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import check_float, require
+from graph_quant.ops.layout import PackedWeight
 from graph_quant.ops.linear import check_weight, dynamic_linear
 from graph_quant.ops.rotate import check_rotation
-from graph_quant.portable.stock_ops import step_cell
-from graph_quant.quant.layout import PackedWeight
+from graph_quant.ops.stock_ops import step_cell
 
 GATE_COUNTS = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from graph_quant.ops import stock_ops
 from graph_quant.ops.checks import check_float, require
-from graph_quant.portable import stock_ops
 
 
 def describe_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

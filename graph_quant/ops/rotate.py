@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.ops import stock_ops
 from graph_quant.ops.checks import check_float
-from graph_quant.portable import stock_ops
 
 
 def check_rotation(rotation: Tensor | None, width: int) -> None:

@@ -13,12 +13,8 @@ from torch import Tensor
 
 from graph_quant.ops import native
 from graph_quant.ops.checks import require
+from graph_quant.ops.schemas import STEP_OPS
 
-OPS = frozenset(
-    "append attention choose_qparams convolution dynamic_convolution dynamic_linear embedding "
-    "linear linear_quantize norm norm_quantize pack_rows quantize rope rotate static_linear "
-    "unpack_rows".split()
-)
 _BETWEEN: dict[str, Callable[..., Any]] = {
     "cat": torch.cat,
     "slice": torch.ops.aten.slice,
@@ -120,7 +116,7 @@ def run(steps: str, inputs: Sequence[Tensor], sizes: Sequence[int], held: int = 
             outputs += value(operands)
             continue
         require(
-            name in OPS or name in _BETWEEN,
+            name in STEP_OPS or name in _BETWEEN,
             f"the program has the step '{name}', which needs a newer graph-quant",
         )
         with torch.no_grad():

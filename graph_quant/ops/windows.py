@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import require
-from graph_quant.quant.windows import MOST_EXTENT
+from graph_quant.ops.geometry import MOST_EXTENT
 
 
 def output_size(size: Any, axis: Sequence[int], transposed: bool) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graph_quant.config import Scheme
 from graph_quant.ops import ops
-from graph_quant.quant.layout import TWO_LEVEL_LIMIT, split_blocks
+from graph_quant.ops.layout import TWO_LEVEL_LIMIT, split_blocks
 
 # Shares of a group's range that the search tries.
 _CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from graph_quant.config import Scheme
 from graph_quant.ops import ops
-from graph_quant.quant.layout import row_chunks
+from graph_quant.ops.layout import row_chunks
 
 # No channel is scaled by less than this, relative to the one that is scaled most.
 LEAST_SCALING = 2.0**-12

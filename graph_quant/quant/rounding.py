@@ -7,8 +7,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import FLOAT_DTYPES
-from graph_quant.quant import four_bit
-from graph_quant.quant.layout import (
+from graph_quant.ops.layout import (
     MAX_IN_FEATURES,
     PANEL,
     PackedWeight,
@@ -18,6 +17,7 @@ from graph_quant.quant.layout import (
     row_chunks,
     split_blocks,
 )
+from graph_quant.quant import four_bit
 from graph_quant.quant.rotation import rotate_weight
 
 # Rotating and scaling multiply a weight by 2**19 at most.

@@ -13,10 +13,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import HALF, TABLE, Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import require
-from graph_quant.portable.stock_ops import kernel_of
-from graph_quant.quant import rounding
-from graph_quant.quant.four_bit import Moments
-from graph_quant.quant.layout import (
+from graph_quant.ops.layout import (
     PANEL,
     PackedWeight,
     WeightCodes,
@@ -25,6 +22,9 @@ from graph_quant.quant.layout import (
     pack,
     unpack,
 )
+from graph_quant.ops.stock_ops import kernel_of
+from graph_quant.quant import rounding
+from graph_quant.quant.four_bit import Moments
 from graph_quant.quant.rotation import rotation_for
 
 PARTS = ("codes", "scale", "blocks", "rotation", "input_scale", "input_zero_point")

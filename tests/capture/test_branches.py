@@ -1,5 +1,7 @@
 """A graph takes a size only where the model does the same thing there."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import graph_quant as gq
 from helpers import REFUSALS, Net, assert_all_int8, assert_close, every_form
+
+# Ours, and that of the guards which torch puts on an exported program.
+SHAPE_REFUSAL = (
+    "holds only for input shapes|must be a tensor of dtype|Guard failed|Expected input at"
+)
 
 
 @pytest.mark.parametrize(
@@ -27,12 +34,14 @@ def test_sides_that_agree_on_the_example_are_not_taken_for_one(function, example
     model = Net(lambda m, x, mask: m.fc(function(x, mask)), fc=nn.Linear(8, 8))
     q = gq.quantize(model, (torch.zeros(*example, 8), torch.ones(*example, 1)))
     for form in every_form(q, tmp_path):
-        for shape in [example, (1, 1), (2, 1), (6, 1), (1, 3), (2, 3), (2, 0)]:
+        for shape in [example, (example[0], 5), (1, 1), (2, 1), (6, 1), (1, 3), (2, 3), (2, 0)]:
             inputs = (torch.randn(*shape, 8) * 100, torch.rand(*shape, 1))
             try:
                 found = form(*inputs)
-            except (*REFUSALS, RuntimeError, AssertionError):
-                assert shape != example
+            except (*REFUSALS, RuntimeError, AssertionError) as error:
+                assert re.search(SHAPE_REFUSAL, str(error))
+                # No function here branches between these and the example.
+                assert shape not in (example, (example[0], 5))
             else:
                 assert_close(found, model(*inputs))
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import graph_quant as gq
 from graph_quant import api
-from graph_quant._support import compat
-from graph_quant.export import source
+from graph_quant._support.compat import torch_script
+from graph_quant.finished import script_source
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import aten
 from helpers import Net, assert_close, holding, mlp
@@ -39,7 +39,7 @@ def test_a_broken_lowering_saves_nothing(monkeypatch, tmp_path):
     q = gq.quantize(
         Net(lambda m, x: m.fc(x) * (x.shape[0] + 2), fc=nn.Linear(8, 8)), torch.randn(3, 8)
     )
-    monkeypatch.setitem(source._TEMPLATES, source.operator.add, "{} - {}")
+    monkeypatch.setitem(script_source._TEMPLATES, script_source.operator.add, "{} - {}")
     with pytest.raises(gq.GraphQuantError, match="gives other outputs"):
         gq.save(q, tmp_path / "model.pt")
     assert not list(tmp_path.iterdir())
@@ -91,7 +91,9 @@ class Cancelling(nn.Module):
 ENTRY_POINTS = {
     "quantize": gq.quantize,
     "calibrate": lambda model, x, **options: gq.calibrate(model, [x], **options),
-    "scripted": lambda model, x, **options: gq.quantize(compat.jit_script(model), x, **options),
+    "scripted": lambda model, x, **options: gq.quantize(
+        torch_script.jit_script(model), x, **options
+    ),
 }
 
 

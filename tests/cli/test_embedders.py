@@ -1,5 +1,6 @@
 """Models of sentence-transformers that have more than one tower, or more than one vector."""
 
+import copy
 import json
 
 import pytest
@@ -66,8 +67,10 @@ def test_a_colbert_folder(command, colbert):
 
 @needs_colbert
 @pytest.mark.slow
-def test_colberts_masked_expansion_tokens_are_computed_under_skip_padding(colbert):
-    q = gq.compile(gq.quantize_dynamic(colbert, gq.Config(skip_padding=True)))
+@pytest.mark.parametrize("part", ["", "0", "0.model"])
+def test_colberts_masked_expansion_tokens_are_computed_under_skip_padding(colbert, part):
+    q, config = copy.deepcopy(colbert), gq.Config(skip_padding=True)
+    gq.compile(gq.quantize_dynamic(q.get_submodule(part), config, inplace=True))
     assert [len(x) for x in queries(colbert)] == [12, 12]
     assert_close(queries(q), queries(colbert))
 

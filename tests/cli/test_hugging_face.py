@@ -11,7 +11,7 @@ from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 import graph_quant.hf
-from graph_quant.analysis import metrics
+from graph_quant.accuracy import metrics
 from graph_quant.cli.hugging_face import Pretrained
 from graph_quant.cli.repository import Repository
 from helpers import assert_close, assert_same_bits
@@ -104,6 +104,10 @@ def test_images_with_their_processor_and_labels(command, tmp_path):
     config.id2label = dict(enumerate("abcdefghijkl"))
     transformers.ViTForImageClassification(config).save_pretrained("vit")
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("vit")
+    try:
+        transformers.AutoImageProcessor.from_pretrained("vit")
+    except ImportError:
+        pytest.skip("this transformers opens no image processor without torchvision")
     (tmp_path / "pictures").mkdir()
     for name in ("a.PNG", "b.jpg"):
         Image.fromarray(np.random.randint(256, size=(20, 30, 3), dtype="u1")).save(

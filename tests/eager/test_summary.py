@@ -8,7 +8,7 @@ from torch import nn
 
 import graph_quant as gq
 import graph_quant.hf
-from graph_quant.export.files import examine
+from graph_quant.files.save_load import examine
 from helpers import assert_same_bits, mlp, reloaded
 
 

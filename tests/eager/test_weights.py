@@ -38,7 +38,7 @@ def test_a_write_that_would_vanish_is_an_error(name, write):
 def test_tracing_a_model_that_reads_its_weight(tmp_path):
     code = """if True:
         import sys, torch, graph_quant as gq
-        from graph_quant._support.compat import jit_save
+        from graph_quant._support.compat.torch_script import jit_save
         class Reader(torch.nn.Linear):
             def forward(self, x):
                 return super().forward(x) @ torch.cat([self.weight[:4], self.weight[4:]])

@@ -27,18 +27,24 @@ def prompt_of(inputs, batch, length):
 
 
 def assert_same_steps(plain, fast, prompt, tolerance=0.02, **settings):
-    """Both are led along one text, so that a near tie cannot part them."""
+    """The compiled model must choose the uncompiled one's tokens, or one that nearly ties. It is
+    then kept on the same text, so that the later steps can be compared too."""
+    expected_scores = []
 
-    def lead(ids, scores):
-        return scores.new_zeros(scores.shape).add_(
-            torch.arange(scores.shape[1]).roll(7 * ids.shape[1]).sin()
-        )
+    def record(_, scores):
+        expected_scores.append(scores.clone())
+        return scores
 
-    expected, found = (
-        m.generate(**prompt, **STEPS, **SCORED, logits_processor=[lead], **settings)
-        for m in (plain, fast)
-    )
-    assert torch.equal(found.sequences, expected.sequences)
+    def follow(_, scores):
+        expected = next(steps)
+        chosen = expected.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+        spread = expected[expected.isfinite()].std()
+        assert (expected.amax(1) - chosen <= 5 * tolerance * spread).all()
+        return expected
+
+    expected = plain.generate(**prompt, **STEPS, **SCORED, logits_processor=[record], **settings)
+    steps = iter(expected_scores)
+    found = fast.generate(**prompt, **STEPS, **SCORED, logits_processor=[follow], **settings)
     assert_close(found.logits, expected.logits, tolerance)
 
 

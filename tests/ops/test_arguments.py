@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graph_quant as gq
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_ops
 from graph_quant.config import Scheme
-from graph_quant.ops import read_schemas
+from graph_quant.ops.schemas import NATIVE_OPS
 from graph_quant.quant.rounding import quantize_table, quantize_weight
 from helpers import assert_close, assert_same_bits, on_every_path, ops, run_python
 
@@ -68,7 +68,7 @@ EXAMPLES = examples()
 
 def call(name, **changes):
     op = getattr(ops, name).default
-    names = [argument.name for argument in compat.schema(op).arguments]
+    names = [argument.name for argument in torch_ops.schema(op).arguments]
     return op(*(dict(zip(names, EXAMPLES[name], strict=False)) | changes).values())
 
 
@@ -85,7 +85,7 @@ def test_python_numbers_are_never_baked_into_a_trace():
 UNTRACED = {"choose_qparams_per_tensor", "append", "hold", "pack_rows", "run"}
 
 
-@pytest.mark.parametrize("name", sorted(read_schemas().keys() - UNTRACED))
+@pytest.mark.parametrize("name", sorted(NATIVE_OPS.keys() - UNTRACED))
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(ops, name).default, EXAMPLES[name])
     assert set(results.values()) == {"SUCCESS"}

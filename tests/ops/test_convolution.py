@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from graph_quant.config import Scheme
-from graph_quant.portable import stock_ops
+from graph_quant.ops import stock_ops
+from graph_quant.ops.geometry import Window, tap_rows
 from graph_quant.quant.weight import QuantizedWeight
-from graph_quant.quant.windows import Window, tap_rows
 from helpers import assert_close, assert_same_bits, on_every_path, ops, threads
 
 FUNCTIONS = {

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import graph_quant as gq
 from graph_quant.config import Scheme
-from graph_quant.quant.layout import WeightCodes, check_packed, pack, unpack
+from graph_quant.ops.layout import WeightCodes, check_packed, pack, unpack
 from graph_quant.quant.rounding import quantize_weight
 from helpers import assert_same_bits, on_every_path, ops, relative_error, threads
 

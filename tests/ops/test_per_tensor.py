@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_script
 from helpers import ops
 
 oracle = getattr(torch, "_choose_qparams_per_tensor", None)
@@ -62,4 +62,4 @@ class Chooser(torch.nn.Module):
 
 
 def test_in_torchscript(path):
-    assert compat.jit_script(Chooser())(torch.tensor([-1.0, 3.0])) == (4 / 127, 32)
+    assert torch_script.jit_script(Chooser())(torch.tensor([-1.0, 3.0])) == (4 / 127, 32)

@@ -1,6 +1,8 @@
 """The passes on a user's own graph, traced or exported."""
 
 import copy
+import runpy
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from torch.nn import functional
 
 import graph_quant as gq
 from graph_quant import passes
-from helpers import Net, assert_close, assert_same_bits, count, ops, reloaded
+from graph_quant._support.compat import torch_script
+from graph_quant.files.onnx.files import Session
+from helpers import ROOT, Net, assert_close, assert_same_bits, count, mlp, ops, reloaded
 
 
 class Spellings(nn.Module):
@@ -67,6 +71,75 @@ def test_each_pass_leaves_a_graph_that_runs(graph_of):
 def test_a_pass_needs_no_other_before_it(graph_of, name):
     model, ids = Spellings().eval(), torch.randint(50, (9,))
     assert_close(getattr(passes, name)(graph_of(model, ids))(ids), model(ids))
+
+
+@pytest.mark.parametrize("graph_of", [traced, exported])
+@pytest.mark.parametrize(
+    ("name", "op", "expected"),
+    [
+        ("insert_choose_qparams", ops.choose_qparams, 2),
+        ("insert_observers", ops.choose_qparams, 2),
+        ("rewrite_linear", ops.linear, 4),
+        ("rewrite_embedding", ops.embedding, 1),
+    ],
+)
+def test_a_pass_first_runs_those_that_it_needs(graph_of, name, op, expected):
+    graph = graph_of(Spellings().eval(), torch.randint(50, (9,)))
+    assert count(getattr(passes, name)(graph), op) == expected
+
+
+def test_the_needed_passes_get_the_config_and_are_not_run_twice():
+    graph = passes.rewrite_linear(fx.symbolic_trace(mlp()), gq.Config(skip=["0"]))
+    assert count(graph, ops.choose_qparams) == count(graph, ops.linear) == 1
+    graph = passes.insert_choose_qparams(fx.symbolic_trace(mlp()), config=gq.Config(skip=["*"]))
+    assert count(passes.rewrite_linear(copy.deepcopy(graph)), ops.linear) == 0
+
+
+def through_the_passes(graph, fuses):
+    passes.rewrite_linear(passes.insert_choose_qparams(passes.normalize(graph)))
+    return passes.fuse(graph) if fuses else graph
+
+
+@pytest.mark.parametrize("graph_of", [traced, exported])
+@pytest.mark.parametrize("fuses", [False, True])
+def test_torch_itself_scripts_and_saves_the_graph(graph_of, fuses, tmp_path):
+    model, x = mlp(64, 128), torch.randn(5, 64)
+    graph = through_the_passes(graph_of(model, x[:3]), fuses)
+    torch_script.jit_save(torch_script.jit_script(graph), str(tmp_path / "model.pt"))
+    loaded = torch_script.jit_load(str(tmp_path / "model.pt"))
+    assert ("graph_quant::choose_qparams" in str(loaded.graph)) != fuses
+    assert_same_bits(loaded(x), graph(x))
+    assert_close(loaded(x), model(x))
+
+
+def test_torch_itself_scripts_a_result_of_quantize_with_its_guards():
+    x = torch.randn(5, 32)
+    scripted = torch_script.jit_script(q := gq.quantize(mlp(), x))
+    assert_same_bits(scripted(x), q(x))
+    with pytest.raises(torch.jit.Error, match="must be a tensor of dtype"):
+        scripted(x.double())
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_an_exported_graph_is_saved_in_every_form(fuses, tmp_path):
+    model, x = mlp(64, 128), torch.randn(5, 64)
+    graph = through_the_passes(exported(model, x[:3]), fuses)
+    assert_close(reloaded(graph, portable=True)(x), model(x))
+    with pytest.raises(RuntimeError, match="no gradient can pass"):
+        reloaded(graph)(x.clone().requires_grad_()).sum().backward()
+    for portable in (False, True):
+        gq.save(graph, tmp_path / "model.pt2", portable=portable)
+        assert_close(gq.load(tmp_path / "model.pt2")(x), model(x))
+    gq.save(graph, tmp_path / "model.onnx")
+    assert_close(Session(tmp_path / "model.onnx")(x)["output"], model(x))
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+def test_a_traced_graph_has_no_shapes_and_is_told_to_export(name, tmp_path):
+    graph = through_the_passes(fx.symbolic_trace(mlp()), fuses=True)
+    with pytest.raises(gq.GraphQuantError, match=r"torch\.export\.export\(model, args\)"):
+        gq.save(graph, tmp_path / name)
+    assert not any(tmp_path.iterdir())
 
 
 class WritesBetweenReaders(nn.Module):
@@ -134,3 +207,13 @@ def test_the_summary_lists_what_the_recipe_leaves_in_float(way):
         "rnn",
     }
     assert_close(graph(x), model(x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no public TorchScript")
+def test_the_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["passes.py", str(tmp_path / "model.pt")])
+    runpy.run_path(str(ROOT / "examples" / "passes.py"), run_name="__main__")
+    *nodes, error = capsys.readouterr().out.splitlines()
+    assert ["graph_quant.choose_qparams" in line for line in nodes] == [True, True]
+    assert 0 < float(error.split()[-1].removesuffix("%")) < 4
+    assert gq.summary(gq.load(tmp_path / "model.pt")).quantized

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graph_quant as gq
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_script
 from graph_quant.observers import (
     MinMaxDynamicQuantObserver,
     MinMaxObserver,
@@ -70,9 +70,12 @@ def test_observers_survive_copies(make, used):
     if used:
         observer(torch.randn(4, 3) * 9)
     restored.load_state_dict(observer.state_dict())
-    compat.jit_save(compat.jit_script(copy.deepcopy(observer)), buffer)
+    torch_script.jit_save(torch_script.jit_script(copy.deepcopy(observer)), buffer)
     buffer.seek(0)
-    copies, x = [restored, copy.deepcopy(observer), compat.jit_load(buffer)], torch.randn(4, 3)
+    copies, x = (
+        [restored, copy.deepcopy(observer), torch_script.jit_load(buffer)],
+        torch.randn(4, 3),
+    )
     for one in (observer, *copies):
         one(x)
     for one in copies:

@@ -17,10 +17,10 @@ import torch
 import transformers
 
 import graph_quant as gq
+from graph_quant.files.storage.manifest import MANIFEST
+from graph_quant.files.storage.ownership import tensor_metadata
 from graph_quant.hf import QuantizationConfig
 from graph_quant.record import RECORD_KEY
-from graph_quant.storage.manifest import MANIFEST
-from graph_quant.storage.ownership import tensor_metadata
 from tools.common import SMOLLM_LARGE, markdown_table, pretrained
 
 _Model = transformers.LlamaForCausalLM

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support import compat
+from graph_quant._support.compat import torch_dynamo
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments, split_batch
@@ -35,7 +35,7 @@ def _load(path: Path) -> Any:
 def _as_example(call: Arguments, example: Arguments, model: nn.Module) -> Arguments:
     """With the example's positions, keywords and dtypes, where the names or the count tell."""
     names = [*map(str, range(len(example.args))), *example.kwargs]
-    parameters = compat.signature_of(model).parameters.values()
+    parameters = torch_dynamo.signature_of(model).parameters.values()
     declared = [x.name for x in parameters if x.kind == inspect.Parameter.POSITIONAL_OR_KEYWORD]
     names[: len(declared[: len(example.args)])] = declared[: len(example.args)]
     given = dict(zip(names, call.args, strict=False)) | call.kwargs

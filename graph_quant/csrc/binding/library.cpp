@@ -18,10 +18,9 @@ void define_schemas() {
           "open the op namespace");
 #define GQ_OP(name, signature) \
   succeed(api.aoti_torch_library_def(schemas, #name signature), "define " #name);
+#define GQ_STEP_OP GQ_OP
 #define GQ_PYTHON_OP GQ_OP
 #include "../schemas.inc"
-#undef GQ_PYTHON_OP
-#undef GQ_OP
 }
 
 void register_kernels() {
@@ -35,8 +34,9 @@ void register_kernels() {
               },                                             \
               kAbiVersion),                                  \
           "register " #name);
+#define GQ_STEP_OP GQ_OP
+#define GQ_PYTHON_OP(name, signature)
 #include "../schemas.inc"
-#undef GQ_OP
 }
 
 std::string start() {

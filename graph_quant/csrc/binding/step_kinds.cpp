@@ -73,39 +73,18 @@ void call(const Operands& operands, Frame& frame) {
 
 #define GQ_KIND(space, name, is_view) {#name, call<space::name>, is_view}
 constexpr StepKind kKinds[] = {
-    GQ_KIND(ops, append, false),
-    GQ_KIND(ops, attention, false),
-    GQ_KIND(ops, choose_qparams, false),
-    GQ_KIND(ops, convolution, false),
-    GQ_KIND(ops, dynamic_convolution, false),
-    GQ_KIND(ops, dynamic_linear, false),
-    GQ_KIND(ops, embedding, false),
-    GQ_KIND(ops, linear, false),
-    GQ_KIND(ops, linear_quantize, false),
-    GQ_KIND(ops, norm, false),
-    GQ_KIND(ops, norm_quantize, false),
-    GQ_KIND(ops, pack_rows, false),
-    GQ_KIND(ops, quantize, false),
-    GQ_KIND(ops, rope, false),
-    GQ_KIND(ops, rotate, false),
-    GQ_KIND(ops, static_linear, false),
-    GQ_KIND(ops, unpack_rows, false),
-    GQ_KIND(steps, add, false),
-    GQ_KIND(steps, cat, false),
-    GQ_KIND(steps, mul, false),
-    GQ_KIND(steps, sym_size, false),
-    GQ_KIND(steps, contiguous, true),
-    GQ_KIND(steps, flatten, true),
-    GQ_KIND(steps, movedim, true),
-    GQ_KIND(steps, permute, true),
-    GQ_KIND(steps, reshape, true),
-    GQ_KIND(steps, select, true),
-    GQ_KIND(steps, slice, true),
-    GQ_KIND(steps, split_with_sizes, true),
-    GQ_KIND(steps, to, true),
-    GQ_KIND(steps, transpose, true),
-    GQ_KIND(steps, unflatten, true),
-    GQ_KIND(steps, unsqueeze, true),
+#define GQ_STEP_OP(name, signature) GQ_KIND(ops, name, false),
+#define GQ_OP(name, signature)
+#define GQ_PYTHON_OP(name, signature)
+#include "../schemas.inc"
+    GQ_KIND(steps, add, false),       GQ_KIND(steps, cat, false),
+    GQ_KIND(steps, mul, false),       GQ_KIND(steps, sym_size, false),
+    GQ_KIND(steps, contiguous, true), GQ_KIND(steps, flatten, true),
+    GQ_KIND(steps, movedim, true),    GQ_KIND(steps, permute, true),
+    GQ_KIND(steps, reshape, true),    GQ_KIND(steps, select, true),
+    GQ_KIND(steps, slice, true),      GQ_KIND(steps, split_with_sizes, true),
+    GQ_KIND(steps, to, true),         GQ_KIND(steps, transpose, true),
+    GQ_KIND(steps, unflatten, true),  GQ_KIND(steps, unsqueeze, true),
 };
 
 }  // namespace

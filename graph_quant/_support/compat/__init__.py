@@ -1,0 +1,1 @@
+"""The private and version-dependent names of torch that graph-quant uses, by subject."""

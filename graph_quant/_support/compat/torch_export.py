@@ -1,0 +1,130 @@
+"""`torch.export`: the settings that capture needs, and what its programs hold."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+
+from graph_quant._support.compat.torch_shapes import depends_on_values, symbol_of
+from graph_quant._support.compat.torch_trees import tree_unflatten
+from graph_quant._support.compat.versions import TORCH_VERSION, find
+from graph_quant._support.quiet import quietly
+from graph_quant._support.turns import export_turn
+
+
+def _exact_slice(
+    _: Any, op: Any, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Tensor:
+    """A fake kernel, for a torch whose own takes a length that it cannot bound for data."""
+    holds = find("export", "torch.fx.experimental.symbolic_shapes:statically_known_true")
+    sizes, strides = list(x.shape), list(x.stride())
+    size = sizes[dim]
+
+    def at_least_zero(value: Any) -> Any:
+        return value if holds(value >= 0) else torch.sym_max(value, 0)
+
+    def position(index: Any) -> Any:
+        if index < 0:
+            return at_least_zero(index + size)
+        return index if holds(index <= size) else torch.sym_min(index, size)
+
+    first = 0 if start is None else position(start)
+    last = size if end is None or holds(end == sys.maxsize) else position(end)
+    offset = x.storage_offset() + first * strides[dim]
+    sizes[dim], strides[dim] = (at_least_zero(last - first) + step - 1) // step, strides[dim] * step
+    return x.as_strided(sizes, strides, offset)
+
+
+def _exact_slices() -> Any:
+    if TORCH_VERSION >= (2, 13):
+        return contextlib.nullcontext()
+    kernels = find("export", "torch._subclasses.fake_impls:op_implementations_dict")
+    stock = kernels[torch.ops.aten.slice.Tensor]
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        bounds = map(symbol_of, (*args[3:], *kwargs.values()))
+        return (stock if any(map(depends_on_values, bounds)) else _exact_slice)(*args, **kwargs)
+
+    return mock.patch.dict(kernels, {torch.ops.aten.slice.Tensor: kernel})
+
+
+@contextlib.contextmanager
+def exact_guards() -> Iterator[None]:
+    """Otherwise export assumes, with no guard, that no size is 0 or 1."""
+    shapes = "torch.fx.experimental.symbolic_shapes"
+    make = find("export", f"{shapes}:make_symbol")
+
+    def may_be_zero(*args: Any, positive: bool | None = None, **facts: Any) -> Any:
+        return make(*args, **facts, **{"nonnegative": True} if positive else {"positive": positive})
+
+    oblivious = find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
+    with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero), _exact_slices():
+        yield
+
+
+@contextlib.contextmanager
+def _no_change() -> Iterator[None]:
+    yield
+
+
+def _annotating_on_this_thread_only() -> Any:
+    """While any thread exports, each compiled call would edit that export's node metadata."""
+    annotate, exporter = find("export", "torch.fx.traceback:annotate"), threading.get_ident()
+    return mock.patch(
+        "torch.fx.traceback.annotate",
+        lambda notes: annotate(notes) if threading.get_ident() == exporter else _no_change(),
+    )
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Without two steps of export's that only do harm here."""
+    harmful = {
+        # It switches mkldnn off for every thread.
+        "torch.export._trace._ignore_backend_decomps": _no_change,
+        # It only words hints about sizes, and sympy fails on those of strided slices.
+        "torch.fx.experimental.symbolic_shapes.DimConstraints.solve": lambda _: None,
+    }
+    with export_turn(), quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
+        for name, stand_in in harmful.items():
+            with contextlib.suppress(AttributeError):
+                patches.enter_context(mock.patch(name, stand_in))
+        patches.enter_context(_annotating_on_this_thread_only())
+        yield
+
+
+def drop_layout_guards(program: Any) -> None:
+    """Of a graph with no Python branches, where `!=` only ever chose the strides of a fake."""
+    guards = getattr(program, "_guards_code", [])
+    guards[:] = [x for x in guards if not (" != " in x and " == " not in x)]
+
+
+def is_export_guard(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "GuardsFn"
+
+
+def is_graph_attribute(node: fx.Node) -> bool:
+    is_attribute = node.op == "get_attr" and "." not in str(node.target)
+    return is_attribute and isinstance(
+        getattr(node.graph.owning_module, str(node.target), None), fx.GraphModule
+    )
+
+
+def unflatten_inputs(module: fx.GraphModule, leaves: list[Any]) -> tuple[Any, Any]:
+    """The (args, kwargs) of an exported module, from its placeholders' values."""
+    spec = getattr(module, "_in_spec", None)
+    if spec is None:
+        return tuple(leaves), {}
+    args, kwargs = tree_unflatten(leaves, spec)
+    return args, kwargs
+
+
+def replace_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
+    """Keeps the way that the module takes and returns its values."""
+    graph._codegen = module.graph._codegen
+    module.graph = graph

@@ -1,0 +1,162 @@
+"""The insides of `nn.Module` and of the stock layers."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.nn.utils import prune
+
+
+def weight_hooks(module: nn.Module) -> list[tuple[Any, Callable[[], Any]]]:
+    """The pre-hooks of the older weight_norm, spectral_norm and prune, each with its remover."""
+    found: list[tuple[Any, Callable[[], Any]]] = []
+    hook: Any
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, prune.BasePruningMethod):
+            found.append((hook, functools.partial(prune.remove, module, hook._tensor_name)))
+        elif type(hook).__module__ in (
+            "torch.nn.utils.weight_norm",
+            "torch.nn.utils.spectral_norm",
+        ):
+            remove = getattr(nn.utils, f"remove_{type(hook).__module__.rpartition('.')[2]}")
+            found.append((hook, functools.partial(remove, module, hook.name)))
+    return found
+
+
+def forget_flat_weights(layer: nn.Module) -> None:
+    """A recurrent layer keeps its parameters in lists too."""
+    if isinstance(layer, nn.RNNBase):
+        lists = ("_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights")
+        vars(layer).update({name: [] for name in lists})
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def members(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters, buffers and children, those that are None or repeated too."""
+    return {**module._parameters, **module._buffers, **module._modules}
+
+
+def buffers(module: nn.Module) -> Any:
+    """The module's own buffers, in the order of their registration."""
+    return module._buffers.values()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dict itself, so that a write goes around the module's `__setattr__`."""
+    return module._parameters
+
+
+def load_is_strict() -> bool:
+    """Of the `load_state_dict` call that is running. Its hooks are always told True."""
+    code = nn.Module.load_state_dict.__code__
+    calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+    return next((bool(frame.f_locals["strict"]) for frame in calls), False)
+
+
+def is_called_by_another(module: nn.Module) -> bool:
+    """Whether this thread is inside the call of a module other than this one."""
+    code = nn.Module._call_impl.__code__
+    calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+    return any(frame.f_locals["self"] is not module for frame in calls)
+
+
+def load_assigns(metadata: dict[str, Any]) -> bool:
+    """Whether the call had `assign=True`, from what its hooks are given."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
+def remember_flat_weights(layer: nn.Module, names: list[list[str]]) -> None:
+    """Undoes `forget_flat_weights`, given the parameters' names in each direction."""
+    if isinstance(layer, nn.RNNBase):
+        layer._all_weights = names
+        layer._flat_weights_names = [name for direction in names for name in direction]
+        layer._init_flat_weights()
+
+
+def rewrites_states(model: nn.Module, ours: Any) -> bool:
+    """Whether the model's own code may add, drop or rename keys while a state loads."""
+
+    def does(module: nn.Module) -> bool:
+        hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+        home = type(module)._load_from_state_dict.__module__
+        return (
+            any(hook is not ours for hook in hooks)
+            or bool(module._load_state_dict_post_hooks)
+            or not home.startswith(("torch.", "graph_quant."))
+        )
+
+    return any(map(does, model.modules()))
+
+
+def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """TorchScript modules refuse their own method for this."""
+    nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
+
+
+def tensor_holders(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts of the module's own parameters, buffers and plain attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def refresh_flat_weights(layer: nn.Module) -> None:
+    if isinstance(layer, nn.RNNBase):
+        layer._init_flat_weights()
+
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def is_bookkeeping(module: nn.Module, key: str) -> bool:
+    """Whether the attribute is torch's own, and no part of the model's state."""
+    is_graphs = isinstance(module, fx.GraphModule) and key in ("_graph", "meta")
+    return key in _BOOKKEEPING or key.startswith("_flat_weight") or is_graphs
+
+
+MODULE_DICTS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+# These matter only with a gradient, or change with the dicts above.
+HOOK_DETAILS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+
+# A patch may have copied a stock method's name and module, but not its globals.
+_STOCK_CONVOLUTIONS = tuple(
+    kind._conv_forward
+    for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.modules.conv._ConvNd)
+    if getattr(kind._conv_forward, "__globals__", None) is vars(nn.modules.conv)
+)
+
+
+def overrides_convolution(layer: Any) -> bool:
+    """Whether a subclass or a patch has replaced the method that the stock `forward` calls."""
+    method = getattr(type(layer), "_conv_forward", None)
+    is_stock = method is None or method in _STOCK_CONVOLUTIONS
+    return not is_stock or "_conv_forward" in layer.__dict__
+
+
+def stock_convolution_forward(layer: Any, x: Tensor) -> Tensor:
+    result: Tensor = layer._conv_forward(x, layer.weight, layer.bias)
+    return result
+
+
+def direction_suffixes(layer: Any) -> list[str]:
+    """The ends of the parameters' names, one for each direction."""
+    if isinstance(layer, nn.RNNCellBase):
+        return [""]
+    ways = ("", "_reverse") if layer.bidirectional else ("",)
+    return [f"_l{index}{way}" for index in range(layer.num_layers) for way in ways]
+
+
+def recurrent_parameter_names(layer: Any) -> list[list[str]]:
+    """For each direction, in torch's order."""
+    kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
+    return [[kind + suffix for kind in kinds] for suffix in direction_suffixes(layer)]

@@ -1,0 +1,120 @@
+"""Ops and their schemas, and modes that watch them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.compat.torch_trees import tree_flatten
+from graph_quant._support.compat.versions import find
+
+OpOverload: Any = find("its ops", "torch._ops:OpOverload")
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def overload_packet_name(op: Any) -> tuple[str, str]:
+    namespace, _, name = op._schema.name.partition("::")
+    return namespace, name
+
+
+def written_arguments(op: Any, given: Callable[[], dict[str, Any]]) -> list[Any]:
+    if not schema(op).is_mutable:
+        return []
+    names = [x.name for x in schema(op).arguments if x.alias_info and x.alias_info.is_write]
+    return list(tree_flatten([given().get(name) for name in names])[0])
+
+
+def draws_random_numbers(op: Any, given: Callable[[], dict[str, Any]]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    values = given()
+    switches = [values[name] for name in ("train", "training", "dropout_p") if name in values]
+    return all(switch is None or bool(switch) for switch in switches)
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return {
+        parameter.name: args[index]
+        if index < len(args)
+        else kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(schema(op).arguments)
+    }
+
+
+class OpWatcher(find("capture", "torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+    """Shows each op to `see` before it runs."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or the first op would import it."""
+        return False
+
+    def see(self, op: Any, given: Callable[[], dict[str, Any]]) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, OpOverload):
+            self.see(op, lambda: named_arguments(op, args, kwargs or {}))
+        return op(*args, **kwargs or {})
+
+
+def assume(condition: Any) -> None:
+    torch._check(condition)
+
+
+def assert_tensor(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def sequence_function(name: str) -> Any:
+    """What `nn.LSTM` and `nn.utils.rnn` call, as a torch function mode sees it."""
+    return getattr(find("recurrent layers", "torch:_VF"), name)
+
+
+def make_storageless(cls: type[Tensor], shape: Any, dtype: torch.dtype, strides: Any = None) -> Any:
+    return Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=torch.device("cpu")
+    )
+
+
+def without_subclass_functions() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_watched() -> bool:
+    """Whether something traces the ops that this thread runs, or has a mode over them."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_traced() -> bool:
+    """On this thread: torch's own flag is up while any thread compiles or exports."""
+    return torch.compiler.is_compiling() and is_watched()
+
+
+def with_whole_ops() -> Any:
+    """A dispatch mode then sees `linear` and the like, and not what they are made of."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def has_other_views(views: list[Tensor]) -> bool:
+    """Whether any tensor but these, and those that they were cut from, uses their one storage."""
+    known = {id(x) for view in views for x in (view, view._base) if x is not None}
+    storage = views[0].untyped_storage()
+    # The Python object of the storage counts too.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > len(known) + 1)

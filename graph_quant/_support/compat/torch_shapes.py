@@ -1,0 +1,101 @@
+"""Fake tensors and their symbolic sizes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.compat.versions import find
+from graph_quant._support.turns import turn
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _shape_env(tensors: Any) -> Any:
+    return next((mode.shape_env for x in tensors if (mode := fake_mode_of(x))), None)
+
+
+def shape_guards(fake_inputs: list[Tensor]) -> list[Any]:
+    """Sympy conditions."""
+    return [guard.expr for guard in _shape_env(fake_inputs).guards]
+
+
+@contextlib.contextmanager
+def recording_branches(fake_inputs: Any, conditions: list[Any]) -> Iterator[None]:
+    """Notes each question about sizes that is asked between ops, and not inside one.
+
+    The guards alone would not do: they leave out what an earlier guard implies.
+    """
+    env = _shape_env(fake_inputs)
+    tracer = find("export", "torch.fx.experimental.proxy_tensor:get_proxy_mode")
+    evaluate = env.evaluate_sym_node
+
+    def evaluate_and_note(node: Any, *args: Any, **kwargs: Any) -> Any:
+        asked, answer = node.expr, evaluate(node, *args, **kwargs)
+        if node.is_bool() and asked.free_symbols and tracer() is not None:
+            conditions.append(asked if answer else ~asked)
+        return answer
+
+    env.evaluate_sym_node = evaluate_and_note
+    try:
+        yield
+    finally:
+        del env.evaluate_sym_node
+
+
+def interpret(analysis: Any, symbols: dict[Any, Any], expression: Any) -> Any:
+    return find("export", "torch.utils._sympy.interp:sympy_interp")(analysis, symbols, expression)
+
+
+def equality(a: Any, b: Any) -> Any:
+    return find("export", "sympy:Eq")(a, b)
+
+
+def symbol_of(size: Any) -> Any:
+    """A sympy expression, or the plain number."""
+    if not isinstance(size, SYMBOLIC):
+        return size
+    expression = size.node.expr
+    return size.node.pytype(expression) if not expression.free_symbols else expression
+
+
+def first_symbol(size: Any) -> Any:
+    """As it was before any guard made it equal to something else."""
+    return size.node._expr if isinstance(size, SYMBOLIC) else size
+
+
+def depends_on_values(size: Any) -> bool:
+    """Of a sympy expression or a plain number."""
+    return any(symbol.name.startswith("u") for symbol in getattr(size, "free_symbols", ()))
+
+
+def example_size(size: Any) -> Any:
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def real_tensors() -> Any:
+    return find("export", "torch._subclasses.fake_tensor:unset_fake_temporarily")()
+
+
+def fake_mode_of(value: Any) -> Any:
+    return getattr(value, "fake_mode", None)
+
+
+@contextlib.contextmanager
+def shape_inference(fake_mode: Any) -> Iterator[None]:
+    """Runs ops on fake tensors, without narrowing what the symbolic sizes may be."""
+    shape_env = fake_mode.shape_env
+    guards = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
+    # Some of the kernels in C++ take no symbolic sizes.
+    with turn(), fake_mode, guards, torch._C._EnablePythonDispatcher():
+        yield
+
+
+def depends_on_data(op: Any) -> Exception:
+    """For a fake kernel to raise: `torch.compile` then runs the op outside its graph."""
+    error: Exception = find(
+        "fake kernels", "torch._subclasses.fake_tensor:DataDependentOutputException"
+    )(op)
+    return error

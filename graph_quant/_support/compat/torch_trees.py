@@ -1,0 +1,20 @@
+"""Nested lists, tuples and dicts, through torch's pytree."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from graph_quant._support.compat.versions import find
+
+tree_flatten: Any = find("capture", "torch.utils._pytree:tree_flatten")
+tree_unflatten: Any = find("capture", "torch.utils._pytree:tree_unflatten")
+
+
+def tree_clone(tree: Any) -> Any:
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
+
+
+def tree_map(change: Callable[[Any], Any], value: Any) -> Any:
+    leaves, structure = tree_flatten(value)
+    return tree_unflatten([*map(change, leaves)], structure)

@@ -1,0 +1,94 @@
+"""Compares a quantized model with its source, output by output and layer by layer."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.accuracy.eager_layers import EagerLayers
+from graph_quant.accuracy.graph_layers import GraphLayers
+from graph_quant.accuracy.metrics import (
+    Error,
+    Measures,
+    Watcher,
+    add_output_errors,
+    check_something_was_compared,
+)
+from graph_quant.accuracy.report import LayerRow, OutputRow, Report
+from graph_quant.accuracy.watching import copied
+from graph_quant.capture import runnable_copy
+from graph_quant.capture.call import Arguments, each_batch, named_tensors
+from graph_quant.capture.padding import Padding
+from graph_quant.capture.running import NoFastPaths
+from graph_quant.eager.summary import current_summary
+from graph_quant.record import Layer, has_summary
+
+
+class _OutputsOnly(Watcher):
+    """A loaded file cannot be watched from inside."""
+
+    def __init__(self, model: nn.Module, q: nn.Module, _: Any) -> None:
+        super().__init__()
+        self._models = (model, q)
+
+    def run(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        return tuple(model(*copied(args), **copied(kwargs)) for model in self._models)
+
+
+def output_row(name: str, error: Error) -> OutputRow:
+    agreement = error.agreeing_rows / error.rows if error.rows else None
+    return OutputRow(name, error.sqnr_db, error.cosine, agreement, error.kl)
+
+
+def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
+    row = LayerRow(layer.name, layer.kind, layer.scheme, layer.reason, layer.bytes)
+    row.own_sqnr_db = measures.own.sqnr_db if measures.own else None
+    row.carried_sqnr_db = measures.carried.sqnr_db if measures.carried else None
+    peaks = measures.channel_peaks
+    if peaks is not None and (peaks > 0).any():
+        row.outlier_ratio = float(peaks.max() / peaks[peaks > 0].median())
+        row.outlier_channel = int(peaks.argmax())
+    return row
+
+
+def _measured(
+    source: nn.Module, q: nn.Module, calls: Iterable[Arguments], watcher: Any
+) -> tuple[dict[str, Error], dict[str, Measures]]:
+    layers = watcher(source, q, current_summary(q))
+    errors: dict[str, Error] = {}
+    with torch.no_grad():
+        for args, kwargs in calls:
+            layers.padding = Padding.of(source, args, kwargs)
+            with NoFastPaths():
+                expected, found = layers.run(args, kwargs)
+            add_output_errors(errors, named_tensors(expected), found, layers.padding)
+    check_something_was_compared(errors)
+    return errors, layers.measures
+
+
+def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
+    """Runs both models on `batches`: tuples of arguments, or dicts of keywords."""
+    if not isinstance(q, nn.Module) or not has_summary(q):
+        raise GraphQuantError("compare takes the float model first, then graph-quant's result")
+    record = current_summary(q)
+    watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
+    if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
+        watcher = _OutputsOnly
+    calls = iter(each_batch(batches))
+    first = next(calls)
+    source = runnable_copy(model, *first)
+    errors, measures = _measured(source, q, itertools.chain([first], calls), watcher)
+    turns = {name: turn for turn, name in enumerate(measures)}
+    record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
+    return Report(
+        [output_row(name, error) for name, error in errors.items()],
+        [_layer_row(layer, measures.get(layer.name, Measures())) for layer in record.layers],
+    )
+
+
+def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> dict[str, Error]:
+    """`source` is a `runnable_copy` of the float model."""
+    return _measured(source, q, calls, _OutputsOnly)[0]

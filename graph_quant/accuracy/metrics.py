@@ -1,0 +1,142 @@
+"""Errors of one tensor against another, summed over batches."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.capture.call import named_tensors
+from graph_quant.capture.padding import Padding
+
+_ROWS_AT_ONCE = 64
+
+
+@dataclass
+class Error:
+    signal: float = 0.0
+    noise: float = 0.0
+    found_power: float = 0.0
+    rows: int = 0
+    agreeing_rows: int = 0
+    divergence: float = 0.0
+    # How many values were compared, and how many were left out since both models gave NaN.
+    values: int = 0
+    nans: int = 0
+
+    def add_logits(self, expected: Tensor, found: Tensor) -> None:
+        if not (expected.is_floating_point() and expected.numel() and expected.shape[-1:] > (1,)):
+            return
+        pair = (x.detach().reshape(-1, x.shape[-1]).split(_ROWS_AT_ONCE) for x in (expected, found))
+        for wanted, given in zip(*pair, strict=True):
+            self.rows += len(wanted)
+            self.agreeing_rows += int((wanted.argmax(-1) == given.argmax(-1)).sum())
+            p, q = (x.double().log_softmax(-1) for x in (wanted, given))
+            self.divergence += float((p.exp() * (p - q)).where(p.exp() > 0, 0).sum())
+
+    @property
+    def kl(self) -> float | None:
+        """From the float model's distribution, in nats a row."""
+        return max(self.divergence, 0.0) / self.rows if self.rows else None
+
+    def add(self, expected: Tensor, found: Tensor) -> None:
+        if not expected.is_floating_point():
+            expected, found = expected.double(), found.double()
+        # Masked logits are huge or infinite in both, and say nothing about the error.
+        masked = (expected.abs() >= torch.finfo(expected.dtype).max / 2) & (expected == found)
+        are_nan = expected.isnan() & found.isnan()
+        masked |= are_nan
+        if masked.any():
+            expected, found = expected[~masked], found[~masked]
+        self.values += expected.numel()
+        self.nans += int(are_nan.sum())
+        self.signal += _power(expected)
+        self.found_power += _power(found)
+        self.noise += _power(expected - found)
+
+    @property
+    def sqnr_db(self) -> float:
+        if self.noise == 0:
+            return math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+    @property
+    def cosine(self) -> float:
+        norms = math.sqrt(self.signal * self.found_power)
+        return (
+            (self.signal + self.found_power - self.noise) / 2 / norms
+            if norms
+            else float(not self.noise)
+        )
+
+
+def _power(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.detach(), dtype=torch.float64)) ** 2
+
+
+def add_output_errors(
+    errors: dict[str, Error], expected: Mapping[str, Tensor], output: Any, padding: Padding
+) -> None:
+    found = list(named_tensors(output).values())
+    if [x.shape for x in found] != [x.shape for x in expected.values()]:
+        raise GraphQuantError("the two models' outputs differ in shape; is q made from this model?")
+    for (name, wanted), given in zip(expected.items(), found, strict=True):
+        pair = [padding.leave_out(name, x) for x in (wanted, given)]
+        errors.setdefault(name, Error()).add(*pair)
+        # An output without a name of its own may well be logits.
+        if "logit" in name or name.startswith("output"):
+            errors[name].add_logits(*pair)
+
+
+def check_something_was_compared(errors: Mapping[str, Error]) -> None:
+    for name, error in errors.items():
+        if error.nans and not error.values:
+            raise GraphQuantError(
+                f"on these inputs the float model's {name} is all NaN, so there is nothing to "
+                "compare with; give inputs without NaN or infinities"
+            )
+
+
+@dataclass
+class Measures:
+    """`own` is the layer's error on the float model's input; `carried`, in the whole model."""
+
+    own: Error | None = None
+    carried: Error | None = None
+    channel_peaks: Tensor | None = field(default=None, repr=False)
+
+    def add(self, x: Any, expected: Tensor, own: Any, carried: Tensor, real: Any = None) -> None:
+        """`real` leaves the padded positions out of a tensor."""
+        if real and carried.numel() == expected.numel():
+            x, own, carried, expected = map(
+                real, (x, own, carried.reshape(expected.shape), expected)
+            )
+        # Control flow, such as routing to experts, may give the two models other rows.
+        if carried.numel() == expected.numel():
+            self.carried = self.carried or Error()
+            self.carried.add(expected, carried.reshape(expected.shape))
+        if own is not None:
+            self.own = self.own or Error()
+            self.own.add(expected, own)
+        if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and x.dim():
+            peaks = x.abs().reshape(-1, x.shape[-1]).amax(0).float()
+            self.channel_peaks = (
+                peaks if self.channel_peaks is None else self.channel_peaks.maximum(peaks)
+            )
+
+
+class Watcher:
+    """Runs both models, and may measure their layers."""
+
+    def __init__(self) -> None:
+        self.measures: dict[str, Measures] = defaultdict(Measures)
+        self.padding = Padding()
+
+    def add(self, name: str, x: Any, *values: Any) -> None:
+        self.measures[name].add(x, *values, real=functools.partial(self.padding.leave_out, name))  # type: ignore[misc]

@@ -1,0 +1,216 @@
+"""Searches for the cheapest Config that reaches a signal-to-noise ratio."""
+
+import dataclasses
+import functools
+import glob
+import heapq
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.accuracy.held_out import HeldOut, ranking_part
+from graph_quant.accuracy.metrics import Error, add_output_errors, check_something_was_compared
+from graph_quant.accuracy.sensitivity import Level, Tap, add_noise_estimates
+from graph_quant.accuracy.subjects import subject_for
+from graph_quant.accuracy.watching import copied
+from graph_quant.capture.call import each_batch, named_tensors
+from graph_quant.capture.padding import Padding
+from graph_quant.config import TABLE, Config, Scheme, config_or_default
+from graph_quant.eager.selection import with_opt_outs
+from graph_quant.record import summary
+
+# Rough times for one weight, relative to the default scheme.
+_FLOAT_COST = 4.0
+_BLOCK_COSTS = {128: 1.1, 64: 1.18, 32: 1.3, 16: 1.65}
+_GROUPED_WEIGHTS_COST = 1.15
+_FOUR_BIT_COST = 0.5
+# A float table costs only size.
+_FLOAT_TABLE_COST = 0.3
+_MOST_TRIMS = 8
+
+# Each layer's place on its ladder.
+Plan = dict[str, int]
+
+
+def _cost(scheme: Scheme) -> float:
+    if scheme.bits == 4:
+        return _FOUR_BIT_COST
+    groups = _BLOCK_COSTS[scheme.block_size] if scheme.activation_group > 0 else 1
+    return groups * (_GROUPED_WEIGHTS_COST if scheme.weight_group else 1)
+
+
+def _linear_ladder(
+    base: Config, name: str, width: int, is_head: bool, layer: tuple[Any, ...], weights: int
+) -> list[Level]:
+    """8 bits, then smaller activation groups, then finer weight scales, then float."""
+    first = base.scheme_for(name, is_head=is_head)
+    wide: dict[str, Any] = {"weights": "int8", "weight_group_size": None} if first.bits == 4 else {}
+    start = first.group_size if first.activations in ("auto", "group") else 128
+    groups = [wide | {"activations": "group", "group_size": min(n, start)} for n in (128, 64, 32)]
+    finest = groups[-1] | {"weight_group_size": min(32, first.weight_group or 32)}
+    levels: dict[Scheme, Level] = {}
+    for changes in ({}, wide, *groups, finest):
+        scheme = dataclasses.replace(first, **changes).for_layer(*layer).fitted(width)
+        # The small rise keeps equal costs in order.
+        cost = weights * (_cost(scheme) + 1e-3 * len(levels))
+        levels.setdefault(scheme, Level(scheme, cost, changes))
+    return [*levels.values(), Level(None, weights * _FLOAT_COST)]
+
+
+def _upgrades(ladders: dict[str, list[Level]]) -> list[tuple[str, int]]:
+    """Every step up to all-float, those that remove the most noise for their cost first."""
+
+    def best_step(name: str, rung: int) -> tuple[float, str, int]:
+        now = ladders[name][rung]
+        return min(
+            ((level.noise - now.noise) / max(level.cost - now.cost, 1e-9), name, higher)
+            for higher, level in enumerate(ladders[name])
+            if higher > rung
+        )
+
+    steps, heap = [], sorted(best_step(name, 0) for name in ladders)
+    while heap:
+        _, name, rung = heapq.heappop(heap)
+        steps.append((name, rung))
+        if rung + 1 < len(ladders[name]):
+            heapq.heappush(heap, best_step(name, rung))
+    return steps
+
+
+class _Search:
+    def __init__(self, model: Any, calls: list[Any], base: Config, progress: Any) -> None:
+        self.calls, self.base, self.progress = calls, base, progress
+        self.subject = subject_for(model, calls, base)
+        source = self.subject.fresh()
+        with torch.no_grad():
+            self.expected = [named_tensors(source(*copied(a), **copied(k))) for a, k in calls]
+        self.paddings = [Padding.of(source, *call) for call in calls]
+        self.ladders: dict[str, list[Level]] = {}
+        self.last = ""
+
+    def config(self, plan: Plan) -> Config:
+        skip, overrides = list(self.base.skip), dict(self.base.overrides)
+        for name, rung in plan.items():
+            level, pattern = self.ladders[name][rung], glob.escape(name)
+            if level.scheme is None:
+                skip.append(pattern)
+            elif rung:
+                # Last, so that it wins.
+                overrides[pattern] = {**overrides.pop(pattern, {}), **level.changes}
+        return dataclasses.replace(self.base, skip=skip, overrides=overrides)
+
+    def quantized(self, plan: Plan) -> Any:
+        return self.subject.quantized(self.config(plan))
+
+    def measure(self, q: Any) -> float:
+        """The ratio of the worst float output: on all samples, or as the held-out ones bound it."""
+        errors: dict[str, Error] = {}
+        held_out = HeldOut()
+        with torch.no_grad():
+            for index, (args, kwargs) in enumerate(self.calls):
+                expected, padding = self.expected[index], self.paddings[index]
+                found = q(*copied(args), **copied(kwargs))
+                add_output_errors(errors, expected, found, padding)
+                held_out.add(index, expected, list(named_tensors(found).values()), padding)
+        check_something_was_compared(errors)
+        floats = [name for name, y in self.expected[0].items() if y.is_floating_point()]
+        ratios = [errors[name].sqnr_db for name in floats or errors]
+        worst = min([*ratios, *held_out.bounds(floats)], default=math.inf)
+        kls = [f", KL {errors[name].kl:.2g}" for name in floats if errors[name].kl is not None]
+        self.last = f"{worst:.1f} dB{''.join(kls[:1])}"
+        self.progress.set_postfix_str(f"tried {self.last}", refresh=False)
+        self.progress.update()
+        return worst
+
+    def _ranking_outputs(self, index: int, tap: Tap) -> list[Tensor]:
+        args, kwargs = map(copied, self.calls[index])
+        outputs = named_tensors(self.subject.run_tapped(args, kwargs, tap))
+        return [ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items()]
+
+    def build_ladders(self, q: Any) -> None:
+        linears = self.subject.linears(self.base)
+        for layer in summary(q).quantized:
+            name, weights = layer.name, layer.parameters
+            if name in linears:
+                self.ladders[name] = _linear_ladder(self.base, name, *linears[name], weights)
+            else:
+                cost = _FLOAT_TABLE_COST if layer.kind == "embedding" else _FLOAT_COST
+                self.ladders[name] = [Level(TABLE, 0), Level(None, weights * cost)]
+        for index in range(len(self.calls)):
+            add_noise_estimates(functools.partial(self._ranking_outputs, index), self.ladders)
+            self.progress.update()
+        for ladder in self.ladders.values():
+            for level in ladder:
+                level.stored = None
+
+    def noise(self, plan: Plan) -> float:
+        return sum(ladder[plan.get(name, 0)].noise for name, ladder in self.ladders.items())
+
+    def trim(self, plan: Plan, reached: float, target: float) -> Plan:
+        """Takes back, dearest first, the steps that the estimates say are not needed."""
+        trials = 0
+        for name in sorted(plan, key=lambda name: -self.ladders[name][plan[name]].cost):
+            for rung in range(plan[name]):
+                trial = {**plan, name: rung}
+                allowed = self.noise(plan) * 10 ** (min(reached - target, 100) / 10)
+                if trials == _MOST_TRIMS or self.noise(trial) > allowed:
+                    continue
+                trials += 1
+                if (measured := self.measure(self.quantized(trial))) >= target:
+                    plan, reached = trial, measured
+                    break
+        return plan
+
+
+def _has_int8_products(q: Any) -> bool:
+    return any(layer.kind != "embedding" for layer in summary(q).quantized)
+
+
+def tune(
+    model: Any, batches: Iterable[Any], *, min_sqnr_db: float, config: Config | None = None
+) -> Config:
+    """Returns `config` with precision raised on the layers that matter, so that every float
+    output reaches `min_sqnr_db` on `batches`, and on their held-out half with a margin for its
+    spread. Raises if only a model all in float would."""
+    base = with_opt_outs(config_or_default(config), model)
+    if not isinstance(min_sqnr_db, int | float) or not math.isfinite(min_sqnr_db):
+        raise GraphQuantError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")
+    calls = list(each_batch(batches))
+    with tqdm(desc="tuning", unit="step") as progress:
+        search = _Search(model, calls, base, progress)
+        q = search.quantized({})
+        if not summary(q).quantized:
+            raise GraphQuantError(
+                "there is nothing to tune: with this config, no layer is quantized"
+            )
+        best = search.measure(q)
+        if best >= min_sqnr_db:
+            return base
+        search.build_ladders(q)
+        had_products = _has_int8_products(q)
+        steps = _upgrades(search.ladders)
+        # Taking `low` steps is too few. Taking all leaves nothing quantized.
+        low, high, reached = 0, len(steps), math.inf
+        while high - low > 1:
+            middle = (low + high) // 2
+            q = search.quantized(dict(steps[:middle]))
+            measured = search.measure(q)
+            if measured >= min_sqnr_db:
+                high, reached = middle, measured
+            else:
+                low, best = middle, max(best, measured)
+        plan = search.trim(dict(steps[:high]), reached, min_sqnr_db) if high < len(steps) else None
+        if plan is None or _has_int8_products(q := search.quantized(plan)) != had_products:
+            raise GraphQuantError(
+                f"{min_sqnr_db:g} dB cannot be reached with any layer quantized; the best found "
+                f"is {best:.1f} dB. Ask for less, or keep the float model."
+            )
+        search.measure(q)
+        logging.getLogger("graph_quant").info("The tuned config gives %s.", search.last)
+        return search.config(plan)

@@ -1,1 +1,0 @@
-"""Where accuracy goes, and how to win it back."""

@@ -1,0 +1,60 @@
+"""Leaves padded positions out of the figures. Nobody reads the outputs there."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graph_quant._support.compat import torch_dynamo
+
+# By the argument's name: whether it is true at the real positions.
+_MASKS = {"attention_mask": True, "src_key_padding_mask": False, "key_padding_mask": False}
+_DECODER_MASKS = {"decoder_attention_mask": True, "tgt_key_padding_mask": False}
+_SCORES_OF_POSITIONS = ("start_logits", "end_logits")
+_DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "tgt"}
+
+
+def _real_positions(given: dict[str, Any], names: dict[str, bool]) -> Tensor | None:
+    masks = ((given.get(name), is_real) for name, is_real in names.items())
+    found = ((x != 0) == is_real for x, is_real in masks if isinstance(x, Tensor) and x.dim() == 2)
+    return next(found, None)
+
+
+@dataclass
+class Padding:
+    """Each mask is (batch, length)."""
+
+    source: Tensor | None = None
+    target: Tensor | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module, args: Any, kwargs: Any) -> "Padding":
+        given = dict(kwargs)
+        with contextlib.suppress(TypeError, ValueError):
+            given.update(torch_dynamo.signature_of(model).bind_partial(*args).arguments)
+        source = _real_positions(given, _MASKS)
+        has_decoder = any(given.get(name) is not None for name in _DECODER_INPUTS)
+        return cls(source, _real_positions(given, _DECODER_MASKS) if has_decoder else source)
+
+    def real_rows(self, x: Tensor) -> Tensor:
+        """A layer's input as a matrix. Where both masks fit it, a row must pass both."""
+        masks = [mask for mask in (self.source, self.target) if mask is not None]
+        fitting = [mask for mask in masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]
+        fitting = fitting or [mask.T for mask in masks if x.shape[:-1] == mask.T.shape]
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[torch.stack([m.flatten() for m in fitting]).all(0)] if fitting else rows
+
+    def mask_for(self, name: str, x: Any) -> Tensor | None:
+        """For an output or a layer's values, if they are (batch, length, ...)."""
+        real = self.source if "encoder" in name else self.target
+        fits = real is not None and isinstance(x, Tensor) and x.shape[:2] == real.shape
+        return real if fits and x.dim() > 2 else None
+
+    def leave_out(self, name: str, x: Any) -> Any:
+        real = self.mask_for(name, x)
+        if name in _SCORES_OF_POSITIONS and self.target is not None:
+            # Each row stays whole, and the figures pass over masked logits.
+            return x.masked_fill(~self.target, torch.finfo(x.dtype).min)
+        return x if real is None else x[real]

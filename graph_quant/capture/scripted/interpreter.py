@@ -1,0 +1,168 @@
+"""Runs a frozen graph op by op from Python, where `torch.export` can follow it."""
+
+import collections
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graph_quant._support.compat import torch_script, torch_trees
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.capture.scripted.frozen import Frozen, constant
+from graph_quant.capture.scripted.values import DTYPES, Number, call_op
+
+_ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in "add sub mul neg floordiv eq ne lt le gt ge pow".split()
+    },
+    "div": operator.truediv,
+    "remainder": operator.mod,
+    "sqrt": lambda x: torch.sym_float(x) ** 0.5,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "__not__": operator.not_,
+    "__is__": operator.is_,
+    "__isnot__": operator.is_not,
+    "__contains__": operator.contains,
+    "__getitem__": operator.getitem,
+    "slice": lambda items, *bounds: items[slice(*bounds)],
+    "list": list,
+}
+_ON_ANY_VALUES: dict[str, Callable[..., Any]] = {
+    "ListConstruct": lambda *items: list(items),
+    "TupleConstruct": lambda *items: items,
+    "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    **dict.fromkeys(("ListUnpack", "TupleUnpack", "unchecked_cast"), lambda x: x),
+    "TupleIndex": operator.getitem,
+    "Uninitialized": lambda: None,
+    "NumToTensor": Number.of,
+    "Int": lambda x: torch.sym_int(Number.read(x)),
+    "Float": lambda x: torch.sym_float(Number.read(x)),
+    "ScalarImplicit": Number.read,
+    "len": lambda x: x.shape[0] if isinstance(x, Tensor) else len(x),
+    "size": lambda x, axis=None: list(x.shape) if axis is None else x.shape[axis],
+    "dim": lambda x: x.dim(),
+    "numel": lambda x: x.numel(),
+    "dtype": lambda x: DTYPES.index(x.dtype),
+    "device": lambda x: x.device,
+    # A trace's form, whose further arguments are for cuDNN. Torch 2.10 cannot export it.
+    "_convolution": lambda *values: call_op(torch.ops.aten.convolution.default, values[:9]),
+}
+
+
+def _function_of(node: Any) -> Callable[..., Any]:
+    name = node.kind().partition("::")[2]
+    if name == "TupleConstruct" and (
+        fields := torch_script.script_field_names(node.output().type())
+    ):
+        return collections.namedtuple("Output", fields)
+    if name in _ON_ANY_VALUES:
+        return _ON_ANY_VALUES[name]
+    takes_tensors = any(x.type().kind() == "TensorType" for x in node.inputs())
+    if name in _ON_PLAIN_VALUES and not takes_tensors:
+        return _ON_PLAIN_VALUES[name]
+    if node.kind().startswith("prim::"):
+        raise GraphQuantError(f"{node.kind()} has no form in a graph")
+    op = torch_script.op_of(node)
+    return lambda *values: call_op(op, values)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    name: str
+
+
+class _Block:
+    """Holds no tensor, so copies of the module share it."""
+
+    def __init__(self, block: Any, store: Callable[[Any, Any], Any]) -> None:
+        self.inputs, self.outputs = (
+            [x.unique() for x in side] for side in (block.inputs(), block.outputs())
+        )
+        self.raises = any(node.kind() == "prim::RaiseException" for node in block.nodes())
+        self.steps: list[tuple[Any, list[int], list[int], bool]] = []
+        for node in () if self.raises else block.nodes():
+            if node.kind() == "prim::Constant":
+                action = [store(constant(node.output()), node.output())]
+            elif node.kind() == "prim::If":
+                action = tuple(_Block(side, store) for side in node.blocks())  # type: ignore[assignment]
+            else:
+                action = _function_of(node)  # type: ignore[assignment]
+            given, made = ([x.unique() for x in side] for side in (node.inputs(), node.outputs()))
+            self.steps.append(
+                (action, given, made, len(made) > 1 or node.kind().endswith("Unpack"))
+            )
+
+    def __deepcopy__(self, memo: Any) -> "_Block":
+        return self
+
+    def run(self, module: nn.Module, values: dict[int, Any]) -> list[Any]:
+        if self.raises:
+            raise ValueError("the ScriptModule refuses this input")
+
+        def load(x: Any) -> Any:
+            return operator.attrgetter(x.name)(module) if isinstance(x, _Stored) else x
+
+        for action, given, made, gives_several in self.steps:
+            operands = [values[key] for key in given]
+            if isinstance(action, list):
+                value = action[0]
+                results = [[*map(load, value)] if isinstance(value, list) else load(value)]
+            elif isinstance(action, tuple):
+                results = action[0 if operands[0] else 1].run(module, values)
+            else:
+                results = action(*operands) if gives_several else [action(*operands)]
+            values.update(zip(made, results, strict=False))
+        return [values[key] for key in self.outputs]
+
+
+class Interpreted(nn.Module):
+    """Has the source's tensors under their own names, and the signature of its `forward`."""
+
+    def __init__(self, frozen: Frozen) -> None:
+        super().__init__()
+        method = frozen.methods["forward"]
+        self.graph_quant_code = _Block(method.graph, lambda x, value: self._store(frozen, x, value))
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature(
+            [inspect.Parameter(x.name, kind) for x in method.schema.arguments]
+        )
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            given, code = signature.bind(*args, **kwargs).args, args[0].graph_quant_code
+            result = code.run(args[0], dict(zip(code.inputs, given, strict=True)))[0]
+            return torch_trees.tree_map(Number.as_tensor, result)
+
+        vars(forward)["__signature__"] = signature
+        self.__class__ = type("Interpreted", (Interpreted,), {"forward": forward})
+
+    def _store(self, frozen: Frozen, x: Any, value: Any) -> Any:
+        if isinstance(x, list):
+            return [self._store(frozen, item, value) for item in x]
+        if not isinstance(x, Tensor):
+            return x
+        if x.dim() == 0 and not frozen.is_named(x):
+            return Number(x.item(), x.dtype)
+        *path, last = (name := frozen.name_of(x)).split(".")
+        owner: Any = self
+        for part in path:
+            if not hasattr(owner, part):
+                owner.add_module(part, nn.Module())
+            owner = getattr(owner, part)
+        readers = [use.user for use in value.uses()]
+        readers += [
+            use.user
+            for node in readers
+            if node.kind() == "prim::ListConstruct"
+            for use in node.output().uses()
+        ]
+        if any(frozen.is_parameter(x, reader) for reader in readers):
+            setattr(owner, last, nn.Parameter(x.detach(), requires_grad=False))
+        elif not hasattr(owner, last):
+            owner.register_buffer(last, x.detach())
+        return _Stored(name)

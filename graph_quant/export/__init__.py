@@ -1,1 +1,0 @@
-"""Ways out: TorchScript, exported programs, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""`save` and `load`: TorchScript, exported programs, safetensors and ONNX."""

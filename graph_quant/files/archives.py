@@ -1,0 +1,234 @@
+"""TorchScript and .pt2 files, which are zip archives."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import torch
+from torch import fx
+
+from graph_quant._support.compat import torch_script
+from graph_quant._support.errors import GraphQuantError, first_line, is_out_of_memory
+from graph_quant._support.quiet import quietly
+from graph_quant._support.tensors import storage_of
+from graph_quant.files.lowering import prepared, to_program, to_torchscript
+from graph_quant.files.lowering_check import check_lowered
+from graph_quant.files.program import module_of
+from graph_quant.files.screening.archive import screen_archive
+from graph_quant.files.script_files import write_script
+from graph_quant.files.streams import File, is_path, is_utf8, name_of, opened, suffix_of
+from graph_quant.finished.fixed_schemes import fix_schemes
+from graph_quant.finished.script import ready
+from graph_quant.record import ARCHIVE_RECORD, Summary, attach_summary, has_summary, summary
+
+PROGRAM = "exported program"
+_FOLDER = 0x10
+ZIP_MAGIC = b"PK\x03\x04"
+
+
+@contextlib.contextmanager
+def _without_source_lines(program: torch.export.ExportedProgram) -> Iterator[None]:
+    """They name the folders of the machine that saves it."""
+    graphs = (part.graph for part in program.graph_module.modules() if hasattr(part, "graph"))
+    traces = {node: node.meta.pop("stack_trace", None) for graph in graphs for node in graph.nodes}
+    try:
+        yield
+    finally:
+        for node, trace in traces.items():
+            node.meta.update({"stack_trace": trace} if trace else {})
+
+
+def _program_writer(program: torch.export.ExportedProgram, record: Summary) -> Any:
+    def write(stream: Any) -> None:
+        with quietly(), _without_source_lines(program):
+            torch.export.save(program, stream, extra_files={ARCHIVE_RECORD: record.to_json()})
+
+    return write
+
+
+def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any], None]:
+    if isinstance(module, torch.export.ExportedProgram):
+        if portable:
+            raise GraphQuantError("pass portable=True with the quantized module, not its export")
+        return _program_writer(module, Summary())
+    module = prepared(module, portable)
+    is_graph = isinstance(module, fx.GraphModule)
+    if as_program:
+        program = to_program(module)
+        check_lowered(module, module_of(program, summary(module)), PROGRAM)
+        return _program_writer(program, summary(module))
+    scripted = to_torchscript(module)
+    if is_graph:
+        check_lowered(module, scripted, "TorchScript")
+    return lambda stream: write_script(
+        scripted, stream, {ARCHIVE_RECORD: summary(scripted).to_json()}
+    )
+
+
+class _OtherKind(GraphQuantError):
+    """The file is neither TorchScript nor an exported program."""
+
+
+@dataclass
+class Contents:
+    kind: str
+    # None for a file that `torch.jit.save` or `torch.export.save` wrote.
+    summary: Summary | None
+    # Of each entry of an archive.
+    checksums: frozenset[int] = frozenset()
+    # In a folder: the settings and tokenizer files that are no longer as we wrote them.
+    changed_files: list[str] = field(default_factory=list)
+
+
+def examine_archive(stream: IO[bytes], name: str) -> Contents:
+    """Checks the whole archive, since torch reads one without looking at its checksums."""
+    start = stream.read(len(ZIP_MAGIC))
+    if not start:
+        raise GraphQuantError(f"{name} is empty; save the model again")
+    if not ZIP_MAGIC.startswith(start):
+        raise _OtherKind(f"{name} is not a graph-quant file: it is not even a zip archive")
+    truncated = GraphQuantError(f"{name} is truncated or damaged; copy or save it again")
+    try:
+        archive = zipfile.ZipFile(stream)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        raise truncated from None
+    # A file that has lost its end may still hold a whole archive nested inside it.
+    if all(entry.header_offset for entry in archive.infolist()):
+        raise truncated
+    with archive:
+        entries = {entry.partition("/")[2]: entry for entry in archive.namelist()}
+        try:
+            damaged = archive.testzip()
+        except (zlib.error, zipfile.BadZipFile, EOFError, RuntimeError, ValueError, OSError):
+            damaged = "its contents"
+        # Torch reads nothing from an entry that is marked as a folder, and no checksum covers that.
+        if any(entry.external_attr & _FOLDER and entry.file_size for entry in archive.infolist()):
+            raise truncated
+        if damaged:
+            raise GraphQuantError(
+                f"{name} is damaged: the checksum of {damaged} is wrong; copy or save it again"
+            )
+        is_program = "archive_format" in entries
+        if not is_program and "constants.pkl" not in entries:
+            raise _OtherKind(
+                f"{name} is not a graph-quant file: it is a torch.save checkpoint or another "
+                "kind of archive; write one with graph_quant.save"
+            )
+        metadata = entries.get(f"extra/{ARCHIVE_RECORD}")
+        return Contents(
+            PROGRAM if is_program else "TorchScript",
+            Summary.from_json(archive.read(metadata)) if metadata else None,
+            frozenset(entry.CRC for entry in archive.infolist()),
+        )
+
+
+def _load_program(stream: IO[bytes], record: Summary | None) -> Any:
+    with quietly():
+        return module_of(torch.export.load(stream), record)
+
+
+def _check_loaded(module: Any, contents: Contents, name: str) -> None:
+    """Torch's reader and Python's may take a damaged directory in different ways."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    plain = {
+        storage_of(x): (key, x) for key, x in tensors if x.layout == torch.strided and x.numel()
+    }
+    for key, tensor in plain.values():
+        data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+        if zlib.crc32(data.numpy().data) not in contents.checksums:
+            raise GraphQuantError(
+                f"{name} is damaged: {key} is not as saved; copy or save it again"
+            )
+
+
+def _check_suffix(file: File, contents: Contents) -> None:
+    suffix, record = suffix_of(file), contents.summary
+    if suffix == ".pt2" and contents.kind != PROGRAM:
+        raise GraphQuantError(f"{name_of(file)} holds TorchScript; give it the ending .pt")
+    # `save` writes the user's own ExportedProgram under any name, with a record of no layers.
+    is_own_export = record is not None and not record.layers
+    if suffix == ".pt" and contents.kind == PROGRAM and not is_own_export:
+        raise GraphQuantError(f"{name_of(file)} holds an {PROGRAM}; give it the ending .pt2")
+
+
+def load_archive(file: File, stream: IO[bytes], trust_code: bool) -> Any:
+    name = name_of(file)
+    contents = examine_archive(stream, name)
+    _check_suffix(file, contents)
+    if not trust_code:
+        screen_archive(stream, name, contents.kind == PROGRAM)
+    stream.seek(0)
+    try:
+        if contents.kind == PROGRAM:
+            module = _load_program(stream, contents.summary)
+        else:
+            # From a path, torch does not hold a second copy of the file.
+            module = torch_script.jit_load(name if is_path(file) and is_utf8(name) else stream)
+    except Exception as error:
+        if isinstance(error, GraphQuantError) or is_out_of_memory(error):
+            raise
+        raise GraphQuantError(
+            f"torch {torch.__version__} cannot load {name}, which is damaged or needs "
+            f"something that is not installed: {first_line(error)}"
+        ) from error
+    _check_loaded(module, contents, name)
+    if isinstance(module, torch.jit.ScriptModule):
+        is_ours = has_summary(module)
+        ready(module)
+    else:
+        is_ours = any(str(node.target).startswith("graph_quant.") for node in module.graph.nodes)
+        if contents.summary:
+            attach_summary(module, contents.summary)
+        fix_schemes(module)
+    if not (is_ours or contents.summary):
+        raise GraphQuantError(
+            f"{name} is not a graph-quant file: it holds a model that graph-quant did not "
+            "quantize; load it with torch itself"
+        )
+    return module
+
+
+def load_float_script(file: File, trust_code: bool) -> torch.jit.ScriptModule:
+    name = name_of(file)
+    advice = "a model in a file must be TorchScript, as torch.jit.save writes it"
+    with opened(file) as stream:
+        try:
+            contents = examine_archive(stream, name)
+        except _OtherKind:
+            raise GraphQuantError(f"{name} holds no TorchScript; {advice}") from None
+        if contents.summary:
+            raise GraphQuantError(f"{name} is quantized already; start from the float model")
+        if contents.kind == PROGRAM:
+            raise GraphQuantError(f"{name} is an exported program; open it with torch.export.load")
+        if not trust_code:
+            screen_archive(stream, name, is_program=False)
+        stream.seek(0)
+        try:
+            return torch_script.jit_load(stream)
+        except RuntimeError as error:
+            raise GraphQuantError(f"torch cannot load {name}: {first_line(error)}") from error
+
+
+def load_float_program(file: File, trust_code: bool) -> torch.export.ExportedProgram:
+    name = name_of(file)
+    with opened(file) as stream:
+        if not trust_code:
+            try:
+                examine_archive(stream, name)
+            except _OtherKind:
+                raise GraphQuantError(
+                    f"{name} is not a program as today's torch.export.save writes it; export it "
+                    "again, or if you trust its author, pass --trust-code"
+                ) from None
+            screen_archive(stream, name, is_program=True)
+        stream.seek(0)
+        try:
+            with quietly():
+                return torch.export.load(stream)
+        except Exception as error:
+            raise GraphQuantError(
+                f"{name} is not a program that torch.export.load can read: {first_line(error)}"
+            ) from error

@@ -1,0 +1,105 @@
+"""Lowers a quantized module to TorchScript or to an exported program."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from graph_quant._support.compat import (
+    torch_dynamo,
+    torch_modules,
+    torch_script,
+)
+from graph_quant._support.copying import copy_model
+from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant.eager.convolution import QuantizedConvolution
+from graph_quant.eager.summary import current_summary
+from graph_quant.engine.compiled import is_compiled
+from graph_quant.files.portable_graph import make_portable
+from graph_quant.files.portable_layers import portable_copy
+from graph_quant.files.program import export_graph
+from graph_quant.finished.recapturing import with_guards
+from graph_quant.finished.script import ready, script_graph
+from graph_quant.graph.module import CapturedModule
+from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
+
+
+def prepared(module: Any, portable: bool) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise GraphQuantError(f"expected a quantized module, not {type(module).__name__}")
+    if isinstance(module, fx.GraphModule):
+        module = with_guards(module)
+    if is_compiled(module):
+        torch_dynamo.uncompile(module := copy_model(module))
+    if not portable or summary(module).portable:
+        return module
+    if isinstance(module, torch.jit.ScriptModule):
+        raise GraphQuantError(
+            "a module that is already TorchScript cannot be made portable; "
+            "pass portable=True with the quantized module that it came from"
+        )
+    if isinstance(module, fx.GraphModule):
+        record = own_summary(module)
+        is_ours = isinstance(module, CapturedModule)
+        module = make_portable(copy.copy(module) if is_ours else copy.deepcopy(module))
+    else:
+        module = portable_copy(_for_scripting(module))
+        record = own_summary(module)
+    record.portable = True
+    attach_summary(module, record)
+    return module
+
+
+def _for_scripting(model: nn.Module) -> nn.Module:
+    """A copy with one record of its layers as they are now, and no parameter to train."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedConvolution) and torch_modules.overrides_convolution(layer):
+            raise GraphQuantError(
+                f"TorchScript would ignore the patched _conv_forward of {name or 'the model'}; "
+                "save the model as .safetensors, and patch it again after loading"
+            )
+    if not has_summary(model) or summary(model).portable:
+        return model
+    record, duplicate = current_summary(model), copy_model(model)
+    for part in duplicate.modules():
+        vars(part).pop(METADATA, None)
+    attach_summary(duplicate, record)
+    return duplicate.requires_grad_(False)
+
+
+def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.ScriptModule:
+    """Compiles a quantized module. With `portable`, the result needs only stock torch."""
+    module = prepared(module, portable)
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    if isinstance(module, fx.GraphModule):
+        return ready(script_graph(module))
+    module = _for_scripting(module)
+    try:
+        return ready(torch_script.jit_script(module))
+    except Exception as error:
+        raise GraphQuantError(
+            f"TorchScript cannot compile this model's Python code ({first_line(error)}); "
+            "use graph_quant.quantize, which lowers from one example call"
+        ) from error
+
+
+def with_known_shapes(module: nn.Module, kind: str) -> CapturedModule:
+    """`module` has been prepared. `kind` names the file that needs the shapes."""
+    if isinstance(module, CapturedModule):
+        return module
+    if isinstance(module, fx.GraphModule):
+        raise GraphQuantError(
+            f"{kind} needs the shapes of the inputs, and a traced graph has none; run the passes "
+            "on torch.export.export(model, args).module(), or save this graph as .pt"
+        )
+    raise GraphQuantError(
+        f"{kind} needs a graph, such as quantize returns from the float model and an example; "
+        "save this module as .pt"
+    )
+
+
+def to_program(module: nn.Module) -> torch.export.ExportedProgram:
+    """`module` has been prepared."""
+    return export_graph(with_known_shapes(module, "a .pt2 file"))

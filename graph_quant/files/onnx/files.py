@@ -1,0 +1,146 @@
+"""Writes, checks and reads ONNX files."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graph_quant._support.compat import torch_trees
+from graph_quant._support.errors import GraphQuantError, first_line, required
+from graph_quant.capture.call import Call, map_tensors, named_tensors
+from graph_quant.capture.signature import example_inputs
+from graph_quant.files.lowering import prepared, with_known_shapes
+from graph_quant.files.lowering_check import made_up_inputs
+from graph_quant.files.onnx.model import to_onnx
+from graph_quant.files.storage.files import real_path
+from graph_quant.files.storage.ownership import has_record, not_ours
+from graph_quant.files.storage.scratch import locked, scratch_folder
+from graph_quant.files.storage.switch import settle, switch
+from graph_quant.files.streams import File, is_replaceable, name_of, write_atomically
+from graph_quant.graph.keywords import safe_keywords
+from graph_quant.record import RECORD_KEY, Summary, attach_summary, summary
+
+# Protobuf stops at 2 GB, and the nodes need room too.
+MOST_EMBEDDED_BYTES = 2**31 - 2**27
+# The two quantize their activations differently, so this finds only a wrong translation.
+_MOST_RELATIVE_ERROR = 0.5
+_LEAST_VALUES = 8
+
+
+class Session(nn.Module):
+    """Runs a file in ONNX Runtime, with the arguments of the graph that it was saved from."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        runtime = required("onnxruntime", "an .onnx file", "onnx")
+        runtime.disable_telemetry_events()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        self._session = runtime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+        attach_summary(
+            self, Summary.from_json(self._session.get_modelmeta().custom_metadata_map[RECORD_KEY])
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        tensors: list[Tensor] = []
+        named: dict[str, Tensor] = {}
+        map_tensors(args, lambda x, _: tensors.append(x), "")
+        for keyword, value in kwargs.items():
+            map_tensors(value, lambda x, name: named.setdefault(name, x), keyword)
+        named |= zip((x.name for x in self._session.get_inputs()), tensors, strict=False)
+        try:
+            results = self._session.run(
+                None, {name: x.numpy(force=True) for name, x in named.items()}
+            )
+        except Exception as error:
+            raise GraphQuantError(f"ONNX Runtime refuses the input: {first_line(error)}") from error
+        return {
+            x.name: torch.from_numpy(y)
+            for x, y in zip(self._session.get_outputs(), results, strict=True)
+        }
+
+
+def _agrees(expected: Tensor, found: Tensor) -> bool:
+    if expected.shape != found.shape or expected.dtype != found.dtype:
+        return False
+    if not expected.is_floating_point() or expected.numel() < _LEAST_VALUES:
+        return True
+    ordinary = expected.abs() < torch.finfo(expected.dtype).max / 2
+    error = (found - expected)[ordinary].double().norm()
+    return bool(error <= _MOST_RELATIVE_ERROR * expected[ordinary].double().norm())
+
+
+def _check(module: Any, path: Path) -> None:
+    args, kwargs = example_inputs(summary(module).example)  # type: ignore[arg-type]
+    call = Call(module, args, safe_keywords(kwargs))
+    try:
+        session = Session(path)
+        for tensors in made_up_inputs(call.tensors):
+            expected = None
+            with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
+                expected = named_tensors(call.run(module, torch_trees.tree_clone(tensors))).values()
+            if expected is not None:
+                if not all(map(_agrees, expected, session(*tensors).values())):
+                    raise GraphQuantError("it gives other outputs")
+                return
+    except Exception as error:
+        raise GraphQuantError(
+            f"ONNX Runtime cannot run this model rightly ({first_line(error)[:300]}), so nothing "
+            "was saved; save it as .pt"
+        ) from error
+
+
+def move_in_with_data(staged: Path, target: Path) -> None:
+    """Replaces the model and the file of its weights together."""
+    folder, data = real_path(target.parent), target.with_name(f"{target.name}.data")
+    with locked(folder):
+        settle(folder)
+        # It has no record of its own.
+        if data.exists() and not (target.exists() and has_record(target, ".onnx")):
+            raise not_ours(data)
+        switch(staged, folder, removed=set())
+
+
+def save(module: Any, file: File) -> None:
+    for name in ("onnx", "onnxscript", "onnxruntime"):
+        required(name, "an .onnx file", "onnx")
+    import onnx_ir
+
+    module = with_known_shapes(prepared(module, portable=False), "an .onnx file")
+    model, target = to_onnx(module), Path(name_of(file))
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    data = f"{target.name}.data" if size > MOST_EMBEDDED_BYTES else None
+    if data and not is_replaceable(file):
+        raise GraphQuantError("weights over 2 GB go in a second file, so this needs a path")
+    if data:
+        with scratch_folder(target.parent, target.name) as scratch:
+            onnx_ir.save(model, scratch / target.name, external_data=data)
+            _check(module, scratch / target.name)
+            return move_in_with_data(scratch, target)
+    beside = real_path(target).parent if is_replaceable(file) else Path(tempfile.gettempdir())
+    with scratch_folder(beside, target.name) as scratch:
+        written = scratch / "model.onnx"
+        onnx_ir.save(model, written)
+        _check(module, written)
+        with written.open("rb") as source:
+            write_atomically(file, lambda stream: shutil.copyfileobj(source, stream))
+
+
+def read_record(file: File) -> Summary | None:
+    onnx = required("onnx", "an .onnx file", "onnx")
+    try:
+        model = onnx.load(file, format="protobuf", load_external_data=False)
+    except OSError:
+        raise
+    except Exception as error:
+        raise GraphQuantError(
+            f"{name_of(file)} is truncated or damaged; copy or save it again"
+        ) from error
+    return next(
+        (Summary.from_json(x.value) for x in model.metadata_props if x.key == RECORD_KEY), None
+    )

@@ -1,0 +1,207 @@
+"""What our ops become in ONNX. These functions only run under export."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant.graph import size_rules
+from graph_quant.ops import stock_ops
+
+# On a node, the name that it is to have, which is all that ONNX Runtime says of one that fails.
+NAME = "graph_quant.name"
+# For each of ONNX's gates, its place among torch's.
+_GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
+_EMPTY_BATCH = "a recurrent layer needs at least one sequence, of at least one step"
+_MIDDLE = 128
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def _node(name: str, inputs: Any, dtype: Any, shape: Any, **attributes: Any) -> Tensor:
+    version = 1 if "::" in name else None
+    return torch.onnx.ops.symbolic(
+        name, inputs, attributes, dtype=dtype, shape=shape, version=version
+    )
+
+
+def rows_of(x: Tensor, factors: Tensor | None, hadamard: Tensor | None) -> Tensor:
+    """A matrix of the rows, rotated."""
+    rows = x.float() if factors is None else x.float() * factors.flatten()
+    if hadamard is not None:
+        rows = rows.reshape(-1, len(hadamard)) @ hadamard
+    return rows.reshape(-1, x.shape[-1])
+
+
+def quantized_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric, since ONNX Runtime's product takes one zero point for all the rows."""
+    # The largest may pass over a NaN, which codes cannot hold, so the scale must carry it.
+    terms = rows.abs().amax(1) * (1 / (_MIDDLE - 1)), rows.sum(1) * 0, rows.new_full((), _TINY)
+    scale = _node("Sum", terms, torch.float32, rows.shape[:1])
+    zero_point = torch.full_like(scale, _MIDDLE, dtype=torch.uint8)
+    codes = _node("QuantizeLinear", (rows, scale, zero_point), torch.uint8, rows.shape, axis=0)
+    return codes, scale[:, None]
+
+
+def before_a_norm(x: Tensor, other: Any) -> Tensor:
+    """Their sum. ONNX Runtime would fuse an Add into SkipLayerNormalization, which is slower."""
+    y: Tensor = x + other
+    is_alike = isinstance(other, Tensor) and x.dtype == other.dtype == torch.float32
+    return _node("Sum", (x, other), y.dtype, y.shape) if is_alike else y
+
+
+def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tensor) -> Tensor:
+    rows, row_scale = quantized
+    middle = torch.full((), _MIDDLE, dtype=torch.uint8)
+    inputs = (
+        rows,
+        codes.flatten(1).T,
+        torch.ones((), dtype=torch.float32),
+        scale.flatten(),
+        middle,
+    )
+    shape = (rows.shape[0], len(codes))
+    return _node("com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, shape) * row_scale
+
+
+def blockwise_product(
+    rows: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor, bits: int
+) -> Tensor:
+    sizes = {"K": rows.shape[1], "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
+    product = _node(
+        "com.microsoft::MatMulNBits",
+        (rows, codes, scale, zero_point),
+        torch.float32,
+        (rows.shape[0], len(codes)),
+        bits=bits,
+        # Its activations go to int8, a block at a time.
+        accuracy_level=4,
+        **sizes,
+    )
+    # Its codes cannot hold NaN or an infinity, so this term must carry them.
+    return product + rows.sum(1, True) * 0
+
+
+def as_result(rows: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    y = rows.reshape(*x.shape[:-1], rows.shape[1])
+    return (y if bias is None else y + bias.float()).to(dtype or x.dtype)
+
+
+def over_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
+    kernel, stride, before, after, dilation = (window[i::5] for i in range(5))
+    rank = len(kernel)
+    if before != after:
+        x = torch.nn.functional.pad(
+            x, [n for i in reversed(range(rank)) for n in (before[i], after[i])]
+        )
+        before = [0] * rank
+    convolve = getattr(torch, f"conv{rank}d")
+    y: Tensor = convolve(
+        x, matrix.unflatten(1, (-1, *kernel)).to(x.dtype), bias, stride, before, dilation
+    )
+    return y.movedim(-rank - 1, -1)
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A finite term for the scores, and 1 for each query that sees a key."""
+    is_boolean = mask.dtype == torch.bool
+    sees = mask if is_boolean else mask > -torch.inf
+    bias = torch.where(sees, 0.0 if is_boolean else mask, torch.finfo(dtype).min)
+    return bias, sees.to(dtype).amax(-1, True)
+
+
+def _multi_head(sequences: list[Tensor], mask: Tensor | None, heads: int, scale: float) -> Tensor:
+    query = sequences[0]
+
+    def fused(*optional: Tensor | None) -> Tensor:
+        name, inputs = "com.microsoft::MultiHeadAttention", (*sequences, *optional)
+        return _node(name, inputs, query.dtype, query.shape, num_heads=heads, scale=scale)
+
+    if mask is None:
+        return fused()
+    bias, sees_any = _as_bias(mask[(None,) * (4 - mask.dim())], query.dtype)
+    y = fused(None, None, bias.expand(-1, -1, query.shape[1], -1))
+    return (y.unflatten(2, (heads, -1)) * sees_any.transpose(1, 2)).flatten(2)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *rest: Any,
+    **options: Any,
+) -> Tensor:
+    """A query that sees no key gives zeros, as in torch. The exporter's own form gives a mean."""
+    stock = torch.nn.functional.scaled_dot_product_attention
+    if attn_mask is None:
+        return stock(query, key, value, None, *rest, **options)
+    bias, sees_any = _as_bias(attn_mask, query.dtype)
+    return stock(query, key, value, bias, *rest, **options) * sees_any
+
+
+def attention(*arguments: Any) -> Tensor:
+    *sequences, mask, head_size, scale, causal = arguments
+    width = sequences[0].shape[2]
+    # The fused op has no grouped heads, and reads a scale of 0 as its default.
+    are_alike = all(x.shape[2:] == (width,) and x.dtype == torch.float32 for x in sequences)
+    if are_alike and scale and not causal:
+        return _multi_head(sequences, mask, width // head_size, scale)
+    q, k, v = (stock_ops.split_heads(x, head_size) for x in sequences)
+    heads = attend(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    return heads.transpose(1, 2).flatten(2)
+
+
+def direction(
+    x: Tensor, _: None, hidden: Tensor, cell: Tensor | None, *layer: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As that of the stock ops, in float."""
+    *tensors, mode, reverse = layer
+    size, order = hidden.shape[-1], _GATE_ORDERS.get(mode, (0,))
+    tensors[2:] = [tensors[0].new_zeros(len(order) * size) if b is None else b for b in tensors[2:]]
+    w_ih, w_hh, *biases = (
+        torch.cat([t[i * size : (i + 1) * size] for i in order]).float()[None] for t in tensors
+    )
+    states = [state.float()[None] for state in (hidden, cell) if state is not None]
+    attributes: Any = {"hidden_size": size, "direction": "reverse" if reverse else "forward"}
+    attributes |= {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}.get(
+        mode, {}
+    )
+    y, *last = torch.onnx.ops.symbolic_multi_out(
+        mode.partition("_")[0].upper(),
+        (_not_empty(x.float()), w_ih, w_hh, torch.cat(biases, 1), None, *states),
+        attributes,
+        dtypes=[torch.float32] * (1 + len(states)),
+        shapes=[(x.shape[0], 1, x.shape[1], size), *(state.shape for state in states)],
+    )
+    return y[:, 0].to(x.dtype), last[0][0].to(x.dtype), last[-1][0].to(x.dtype)
+
+
+def _one_if(holds: Any, message: str, one: Tensor) -> Tensor:
+    """ONNX has no assertion, so a condition that fails gives an index out of range."""
+    index = torch.as_tensor(holds).logical_not().long()
+    return torch.onnx.ops.symbolic(
+        "Gather", (one, index[None]), dtype=torch.int64, shape=(1,), metadata_props={NAME: message}
+    )
+
+
+def _not_empty(x: Tensor) -> Tensor:
+    """ONNX Runtime aborts the process when a recurrent op gets an empty batch."""
+    count = torch.scalar_tensor(x.shape[0] * x.shape[1], dtype=torch.int64)
+    one = _one_if(count > 0, _EMPTY_BATCH, torch.ones(1, dtype=torch.int64))
+    return x * one[0].to(x.dtype)
+
+
+def guarded(output: Tensor, inputs: list[Tensor], rules: list[tuple[str, str]]) -> Tensor:
+    """Makes the output depend on each rule about the inputs' sizes."""
+
+    def size(index: int, axis: int) -> Tensor:
+        return torch.scalar_tensor(inputs[index].shape[axis], dtype=torch.int64)
+
+    one = torch.ones(1, dtype=torch.int64)
+    for rule, message in rules:
+        one = _one_if(size_rules.evaluate(json.loads(rule), size), message, one)
+    factor = one[0].to(output.dtype)
+    return (
+        output if not rules else output & factor if output.dtype == torch.bool else output * factor
+    )

@@ -1,0 +1,109 @@
+"""Rewrites a quantized graph for ONNX. Linears stay integer products; the rest is as portable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.files.onnx import operators
+from graph_quant.files.portable_graph import PortableRewriter
+from graph_quant.graph.constants import constant_of
+from graph_quant.graph.editing import Builder, find, graph_pass, replace
+from graph_quant.graph.layers import stored_weight
+from graph_quant.graph.nodes import arguments, aten, calls, retarget
+from graph_quant.graph.origins import Origin
+from graph_quant.ops import stock_ops
+from graph_quant.ops.layout import WeightCodes, split_blocks, unpack
+from graph_quant.passes._merging import window_in
+
+
+def _blockwise(weight: WeightCodes) -> list[Tensor]:
+    """The codes, scales and zero points of MatMulNBits."""
+    codes = split_blocks(weight.codes, weight.block_size).int()
+    zero_point = torch.zeros_like(codes[..., 0]) if weight.zero_point is None else weight.zero_point
+    per_block = weight.block_scale if weight.multiplier is None else weight.multiplier
+    scale = weight.scale[:, None] * (
+        torch.ones_like(zero_point) if per_block is None else per_block
+    )
+
+    def stored(x: Tensor) -> Tensor:
+        if weight.bits == 8:
+            return (x + 128).to(torch.uint8)
+        pairs = split_blocks(x, 2)
+        return (pairs[..., 0] | pairs[..., 1] << 4).to(torch.uint8)
+
+    return [stored(codes), scale.contiguous(), stored(zero_point)]
+
+
+class _Rewriter(PortableRewriter):
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self._made: dict[Any, Any] = {}
+
+    def _once(self, key: Any, make: Any) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _rows(self, builder: Builder, x: Node, rotation: Node | None) -> Node:
+        block = 1 if rotation is None else constant_of(rotation).shape[1]  # type: ignore[union-attr]
+
+        def hadamard() -> Node:
+            return builder.constant(
+                stock_ops.hadamard(torch.eye(block, dtype=torch.float32), block), Origin("hadamard")
+            )
+
+        matrix = self._once(block, hadamard) if block > 1 else None
+        rows: Node = self._once(
+            (x, rotation and rotation.target),
+            lambda: builder.call(operators.rows_of, x, rotation, matrix),
+        )
+        return rows
+
+    def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
+        given, builder = arguments(node), Builder(node, infers=False)
+        width = given["in_features"]
+        if window := window_in(node):
+            weight = builder.call(torch.Tensor.type_as, self.float_weight(node, layer, width), x)
+            return builder.call(stock_ops.convolution, x, weight, layer[3], *window)
+        if calls(x, stock_ops.patches):
+            matrix = self.float_weight(node, layer, width)
+            return builder.call(operators.over_patches, x.args[0], matrix, layer[3], x.args[1])
+        stored: Any = stored_weight(*layer[:3])
+        scheme, rows = stored.scheme, self._rows(builder, x, self.rotation_of(node, layer))
+        if scheme.weights == "int8" and not scheme.weight_group and scheme.rotation > 1:
+            quantized = self._once(rows, lambda: builder.call(operators.quantized_rows, rows))
+            y = builder.call(
+                operators.integer_product, quantized, *self.parts(node, layer, width)[:2]
+            )
+        else:
+            parts = self._once(
+                layer[0].target,
+                lambda: [
+                    builder.constant(part, Origin("blockwise"))
+                    for part in _blockwise(unpack(stored.packed, width))
+                ],
+            )
+            y = builder.call(operators.blockwise_product, rows, *parts, scheme.bits)
+        return builder.call(operators.as_result, y, x, layer[3], given.get("dtype"))
+
+
+@graph_pass
+def rewrite_for_onnx(module: GraphModule) -> None:
+    _Rewriter(module).run()
+    for node in find(module, aten.add.Tensor):
+        is_plain = isinstance(node.args[0], Node) and arguments(node)["alpha"] == 1
+        if is_plain and any(calls(user, aten.layer_norm.default) for user in node.users):
+            replace(node, Builder(node, infers=False).call(operators.before_a_norm, *node.args[:2]))
+    for node in find(module, stock_ops.attention):
+        retarget(node, operators.attention)
+    for node in find(module, aten.scaled_dot_product_attention.default):
+        retarget(node, operators.attend)
+    for node in find(module, stock_ops.direction):
+        if arguments(node)["batch_sizes"] is not None:
+            raise GraphQuantError(
+                "packed sequences have no ONNX form here; pad them, or save the model as .pt"
+            )
+        retarget(node, operators.direction)

@@ -1,0 +1,119 @@
+"""Tells the files that graph-quant wrote from those that it must not replace."""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+
+from graph_quant._support.errors import GraphQuantError, required
+from graph_quant.files.storage.manifest import MANIFEST, has_changed, read_manifest
+from graph_quant.record import ARCHIVE_RECORD, RECORD_KEY, TENSOR_INDEX_KEY
+
+MODEL_SUFFIXES = (".pt", ".pt2", ".onnx", ".safetensors")
+# The weights that transformers reads from a folder.
+_FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+# What `save_pretrained` always writes beside them.
+_BESIDE_WEIGHTS = ("config.json", "generation_config.json", "model.safetensors.index*.json")
+_BESIDE_ADAPTERS = ("adapter_config.json", "generation_config.json")
+# That of safetensors itself.
+_LONGEST_HEADER = 100_000_000
+# The first byte of a pickle, and of a NumPy array.
+_OTHER_STARTS = (b"\x80", b"\x93")
+
+
+def tensor_metadata(path: Path) -> dict[str, str] | None:
+    """None unless the file has a safetensors header. What follows it may be damaged."""
+    with path.open("rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        try:
+            header = json.loads(stream.read(size)) if size < _LONGEST_HEADER else None
+        except (ValueError, RecursionError):
+            return None
+    return header.get("__metadata__", {}) if isinstance(header, dict) else None
+
+
+def is_our_shard(path: Path) -> bool:
+    """Whether it holds weights that `save_pretrained` wrote for a quantized model."""
+    if path.suffix != ".safetensors" or not path.is_file():
+        return False
+    metadata = tensor_metadata(path) or {}
+    return RECORD_KEY in metadata and TENSOR_INDEX_KEY not in metadata
+
+
+def _onnx_has_record(path: Path) -> bool | None:
+    """None if it is no ONNX model."""
+    onnx = required("onnx", "an .onnx file", "onnx")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except required("google.protobuf.message", "an .onnx file", "onnx").DecodeError:
+        return None
+    return any(entry.key == RECORD_KEY for entry in model.metadata_props)
+
+
+def has_record(path: Path, suffix: str) -> bool | None:
+    """Whether `graph_quant.save` wrote the file. None if no library could open it."""
+    if (metadata := tensor_metadata(path)) is not None:
+        return TENSOR_INDEX_KEY in metadata
+    with path.open("rb") as stream:
+        start = stream.read(2)
+    if start == b"PK":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return any(name.endswith(f"/{ARCHIVE_RECORD}") for name in archive.namelist())
+        except zipfile.BadZipFile:
+            return None
+    if start.startswith(_OTHER_STARTS):
+        return False
+    return _onnx_has_record(path) if suffix == ".onnx" else None
+
+
+def not_ours(path: Path) -> GraphQuantError:
+    return GraphQuantError(
+        f"{path} would be lost, and graph-quant did not write it as it is now. Nothing was "
+        "replaced; save somewhere else, or remove it first"
+    )
+
+
+def check_file_is_replaceable(path: Path) -> None:
+    """An earlier result is, and so is one that is damaged past opening."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    suffix = path.suffix.lower()
+    is_ours = has_record(path, suffix)
+    if is_ours is False or (is_ours is None and suffix not in MODEL_SUFFIXES):
+        raise not_ours(path)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+
+
+def _is_as_listed(path: Path, checksum: int | None) -> bool:
+    if not path.is_file():
+        return False
+    if checksum is not None:
+        return not has_changed(path, checksum)
+    # A float model may have been saved over it. One without a header is only damaged.
+    return is_our_shard(path) or tensor_metadata(path) is None
+
+
+def owned_files(folder: Path, places: set[Path]) -> set[Path]:
+    """What the manifest lists and nobody has changed, and our weights with their settings.
+
+    A folder from before there were manifests has only the latter. `places` is where to look.
+    """
+    listed = read_manifest(folder)
+    owned = {folder / name for name, crc in listed.items() if _is_as_listed(folder / name, crc)}
+    for place in places:
+        owned.add(place / MANIFEST)
+        for shard in filter(is_our_shard, place.glob("*.safetensors")):
+            beside = _BESIDE_ADAPTERS if shard.name.startswith("adapter") else _BESIDE_WEIGHTS
+            owned.update([shard, *_matching(place, beside)])
+    return set(filter(os.path.lexists, owned))
+
+
+def check_no_other_model(place: Path, owned: set[Path]) -> None:
+    """Its weights would be replaced, or lose their config."""
+    for path in _matching(place, _FOLDER_WEIGHTS):
+        if path not in owned and not (path.suffix == ".safetensors" and has_record(path, "")):
+            raise not_ours(path)

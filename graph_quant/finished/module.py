@@ -1,0 +1,90 @@
+"""Attaches to a graph, whose passes only edit nodes, all that makes it a quantized model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import fx, nn
+
+from graph_quant._support.compat import torch_ops
+from graph_quant._support.version import FORMAT_VERSION
+from graph_quant.finished.fixed_schemes import fix_schemes
+from graph_quant.finished.pickles import PlainGraph, from_plain, to_plain
+from graph_quant.finished.recapturing import with_guards
+from graph_quant.finished.running import running_graph
+from graph_quant.finished.script import scriptable
+from graph_quant.finished.state import WithSourceKeys
+from graph_quant.graph.module import CapturedModule, as_function
+from graph_quant.record import check_format_version
+
+# Set on a graph whose `state_dict` has the source model's keys. Unlike the class, FX pickles it.
+HAS_KEYS = "graph_quant_has_keys"
+
+Graph = TypeVar("Graph", bound=fx.GraphModule)
+
+
+class _Running(CapturedModule):
+    def __reduce__(self) -> tuple[Callable[..., CapturedModule], tuple[int, PlainGraph]]:
+        return _restore, (FORMAT_VERSION, to_plain(self))
+
+    def recompile(self) -> Any:
+        """A call runs the graph with its ops bundled. Whatever traces or watches it sees them."""
+        code = super().recompile()
+        unbundled = type(self).forward
+        # Made at the first call, since every edit of the graph recompiles it.
+        bundled: Callable[..., Any] | None = None
+
+        @functools.wraps(unbundled)
+        def forward(self: fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal bundled
+            if torch_ops.is_watched():
+                return unbundled(self, *args, **kwargs)
+            bundled = bundled or as_function(running_graph(self))
+            return bundled(self, *args, **kwargs)
+
+        type(self).forward = forward
+        return code
+
+
+class _Finished(WithSourceKeys):
+    def __prepare_scriptable__(self) -> nn.Module:
+        """`torch.jit.script` compiles this in the graph's place. It cannot read FX's own code."""
+        return scriptable(with_guards(self))
+
+
+@functools.cache
+def _finished_class(base: type) -> type:
+    return type(base.__name__, (_Finished, base), {"__module__": base.__module__})
+
+
+def _set_base(module: fx.GraphModule, base: type) -> None:
+    """Each GraphModule has a class of its own, which holds its `forward`."""
+    type(module).__bases__ = (base,)
+    module.recompile()
+
+
+def finished(module: Graph) -> Graph:
+    """Returns the same object, which from now on has the source model's `state_dict` keys."""
+    if not isinstance(module, _Finished):
+        base = _Running if isinstance(module, CapturedModule) else type(module).__bases__[0]
+        _set_base(module, _finished_class(base))
+        vars(module)[HAS_KEYS] = True
+    return module
+
+
+def _restore(format_version: int, plain: PlainGraph) -> CapturedModule:
+    check_format_version(format_version)
+    return finish_unpickled(from_plain(plain))
+
+
+# Pickles name it as the package's own, so that they hold no path of a module that could move.
+_restore.__module__ = "graph_quant"
+
+
+def finish_unpickled(module: CapturedModule) -> CapturedModule:
+    """A graph that does not know where its constants came from keeps the keys that it has."""
+    if HAS_KEYS in vars(module):
+        return finished(module)
+    _set_base(module, _Running)
+    fix_schemes(module)
+    return module

@@ -1,0 +1,149 @@
+"""Where a graph's constant sits in the state, which is laid out as the source model is."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant.graph.origins import Place
+from graph_quant.quant.entries import Entries, Stored, entries_of
+from graph_quant.quant.weight import QuantizedWeight, is_same_rotation, join
+
+
+@dataclass(frozen=True)
+class Use:
+    """One reader of a constant. `layer` is None unless it is a product or a lookup."""
+
+    place: Place
+    layer: str | None
+    shape: tuple[int, ...]
+    # Which of the layer's reads of the tensor this is.
+    turn: int = 0
+
+    @property
+    def own_key(self) -> str:
+        """For a use that holds the tensor in another form than those before it."""
+        name = "float" if self.layer is None else self.layer
+        return f"{self.place.names[0]}{self.place.suffix}@{name}:{self.turn}"
+
+    @property
+    def tied_key(self) -> str | None:
+        """The tensor's name in this layer, if that is not its first name."""
+        names = (x for x in self.place.names[1:] if x in (self.layer, f"{self.layer}.weight"))
+        return next((name + self.place.suffix for name in names), None)
+
+    def candidates(self) -> list[str]:
+        """Where to look, best first."""
+        shared = [name + self.place.suffix for name in self.place.names]
+        return [self.own_key, *filter(None, [self.tied_key]), *shared]
+
+    def fits(self, weight: QuantizedWeight) -> bool:
+        """Whether a weight of the same source is turned and shaped as this use needs."""
+        form, place = weight.form, self.place
+        return (form.transposed, form.taps, form.shape) == (
+            place.transposed,
+            place.taps,
+            self.shape,
+        )
+
+
+class Turns:
+    """Numbers each layer's uses of a tensor, in the order of the graph."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Any] = Counter()
+
+    def __call__(self, use: Use) -> Use:
+        key = (use.place.names, use.place.rows, use.layer)
+        self._counts[key] += 1
+        return dataclasses.replace(use, turn=self._counts[key] - 1) if use.layer else use
+
+
+def _is_same(a: Stored, b: Stored) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return type(a) is type(b)
+    return a.codes is b.codes and a.equals(b)
+
+
+def _joined(pieces: list[tuple[Use, Stored]]) -> Stored | None:
+    """The whole tensor, if the pieces cover it once and are stored alike."""
+    pieces = sorted(pieces, key=lambda piece: piece[0].place.rows or (0, 0))
+    starts, stops = zip(*(use.place.rows or (-1, -1) for use, _ in pieces), strict=True)
+    if not pieces[0][0].place.shape or (*starts, pieces[0][0].place.shape[0]) != (0, *stops):
+        return None
+    if len(floats := [x for _, x in pieces if isinstance(x, Tensor)]) == len(pieces):
+        return torch.cat(floats)
+    weights = [
+        x
+        for use, x in pieces
+        if isinstance(x, QuantizedWeight) and x.input_scale is None and not x.form.transposed
+        if x.form.out_features == use.place.part_shape[0]
+    ]
+    is_alike = len(weights) == len(pieces) and len({x.scheme for x in weights}) == 1
+    is_alike = is_alike and all(is_same_rotation(x.rotation, weights[0].rotation) for x in weights)
+    return join(weights) if is_alike else None
+
+
+def write(uses: list[tuple[Use, Stored]]) -> dict[str, Tensor]:
+    """Each tensor once, and again only where a use holds it in another form."""
+    by_source: dict[str, dict[str, tuple[Use, Stored]]] = defaultdict(dict)
+    # The first name goes to a layer that has no other.
+    for use, value in sorted(uses, key=lambda x: (x[0].layer is None, bool(x[0].tied_key))):
+        written, key = by_source[use.place.names[0]], use.place.names[0] + use.place.suffix
+        value = use.place.to_source(value) if isinstance(value, Tensor) else value
+        found = [written[k][1] for k in use.candidates() if k in written]
+        if not (found and _is_same(found[0], value)):
+            # No use before this one may find the new key.
+            keys = [key, use.tied_key if use.turn == 0 else None, use.own_key]
+            written[next((k for k in keys if k and k not in written), use.own_key)] = use, value
+    state: dict[str, Tensor] = {}
+    for name, written in by_source.items():
+        whole = _joined(list(written.values()))
+        values = {key: x for key, (_, x) in written.items()} if whole is None else {name: whole}
+        for key, value in values.items():
+            state.update(entries_of(key, value))
+    return state
+
+
+def _cut(entries: Entries, key: str, whole: Stored, place: Place) -> Stored:
+    if place.rows is None:
+        return whole
+    if isinstance(whole, QuantizedWeight):
+        if (
+            not (whole.form.transposed or whole.form.taps)
+            and whole.form.out_features == place.shape[0]
+        ):
+            return whole.rows(*place.rows)
+        whole = _dequantized(entries, key, whole, place.shape)
+    entries.check_shape(key, whole.shape, place.shape)
+    return whole[slice(*place.rows)]
+
+
+def _dequantized(
+    entries: Entries, key: str, weight: QuantizedWeight, shape: tuple[int, ...]
+) -> Tensor:
+    entries.check_form(key, weight.form, shape)
+    return weight.as_source(shape)
+
+
+def read(entries: Entries, use: Use) -> Stored | None:
+    """A float comes shaped as the constant is. So does a weight that the use cannot take."""
+    place = use.place
+    keys = use.candidates()
+    keys += place.names if place.rows else ()
+    found = [(key, value) for key in keys if (value := entries.get(key)) is not None]
+    parts = [(key, _cut(entries, key, x, place) if key in place.names else x) for key, x in found]
+    for key, value in parts:
+        if isinstance(value, Tensor):
+            entries.check_shape(key, value.shape, place.part_shape)
+            return place.from_source(value, use.shape)
+        if use.layer is not None and use.fits(value):
+            return value
+    if not parts:
+        return None
+    key, value = parts[0]
+    assert isinstance(value, QuantizedWeight)
+    return place.from_source(_dequantized(entries, key, value, place.part_shape), use.shape)

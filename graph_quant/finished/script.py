@@ -1,0 +1,110 @@
+"""Compiles a graph's source into a ScriptModule."""
+
+import contextlib
+import functools
+import itertools
+import linecache
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from graph_quant._support.compat import torch_modules, torch_ops, torch_script
+from graph_quant._support.errors import first_line
+from graph_quant._support.quiet import quietly
+from graph_quant.finished.fixed_schemes import fix_schemes
+from graph_quant.finished.script_source import Source, cannot_lower
+from graph_quant.graph.constants import origins
+from graph_quant.graph.keywords import accept_keywords
+from graph_quant.graph.module import Branch
+from graph_quant.record import attach_summary, own_summary
+
+_serial = itertools.count()
+
+
+@functools.lru_cache(64)
+def _holder_class(lines: tuple[str, ...], names: tuple[tuple[str, Any], ...]) -> Any:
+    """Torch never frees what it has compiled, but compiles each class only once."""
+    serial = next(_serial)
+    # TorchScript caches classes by name, and reads their source through linecache.
+    name, file = f"QuantizedModel{serial}", f"<graph_quant source {serial}>"
+    text = [f"class {name}(torch.nn.Module):\n", *(f"    {line}\n" for line in lines)]
+    scope = {**dict(names), "__name__": "graph_quant_lowered"}
+    exec(compile("".join(text), file, "exec"), scope)
+    return scope[name], file, text
+
+
+def _holder_of(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
+    source = Source(module)
+    kind, file, text = _holder_class(tuple(x for x, _ in source.lines), tuple(source.names.items()))
+    linecache.cache[file] = (0, None, text, file)
+    holder: nn.Module = kind()
+    for attribute, member in torch_modules.members(module).items():
+        if isinstance(member, Branch):
+            sides = {side: script_graph(graph) for side, graph in member.named_children()}  # type: ignore[arg-type]
+            holder.add_module(attribute, nn.ModuleDict(sides))
+        elif isinstance(member, nn.Module):
+            holder.add_module(attribute, member)
+        else:
+            is_state = attribute in origins(module) and origins(module)[attribute].is_state
+            holder.register_buffer(attribute, member.clone() if is_state else member.detach())
+    attach_summary(holder, own_summary(module))
+    return holder.train(module.training), source, file
+
+
+def scriptable(module: fx.GraphModule) -> nn.Module:
+    """A module over the same tensors, with code that TorchScript can compile."""
+    return _holder_of(module)[0]
+
+
+def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
+    with quietly():
+        return _compiled(*_holder_of(module))
+
+
+def _compiled(holder: nn.Module, source: Source, file: str) -> torch.jit.ScriptModule:
+    try:
+        return torch_script.jit_script(holder)
+    except Exception as error:
+        place = re.search(rf'{re.escape(file)}", line (\d+)', str(error))
+        node = source.lines[int(place[1]) - 2][1] if place else None
+        target: Any = node and node.target
+        what = "the graph" if node is None else getattr(target, "__qualname__", target)
+        raise cannot_lower(
+            target if isinstance(target, torch_ops.OpOverload) else what,
+            first_line(error).rstrip(":."),
+        ) from error
+    finally:
+        del linecache.cache[file]
+
+
+def _refused_value(kind: Any) -> Any:
+    """A value of a TorchScript type that the input guards refuse."""
+    if isinstance(kind, torch.TupleType):
+        return tuple(map(_refused_value, kind.elements()))
+    empty: dict[str, Any] = {"ListType": [], "DictType": {}}
+    unusual: Tensor = torch.empty([0] * 16)
+    return unusual if isinstance(kind, torch.TensorType) else empty.get(kind.kind())
+
+
+def _skip_warm_up(module: torch.jit.ScriptModule) -> None:
+    """Fixes the module's execution plan now, by a call that its first guard stops.
+
+    Left alone, the JIT spends the first calls profiling and optimizing, and gains nothing.
+    """
+    if own_summary(module).example is None:
+        return
+    forward: Any = module.forward
+    values = [_refused_value(argument.type) for argument in forward.schema.arguments[1:]]
+    with torch_script.jit_without_profiling(), contextlib.suppress(torch.jit.Error, RuntimeError):
+        forward(*values)
+
+
+def ready(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """What a module needs that was just compiled or loaded."""
+    _skip_warm_up(module)
+    fix_schemes(module)
+    forward: Any = getattr(module, "forward", None)
+    accept_keywords(module, (x.name for x in forward.schema.arguments) if forward else ())
+    return module

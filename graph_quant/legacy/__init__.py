@@ -1,0 +1,1 @@
+"""Opens what earlier releases stored, by turning it into today's forms."""

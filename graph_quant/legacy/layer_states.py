@@ -1,0 +1,46 @@
+"""Gives a format-1 state of `quantize_dynamic` today's keys."""
+
+from typing import Any
+
+from torch import nn
+
+from graph_quant._support.compat import torch_modules
+from graph_quant.legacy.weights import read_weight
+from graph_quant.quant.entries import entries_of, refusal
+from graph_quant.quant.weight import Form, join
+
+_ATTENTION = {f"{x}_proj_weight": [f"{x}_matrix"] for x in "qkv"}
+_ATTENTION["in_proj_weight"] = [f"{x}_matrix" for x in "qkv"]
+
+
+def _old_names(layer: nn.Module) -> dict[str, list[str]]:
+    """The modules or parameters that held each of the float layer's parameters."""
+    if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+        return {
+            name: [f"directions.{index}.{'_'.join(name.split('_')[:2])}"]
+            for index, names in enumerate(torch_modules.recurrent_parameter_names(layer))
+            for name in names
+        }
+    return _ATTENTION if isinstance(layer, nn.MultiheadAttention) else {"weight": ["matrix"]}
+
+
+def _take_weight(state: dict[str, Any], key: str, built: Form) -> Any:
+    if f"{key}.values" in state:
+        return read_weight(key, [state.pop(f"{key}.values"), None, None], built)
+    if f"{key}.codes" not in state or f"{key}.scale" not in state:
+        raise refusal(key, "the state lacks its codes or its scale")
+    parts = [state.pop(f"{key}.{part}", None) for part in ("codes", "scale", "blocks")]
+    return read_weight(key, parts, built)
+
+
+def migrate(state: dict[str, Any], prefix: str, layer: Any, built: dict[str, Form]) -> None:
+    """`built` has the form of each weight in the layer now."""
+    for name, old_names in _old_names(layer).items():
+        keys = [prefix + old for old in old_names]
+        # The other name of a tied weight has the tensors.
+        state.pop(f"{keys[0]}.tied", None)
+        if name.startswith("bias") and keys[0] in state:
+            state[prefix + name] = state.pop(keys[0])
+        elif name in built and any(f"{keys[0]}.{x}" in state for x in ("codes", "scale", "values")):
+            parts = [_take_weight(state, key, built[name]) for key in keys]
+            state.update(entries_of(prefix + name, join(parts) if parts[1:] else parts[0]))

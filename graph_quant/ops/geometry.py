@@ -1,0 +1,101 @@
+"""A convolution's geometry, and how its weight becomes a matrix."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from graph_quant.ops import stock_ops
+
+# One integer sum holds a position's channels.
+MOST_CHANNELS = 32768
+MOST_EXTENT = 2**20
+# With fewer input channels, a tap fills too little of the tile. A row is then a whole patch.
+_LEAST_FOR_TAPS = 32
+# Groups and transposed convolutions have only taps, which with fewer channels lose to float.
+_LEAST_WITHOUT_PATCHES = 16
+_MOST_RAW_CHANNELS = 2
+# With fewer, gathering and quantizing a patch costs more than multiplying it in float.
+_LEAST_CHANNEL_PAIRS = 128
+
+
+def tap_rows(weight: Tensor, groups: int, transposed: bool) -> Tensor:
+    """A row for each tap and output channel, over the input channels of its group."""
+    if transposed:
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return weight.flatten(2).permute(2, 0, 1).flatten(0, 1)
+
+
+class Window(NamedTuple):
+    """In the order that the ops take them."""
+
+    kernel: list[int]
+    stride: list[int]
+    # Before and after each axis. A transposed convolution cuts that much from its output.
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+    transposed: bool
+
+    @classmethod
+    def of(cls, kernel: Sequence[int], given: Any, transposed: bool) -> "Window":
+        """`given` maps the names of torch's arguments to their values."""
+
+        def per_axis(name: str, default: int) -> list[int]:
+            value = given.get(name) or default
+            return (([value] if isinstance(value, int) else [*value]) * len(kernel))[: len(kernel)]
+
+        dilation = per_axis("dilation", 1)
+        if isinstance(given.get("padding"), str):
+            is_same = given["padding"] == "same"
+            spans = [
+                step * (size - 1) * is_same for size, step in zip(kernel, dilation, strict=True)
+            ]
+            pairs = [(span // 2, span - span // 2) for span in spans]
+        else:
+            both = zip(per_axis("padding", 0), per_axis("output_padding", 0), strict=True)
+            pairs = [(size, size - extra * transposed) for size, extra in both]
+        padding = [size for pair in pairs for size in pair]
+        return cls(
+            [*kernel], per_axis("stride", 1), padding, dilation, given.get("groups", 1), transposed
+        )
+
+    @property
+    def by_axis(self) -> list[int]:
+        """As a linear over patches takes it."""
+        return stock_ops.by_axis(*self[:4])
+
+    @property
+    def _overlaps(self) -> bool:
+        is_patch = self.kernel == self.stride and set(self.dilation) == {1}
+        return any(self.padding) or not (is_patch or set(self.kernel) == {1})
+
+    def taps(self, shape: Sequence[int]) -> int:
+        """For a weight of that shape. 0 where the convolution is a linear over its patches."""
+        is_wide = self._overlaps and shape[1] >= _LEAST_FOR_TAPS
+        return math.prod(self.kernel) if is_wide or self.groups > 1 or self.transposed else 0
+
+    def matrix_of(self, weight: Tensor) -> Tensor:
+        return (
+            tap_rows(weight, self.groups, self.transposed)
+            if self.taps(weight.shape)
+            else weight.flatten(1)
+        )
+
+    def reason_to_stay_float(self, shape: Sequence[int]) -> str | None:
+        outputs, inputs = (shape[0] // self.groups, shape[1])[:: -1 if self.transposed else 1]
+        has_taps = self.taps(shape)
+        if len(self.kernel) > 2 and (has_taps or self._overlaps):
+            return "of 3D convolutions, only 1x1 and patch ones are quantized"
+        if self.groups > 1 and min(inputs, outputs) < _LEAST_WITHOUT_PATCHES:
+            return "it is depthwise or has narrow groups, and would be slower in int8"
+        if self.transposed and inputs < _LEAST_WITHOUT_PATCHES:
+            return "it is transposed and has few channels, and would be slower in int8"
+        if self._overlaps and inputs <= _MOST_RAW_CHANNELS:
+            return "it reads a raw signal of one or two channels, and would be slower in int8"
+        if self._overlaps and inputs * outputs < _LEAST_CHANNEL_PAIRS:
+            return "it has so few channels that it would be slower in int8"
+        if (has_taps and inputs > MOST_CHANNELS) or max(*self.by_axis, self.groups) > MOST_EXTENT:
+            return "its channels or its window pass the kernel's limits"
+        return None

@@ -1,1 +1,0 @@
-"""Portable forms, which keep the quantized weights and need only stock torch."""

@@ -1,0 +1,183 @@
+"""One quantized weight as plain tensors. docs/format.md describes the keys."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.version import FORMAT_VERSION
+from graph_quant.config import HALF, TABLE, Scheme
+from graph_quant.ops.checks import FLOAT_DTYPES, require
+from graph_quant.ops.layout import BLOCK_SIZES
+from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
+from graph_quant.record import check_format_version
+
+Stored = Tensor | QuantizedWeight
+
+# Files hold places in these lists, so they may only grow.
+_WEIGHTS = ("int8", "uint8", "int4", "uint4", "float16")
+_ACTIVATIONS = ("group", "token", "tensor", "calibrated", "none", "auto")
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_ROTATIONS = (0, 1, 32, 64, 128)
+assert set(_DTYPES) == set(FLOAT_DTYPES)
+
+
+def refusal(key: str, why: str) -> GraphQuantError:
+    return GraphQuantError(f"cannot load {key}: {why}. The module is unchanged.")
+
+
+@contextlib.contextmanager
+def checking(key: str) -> Iterator[None]:
+    try:
+        yield
+    except GraphQuantError as error:
+        raise refusal(key, f"{error}; save or copy the state again, with no casts") from None
+
+
+def encode_form(form: Form) -> list[int]:
+    scheme = form.scheme
+    return [
+        *(FORMAT_VERSION, _WEIGHTS.index(scheme.weights), _ACTIVATIONS.index(scheme.activations)),
+        *(scheme.group_size, scheme.weight_group_size or 0),
+        *(*form.shape, _DTYPES.index(form.dtype), int(form.transposed), scheme.rotation),
+        *([form.taps] if form.taps else []),
+    ]
+
+
+def decode_form(numbers: list[int]) -> Form:
+    check_format_version(numbers[0] if numbers else 0)
+    require(len(numbers) in (10, 11), "its scheme is damaged")
+    version, weights, activations, group, weight_group = numbers[:5]
+    out, width, dtype, transposed, rotation, taps = [*numbers, 0][5:11]
+    require(
+        version >= 2
+        and weights in range(len(_WEIGHTS))
+        and activations in range(len(_ACTIVATIONS))
+        and group in BLOCK_SIZES
+        and weight_group in (0, *BLOCK_SIZES)
+        and dtype in range(len(_DTYPES))
+        and transposed in (0, 1)
+        and rotation in _ROTATIONS,
+        "its scheme is damaged",
+    )
+    scheme = Scheme(
+        _WEIGHTS[weights], _ACTIVATIONS[activations], group, weight_group or None, rotation
+    )
+    is_packed = scheme.activations != "none" and scheme.bits != 16
+    require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
+    require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")
+    require(taps >= 0 and scheme.for_layer(taps) == scheme, "its scheme is damaged")
+    return Form(scheme, out, width, _DTYPES[dtype], bool(transposed), taps)
+
+
+def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
+    """The scheme takes the parameter's own key, where its shape stops a float model's load."""
+    if isinstance(value, Tensor):
+        return {key: value}
+    scheme = torch.tensor(encode_form(value.form), dtype=torch.int32, device="cpu")
+    parts = value.tensors()
+    if value.rotation is not None:
+        # Weights share it, and safetensors refuses shared tensors.
+        parts["rotation"] = value.rotation.clone()
+    return {key: scheme, **{f"{key}.{part}": x for part, x in parts.items()}}
+
+
+class Entries:
+    """Reads a state, checks what it reads, and remembers the keys that it has used."""
+
+    def __init__(self, state: Mapping[str, Any], prefix: str = "") -> None:
+        self.state, self.prefix = state, prefix
+        self.used: set[str] = set()
+        self._weights: dict[str, QuantizedWeight] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.state
+
+    def names(self) -> list[str]:
+        return [key[len(self.prefix) :] for key in self.state if key.startswith(self.prefix)]
+
+    def refusal(self, key: str, why: str) -> GraphQuantError:
+        return refusal(self.prefix + key, why)
+
+    def tensor(self, key: str) -> Tensor:
+        if key not in self:
+            raise self.refusal(key, "the state lacks it, though it has other parts of that weight")
+        value = self.state[self.prefix + key]
+        if not isinstance(value, Tensor) or value.is_meta:
+            raise self.refusal(key, "it is not a tensor with values")
+        self.used.add(key)
+        return value.detach().cpu()
+
+    def is_quantized(self, key: str) -> bool:
+        return any(f"{key}.{part}" in self for part in PARTS)
+
+    def _form(self, key: str) -> Form:
+        numbers = self.tensor(key)
+        with checking(self.prefix + key):
+            require((numbers.dtype, numbers.dim()) == (torch.int32, 1), "its scheme is damaged")
+            return decode_form(numbers.tolist())
+
+    def dtype_of(self, key: str) -> torch.dtype | None:
+        """That of the float weight, for a quantized one."""
+        if self.is_quantized(key):
+            return self._form(key).dtype
+        return self.tensor(key).dtype if key in self else None
+
+    def get(self, key: str) -> Stored | None:
+        if not self.is_quantized(key):
+            return self.tensor(key) if key in self else None
+        if key not in self._weights:
+            form = self._form(key)
+            weight = QuantizedWeight(form, **{x: self.tensor(f"{key}.{x}") for x in form.parts})
+            with checking(self.prefix + key):
+                weight.check()
+            self._weights[key] = weight
+        return self._weights[key]
+
+    def check_shape(self, key: str, found: Any, wanted: Any) -> None:
+        if tuple(found) != tuple(wanted):
+            raise self.refusal(
+                key,
+                f"it has shape {list(found)} in the state and {list(wanted)} here; "
+                "build the module from the architecture that was saved",
+            )
+
+    def check_form(self, key: str, form: Form, shape: tuple[int, ...]) -> None:
+        if not form.stands_for(shape):
+            found = form.shape[::-1] if form.transposed else form.shape
+            self.check_shape(key, (*found, *[form.taps] * bool(form.taps)), shape)
+            raise self.refusal(key, "it is the weight of another convolution")
+
+    def check_float(self, key: str, value: Tensor, like: Tensor) -> None:
+        if like.is_floating_point() and not value.is_floating_point():
+            raise self.refusal(key, f"it is {value.dtype} in the state, and a float here")
+
+
+def check_keys(missing: list[str], unexpected: list[str]) -> None:
+    """What a strict load checks, but before anything has changed."""
+    kinds = {"Missing": missing, "Unexpected": unexpected}
+    lists = [
+        f"{kind} key(s) in state_dict: {', '.join(keys[:8])}{' ...' * (len(keys) > 8)}."
+        for kind, keys in kinds.items()
+        if keys
+    ]
+    if lists:
+        raise GraphQuantError(
+            f"{' '.join(lists)} The module is unchanged; build it from the architecture that was "
+            "saved."
+        )
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or torch.equal(a, b.to(a.dtype))
+    return isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight) and a.equals(b)
+
+
+def owned(weight: QuantizedWeight, assign: bool) -> QuantizedWeight:
+    """Unless the load assigns, a module shares nothing with the state."""
+    dense = torch.contiguous_format
+    return weight.map(lambda x: x.contiguous() if assign else x.clone(memory_format=dense))

@@ -1,1 +1,0 @@
-"""The `state_dict` of a quantized module: its keys, and reading those of every format."""
