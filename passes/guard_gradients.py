@@ -47,7 +47,7 @@ def remove_gradient_guards(graph: fx.Graph) -> None:
     for guard in [
         x for x in graph.nodes if calls(x, without_gradient, ops.forbid_gradient.default)
     ]:
-        guard.replace_all_uses_with(guard.args[0])
+        guard.replace_all_uses_with(guard.all_input_nodes[0])
         graph.erase_node(guard)
 
 
