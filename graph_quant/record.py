@@ -114,10 +114,13 @@ class Summary:
         lines += [f"  {count} x {kind}: {scheme}" for (kind, scheme), count in schemes.items()]
         lines += [f"layers left in float: {len(self.left_in_float)}"]
         lines += [f"  {layer.name}: {layer.reason}" for layer in self.left_in_float]
-        lines += [f"layers that the data falls short for: {len(self.notes)}"] * bool(self.notes)
-        lines += [f"  {note}" for note in self.notes]
-        lines += ["compiled, but run eagerly:"] * bool(self.eager)
-        return "\n".join([*lines, *(f"  {note}" for note in self.eager)])
+        if self.notes:
+            lines += [f"layers that the data falls short for: {len(self.notes)}"]
+            lines += [f"  {note}" for note in self.notes]
+        if self.eager:
+            lines += ["compiled, but run eagerly:"]
+            lines += [f"  {note}" for note in self.eager]
+        return "\n".join(lines)
 
 
 def _known_fields(kind: Any, record: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _UINT8 = {"quant_min": 0, "quant_max": 255}
 
 
 @dataclass
-class Plan:
+class LinearPlan:
     site: Site
     scheme: Scheme
     reason_to_stay_float: str | None
@@ -42,14 +42,14 @@ def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
     return {s.node for s in sites if s.node not in feeds_one or identity(s.weight) in tables}
 
 
-def plan_linears(module: GraphModule, config: Config) -> list[Plan]:
+def plan_linears(module: GraphModule, config: Config) -> list[LinearPlan]:
     """Raises for a bad weight, before any pass has changed the graph."""
     found = (site_of(node, arguments(node)["weight"]) for node in find(module, *FLOAT_PRODUCTS))
     sites = [site for site in found if site and site.weight.dim() == 2]
     changing, heads, plans = changing_constants(module), _heads(module, sites), []
     for site in sites:
         reason, is_head = site.reason_to_stay_float(config, changing), site.node in heads
-        plans.append(Plan(site, site.scheme(config, is_head), reason, is_head))
+        plans.append(LinearPlan(site, site.scheme(config, is_head), reason, is_head))
         if reason is None:
             site.check(plans[-1].scheme)
     return plans

@@ -1,14 +1,16 @@
 """Matches a formula in a graph.
 
-A pattern is (op, operand patterns...), a number, a list, or a name that binds what it meets.
+A pattern is written as the formula itself, over variables that bind the nodes that they meet.
 Casts between floats of 32 bits or fewer are looked through, as 16-bit models are full of them.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx.node import Target
 
-from graph_quant.graph.nodes import arguments, aten, dtype_of, is_op
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (aten.to, aten.type_as, aten._to_copy)
@@ -38,22 +40,68 @@ def unwidened(node: Any) -> Any:
     return unwidened(node.args[0]) if is_exact else node
 
 
-def match(pattern: Any, value: Any, bound: dict[str, Any] | None = None) -> dict[str, Any] | None:
+class Pattern:
+    def __add__(self, other: "Pattern | float") -> "Pattern":
+        return op_pattern(ADD, self, other)
+
+    def __mul__(self, other: "Pattern | float") -> "Pattern":
+        return op_pattern(MUL, self, other)
+
+    def __truediv__(self, other: float) -> "Pattern":
+        return op_pattern(aten.div.Tensor, self, other)
+
+    def __pow__(self, exponent: int) -> "Pattern":
+        return op_pattern(aten.pow.Tensor_Scalar, self, exponent)
+
+
+@dataclass(frozen=True)
+class Variable(Pattern):
+    name: str
+
+
+@dataclass(frozen=True)
+class _Op(Pattern):
+    op: Target
+    # Patterns, and constants that must be equal.
+    operands: tuple[object, ...]
+
+
+def op_pattern(op: Target, *operands: object) -> Pattern:
+    return _Op(op, operands)
+
+
+# By each variable's name, the node or the number that it met.
+Bindings = dict[str, Any]
+
+
+def _is_constant(value: object, expected: object) -> bool:
+    if isinstance(value, float) and isinstance(expected, float):
+        return abs(value - expected) < 1e-7
+    return value == expected
+
+
+def _match_each(patterns: tuple[object, ...], values: Any, bound: Bindings) -> Bindings | None:
+    for pattern, value in zip(patterns, values, strict=True):
+        extended = match(pattern, value, bound)
+        if extended is None:
+            return None
+        bound = extended
+    return bound
+
+
+def match(pattern: object, value: Any, bound: Bindings | None = None) -> Bindings | None:
+    """A sum or a product matches with its operands in either order."""
     bound = bound or {}
-    if isinstance(pattern, str):
+    if isinstance(pattern, Variable):
         value = unwidened(value)
-        return {**bound, pattern: value} if bound.get(pattern, value) is value else None
-    if not isinstance(pattern, tuple):
-        numbers = isinstance(pattern, float) and isinstance(value, float)
-        return bound if value == pattern or (numbers and abs(value - pattern) < 1e-7) else None
-    op, *operands = pattern
-    value = uncast(value)
-    if getattr(value, "target", None) is not op or value.kwargs or len(value.args) != len(operands):
+        is_consistent = bound.get(pattern.name, value) is value
+        return {**bound, pattern.name: value} if is_consistent else None
+    if not isinstance(pattern, _Op):
+        return bound if _is_constant(value, pattern) else None
+    node = uncast(value)
+    if not calls(node, pattern.op) or node.kwargs or len(node.args) != len(pattern.operands):
         return None
-    for order in (operands, operands[::-1]) if op in (MUL, ADD) else (operands,):
-        found: dict[str, Any] | None = bound
-        for operand, argument in zip(order, value.args, strict=True):
-            found = None if found is None else match(operand, argument, found)
-        if found is not None:
-            return found
-    return None
+    found = _match_each(pattern.operands, node.args, bound)
+    if found is None and pattern.op in (MUL, ADD):
+        return _match_each(pattern.operands[::-1], node.args, bound)
+    return found

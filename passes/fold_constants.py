@@ -73,14 +73,16 @@ def fold_constants(module: GraphModule) -> None:
             continue
         if (tensor := constant_of(node)) is not None:
             values[node], origins[node] = tensor.detach(), (tensor.numel(), node)
-            from_parameters.update([node] if origin_of(node).is_parameter else [])
+            if origin_of(node).is_parameter:
+                from_parameters.add(node)
         elif node.op != "get_attr" and all(x in values for x in inputs) and _can_fold(node):
             value, known = _evaluate(node, values), [origins[x] for x in inputs if x in origins]
             is_made = not known or calls(node, *_REPEATERS)
             is_large = isinstance(value, Tensor) and value.numel() > _MOST_MADE_VALUES
             if node not in exposed and not (is_made and is_large):
                 values[node] = value
-                from_parameters.update([node] if from_parameters & {*inputs} else [])
+                if from_parameters.intersection(inputs):
+                    from_parameters.add(node)
                 if known:
                     origins[node] = max(known, key=operator.itemgetter(0))
 

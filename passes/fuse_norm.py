@@ -1,5 +1,6 @@
 """Fuses LayerNorm and RMSNorm with the quantization of their result."""
 
+import logging
 from typing import Any
 
 import torch
@@ -9,22 +10,47 @@ from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional
 from graph_quant.graph.effects import exposed_values
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
 from graph_quant.ops import ops
-from graph_quant.passes._linears import read_quantization, read_rotation
+from graph_quant.passes._linears import Quantization, read_quantization, read_rotation
 from graph_quant.passes._patterns import KERNEL_FLOATS
 
 
-def _read_norm(norm: Node) -> dict[str, Any] | None:
-    """As the arguments of our op."""
+def _reason_to_skip(norm: Node) -> str | None:
+    if calls(norm, ops.norm.default):
+        return None
     given, dtype = arguments(norm), dtype_of(norm)
+    if dtype not in KERNEL_FLOATS:
+        return f"the kernels do not take its dtype, {dtype}"
+    if len(given["normalized_shape"]) != 1:
+        return "it normalizes over several axes"
+    if isinstance(given["eps"], Node):
+        return "its epsilon is computed as the graph runs"
+    if given["eps"] is None and dtype != torch.float32:
+        return "it has the default epsilon of a 16-bit dtype"
+    return None
+
+
+def _as_our_arguments(norm: Node) -> dict[str, Any]:
+    given = arguments(norm)
     if calls(norm, ops.norm.default):
         return given
-    if dtype not in KERNEL_FLOATS or len(given["normalized_shape"]) != 1:
-        return None
-    if isinstance(given["eps"], Node) or (given["eps"] is None and dtype != torch.float32):
-        return None
-    eps = torch.finfo(torch.float32).eps if given["eps"] is None else float(given["eps"])
-    center = norm.target is aten.layer_norm.default
-    return {"bias": None} | given | {"x": given["input"], "eps": eps, "center": center}
+    return {
+        "x": given["input"],
+        "weight": given["weight"],
+        "bias": given.get("bias"),
+        "eps": torch.finfo(torch.float32).eps if given["eps"] is None else float(given["eps"]),
+        "center": norm.target is aten.layer_norm.default,
+    }
+
+
+def _quantization_after(norm: Node) -> Quantization | None:
+    """The first one with dynamic qparams for each row or group."""
+    rotated = [user for user in norm.users if read_rotation(user)[1]]
+    for source in (norm, *rotated):
+        for user in source.users:
+            found = read_quantization(user)
+            if found and found.is_dynamic and found.group_size:
+                return found
+    return None
 
 
 @functional_pass
@@ -35,11 +61,10 @@ def fuse_norm(module: GraphModule) -> None:
     """
     exposed = exposed_values(module.graph)
     for norm in find(module, aten.layer_norm.default, aten.rms_norm.default, ops.norm.default):
-        if (given := _read_norm(norm)) is None:
+        if reason := _reason_to_skip(norm):
+            logging.getLogger("graph_quant").debug("%s is not fused: %s.", norm.name, reason)
             continue
-        sources = [norm, *(user for user in norm.users if read_rotation(user)[1])]
-        readers = filter(None, (read_quantization(x) for source in sources for x in source.users))
-        found = next((one for one in readers if one.is_dynamic and one.group_size), None)
+        given, found = _as_our_arguments(norm), _quantization_after(norm)
         builder = Builder(norm)
         if not found:
             if norm.target is aten.rms_norm.default and norm not in exposed:

@@ -17,9 +17,9 @@ from graph_quant.graph.nodes import (
 )
 from graph_quant.ops import ops
 from graph_quant.passes._heads import as_heads, as_rows
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, match, unwidened
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, Variable, match, unwidened
 
-_ROPE = (ADD, (MUL, "x", "cos"), (MUL, "turned", "sin"))
+_ROPE = Variable("x") * Variable("cos") + Variable("turned") * Variable("sin")
 
 
 def _is_half(node: Any, x: Node, which: int) -> bool:

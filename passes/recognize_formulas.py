@@ -1,68 +1,84 @@
 """Replaces spelled-out GELU, SiLU and RMSNorm by the ops that the fusions look for."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, functional_pass, replace
 from graph_quant.graph.nodes import aten, calls, dtype_of, same_shape_and_dtype, shape_of
 from graph_quant.ops import ops
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, match, uncast
+from graph_quant.passes._patterns import (
+    KERNEL_FLOATS,
+    MUL,
+    Bindings,
+    Pattern,
+    Variable,
+    match,
+    op_pattern,
+    uncast,
+)
 
-_POW = aten.pow.Tensor_Scalar
-_ROOT = math.sqrt(2 / math.pi)
-_CUBES = [
-    (MUL, (_POW, "x", 3), 0.044715),
-    (MUL, (MUL, (MUL, "x", 0.044715), "x"), "x"),
-]
-_TANH_ARGUMENTS = [
-    *((MUL, (ADD, "x", cube), _ROOT) for cube in _CUBES),
-    (MUL, (MUL, "x", _ROOT), (ADD, (MUL, (MUL, "x", 0.044715), "x"), 1)),
-]
-_ERF_ARGUMENTS = [(aten.div.Tensor, "x", math.sqrt(2)), (MUL, "x", math.sqrt(0.5))]
-_GELUS = [
-    (form, approximate)
-    for curve, approximate in [
-        *(((aten.tanh.default, inner), "tanh") for inner in _TANH_ARGUMENTS),
-        *(((aten.erf.default, inner), "none") for inner in _ERF_ARGUMENTS),
-    ]
-    for form in (
-        (MUL, (MUL, "x", 0.5), (ADD, curve, 1)),
-        (MUL, "x", (MUL, (ADD, curve, 1), 0.5)),
+_X, _WEIGHT, _EPS = Variable("x"), Variable("weight"), Variable("eps")
+
+
+def _gelu_formulas() -> Iterator[tuple[Pattern, str]]:
+    """Each with the `approximate` argument of the op that it equals."""
+    slope, cubic = math.sqrt(2 / math.pi), 0.044715
+    tanh_arguments = (
+        (_X + _X**3 * cubic) * slope,
+        (_X + _X * cubic * _X * _X) * slope,
+        _X * slope * (_X * cubic * _X + 1),
     )
-]
-_SILU = (MUL, "x", (aten.sigmoid.default, "x"))
-_RMS_NORMS = [
-    (
-        MUL,
-        (MUL, "x", (aten.rsqrt.default, (ADD, (aten.mean.dim, square, [-1], True), "eps"))),
-        "weight",
-    )
-    for square in ((_POW, "x", 2), (MUL, "x", "x"), (aten.square.default, "x"))
-]
+    erf_arguments = (_X / math.sqrt(2), _X * math.sqrt(0.5))
+    curves = [(op_pattern(aten.tanh.default, inner), "tanh") for inner in tanh_arguments]
+    curves += [(op_pattern(aten.erf.default, inner), "none") for inner in erf_arguments]
+    for curve, approximate in curves:
+        yield _X * 0.5 * (curve + 1), approximate
+        yield _X * ((curve + 1) * 0.5), approximate
+
+
+def _rms_norm_formulas() -> Iterator[Pattern]:
+    for square in (_X**2, _X * _X, op_pattern(aten.square.default, _X)):
+        mean_square = op_pattern(aten.mean.dim, square, [-1], True)
+        yield _X * op_pattern(aten.rsqrt.default, mean_square + _EPS) * _WEIGHT
+
+
+_GELUS = list(_gelu_formulas())
+_SILU = _X * op_pattern(aten.sigmoid.default, _X)
+_RMS_NORMS = list(_rms_norm_formulas())
+
+
+def _matched(formula: Pattern, node: Node) -> Bindings | None:
+    found = match(formula, node)
+    return found if found and same_shape_and_dtype(found["x"], node) else None
+
+
+def _as_rms_norm(node: Node, found: Bindings) -> Node | None:
+    x, weight, eps = found["x"], found["weight"], found["eps"]
+    last_axis = (shape_of(node) or ())[-1:]
+    if not isinstance(eps, float) or shape_of(weight) != last_axis:
+        return None
+    width = last_axis[0]
+    if not isinstance(width, int) or width == 0:
+        return None
+    if dtype_of(weight) == dtype_of(x):
+        return Builder(node).call(aten.rms_norm.default, x, [width], weight, eps)
+    # ATen's op wants its weight in the input's dtype.
+    if dtype_of(weight) in KERNEL_FLOATS and dtype_of(x) in KERNEL_FLOATS:
+        return Builder(node).call(ops.norm.default, x, weight, None, eps, False)
+    return None
 
 
 def _as_single_op(node: Node) -> Node | None:
-    def matched(pattern: Any) -> dict[str, Any] | None:
-        found = match(pattern, node)
-        return found if found and same_shape_and_dtype(found["x"], node) else None
-
-    call = Builder(node).call
-    for pattern, approximate in _GELUS:
-        if found := matched(pattern):
-            return call(aten.gelu.default, found["x"], approximate=approximate)
-    if found := matched(_SILU):
-        return call(aten.silu.default, found["x"])
+    for formula, approximate in _GELUS:
+        if found := _matched(formula, node):
+            return Builder(node).call(aten.gelu.default, found["x"], approximate=approximate)
+    if found := _matched(_SILU, node):
+        return Builder(node).call(aten.silu.default, found["x"])
     for formula in _RMS_NORMS:
-        if (found := matched(formula)) and isinstance(found["eps"], float):
-            x, weight, width = found["x"], found["weight"], (shape_of(node) or ())[-1:]
-            if shape_of(weight) != width or not isinstance(width[0], int) or not width[0]:
-                continue
-            if dtype_of(weight) == dtype_of(x):
-                return call(aten.rms_norm.default, x, [*width], weight, found["eps"])
-            if dtype_of(weight) in KERNEL_FLOATS and dtype_of(x) in KERNEL_FLOATS:
-                return call(ops.norm.default, x, weight, None, found["eps"], False)
+        if (found := _matched(formula, node)) and (norm := _as_rms_norm(node, found)):
+            return norm
     return None
 
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -47,3 +48,9 @@ def quantize(request):
 
     through.is_graph = request.param == "graph"
     return through
+
+
+def pytest_collection_finish():
+    """Export makes millions of objects, and each full collection would walk all of the imports."""
+    gc.freeze()
+    gc.set_threshold(50_000)

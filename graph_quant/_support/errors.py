@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -41,3 +41,9 @@ def naming_lack_of_memory(doing: str) -> Iterator[None]:
         raise GraphQuantError(
             f"there is not enough memory to {doing}; free some and try again"
         ) from error
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """For a message, which must stay short."""
+    listed = ", ".join(names[:most])
+    return f"{listed} ..." if len(names) > most else listed

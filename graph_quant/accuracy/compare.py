@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from graph_quant._support.compat.torch_trees import tree_clone
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.eager_layers import EagerLayers
 from graph_quant.accuracy.graph_layers import GraphLayers
@@ -18,7 +19,6 @@ from graph_quant.accuracy.metrics import (
     check_something_was_compared,
 )
 from graph_quant.accuracy.report import LayerRow, OutputRow, Report
-from graph_quant.accuracy.watching import copied
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments, each_batch, named_tensors
 from graph_quant.capture.padding import Padding
@@ -35,7 +35,7 @@ class _OutputsOnly(Watcher):
         self._models = (model, q)
 
     def run(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        return tuple(model(*copied(args), **copied(kwargs)) for model in self._models)
+        return tuple(model(*tree_clone(args), **tree_clone(kwargs)) for model in self._models)
 
 
 def output_row(name: str, error: Error) -> OutputRow:

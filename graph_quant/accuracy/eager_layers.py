@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from graph_quant._support.compat.torch_trees import tree_clone
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.metrics import Watcher
-from graph_quant.accuracy.watching import copied
 from graph_quant.capture.call import named_tensors
 from graph_quant.eager.convolution import QuantizedConvolution
 from graph_quant.eager.kinds import BARE_WEIGHTS, replacement_for
@@ -32,7 +32,7 @@ class EagerLayers(Watcher):
         seen: dict[str, deque[Any]] = defaultdict(deque)
 
         def record(name: str) -> Any:
-            return lambda _, a, k, output: seen[name].append(copied((a, k, output)))
+            return lambda _, a, k, output: seen[name].append(tree_clone((a, k, output)))
 
         def measure(name: str) -> Any:
             def hook(layer: Any, _: Any, __: Any, output: Any) -> None:
@@ -54,8 +54,8 @@ class EagerLayers(Watcher):
                         layer.register_forward_hook(make(name), prepend=True, with_kwargs=True)
                     )
             outputs = (
-                self._model(*copied(args), **copied(kwargs)),
-                self._q(*copied(args), **copied(kwargs)),
+                self._model(*tree_clone(args), **tree_clone(kwargs)),
+                self._q(*tree_clone(args), **tree_clone(kwargs)),
             )
         # Attention applies its output projection without calling it, so they share their figures.
         for name in self._names:

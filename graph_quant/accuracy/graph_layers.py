@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from graph_quant._support.compat.torch_trees import tree_clone
 from graph_quant.accuracy.metrics import Error, Watcher
-from graph_quant.accuracy.watching import copied, float_site, run_watched
+from graph_quant.accuracy.watching import float_site, run_watched
 from graph_quant.capture import capture
 from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
@@ -42,8 +43,10 @@ class GraphLayers(Watcher):
                 capture(self._model, args, kwargs), Config(**self._record.config or {})
             )
         self._seen.clear()
-        expected = run_watched(self._float, copied(args), copied(kwargs), self._record_float)
-        return expected, run_watched(self._q, copied(args), copied(kwargs), self._measure)
+        expected = run_watched(
+            self._float, tree_clone(args), tree_clone(kwargs), self._record_float
+        )
+        return expected, run_watched(self._q, tree_clone(args), tree_clone(kwargs), self._measure)
 
     def _record_float(self, node: Node, values: Any, result: Any) -> Any:
         if site := float_site(node):

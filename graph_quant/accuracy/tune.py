@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from graph_quant._support.compat.torch_trees import tree_clone
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.held_out import HeldOut, ranking_part
 from graph_quant.accuracy.metrics import Error, add_output_errors, check_something_was_compared
 from graph_quant.accuracy.sensitivity import Level, Tap, add_noise_estimates
 from graph_quant.accuracy.subjects import subject_for
-from graph_quant.accuracy.watching import copied
 from graph_quant.capture.call import each_batch, named_tensors
 from graph_quant.capture.padding import Padding
 from graph_quant.config import TABLE, Config, Scheme, config_or_default
@@ -35,7 +35,7 @@ _FLOAT_TABLE_COST = 0.3
 _MOST_TRIMS = 8
 
 # Each layer's place on its ladder.
-Plan = dict[str, int]
+Rungs = dict[str, int]
 
 
 def _cost(scheme: Scheme) -> float:
@@ -89,14 +89,16 @@ class _Search:
         self.subject = subject_for(model, calls, base)
         source = self.subject.fresh()
         with torch.no_grad():
-            self.expected = [named_tensors(source(*copied(a), **copied(k))) for a, k in calls]
+            self.expected = [
+                named_tensors(source(*tree_clone(a), **tree_clone(k))) for a, k in calls
+            ]
         self.paddings = [Padding.of(source, *call) for call in calls]
         self.ladders: dict[str, list[Level]] = {}
         self.last = ""
 
-    def config(self, plan: Plan) -> Config:
+    def config(self, rungs: Rungs) -> Config:
         skip, overrides = list(self.base.skip), dict(self.base.overrides)
-        for name, rung in plan.items():
+        for name, rung in rungs.items():
             level, pattern = self.ladders[name][rung], glob.escape(name)
             if level.scheme is None:
                 skip.append(pattern)
@@ -105,8 +107,8 @@ class _Search:
                 overrides[pattern] = {**overrides.pop(pattern, {}), **level.changes}
         return dataclasses.replace(self.base, skip=skip, overrides=overrides)
 
-    def quantized(self, plan: Plan) -> Any:
-        return self.subject.quantized(self.config(plan))
+    def quantized(self, rungs: Rungs) -> Any:
+        return self.subject.quantized(self.config(rungs))
 
     def measure(self, q: Any) -> float:
         """The ratio of the worst float output: on all samples, or as the held-out ones bound it."""
@@ -115,7 +117,7 @@ class _Search:
         with torch.no_grad():
             for index, (args, kwargs) in enumerate(self.calls):
                 expected, padding = self.expected[index], self.paddings[index]
-                found = q(*copied(args), **copied(kwargs))
+                found = q(*tree_clone(args), **tree_clone(kwargs))
                 add_output_errors(errors, expected, found, padding)
                 held_out.add(index, expected, list(named_tensors(found).values()), padding)
         check_something_was_compared(errors)
@@ -129,7 +131,7 @@ class _Search:
         return worst
 
     def _ranking_outputs(self, index: int, tap: Tap) -> list[Tensor]:
-        args, kwargs = map(copied, self.calls[index])
+        args, kwargs = map(tree_clone, self.calls[index])
         outputs = named_tensors(self.subject.run_tapped(args, kwargs, tap))
         return [ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items()]
 
@@ -149,23 +151,23 @@ class _Search:
             for level in ladder:
                 level.stored = None
 
-    def noise(self, plan: Plan) -> float:
-        return sum(ladder[plan.get(name, 0)].noise for name, ladder in self.ladders.items())
+    def noise(self, rungs: Rungs) -> float:
+        return sum(ladder[rungs.get(name, 0)].noise for name, ladder in self.ladders.items())
 
-    def trim(self, plan: Plan, reached: float, target: float) -> Plan:
+    def trim(self, rungs: Rungs, reached: float, target: float) -> Rungs:
         """Takes back, dearest first, the steps that the estimates say are not needed."""
         trials = 0
-        for name in sorted(plan, key=lambda name: -self.ladders[name][plan[name]].cost):
-            for rung in range(plan[name]):
-                trial = {**plan, name: rung}
-                allowed = self.noise(plan) * 10 ** (min(reached - target, 100) / 10)
+        for name in sorted(rungs, key=lambda name: -self.ladders[name][rungs[name]].cost):
+            for rung in range(rungs[name]):
+                trial = {**rungs, name: rung}
+                allowed = self.noise(rungs) * 10 ** (min(reached - target, 100) / 10)
                 if trials == _MOST_TRIMS or self.noise(trial) > allowed:
                     continue
                 trials += 1
                 if (measured := self.measure(self.quantized(trial))) >= target:
-                    plan, reached = trial, measured
+                    rungs, reached = trial, measured
                     break
-        return plan
+        return rungs
 
 
 def _has_int8_products(q: Any) -> bool:
@@ -205,12 +207,12 @@ def tune(
                 high, reached = middle, measured
             else:
                 low, best = middle, max(best, measured)
-        plan = search.trim(dict(steps[:high]), reached, min_sqnr_db) if high < len(steps) else None
-        if plan is None or _has_int8_products(q := search.quantized(plan)) != had_products:
+        rungs = search.trim(dict(steps[:high]), reached, min_sqnr_db) if high < len(steps) else None
+        if rungs is None or _has_int8_products(q := search.quantized(rungs)) != had_products:
             raise GraphQuantError(
                 f"{min_sqnr_db:g} dB cannot be reached with any layer quantized; the best found "
                 f"is {best:.1f} dB. Ask for less, or keep the float model."
             )
         search.measure(q)
         logging.getLogger("graph_quant").info("The tuned config gives %s.", search.last)
-        return search.config(plan)
+        return search.config(rungs)

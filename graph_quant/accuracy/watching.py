@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 from torch.fx import Node
 
 from graph_quant.graph.keywords import safe_keywords
@@ -36,10 +36,3 @@ def float_site(node: Node) -> Site | None:
     if calls(node, *FLOAT_PRODUCTS):
         return site_of(node, node.args[1])
     return site_of(node, node.args[0]) if calls(node, aten.embedding.default) else None
-
-
-def copied(value: Any) -> Any:
-    """The model may change a tensor in place after it was watched."""
-    if type(value) in (tuple, list, dict) or isinstance(value, Tensor):
-        return fx.node.map_aggregate(value, lambda x: x.clone() if isinstance(x, Tensor) else x)
-    return value

@@ -117,7 +117,8 @@ class Assembly:
         for new, old in zip(shape, tensor.shape, strict=True):
             if new != old and (isinstance(new, int) or torch_shapes.depends_on_values(new)):
                 raise cannot_keep(origin.source)
-            self._state_sizes += [] if new == old else [torch_shapes.equality(new, old)]
+            if new != old:
+                self._state_sizes.append(torch_shapes.equality(new, old))
         if not origin.is_state:
             setattr(self.module, str(target.target), tensor.clone())
             origins(self.module)[str(target.target)] = dataclasses.replace(origin, is_state=True)

@@ -163,10 +163,10 @@ def advice(layers: list[LayerRow], config: Config, floor: float, is_fitted: bool
     if config.activations == "tensor" or not config.rotate:
         steps.append("the default --activations and --rotate")
     steps.append(f"--min-sqnr {floor:g}, which raises the precision where it matters")
-    steps += [] if is_fitted else ["--data with --fit"]
-    steps += [f"--skip '{x.name}'" for x in worst[:1]]
+    if not is_fitted:
+        steps.append("--data with --fit")
+    if worst:
+        steps.append(f"--skip '{worst[0].name}'")
+    what_to_try = f"Try {'; or '.join(steps)}. --floor moves the floor."
     named = ", ".join(f"{x.name} ({x.own_sqnr_db:.1f} dB)" for x in worst)
-    return (
-        f"The worst layers: {named}. " * bool(worst)
-        + f"Try {'; or '.join(steps)}. --floor moves the floor."
-    )
+    return f"The worst layers: {named}. {what_to_try}" if worst else what_to_try

@@ -54,7 +54,7 @@ def inspect(options: argparse.Namespace) -> None:
     print("inputs (* is dynamic):" if record.inputs else "inputs: none recorded")
     for one in record.inputs:
         print(_input_line(one))
-    more = f", ... ({len(record.labels)} in all)" * (len(record.labels) > _SHOWN_LABELS)
+    more = f", ... ({len(record.labels)} in all)" if len(record.labels) > _SHOWN_LABELS else ""
     labels = (f"{index}={label}" for index, label in enumerate(record.labels[:_SHOWN_LABELS]))
     print(f"labels: {', '.join(labels) or 'none'}{more}")
     print(f"config: {json.dumps(record.config) if record.config else 'none recorded'}")

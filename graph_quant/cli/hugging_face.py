@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graph_quant._support.errors import GraphQuantError, first_line, required
+from graph_quant._support.errors import GraphQuantError, first_few, first_line, required
 from graph_quant._support.version import transformers_problem
 from graph_quant.capture.call import named_tensors
 from graph_quant.cli.repository import Repository
@@ -152,7 +152,7 @@ class Pretrained:
     def check_weights(self, batch: dict[str, Any]) -> None:
         if not self._missing:
             return
-        names = ", ".join(self._missing[:5]) + " ..." * (len(self._missing) > 5)
+        names = first_few(self._missing, 5)
         lack = f"{self.name} has no weights for {names} of {type(self.model).__name__}"
         if not self._is_unaffected(batch):
             raise GraphQuantError(f"{lack}; {_NAME_THE_CLASS}")

@@ -1,4 +1,4 @@
-"""Turns samples into calls of a Hugging Face model, and makes some up where there are none."""
+"""UseCounter samples into calls of a Hugging Face model, and makes some up where there are none."""
 
 import inspect
 import itertools

@@ -12,8 +12,10 @@ from graph_quant.record import Summary
 
 def _describe(row: OutputRow) -> str:
     figures = [f"{row.sqnr_db:.1f} dB SQNR", f"cosine {row.cosine:.5f}"]
-    figures += [] if row.top1_agreement is None else [f"top-1 agreement {row.top1_agreement:.1%}"]
-    figures += [] if row.kl is None else [f"KL {row.kl:.2g}"]
+    if row.top1_agreement is not None:
+        figures.append(f"top-1 agreement {row.top1_agreement:.1%}")
+    if row.kl is not None:
+        figures.append(f"KL {row.kl:.2g}")
     return f"  {row.name}: {', '.join(figures)}"
 
 
@@ -43,7 +45,8 @@ class Result:
             + (f" ({after / before:.0%})" if before else ""),
         ]
         if seconds:
-            kind, (slow, fast) = " of noise" * self.is_noise, seconds.values()
+            kind = " of noise" if self.is_noise else ""
+            slow, fast = seconds.values()
             lines += [
                 f"error against float, on {self.check.samples} sample(s){kind}:",
                 *map(_describe, self.check.outputs),

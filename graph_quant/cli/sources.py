@@ -1,4 +1,4 @@
-"""Turns the command line's MODEL into a model and its inputs."""
+"""UseCounter the command line's MODEL into a model and its inputs."""
 
 import importlib.util
 import os
@@ -123,5 +123,7 @@ def load_source(
             "tokenizer or processor; for this model, give saved tensors"
         )
     model, example = _from_factory(*factory.groups()) if factory else _from_file(path, trust_code)
-    calls = data.calls(model, example) if data else [example] if example else []
+    calls = [example] if example else []
+    if data:
+        calls = data.calls(model, example)
     return Source(model, Inputs(calls), name=path.name)

@@ -98,7 +98,7 @@ class _Loader:
         self._elsewhere: set[str] = set()
         groups: dict[Any, list[str]] = dict(enumerate([*summary(root).ties, *ties_of(root)]))
         for name, (layer, built) in self.layers.items():
-            layer_states.migrate(state, prefix + name + "." * bool(name), layer, built)
+            layer_states.migrate(state, f"{prefix}{name}." if name else prefix, layer, built)
             for part, matrix in (
                 layer.matrices().items() if isinstance(layer, QuantizedLayer) else ()
             ):
@@ -127,7 +127,8 @@ class _Loader:
         absent = [joined(name, part) for part in built if part not in values]
         if not values:
             # Loaded alone, a layer cannot see the other name under which a tied weight is stored.
-            self.missing += [] if self._tied_to_the_unseen(layer) else absent
+            if not self._tied_to_the_unseen(layer):
+                self.missing += absent
             self._elsewhere.update(absent)
             return None
         if self._tied_to_the_unseen(layer) and any(isinstance(x, Tensor) for x in values.values()):
@@ -162,7 +163,8 @@ class _Loader:
                 raise self.entries.refusal(key, f"{why}; load it into a result of quantize")
             if value is None:
                 # BatchNorm supplies this one to older states.
-                self.missing += [] if key.endswith("num_batches_tracked") else [key]
+                if not key.endswith("num_batches_tracked"):
+                    self.missing.append(key)
             elif not nn.parameter.is_lazy(like):
                 self.entries.check_shape(key, value.shape, like.shape)
                 self.entries.check_float(key, value, like)

@@ -1,4 +1,4 @@
-"""Turns a layer into its quantized class and back, where it stands."""
+"""UseCounter a layer into its quantized class and back, where it stands."""
 
 from typing import Any
 

@@ -43,7 +43,7 @@ from graph_quant.record import (
 
 class _Format2:
     def __init__(self, entries: Entries) -> None:
-        self.entries, self._turns = entries, places.Turns()
+        self.entries, self._turns = entries, places.UseCounter()
         self._found: dict[places.Use, Stored | None] = {}
 
     def _read(self, use: places.Use, like: Any) -> Any:
@@ -75,7 +75,7 @@ class Loaded:
     buffers: dict[str, Tensor] = field(default_factory=dict)
 
 
-class _Part:
+class _GraphLoader:
     """One graph: the module itself, or a side of one of its branches."""
 
     def __init__(self, module: GraphModule, reader: Any, assign: bool) -> None:
@@ -117,7 +117,8 @@ class _Part:
         key = origin_of(site.weight_node).place.names[0]  # type: ignore[union-attr]
         if value is None:
             is_required = before or origin_of(site.weight_node).listing == "required"
-            self.missing += [key] * bool(is_required)
+            if is_required:
+                self.missing.append(key)
             return before or site.weight
         if isinstance(value, Tensor):
             return value
@@ -253,15 +254,22 @@ def _config_of(module: GraphModule) -> Config:
     return Config(fuse=recorded["fuse"], attention=recorded.get("attention", Config.attention))
 
 
+def key_prefixes(module: GraphModule) -> dict[torch.nn.Module, str]:
+    """What torch puts before the keys of the module and of each one below it."""
+    return {part: f"{name}." if name else "" for name, part in module.named_modules()}
+
+
 def load_graph(module: GraphModule, state: dict[str, Any], prefix: str, assign: bool) -> Loaded:
-    paths = {part: f"{name}." * bool(name) for name, part in module.named_modules()}
+    paths = key_prefixes(module)
     shared, config = Entries(state, prefix), _config_of(module)
     format_1 = is_format_1(shared, module)
     loaded, parts, reader = Loaded(), [], _Format2(shared)
     for graph in graphs_of(module):
         path = paths[graph] if format_1 else ""
         entries = Entries(state, prefix + path) if format_1 else shared
-        parts.append(part := _Part(graph, Format1(entries, graph) if format_1 else reader, assign))
+        parts.append(
+            part := _GraphLoader(graph, Format1(entries, graph) if format_1 else reader, assign)
+        )
         part.prepare(config)
         unused = part.reader.unused(graph) if format_1 else own_summary(module).unused
         for key in unused:

@@ -50,7 +50,7 @@ class Use:
         )
 
 
-class Turns:
+class UseCounter:
     """Numbers each layer's uses of a tensor, in the order of the graph."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.placement import Change, without_casts
 from graph_quant.finished import places
-from graph_quant.finished.adoption import load_graph
+from graph_quant.finished.adoption import key_prefixes, load_graph
 from graph_quant.finished.uses import all_uses, float_constants
 from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import graphs_of
@@ -18,14 +18,14 @@ from graph_quant.record import summary
 
 
 def source_entries(module: GraphModule, with_unlisted: bool = False) -> dict[str, Tensor]:
-    turns = places.Turns()
+    turns = places.UseCounter()
     uses = (all_uses(part, with_unlisted, turns) for part in graphs_of(module))
     return places.write([use for part in uses for use in part])
 
 
 def _buffer_keys(module: GraphModule) -> dict[str, Tensor]:
     """Torch's own keys for the constants that the source's keys stand for."""
-    paths = {part: f"{name}." if name else "" for name, part in module.named_modules()}
+    paths = key_prefixes(module)
     return {
         paths[part] + name: getattr(part, name)
         for part in graphs_of(module)

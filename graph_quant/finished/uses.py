@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from graph_quant.finished.places import Turns, Use
+from graph_quant.finished.places import Use, UseCounter
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, replace
 from graph_quant.graph.layers import Site, layer_at, site_of, stored_weight
@@ -69,7 +69,7 @@ def quantized_uses(module: GraphModule) -> Iterator[tuple[Use, QuantizedWeight, 
 
 
 def all_uses(
-    module: GraphModule, with_unlisted: bool, turns: Turns
+    module: GraphModule, with_unlisted: bool, turns: UseCounter
 ) -> Iterator[tuple[Use, Stored]]:
     for use, weight, _ in quantized_uses(module):
         yield turns(use), weight

@@ -61,8 +61,8 @@ class Format1:
 
     def _free(self, label: str) -> list[str]:
         stem = buffer_stem(label)
-        keys = [stem] * (stem in self.entries) + self._numbered[stem]
-        return [key for key in keys if key not in self._taken]
+        keys = (stem, *self._numbered[stem])
+        return [key for key in keys if key in self.entries and key not in self._taken]
 
     def _take(self, label: str) -> Any:
         keys = self._free(label)[:1]

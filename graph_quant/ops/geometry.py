@@ -84,7 +84,9 @@ class Window(NamedTuple):
         )
 
     def reason_to_stay_float(self, shape: Sequence[int]) -> str | None:
-        outputs, inputs = (shape[0] // self.groups, shape[1])[:: -1 if self.transposed else 1]
+        outputs, inputs = shape[0] // self.groups, shape[1]
+        if self.transposed:
+            outputs, inputs = inputs, outputs
         has_taps = self.taps(shape)
         if len(self.kernel) > 2 and (has_taps or self._overlaps):
             return "of 3D convolutions, only 1x1 and patch ones are quantized"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, first_few
 from graph_quant._support.version import FORMAT_VERSION
 from graph_quant.config import HALF, TABLE, Scheme
 from graph_quant.ops.checks import FLOAT_DTYPES, require
@@ -148,7 +148,7 @@ class Entries:
     def check_form(self, key: str, form: Form, shape: tuple[int, ...]) -> None:
         if not form.stands_for(shape):
             found = form.shape[::-1] if form.transposed else form.shape
-            self.check_shape(key, (*found, *[form.taps] * bool(form.taps)), shape)
+            self.check_shape(key, (*found, form.taps) if form.taps else found, shape)
             raise self.refusal(key, "it is the weight of another convolution")
 
     def check_float(self, key: str, value: Tensor, like: Tensor) -> None:
@@ -160,7 +160,7 @@ def check_keys(missing: list[str], unexpected: list[str]) -> None:
     """What a strict load checks, but before anything has changed."""
     kinds = {"Missing": missing, "Unexpected": unexpected}
     lists = [
-        f"{kind} key(s) in state_dict: {', '.join(keys[:8])}{' ...' * (len(keys) > 8)}."
+        f"{kind} key(s) in state_dict: {first_few(keys, 8)}."
         for kind, keys in kinds.items()
         if keys
     ]

@@ -1,5 +1,6 @@
 """Each fusion has a graph that it takes and graphs that it must leave alone."""
 
+import dataclasses
 import math
 
 import pytest
@@ -8,7 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import graph_quant as gq
+from graph_quant.capture import capture
+from graph_quant.finished.module import finished
+from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, is_op
+from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
+from graph_quant.passes.pipeline import finish, prepare
 from helpers import Net, assert_close, count, ops, reloaded
 
 aten = torch.ops.aten
@@ -20,9 +26,13 @@ def fused(function, shape=(2, 7, 64), **settings):
     norm = nn.LayerNorm(64)
     nn.init.normal_(norm.weight, 1, 0.2), nn.init.normal_(norm.bias)
     model = Net(function, norm=norm, gain=torch.rand(64) + 1, narrow=nn.Linear(64, 16), **layers)
-    example = (torch.randn(shape),)
+    # Capture takes most of the time, so both forms come from one float graph.
+    config = gq.Config(**settings)
+    graph = insert_choose_qparams(
+        prepare(capture(model, (torch.randn(shape),), {}), config), config
+    )
     q, explicit = (
-        gq.quantize(model, example, config=gq.Config(fuse=fuse, **settings))
+        finished(finish(with_own_state(graph), dataclasses.replace(config, fuse=fuse)))
         for fuse in (True, False)
     )
     x = torch.randn(3, 9, 64)

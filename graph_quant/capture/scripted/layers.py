@@ -66,10 +66,19 @@ def _convolution(given: dict[str, Any]) -> nn.Module | None:
     options: Any = {
         x: given[x] if isinstance(given[x], str) else (given[x] * rank)[:rank] for x in names
     }
-    channels = (weight.shape[1] * groups, len(weight))[:: -1 if transposed else 1]
+    in_channels, out_channels = weight.shape[1] * groups, len(weight)
+    if transposed:
+        in_channels, out_channels = out_channels, in_channels
     kind: Any = _CONVOLUTIONS[transposed][rank - 1]
     return _filled(
-        kind(*channels, weight.shape[2:], groups=groups, bias=bias is not None, **options),
+        kind(
+            in_channels,
+            out_channels,
+            weight.shape[2:],
+            groups=groups,
+            bias=bias is not None,
+            **options,
+        ),
         weight,
         bias,
     )

@@ -61,7 +61,8 @@ class Columns:
                     f"there is no column {wanted!r} among {seen}; give {flag} the column's name, "
                     "or its number if the file has no header",
                 )
-            places += [plain.index(name)] if name in plain else []
+            if name in plain:
+                places.append(plain.index(name))
         return places
 
 

@@ -1,4 +1,4 @@
-"""Turns a quantized graph into an ONNX model, through torch's exporter."""
+"""UseCounter a quantized graph into an ONNX model, through torch's exporter."""
 
 import copy
 import dataclasses
