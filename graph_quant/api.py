@@ -90,7 +90,11 @@ def quantize(
 
 
 def _quantized_graph(
-    model: Any, call: Arguments, config: Config, calls: Any, floor_db: float | None
+    model: Any,
+    call: Arguments,
+    config: Config,
+    calls: list[Arguments] | None,
+    floor_db: float | None,
 ) -> fx.GraphModule:
     captured = capture_call(model, *call)
     config = with_opt_outs(config, model)

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder
+from graph_quant.graph.layers import LayerNodes
 from graph_quant.graph.nodes import arguments, calls
 from graph_quant.ops import ops
 from graph_quant.ops.geometry import Window
@@ -18,11 +19,11 @@ CONVOLUTIONS = (ops.convolution.default, ops.dynamic_convolution.default)
 _LAYER = ("weight", "weight_scale", "weight_blocks", "bias")
 
 
-def layers_in(linear: Node) -> list[list[Any]]:
-    """The nodes of the codes, scale, blocks and bias of each weight of a quantized op."""
+def layers_in(linear: Node) -> list[LayerNodes]:
+    """One for each weight of a quantized op."""
     given = arguments(linear)
     flat = [*(given.get(name) for name in _LAYER), *(given.get("more") or ())]
-    return [flat[first : first + 4] for first in range(0, len(flat), 4)]
+    return [LayerNodes._make(flat[first : first + 4]) for first in range(0, len(flat), 4)]
 
 
 def window_in(product: Node) -> tuple[Any, ...]:
@@ -32,7 +33,8 @@ def window_in(product: Node) -> tuple[Any, ...]:
 
 
 def out_features(linear: Node) -> int:
-    return len(constant_of(arguments(linear)["weight_scale"]))  # type: ignore[arg-type]
+    _, scale, _ = layers_in(linear)[0].tensors()
+    return len(scale)
 
 
 def is_plain_linear(node: Any) -> bool:

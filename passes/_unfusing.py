@@ -7,15 +7,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.compat import torch_ops
-from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
+from graph_quant.graph.layers import LayerNodes
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes._linears import patches_of
-from graph_quant.passes._merging import layers_in
+from graph_quant.passes._merging import layers_in, out_features
 
 _ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "relu": (aten.relu.default, {}),
@@ -44,11 +44,10 @@ class Unfuser(abc.ABC):
         self.module, self._is_functional = module, is_functional(module.graph)
 
     @abc.abstractmethod
-    def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
-        """`layer` has the nodes of the codes, the scale, the blocks and the bias."""
+    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node: ...
 
     @abc.abstractmethod
-    def product(self, node: Node, x: Node, layer: list[Any]) -> Node: ...
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node: ...
 
     @abc.abstractmethod
     def embedding(self, node: Node) -> None: ...
@@ -152,11 +151,11 @@ class Unfuser(abc.ABC):
         given = arguments(node)
         gates = given["gates"]
         (ih,), (hh,) = layers_in(gates), layers_in(node)
-        size = len(constant_of(hh[1])) // GATE_COUNTS[given["mode"]]  # type: ignore[arg-type]
+        size = out_features(node) // GATE_COUNTS[given["mode"]]
         weights = (
             self.float_weight(node, ih, arguments(gates)["in_features"]),
             self.float_weight(node, hh, size),
         )
         inputs = (arguments(gates)["x"], given["batch_sizes"], given["hidden"], given["cell"])
-        rest = (ih[3], hh[3], given["mode"], given["reverse"])
+        rest = (ih.bias, hh.bias, given["mode"], given["reverse"])
         replace(node, Builder(node).call(stock_ops.direction, *inputs, *weights, *rest))

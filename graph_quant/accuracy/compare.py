@@ -1,7 +1,7 @@
 """Compares a quantized model with its source, output by output and layer by layer."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,13 +24,13 @@ from graph_quant.capture.call import Arguments, each_batch, named_tensors
 from graph_quant.capture.padding import Padding
 from graph_quant.capture.running import NoFastPaths
 from graph_quant.eager.summary import current_summary
-from graph_quant.record import Layer, has_summary
+from graph_quant.record import Layer, Summary, has_summary
 
 
 class _OutputsOnly(Watcher):
     """A loaded file cannot be watched from inside."""
 
-    def __init__(self, model: nn.Module, q: nn.Module, _: Any) -> None:
+    def __init__(self, model: nn.Module, q: nn.Module, _: Summary) -> None:
         super().__init__()
         self._models = (model, q)
 
@@ -55,7 +55,7 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
 
 
 def _measured(
-    source: nn.Module, q: nn.Module, calls: Iterable[Arguments], watcher: Any
+    source: nn.Module, q: nn.Module, calls: Iterable[Arguments], watcher: Callable[..., Watcher]
 ) -> tuple[dict[str, Error], dict[str, Measures]]:
     layers = watcher(source, q, current_summary(q))
     errors: dict[str, Error] = {}
@@ -74,7 +74,7 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     if not isinstance(q, nn.Module) or not has_summary(q):
         raise GraphQuantError("compare takes the float model first, then graph-quant's result")
     record = current_summary(q)
-    watcher: Any = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
+    watcher: Callable[..., Watcher] = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         watcher = _OutputsOnly
     calls = iter(each_batch(batches))

@@ -14,7 +14,7 @@ from graph_quant.accuracy.watching import float_site, run_watched
 from graph_quant.capture import capture
 from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
-from graph_quant.graph.layers import site_of, stored_rotation
+from graph_quant.graph.layers import LayerNodes, site_of, stored_rotation
 from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops, stock_ops
@@ -94,21 +94,21 @@ class GraphLayers(Watcher):
                 self.add(layer.name, None, expected, own, result)
         elif calls(node, *LINEARS, *CONVOLUTIONS):
             given = dict(zip(arguments(node), values, strict=False))
-            for parts in layers_in(node):
-                self._measure_linear(node, parts, given)
+            for nodes in layers_in(node):
+                self._measure_linear(node, nodes, given)
         return result
 
-    def _measure_linear(self, node: Node, parts: list[Any], given: dict[str, Any]) -> None:
+    def _measure_linear(self, node: Node, nodes: LayerNodes, given: dict[str, Any]) -> None:
         """Runs the product again without its output stage."""
         layers = [
             layer
-            for layer in self._layers_at(node, parts[0])
+            for layer in self._layers_at(node, nodes.codes)
             if layer.kind in ("linear", "convolution")
         ]
         # Only the first weight's bias may have been computed while the graph ran.
-        is_first = parts[0] is arguments(node)["weight"]
-        bias = given["bias"] if is_first else constant_of(parts[3])
-        weight = [*map(constant_of, parts[:3]), bias, given["in_features"]]
+        is_first = nodes.codes is arguments(node)["weight"]
+        bias = given["bias"] if is_first else constant_of(nodes.bias)
+        weight = [*nodes.tensors(), bias, given["in_features"]]
         form = window_in(node) or (given.get("group_size", 128),)
         on_codes, on_floats = CONVOLUTIONS if window_in(node) else (ops.linear, ops.dynamic_linear)
         is_calibrated = constant_of(arguments(node).get("scale")) is not None
@@ -116,7 +116,7 @@ class GraphLayers(Watcher):
         def product(x: Tensor) -> Any:
             if is_calibrated:
                 return ops.static_linear(x, given["scale"], given["zero_point"], *weight)
-            return on_floats(x, *weight, *form, rotation=stored_rotation(parts[0]))
+            return on_floats(x, *weight, *form, rotation=stored_rotation(nodes.codes))
 
         if not layers:
             return
@@ -136,8 +136,8 @@ class GraphLayers(Watcher):
 
     def _measure_recurrent(self, node: Node, last_hidden: Tensor) -> None:
         """A recurrent weight's own error is that of its rounding."""
-        parts = layers_in(node)[0][:3]
-        stored, rotation = [*map(constant_of, parts)], stored_rotation(parts[0])
+        nodes = layers_in(node)[0]
+        stored, rotation = nodes.tensors(), stored_rotation(nodes.codes)
         for layer in self._layers_at(node):
             weight, expected, _ = self._seen[layer.name].popleft()
             measures = self.measures[layer.name]

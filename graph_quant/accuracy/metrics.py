@@ -1,5 +1,6 @@
 """Errors of one tensor against another, summed over batches."""
 
+import abc
 import functools
 import math
 from collections import defaultdict
@@ -131,12 +132,16 @@ class Measures:
             )
 
 
-class Watcher:
+class Watcher(abc.ABC):
     """Runs both models, and may measure their layers."""
 
     def __init__(self) -> None:
         self.measures: dict[str, Measures] = defaultdict(Measures)
         self.padding = Padding()
+
+    @abc.abstractmethod
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The outputs of the float model and of the quantized one."""
 
     def add(self, name: str, x: Any, *values: Any) -> None:
         self.measures[name].add(x, *values, real=functools.partial(self.padding.leave_out, name))  # type: ignore[misc]

@@ -12,9 +12,10 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.sensitivity import Tap
 from graph_quant.accuracy.watching import float_site, run_watched
 from graph_quant.capture import capture, runnable_copy
+from graph_quant.capture.call import Arguments
 from graph_quant.config import Config
 from graph_quant.eager.convert import check_jobs, fill, record_jobs
-from graph_quant.eager.plan import plan
+from graph_quant.eager.plan import Job, plan
 from graph_quant.graph.module import with_own_state
 from graph_quant.passes._linears import plan_linears
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
@@ -26,7 +27,7 @@ Linears = dict[str, tuple[int, bool, tuple[Any, ...]]]
 
 
 class GraphSubject:
-    def __init__(self, model: Any, call: Any, base: Config) -> None:
+    def __init__(self, model: Any, call: Arguments, base: Config) -> None:
         self.model = prepare(capture(model, *call), base)
 
     def fresh(self) -> nn.Module:
@@ -54,7 +55,7 @@ class GraphSubject:
 
 
 class EagerSubject:
-    def __init__(self, model: Any, call: Any, base: Config) -> None:
+    def __init__(self, model: Any, call: Arguments, base: Config) -> None:
         self.model, self._base = runnable_copy(model, *call), base
         self.model.requires_grad_(False)
 
@@ -76,7 +77,7 @@ class EagerSubject:
         }
 
     def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
-        def hook(job: Any, layer: Any, given: Any, result: Any) -> Any:
+        def hook(job: Job, layer: Any, given: Any, result: Any) -> Any:
             fits = len(given) == 1 and isinstance(result, Tensor)
             bias, name = getattr(layer, "bias", None), job.record.name
             return tap(name, result, job.matrix(layer.weight), given[0], bias) if fits else result
@@ -89,7 +90,7 @@ class EagerSubject:
         return model(*args, **kwargs)
 
 
-def subject_for(model: Any, calls: list[Any], base: Config) -> GraphSubject | EagerSubject:
+def subject_for(model: Any, calls: list[Arguments], base: Config) -> GraphSubject | EagerSubject:
     with contextlib.suppress(GraphQuantError):
         return GraphSubject(model, calls[0], base)
     return EagerSubject(model, calls[0], base)

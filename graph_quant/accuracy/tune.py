@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graph_quant._support.compat.torch_trees import tree_clone
@@ -19,7 +19,7 @@ from graph_quant.accuracy.held_out import HeldOut, ranking_part
 from graph_quant.accuracy.metrics import Error, add_output_errors, check_something_was_compared
 from graph_quant.accuracy.sensitivity import Level, Tap, add_noise_estimates
 from graph_quant.accuracy.subjects import subject_for
-from graph_quant.capture.call import each_batch, named_tensors
+from graph_quant.capture.call import Arguments, each_batch, named_tensors
 from graph_quant.capture.padding import Padding
 from graph_quant.config import TABLE, Config, Scheme, config_or_default
 from graph_quant.eager.selection import with_opt_outs
@@ -84,7 +84,7 @@ def _upgrades(ladders: dict[str, list[Level]]) -> list[tuple[str, int]]:
 
 
 class _Search:
-    def __init__(self, model: Any, calls: list[Any], base: Config, progress: Any) -> None:
+    def __init__(self, model: Any, calls: list[Arguments], base: Config, progress: Any) -> None:
         self.calls, self.base, self.progress = calls, base, progress
         self.subject = subject_for(model, calls, base)
         source = self.subject.fresh()
@@ -107,10 +107,10 @@ class _Search:
                 overrides[pattern] = {**overrides.pop(pattern, {}), **level.changes}
         return dataclasses.replace(self.base, skip=skip, overrides=overrides)
 
-    def quantized(self, rungs: Rungs) -> Any:
+    def quantized(self, rungs: Rungs) -> nn.Module:
         return self.subject.quantized(self.config(rungs))
 
-    def measure(self, q: Any) -> float:
+    def measure(self, q: nn.Module) -> float:
         """The ratio of the worst float output: on all samples, or as the held-out ones bound it."""
         errors: dict[str, Error] = {}
         held_out = HeldOut()
@@ -135,7 +135,7 @@ class _Search:
         outputs = named_tensors(self.subject.run_tapped(args, kwargs, tap))
         return [ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items()]
 
-    def build_ladders(self, q: Any) -> None:
+    def build_ladders(self, q: nn.Module) -> None:
         linears = self.subject.linears(self.base)
         for layer in summary(q).quantized:
             name, weights = layer.name, layer.parameters
@@ -170,7 +170,7 @@ class _Search:
         return rungs
 
 
-def _has_int8_products(q: Any) -> bool:
+def _has_int8_products(q: nn.Module) -> bool:
     return any(layer.kind != "embedding" for layer in summary(q).quantized)
 
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from graph_quant._support.compat import torch_ops
@@ -26,28 +27,30 @@ class _Growth:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    dtype: torch.dtype
 
     def is_shared(self) -> bool:
         return torch_ops.has_other_views(self.views)
 
     def separate(self) -> None:
         """Moves the longer cache to a buffer of its own, and erases its new positions here."""
-        first = self.views[0]
+        buffer = self.views[0].untyped_storage()
         batch, heads, length, size = self.shape
         start = self.offset + length * size
-        spare = (self.strides[1] + _HEADER_BYTES // first.itemsize - start) // size
-        later_positions = first.as_strided((batch, heads, spare, size), self.strides, start)
-        copy = first.untyped_storage().clone()
+        spare = (self.strides[1] + _HEADER_BYTES // self.dtype.itemsize - start) // size
+        later_positions = torch.empty(0, dtype=self.dtype, device="cpu")
+        later_positions.set_(buffer, start, (batch, heads, spare, size), self.strides)
+        copy = buffer.clone()
         later_positions.zero_()
         for view in self.views:
             view.set_(copy, view.storage_offset(), view.shape, view.stride())
 
 
-def note_growth(shorter: Tensor, views: list[Tensor]) -> None:
-    """A graph calls this for each cache that it has appended to."""
-    if storage_of(shorter) == storage_of(views[0]):
-        offset = int(shorter.storage_offset())
-        _thread.growths.append(_Growth(views, tuple(shorter.shape), shorter.stride(), offset))
+def note_growth(shorter: Tensor, results: list[Tensor]) -> None:
+    """A graph calls this for each cache that it has appended to. A result may have been copied."""
+    if views := [x for x in results if storage_of(x) == storage_of(shorter)]:
+        shape, offset = tuple(shorter.shape), int(shorter.storage_offset())
+        _thread.growths.append(_Growth(views, shape, shorter.stride(), offset, shorter.dtype))
 
 
 @contextlib.contextmanager

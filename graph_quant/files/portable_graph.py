@@ -6,8 +6,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.constants import constant_of, origin_of
+from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
+from graph_quant.graph.layers import LayerNodes
 from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.graph.origins import Origin
 from graph_quant.ops import stock_ops
@@ -27,36 +28,35 @@ class PortableRewriter(Unfuser):
         remove_gradient_guards(self.module.graph)
         super().run()
 
-    def parts(self, node: Node, layer: list[Any], width: int) -> list[Any]:
-        builder, codes = Builder(node), layer[0].target
+    def parts(self, node: Node, layer: LayerNodes, width: int) -> list[Any]:
+        builder, codes = Builder(node), layer.codes.target
         if codes not in self._stored:
-            tensors: Any = map(constant_of, layer[:3])
             self._stored[codes] = [
                 None
                 if x is None
                 else builder.constant(x, Origin(f"{codes}_portable_{part}")).target
-                for part, x in portable_weight(*tensors, width)._asdict().items()  # type: ignore[call-arg]
+                for part, x in portable_weight(*layer.tensors(), width)._asdict().items()
             ]
         return [*(name and builder.attribute(name) for name in self._stored[codes]), width]
 
-    def rotation_of(self, node: Node, layer: list[Any]) -> Node | None:
-        name = origin_of(layer[0]).rotation
+    def rotation_of(self, node: Node, layer: LayerNodes) -> Node | None:
+        name = origin_of(layer.codes).rotation
         return None if name is None else Builder(node).attribute(name)
 
-    def _unrotated(self, node: Node, layer: list[Any], rows: Node) -> Node:
+    def _unrotated(self, node: Node, layer: LayerNodes, rows: Node) -> Node:
         rotation = self.rotation_of(node, layer)
         return Builder(node).call(stock_ops.unrotate_weight, rows, rotation) if rotation else rows
 
-    def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
+    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
         rows = Builder(node).call(stock_ops.decode, *self.parts(node, layer, width))
         return self._unrotated(node, layer, rows)
 
-    def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
         given, call = arguments(node), Builder(node).call
         rows = call(stock_ops.decode, *self.parts(node, layer, given["in_features"]))
         window = window_in(node)
         function = stock_ops.rotated_convolution if window else stock_ops.linear
-        y = call(function, x, rows, layer[3], *window, self.rotation_of(node, layer))
+        y = call(function, x, rows, layer.bias, *window, self.rotation_of(node, layer))
         return y if given.get("dtype") is None else call(aten.to.dtype, y, given["dtype"])
 
     def embedding(self, node: Node) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,7 @@ from graph_quant.record import (
     LOADED_IN_FLOAT,
     NOT_A_PARAMETER,
     SKIPPED,
+    Layer,
     attach_summary,
     own_summary,
 )
@@ -78,7 +80,7 @@ class Loaded:
 class _GraphLoader:
     """One graph: the module itself, or a side of one of its branches."""
 
-    def __init__(self, module: GraphModule, reader: Any, assign: bool) -> None:
+    def __init__(self, module: GraphModule, reader: _Format2 | Format1, assign: bool) -> None:
         self.module, self.reader, self.assign = module, reader, assign
         self.entries: Entries = reader.entries
         self.missing: list[str] = []
@@ -100,10 +102,10 @@ class _GraphLoader:
         skipped = [
             x for x in own_summary(self.work).layers if x.reason in (SKIPPED, NOT_A_PARAMETER)
         ]
-        probe: Any = Entries(self.entries.state, self.entries.prefix)
+        probe = Entries(self.entries.state, self.entries.prefix)
 
-        def is_float(layer: Any) -> bool:
-            origin = origins(self.work).get(layer.stored_in)
+        def is_float(layer: Layer) -> bool:
+            origin = origins(self.work).get(layer.stored_in or "")
             names = origin.place.names if origin and origin.place else ()
             return not format_1 and not any(map(probe.is_quantized, names))
 
@@ -113,7 +115,7 @@ class _GraphLoader:
             _alone(normalize, self.work, Config(skip=kept, overrides={"*": {}}))
             attach_summary(self.work, record)
 
-    def _checked(self, site: Site, value: Any, before: QuantizedWeight | None) -> Stored:
+    def _checked(self, site: Site, value: Stored | None, before: QuantizedWeight | None) -> Stored:
         key = origin_of(site.weight_node).place.names[0]  # type: ignore[union-attr]
         if value is None:
             is_required = before or origin_of(site.weight_node).listing == "required"
@@ -146,9 +148,9 @@ class _GraphLoader:
             if not is_equal(first, after):
                 return None
         return {
-            node.target: tensor
+            str(node.target): tensor
             for _, weight, nodes in quantized_uses(self.module)
-            for node, tensor in zip(nodes, chosen[id(weight.codes)].packed, strict=True)
+            for node, tensor in zip(nodes.packed, chosen[id(weight.codes)].packed, strict=True)
             if node is not None
         }
 
@@ -231,7 +233,9 @@ class _GraphLoader:
         torch_export.replace_graph(module, work.graph)
 
 
-def _alone(step: Any, module: GraphModule, config: Config) -> None:
+def _alone(
+    step: Callable[[GraphModule, Config], GraphModule], module: GraphModule, config: Config
+) -> None:
     """Runs passes on this graph and not on its branches, which are loaded by themselves."""
     branches = {name: x for name, x in module.named_children() if isinstance(x, Branch)}
     for name in branches:
@@ -271,7 +275,10 @@ def load_graph(module: GraphModule, state: dict[str, Any], prefix: str, assign: 
             part := _GraphLoader(graph, Format1(entries, graph) if format_1 else reader, assign)
         )
         part.prepare(config)
-        unused = part.reader.unused(graph) if format_1 else own_summary(module).unused
+        if isinstance(part.reader, Format1):
+            unused = sorted(part.reader.unused(graph))
+        else:
+            unused = own_summary(module).unused
         for key in unused:
             entries.get(key)
         loaded.used |= {path + key for key in entries.used}

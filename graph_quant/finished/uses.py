@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import Target
 
 from graph_quant.finished.places import Use, UseCounter
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, replace
-from graph_quant.graph.layers import Site, layer_at, site_of, stored_weight
+from graph_quant.graph.layers import LayerNodes, Site, layer_at, site_of, stored_weight
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, module_path, set_module_path
 from graph_quant.ops import ops
 from graph_quant.passes._linears import FLOAT_PRODUCTS
@@ -48,21 +49,21 @@ def use_by(reader: Node, constant: Node) -> Use:
     return Use(place, name, tuple(tensor.shape))
 
 
-def quantized_uses(module: GraphModule) -> Iterator[tuple[Use, QuantizedWeight, list[Any]]]:
+def quantized_uses(module: GraphModule) -> Iterator[tuple[Use, QuantizedWeight, LayerNodes]]:
     """Each with the nodes of its tensors. A calibrated layer has the qparams of all its calls."""
     found, qparams = [], defaultdict(list)
     for node in find(module, *WEIGHTED_OPS):
         for layer in layers_in(node):
-            weight, place = stored_weight(*layer[:3]), origin_of(layer[0]).place
+            weight, place = stored_weight(layer), origin_of(layer.codes).place
             if weight and place:
-                use = Use(place, layer_at(layer[0], layer[0]), weight.form.shape)
-                found.append((use, weight, layer[:3]))
+                use = Use(place, layer_at(layer.codes, layer.codes), weight.form.shape)
+                found.append((use, weight, layer))
                 given = arguments(node)
                 if weight.scheme.activations == "calibrated" and "scale" in given:
                     fixed = [constant_of(given[name]) for name in ("scale", "zero_point")]
-                    qparams[layer[0].target].append(fixed)
+                    qparams[layer.codes.target].append(fixed)
     for use, weight, nodes in found:
-        if calls_made := qparams.get(nodes[0].target):
+        if calls_made := qparams.get(nodes.codes.target):
             scale, zero_point = (torch.stack(parts) for parts in zip(*calls_made, strict=True))
             weight = dataclasses.replace(weight, input_scale=scale, input_zero_point=zero_point)
         yield use, weight, nodes
@@ -95,12 +96,12 @@ def float_sites(module: GraphModule) -> list[Site]:
 class _Unquantizer(Unfuser):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self._weights = {nodes[0].target: weight for _, weight, nodes in quantized_uses(module)}
+        self._weights = {nodes.codes.target: weight for _, weight, nodes in quantized_uses(module)}
         self.stand_ins: dict[str, QuantizedWeight] = {}
-        self._names: dict[str, str] = {}
+        self._names: dict[Target, str] = {}
 
-    def float_weight(self, node: Node, layer: list[Any], width: int) -> Node:
-        codes, builder = layer[0], Builder(node)
+    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
+        codes, builder = layer.codes, Builder(node)
         if codes.target not in self._names:
             weight = self._weights[codes.target]
             stand_in: Tensor = torch.empty(
@@ -111,13 +112,13 @@ class _Unquantizer(Unfuser):
             self.stand_ins[self._names[codes.target]] = weight
         return builder.attribute(self._names[codes.target])
 
-    def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
         if arguments(node).get("dtype") == torch.float64 and calls(x, aten.to.dtype):
             x = x.all_input_nodes[0]
         weight = self.float_weight(node, layer, 0)
         window = window_in(node)
-        linear = Builder(node).call(FLOAT_PRODUCTS[bool(window)], x, weight, layer[3], *window)
-        set_module_path(linear, module_path(layer[0]))
+        linear = Builder(node).call(FLOAT_PRODUCTS[bool(window)], x, weight, layer.bias, *window)
+        set_module_path(linear, module_path(layer.codes))
         return linear
 
     def embedding(self, node: Node) -> None:

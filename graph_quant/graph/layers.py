@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from graph_quant._support.tensors import identity
 from graph_quant.config import Config, Scheme, matches
@@ -133,11 +133,30 @@ def site_of(node: Node, weight_node: Any) -> Site | None:
     return None if weight is None else Site(node, weight_node, weight, layer_at(node, weight_node))
 
 
-def stored_weight(codes: Node, scale: Any, blocks: Any) -> QuantizedWeight | None:
-    """From an op's arguments. None in a graph of format 1."""
-    form = origin_of(codes).form
-    tensors: Any = [*map(constant_of, (codes, scale, blocks)), stored_rotation(codes)]
-    return QuantizedWeight(form, *tensors) if form else None
+class LayerNodes(NamedTuple):
+    """The arguments that one quantized layer gives to an op. A plain table has no blocks."""
+
+    codes: Node
+    scale: Node
+    blocks: Node | None
+    bias: Node | None
+
+    @property
+    def packed(self) -> tuple[Node, Node, Node | None]:
+        return self.codes, self.scale, self.blocks
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The values of the codes, the scale and the blocks."""
+        codes, scale, blocks = map(constant_of, self.packed)
+        assert codes is not None
+        assert scale is not None
+        return codes, scale, blocks
+
+
+def stored_weight(layer: LayerNodes) -> QuantizedWeight | None:
+    """None in a graph of format 1."""
+    form = origin_of(layer.codes).form
+    return QuantizedWeight(form, *layer.tensors(), stored_rotation(layer.codes)) if form else None
 
 
 def stored_rotation(codes: Node) -> Tensor | None:
@@ -148,7 +167,7 @@ def stored_rotation(codes: Node) -> Tensor | None:
 class Rotations:
     """One buffer for equal rotations, so that the layers which have them can share an input."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: GraphModule) -> None:
         self._module = module
         names = (name for name, origin in origins(module).items() if origin == _ROTATION)
         self._names = {self._key(getattr(module, x)): x for x in names if hasattr(module, x)}
@@ -173,7 +192,7 @@ Way = tuple[Scheme, str | None]
 class WeightStore:
     """Quantizes each weight once for each scheme, however many nodes and passes use it."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: GraphModule) -> None:
         self._module, self._rotations = module, Rotations(module)
         # Kept on the module for later passes, by the float buffer's name.
         self._by_buffer: dict[str, dict[Way, list[Any]]] = module.meta.setdefault(_PACKED, {})

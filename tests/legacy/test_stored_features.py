@@ -9,6 +9,7 @@ import graph_quant as gq
 import graph_quant.hf
 from graph_quant._support.compat import torch_trees
 from graph_quant.files.onnx.files import Session
+from graph_quant.files.save_load import examine
 from helpers import assert_close
 from tools.make_feature_fixtures import PIXELS, TEXTS, Convolutions, arguments_of, logits_of
 from tools.make_fixtures import FIXTURES
@@ -74,3 +75,20 @@ def test_embedders(name):
     loaded = SentenceTransformer(str(FOLDER / name), device="cpu")
     assert gq.summary(loaded).quantized
     assert_close(loaded.encode(TEXTS, convert_to_tensor=True), EXPECTED[name], TOLERANCE)
+
+
+# Format 2 also has pickles that name one restore function, and folders with checksums. These are
+# the modules above, saved in those forms.
+RESAVED = FIXTURES / "v2" / "resaved"
+
+
+@pytest.mark.parametrize("name", ["convolutions_graph", "padded", "stateful"])
+def test_pickles_that_name_one_restore_function(name):
+    loaded = torch.load(RESAVED / f"{name}.pickle", weights_only=False)
+    assert_close(loaded(*torch_trees.tree_clone(arguments_of(name))), EXPECTED[name], TOLERANCE)
+
+
+def test_a_folder_with_checksums():
+    assert examine(RESAVED / "llama").changed_files == []
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(RESAVED / "llama")
+    assert_close(logits_of(loaded), EXPECTED["llama"], TOLERANCE)

@@ -75,7 +75,11 @@ def _views_in(
 
 class _Fitting:
     def __init__(
-        self, model: nn.Module, targets: Mapping[Any, Target], calls: Any, isolation: Isolation
+        self,
+        model: nn.Module,
+        targets: Mapping[Any, Target],
+        calls: list[Arguments],
+        isolation: Isolation,
     ) -> None:
         self.model, self.isolation = inference_copy(model, isolation), isolation
         self.targets, self.calls, self.fit = targets, calls, Fit()

@@ -54,7 +54,7 @@ class _Flat(nn.Module):
 
 def _check_can_export(module: CapturedModule) -> None:
     layers = (layer for node in find(module, *LINEARS) for layer in layers_in(node))
-    if any(stored_weight(*layer[:3]) is None for layer in layers):
+    if any(stored_weight(layer) is None for layer in layers):
         raise GraphQuantError(
             "this graph is from a pickle that does not record its schemes, which an .onnx file "
             "needs; load its state_dict into a new result of quantize"

@@ -11,7 +11,7 @@ from graph_quant.files.onnx import operators
 from graph_quant.files.portable_graph import PortableRewriter
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.layers import stored_weight
+from graph_quant.graph.layers import LayerNodes, stored_weight
 from graph_quant.graph.nodes import arguments, aten, calls, retarget
 from graph_quant.graph.origins import Origin
 from graph_quant.ops import stock_ops
@@ -62,16 +62,16 @@ class _Rewriter(PortableRewriter):
         )
         return rows
 
-    def product(self, node: Node, x: Node, layer: list[Any]) -> Node:
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
         given, builder = arguments(node), Builder(node, infers=False)
         width = given["in_features"]
         if window := window_in(node):
             weight = builder.call(torch.Tensor.type_as, self.float_weight(node, layer, width), x)
-            return builder.call(stock_ops.convolution, x, weight, layer[3], *window)
+            return builder.call(stock_ops.convolution, x, weight, layer.bias, *window)
         if calls(x, stock_ops.patches):
             matrix = self.float_weight(node, layer, width)
-            return builder.call(operators.over_patches, x.args[0], matrix, layer[3], x.args[1])
-        stored: Any = stored_weight(*layer[:3])
+            return builder.call(operators.over_patches, x.args[0], matrix, layer.bias, x.args[1])
+        stored: Any = stored_weight(layer)
         scheme, rows = stored.scheme, self._rows(builder, x, self.rotation_of(node, layer))
         if scheme.weights == "int8" and not scheme.weight_group and scheme.rotation > 1:
             quantized = self._once(rows, lambda: builder.call(operators.quantized_rows, rows))
@@ -80,14 +80,14 @@ class _Rewriter(PortableRewriter):
             )
         else:
             parts = self._once(
-                layer[0].target,
+                layer.codes.target,
                 lambda: [
                     builder.constant(part, Origin("blockwise"))
                     for part in _blockwise(unpack(stored.packed, width))
                 ],
             )
             y = builder.call(operators.blockwise_product, rows, *parts, scheme.bits)
-        return builder.call(operators.as_result, y, x, layer[3], given.get("dtype"))
+        return builder.call(operators.as_result, y, x, layer.bias, given.get("dtype"))
 
 
 @graph_pass
