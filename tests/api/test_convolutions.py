@@ -68,6 +68,7 @@ def assert_like_float(q, model, x):
     assert found.stride() == expected.stride()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
@@ -91,9 +92,8 @@ def test_both_entry_points_store_the_same_and_are_close(name):
     assert_close(reloaded(graph, portable=True)(x), model(x))
 
 
-@pytest.mark.parametrize(
-    "layout", [torch.contiguous_format, pytest.param(torch.channels_last, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @torch.no_grad()
 def test_norms_activations_and_residuals_fold_in(layout):
     model, x = residual_block().to(memory_format=layout), torch.randn(2, 4, 14, 18)

@@ -141,6 +141,7 @@ def test_transformer_encoder(quantize, batch_first):
                 assert_close(form(**other)[real], model(**other)[real])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "keywords"),
     [
@@ -272,6 +273,7 @@ def test_experts_that_stay_in_float_are_reported(quantize):
     assert [layer.name for layer in record.quantized] == ["router"]
 
 
+@pytest.mark.slow
 def test_transformer_encoder_gives_floats_values_at_padded_positions(quantize):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(3, 6, 32)

@@ -161,6 +161,7 @@ def test_no_leak_over_many_shapes(tmp_path):
     assert int(run_python(code, tmp_path / "model.pt").stdout) < 50e6
 
 
+@pytest.mark.slow
 def test_no_warning_and_no_change_to_torchs_settings(tmp_path):
     code = """if True:
         import sys, warnings, torch
@@ -192,6 +193,7 @@ def test_a_loaded_model_does_not_profile_its_first_calls():
     assert "prim::profile" not in graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [

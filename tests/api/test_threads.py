@@ -77,6 +77,7 @@ def while_exporting(work):
     return started[0].result()
 
 
+@pytest.mark.slow
 def test_an_export_does_not_recompile_another_threads_model():
     model, inputs = tiny_models.tiny("bert")
     fast, given = gq.compile(gq.quantize_dynamic(model)), inputs(2, 5)

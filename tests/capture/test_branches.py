@@ -96,6 +96,7 @@ class Subsampled(nn.Module):
         return scores.softmax(-1) @ y, mask
 
 
+@pytest.mark.slow
 def test_masks_that_are_subsampled(tmp_path):
     model = Subsampled().eval()
     q = gq.quantize(model, (torch.randn(1, 40, 32), torch.tensor([40])))
@@ -105,6 +106,7 @@ def test_masks_that_are_subsampled(tmp_path):
             assert_close(form(*inputs), model(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [lambda x: None, lambda x: x.shape[1]])
 def test_padding_a_packed_sequence(total, tmp_path):
     def forward(m, x, lengths):

@@ -69,6 +69,7 @@ class Writer(nn.Module):
         return self.function(self, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", WRITERS)
 def test_a_write_through_a_view(function, tmp_path):
     model, x = Writer(function), torch.randn(3, 5, 64)
@@ -108,6 +109,7 @@ def columns_assigned(m, x):
     return m.b(y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function", [first_token_assigned, columns_assigned, one_of_two_equal_values]
 )

@@ -55,6 +55,7 @@ def test_on_noise_too_a_result_under_the_floor_is_refused(command, tmp_path, nam
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_generates_and_is_replaced_only_by_a_good_one(command, tmp_path):
     model, out = saved("llama"), tmp_path / "out"
     assert command("quantize llama -o out/ --skip-padding")[0] == 0

@@ -166,6 +166,7 @@ def test_saving_keeps_a_link_and_the_permissions(q, tmp_path):
     assert gq.summary(gq.load(tmp_path / "real.pt")).quantized
 
 
+@pytest.mark.slow
 def test_a_portable_file_needs_only_torch(quantize, tmp_path):
     model, x = nn.Sequential(nn.LayerNorm(256), mlp(256, 512, 256)), torch.randn(6, 256)
     q = quantize(model, x[:1])

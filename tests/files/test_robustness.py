@@ -160,6 +160,7 @@ def test_deep_nesting_gets_a_short_refusal():
         assert len(str(refusal.value)) < 200
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_saving_and_loading_with_little_memory(tmp_path):
     code = """if True:

@@ -25,8 +25,9 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry_point", ["graph", "dynamic"])
-@pytest.mark.parametrize("kind", [pytest.param(Sample, marks=pytest.mark.slow), Derived])
+@pytest.mark.parametrize("kind", [Sample, Derived])
 @pytest.mark.parametrize(
     "config", [MIXED, gq.Config(skip=["rnn", "k", "right", "mix", "attention"], fuse=False)]
 )
@@ -68,6 +69,7 @@ def test_a_calibrated_graph(path):
     assert_same_bits(gq.load(path, model=on_meta(Sample))(IDS), q(IDS))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_unpickles_nothing(path):
     gq.save(q := gq.quantize_dynamic(Sample(), MIXED), path)
     code = """if True:

@@ -106,6 +106,7 @@ def test_a_float_models_own_state_loads(entry_point):
     assert_close(q(IDS), model(IDS), 1e-5)
 
 
+@pytest.mark.slow
 def test_calibration_is_adopted_by_a_graph_and_refused_by_the_drop_in():
     source = gq.calibrate(Derived().eval(), [IDS])
     q = gq.quantize(Derived().eval(), IDS)

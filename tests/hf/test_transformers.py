@@ -38,9 +38,8 @@ def test_the_tiny_models_depend_on_their_attention(name):
         assert_close(without_queries(model)(**batch)[0], model(**batch)[0], 0.06)
 
 
-@pytest.mark.parametrize(
-    ("name", "norms"), [("bert", 6), ("gpt2", 5), pytest.param("llama", 5, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "norms"), [("bert", 6), ("gpt2", 5), ("llama", 5)])
 def test_a_transformer_layer_is_four_products_and_attention(name, norms):
     model, inputs = tiny(name)
     q = gq.quantize(model, (), inputs(1, 6))
@@ -58,6 +57,7 @@ def test_a_program_and_torch_compile(tmp_path):
     assert_close(torch.compile(q, fullgraph=True, backend="aot_eager")(**batch), q(**batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_later_token_never_changes_earlier_logits(quantize, name):
     model, inputs = tiny(name)

@@ -201,6 +201,7 @@ def test_results_need_no_gradient(path):
     assert not call("dynamic_linear", x=torch.randn(2, 3, 40, requires_grad=True)).requires_grad
 
 
+@pytest.mark.slow
 def test_the_switch_is_checked():
     with pytest.raises(gq.GraphQuantError, match="reference"), gq.use_kernels("avx9"):
         pass

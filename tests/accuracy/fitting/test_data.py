@@ -62,6 +62,7 @@ def test_compensation_beats_smoothing_alone(convert):
     assert not gq.summary(many).notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "weights"), [("llama", "uint4"), ("gpt2", "int8")])
 def test_both_entry_points_store_the_same_weights_and_keep_their_fusions(name, weights):
     model, inputs = tiny(name)

@@ -53,9 +53,8 @@ def which_loads(folder, old, new):
     return {torch.equal(logits, q(IDS).logits): x for x, q in (("old", old), ("new", new))}[True]
 
 
-@pytest.mark.parametrize(
-    "new_shards", ["60KB", pytest.param("1GB", marks=pytest.mark.slow)], ids=["same", "fewer"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("new_shards", ["60KB", "1GB"], ids=["same", "fewer"])
 def test_a_kill_at_any_step_leaves_one_whole_model(old_and_new, tmp_path, new_shards):
     (old, new), folder, found = old_and_new, tmp_path / "model", []
     old.save_pretrained(tmp_path / "old", max_shard_size="60KB")
