@@ -21,6 +21,7 @@ from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.engine.backend import Backend
 from graph_quant.engine.caches import separating_caches
 from graph_quant.engine.lifting import Unfit
+from graph_quant.engine.outside_state import holds_a_layer
 from graph_quant.engine.structure import Structure
 
 # Kinds of call, such as a batch of one or a call with a cache. Further kinds run eagerly.
@@ -84,6 +85,13 @@ class _Entry:
 def _method_signature(function: Any) -> inspect.Signature:
     """`generate` asks for it at each token."""
     return inspect.signature(types.MethodType(function, object()))
+
+
+def _has_users_hooks(model: nn.Module) -> bool:
+    """transformers collects hidden states through hooks of its own."""
+    hooks = (hook for part in model.modules() for hook in torch_modules.forward_hooks(part))
+    homes = (str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks)
+    return any(home != "transformers" for home in homes)
 
 
 class CompiledForward:
@@ -150,7 +158,11 @@ class CompiledForward:
             return "calls in training mode"
         if torch.is_autocast_enabled("cpu"):
             return "calls under autocast; load the model in bfloat16 instead"
+        if torch_modules.has_global_forward_hooks():
+            return "calls under a global forward hook"
         if torch.is_grad_enabled():
+            if _has_users_hooks(self._module):
+                return "calls with hooks, which may add a gradient; use torch.no_grad()"
             added = (x for x in self._module.parameters() if not is_left_over(x))
             given = torch_trees.tree_flatten((args, kwargs))[0]
             if any(isinstance(x, Tensor) and x.requires_grad for x in (*given, *added)):
@@ -172,7 +184,12 @@ class CompiledForward:
             )
         return entry
 
-    def _compiled(self, *arguments: Any) -> Any:
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = self._module, self._own_forward, args, kwargs
+        # A whole graph would keep the weights of the first layer that was passed in.
+        if holds_a_layer((args, kwargs)):
+            self._in_pieces = self._in_pieces or _Entry(self._backend)
+            return self._in_pieces(*arguments)
         if entry := self._whole_entry():
             # Nothing has run when Dynamo refuses a whole graph.
             with contextlib.suppress(*torch_dynamo.dynamo_refusals()):
@@ -210,7 +227,7 @@ class CompiledForward:
                 self._backend.note(reason)
                 return self._plain(args, kwargs)
             with separating_caches():
-                return self._compiled(self._module, self._own_forward, args, kwargs)
+                return self._compiled(args, kwargs)
         finally:
             _thread.is_inside = False
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_dynamo, torch_modules
 from graph_quant.eager.matrices import Matrix
+from graph_quant.engine.outside_state import LayerLists, Methods
 
 # Dynamo's name for one of the modules. It knows the model by its argument's name.
 _MODULE = re.compile(r"graph_quant_root((?:\._modules\['[^']+'\])*)")
@@ -42,6 +43,13 @@ class Structure:
         self._addresses, self._layouts = [*map(Tensor.data_ptr, self._sized)], _layouts(self._sized)
         self._kinds = self._current_kinds()
         self._objects = [*self._modules, *self._dicts(), *self._empty, *self._sized]
+        self._methods = Methods(layers)
+        self._layer_lists = LayerLists(
+            value
+            for layer in layers
+            for name, value in vars(layer).items()
+            if not torch_modules.is_bookkeeping(layer, name)
+        )
 
     def _dicts(self) -> Any:
         return itertools.chain(map(vars, self._modules), self._filled)
@@ -63,6 +71,8 @@ class Structure:
         if addresses != self._addresses and _layouts(self._sized) != self._layouts:
             return False
         self._versions, self._addresses = versions, addresses
+        if not (self._methods.is_unchanged() and self._layer_lists.is_unchanged()):
+            return False
         return not any(self._empty) and self._current_kinds() == self._kinds
 
     def watches(self, tensors: Iterable[Tensor]) -> bool:

@@ -88,6 +88,51 @@ def test_a_change_after_compiling_is_followed(change):
     assert_close(fast(x), plain(x), 1e-3)
 
 
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.routes = {"main": [self.a, self.b]}
+
+    def activate(self, x):
+        return x.relu()
+
+    def forward(self, x, head=None):
+        for layer in self.routes["main"] if head is None else [head]:
+            x = self.activate(layer(x))
+        return x
+
+
+@torch.no_grad()
+def test_a_layer_that_is_reached_another_way_is_followed():
+    (plain, fast), x = pair(Routed()), torch.randn(3, 32)
+    for name in "ab":
+        assert_close(fast(x, getattr(fast, name)), plain(x, getattr(plain, name)), 1e-3)
+    fast(x)
+    for model in (plain, fast):
+        model.routes["main"].reverse()
+    assert_close(fast(x), plain(x), 1e-3)
+
+
+@torch.no_grad()
+def test_a_patched_class_and_a_global_hook_are_followed(monkeypatch):
+    (plain, fast), x = pair(Routed()), torch.randn(3, 32)
+    fast(x)
+    with nn.modules.module.register_module_forward_hook(lambda *given: given[2] * 2):
+        assert_close(fast(x), plain(x), 1e-3)
+    monkeypatch.setattr(Routed, "activate", lambda self, x: x.tanh())
+    assert_close(fast(x), plain(x), 1e-3)
+
+
+def test_a_vector_that_a_hook_holds_gets_its_gradient():
+    x, gradients = torch.randn(3, 32), []
+    for model in pair(Routed()):
+        vector = torch.ones(32, requires_grad=True)
+        model.a.register_forward_hook(lambda _, __, y, vector=vector: y * vector)
+        gradients += torch.autograd.grad(model(x).sum(), vector)
+    assert_close(*gradients, 1e-3)
+
+
 def test_a_cast_after_compiling_is_followed():
     (plain, fast), x = pair(), torch.randn(3, 32)
     fast(x)

@@ -36,6 +36,15 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_forward_hooks() -> bool:
+    shared = nn.modules.module
+    return bool(shared._global_forward_hooks or shared._global_forward_pre_hooks)
+
+
 def members(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters, buffers and children, those that are None or repeated too."""
     return {**module._parameters, **module._buffers, **module._modules}
