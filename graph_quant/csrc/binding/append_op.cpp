@@ -57,8 +57,13 @@ Tensor with_room(const Shape& shape, DType dtype) {
   const int64_t lead = sizeof header / bytes_of(dtype);
   const ArenaUse off(false);
   const Tensor storage = Tensor::empty({lead + shape[0] * strides[0]}, dtype);
-  // torch.save writes the whole buffer, which must not show what the memory held before.
-  std::memset(storage.data<char>(), 0, storage.numel() * bytes_of(dtype));
+  // torch.save writes the spare room too, which must not show what the memory held before.
+  const int64_t head_bytes = strides[1] * bytes_of(dtype);
+  const int64_t used_bytes = shape[2] * shape[3] * bytes_of(dtype);
+  for (int64_t head = 0; head < shape[0] * shape[1]; ++head) {
+    char* start = storage.data<char>() + sizeof header + head * head_bytes;
+    std::memset(start + used_bytes, 0, head_bytes - used_bytes);
+  }
   *storage.data<Header>() = header;
   return storage.view(shape, strides, lead);
 }
