@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import resource
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -101,6 +102,17 @@ def threads(number):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def full_disk():
+    """No file can grow past 20 kB."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def run(*command, cwd=ROOT, check=True, **environment):

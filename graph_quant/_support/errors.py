@@ -43,6 +43,14 @@ def naming_lack_of_memory(doing: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def naming_write_errors(name: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GraphQuantError(f"cannot write {name}: {error.strerror or error}") from error
+
+
 def first_few(names: Sequence[str], most: int) -> str:
     """For a message, which must stay short."""
     listed = ", ".join(names[:most])

@@ -1,7 +1,7 @@
 """Compares a quantized model with its source, output by output and layer by layer."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,12 +30,20 @@ from graph_quant.record import Layer, Summary, has_summary
 class _OutputsOnly(Watcher):
     """A loaded file cannot be watched from inside."""
 
-    def __init__(self, model: nn.Module, q: nn.Module, _: Summary) -> None:
+    def __init__(self, model: nn.Module, q: nn.Module) -> None:
         super().__init__()
         self._models = (model, q)
 
     def run(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return tuple(model(*tree_clone(args), **tree_clone(kwargs)) for model in self._models)
+
+
+def _watcher_for(source: nn.Module, q: nn.Module, record: Summary) -> Watcher:
+    if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
+        return _OutputsOnly(source, q)
+    if isinstance(q, fx.GraphModule):
+        return GraphLayers(source, q, record)
+    return EagerLayers(source, q, record)
 
 
 def output_row(name: str, error: Error) -> OutputRow:
@@ -55,9 +63,8 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
 
 
 def _measured(
-    source: nn.Module, q: nn.Module, calls: Iterable[Arguments], watcher: Callable[..., Watcher]
+    source: nn.Module, calls: Iterable[Arguments], layers: Watcher
 ) -> tuple[dict[str, Error], dict[str, Measures]]:
-    layers = watcher(source, q, current_summary(q))
     errors: dict[str, Error] = {}
     with torch.no_grad():
         for args, kwargs in calls:
@@ -74,13 +81,11 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     if not isinstance(q, nn.Module) or not has_summary(q):
         raise GraphQuantError("compare takes the float model first, then graph-quant's result")
     record = current_summary(q)
-    watcher: Callable[..., Watcher] = GraphLayers if isinstance(q, fx.GraphModule) else EagerLayers
-    if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
-        watcher = _OutputsOnly
     calls = iter(each_batch(batches))
     first = next(calls)
     source = runnable_copy(model, *first)
-    errors, measures = _measured(source, q, itertools.chain([first], calls), watcher)
+    watcher = _watcher_for(source, q, record)
+    errors, measures = _measured(source, itertools.chain([first], calls), watcher)
     turns = {name: turn for turn, name in enumerate(measures)}
     record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(
@@ -91,4 +96,4 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
 
 def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> dict[str, Error]:
     """`source` is a `runnable_copy` of the float model."""
-    return _measured(source, q, calls, _OutputsOnly)[0]
+    return _measured(source, calls, _OutputsOnly(source, q))[0]

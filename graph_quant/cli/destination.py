@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, naming_write_errors
 from graph_quant.files.onnx.files import move_in_with_data
 from graph_quant.files.storage import folders
 from graph_quant.files.storage.files import check_not_read_only, prepare_to_replace, real_path
@@ -15,14 +15,6 @@ from graph_quant.files.streams import is_replaceable, suffix_of
 
 # Beside a config.json, transformers would read these in place of the model's own weights.
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
-
-
-@contextlib.contextmanager
-def naming_write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise GraphQuantError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def check_writable(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""UseCounter samples into calls of a Hugging Face model, and makes some up where there are none."""
+"""Turns samples into calls of a Hugging Face model, and makes some up where there are none."""
 
 import inspect
 import itertools

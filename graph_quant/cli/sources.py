@@ -1,4 +1,4 @@
-"""UseCounter the command line's MODEL into a model and its inputs."""
+"""Turns the command line's MODEL into a model and its inputs."""
 
 import importlib.util
 import os

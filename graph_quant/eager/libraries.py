@@ -24,12 +24,12 @@ _FLOAT_ONLY_SAVERS = ("diffusers", "huggingface_hub")
 _ADOPTING_MODULES = ("Dense", "CNN", "LSTM", "Router")
 
 
-def _library_of(kind: object) -> str:
+def library_of(kind: object) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 def _is_from(module: nn.Module, library: str) -> bool:
-    return any(_library_of(kind) == library for kind in type(module).__mro__)
+    return any(library_of(kind) == library for kind in type(module).__mro__)
 
 
 def _is_pretrained(module: nn.Module) -> bool:
@@ -81,7 +81,7 @@ def _connect(part: nn.Module) -> None:
             _refuse(part, "save")
     elif hasattr(type(part), "save_pretrained") and _has_quantized_layers(part):
         savers = (kind for kind in type(part).__mro__ if "save_pretrained" in vars(kind))
-        if _library_of(next(savers, None)) in _FLOAT_ONLY_SAVERS:
+        if library_of(next(savers, None)) in _FLOAT_ONLY_SAVERS:
             _refuse(part, "save_pretrained")
 
 
@@ -94,7 +94,7 @@ def connect_libraries(model: Model) -> Model:
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
-    library = _library_of(type(parent))
+    library = library_of(type(parent))
     if library == _EMBEDDERS and kind_of(child):
         # It builds its own small layers in float, and then loads their states.
         adopt_states(child)

@@ -1,4 +1,4 @@
-"""UseCounter a layer into its quantized class and back, where it stands."""
+"""Turns a layer into its quantized class and back, where it stands."""
 
 from typing import Any
 

@@ -18,6 +18,7 @@ from graph_quant._support.turns import wait_for_export
 from graph_quant.config import Config
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.libraries import library_of
 from graph_quant.engine.backend import Backend
 from graph_quant.engine.caches import separating_caches
 from graph_quant.engine.lifting import Unfit
@@ -90,8 +91,7 @@ def _method_signature(function: Any) -> inspect.Signature:
 def _has_users_hooks(model: nn.Module) -> bool:
     """transformers collects hidden states through hooks of its own."""
     hooks = (hook for part in model.modules() for hook in torch_modules.forward_hooks(part))
-    homes = (str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks)
-    return any(home != "transformers" for home in homes)
+    return any(library_of(hook) != "transformers" for hook in hooks)
 
 
 class CompiledForward:
@@ -108,7 +108,6 @@ class CompiledForward:
         self._module, self._own_forward = module, own_forward
         self._backend = Backend(config, grows_caches=True)
         self._whole: _Entry | None = None
-        self._in_pieces: _Entry | None = None
         self._attempts = 1 + _MOST_CHANGES
 
     def __reduce__(self) -> Any:
@@ -184,17 +183,19 @@ class CompiledForward:
             )
         return entry
 
+    @functools.cached_property
+    def _in_pieces(self) -> _Entry:
+        return _Entry(self._backend)
+
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = self._module, self._own_forward, args, kwargs
         # A whole graph would keep the weights of the first layer that was passed in.
         if holds_a_layer((args, kwargs)):
-            self._in_pieces = self._in_pieces or _Entry(self._backend)
             return self._in_pieces(*arguments)
         if entry := self._whole_entry():
             # Nothing has run when Dynamo refuses a whole graph.
             with contextlib.suppress(*torch_dynamo.dynamo_refusals()):
                 return entry(*arguments)
-        self._in_pieces = self._in_pieces or _Entry(self._backend)
         result = self._in_pieces(*arguments)
         # Only now is it clear that the call itself was not at fault.
         self._whole, self._attempts = None, 0

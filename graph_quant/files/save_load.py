@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from torch import nn
 
-from graph_quant._support.errors import GraphQuantError, naming_lack_of_memory
+from graph_quant._support.errors import GraphQuantError, naming_lack_of_memory, naming_write_errors
 from graph_quant.files import archives, tensor_files
 from graph_quant.files.onnx import files as onnx_files
 from graph_quant.files.shards import examine_folder
@@ -31,7 +31,7 @@ def save(module: Any, file: File, *, portable: bool = False) -> None:
     """
     check_file(file, "write")
     name, suffix = name_of(file), suffix_of(file)
-    try:
+    with naming_write_errors(name):
         if is_path(file):
             check_file_is_replaceable(Path(name))
         if suffix == ".onnx":
@@ -42,8 +42,6 @@ def save(module: Any, file: File, *, portable: bool = False) -> None:
             raise GraphQuantError("a .safetensors file holds no ops, so it has no portable form")
         else:
             tensor_files.write(file, *tensors_of(module))
-    except OSError as error:
-        raise GraphQuantError(f"cannot write {name}: {error.strerror or error}") from error
 
 
 def _holds_tensors(file: File, stream: IO[bytes]) -> bool:

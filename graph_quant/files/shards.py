@@ -74,13 +74,14 @@ class Shards:
         return str(self._readers[self.files[key]].get_slice(key).get_dtype())
 
     def _check_headers(self) -> None:
-        first = next(iter(self._readers))
+        first, of_first = next(iter(self._readers)), _header_checksum(self.metadata)
         for file, reader in self._readers.items():
             metadata = reader.metadata() or {}
+            checksum = _header_checksum(metadata)
             has_checksums = metadata.keys() & {_CHECKSUMS, _HEADER_CHECKSUM}
-            if has_checksums and metadata.get(_HEADER_CHECKSUM) != _header_checksum(metadata):
+            if has_checksums and metadata.get(_HEADER_CHECKSUM) != checksum:
                 raise _damaged(file, "the checksum of its record is wrong")
-            if _header_checksum(metadata) != _header_checksum(self.metadata):
+            if checksum != of_first:
                 raise _damaged(file, f"it is not from the same save as {first.name}")
 
     def verify(self) -> None:

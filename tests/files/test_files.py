@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import resource
 import signal
 import zipfile
 
@@ -16,6 +15,7 @@ from helpers import (
     assert_close,
     assert_same_bits,
     every_form,
+    full_disk,
     mlp,
     relative_error,
     reloaded,
@@ -131,13 +131,9 @@ def test_missing_places(q, tmp_path):
 
 
 def test_a_full_disk_leaves_the_old_file(q, saved):
-    before, limits = saved.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
-        with pytest.raises(gq.GraphQuantError, match="cannot write"):
-            gq.save(q, saved)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    before = saved.read_bytes()
+    with full_disk(), pytest.raises(gq.GraphQuantError, match="cannot write"):
+        gq.save(q, saved)
     assert saved.read_bytes() == before
     assert os.listdir(saved.parent) == [saved.name]
 

@@ -2,7 +2,6 @@ import copy
 import io
 import json
 import os
-import resource
 
 import pytest
 import safetensors.torch
@@ -11,7 +10,7 @@ from tiny_models import tiny
 from torch import nn
 
 import graph_quant as gq
-from helpers import assert_same_bits, mlp, run_python
+from helpers import assert_same_bits, full_disk, mlp, run_python
 from tools.make_fixtures import IDS, MIXED, Derived, Sample, through
 
 
@@ -138,13 +137,9 @@ def test_what_cannot_be_saved_so(path):
 
 def test_a_full_disk_leaves_the_old_file(path):
     path.write_bytes(b"old")
-    q, limits = gq.quantize_dynamic(mlp(256, 256)), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
-        with pytest.raises(gq.GraphQuantError, match="cannot write"):
-            gq.save(q, path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    q = gq.quantize_dynamic(mlp(256, 256))
+    with full_disk(), pytest.raises(gq.GraphQuantError, match="cannot write"):
+        gq.save(q, path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"old", [path.name])
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-import resource
 
 import pytest
 import safetensors.torch
@@ -13,7 +12,7 @@ from tiny_models import NAMES, tiny, tokenizer
 
 import graph_quant as gq
 from graph_quant.hf import QuantizationConfig
-from helpers import assert_close, assert_same_bits, run_python
+from helpers import assert_close, assert_same_bits, full_disk, run_python
 
 CONFIG = gq.Config("uint4", skip=["*.1.*"])
 
@@ -121,15 +120,11 @@ def test_a_folder_that_has_lost_tensors_is_refused(tmp_path, lost):
 
 
 def test_a_failed_save_leaves_the_old_folder(tmp_path):
-    model, limits = tiny("llama")[0], resource.getrlimit(resource.RLIMIT_FSIZE)
+    model = tiny("llama")[0]
     gq.quantize_dynamic(model, CONFIG).save_pretrained(tmp_path, max_shard_size="100KB")
     before, q = {x: x.read_bytes() for x in tmp_path.iterdir()}, gq.quantize_dynamic(model)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
-        with pytest.raises(gq.GraphQuantError, match="cannot write"):
-            q.save_pretrained(tmp_path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk(), pytest.raises(gq.GraphQuantError, match="cannot write"):
+        q.save_pretrained(tmp_path)
     assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
 
 

@@ -1,4 +1,4 @@
-"""UseCounter a quantized graph into an ONNX model, through torch's exporter."""
+"""Turns a quantized graph into an ONNX model, through torch's exporter."""
 
 import copy
 import dataclasses
