@@ -7,7 +7,8 @@ import torch
 from torch.fx import Node
 
 from graph_quant._support.compat import torch_ops
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_fixed, is_op, shape_of
+from graph_quant.graph.observed import Size
 from graph_quant.ops.schemas import STEP_OPS
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
 
@@ -39,7 +40,7 @@ def is_size(node: Node) -> bool:
     """Of an operand, which is a size or a tensor."""
     if is_op(node):
         return not any("Tensor" in str(x.type) for x in torch_ops.schema(node.target).returns)
-    if isinstance(node.meta.get("val"), int | torch.SymInt):
+    if isinstance(node.meta.get("val"), int | torch.SymInt | Size):
         return True
     is_arithmetic = node.op == "call_function" and node.target is not operator.getitem
     return is_arithmetic and dtype_of(node) is None and all(map(is_size, node.all_input_nodes))
@@ -49,8 +50,9 @@ def _split(node: Node, given: dict[str, Any]) -> Step | None:
     x, how, axis = given.values()
     length = (shape_of(x) or [None] * 9)[axis]
     if not calls(node, aten.split_with_sizes.default):
-        if not (isinstance(length, int) and isinstance(how, int) and length):
+        if not (is_fixed(length) and isinstance(how, int) and length):
             return None
+        length = int(length)
         each = -(-length // how) if calls(node, aten.chunk.default) else how
         how = [min(each, length - start) for start in range(0, length, each)]
     return Step("split_with_sizes", [x, how, axis], len(how)) if how else None
@@ -66,8 +68,11 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
     # ATen leaves the channels last, which the next convolution wants.
     if any(calls(x, aten.movedim.int) and x.args[1] == -1 for x in inputs):
         return None
-    if calls(node, aten.cat.default) and len({len(shape_of(x) or ()) for x in inputs}) == 1:
-        return Step("cat", [*given.values()])
+    if calls(node, aten.cat.default):
+        # An empty vector joins tensors of any rank, as a new cache does.
+        parts = [x for x in given["tensors"] if shape_of(x) != (0,)]
+        is_one_rank = len({len(shape_of(x) or ()) for x in parts}) == 1
+        return Step("cat", [parts, given["dim"]]) if is_one_rank else None
     if calls(node, aten.clone.default):
         return Step("contiguous", inputs)
     if calls(node, MUL) or (calls(node, ADD) and given["alpha"] == 1):

@@ -26,9 +26,8 @@ def _can_join(node: Node, step: Step | None, run: Run) -> bool:
     return step.is_ours or any(x in run for x in node.all_input_nodes)
 
 
-def _schedule(graph: fx.Graph) -> list[Node | Run]:
+def _schedule(graph: fx.Graph, exposed: set[Node]) -> list[Node | Run]:
     """What needs nothing from the open run goes before it, and what does but cannot join, after."""
-    exposed = exposed_values(graph)
     done: list[Node | Run] = []
     run: Run = {}
     after: dict[Node, None] = {}
@@ -93,11 +92,13 @@ def _nodes_in(operands: Any) -> list[Node]:
     return found
 
 
-def bundle_runs(graph: fx.Graph) -> fx.Graph:
-    """A new graph that gives the same bits. It is for running, and no pass can read it."""
+def bundle_runs(graph: fx.Graph, keeps_strides: bool = True) -> fx.Graph:
+    """A new graph that gives the same bits. It is for running, and no pass can read it.
+    Without `keeps_strides`, its outputs may lie otherwise in memory."""
+    exposed = exposed_values(graph) if keeps_strides else set()
     bundled = fx.Graph()
     copies: dict[Node, Any] = {}
-    for item in _schedule(graph) if is_functional(graph) else graph.nodes:
+    for item in _schedule(graph, exposed) if is_functional(graph) else graph.nodes:
         if isinstance(item, dict) and sum(bool(x and x.is_ours) for x in item.values()) > 1:
             _bundle(bundled, item, copies)
         else:

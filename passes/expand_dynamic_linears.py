@@ -33,13 +33,12 @@ def expand_dynamic_linears(module: GraphModule) -> None:
     shared: dict[Any, dict[str, Node]] = {}
     for node in find(module, *_ON_CODES):
         given, builder = arguments(node), Builder(node)
-        x, rotation, factors = given["x"], given["rotation"], constant_of(given["rotation"])
-        if dtype_of(x) not in KERNEL_FLOATS or (rotation and factors is None):
+        x, rotation = given["x"], given["rotation"]
+        if dtype_of(x) not in KERNEL_FLOATS or (rotation and constant_of(rotation) is None):
             continue
         if window := given.get("window"):
             x = patches_of(builder, x, window)
-        values = rotation and (factors.shape, factors.numpy(force=True).tobytes())  # type: ignore[union-attr]
-        if (key := (x, given.get("group_size", -1), values)) not in shared:
+        if (key := (x, given.get("group_size", -1), rotation)) not in shared:
             shared[key] = _quantized(builder, x, rotation, key[1])
         given["dtype"] = None if dtype_of(x) == torch.float32 else dtype_of(x)
         replace(node, builder.op(_ON_CODES[node.target], given | shared[key]))

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, find, functional_pass, graph_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, only_user, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_fixed, only_user, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._heads import COPIES, as_heads, as_rows, swaps_heads_and_length, uncopied
 
@@ -54,7 +54,7 @@ def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
     q, k, mask = shape_of(given["query"]), shape_of(key), given["attn_mask"]
     if not (q and k) or len(q) != 4 or len(k) != 4 or shape_of(value) != k or q[0] != k[0]:
         return False
-    if not all(isinstance(size, int) for size in (q[1], q[3], k[1])) or q[1] % k[1] or not q[3]:
+    if not all(map(is_fixed, (q[1], q[3], k[1]))) or q[1] % k[1] or not q[3]:
         return False
     if mask is not None and (given["is_causal"] or (shape_of(mask) or (None,))[-1] != k[2]):
         return False

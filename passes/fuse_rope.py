@@ -11,6 +11,7 @@ from graph_quant.graph.nodes import (
     aten,
     calls,
     dtype_of,
+    is_fixed,
     order_at,
     same_shape_and_dtype,
     shape_of,
@@ -54,9 +55,7 @@ def _without_heads(builder: Builder, table: Node) -> Node:
 
 def _as_rope(node: Node) -> Node | None:
     found, shape = match(_ROPE, node), shape_of(node) or ()
-    if not (
-        found and len(shape) == 4 and all(isinstance(shape[i], int) and shape[i] for i in (1, 3))
-    ):
+    if not (found and len(shape) == 4 and all(is_fixed(shape[i]) and shape[i] for i in (1, 3))):
         return None
     if calls(found["x"], aten.cat.default) and not calls(found["turned"], aten.cat.default):
         found = dict(zip(("turned", "sin", "x", "cos"), found.values(), strict=True))

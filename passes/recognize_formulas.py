@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, functional_pass, replace
-from graph_quant.graph.nodes import aten, calls, dtype_of, same_shape_and_dtype, shape_of
+from graph_quant.graph.nodes import aten, calls, dtype_of, is_fixed, same_shape_and_dtype, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._patterns import (
     KERNEL_FLOATS,
@@ -60,7 +60,7 @@ def _as_rms_norm(node: Node, found: Bindings) -> Node | None:
     if not isinstance(eps, float) or shape_of(weight) != last_axis:
         return None
     width = last_axis[0]
-    if not isinstance(width, int) or width == 0:
+    if not is_fixed(width) or width == 0:
         return None
     if dtype_of(weight) == dtype_of(x):
         return Builder(node).call(aten.rms_norm.default, x, [width], weight, eps)

@@ -25,6 +25,23 @@ def _swapped_axes(node: Node) -> set[int] | None:
     return {arguments(node)[name] % len(shape) for name in ("dim0", "dim1")}
 
 
+def _keeps_values(node: Node, given: dict[str, Any], is_exposed: bool) -> bool:
+    """Whether the op does nothing where it keeps the shape and the dtype."""
+    target: Any = node.target
+    if target is aten.slice.Tensor:
+        # Equal symbolic sizes do not prove it: `x[:2]` and `x` differ only below size 2.
+        return not given["start"] and given["end"] in (None, _WHOLE_AXIS) and given["step"] == 1
+    if target.overloadpacket in _RESHAPERS:
+        return True
+    # The caller could tell a new tensor from an old one, and under autocast a last cast matters.
+    if is_exposed:
+        return False
+    if target.overloadpacket in _CASTS and given.get("memory_format") is None:
+        return True
+    is_number = target in _NEUTRAL and not isinstance(given["other"], Node)
+    return is_number and given["other"] == _NEUTRAL[target]
+
+
 def _equivalent_input(node: Node, exposed: set[Node]) -> Any:
     """An earlier node with the same value, if there is one."""
     target: Any = node.target
@@ -35,21 +52,8 @@ def _equivalent_input(node: Node, exposed: set[Node]) -> Any:
         return None
     if (axes := _swapped_axes(node)) and axes == _swapped_axes(source):
         return source.args[0]
-    if not same_shape_and_dtype(node, source):
-        return None
-    if target is aten.slice.Tensor:
-        # Equal symbolic sizes do not prove it: `x[:2]` and `x` differ only below size 2.
-        whole = not given["start"] and given["end"] in (None, _WHOLE_AXIS) and given["step"] == 1
-        return source if whole else None
-    if target.overloadpacket in _RESHAPERS:
-        return source
-    # The caller could tell a new tensor from an old one, and under autocast a last cast matters.
-    if node in exposed:
-        return None
-    if target.overloadpacket in _CASTS and given.get("memory_format") is None:
-        return source
-    is_number = target in _NEUTRAL and not isinstance(given["other"], Node)
-    return source if is_number and given["other"] == _NEUTRAL[target] else None
+    is_idle = _keeps_values(node, given, node in exposed) and same_shape_and_dtype(node, source)
+    return source if is_idle else None
 
 
 def _key(node: Node) -> tuple[Any, ...]:

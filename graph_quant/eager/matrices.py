@@ -10,6 +10,7 @@ from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF, Scheme
+from graph_quant.eager.deferral import call_or_defer
 from graph_quant.eager.gradients import wants_gradient, with_gradient, without_gradients
 from graph_quant.legacy.weights import infer_scheme
 from graph_quant.ops import ops, stock_ops
@@ -18,6 +19,7 @@ from graph_quant.quant.portable import portable_weight
 from graph_quant.quant.weight import Form, QuantizedWeight
 
 _DYNAMIC_LINEAR = ops.dynamic_linear.default
+_DYNAMIC_CONVOLUTION = ops.dynamic_convolution.default
 # A Window, in a form that TorchScript takes.
 Geometry = tuple[list[int], list[int], list[int], list[int], int, bool]
 
@@ -191,8 +193,19 @@ class PackedMatrix(Table):
         else:
             # Attribute lookups, keywords and finding the overload cost as much as a small product.
             codes, scale, blocks, rotation = torch_modules.buffers(self)
-            y = _DYNAMIC_LINEAR(
-                x, codes, scale, blocks, bias, width, group, "none", None, None, rotation
+            y = call_or_defer(
+                _DYNAMIC_LINEAR,
+                x,
+                codes,
+                scale,
+                blocks,
+                bias,
+                width,
+                group,
+                "none",
+                None,
+                None,
+                rotation,
             )
         return y
 
@@ -203,18 +216,16 @@ class PackedMatrix(Table):
             needs_copy = needs_copy or wants_gradient(x, self)
         if needs_copy:
             return self.linear(stock_ops.patches(x, window), bias)
-        y: Tensor = torch.ops.graph_quant.dynamic_linear(
-            x,
-            self.codes,
-            self.scale,
-            self.blocks,
-            bias,
-            width,
-            group,
-            rotation=self.rotation,
-            window=window,
-        )
-        return _scripted(y, [x]) if torch.jit.is_scripting() else y
+        layer = self.codes, self.scale, self.blocks, bias, width, group
+        if torch.jit.is_scripting():
+            y: Tensor = torch.ops.graph_quant.dynamic_linear(
+                x, *layer, rotation=self.rotation, window=window
+            )
+            y = _scripted(y, [x])
+        else:
+            rest = "none", None, None, self.rotation, None, 0.0, window
+            y = call_or_defer(_DYNAMIC_LINEAR, x, *layer, *rest)
+        return y
 
     def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
         if not torch.jit.is_scripting() and x.requires_grad and torch.is_grad_enabled():
@@ -236,17 +247,16 @@ class PackedMatrix(Table):
         )
 
     def _convolved(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
-        y: Tensor = torch.ops.graph_quant.dynamic_convolution(
-            x,
-            self.codes,
-            self.scale,
-            self.blocks,
-            bias,
-            self.in_features,
-            *window,
-            rotation=self.rotation,
-        )
-        return _scripted(y, [x]) if torch.jit.is_scripting() else y
+        layer = self.codes, self.scale, self.blocks, bias, self.in_features
+        if torch.jit.is_scripting():
+            y: Tensor = torch.ops.graph_quant.dynamic_convolution(
+                x, *layer, *window, rotation=self.rotation
+            )
+            y = _scripted(y, [x])
+        else:
+            rest = "none", None, None, 0.0, self.rotation
+            y = call_or_defer(_DYNAMIC_CONVOLUTION, x, *layer, *window, *rest)
+        return y
 
     def recur(
         self,

@@ -1,1 +1,1 @@
-"""Runs the passes on the graphs that Dynamo takes from a running model."""
+"""`compile`: records the ops that a model's own Python calls, and runs them as a fused plan."""

@@ -1,85 +1,29 @@
-"""Makes a quantized model run through the back end, and leaves it the object that it was."""
+"""Makes a quantized model run fused, and leaves it the object that it was."""
 
-import contextlib
 import functools
 import inspect
-import logging
-import threading
 import types
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import nn
 
-from graph_quant._support.compat import torch_dynamo, torch_modules, torch_ops, torch_trees
-from graph_quant._support.turns import wait_for_export
+from graph_quant._support.compat import torch_modules
 from graph_quant.config import Config
-from graph_quant.eager.gradients import is_left_over
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.libraries import library_of
-from graph_quant.engine.backend import Backend
-from graph_quant.engine.caches import separating_caches
-from graph_quant.engine.lifting import Unfit
-from graph_quant.engine.outside_state import holds_a_layer
-from graph_quant.engine.structure import Structure
+from graph_quant.engine.decoding import loop
+from graph_quant.engine.gradients import NEEDS_GRADIENT, call_watching_gradients, may_be_trained
+from graph_quant.engine.plans import Plans
+from graph_quant.engine.recorder import Recorder, can_record
 
-# Kinds of call, such as a batch of one or a call with a cache. Further kinds run eagerly.
-_MOST_GRAPHS = 24
-# After so many changes to its modules, a model is left to Dynamo's own guards.
-_MOST_CHANGES = 2
-_thread = threading.local()
-
-
-def _enter(graph_quant_root: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-    if forward is None:
-        return type(graph_quant_root).forward(graph_quant_root, *args, **kwargs)
-    return forward(*args, **kwargs)
-
-
-class _Entry:
-    """Dynamo's work on one module. It hangs on a code object of its own, and goes with it.
-
-    With a `structure`, the module is one graph that holds its tensors as constants, and Dynamo
-    checks little before each call. That is right only while the structure is unchanged.
-    """
-
-    def __init__(
-        self, backend: Backend, structure: Structure | None = None, returns_to_caller: bool = False
-    ) -> None:
-        self.structure, is_whole = structure, structure is not None
-        settings = {
-            "assume_static_by_default": False,
-            "specialize_float": True,
-            "skip_nnmodule_hook_guards": False,
-            "record_runtime_overhead": False,
-            "suppress_errors": not is_whole,
-            "install_free_tensors": is_whole,
-            "recompile_limit": _MOST_GRAPHS,
-        }
-        # Dynamo keeps its back ends for good.
-        watcher = structure and weakref.proxy(structure)
-
-        def checked(module: fx.GraphModule, inputs: Any, **_: Any) -> Any:
-            held = (*module.parameters(), *module.buffers())
-            if watcher and not watcher.watches(held):
-                raise Unfit("it reads a tensor that is not a member of its modules")
-            return backend(module, inputs, returns_to_caller)
-
-        function = types.FunctionType(_enter.__code__.replace(), dict(globals()))
-        guard_filter = structure and structure.guards_to_keep
-        self._call = torch_dynamo.dynamo_compile(
-            function,
-            checked,
-            settings,
-            nopython=is_whole,
-            guard_filter_fn=guard_filter,
-        )
-
-    def __call__(self, *arguments: Any) -> Any:
-        with torch.no_grad():
-            return self._call(*arguments)
+# Libraries read these.
+_READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
+# The arguments of `generate` that bring in the user's own code.
+_CALLBACKS = (
+    "custom_generate logits_processor monitor_progress prefix_allowed_tokens_fn stopping_criteria "
+    "streamer"
+).split()
 
 
 @functools.lru_cache(256)
@@ -88,14 +32,40 @@ def _method_signature(function: Any) -> inspect.Signature:
     return inspect.signature(types.MethodType(function, object()))
 
 
-def _has_users_hooks(model: nn.Module) -> bool:
-    """transformers collects hidden states through hooks of its own."""
-    hooks = (hook for part in model.modules() for hook in torch_modules.forward_hooks(part))
-    return any(library_of(hook) != "transformers" for hook in hooks)
+class _Method:
+    """Stands in for one of a module's methods, in the module's own dict."""
+
+    _module: nn.Module
+    __wrapped__: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _READ_FROM_METHODS:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
 
-class CompiledForward:
-    """Stands in for a module's `forward`. Saved pickles name it."""
+class CompiledGenerate(_Method):
+    """Saved pickles name it."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    @property
+    def __wrapped__(self) -> Any:  # type: ignore[override]
+        return types.MethodType(type(self._module).generate, self._module)  # type: ignore[attr-defined]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        has_callbacks = (
+            len(args) > 1
+            or any(kwargs.get(name) is not None for name in _CALLBACKS)
+            or torch_modules.has_forward_hooks(self._module)
+        )
+        with loop.decoding(self._module, has_callbacks):
+            return self.__wrapped__(*args, **kwargs)
+
+
+class CompiledForward(_Method):
+    """Saved pickles name it."""
 
     def __init__(
         self,
@@ -106,23 +76,23 @@ class CompiledForward:
     ) -> None:
         self._returns_to_caller = returns_to_caller
         self._module, self._own_forward = module, own_forward
-        self._backend = Backend(config, grows_caches=True)
-        self._whole: _Entry | None = None
-        self._attempts = 1 + _MOST_CHANGES
+        self._plans = Plans(config)
+        if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
+            vars(module).setdefault("generate", CompiledGenerate(module))
 
     def __reduce__(self) -> Any:
         # The module comes as state, since it holds this object.
         return (
             object.__new__,
             (type(self),),
-            (self._module, self._backend.config, self._own_forward, self._returns_to_caller),
+            (self._module, self._plans.config, self._own_forward, self._returns_to_caller),
         )
 
     def __setstate__(self, state: Any) -> None:
         self.__init__(*state)  # type: ignore[misc]
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Any:  # type: ignore[override]
         return self._own_forward or types.MethodType(type(self._module).forward, self._module)
 
     @property
@@ -131,106 +101,42 @@ class CompiledForward:
             return inspect.signature(self.__wrapped__)
         return _method_signature(type(self._module).forward)
 
-    def __getattr__(self, name: str) -> Any:
-        """Libraries read these from a method."""
-        if name not in (
-            "__name__",
-            "__qualname__",
-            "__code__",
-            "__func__",
-            "__self__",
-            "__annotations__",
-        ):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
     @property
     def graph_quant_notes(self) -> list[str]:
-        return list(self._backend.notes)
+        return list(self._plans.notes)
 
     def graph_quant_remove(self) -> None:
-        del vars(self._module)["forward"]
-        vars(self._module).update({"forward": self._own_forward} if self._own_forward else {})
+        members = vars(self._module)
+        del members["forward"]
+        members.update({"forward": self._own_forward} if self._own_forward else {})
+        if isinstance(members.get("generate"), CompiledGenerate):
+            del members["generate"]
 
-    def _reason_to_stay_eager(self, args: Any, kwargs: Any) -> str | None:
-        if self._module.training:
-            return "calls in training mode"
-        if torch.is_autocast_enabled("cpu"):
-            return "calls under autocast; load the model in bfloat16 instead"
-        if torch_modules.has_global_forward_hooks():
-            return "calls under a global forward hook"
-        if torch.is_grad_enabled():
-            if _has_users_hooks(self._module):
-                return "calls with hooks, which may add a gradient; use torch.no_grad()"
-            added = (x for x in self._module.parameters() if not is_left_over(x))
-            given = torch_trees.tree_flatten((args, kwargs))[0]
-            if any(isinstance(x, Tensor) and x.requires_grad for x in (*given, *added)):
-                return "calls that may need a gradient; use torch.no_grad()"
-        return None
+    def _may_zero_padding(self) -> bool:
+        """A module around this one may read the padded positions, as a ColBERT's does."""
+        is_wanted = self._returns_to_caller and self._plans.config.skip_padding
+        return is_wanted and not torch_modules.is_called_by_another(self._module)
 
-    def _whole_entry(self) -> _Entry | None:
-        entry = self._whole
-        if self._attempts and not (entry and entry.structure and entry.structure.is_unchanged()):
-            self._attempts -= 1
-            logging.getLogger("graph_quant").warning(
-                "graph-quant is compiling %s. The first call of each kind can take a minute.",
-                type(self._module).__name__,
-            )
-            entry = self._whole = (
-                _Entry(self._backend, Structure(self._module), self._returns_to_caller)
-                if self._attempts
-                else None
-            )
-        return entry
-
-    @functools.cached_property
-    def _in_pieces(self) -> _Entry:
-        return _Entry(self._backend)
-
-    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = self._module, self._own_forward, args, kwargs
-        # A whole graph would keep the weights of the first layer that was passed in.
-        if holds_a_layer((args, kwargs)):
-            return self._in_pieces(*arguments)
-        if entry := self._whole_entry():
-            # Nothing has run when Dynamo refuses a whole graph.
-            with contextlib.suppress(*torch_dynamo.dynamo_refusals()):
-                return entry(*arguments)
-        result = self._in_pieces(*arguments)
-        # Only now is it clear that the call itself was not at fault.
-        self._whole, self._attempts = None, 0
-        return result
-
-    def _plain(self, args: Any, kwargs: Any) -> Any:
-        return _enter(self._module, self._own_forward, args, kwargs)
-
-    def _would_zero_another_modules_input(self) -> bool:
-        """That module may read the padded positions, as a ColBERT around a BERT does."""
-        zeroes_outputs = self._returns_to_caller and self._backend.config.skip_padding
-        return zeroes_outputs and torch_modules.is_called_by_another(self._module)
-
-    @functools.cached_property
-    def _as_a_part(self) -> "CompiledForward":
-        part = CompiledForward(self._module, self._backend.config, self._own_forward)
-        part._backend = self._backend
-        return part
+    def _recorded(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        steps = loop.thread.loop
+        if steps and steps.model is self._module and not (args or torch.is_grad_enabled()):
+            result = steps.step(self._plans, forward, kwargs)
+            if result is not loop.NOT_A_STEP:
+                return result
+        call = functools.partial(forward, *args, **kwargs)
+        recorder = Recorder(self._plans, self._may_zero_padding())
+        if not torch.is_grad_enabled():
+            return recorder.call(call)
+        if may_be_trained(self._module, (args, kwargs)):
+            self._plans.note(NEEDS_GRADIENT)
+            return call()
+        return call_watching_gradients(recorder, call)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch_ops.is_watched() or getattr(_thread, "is_inside", False):
-            return self._plain(args, kwargs)
-        if self._would_zero_another_modules_input():
-            return self._as_a_part(*args, **kwargs)
-        # Its patches to torch would fail Dynamo's guards, and cost a compilation.
-        wait_for_export()
-        _thread.is_inside = True
-        try:
-            if reason := self._reason_to_stay_eager(args, kwargs):
-                self._backend.note(reason)
-                return self._plain(args, kwargs)
-            with separating_caches():
-                return self._compiled(args, kwargs)
-        finally:
-            _thread.is_inside = False
+        forward = self.__wrapped__
+        if torch.compiler.is_dynamo_compiling() or not can_record(self._plans):
+            return forward(*args, **kwargs)
+        return self._recorded(forward, args, kwargs)
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

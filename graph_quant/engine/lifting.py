@@ -1,264 +1,232 @@
-"""Respells a graph of Dynamo's in the ATen ops that export would give.
+"""Finds the ATen ops behind one call of a torch function, without computing them."""
 
-Each distinct call runs once on fake tensors, and a model's layers repeat it. Tracing the whole
-graph again would take longer than Dynamo did.
-"""
-
-import operator
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.fx import Node
+from torch import Tensor
 
-from graph_quant._support.compat import torch_dynamo, torch_ops, torch_shapes
-from graph_quant.graph.nodes import arguments, aten, signature
+from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant.engine.arguments import leaves_of, map_leaves, signature
+from graph_quant.engine.inference import INDEXING, can_wait, infer
+from graph_quant.engine.layouts import Layout
+from graph_quant.engine.memo import Memo
+from graph_quant.engine.plan import Step
+from graph_quant.graph.nodes import aten
+from graph_quant.ops.run import Slot
 
+# These read no values.
+DESCRIPTIONS = frozenset(
+    "__len__ device dim dtype element_size get_device is_complex is_contiguous is_cpu is_cuda "
+    "is_floating_point is_meta is_mps is_nested is_quantized is_sparse layout ndim ndimension "
+    "nelement numel shape size stride".split()
+)
 # These may return their input without calling any op.
 _MAY_DO_NOTHING = frozenset(
-    "contiguous to float half bfloat16 double long int bool cpu type_as dropout getitem".split()
+    "__getitem__ bfloat16 bool contiguous cpu double float half int long to type type_as".split()
 )
-_SIZE_READERS = ("size", "numel", "dim")
+# The sizes that these are given are a plan's inputs. Other ops' numbers are fixed in a plan.
+_TAKE_SIZES = {
+    *(aten.reshape.default, aten.expand.default, aten.unflatten.int, aten.repeat.default),
+    *(aten.slice.Tensor, aten.narrow.default, aten.pad.default, aten.constant_pad_nd.default),
+}
+_FIXED_SIZES = (0, -1, 2**63 - 1)
 
 
-class Unfit(Exception):
-    """The passes cannot take this graph. The message says why."""
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Its values are numbered: first its tensor arguments, then each step's results."""
+
+    steps: tuple[Step, ...]
+    sizes: tuple[int, ...]
+    layouts: tuple[Layout, ...]
+    # Each result that is a view, with the value in whose memory it lies.
+    views: tuple[tuple[int, int], ...]
+    operand_count: int
+    # What it returns, with a Slot for each tensor.
+    result: Any
+    # Whether the last value is to take the first argument's place.
+    is_in_place: bool
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        """Equal for calls that differ only in their sizes. As text, which keeps its hash."""
+        steps = [(x.function, x.args, x.kwargs, x.results) for x in self.steps]
+        return repr((steps, [layout.outline for layout in self.layouts]))
+
+    @functools.cached_property
+    def is_usual(self) -> bool:
+        """Whether it only gives one new tensor."""
+        return type(self.result) is Slot and not (self.is_in_place or self.has_indices)
+
+    @functools.cached_property
+    def viewed_operands(self) -> list[int]:
+        """Those whose memory it writes to, or that a result lies in."""
+        viewed = {base for _, base in self.views if base < self.operand_count}
+        return [0] if self.is_in_place else sorted(viewed)
+
+    @functools.cached_property
+    def has_indices(self) -> bool:
+        return any(step.function in INDEXING for step in self.steps)
 
 
-@dataclass(frozen=True)
-class _Value:
-    """The index of one of a call's tensors and sizes: first its own, then each op's results."""
-
-    index: int
+class _CannotWait(Exception):
+    pass
 
 
-def _leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    fx.node.map_aggregate(value, found.append)
-    return found
+class _StandIn(Tensor):
+    slot: Slot
+    __torch_function__ = torch_dispatch.PASS_FUNCTIONS_ON  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+        raise _CannotWait
 
 
-def _has_known_shape(value: Any) -> bool:
-    sizes = map(torch_shapes.symbol_of, value.shape) if torch_shapes.fake_mode_of(value) else None
-    return sizes is not None and not any(map(torch_shapes.depends_on_values, sizes))
+class _Lifter(torch_ops.OpWatcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.sizes: list[int] = []
+        self.layouts: list[Layout] = []
+        self.bases: list[int] = []
+        self.was_called = self.is_in_place = False
+
+    def stand_in(self, layout: Layout, base: int | None = None) -> _StandIn:
+        tensor: _StandIn = torch_dispatch.without_memory(
+            _StandIn, layout.shape, layout.strides, layout.dtype
+        )
+        tensor.slot = Slot(len(self.layouts))
+        self.bases.append(len(self.layouts) if base is None else base)
+        self.layouts.append(layout)
+        return tensor
+
+    def slot_of(self, value: object) -> object:
+        if isinstance(value, Tensor) and not isinstance(value, _StandIn):
+            raise _CannotWait
+        return value.slot if isinstance(value, _StandIn) else value
+
+    def _layout_of(self, value: object) -> object:
+        slot = self.slot_of(value)
+        return self.layouts[slot.index] if isinstance(slot, Slot) else value
+
+    def _size_slot(self, number: object) -> object:
+        if type(number) is not int or number in _FIXED_SIZES:
+            return number
+        self.sizes.append(number)
+        return Slot(len(self.sizes) - 1, is_size=True)
+
+    def _add_step(self, op: Any, args: Any, kwargs: Any, results: list[Any], is_list: bool) -> None:
+        # The passes change strides, which a reshape does not mind.
+        op = aten.reshape.default if op is aten.view.default else op
+        op = aten.reshape_as.default if op is aten.view_as.default else op
+        args, kwargs = map_leaves(self.slot_of, (args, kwargs))
+        if op in _TAKE_SIZES:
+            names = torch_ops.named_arguments(op, args, kwargs)
+            sizes = torch_dispatch.size_arguments(op) - {"step"}
+            args = tuple(
+                map_leaves(self._size_slot, x) if name in sizes else x
+                for name, x in zip(names, args, strict=False)
+            )
+        self.steps.append(Step(op, args, kwargs, tuple(x.slot.index for x in results), is_list))
+
+    def _write(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        """x.add_(y)  ->  x + y, where that has the same shape and dtype."""
+        target, twin = args[0], torch_dispatch.out_of_place(op)
+        if twin is None or twin is op or self.steps or self.slot_of(target) != Slot(0):
+            raise _CannotWait
+        result = self.__torch_dispatch__(twin, (), args, kwargs)
+        if result is not target:
+            layout = self.layouts[0]
+            if not layout.is_dense or (result.shape, result.dtype) != (layout.shape, layout.dtype):
+                raise _CannotWait
+            if self.bases[-1] != result.slot.index:
+                raise _CannotWait
+            self.layouts[-1], self.is_in_place = layout, True
+        return target  # type: ignore[no-any-return]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, self.was_called = kwargs or {}, True
+        if self.is_in_place:
+            raise _CannotWait
+        if op.namespace == "aten" and torch_ops.schema(op).is_mutable:
+            return self._write(op, args, kwargs)
+        if not can_wait(op, torch_ops.named_arguments(op, args, kwargs)):
+            raise _CannotWait
+        found = infer(op, *map_leaves(self._layout_of, (args, kwargs)))
+        if found is None:
+            raise _CannotWait
+        first = next(x for x in leaves_of((args, kwargs)) if isinstance(x, _StandIn))
+        if found.is_input:
+            return first
+        base = self.bases[first.slot.index] if found.is_view else None
+        results = [self.stand_in(layout, base) for layout in found.layouts]
+        self._add_step(op, args, kwargs, results, found.is_list)
+        if not found.is_list:
+            return results[0]
+        return results if len(torch_ops.schema(op).returns) == 1 else tuple(results)
 
 
-def _all_are(kinds: tuple[type, ...], *given: Any) -> bool:
-    return all(isinstance(x.meta.get("val"), kinds) for x in _leaves(given) if isinstance(x, Node))
+def name_of(function: Any) -> str:
+    """A property's getter goes by the property's name."""
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
 
 
-def _is_tensor_call(node: Node, args: Any, kwargs: Any) -> bool:
-    """Whether it is torch's own, and takes and gives only values whose shapes are known."""
-    home = "torch" if node.op == "call_method" else str(getattr(node.target, "__module__", None))
-    results = _leaves(torch_dynamo.example_value(node))
-    return (
-        node.op in ("call_function", "call_method")
-        and home.startswith(("torch", "_operator"))
-        and _all_are((Tensor, *torch_shapes.SYMBOLIC), args, kwargs)
-        and bool(results)
-        and all(map(_has_known_shape, results))
+def _lift(function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+    lifter, name = _Lifter(), name_of(function)
+    args, kwargs = map_leaves(
+        lambda x: lifter.stand_in(x) if isinstance(x, Layout) else x, (args, kwargs)
+    )
+    operand_count = len(lifter.layouts)
+    try:
+        torch_dispatch.push_dispatch_mode(lifter)
+        with torch_dispatch.without_function_modes(), torch_ops.with_whole_ops():
+            result = function(*args, **kwargs)
+        if name in DESCRIPTIONS:
+            signature(result)
+        elif isinstance(result, Tensor):
+            result = lifter.slot_of(result)
+        else:
+            result = type(result)([lifter.slot_of(x) for x in result])
+            if not all(isinstance(x, Slot) for x in result):
+                return None
+    except Exception:
+        # The real call then gives the real error.
+        return None
+    finally:
+        torch_dispatch.pop_dispatch_mode(lifter)
+    if not (lifter.was_called or name in DESCRIPTIONS or name in _MAY_DO_NOTHING):
+        return None
+    # It may return its first argument, if it computes nothing else.
+    returned = [
+        x.index
+        for x in leaves_of(list(result) if isinstance(result, tuple) else result)
+        if type(x) is Slot
+    ]
+    returns_first = result == Slot(0) and bool(args) and isinstance(args[0], _StandIn)
+    is_idle = returns_first and (lifter.is_in_place or not lifter.steps)
+    if not is_idle and (lifter.is_in_place or min(returned, default=operand_count) < operand_count):
+        return None
+    return Call(
+        tuple(lifter.steps),
+        tuple(lifter.sizes),
+        tuple(lifter.layouts),
+        tuple((view, base) for view, base in enumerate(lifter.bases) if view != base),
+        operand_count,
+        result,
+        lifter.is_in_place,
     )
 
 
-def _tie_sizes(attention: Node) -> None:
-    """Dynamo may have two symbols for one size. Asking whether they are equal makes it guard on
-    that and use one, which fusing needs."""
-    given = arguments(attention)
-    query, key, value, mask = (x and x.meta["val"] for x in [*given.values()][:4])
-    pairs = [*zip(key.shape, value.shape, strict=False), (query.shape[0], key.shape[0])]
-    if mask is not None:
-        pairs.append((mask.shape[-1], key.shape[-2]))
-        if mask.dim() == 4:
-            pairs.append((mask.shape[0], query.shape[0]))
-    for a, b in pairs:
-        if torch_shapes.example_size(a) == torch_shapes.example_size(b) is not None:
-            torch_ops.assume(a == b)
+_known: Memo[Hashable, Call | None] = Memo(2**13)
 
 
-class _Recorder(torch_ops.OpWatcher):
-    def __init__(self, inputs: list[Any]) -> None:
-        super().__init__()
-        self.values, self.ops = list(inputs), []  # type: ignore[var-annotated]
-
-    def place(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return _Value(max(i for i, x in enumerate(self.values) if x is value))
-        if not isinstance(value, torch_shapes.SYMBOLIC):
-            return value
-        size = torch_shapes.symbol_of(value)
-        if isinstance(size, int | float):
-            return size
-        for index, known in enumerate(self.values):
-            if isinstance(known, torch_shapes.SYMBOLIC) and torch_shapes.symbol_of(known) == size:
-                return _Value(index)
-        for index, known in enumerate(self.values):
-            for axis, length in enumerate(known.shape if isinstance(known, Tensor) else ()):
-                if torch_shapes.symbol_of(length) == size:
-                    self.ops.append((aten.sym_size.int, (_Value(index), axis), {}, length))
-                    self.values.append(length)
-                    return _Value(len(self.values) - 1)
-        raise LookupError(size)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.inplace_view in op.tags:
-            raise Unfit(f"{op} changes a tensor's shape in place")
-        result = op(*args, **kwargs or {})
-        if op.namespace != "prim":
-            given: Any = fx.node.map_aggregate((args, kwargs or {}), self.place)
-            if not all(isinstance(x, Tensor) for x in _leaves(result)):
-                raise LookupError(op)
-            self.ops.append((op, *given, result))
-            self.values += _leaves(result)
-        return result
-
-
-class _Lifter:
-    def __init__(self) -> None:
-        self.graph = fx.Graph()
-        self.lifted: dict[Node, Any] = {}
-        self._sizes: dict[Any, Node] = {}
-        self._recorded: dict[Any, Any] = {}
-        self._signatures: dict[Node, Any] = {}
-
-    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Any:
-        is_size = isinstance(value, torch_shapes.SYMBOLIC)
-        if is_size and isinstance(number := torch_shapes.symbol_of(value), int | float):
-            return number
-        if is_size and torch_shapes.symbol_of(value) in self._sizes:
-            return self._sizes[torch_shapes.symbol_of(value)]
-        node = self.graph.call_function(target, tuple(args), dict(kwargs))
-        node.meta["val"] = value
-        if is_size:
-            self._sizes[torch_shapes.symbol_of(value)] = node
-        return node
-
-    def _size(self, x: Node, axis: int) -> Any:
-        size = x.meta["val"].shape[axis]
-        return size if isinstance(size, int) else self._add(aten.sym_size.int, (x, axis), {}, size)
-
-    def _read_size(self, name: str, args: Any, kwargs: Any, value: Any) -> Any:
-        x, axis = args[0], [*args[1:], *kwargs.values()]
-        if name != "size":
-            return (
-                value
-                if isinstance(value, int)
-                else self._add(aten.sym_numel.default, (x,), {}, value)
-            )
-        return (
-            self._size(x, axis[0]) if axis else tuple(self._size(x, i) for i in range(len(value)))
-        )
-
-    def _record(self, node: Node, inputs: list[Node], args: Any, kwargs: Any) -> Any:
-        """None if the call is not just ops on its inputs."""
-        expected = torch_dynamo.example_value(node)
-        mode, values = (
-            torch_shapes.fake_mode_of(_leaves(expected)[0]),
-            {x: x.meta["val"] for x in inputs},
-        )
-        # Nodes share their fakes, and the recorder tells its inputs apart by identity.
-        with mode:
-            values = {
-                node: x.detach() if isinstance(x, Tensor) else x for node, x in values.items()
-            }
-        args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
-        recorder = _Recorder([*values.values()])
-        target: Any = node.target
-        try:
-            with mode, torch_ops.with_whole_ops(), recorder:
-                if node.op == "call_method":
-                    result = getattr(args[0], target)(*args[1:], **kwargs)
-                else:
-                    result = target(*args, **kwargs)
-            placed = fx.node.map_aggregate(result, recorder.place)
-        except Unfit:
-            raise
-        except Exception:
-            return None
-        pairs = zip(_leaves(result), _leaves(expected), strict=True)
-        is_same = all(signature(a)[: 2 + b.dim()] == signature(b)[: 2 + b.dim()] for a, b in pairs)
-        acts = recorder.ops or getattr(target, "__name__", target) in _MAY_DO_NOTHING
-        return (recorder.ops, placed) if is_same and acts else None
-
-    def _as_ops(self, node: Node, args: Any, kwargs: Any) -> Any:
-        inputs = [*dict.fromkeys(x for x in _leaves((args, kwargs)) if isinstance(x, Node))]
-        for x in inputs:
-            if x not in self._signatures:
-                self._signatures[x] = signature(x.meta["val"])
-        layout = fx.map_arg((args, kwargs), lambda x: (..., inputs.index(x)))  # type: ignore[arg-type, return-value]
-        key = (node.target, repr(layout), *map(self._signatures.get, inputs))
-        if key not in self._recorded:
-            self._recorded[key] = self._record(node, inputs, args, kwargs)
-        if self._recorded[key] is None:
-            return None
-        ops, result = self._recorded[key]
-
-        def filled(template: Any) -> Any:
-            return fx.node.map_aggregate(
-                template, lambda x: inputs[x.index] if isinstance(x, _Value) else x
-            )
-
-        for op, op_args, op_kwargs, value in ops:
-            made = self._add(op, filled(op_args), filled(op_kwargs), value)
-            if isinstance(value, list | tuple):
-                inputs += [
-                    self._add(operator.getitem, (made, i), {}, x) for i, x in enumerate(value)
-                ]
-            else:
-                inputs.append(made)
-        return filled(result)
-
-    def _as_sizes(self, node: Node, args: Any, kwargs: Any) -> Any:
-        """None unless the node only reads sizes, or works with them."""
-        value, target = torch_dynamo.example_value(node), node.target
-        if target is torch.Size:
-            return tuple(args[0])
-        if node.op == "call_method" and target in _SIZE_READERS:
-            return self._read_size(str(target), args, kwargs, value)
-        if not isinstance(value, torch_shapes.SYMBOLIC):
-            return None
-        is_float = target == "item" and isinstance(value, torch.SymFloat)
-        if is_float and not torch_shapes.depends_on_values(torch_shapes.symbol_of(value)):
-            # A float that Dynamo made dynamic, such as a norm's epsilon. This guards on its value.
-            return float(value)  # type: ignore[arg-type]
-        if node.op == "call_function" and _all_are(torch_shapes.SYMBOLIC, args, kwargs):
-            return self._add(target, args, kwargs, value)
-        return None
-
-    def _kept(self, node: Node, args: Any, kwargs: Any) -> Any:
-        kept = self.graph.create_node(node.op, node.target, args, kwargs, node.name)
-        value = kept.meta["val"] = torch_dynamo.example_value(node)
-        if node.op == "placeholder" and isinstance(value, torch_shapes.SYMBOLIC):
-            self._sizes.setdefault(torch_shapes.symbol_of(value), kept)
-            return (
-                size
-                if isinstance(size := torch_shapes.symbol_of(value), int)
-                else self._sizes[size]
-            )
-        return kept
-
-    def lift(self, node: Node) -> Any:
-        given: Any = fx.map_arg((node.args, node.kwargs), self.lifted.__getitem__)
-        args, kwargs = given
-        is_item = node.target is operator.getitem and isinstance(args[0], list | tuple)
-        if is_item and not isinstance(args[1], Node):
-            return args[0][args[1]]
-        made = self._as_sizes(node, args, kwargs)
-        if made is None and _is_tensor_call(node, args, kwargs):
-            made = self._as_ops(node, args, kwargs)
-        return self._kept(node, args, kwargs) if made is None else made
-
-
-def lift(module: fx.GraphModule, had_grad: bool) -> fx.Graph:
-    """The result is to be run without gradients or autocast."""
-    lifter = _Lifter()
-    for node in module.graph.nodes:
-        switch = torch_dynamo.mode_switch(node)
-        if switch == ("autocast", True) or (switch == ("grad", True) and not had_grad):
-            raise Unfit(f"the model turns {switch[0]} mode on")
-        lifter.lifted[node] = None if switch else lifter.lift(node)
-    for node in lifter.graph.find_nodes(
-        op="call_function", target=aten.scaled_dot_product_attention.default
-    ):
-        _tie_sizes(node)
-    return lifter.graph
+def lifted(function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+    """Each tensor is given as its Layout. None if the call cannot wait, or would fail."""
+    key = function, torch.get_default_dtype(), signature((args, kwargs))
+    if key in _known:
+        return _known.get(key)
+    return _known.keep(key, _lift(function, args, kwargs))

@@ -17,6 +17,7 @@ from graph_quant.graph.effects import is_functional, is_pure
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import Branch
 from graph_quant.graph.nodes import aten, retarget, signature
+from graph_quant.graph.observed import Observed
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.writes import drop_unseen_writes
 
@@ -84,11 +85,16 @@ class Builder:
 def infer_value(node: Node) -> None:
     target: Any = node.target
     if target is operator.getitem:
-        values = node.all_input_nodes[0].meta.get("val")
-        if isinstance(values, list | tuple) and isinstance(node.args[1], int):
-            node.meta["val"] = values[node.args[1]]
+        items = node.all_input_nodes[0].meta.get("val")
+        if isinstance(items, list | tuple) and isinstance(node.args[1], int):
+            node.meta["val"] = items[node.args[1]]
         return
     inputs = node.all_input_nodes
+    values = [source.meta.get("val") for source in inputs]
+    if observed := next((x for x in values if isinstance(x, Observed)), None):
+        if not any(x is None for x in values) and (value := observed.observer.infer(node)):
+            node.meta["val"] = value
+        return
     modes = (torch_shapes.fake_mode_of(source.meta.get("val")) for source in inputs)
     mode = next((mode for mode in modes if mode is not None), None)
     if mode is None or target in GUARDS:

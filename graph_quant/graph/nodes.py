@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from graph_quant._support.compat import torch_ops, torch_shapes
 from graph_quant._support.tensors import axis_order, is_dense
+from graph_quant.graph.observed import Observed, Size
 
 aten: Any = torch.ops.aten
 
@@ -49,30 +50,38 @@ class Described(NamedTuple):
     dtype: torch.dtype
 
 
-def _value(node: Any) -> Tensor | Described | None:
+def _value(node: Any) -> Tensor | Described | Observed | None:
     value = node.meta.get("val") if isinstance(node, Node) else None
     if value is None and isinstance(node, Node) and node.op == "get_attr":
         value = getattr(node.graph.owning_module, str(node.target), None)
-    return value if isinstance(value, Tensor | Described) else None
+    return value if isinstance(value, Tensor | Described | Observed) else None
 
 
 def described(node: Node) -> Described | None:
     value = _value(node)
     if not isinstance(value, Tensor):
-        return value
+        return value if isinstance(value, Described) else None
     sizes = map(torch_shapes.symbol_of, value.shape)
     return Described(tuple(x if isinstance(x, int) else str(x) for x in sizes), value.dtype)
 
 
 def shape_of(node: Any) -> tuple[Any, ...] | None:
-    """Ints and sympy expressions, so that comparing them assumes nothing. None if unknown."""
+    """Ints and sympy expressions, so that comparing them assumes nothing; or observed sizes,
+    which note what was assumed. None if unknown."""
     value = _value(node)
+    if isinstance(value, Observed):
+        return value.shape
     if isinstance(value, Described):
         # Slow to import, and a saved model needs none of it.
         import sympy
 
         return tuple(x if isinstance(x, int) else sympy.Symbol(x) for x in value.sizes)
     return None if value is None else tuple(torch_shapes.symbol_of(size) for size in value.shape)
+
+
+def is_fixed(size: object) -> bool:
+    """Whether a pass may take it as a number. An observed size is fixed from then on."""
+    return isinstance(size, int) or (isinstance(size, Size) and int(size) == size)
 
 
 def dtype_of(node: Any) -> torch.dtype | None:
@@ -98,6 +107,8 @@ def set_module_path(node: Node, path: str | None) -> None:
 def order_at(node: Any) -> list[int] | None:
     """How a dense value's axes lie in memory, if export has said."""
     value = _value(node)
+    if isinstance(value, Observed):
+        return value.order
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
     shape, strides = (

@@ -40,9 +40,9 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def has_global_forward_hooks() -> bool:
+def global_forward_hooks() -> list[dict[Any, Any]]:
     shared = nn.modules.module
-    return bool(shared._global_forward_hooks or shared._global_forward_pre_hooks)
+    return [shared._global_forward_hooks, shared._global_forward_pre_hooks]
 
 
 def members(module: nn.Module) -> dict[str, Any]:
@@ -126,15 +126,15 @@ def is_bookkeeping(module: nn.Module, key: str) -> bool:
     return key in _BOOKKEEPING or key.startswith("_flat_weight") or is_graphs
 
 
-MODULE_DICTS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-# These matter only with a gradient, or change with the dicts above.
-HOOK_DETAILS = (
-    "_backward_hooks",
-    "_backward_pre_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-)
+_READ_BY_A_CALL = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_NOT_READ_BY_A_CALL = _BOOKKEEPING.difference(_READ_BY_A_CALL)
+
+
+def dicts_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts among its attributes that a call without gradients may read."""
+    members = vars(module)
+    own = map(members.get, members.keys() - _NOT_READ_BY_A_CALL)
+    return [x for x in own if isinstance(x, dict)]
 
 
 # A patch may have copied a stock method's name and module, but not its globals.

@@ -1,0 +1,164 @@
+"""A recording that also works out how each of its sizes grows with the text."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from graph_quant.engine.arguments import UnknownArgument, map_leaves
+from graph_quant.engine.decoding.lengths import Growing, Length
+from graph_quant.engine.decoding.step import Planned
+from graph_quant.engine.decoding.tracking import Slopes, Tracker, as_it_is_now, grown
+from graph_quant.engine.inputs import Inputs, KnownWeights, alias_of
+from graph_quant.engine.layouts import Layout
+from graph_quant.engine.lifting import Call, lifted
+from graph_quant.engine.pending import NOT_NOTED, Pending
+from graph_quant.engine.plans import Bound
+from graph_quant.engine.recording import Recording, Rules, as_layout
+from graph_quant.engine.trace import Trace
+
+
+class _GrowingLayout(NamedTuple):
+    layout: Layout
+    slopes: Slopes | None
+
+
+def _after(leaf: object, tokens: int) -> object:
+    if isinstance(leaf, _GrowingLayout):
+        return grown(*leaf, tokens)
+    return leaf.after(tokens) if isinstance(leaf, Growing) else leaf
+
+
+def _numbers_in(call: Call) -> list[int]:
+    results = call.layouts[call.operand_count :]
+    return [*call.sizes, *(size for layout in results for size in layout.shape)]
+
+
+class TrackedInputs(Inputs):
+    """By their places, `slots` has those that the step has, and `constants` the model's own."""
+
+    def __init__(self, earlier: KnownWeights, used: KnownWeights, tracker: Tracker) -> None:
+        super().__init__(earlier, used)
+        self.tracker = tracker
+        self.slots: dict[int, int] = {}
+        self.constants: dict[int, Tensor] = {}
+        # Of the inputs and of the results, by their numbers.
+        self.slopes: dict[int, Slopes] = {}
+
+    def add_layer(self, op: Callable[..., Tensor], args: Any, numbers: list[int]) -> object:
+        bias = args[4]
+        if type(bias) is Tensor and self.tracker.tracked(bias):
+            raise UnknownArgument
+        return super().add_layer(op, args, numbers)
+
+    def add_activation(self, x: Tensor, layout: Layout, name: object = None) -> int:
+        known = self.tracker.tracked(x)
+        # Two slots that share their memory now may not at the next token.
+        number = super().add_activation(x, layout, known and known.slot)
+        if known is None:
+            self.constants[-number - 1] = alias_of(x)
+            return number
+        self.slots[-number - 1] = known.slot
+        # The step holds it anyway.
+        self.are_too_large = False
+        if known.slopes:
+            self.slopes[number] = known.slopes
+        return number
+
+
+class GrowingRecording(Recording):
+    inputs: TrackedInputs
+
+    def __init__(
+        self, runner: Callable[[Recording, object], None], rules: Rules, inputs: TrackedInputs
+    ) -> None:
+        super().__init__(runner, rules, inputs)
+        self._tracker, self._slopes = inputs.tracker, inputs.slopes
+        # By the places of a trace's sizes.
+        self._size_slopes: dict[int, int] = {}
+        self._met_growth = self._allows_growth = False
+
+    def slopes_of(self, x: object) -> Slopes | None:
+        if type(x) is Pending and x.recording is self:
+            return self._slopes.get(x.number)
+        return self._tracker.slopes_of(x)
+
+    def _describe(self, x: Any) -> Layout:
+        if not self._allows_growth and (type(x) is Length or self.slopes_of(x)):
+            self._met_growth = True
+            raise UnknownArgument
+        return super()._describe(x)
+
+    def note(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._met_growth = False
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            self._met_growth |= type(x) is Pending and x.number in self._slopes
+        result = NOT_NOTED if self._met_growth else super().note(function, args, kwargs)
+        return self._note_growing(function, args, kwargs or {}) if self._met_growth else result
+
+    def _as_growing(self, leaf: Any) -> object:
+        if isinstance(leaf, Tensor):
+            return _GrowingLayout(as_layout(leaf), self.slopes_of(leaf))
+        return leaf.growth if type(leaf) is Length else leaf
+
+    def _note_growing(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # Before the call, which may give a tensor another number.
+        given = map_leaves(self._as_growing, (tuple(args), kwargs))
+        try:
+            self._allows_growth = True
+            result = super().note(function, *map_leaves(as_it_is_now, (args, kwargs)))
+        finally:
+            self._allows_growth = False
+        if result is NOT_NOTED:
+            return result
+
+        def call_after(tokens: int) -> Call | None:
+            return lifted(function, *map_leaves(lambda leaf: _after(leaf, tokens), given))
+
+        def numbers_after(tokens: int) -> list[int] | None:
+            then = call_after(tokens)
+            is_alike = then and (then.outline, then.result) == (call.outline, call.result)
+            return _numbers_in(then) if then and is_alike else None
+
+        call: Any = call_after(0)
+        slopes = self._tracker.even_slopes(_numbers_in(call), numbers_after)
+        if call.steps:
+            self._keep_slopes(call, slopes)
+        return result
+
+    def _keep_slopes(self, call: Call, slopes: list[int]) -> None:
+        """Of the last call, in the order of `_numbers_in`."""
+        size_slopes, rest = slopes[: len(call.sizes)], iter(slopes[len(call.sizes) :])
+        if any(size_slopes):
+            first = sum(len(earlier.sizes) for earlier in self.calls[:-1])
+            self._size_slopes.update(enumerate(size_slopes, first))
+        results = call.layouts[call.operand_count :]
+        for number, layout in enumerate(results, self.result_count - len(results)):
+            if any(its_slopes := tuple(next(rest) for _ in layout.shape)):
+                self._slopes[number] = its_slopes
+
+    def _growing_sizes(self, trace: Trace, bound: Bound) -> list[Growing]:
+        def sizes_after(tokens: int) -> list[int] | None:
+            layouts, sizes = list(trace.layouts), list(trace.sizes)
+            for number, slopes in self._slopes.items():
+                place = trace.place(number)
+                layouts[place] = grown(layouts[place], slopes, tokens)
+            for place, slope in self._size_slopes.items():
+                sizes[place] += slope * tokens
+            return bound.fused.conditions.sizes_for(layouts, sizes)
+
+        slopes = [0] * len(bound.sizes)
+        if self._slopes or self._size_slopes:
+            slopes = self._tracker.even_slopes(bound.sizes, sizes_after)
+        return [*map(Growing, bound.sizes, slopes)]
+
+    def as_action(self, trace: Trace, bound: Bound, held: list[Pending]) -> Planned | None:
+        """None if the step will not be replayed."""
+        sizes, tensors = self._growing_sizes(trace, bound), self.inputs.tensors
+        outputs = [self._tracker.track(x, self._slopes.get(x.number)).slot for x in held]
+        if not self._tracker.horizon.tokens:
+            return None
+        known = self.inputs.constants | dict.fromkeys(self.inputs.slots)
+        inputs = [known.get(place, x) for place, x in enumerate(tensors)]
+        plan = bound.fused.plan.with_weights(tensors)
+        return Planned(plan, inputs, self.inputs.slots, sizes, outputs)

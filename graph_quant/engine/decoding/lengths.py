@@ -1,0 +1,141 @@
+"""Sizes that grow with the text, as the model's Python sees them while a step is recorded.
+
+Each is `start + slope * n`, after n more tokens. Whatever Python finds out about one must stay true
+for as long as the step is replayed, so each comparison can bring the horizon nearer.
+"""
+
+import bisect
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+# A step is recorded again after so many tokens at the latest.
+_FARTHEST = 512
+
+
+class Horizon:
+    """For how many more tokens a recorded step is right."""
+
+    def __init__(self) -> None:
+        self.tokens = _FARTHEST
+        # Why it is 0.
+        self.reason = ""
+
+    def end(self, reason: str) -> None:
+        self.tokens, self.reason = 0, self.reason or reason
+
+    def require(self, holds_after: Callable[[int], bool], reason: str) -> None:
+        """What has stopped holding must never hold again."""
+        if self.tokens and not holds_after(self.tokens):
+            later = range(1, self.tokens + 1)
+            self.tokens = bisect.bisect_left(later, True, key=lambda n: not holds_after(n))
+            if not self.tokens:
+                self.end(reason)
+
+
+class Growing(NamedTuple):
+    start: int
+    slope: int
+
+    def after(self, tokens: int) -> int:
+        return self.start + self.slope * tokens
+
+
+def _growth_of(number: object) -> Growing | None:
+    if type(number) is Length:
+        return number.growth
+    return Growing(number, 0) if type(number) is int else None
+
+
+def _on_the_number(name: str) -> Callable[..., Any]:
+    """An operation whose result does not grow evenly."""
+
+    def operation(length: "Length", *others: object) -> Any:
+        if any(isinstance(x, torch.Tensor) for x in others):
+            return NotImplemented
+        numbers = [int(x) if type(x) is Length else x for x in others]
+        is_float = any(isinstance(x, float) for x in numbers)
+        return getattr(float(length) if is_float else int(length), name)(*numbers)
+
+    return operation
+
+
+def _sum(name: str, own_sign: int, others_sign: int) -> Callable[..., Any]:
+    def operation(length: "Length", other: object) -> Any:
+        if (growth := _growth_of(other)) is None:
+            return _on_the_number(name)(length, other)
+        pairs = zip(length.growth, growth, strict=True)
+        start, slope = (own_sign * own + others_sign * others for own, others in pairs)
+        return length_or_int(start, slope, length.horizon)
+
+    return operation
+
+
+def _comparison(name: str) -> Callable[..., Any]:
+    compare = getattr(operator, name)
+
+    def operation(length: "Length", other: object) -> Any:
+        if (growth := _growth_of(other)) is None:
+            return _on_the_number(name)(length, other) if type(other) is float else NotImplemented
+        gap = Growing(length.growth.start - growth.start, length.growth.slope - growth.slope)
+        answer = compare(gap.start, 0)
+
+        def holds_after(tokens: int) -> bool:
+            has_passed_zero = gap.start * gap.after(tokens) < 0
+            return compare(gap.after(tokens), 0) == answer and not has_passed_zero
+
+        length.horizon.require(holds_after, "its Python branches on the length")
+        return answer
+
+    return operation
+
+
+class Length(torch.SymInt):
+    """Torch's functions take a SymInt wherever they take a size, and hand it to a mode unread."""
+
+    def __init__(self, growth: Growing, horizon: Horizon) -> None:
+        self.growth, self.horizon = growth, horizon
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`: Python must take the branches that it takes for a plain size."""
+        return int
+
+    def __index__(self) -> int:
+        self.horizon.end("its Python reads the length as a number")
+        return self.growth.start
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    def __mul__(self, other: object) -> Any:
+        if type(other) is not int:
+            return _on_the_number("__mul__")(self, other)
+        return length_or_int(self.growth.start * other, self.growth.slope * other, self.horizon)
+
+    __rmul__ = __mul__
+    __add__ = __radd__ = _sum("__add__", 1, 1)
+    __sub__, __rsub__ = _sum("__sub__", 1, -1), _sum("__rsub__", -1, 1)
+    __eq__, __ne__, __lt__ = map(_comparison, ("__eq__", "__ne__", "__lt__"))
+    __le__, __gt__, __ge__ = map(_comparison, ("__le__", "__gt__", "__ge__"))
+    __floordiv__, __rfloordiv__ = map(_on_the_number, ("__floordiv__", "__rfloordiv__"))
+    __truediv__, __rtruediv__ = map(_on_the_number, ("__truediv__", "__rtruediv__"))
+    __mod__, __rmod__, __pow__ = map(_on_the_number, ("__mod__", "__rmod__", "__pow__"))
+    __hash__, __repr__, __format__ = map(_on_the_number, ("__hash__", "__repr__", "__format__"))
+
+
+def length_or_int(start: int, slope: int, horizon: Horizon) -> Any:
+    return Length(Growing(start, slope), horizon) if slope and horizon.tokens else start

@@ -1,0 +1,209 @@
+"""Runs one decoding step, and writes down all that it did, so that it can be replayed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant.engine import pending
+from graph_quant.engine.arguments import SELF_DESCRIBING, leaves_of, map_leaves
+from graph_quant.engine.barrier import may_write_to
+from graph_quant.engine.decoding.growing_recording import GrowingRecording, TrackedInputs
+from graph_quant.engine.decoding.lengths import Length, length_or_int
+from graph_quant.engine.decoding.side_effects import tracing
+from graph_quant.engine.decoding.step import Called, Planned
+from graph_quant.engine.decoding.tracking import Slopes, Tracker, as_it_is_now, grown
+from graph_quant.engine.layouts import layout_of
+from graph_quant.engine.lifting import DESCRIPTIONS, name_of
+from graph_quant.engine.pending import NOT_NOTED, Pending
+from graph_quant.engine.plans import Bound, Plans
+from graph_quant.engine.recorder import Recorder
+from graph_quant.engine.recording import Recording, Rules
+from graph_quant.graph.nodes import aten
+
+_SIZE_READERS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+# A cache's strides change as it grows.
+_STRIDE_READERS = frozenset({"stride", "is_contiguous"})
+
+
+def _tensors_in(result: object) -> list[Tensor]:
+    items = result if isinstance(result, list | tuple) else [result]
+    return [x for x in items if isinstance(x, Tensor)]
+
+
+def _address(x: Tensor) -> int | None:
+    return x.untyped_storage().data_ptr() if type(x) is Tensor and not x.is_sparse else None
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, see: Callable[[Any, Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._see(torch_dispatch.unpatched(func), types, args, kwargs or {})
+
+
+class StepRecorder(Recorder):
+    recording: GrowingRecording | None
+    # The barrier shows the ops that no function accounts for.
+    sees_every_op = True
+
+    def __init__(self, plans: Plans) -> None:
+        super().__init__(plans, returns_to_caller=False)
+        self.tracker = Tracker()
+        self.horizon = self.tracker.horizon
+        self.actions: list[Called | Planned] = []
+        self.has_had_effect = False
+        # Those that the step has made.
+        self._own_storages: set[int | None] = set()
+        # The ops of the function that is running at once.
+        self._ops: list[tuple[Any, Any, dict[str, Any]]] | None = None
+
+    def record(self, function: Callable[[], Any]) -> Any:
+        return self.call(function, _Mode(self._see))
+
+    def new_recording(self, rules: Rules) -> Recording:
+        inputs = TrackedInputs(self.plans.weights, self.weights, self.tracker)
+        return GrowingRecording(self._run, rules, inputs)
+
+    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
+        return None if self._ops is not None else super().note_product(op, args)
+
+    def _slopes_of(self, x: object) -> Slopes | None:
+        return (self.recording or self.tracker).slopes_of(x)
+
+    def _see(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(function)
+        if name in DESCRIPTIONS and args and isinstance(args[0], Tensor):
+            if name in _SIZE_READERS and (slopes := self._slopes_of(args[0])):
+                return self._read_size(name, slopes, *args, **kwargs)
+            if name not in _STRIDE_READERS:
+                with torch_ops.without_subclass_functions():
+                    return function(*args, **kwargs)
+        # An op on real tensors alone runs at once.
+        result = NOT_NOTED
+        if Pending in types and self.recording is not None:
+            result = self.recording.note(function, args, kwargs)
+        return self._run_now(function, args, kwargs) if result is NOT_NOTED else result
+
+    def _read_size(self, name: str, slopes: Slopes, x: Tensor, dim: int | None = None) -> Any:
+        shape = x.known.shape if type(x) is Pending else x.shape
+        sizes = [length_or_int(*axis, self.horizon) for axis in zip(shape, slopes, strict=True)]
+        if name in ("shape", "size"):
+            return torch.Size(sizes) if dim is None else sizes[dim]
+        if name == "__len__":
+            return int(sizes[0])
+        count = 1
+        for size in sizes:
+            count = count * size
+        return count
+
+    def plan_for(self, recording: Any, held: list[Pending]) -> Bound:
+        may_grow = self.has_ended and self.horizon.tokens > 0
+        trace = recording.trace(held, is_last=False, grows_caches=may_grow)
+        with tracing(None):
+            bound = self.plans.plan_for(trace, recording.inputs.tensors)
+            if action := recording.as_action(trace, bound, held):
+                self.actions.append(action)
+        return bound
+
+    def after_run(self, held: list[Pending]) -> None:
+        super().after_run(held)
+        self._own_storages.update(_address(x) for x in held if type(x) is Tensor)
+
+    def before_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._ops is None:
+            self.horizon.end("it calls TorchScript or other native code")
+            self.has_had_effect = True
+        else:
+            self._ops.append((op, args, kwargs))
+        super().before_op(op, args, kwargs)
+
+    def _has_effect(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        written = may_write_to(op, args, kwargs)
+        if written is None or not self._own_storages.issuperset(map(_address, written)):
+            return True
+        return torch_ops.draws_random_numbers(
+            op, lambda: torch_ops.named_arguments(op, args, kwargs)
+        )
+
+    def _call_aside(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+        """The result, and the ops that made it."""
+        ops: list[Any] = []
+        note = pending.thread.note
+        try:
+            self._ops, pending.thread.note = ops, None
+            return pending.call_now(function, args, kwargs), ops
+        finally:
+            self._ops, pending.thread.note = None, note
+
+    def _run_now(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, ops = self._call_aside(function, *map_leaves(as_it_is_now, (args, kwargs)))
+        operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
+        made = _tensors_in(result)
+        self._own_storages |= {*map(_address, made)} - {None, *map(_address, operands)}
+        has_effect = any(self._has_effect(*op) for op in ops)
+        if torch.is_grad_enabled() or torch_dispatch.is_autocast_enabled():
+            self.horizon.end("it turns gradients or autocast on")
+        reads_values = any(map(_depends_on_values, ops)) or not (made or result is None)
+        if operands and reads_values and (self.has_had_effect or has_effect):
+            # There would be no way back if the value were another.
+            self.horizon.end("it reads a value after it has written to its cache")
+        self.has_had_effect |= has_effect
+        if self.horizon.tokens and (operands or made):
+            templates = map_leaves(self.tracker.template_of, (args, kwargs))
+            slopes = self._result_slopes(function, args, kwargs, made, has_effect)
+            expected = self._expected(result, iter(slopes))
+            self.actions.append(Called(function, *templates, expected, has_effect))
+        return result
+
+    def _result_slopes(
+        self, function: Any, args: Any, kwargs: Any, made: list[Tensor], has_effect: bool
+    ) -> list[int]:
+        """Of all the axes of the tensors that it `made`, from running it on longer stand-ins."""
+        now = [size for x in made for size in x.shape]
+        if not any(type(x) is Length or self._slopes_of(x) for x in leaves_of((args, kwargs))):
+            return [0] * len(now)
+        if has_effect or name_of(function).startswith("as_strided"):
+            self.horizon.end("it writes to a tensor that grows, or reads its memory")
+
+        def numbers_after(tokens: int) -> list[int] | None:
+            def later(leaf: Any) -> object:
+                if slopes := self._slopes_of(leaf):
+                    return grown(layout_of(leaf), slopes, tokens).zeros()
+                if self.tracker.tracked(leaf):
+                    return leaf.clone()
+                return leaf.growth.after(tokens) if type(leaf) is Length else leaf
+
+            try:
+                with torch_dispatch.without_dispatch_modes():
+                    given = map_leaves(later, (args, kwargs))
+                return [
+                    n for x in _tensors_in(self._call_aside(function, *given)[0]) for n in x.shape
+                ]
+            except (RuntimeError, IndexError):
+                return None
+
+        return self.tracker.even_slopes(now, numbers_after) if now else []
+
+    def _expected(self, result: Any, slopes: Iterator[int]) -> object:
+        if isinstance(result, Tensor):
+            return self.tracker.track(result, tuple(next(slopes) for _ in result.shape))
+        if isinstance(result, list | tuple):
+            return [self._expected(item, slopes) for item in result]
+        if type(result) not in (*SELF_DESCRIBING, bool, float):
+            self.horizon.end(f"it turns a tensor into {type(result).__name__}")
+        return result
+
+
+def _depends_on_values(call: tuple[Any, Any, dict[str, Any]]) -> bool:
+    """Whether an op gives Python a value, or a shape that comes from values."""
+    op, args, _ = call
+    if op is aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    tags = getattr(op, "tags", ())
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags

@@ -1,0 +1,199 @@
+"""Takes a trace through the passes, and writes the graph that they leave as a plan."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import Node
+
+from graph_quant._support.compat import torch_ops
+from graph_quant.config import Config
+from graph_quant.engine.arguments import leaves_of, map_leaves
+from graph_quant.engine.conditions import Conditions, SizeObserver
+from graph_quant.engine.inference import PRODUCTS
+from graph_quant.engine.outputs import output_steps
+from graph_quant.engine.plan import Plan, Run, Step
+from graph_quant.engine.trace import Trace
+from graph_quant.graph.editing import drop_dead_nodes, find
+from graph_quant.graph.effects import may_be_view
+from graph_quant.graph.module import IS_SIDE
+from graph_quant.graph.nodes import arguments, calls, is_op
+from graph_quant.graph.observed import Size, Source
+from graph_quant.ops import ops
+from graph_quant.ops.run import Slot
+from graph_quant.passes.bundle_runs import bundle_runs
+from graph_quant.passes.grow_caches import grow_caches
+from graph_quant.passes.pipeline import FUSE_QUANTIZED_LAYERS, run_passes, with_attention_dtype
+from graph_quant.passes.skip_padding import pack_padding, zero_padding
+
+_PLACE, _SIZE = "graph_quant.place", "graph_quant.size"
+
+
+@dataclass(frozen=True)
+class Fused:
+    plan: Plan
+    conditions: Conditions
+    # Pairs of inputs that must hold the same values: layers that share a rotation are merged.
+    equal_inputs: list[tuple[int, int]]
+    # What runs eagerly, and why.
+    notes: list[str]
+
+    def takes(self, inputs: Sequence[Tensor]) -> bool:
+        return all(torch.equal(inputs[a], inputs[b]) for a, b in self.equal_inputs)
+
+
+class _Module(fx.GraphModule):
+    """Only the passes read it, so it needs no code and no `state_dict`."""
+
+    def recompile(self) -> Any:
+        return None
+
+
+def _as_module(trace: Trace, inputs: Sequence[Tensor], observer: SizeObserver) -> _Module:
+    module, graph = _Module(nn.Module(), fx.Graph()), fx.Graph()
+    nodes: dict[int, Node] = {}
+    weights = set(trace.weights)
+    for place in sorted(range(len(inputs)), key=weights.__contains__):
+        name, is_weight = f"input_{place}", place in weights
+        if is_weight:
+            vars(module)[name] = inputs[place]
+        nodes[place] = graph.create_node("get_attr" if is_weight else "placeholder", name)
+        nodes[place].meta.update({"val": observer.value(place, is_weight), _PLACE: place})
+
+    def as_argument(leaf: object) -> object:
+        if not isinstance(leaf, Slot):
+            return leaf
+        return observer.size(leaf.index) if leaf.is_size else nodes[leaf.index]
+
+    for step in Plan(len(inputs), trace.steps, trace.owners).steps:
+        assert isinstance(step, Step)
+        node = graph.call_function(
+            step.function, *map_leaves(as_argument, (step.args, step.kwargs))
+        )
+        node.meta["val"] = [*map(observer.value, step.results)]
+        for index, (place, value) in enumerate(zip(step.results, node.meta["val"], strict=True)):
+            item = graph.call_function(operator.getitem, (node, index)) if step.gives_list else node
+            item.meta["val"], nodes[place] = value, item
+    graph.output(tuple(nodes[place] for place in trace.owners))
+    module.graph = graph
+    vars(module)[IS_SIDE] = True
+    return module
+
+
+def _share_rotations(module: _Module, inputs: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Gives the layers that read one value the same node for equal rotations."""
+    pairs: list[tuple[int, int]] = []
+    earlier: dict[object, list[Node]] = {}
+    for product in find(module, *PRODUCTS):
+        given = arguments(product)
+        rotation, known = given["rotation"], earlier.setdefault(given["x"], [])
+        if rotation is None or rotation in known:
+            continue
+        place = rotation.meta[_PLACE]
+        twin = next((x for x in known if torch.equal(inputs[x.meta[_PLACE]], inputs[place])), None)
+        if twin is None:
+            known.append(rotation)
+        else:
+            product.replace_input_with(rotation, twin)
+            pairs.append((twin.meta[_PLACE], place))
+    return pairs
+
+
+def _sizes_as_inputs(graph: fx.Graph, observer: SizeObserver) -> list[Source]:
+    """Each size among the nodes' arguments becomes a fixed number or a placeholder."""
+    placeholders: dict[Source, Node] = {}
+
+    def as_input(leaf: object) -> object:
+        source = observer.leader(leaf) if isinstance(leaf, Size) else leaf
+        if not isinstance(source, Source):
+            return source
+        if source not in placeholders:
+            with graph.inserting_before(next(iter(graph.nodes))):
+                node = graph.placeholder(f"size_{len(placeholders)}")
+            node.meta.update({"val": leaf, _SIZE: len(placeholders)})
+            placeholders[source] = node
+        return placeholders[source]
+
+    for node in list(graph.nodes):
+        if any(isinstance(leaf, Size) for leaf in leaves_of(node.args)):
+            node.args = map_leaves(as_input, node.args)
+    return [*placeholders]
+
+
+def _as_steps(graph: fx.Graph, first_place: int) -> tuple[list[Step | Run], list[int]]:
+    """The steps, and the places of the graph's outputs."""
+    steps: list[Step | Run] = []
+    slots: dict[Node, Slot] = {}
+    count = first_place
+    for node in graph.nodes:
+        if node in slots:
+            continue
+        if node.op in ("placeholder", "get_attr"):
+            is_size = _SIZE in node.meta
+            slots[node] = Slot(node.meta[_SIZE if is_size else _PLACE], is_size)
+            continue
+        given = map_leaves(
+            lambda x: slots[x] if isinstance(x, Node) else x, (node.args, node.kwargs)
+        )
+        if node.op == "output":
+            return steps, [slot.index for slot in given[0][0]]
+        if calls(node, ops.run.default):
+            program, tensors, sizes = given[0]
+            # The dispatcher needs one tensor to find the kernel by.
+            split = max(1, sum(x.op != "get_attr" for x in node.args[1]))
+            places = [slot.index for slot in tensors]
+            results = tuple(range(count, count + program.rpartition("return")[2].count("%")))
+            steps.append(Run(program, places[:split], sizes, places[split:], results))
+            slots.update({item: Slot(results[item.args[1]]) for item in node.users})
+        else:
+            results, slots[node] = (count,), Slot(count)
+            steps.append(Step(node.target, *given, results))
+        count += len(results)
+    raise AssertionError("the graph has no output")
+
+
+def _unfused_ops(graph: fx.Graph) -> list[str]:
+    names = Counter(
+        torch_ops.overload_packet_name(node.target)[1]
+        for node in graph.nodes
+        if is_op(node) and node.target.namespace != "graph_quant" and not may_be_view(node)
+    )
+    del names["sym_size"]
+    listed = [name if count == 1 else f"{name} x {count}" for name, count in names.most_common()]
+    return [f"no fused op covers: {', '.join(listed)}"] if listed else []
+
+
+def _skip_padding(module: _Module, trace: Trace) -> list[str]:
+    if not find(module, ops.attention.default):
+        return []
+    outputs: Any = module.graph.output_node().args[0]
+    reasons = zero_padding(module, () if trace.is_last else outputs)
+    pack_padding(module.graph)
+    return [f"padding is computed: {reason}" for reason in dict.fromkeys(reasons)]
+
+
+def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config) -> Fused:
+    observer = SizeObserver(trace.layouts, trace.sizes)
+    module = _as_module(trace, inputs, observer)
+    equal_inputs = _share_rotations(module, inputs)
+    run_passes(module, FUSE_QUANTIZED_LAYERS, config)
+    if trace.grows_caches:
+        grow_caches(module)
+    with_attention_dtype(module, config)
+    notes = _skip_padding(module, trace) if config.skip_padding else []
+    outputs: Any = module.graph.output_node().args[0]
+    is_grown = [calls(node, ops.append.default) for node in outputs]
+    sources = _sizes_as_inputs(module.graph, observer)
+    graph = bundle_runs(module.graph, keeps_strides=False)
+    drop_dead_nodes(reversed(graph.nodes))
+    steps, owners = _as_steps(graph, len(trace.layouts))
+    steps += output_steps(trace, owners, is_grown, sources)
+    # A module and its graph refer to each other, and would keep the weights until a collection.
+    for place in trace.weights:
+        del vars(module)[f"input_{place}"]
+    plan = Plan(len(inputs), steps, trace.outputs)
+    return Fused(plan, observer.conditions(sources), equal_inputs, _unfused_ops(graph) + notes)

@@ -1,0 +1,67 @@
+"""What is known of a tensor before it is computed."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.tensors import order_of
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Get one from `layout_with`. Equal layouts are then mostly one object, which is quick to
+    compare and to hash."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @functools.cached_property
+    def order(self) -> list[int]:
+        """The axes from the outermost in memory to the innermost."""
+        return order_of(self.shape, self.strides)
+
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        dense = dense_strides(self.shape, self.order)
+        axes = zip(self.shape, self.strides, dense, strict=True)
+        return all(size <= 1 or stride == wanted for size, stride, wanted in axes)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @functools.cached_property
+    def outline(self) -> tuple[object, ...]:
+        """What stays the same for other sizes: the dtype, the rank, and which axes are empty."""
+        return self.dtype, *(size == 0 for size in self.shape)
+
+    def resized(self, shape: Sequence[int]) -> "Layout":
+        """A dense one with the same order of axes."""
+        return layout_with(torch.Size(shape), dense_strides(shape, self.order), self.dtype)
+
+    def empty(self, device: str = "cpu") -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def zeros(self) -> Tensor:
+        tensor = self.empty()
+        tensor.untyped_storage().fill_(0)
+        return tensor
+
+
+layout_with = functools.lru_cache(2**13)(Layout)
+
+
+def layout_of(x: Tensor) -> Layout:
+    return layout_with(x.shape, x.stride(), x.dtype)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)

@@ -1,0 +1,20 @@
+"""A cache of bounded size that any thread may use without a lock."""
+
+from typing import TypeVar
+
+Key, Value = TypeVar("Key"), TypeVar("Value")
+
+
+class Memo(dict[Key, Value]):
+    """When it is full, it forgets the older half."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+
+    def keep(self, key: Key, value: Value) -> Value:
+        if len(self) >= self._capacity:
+            for old in list(self)[: self._capacity // 2]:
+                self.pop(old, None)
+        self[key] = value
+        return value

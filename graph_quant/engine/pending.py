@@ -1,0 +1,154 @@
+"""A tensor that a compiled call has not computed yet. It turns into a plain one when it has."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant.eager.lazy_weight import ReadOnly
+from graph_quant.engine.arguments import leaves_of, map_leaves
+from graph_quant.engine.layouts import Layout
+
+# What `note` gives for a call that must run now. None may be a call's own result.
+NOT_NOTED: Any = object()
+
+
+class Computes(Protocol):
+    def run(self, reason: object = None) -> None: ...
+
+
+class _Thread(threading.local):
+    # Takes a function and its arguments, as `Recording.note` does.
+    note: Callable[[Any, Any, Any], Any] | None = None
+
+
+thread = _Thread()
+
+
+def _described(name: str, read: Callable[["Pending"], object]) -> property:
+    """A property that is answered without going through torch, which takes ten times as long."""
+    descriptor = getattr(Tensor, name)
+
+    def get(x: "Pending") -> object:
+        if x.recording is None or torch_dispatch.function_mode_count():
+            return descriptor.__get__(x)
+        return read(x)
+
+    return property(get, descriptor.__set__)
+
+
+class Pending(Tensor):
+    # None once it is computed. It then stays a Pending only while native code holds it, and
+    # passes every call on to its `value`.
+    recording: Computes | None
+    number: int
+    known: Layout
+    value: Tensor
+
+    shape = _described("shape", lambda x: x.known.shape)
+    dtype = _described("dtype", lambda x: x.known.dtype)
+    is_nested = _described("is_nested", lambda x: False)
+    requires_grad = _described("requires_grad", lambda x: False)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (note := thread.note) is not None:
+            result = note(func, args, kwargs)
+            if result is not NOT_NOTED:
+                return result
+        if any(issubclass(kind, ReadOnly) for kind in types):
+            # A product with a quantized layer's weight comes back through that layer.
+            return NotImplemented
+        return call_now(torch_dispatch.unpatched(func), args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return dispatch_now(func, args, kwargs or {})
+
+
+def _noted_directly(name: str) -> Callable[..., Any]:
+    """A method that skips torch's parsing of its arguments."""
+    stock = getattr(Tensor, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        note, function = thread.note, getattr(Tensor, name)
+        if note is not None and function is stock and not torch_dispatch.function_mode_count():
+            result = note(function, args, kwargs)
+            if result is not NOT_NOTED:
+                return result
+        return function(*args, **kwargs)
+
+    return method
+
+
+for _name in "__add__ __getitem__ __mul__ contiguous dim reshape size to transpose view".split():
+    setattr(Pending, _name, _noted_directly(_name))
+
+
+def has_gradient(x: Tensor) -> bool:
+    """A custom autograd function can give a pending tensor one."""
+    with torch_dispatch.without_function_modes():
+        return bool(Tensor.requires_grad.__get__(x))  # type: ignore[attr-defined]
+
+
+def settle(x: Pending) -> None:
+    """Turns a computed one into a plain tensor, unless native code or autograd relies on it."""
+    value = x.value
+    with torch_dispatch.without_function_modes(), torch_dispatch.without_dispatch_modes():
+        if torch_dispatch.is_held_by_native_code(x) or has_gradient(x) or value.requires_grad:
+            return
+        torch_dispatch.become(x, value.detach())
+    for name in ("recording", "number", "known", "value"):
+        delattr(x, name)
+
+
+def deliver(x: Pending, value: Tensor) -> None:
+    x.value, x.recording = value, None
+    settle(x)
+    if type(x) is Pending:
+        # Native code may read its memory next.
+        x.data = value
+
+
+def _compute(arguments: Any, reason: object) -> list[Pending]:
+    """Returns those that are still no plain tensors."""
+    found = [x for x in leaves_of(arguments) if type(x) is Pending]
+    for x in found:
+        if type(x) is Pending and x.recording is not None:
+            x.recording.run(reason)
+    return [x for x in found if type(x) is Pending]
+
+
+def call_now(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Computes the pending arguments first."""
+    unsettled = _compute((args, kwargs), function)
+    if not any(map(has_gradient, unsettled)):
+        if unsettled:
+            args, kwargs = map_leaves(_value_of, (args, kwargs))
+        if not _hides_one(args, kwargs):
+            return function(*args, **kwargs)
+    # The ops then reach `dispatch_now`, below autograd.
+    with torch_ops.without_subclass_functions():
+        return function(*args, **kwargs)
+
+
+def _hides_one(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Torch also looks into containers that `leaves_of` does not know, such as a named tuple."""
+    containers = (x for x in (*args, *kwargs.values()) if isinstance(x, tuple))
+    return any(type(item) is Pending for container in containers for item in container)
+
+
+def dispatch_now(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For an op that TorchScript or native code has called."""
+    _compute((args, kwargs), op)
+    given, named = map_leaves(_value_of, (args, kwargs))
+    result = op(*given, **named)
+    return args[0] if given and result is given[0] else result
+
+
+def _value_of(x: object) -> object:
+    return x.value if type(x) is Pending else x

@@ -1,0 +1,113 @@
+"""The plans of one compiled module, and what it runs eagerly."""
+
+import logging
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from graph_quant._support.errors import first_line
+from graph_quant.config import Config
+from graph_quant.engine.conditions import Conditions
+from graph_quant.engine.fusing import Fused, fuse
+from graph_quant.engine.inputs import KnownWeights
+from graph_quant.engine.memo import Memo
+from graph_quant.engine.plan import Plan
+from graph_quant.engine.trace import Trace
+from graph_quant.graph.observed import Source
+
+_MOST_OUTLINES, _MOST_PLANS_OF_ONE, _MOST_TRACES, _MOST_NOTES = 256, 8, 512, 64
+# Fusing a call takes about as long as running it 30 times. So beyond a first allowance, which
+# covers the usual kinds of call, a model earns more as it runs.
+_FREE_CALLS, _FREE_PLANS, _RUNS_FOR_EACH_FUSING = 10_000, 12, 100
+_CALLS_TO_REST = 16
+_log = logging.getLogger("graph_quant")
+
+
+class Bound(NamedTuple):
+    fused: Fused
+    sizes: list[int]
+
+
+def unfused(trace: Trace) -> Bound:
+    """The ops as they were called."""
+    plan = Plan(len(trace.inputs), trace.steps, trace.outputs)
+    sources = [Source(place, None) for place in range(len(trace.sizes))]
+    return Bound(Fused(plan, Conditions([], [], sources), [], []), trace.sizes)
+
+
+class Plans:
+    """Threads share it without a lock. At worst two of them fuse the same trace."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.notes: Memo[str, None] = Memo(_MOST_NOTES)
+        self._calls_to_rest = 0
+        # Whether the model's code enters `torch.inference_mode`. None until a call has shown it.
+        self.has_inference_blocks: bool | None = None
+        # Those that the last call used.
+        self.weights: KnownWeights = {}
+        self._by_outline: Memo[Hashable, list[Fused]] = Memo(_MOST_OUTLINES)
+        self._by_trace: Memo[Trace, Bound] = Memo(_MOST_TRACES)
+        self._calls_fused = self._calls_run = self._longest_trace = 0
+
+    def note(self, *notes: str) -> None:
+        for note in notes:
+            if note not in self.notes:
+                _log.info("Runs eagerly: %s", note)
+                self.notes.keep(note, None)
+
+    def is_resting(self) -> bool:
+        """Whether this call is one of those that are not worth recording."""
+        if self._calls_to_rest <= 0:
+            return False
+        self._calls_to_rest -= 1
+        return True
+
+    def _can_afford(self, trace: Trace) -> bool:
+        self._longest_trace = max(self._longest_trace, len(trace.calls))
+        earned = self._calls_run // _RUNS_FOR_EACH_FUSING
+        return self._calls_fused < _FREE_CALLS + _FREE_PLANS * self._longest_trace + earned
+
+    def _fuse(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound:
+        self._calls_fused += len(trace.calls)
+        try:
+            fused = fuse(trace, inputs, self.config)
+            sizes = fused.conditions.sizes_for(trace.layouts, trace.sizes)
+            assert sizes is not None, "a plan does not fit the call that it was made for"
+        except Exception as error:
+            why = f"of a fault in graph-quant: {first_line(error)}"
+            _log.warning("A part of this model runs unfused, because %s.", why)
+            _log.debug("It was raised here:", exc_info=True)
+            self.note(f"a whole graph, because {why}")
+            return unfused(trace)
+        self.note(*fused.notes)
+        return Bound(fused, sizes)
+
+    def _bind(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound | None:
+        outline = trace.outline()
+        known = self._by_outline.get(outline, [])
+        for fused in known:
+            sizes = fused.conditions.sizes_for(trace.layouts, trace.sizes)
+            if sizes is not None and fused.takes(inputs):
+                return Bound(fused, sizes)
+        if not self._can_afford(trace):
+            return None
+        bound = self._fuse(trace, inputs)
+        self._by_outline.keep(outline, [bound.fused, *known][:_MOST_PLANS_OF_ONE])
+        return bound
+
+    def plan_for(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound:
+        self._calls_run += len(trace.calls)
+        bound = self._by_trace.get(trace)
+        if bound is not None and bound.fused.takes(inputs):
+            return bound
+        bound = self._bind(trace, inputs)
+        if bound is None:
+            self.note("most calls, because the model keeps calling other ops or other numbers")
+            self._calls_to_rest = _CALLS_TO_REST
+            self._calls_run += _CALLS_TO_REST * len(trace.calls)
+            return unfused(trace)
+        # A copy, without the lists that the trace has worked out meanwhile.
+        return self._by_trace.keep(replace(trace), bound)

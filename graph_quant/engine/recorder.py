@@ -1,0 +1,179 @@
+"""Runs one call of a model's own Python, and notes its ops in place of computing them.
+
+A quantized layer begins a recording, and every op on a pending tensor joins it. Ops on other
+tensors run at once. The recording runs when a value is needed, and when the call ends.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from graph_quant._support.compat import torch_dispatch
+from graph_quant.eager import deferral
+from graph_quant.engine import pending
+from graph_quant.engine.barrier import Barrier, may_write_to
+from graph_quant.engine.inputs import Inputs, KnownWeights
+from graph_quant.engine.lifting import name_of
+from graph_quant.engine.pending import NOT_NOTED, Pending
+from graph_quant.engine.plans import Bound, Plans, unfused
+from graph_quant.engine.recording import Recording, Rules
+from graph_quant.graph.nodes import aten
+
+Result = TypeVar("Result")
+
+
+def can_record(plans: Plans) -> bool:
+    """Of a call that is about to begin."""
+    if deferral.thread.defer is not None or torch_dispatch.has_watcher():
+        return False
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        return False
+    if torch_dispatch.is_autocast_enabled():
+        plans.note("calls under autocast; load the model in bfloat16 instead")
+        return False
+    return not plans.is_resting()
+
+
+def _has_plain_memory(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+
+
+class Recorder:
+    """`returns_to_caller` says that no more of the model's code reads the call's results."""
+
+    sees_every_op = False
+
+    def __init__(self, plans: Plans, returns_to_caller: bool) -> None:
+        self.plans, self._returns_to_caller = plans, returns_to_caller
+        self.recording: Recording | None = None
+        # Whether ops may wait though gradients are on, since none of their inputs wants one.
+        self.ignores_gradients = False
+        self.has_ended = self._is_interrupted = False
+        self.weights: KnownWeights = {}
+        self._barrier = Barrier(self.before_op, self.sees_every_op)
+        self._thread_id = threading.get_ident()
+        self._unsettled: list[Pending] = []
+
+    def call(self, function: Callable[[], Result], mode: TorchFunctionMode | None = None) -> Result:
+        """`mode` sees every torch function that the call makes."""
+        try:
+            try:
+                self._open(mode)
+                result = function()
+            finally:
+                self._close(mode)
+            self.has_ended = True
+            self._end()
+        except BaseException as error:
+            # Again, since an interrupt may have cut the first short.
+            self._close(mode)
+            self.has_ended, self._is_interrupted = False, not isinstance(error, Exception)
+            # A hook or a cache may have kept a tensor. If that fails too, so does its next use.
+            with contextlib.suppress(Exception):
+                self._end()
+            raise
+        return result
+
+    def _open(self, mode: TorchFunctionMode | None) -> None:
+        deferral.thread.defer = self._defer
+        self._barrier.open(self.sees_every_op or self.plans.has_inference_blocks is not False)
+        if mode is not None:
+            torch_dispatch.push_function_mode(mode)
+
+    def _close(self, mode: TorchFunctionMode | None) -> None:
+        if mode is not None:
+            torch_dispatch.pop_function_mode(mode)
+        self._barrier.close()
+        pending.thread.note = deferral.thread.defer = None
+
+    def _end(self) -> None:
+        if (recording := self.recording) is not None:
+            recording.run()
+        for x in self._unsettled:
+            if type(x) is Pending:
+                pending.settle(x)
+        self._unsettled.clear()
+        self.plans.weights = self.weights
+
+    def before_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Of an op that runs at once."""
+        if (recording := self.recording) is None:
+            return
+        # `numpy()` and `data` detach a tensor, and then give its memory away.
+        written = args[:1] if op is aten.detach.default else may_write_to(op, args, kwargs)
+        is_harmless = written is not None and all(
+            _has_plain_memory(x) and not recording.inputs.share_memory_with(x) for x in written
+        )
+        if not is_harmless:
+            recording.run(op)
+
+    def new_recording(self, rules: Rules) -> Recording:
+        return Recording(self._run, rules, Inputs(self.plans.weights, self.weights))
+
+    def _begin(self) -> Recording | None:
+        """None if no op may wait here."""
+        is_in_block = self._barrier.is_in_inference_block()
+        self.plans.has_inference_blocks = self.plans.has_inference_blocks or is_in_block
+        wants_gradients = torch.is_grad_enabled() and not self.ignores_gradients
+        if wants_gradients or torch_dispatch.is_transformed() or not self._barrier.raise_():
+            return None
+        rules = Rules(
+            is_inference=torch.is_inference_mode_enabled(),
+            default_dtype=torch.get_default_dtype(),
+            ignores_gradients=self.ignores_gradients,
+            # To see which positions a model reads, though an index's error then comes late.
+            takes_indexing=self.plans.config.skip_padding,
+        )
+        self.recording = self.new_recording(rules)
+        pending.thread.note = self.recording.note
+        return self.recording
+
+    def _defer(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
+        """For a quantized layer."""
+        if torch_dispatch.function_mode_count():
+            with torch_dispatch.without_function_modes():
+                return self.note_product(op, args)
+        return self.note_product(op, args)
+
+    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
+        if self.recording is not None and self.recording.is_full:
+            self.recording.run()
+        recording = self.recording or self._begin()
+        result = NOT_NOTED if recording is None else recording.note_product(op, args)
+        return None if result is NOT_NOTED else result
+
+    def plan_for(self, recording: Recording, held: list[Pending]) -> Bound:
+        trace = recording.trace(held, self.has_ended and self._returns_to_caller)
+        return self.plans.plan_for(trace, recording.inputs.tensors)
+
+    def after_run(self, held: list[Pending]) -> None:
+        self._unsettled += [x for x in held if type(x) is Pending]
+
+    def _run(self, recording: Recording, reason: object) -> None:
+        """It may be called from any thread, and from inside any op."""
+        with (
+            torch_dispatch.inference_mode(recording.rules.is_inference),
+            torch_dispatch.without_function_modes(),
+            torch_dispatch.without_dispatch_modes(),
+            torch_dispatch.without_autocast(),
+        ):
+            held, values = recording.held_tensors(), []
+            if held:
+                if self._is_interrupted:
+                    bound = unfused(recording.trace(held, is_last=False))
+                else:
+                    bound = self.plan_for(recording, held)
+                values = bound.fused.plan.run(recording.inputs.tensors, bound.sizes)
+            recording.finish(held, values)
+            self.recording = None
+            self.after_run(held)
+        if reason is not None:
+            self.plans.note(f"the plan breaks at {name_of(reason) or reason}")
+            if not self.sees_every_op and threading.get_ident() == self._thread_id:
+                self._barrier.lower()

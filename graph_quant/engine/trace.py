@@ -1,0 +1,105 @@
+"""The calls that were noted since anything last ran, as plain data."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from graph_quant.engine.arguments import map_leaves
+from graph_quant.engine.layouts import Layout
+from graph_quant.engine.lifting import Call
+from graph_quant.engine.plan import Step
+from graph_quant.ops.run import Slot
+
+
+@dataclass(frozen=True)
+class Trace:
+    """While recording, the inputs are numbered -1, -2, ... and the results 0, 1, ... A plan
+    numbers the inputs first, and `place` gives that number."""
+
+    calls: tuple[Call, ...]
+    # The tensor arguments of each call in turn.
+    operands: tuple[int, ...]
+    inputs: tuple[Layout, ...]
+    # The places of the inputs that are neither parameters nor stored weights.
+    activations: tuple[int, ...]
+    # The results that Python still holds.
+    held: tuple[int, ...]
+    # Whether the model's call has ended, so that only its caller can read them.
+    is_last: bool = False
+    # Whether a cache may come back as a view of a larger buffer.
+    grows_caches: bool = False
+
+    def place(self, number: int) -> int:
+        return -number - 1 if number < 0 else len(self.inputs) + number
+
+    @functools.cached_property
+    def weights(self) -> list[int]:
+        return sorted(set(range(len(self.inputs))).difference(self.activations))
+
+    @functools.cached_property
+    def places(self) -> list[list[int]]:
+        """For each call, those of its values."""
+        operands, count = [*map(self.place, self.operands)], len(self.inputs)
+        found, first = [], 0
+        for call in self.calls:
+            last, made = first + call.operand_count, len(call.layouts) - call.operand_count
+            found.append([*operands[first:last], *range(count, count + made)])
+            first, count = last, count + made
+        return found
+
+    @functools.cached_property
+    def layouts(self) -> list[Layout]:
+        made = [x for call in self.calls for x in call.layouts[call.operand_count :]]
+        return [*self.inputs, *made]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [size for call in self.calls for size in call.sizes]
+
+    @functools.cached_property
+    def bases(self) -> list[int]:
+        """For each value, the one in whose memory it lies."""
+        bases = list(range(len(self.layouts)))
+        for call, places in zip(self.calls, self.places, strict=True):
+            for view, base in call.views:
+                bases[places[view]] = bases[places[base]]
+        return bases
+
+    @functools.cached_property
+    def outputs(self) -> list[int]:
+        return [*map(self.place, self.held)]
+
+    @functools.cached_property
+    def owners(self) -> list[int]:
+        """The values whose memory the outputs lie in."""
+        return [*dict.fromkeys(self.bases[place] for place in self.outputs)]
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        found, first_size = [], 0
+        for call, places in zip(self.calls, self.places, strict=True):
+            found += [_renumbered(step, places, first_size) for step in call.steps]
+            first_size += len(call.sizes)
+        return found
+
+    def outline(self) -> Hashable:
+        """Equal for traces that differ only in their sizes."""
+        return (
+            tuple([call.outline for call in self.calls]),
+            self.operands,
+            tuple([(place, self.inputs[place].shape) for place in self.weights]),
+            tuple([(place, self.bases[place]) for place in self.outputs]),
+            tuple([tuple(self.layouts[place].order) for place in self.owners]),
+            self.is_last,
+            self.grows_caches,
+        )
+
+
+def _renumbered(step: Step, places: list[int], first_size: int) -> Step:
+    def moved(leaf: object) -> object:
+        if not isinstance(leaf, Slot):
+            return leaf
+        return Slot(first_size + leaf.index, True) if leaf.is_size else Slot(places[leaf.index])
+
+    args, kwargs = map_leaves(moved, (step.args, step.kwargs))
+    return replace(step, args=args, kwargs=kwargs, results=tuple(places[x] for x in step.results))
