@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from torch import nn
 
+from graph_quant._support.compat import torch_modules
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.version import transformers_problem
@@ -26,6 +27,13 @@ _ADOPTING_MODULES = ("Dense", "CNN", "LSTM", "Router")
 
 def library_of(kind: object) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def has_users_hooks(model: nn.Module) -> bool:
+    """transformers collects hidden states through hooks of its own."""
+    hooks = (hook for part in model.modules() for hook in torch_modules.forward_hooks(part))
+    has_global_ones = any(torch_modules.global_forward_hooks())
+    return has_global_ones or any(library_of(hook) != "transformers" for hook in hooks)
 
 
 def _is_from(module: nn.Module, library: str) -> bool:

@@ -42,7 +42,7 @@ def _run(module: fx.GraphModule, plans: Plans, *inputs: Any) -> Any:
         forward = functools.partial(module.forward, *inputs)
         if not can_record(plans):
             return forward()
-        return Recorder(plans, returns_to_caller=False).call(forward)
+        return Recorder(plans).call(forward)
 
 
 def graph_quant(

@@ -118,13 +118,14 @@ class CompiledForward(_Method):
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
     def _recorded(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        steps = loop.thread.loop
+        steps, grows_caches = loop.thread.loop, False
         if steps and steps.model is self._module and not (args or torch.is_grad_enabled()):
             result = steps.step(self._plans, forward, kwargs)
             if result is not loop.NOT_A_STEP:
                 return result
+            grows_caches = steps.may_grow(kwargs)
         call = functools.partial(forward, *args, **kwargs)
-        recorder = Recorder(self._plans, self._may_zero_padding())
+        recorder = Recorder(self._plans, self._may_zero_padding(), grows_caches)
         if not torch.is_grad_enabled():
             return recorder.call(call)
         if may_be_trained(self._module, (args, kwargs)):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graph_quant._support.compat import torch_dispatch, torch_modules, torch_trees
+from graph_quant._support.compat import torch_dispatch, torch_trees
 from graph_quant.eager.gradients import is_left_over
-from graph_quant.eager.libraries import library_of
+from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine.arguments import leaves_of
 from graph_quant.engine.pending import has_gradient
 from graph_quant.engine.recorder import Recorder, Result
@@ -23,12 +23,9 @@ def _wants_gradient(x: object) -> bool:
 
 def may_be_trained(model: nn.Module, arguments: object) -> bool:
     """Such a call is not recorded at all, so that the layers before the trained tensor get their
-    gradients too. transformers collects hidden states through hooks of its own."""
-    hooks = (hook for part in model.modules() for hook in torch_modules.forward_hooks(part))
-    if any(library_of(hook) != "transformers" for hook in hooks):
-        return True
+    gradients too."""
     given = torch_trees.tree_flatten(arguments)[0]
-    return any(map(_wants_gradient, (*given, *model.parameters())))
+    return has_users_hooks(model) or any(map(_wants_gradient, (*given, *model.parameters())))
 
 
 class _GradientWatch(TorchFunctionMode):

@@ -21,7 +21,7 @@ from graph_quant.ops.run import Slot
 DESCRIPTIONS = frozenset(
     "__len__ device dim dtype element_size get_device is_complex is_contiguous is_cpu is_cuda "
     "is_floating_point is_meta is_mps is_nested is_quantized is_sparse layout ndim ndimension "
-    "nelement numel shape size stride".split()
+    "nelement numel requires_grad shape size stride".split()
 )
 # These may return their input without calling any op.
 _MAY_DO_NOTHING = frozenset(

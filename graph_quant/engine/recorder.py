@@ -23,6 +23,7 @@ from graph_quant.engine.lifting import name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import Bound, Plans, unfused
 from graph_quant.engine.recording import Recording, Rules
+from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
 
 Result = TypeVar("Result")
@@ -45,16 +46,20 @@ def _has_plain_memory(x: Tensor) -> bool:
 
 
 class Recorder:
-    """`returns_to_caller` says that no more of the model's code reads the call's results."""
+    """`returns_to_caller` says that no more of the model's code reads the call's results.
+    `grows_caches` says that the caller owns the caches, so that they may share their memory."""
 
     sees_every_op = False
 
-    def __init__(self, plans: Plans, returns_to_caller: bool) -> None:
+    def __init__(
+        self, plans: Plans, returns_to_caller: bool = False, grows_caches: bool = False
+    ) -> None:
         self.plans, self._returns_to_caller = plans, returns_to_caller
+        self._grows_caches = grows_caches
         self.recording: Recording | None = None
         # Whether ops may wait though gradients are on, since none of their inputs wants one.
         self.ignores_gradients = False
-        self.has_ended = self._is_interrupted = False
+        self._has_ended = self._is_interrupted = False
         self.weights: KnownWeights = {}
         self._barrier = Barrier(self.before_op, self.sees_every_op)
         self._thread_id = threading.get_ident()
@@ -68,12 +73,12 @@ class Recorder:
                 result = function()
             finally:
                 self._close(mode)
-            self.has_ended = True
+            self._has_ended = True
             self._end()
         except BaseException as error:
             # Again, since an interrupt may have cut the first short.
             self._close(mode)
-            self.has_ended, self._is_interrupted = False, not isinstance(error, Exception)
+            self._has_ended, self._is_interrupted = False, not isinstance(error, Exception)
             # A hook or a cache may have kept a tensor. If that fails too, so does its next use.
             with contextlib.suppress(Exception):
                 self._end()
@@ -148,9 +153,12 @@ class Recorder:
         result = NOT_NOTED if recording is None else recording.note_product(op, args)
         return None if result is NOT_NOTED else result
 
+    def trace_of(self, recording: Recording, held: list[Pending]) -> Trace:
+        is_last = self._has_ended and self._returns_to_caller
+        return recording.trace(held, is_last, self._has_ended and self._grows_caches)
+
     def plan_for(self, recording: Recording, held: list[Pending]) -> Bound:
-        trace = recording.trace(held, self.has_ended and self._returns_to_caller)
-        return self.plans.plan_for(trace, recording.inputs.tensors)
+        return self.plans.plan_for(self.trace_of(recording, held), recording.inputs.tensors)
 
     def after_run(self, held: list[Pending]) -> None:
         self._unsettled += [x for x in held if type(x) is Pending]
@@ -166,7 +174,7 @@ class Recorder:
             held, values = recording.held_tensors(), []
             if held:
                 if self._is_interrupted:
-                    bound = unfused(recording.trace(held, is_last=False))
+                    bound = unfused(self.trace_of(recording, held))
                 else:
                     bound = self.plan_for(recording, held)
                 values = bound.fused.plan.run(recording.inputs.tensors, bound.sizes)

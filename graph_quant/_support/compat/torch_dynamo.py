@@ -1,9 +1,6 @@
 """Dynamo, and the wrappers that `torch.compile` puts on a module."""
 
-import functools
-import importlib
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,56 +69,3 @@ def constant_to_dynamo(function: Any) -> Any:
     """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True
     return function
-
-
-def example_value(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def break_reason(module: fx.GraphModule) -> str | None:
-    """Why Dynamo ended the graph before its function's end, and where."""
-    why: Any = getattr(module, "compile_subgraph_reason", None)
-    if not (why and why.graph_break):
-        return None
-    places = [f"{frame.filename}:{frame.lineno}: " for frame in why.user_stack[-1:]]
-    return "".join([*places, str(why.reason).strip().partition("\n")[0]])
-
-
-def mode_switch(node: fx.Node) -> tuple[str, bool] | None:
-    """Which mode a node of Dynamo's sets, and whether it turns it on."""
-    name = getattr(node.target, "__name__", "")
-    if name == "_enter_autocast":
-        return "autocast", len(node.args) < 3 or bool(node.args[2])
-    if name == "_set_grad_enabled":
-        return "grad", bool(node.args[0])
-    return ("none", False) if name in ("_exit_autocast", "_log_api_usage_once") else None
-
-
-def dynamo_compile(function: Any, backend: Any, settings: dict[str, Any], **options: Any) -> Any:
-    """As `torch.compile`, with those settings that this torch has. They hold only while Dynamo
-    compiles, under its lock: on an older torch they are the whole process's."""
-    dynamo = importlib.import_module("torch._dynamo")
-    known = {name: value for name, value in settings.items() if hasattr(dynamo.config, name)}
-    context = dynamo.optimize(backend, disable=dynamo.config.disable, **options)
-    # It has none where the user has turned Dynamo off.
-    if callback := getattr(context, "callback", None):
-        convert = callback._torchdynamo_orig_backend
-
-        @functools.wraps(convert)
-        def with_settings(*args: Any, **kwargs: Any) -> Any:
-            with dynamo.config.patch(**known):
-                return convert(*args, **kwargs)
-
-        callback._torchdynamo_orig_backend = with_settings
-    return context(function)
-
-
-def dynamo_refusals() -> tuple[type[Exception], ...]:
-    errors = importlib.import_module("torch._dynamo.exc")
-    names = ("TorchDynamoException", "FailOnRecompileLimitHit")
-    return tuple(getattr(errors, name) for name in names if hasattr(errors, name))
-
-
-def dict_version() -> Callable[[dict[Any, Any]], int]:
-    version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
-    return version

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import prune
 
@@ -53,6 +54,14 @@ def members(module: nn.Module) -> dict[str, Any]:
 def buffers(module: nn.Module) -> Any:
     """The module's own buffers, in the order of their registration."""
     return module._buffers.values()
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+# A number that changes whenever the dict does.
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

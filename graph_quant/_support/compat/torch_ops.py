@@ -110,11 +110,3 @@ def is_traced() -> bool:
 def with_whole_ops() -> Any:
     """A dispatch mode then sees `linear` and the like, and not what they are made of."""
     return torch._C._AutoDispatchBelowAutograd()
-
-
-def has_other_views(views: list[Tensor]) -> bool:
-    """Whether any tensor but these, and those that they were cut from, uses their one storage."""
-    known = {id(x) for view in views for x in (view, view._base) if x is not None}
-    storage = views[0].untyped_storage()
-    # The Python object of the storage counts too.
-    return bool(torch._C._storage_Use_Count(storage._cdata) > len(known) + 1)

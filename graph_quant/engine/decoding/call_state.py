@@ -17,8 +17,21 @@ def holds_state(kind: type) -> bool:
 
 
 @functools.lru_cache(256)
-def is_cache(kind: type) -> bool:
+def _is_cache(kind: type) -> bool:
     return holds_state(kind) and any(base.__name__ == "Cache" for base in kind.__mro__)
+
+
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    return next((x for x in kwargs.values() if _is_cache(type(x))), None)
+
+
+def position_of(cache: Any) -> int:
+    """How many tokens it has taken. 0 for a cache that does not grow."""
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        length = layer.get_seq_length() if hasattr(layer, "get_seq_length") else None
+        if type(length) is int and length:
+            return length
+    return 0
 
 
 class CallState:

@@ -1,11 +1,11 @@
 """A recording that also works out how each of its sizes grows with the text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graph_quant.engine.arguments import UnknownArgument, map_leaves
+from graph_quant.engine.arguments import UnknownArgument, map_leaves, signature
 from graph_quant.engine.decoding.lengths import Growing, Length
 from graph_quant.engine.decoding.step import Planned
 from graph_quant.engine.decoding.tracking import Slopes, Tracker, as_it_is_now, grown
@@ -76,6 +76,7 @@ class GrowingRecording(Recording):
         self._tracker, self._slopes = inputs.tracker, inputs.slopes
         # By the places of a trace's sizes.
         self._size_slopes: dict[int, int] = {}
+        self._checked: dict[Hashable, tuple[Call, list[int]]] = {}
         self._met_growth = self._allows_growth = False
 
     def slopes_of(self, x: object) -> Slopes | None:
@@ -112,19 +113,26 @@ class GrowingRecording(Recording):
         if result is NOT_NOTED:
             return result
 
-        def call_after(tokens: int) -> Call | None:
+        # Each layer repeats the call, and the horizon only comes nearer.
+        key = function, signature(given, lambda leaf: leaf)
+        if key not in self._checked:
+            self._checked[key] = self._call_and_slopes(function, given)
+        call, slopes = self._checked[key]
+        if call.steps:
+            self._keep_slopes(call, slopes)
+        return result
+
+    def _call_and_slopes(self, function: Callable[..., Any], given: Any) -> tuple[Call, list[int]]:
+        def call_after(tokens: int) -> Any:
             return lifted(function, *map_leaves(lambda leaf: _after(leaf, tokens), given))
 
         def numbers_after(tokens: int) -> list[int] | None:
             then = call_after(tokens)
             is_alike = then and (then.outline, then.result) == (call.outline, call.result)
-            return _numbers_in(then) if then and is_alike else None
+            return _numbers_in(then) if is_alike else None
 
-        call: Any = call_after(0)
-        slopes = self._tracker.even_slopes(_numbers_in(call), numbers_after)
-        if call.steps:
-            self._keep_slopes(call, slopes)
-        return result
+        call = call_after(0)
+        return call, self._tracker.even_slopes(_numbers_in(call), numbers_after)
 
     def _keep_slopes(self, call: Call, slopes: list[int]) -> None:
         """Of the last call, in the order of `_numbers_in`."""

@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import itertools
-import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
+from graph_quant.eager.matrices import Matrix
 
+Result = TypeVar("Result")
 # In a step, their code changes nothing but tensors, the cache and the model's own attributes.
 _KNOWN_PACKAGES = frozenset(
     "_collections_abc _weakrefset abc collections contextlib copy dataclasses enum functools "
-    "graph_quant huggingface_hub importlib inspect kernels logging os packaging peft re threading "
-    "torch transformers typing warnings weakref".split()
+    "graph_quant huggingface_hub importlib inspect kernels logging os packaging peft posixpath re "
+    "threading torch transformers typing warnings weakref".split()
 )
 
 
@@ -29,6 +31,22 @@ def tracing(tracer: Callable[..., object] | None) -> Iterator[None]:
         yield
     finally:
         sys.settrace(earlier)
+
+
+def untraced(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Up to Python 3.11 a tracer halves the speed of all code. Later ones make switching slow."""
+    if sys.version_info >= (3, 12):
+        return function
+
+    def call(*args: object) -> Result:
+        tracer = sys.gettrace()
+        try:
+            sys.settrace(None)
+            return function(*args)
+        finally:
+            sys.settrace(tracer)
+
+    return call
 
 
 @functools.lru_cache(1024)
@@ -57,22 +75,27 @@ class ModelState:
     """The members of a model's modules, of their classes, and of the dicts among those."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        holders: list[Mapping[str, object]] = [*torch_modules.global_forward_hooks()]
-        for module in modules:
-            holders += [vars(module), *torch_modules.dicts_of(module)]
-        classes = {kind for module in modules for kind in type(module).__mro__}
-        configs = {id(x): x for module in modules if (x := vars(module).get("config"))}
-        holders += [vars(x) for x in (*classes, *configs.values()) if hasattr(x, "__dict__")]
-        self._views = [holder.values() for holder in holders]
-        self._members = [*itertools.chain.from_iterable(self._views)]
-        self._parameters = [x for x in self._members if type(x) is nn.Parameter]
-        self._addresses = [*map(Tensor.data_ptr, self._parameters)]
+        self._dicts = torch_modules.global_forward_hooks()
+        classes: set[type] = set()
+        for module in model.modules():
+            classes.add(type(module))
+            if isinstance(module, Matrix):
+                self._dicts.append(torch_modules.buffer_dict(module))
+            else:
+                self._dicts += [vars(module), *torch_modules.dicts_of(module)]
+            if hasattr(config := vars(module).get("config"), "__dict__"):
+                self._dicts.append(vars(config))
+        self._classes = [vars(x) for x in {base for kind in classes for base in kind.__mro__}]
+        self._parameters = [x for x in model.parameters() if x.numel()]
+        self._fingerprint = self._read()
+
+    def _read(self) -> list[list[int]]:
+        members = itertools.chain.from_iterable(kind.values() for kind in self._classes)
+        return [
+            [*map(torch_modules.dict_version, self._dicts)],
+            [*map(id, members)],
+            [*map(Tensor.data_ptr, self._parameters)],
+        ]
 
     def is_unchanged(self) -> bool:
-        members = [*itertools.chain.from_iterable(self._views)]
-        return (
-            len(members) == len(self._members)
-            and all(map(operator.is_, members, self._members))
-            and [*map(Tensor.data_ptr, self._parameters)] == self._addresses
-        )
+        return self._read() == self._fingerprint

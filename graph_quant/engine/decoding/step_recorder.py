@@ -13,7 +13,7 @@ from graph_quant.engine.arguments import SELF_DESCRIBING, leaves_of, map_leaves
 from graph_quant.engine.barrier import may_write_to
 from graph_quant.engine.decoding.growing_recording import GrowingRecording, TrackedInputs
 from graph_quant.engine.decoding.lengths import Length, length_or_int
-from graph_quant.engine.decoding.side_effects import tracing
+from graph_quant.engine.decoding.side_effects import tracing, untraced
 from graph_quant.engine.decoding.step import Called, Planned
 from graph_quant.engine.decoding.tracking import Slopes, Tracker, as_it_is_now, grown
 from graph_quant.engine.layouts import layout_of
@@ -27,6 +27,19 @@ from graph_quant.graph.nodes import aten
 _SIZE_READERS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
 # A cache's strides change as it grows.
 _STRIDE_READERS = frozenset({"stride", "is_contiguous"})
+_CASTS = frozenset({"to", "float", "long", "bool", "type_as"})
+# At another token these may copy what they now take a view of.
+_MAY_COPY = frozenset({"reshape", "flatten", "contiguous"})
+# None of the user's code runs inside these.
+_note, _note_product = untraced(GrowingRecording.note), untraced(Recorder.note_product)
+
+
+def _is_view(op: Any) -> bool:
+    return bool(getattr(op, "is_view", False))
+
+
+def _by_identity(leaf: object) -> object:
+    return ("tensor", id(leaf)) if isinstance(leaf, Tensor) else leaf
 
 
 def _tensors_in(result: object) -> list[Tensor]:
@@ -52,14 +65,15 @@ class StepRecorder(Recorder):
     # The barrier shows the ops that no function accounts for.
     sees_every_op = True
 
-    def __init__(self, plans: Plans) -> None:
-        super().__init__(plans, returns_to_caller=False)
+    def __init__(self, plans: Plans, grows_caches: bool) -> None:
+        super().__init__(plans, grows_caches=grows_caches)
         self.tracker = Tracker()
         self.horizon = self.tracker.horizon
         self.actions: list[Called | Planned] = []
         self.has_had_effect = False
         # Those that the step has made.
         self._own_storages: set[int | None] = set()
+        self._views: dict[object, Any] = {}
         # The ops of the function that is running at once.
         self._ops: list[tuple[Any, Any, dict[str, Any]]] | None = None
 
@@ -71,7 +85,7 @@ class StepRecorder(Recorder):
         return GrowingRecording(self._run, rules, inputs)
 
     def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
-        return None if self._ops is not None else super().note_product(op, args)
+        return None if self._ops is not None else _note_product(self, op, args)
 
     def _slopes_of(self, x: object) -> Slopes | None:
         return (self.recording or self.tracker).slopes_of(x)
@@ -87,7 +101,7 @@ class StepRecorder(Recorder):
         # An op on real tensors alone runs at once.
         result = NOT_NOTED
         if Pending in types and self.recording is not None:
-            result = self.recording.note(function, args, kwargs)
+            result = _note(self.recording, function, args, kwargs)
         return self._run_now(function, args, kwargs) if result is NOT_NOTED else result
 
     def _read_size(self, name: str, slopes: Slopes, x: Tensor, dim: int | None = None) -> Any:
@@ -103,8 +117,7 @@ class StepRecorder(Recorder):
         return count
 
     def plan_for(self, recording: Any, held: list[Pending]) -> Bound:
-        may_grow = self.has_ended and self.horizon.tokens > 0
-        trace = recording.trace(held, is_last=False, grows_caches=may_grow)
+        trace = self.trace_of(recording, held)
         with tracing(None):
             bound = self.plans.plan_for(trace, recording.inputs.tensors)
             if action := recording.as_action(trace, bound, held):
@@ -154,11 +167,23 @@ class StepRecorder(Recorder):
             # There would be no way back if the value were another.
             self.horizon.end("it reads a value after it has written to its cache")
         self.has_had_effect |= has_effect
-        if self.horizon.tokens and (operands or made):
-            templates = map_leaves(self.tracker.template_of, (args, kwargs))
-            slopes = self._result_slopes(function, args, kwargs, made, has_effect)
-            expected = self._expected(result, iter(slopes))
-            self.actions.append(Called(function, *templates, expected, has_effect))
+        if any(torch.Tag.inplace_view in getattr(op, "tags", ()) for op, _, _ in ops):
+            self.horizon.end("it changes a tensor's shape in place")
+        is_idle_cast = not ops and name_of(function) in _CASTS and result is args[0]
+        if not self.horizon.tokens or is_idle_cast or not (operands or made):
+            return result
+        templates = map_leaves(self.tracker.template_of, (args, kwargs))
+        # Each layer takes the same views of a mask or of a table of positions.
+        is_view = type(result) is Tensor and ops and all(_is_view(op) for op, _, _ in ops)
+        key = (function, repr(map_leaves(_by_identity, templates))) if is_view else None
+        if key in self._views:
+            self.tracker.track_as(result, self._views[key])
+            return result
+        slopes = self._result_slopes(function, args, kwargs, made, has_effect)
+        expected = self._expected(result, iter(slopes))
+        self.actions.append(Called(function, *templates, expected, has_effect))
+        if is_view and name_of(function) not in _MAY_COPY:
+            self._views[key] = expected
         return result
 
     def _result_slopes(

@@ -43,6 +43,10 @@ class Tracker:
         self._kept.append(x)
         return self._tracked[id(x)]
 
+    def track_as(self, x: Tensor, twin: TensorAt) -> None:
+        self._tracked[id(x)] = twin
+        self._kept.append(x)
+
     def tracked(self, x: object) -> TensorAt | None:
         return self._tracked.get(id(x))
 
