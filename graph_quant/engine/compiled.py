@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch import nn
 from graph_quant._support.compat import torch_modules
 from graph_quant.config import Config
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.engine.decoding import loop
-from graph_quant.engine.gradients import NEEDS_GRADIENT, call_watching_gradients, may_be_trained
+from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, can_record
+from graph_quant.engine.replay import loop
+from graph_quant.engine.replay.replays import NOT_REPLAYED, Replays, Request
 
 # Libraries read these.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
@@ -77,6 +78,7 @@ class CompiledForward(_Method):
         self._returns_to_caller = returns_to_caller
         self._module, self._own_forward = module, own_forward
         self._plans = Plans(config)
+        self._replays = Replays(module, self._plans)
         if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
             vars(module).setdefault("generate", CompiledGenerate(module))
 
@@ -117,27 +119,23 @@ class CompiledForward(_Method):
         is_wanted = self._returns_to_caller and self._plans.config.skip_padding
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
-    def _recorded(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        steps, grows_caches = loop.thread.loop, False
-        if steps and steps.model is self._module and not (args or torch.is_grad_enabled()):
-            result = steps.step(self._plans, forward, kwargs)
-            if result is not loop.NOT_A_STEP:
-                return result
-            grows_caches = steps.may_grow(kwargs)
-        call = functools.partial(forward, *args, **kwargs)
-        recorder = Recorder(self._plans, self._may_zero_padding(), grows_caches)
-        if not torch.is_grad_enabled():
-            return recorder.call(call)
-        if may_be_trained(self._module, (args, kwargs)):
+    def _recorded(self, request: Request) -> Any:
+        call = functools.partial(request.forward, *request.args, **request.kwargs)
+        if torch.is_grad_enabled() and may_be_trained(self._module, (request.args, request.kwargs)):
             self._plans.note(NEEDS_GRADIENT)
             return call()
-        return call_watching_gradients(recorder, call)
+        recorder = Recorder(self._plans, request.returns_to_caller, request.grows_caches)
+        return record_watching_gradients(recorder, call)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
         if torch.compiler.is_dynamo_compiling() or not can_record(self._plans):
             return forward(*args, **kwargs)
-        return self._recorded(forward, args, kwargs)
+        outer = loop.thread.loop
+        own_loop = outer if outer is not None and outer.model is self._module else None
+        request = Request(forward, args, kwargs, self._may_zero_padding(), own_loop)
+        result = self._replays.call(request)
+        return self._recorded(request) if result is NOT_REPLAYED else result
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -53,6 +53,8 @@ class _GradientWatch(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def call_watching_gradients(recorder: Recorder, function: Callable[[], Result]) -> Result:
-    watch, recorder.ignores_gradients = _GradientWatch(recorder), True
-    return recorder.call(function, watch)
+def record_watching_gradients(recorder: Recorder, function: Callable[[], Result]) -> Result:
+    if torch.is_grad_enabled():
+        recorder.ignores_gradients = True
+        recorder.modes.append(_GradientWatch(recorder))
+    return recorder.call(function)

@@ -60,24 +60,25 @@ class Recorder:
         # Whether ops may wait though gradients are on, since none of their inputs wants one.
         self.ignores_gradients = False
         self._has_ended = self._is_interrupted = False
+        # These see every torch function that the call makes, the last of them first.
+        self.modes: list[TorchFunctionMode] = []
         self.weights: KnownWeights = {}
         self._barrier = Barrier(self.before_op, self.sees_every_op)
         self._thread_id = threading.get_ident()
         self._unsettled: list[Pending] = []
 
-    def call(self, function: Callable[[], Result], mode: TorchFunctionMode | None = None) -> Result:
-        """`mode` sees every torch function that the call makes."""
+    def call(self, function: Callable[[], Result]) -> Result:
         try:
             try:
-                self._open(mode)
+                self._open()
                 result = function()
             finally:
-                self._close(mode)
+                self._close()
             self._has_ended = True
             self._end()
         except BaseException as error:
             # Again, since an interrupt may have cut the first short.
-            self._close(mode)
+            self._close()
             self._has_ended, self._is_interrupted = False, not isinstance(error, Exception)
             # A hook or a cache may have kept a tensor. If that fails too, so does its next use.
             with contextlib.suppress(Exception):
@@ -85,14 +86,14 @@ class Recorder:
             raise
         return result
 
-    def _open(self, mode: TorchFunctionMode | None) -> None:
+    def _open(self) -> None:
         deferral.thread.defer = self._defer
         self._barrier.open(self.sees_every_op or self.plans.has_inference_blocks is not False)
-        if mode is not None:
+        for mode in self.modes:
             torch_dispatch.push_function_mode(mode)
 
-    def _close(self, mode: TorchFunctionMode | None) -> None:
-        if mode is not None:
+    def _close(self) -> None:
+        for mode in reversed(self.modes):
             torch_dispatch.pop_function_mode(mode)
         self._barrier.close()
         pending.thread.note = deferral.thread.defer = None

@@ -56,10 +56,6 @@ def buffers(module: nn.Module) -> Any:
     return module._buffers.values()
 
 
-def buffer_dict(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
 # A number that changes whenever the dict does.
 dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 
@@ -139,11 +135,11 @@ _READ_BY_A_CALL = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_fo
 _NOT_READ_BY_A_CALL = _BOOKKEEPING.difference(_READ_BY_A_CALL)
 
 
-def dicts_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """The dicts among its attributes that a call without gradients may read."""
-    members = vars(module)
-    own = map(members.get, members.keys() - _NOT_READ_BY_A_CALL)
-    return [x for x in own if isinstance(x, dict)]
+def unread_members(module: nn.Module) -> list[object]:
+    """Torch's own dicts and sets on it that no call without gradients reads. Those with details
+    of hooks change only with the hooks."""
+    members = map(vars(module).get, _NOT_READ_BY_A_CALL)
+    return [x for x in members if isinstance(x, dict | set)]
 
 
 # A patch may have copied a stock method's name and module, but not its globals.

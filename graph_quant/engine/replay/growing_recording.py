@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graph_quant.engine.arguments import UnknownArgument, map_leaves, signature
-from graph_quant.engine.decoding.lengths import Growing, Length
-from graph_quant.engine.decoding.step import Planned
-from graph_quant.engine.decoding.tracking import Slopes, Tracker, as_it_is_now, grown
 from graph_quant.engine.inputs import Inputs, KnownWeights, alias_of
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.lifting import Call, lifted
 from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import Bound
 from graph_quant.engine.recording import Recording, Rules, as_layout
+from graph_quant.engine.replay.journal import Planned
+from graph_quant.engine.replay.lengths import Growing, Length
+from graph_quant.engine.replay.tracking import Slopes, Tracker, as_it_is_now, grown
 from graph_quant.engine.trace import Trace
 
 
@@ -169,4 +169,4 @@ class GrowingRecording(Recording):
         known = self.inputs.constants | dict.fromkeys(self.inputs.slots)
         inputs = [known.get(place, x) for place, x in enumerate(tensors)]
         plan = bound.fused.plan.with_weights(tensors)
-        return Planned(plan, inputs, self.inputs.slots, sizes, outputs)
+        return Planned(plan, bound.fused.takes, inputs, self.inputs.slots, sizes, outputs)

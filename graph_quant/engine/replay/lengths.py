@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-# A step is recorded again after so many tokens at the latest.
+# A decoding step gets a new journal after so many tokens at the latest.
 _FARTHEST = 512
 
 
 class Horizon:
-    """For how many more tokens a recorded step is right."""
+    """For how many more tokens a journal is right."""
 
     def __init__(self) -> None:
         self.tokens = _FARTHEST
-        # Why it is 0.
-        self.reason = ""
+        # Why it is 0, and whether that will be so at later tokens too.
+        self.reason, self.is_lasting = "", False
 
-    def end(self, reason: str) -> None:
-        self.tokens, self.reason = 0, self.reason or reason
+    def end(self, reason: str, is_lasting: bool = True) -> None:
+        if not self.reason:
+            self.tokens, self.reason, self.is_lasting = 0, reason, is_lasting
 
     def require(self, holds_after: Callable[[int], bool], reason: str) -> None:
         """What has stopped holding must never hold again."""
@@ -32,7 +33,7 @@ class Horizon:
             later = range(1, self.tokens + 1)
             self.tokens = bisect.bisect_left(later, True, key=lambda n: not holds_after(n))
             if not self.tokens:
-                self.end(reason)
+                self.end(reason, is_lasting=False)
 
 
 class Growing(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs one decoding step, and writes down all that it did, so that it can be replayed."""
+"""Runs one call, and writes down all that it did, so that it can be replayed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,20 +8,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine import pending
 from graph_quant.engine.arguments import SELF_DESCRIBING, leaves_of, map_leaves
 from graph_quant.engine.barrier import may_write_to
-from graph_quant.engine.decoding.growing_recording import GrowingRecording, TrackedInputs
-from graph_quant.engine.decoding.lengths import Length, length_or_int
-from graph_quant.engine.decoding.side_effects import tracing, untraced
-from graph_quant.engine.decoding.step import Called, Planned
-from graph_quant.engine.decoding.tracking import Slopes, Tracker, as_it_is_now, grown
 from graph_quant.engine.layouts import layout_of
 from graph_quant.engine.lifting import DESCRIPTIONS, name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import Bound, Plans
 from graph_quant.engine.recorder import Recorder
 from graph_quant.engine.recording import Recording, Rules
+from graph_quant.engine.replay.growing_recording import GrowingRecording, TrackedInputs
+from graph_quant.engine.replay.journal import Called, Planned
+from graph_quant.engine.replay.lengths import Length, length_or_int
+from graph_quant.engine.replay.other_code import tracing
+from graph_quant.engine.replay.tracking import Slopes, Tracker, as_it_is_now, grown
 from graph_quant.graph.nodes import aten
 
 _SIZE_READERS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
@@ -30,8 +31,8 @@ _STRIDE_READERS = frozenset({"stride", "is_contiguous"})
 _CASTS = frozenset({"to", "float", "long", "bool", "type_as"})
 # At another token these may copy what they now take a view of.
 _MAY_COPY = frozenset({"reshape", "flatten", "contiguous"})
-# None of the user's code runs inside these.
-_note, _note_product = untraced(GrowingRecording.note), untraced(Recorder.note_product)
+# With a quantized layer's weight, these come back through that layer.
+_PRODUCTS = frozenset({"linear", "matmul", "mm", "addmm", "conv1d", "conv2d"})
 
 
 def _is_view(op: Any) -> bool:
@@ -60,13 +61,17 @@ class _Mode(TorchFunctionMode):
         return self._see(torch_dispatch.unpatched(func), types, args, kwargs or {})
 
 
-class StepRecorder(Recorder):
+class JournalRecorder(Recorder):
     recording: GrowingRecording | None
     # The barrier shows the ops that no function accounts for.
     sees_every_op = True
 
-    def __init__(self, plans: Plans, grows_caches: bool) -> None:
-        super().__init__(plans, grows_caches=grows_caches)
+    def __init__(
+        self, plans: Plans, returns_to_caller: bool, grows_caches: bool, has_cache: bool
+    ) -> None:
+        super().__init__(plans, returns_to_caller, grows_caches)
+        self.modes.append(_Mode(self._see))
+        self._has_cache = has_cache
         self.tracker = Tracker()
         self.horizon = self.tracker.horizon
         self.actions: list[Called | Planned] = []
@@ -77,15 +82,12 @@ class StepRecorder(Recorder):
         # The ops of the function that is running at once.
         self._ops: list[tuple[Any, Any, dict[str, Any]]] | None = None
 
-    def record(self, function: Callable[[], Any]) -> Any:
-        return self.call(function, _Mode(self._see))
-
     def new_recording(self, rules: Rules) -> Recording:
         inputs = TrackedInputs(self.plans.weights, self.weights, self.tracker)
         return GrowingRecording(self._run, rules, inputs)
 
     def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
-        return None if self._ops is not None else _note_product(self, op, args)
+        return None if self._ops is not None else super().note_product(op, args)
 
     def _slopes_of(self, x: object) -> Slopes | None:
         return (self.recording or self.tracker).slopes_of(x)
@@ -98,10 +100,12 @@ class StepRecorder(Recorder):
             if name not in _STRIDE_READERS:
                 with torch_ops.without_subclass_functions():
                     return function(*args, **kwargs)
+        if name in _PRODUCTS and any(issubclass(kind, ReadOnly) for kind in types):
+            return function(*args, **kwargs)
         # An op on real tensors alone runs at once.
         result = NOT_NOTED
         if Pending in types and self.recording is not None:
-            result = _note(self.recording, function, args, kwargs)
+            result = self.recording.note(function, args, kwargs)
         return self._run_now(function, args, kwargs) if result is NOT_NOTED else result
 
     def _read_size(self, name: str, slopes: Slopes, x: Tensor, dim: int | None = None) -> Any:
@@ -160,12 +164,16 @@ class StepRecorder(Recorder):
         made = _tensors_in(result)
         self._own_storages |= {*map(_address, made)} - {None, *map(_address, operands)}
         has_effect = any(self._has_effect(*op) for op in ops)
-        if torch.is_grad_enabled() or torch_dispatch.is_autocast_enabled():
+        has_gradients = torch.is_grad_enabled() and not self.ignores_gradients
+        if has_gradients or torch_dispatch.is_autocast_enabled():
             self.horizon.end("it turns gradients or autocast on")
         reads_values = any(map(_depends_on_values, ops)) or not (made or result is None)
         if operands and reads_values and (self.has_had_effect or has_effect):
             # There would be no way back if the value were another.
             self.horizon.end("it reads a value after it has written to its cache")
+        if has_effect and not self._has_cache:
+            # Its order among the waiting ops would depend on which arguments share their memory.
+            self.horizon.end("it writes to a tensor, or draws random numbers")
         self.has_had_effect |= has_effect
         if any(torch.Tag.inplace_view in getattr(op, "tags", ()) for op, _, _ in ops):
             self.horizon.end("it changes a tensor's shape in place")

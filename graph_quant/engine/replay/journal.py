@@ -1,27 +1,25 @@
-"""A recorded decoding step, as data, and its replay."""
+"""All that one call did, as data, and its replay."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from graph_quant.engine.arguments import map_leaves
-from graph_quant.engine.decoding.call_state import CallState
-from graph_quant.engine.decoding.lengths import Growing
 from graph_quant.engine.plan import Plan
+from graph_quant.engine.replay.call_state import CallState, members_of
+from graph_quant.engine.replay.lengths import Growing
 from graph_quant.ops.run import Slot
-
-# Stands for the call's own cache in a result.
-THE_CACHE = object()
 
 
 class Diverged(Exception):
-    """At this token the model's Python would see something else than it saw then."""
+    """In this call the model's Python would see something else than it saw then."""
 
 
 class TensorAt(NamedTuple):
-    """A tensor that a step expects, and the slot that it goes to."""
+    """A tensor that a journal expects, and the slot that it goes to."""
 
     slot: int
     shape: tuple[int, ...]
@@ -35,18 +33,52 @@ class TensorAt(NamedTuple):
         return tuple([x + tokens * slope for x, slope in zip(self.shape, self.slopes, strict=True)])
 
 
+class Given(NamedTuple):
+    """One of the containers among the call's arguments, by its place in a CallState."""
+
+    place: int
+
+
+class Built(NamedTuple):
+    """A container that the call makes."""
+
+    kind: type
+    items: dict[Any, object]
+
+
+class Update(NamedTuple):
+    """What the call puts into a container that it was given."""
+
+    container: int
+    key: object
+    value: object
+
+
 class Frame:
     """The tensors of one replay, by their slots."""
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
+    def __init__(self, state: CallState, tokens: int) -> None:
+        self.tokens, self._containers = tokens, state.containers
         self.tensors: dict[int, Tensor] = {}
 
-    def fill(self, template: object) -> object:
+    def fill(self, template: Any) -> Any:
         kind = type(template)
         if kind is Slot:
-            return self.tensors[template.index]  # type: ignore[attr-defined]
-        return template.after(self.tokens) if kind is Growing else template  # type: ignore[attr-defined]
+            return self.tensors[template.index]
+        if kind is Growing:
+            return template.after(self.tokens)
+        if kind is Given:
+            return self._containers[template.place]
+        if kind is not Built:
+            return template
+        items = {key: self.fill(item) for key, item in template.items.items()}
+        if template.kind in (list, tuple):
+            return template.kind(items.values())
+        if issubclass(template.kind, dict):
+            return items if template.kind is dict else template.kind(**items)
+        built: object = object.__new__(template.kind)
+        vars(built).update(items)
+        return built
 
     def accept(self, expected: Any, found: Any) -> bool:
         """Whether a value is as expected. A tensor then goes to its slot."""
@@ -60,8 +92,10 @@ class Frame:
             )
         if kind is list:
             return len(found) == len(expected) and all(map(self.accept, expected, found))
+        if found is expected:
+            return True
         wanted = self.fill(expected)
-        return found is wanted or (type(found) is type(wanted) and found == wanted)
+        return type(found) is type(wanted) and found == wanted
 
 
 @dataclass(frozen=True)
@@ -72,19 +106,21 @@ class Called:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     expected: object
-    # Whether it changes anything that outlives the step.
+    # Whether it changes anything that outlives the call.
     has_effect: bool
 
     def replay(self, frame: Frame) -> None:
         kwargs = map_leaves(frame.fill, self.kwargs) if self.kwargs else self.kwargs
         result = self.function(*map_leaves(frame.fill, self.args), **kwargs)
         if not frame.accept(self.expected, result):
-            raise Diverged
+            raise RuntimeError(f"{self.function} gave something else than before")
 
 
 @dataclass(frozen=True)
 class Planned:
     plan: Plan
+    # Whether it takes these inputs.
+    takes: Callable[[list[Any]], bool]
     # The model's own tensors. The others are None here, and come from `slots` by their places.
     inputs: list[Any]
     slots: dict[int, int]
@@ -96,32 +132,24 @@ class Planned:
         inputs = self.inputs.copy()
         for place, slot in self.slots.items():
             inputs[place] = frame.tensors[slot]
+        if not self.takes(inputs):
+            raise RuntimeError("two layers no longer have the same rotation")
         results = self.plan.run(inputs, [size.after(frame.tokens) for size in self.sizes])
         frame.tensors.update(zip(self.outputs, results, strict=True))
 
 
 @dataclass(frozen=True)
-class DecodingStep:
-    # The cache's length when it was recorded, and for how many more tokens it is right.
+class Journal:
+    # The cache's length when it was made, and for how many more tokens it is right.
     position: int
     horizon: int
-    skeleton: list[object]
+    # For each of a CallState's values.
     expected: list[object]
     actions: list[Called | Planned]
-    # What the cache holds afterwards, by the places in a CallState.
-    updates: dict[int, object]
-    result_type: type
-    result_fields: dict[str, object]
+    updates: list[Update]
+    result: object
 
-    def frame_for(self, state: CallState, position: int) -> Frame | None:
-        """None if the step does not fit this call."""
-        frame = Frame(position - self.position)
-        if not 0 <= frame.tokens <= self.horizon or state.skeleton != self.skeleton:
-            return None
-        return frame if all(map(frame.accept, self.expected, state.values)) else None
-
-    def replay(self, frame: Frame, state: CallState, cache: object) -> object:
-        """If it raises Diverged, it has changed nothing."""
+    def _run_actions(self, frame: Frame) -> None:
         has_had_effect = False
         try:
             for action in self.actions:
@@ -129,12 +157,18 @@ class DecodingStep:
                 has_had_effect |= action.has_effect
         except Exception as error:
             if has_had_effect:
-                raise RuntimeError(f"a decoding step failed: {error!r}") from error
+                raise
             # The model's own code then gives its own error.
             raise Diverged from error
-        for place, template in self.updates.items():
-            state.set(place, frame.fill(template))
-        fields = map_leaves(
-            lambda x: cache if x is THE_CACHE else frame.fill(x), self.result_fields
-        )
-        return self.result_type(**fields)
+
+    def replay(self, state: CallState, position: int) -> object:
+        """If it raises Diverged, it has changed nothing."""
+        frame = Frame(state, position - self.position)
+        is_in_reach = 0 <= frame.tokens <= self.horizon
+        if not (is_in_reach and all(map(frame.accept, self.expected, state.values))):
+            raise Diverged
+        with torch.no_grad():
+            self._run_actions(frame)
+        for container, key, value in self.updates:
+            members_of(state.containers[container])[key] = frame.fill(value)
+        return frame.fill(self.result)

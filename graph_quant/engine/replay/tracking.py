@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from graph_quant.engine.decoding.lengths import Horizon, Length
-from graph_quant.engine.decoding.step import TensorAt
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.pending import Pending
+from graph_quant.engine.replay.journal import TensorAt
+from graph_quant.engine.replay.lengths import Horizon, Length
 from graph_quant.ops.run import Slot
 
 # By how much each axis grows with a token.
@@ -66,7 +66,7 @@ class Tracker:
         now, after one token and at the horizon, then so it does in between."""
         following = numbers_after(1) if self.horizon.tokens else None
         if following is None or len(following) != len(now):
-            self.horizon.end(_UNEVEN)
+            self.horizon.end(_UNEVEN, is_lasting=False)
             return [0] * len(now)
         slopes = [b - a for a, b in zip(now, following, strict=True)]
 

@@ -1,0 +1,120 @@
+"""The values that a call is given, down to those inside its cache."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor, nn
+
+from graph_quant._support.tensors import axis_order
+from graph_quant.eager.libraries import library_of
+from graph_quant.engine.arguments import SELF_DESCRIBING, signature
+
+CONSTANTS = SELF_DESCRIBING | {bool, float}
+CACHED = ("keys", "values")
+_TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+
+
+def _has_base(kind: type, name: str) -> bool:
+    bases = (base for base in kind.__mro__ if library_of(base) == "transformers")
+    return any(base.__name__.lower().endswith(name) for base in bases)
+
+
+@functools.lru_cache(256)
+def is_container(kind: type) -> bool:
+    """Beside Python's own, transformers' caches and batches are."""
+    is_theirs = _has_base(kind, "") and bool(kind.__dictoffset__)
+    holds_values = is_theirs and not (_has_base(kind, "config") or issubclass(kind, nn.Module))
+    return holds_values or issubclass(kind, dict | list | tuple)
+
+
+@functools.lru_cache(256)
+def _is_cache(kind: type) -> bool:
+    return _has_base(kind, "cache")
+
+
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    return next((x for x in kwargs.values() if _is_cache(type(x))), None)
+
+
+def members_of(container: Any) -> Any:
+    """A dict, a list or a tuple."""
+    return container if isinstance(container, dict | list | tuple) else vars(container)
+
+
+class CallState:
+    """For each value, `holders` has the dict or list that it lies in, and `keys` its place there.
+    Two states with the same `skeleton` differ only in their values."""
+
+    def __init__(self, root: object) -> None:
+        self.values: list[Any] = []
+        self.holders: list[Any] = []
+        self.keys: list[object] = []
+        self.containers: list[Any] = []
+        self.skeleton: list[Hashable] = []
+        self._add(root)
+
+    def _add(self, container: Any) -> None:
+        holder = members_of(container)
+        keys = tuple(holder) if isinstance(holder, dict) else range(len(holder))
+        self.containers.append(container)
+        self.skeleton += (type(container), keys, len(self.values))
+        for key in keys:
+            value = holder[key]
+            # A fast tokenizer's notes on a batch are of no concern to a model.
+            if is_container(type(value)) and key != "_encodings":
+                self._add(value)
+            elif key != "_encodings":
+                self.values.append(value)
+                self.holders.append(holder)
+                self.keys.append(key)
+
+    def set(self, place: int, value: object) -> None:
+        self.holders[place][self.keys[place]] = value
+
+
+def _position_of(cache: Any) -> int:
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        length = layer.get_seq_length() if hasattr(layer, "get_seq_length") else None
+        if type(length) is int and length:
+            return length
+    return 0
+
+
+class Growth:
+    """Which of a call's sizes will grow with the text. It is a guess. If it is wrong, the call's
+    journal will not fit the next call."""
+
+    def __init__(self, kwargs: dict[str, Any]) -> None:
+        # How many tokens the cache has taken. 0 if there is none that grows.
+        self.position = _position_of(cache_in(kwargs))
+        tokens = (x for x in map(kwargs.get, _TOKENS) if isinstance(x, Tensor) and x.dim() > 1)
+        self._end = self.position + next((x.shape[1] for x in tokens), 0)
+        self._has_encoder = "encoder_outputs" in kwargs
+
+    def axis_of(self, x: Tensor, key: object) -> int | None:
+        if not self.position or x.dim() < 2 or (key == "attention_mask" and self._has_encoder):
+            return None
+        if key in CACHED:
+            return 2 if x.dim() == 4 and x.shape[2] == self.position else None
+        return x.dim() - 1 if "mask" in str(key) and x.shape[-1] == self._end else None
+
+    def counts_tokens(self, value: object, key: object) -> bool:
+        return key == "cumulative_length" and type(value) is int and value == self.position > 0
+
+
+def kind_of_call(state: CallState, growth: Growth) -> Hashable | None:
+    """Equal for calls that one journal may fit. None if no journal can stand for an argument."""
+    parts = state.skeleton.copy()
+    for value, key in zip(state.values, state.keys, strict=True):
+        kind = type(value)
+        if kind is Tensor:
+            if key not in CACHED:
+                if not value.is_cpu or value.is_nested or value.requires_grad:
+                    return None
+                parts += (value.shape[: growth.axis_of(value, key)], *axis_order(value))
+        elif kind in CONSTANTS:
+            parts.append(None if key == "cumulative_length" else signature(value))
+        elif not (isinstance(value, type) or _has_base(kind, "config")):
+            return None
+    return tuple(parts)

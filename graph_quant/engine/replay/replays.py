@@ -1,0 +1,198 @@
+"""The journals of one compiled module: when one is made, and when it is replayed."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from graph_quant.eager.libraries import has_users_hooks
+from graph_quant.engine.gradients import may_be_trained, record_watching_gradients
+from graph_quant.engine.memo import Memo
+from graph_quant.engine.plans import Plans
+from graph_quant.engine.replay.call_state import CACHED, CallState, Growth, cache_in, kind_of_call
+from graph_quant.engine.replay.journal import Diverged, Journal
+from graph_quant.engine.replay.journal_recorder import JournalRecorder
+from graph_quant.engine.replay.journaled_call import JournaledCall
+from graph_quant.engine.replay.loop import Loop
+from graph_quant.engine.replay.other_code import Functions, is_other_code
+from graph_quant.engine.replay.surroundings import Surroundings, Unwatchable
+
+# What `call` gives for one that is to be recorded in the usual way.
+NOT_REPLAYED: Any = object()
+_MOST_KINDS, _MOST_SIGHTINGS, _MOST_JOURNALS_OF_A_KIND = 128, 1024, 6
+_FREE_FAILURES, _LASTING, _LONGEST_PAUSE = 4, 5, 1024
+
+
+@dataclass
+class _Backoff:
+    """Making a journal costs as much as several calls. After failures, ever more calls go without."""
+
+    failures: int = 0
+    pause: int = 0
+
+    def is_pausing(self) -> bool:
+        self.pause -= 1
+        return self.pause >= 0
+
+    def fail(self, is_lasting: bool = False) -> None:
+        self.failures += _LASTING if is_lasting else 1
+        if self.failures > _FREE_FAILURES:
+            self.pause = min(4 ** min(self.failures - 3, 8), _LONGEST_PAUSE)
+
+
+@dataclass
+class _Watched:
+    """Journals, and the surroundings in which they are right."""
+
+    surroundings: Surroundings
+    journals: Memo[Hashable, list[Journal]] = field(default_factory=lambda: Memo(_MOST_KINDS))
+
+
+class Request(NamedTuple):
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    returns_to_caller: bool
+    # The `generate` that makes the call, if the call is its model's.
+    loop: Loop | None
+
+    @property
+    def grows_caches(self) -> bool:
+        return self.loop is not None and self.loop.may_grow(self.kwargs)
+
+
+class Replays:
+    """Threads share it without a lock. At worst one of them loses a journal."""
+
+    def __init__(self, model: nn.Module, plans: Plans) -> None:
+        self._model, self._plans = model, plans
+        self._watched: _Watched | None = None
+        self._functions: Functions = {}
+        # For each kind of call that has been seen, and for the whole model.
+        self._backoffs: Memo[Hashable, _Backoff] = Memo(_MOST_SIGHTINGS)
+        self._backoff = _Backoff()
+
+    def call(self, request: Request) -> Any:
+        if is_other_code(request.forward):
+            return NOT_REPLAYED
+        state, growth = CallState((request.args, request.kwargs)), Growth(request.kwargs)
+        kind = kind_of_call(state, growth)
+        if kind is None:
+            return NOT_REPLAYED
+        modes = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+        )
+        kind = kind, modes, request.returns_to_caller, request.grows_caches
+        backoff = self._backoffs.get(kind)
+        if backoff is None:
+            # Many kinds never come again.
+            self._backoffs.keep(kind, _Backoff())
+            return NOT_REPLAYED
+        result = self._replay(kind, state, growth, request.loop)
+        if result is not NOT_REPLAYED:
+            backoff.failures = self._backoff.failures = 0
+            return result
+        if _takes_a_prompt(request, state) or backoff.is_pausing() or self._backoff.is_pausing():
+            return NOT_REPLAYED
+        # Until a replay shows otherwise.
+        backoff.fail()
+        return self._journal(kind, request, state, growth, backoff)
+
+    def _current(self, loop: Loop | None = None) -> _Watched | None:
+        watched = self._watched
+        if watched is None or (loop is not None and loop.checked is watched):
+            return watched
+        if not watched.surroundings.are_unchanged():
+            self._watched = None
+            self._backoff.fail()
+            return None
+        if loop is not None and not loop.has_callbacks:
+            loop.checked = watched
+        return watched
+
+    def _replay(self, kind: Hashable, state: CallState, growth: Growth, loop: Loop | None) -> Any:
+        watched = self._watched
+        journals = watched.journals.get(kind) if watched else None
+        if not journals or self._current(loop) is not watched:
+            return NOT_REPLAYED
+        for journal in journals:
+            try:
+                return journal.replay(state, growth.position)
+            except Diverged:
+                continue
+        return NOT_REPLAYED
+
+    def _explain(self, backoff: _Backoff, reason: str) -> None:
+        if backoff.failures > _FREE_FAILURES:
+            self._plans.note(f"the model's Python at each call, because {reason}")
+
+    def _give_up(self, backoff: _Backoff, reason: str) -> None:
+        """Another try would end the same way."""
+        backoff.fail(is_lasting=True)
+        self._explain(backoff, reason)
+
+    def _watch(self, earlier: _Watched | None) -> _Watched | None:
+        try:
+            watched = _Watched(Surroundings(self._model, self._functions))
+        except Unwatchable as error:
+            self._give_up(self._backoff, str(error))
+            watched = None
+        if watched and earlier:
+            watched.journals = earlier.journals
+        self._watched = watched
+        return watched
+
+    def _journal(
+        self, kind: Hashable, request: Request, state: CallState, growth: Growth, backoff: _Backoff
+    ) -> Any:
+        if has_users_hooks(self._model):
+            self._give_up(self._backoff, "it has hooks")
+            return NOT_REPLAYED
+        if torch.is_grad_enabled() and may_be_trained(self._model, state.values):
+            return NOT_REPLAYED
+        watched = self._current() or (self._watch(None) if self._functions else None)
+        recorder = JournalRecorder(
+            self._plans,
+            request.returns_to_caller,
+            request.grows_caches,
+            cache_in(request.kwargs) is not None,
+        )
+        call = JournaledCall(recorder, state, growth)
+        forward = functools.partial(request.forward, *request.args, **request.kwargs)
+        try:
+            result = call.run(lambda: record_watching_gradients(recorder, forward))
+        except Exception:
+            if not call.undo():
+                raise
+            # Some code may take no Length. If the call itself is at fault, it will fail again.
+            self._give_up(backoff, "it needs the length as a plain number")
+            return NOT_REPLAYED
+        journal = call.as_journal(result)
+        if call.horizon.is_lasting or call.ran_other_code:
+            self._give_up(self._backoff if call.ran_other_code else backoff, call.horizon.reason)
+        elif journal is None:
+            self._explain(backoff, call.horizon.reason)
+        elif watched is not None and self._current() is not watched:
+            self._explain(backoff, "it changes the model")
+        elif watched is None or not call.functions.keys() <= watched.surroundings.functions.keys():
+            # What these functions can reach was not watched while they ran.
+            self._functions = self._functions | call.functions
+            self._watch(watched)
+        else:
+            earlier = watched.journals.get(kind, [])
+            watched.journals.keep(kind, [journal, *earlier][:_MOST_JOURNALS_OF_A_KIND])
+            self._explain(backoff, "it branches on values that change")
+        return result
+
+
+def _takes_a_prompt(request: Request, state: CallState) -> bool:
+    """Prompts seldom have the same length."""
+    is_filled = any(
+        x is not None for x, key in zip(state.values, state.keys, strict=True) if key in CACHED
+    )
+    return cache_in(request.kwargs) is not None and CACHED[0] in state.keys and not is_filled

@@ -1,0 +1,171 @@
+"""Everything that a call's Python could have read, apart from its arguments.
+
+It is found as the garbage collector would find it: from the model, and from each global that the
+call's functions name. So it needs no list of what matters, and holds more than was read.
+"""
+
+import collections
+import contextvars
+import gc
+import logging
+import operator
+import sys
+import threading
+import types
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graph_quant._support.compat import torch_modules
+from graph_quant.eager.matrices import Matrix
+from graph_quant.engine.replay.other_code import Functions
+
+_MOST_OBJECTS = 200_000
+_IS_PYTHON_CLASS = 1 << 9
+_CHANGEABLE = (list, set, collections.deque, collections.OrderedDict, types.CellType)
+# They lead to the whole process, and to nothing that a result depends on.
+_DEAD_ENDS = (logging.Logger, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_describe = operator.attrgetter("shape", "dtype", "requires_grad")
+# It stands between two objects' members.
+_SEPARATOR = (None,)
+
+
+class Unwatchable(Exception):
+    """The message says what could change unseen."""
+
+
+def _is_written_in_python(kind: type) -> bool:
+    return bool(kind.__flags__ & _IS_PYTHON_CLASS)
+
+
+class _Search:
+    def __init__(self, functions: Functions) -> None:
+        self._functions = functions
+        # By their ids. Holding them keeps those theirs.
+        self._seen: dict[int, object] = {id(sys.modules): sys.modules}
+        self._waiting: list[object] = []
+        self.dicts: dict[int, dict[object, object]] = {}
+        self.objects: list[object] = []
+        self.tensors: list[Tensor] = []
+        self.stored_tensors: list[Tensor] = []
+        # For values that differ between threads.
+        self.readers: list[Callable[[], object]] = []
+
+    def run(self, *roots: object) -> None:
+        for code, scope in self._functions.items():
+            self._visit_names(scope, code.co_names, set())
+        self._waiting += roots
+        while self._waiting:
+            x = self._waiting.pop()
+            if id(x) not in self._seen:
+                self._seen[id(x)] = x
+                self._visit(x)
+            if len(self._seen) > _MOST_OBJECTS:
+                raise Unwatchable("the model leads to too many objects")
+
+    def _visit_names(
+        self, scope: dict[str, object], names: tuple[str, ...], done: set[int]
+    ) -> None:
+        """In a function's globals, and in the modules that it reaches by those names."""
+        self.dicts[id(scope)] = self._seen[id(scope)] = scope  # type: ignore[assignment]
+        done.add(id(scope))
+        for value in map(scope.get, names):
+            if not isinstance(value, types.ModuleType):
+                self._waiting.append(value)
+            elif id(vars(value)) not in done:
+                self._visit_names(vars(value), names, done)
+
+    def _visit(self, x: object) -> None:
+        kind = type(x)
+        if issubclass(kind, Tensor):
+            self._visit_tensor(x)  # type: ignore[arg-type]
+        elif issubclass(kind, np.ndarray | bytearray):
+            raise Unwatchable(f"the model holds a {kind.__name__}")
+        elif issubclass(kind, type):
+            self._visit_class(x)  # type: ignore[arg-type]
+        elif issubclass(kind, types.ModuleType):
+            self.dicts[id(vars(x))] = vars(x)  # type: ignore[assignment]
+        elif kind is types.FunctionType:
+            self._visit_function(x)  # type: ignore[arg-type]
+        elif kind is contextvars.ContextVar:
+            self.readers.append(lambda: x.get(None))  # type: ignore[attr-defined]
+            self._waiting.append(x.get(None))  # type: ignore[attr-defined]
+        elif issubclass(kind, threading.local):
+            self.readers.append(lambda: [*vars(x).values()])
+            self._waiting += vars(x).values()
+        elif kind.__module__.startswith("graph_quant.engine"):
+            self._waiting.append(getattr(x, "_own_forward", None))
+        elif not issubclass(kind, _DEAD_ENDS) and kind.__module__ != "typing":
+            self._visit_members(x)
+
+    def _visit_tensor(self, x: Tensor) -> None:
+        if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested:
+            self.tensors.append(x)
+
+    def _visit_class(self, kind: type) -> None:
+        if _is_written_in_python(kind):
+            (members,) = gc.get_referents(vars(kind))
+            self.dicts[id(members)] = members
+            self._waiting += kind.__bases__
+            is_data = [name for name in members if not name.startswith(("__", "_abc_"))]
+            self._waiting += map(members.get, (*is_data, "__call__", "__getattr__"))
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """One that did not run has read nothing."""
+        if function.__code__ in self._functions:
+            self.objects.append(function)
+            self._waiting += (function.__closure__, function.__defaults__, function.__kwdefaults__)
+            self._waiting.append(vars(function) or None)
+
+    def _visit_members(self, x: object) -> None:
+        if isinstance(x, dict):
+            self.dicts[id(x)] = x
+        if isinstance(x, nn.Module):
+            self._seen.update((id(one), one) for one in torch_modules.unread_members(x))
+        if isinstance(x, Matrix):
+            # Its shapes are in its values' addresses.
+            stored = [one for one in torch_modules.buffers(x) if one is not None]
+            self._seen.update((id(one), one) for one in stored)
+            self.stored_tensors += stored
+        if _is_written_in_python(type(x)) and type(x).__dictoffset__:
+            # From now on its attributes lie in a dict.
+            self._waiting.append(object.__getattribute__(x, "__dict__"))
+        is_instance = _is_written_in_python(type(x)) and not isinstance(x, tuple)
+        if is_instance or isinstance(x, _CHANGEABLE):
+            self.objects.append(x)
+        self._waiting += gc.get_referents(x)
+
+
+class Surroundings:
+    def __init__(self, model: nn.Module, functions: Functions) -> None:
+        self.functions, search = functions, _Search(functions)
+        search.run(model, Tensor)
+        self._dicts = list(search.dicts.values())
+        self._objects = [item for x in search.objects for item in (x, _SEPARATOR)]
+        self._tensors, self._readers = search.tensors, search.readers
+        self._all_tensors = search.tensors + search.stored_tensors
+        self._members, self._numbers = self._read_members(), self._read_numbers()
+
+    def _read_members(self) -> list[object]:
+        members = gc.get_referents(*self._objects)
+        for read in self._readers:
+            value = read()
+            members += value if type(value) is list else [value]
+        return members
+
+    def _read_numbers(self) -> list[list[object]]:
+        return [
+            [*map(torch_modules.dict_version, self._dicts)],
+            [*map(Tensor.data_ptr, self._all_tensors)],
+            [*map(Tensor.stride, self._tensors)],
+            [*map(_describe, self._tensors)],
+        ]
+
+    def are_unchanged(self) -> bool:
+        members = self._read_members()
+        is_same = len(members) == len(self._members) and all(
+            map(operator.is_, members, self._members)
+        )
+        return is_same and self._read_numbers() == self._numbers
