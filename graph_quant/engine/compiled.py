@@ -12,6 +12,7 @@ from torch import nn
 from graph_quant._support.compat import torch_modules
 from graph_quant.config import Config
 from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.libraries import library_of
 from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, can_record
@@ -31,6 +32,14 @@ _CALLBACKS = (
 def _method_signature(function: Any) -> inspect.Signature:
     """`generate` asks for it at each token."""
     return inspect.signature(types.MethodType(function, object()))
+
+
+def _is_users_code(given: object) -> bool:
+    """Of an argument of `generate`. One of transformers' own may hold the user's, as a list does."""
+    if isinstance(given, list):
+        return any(map(_is_users_code, given))
+    holds_code = any(map(inspect.isroutine, getattr(given, "__dict__", {}).values()))
+    return given is not None and (library_of(type(given)) != "transformers" or holds_code)
 
 
 class _Method:
@@ -56,10 +65,9 @@ class CompiledGenerate(_Method):
         return types.MethodType(type(self._module).generate, self._module)  # type: ignore[attr-defined]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        has_callbacks = (
-            len(args) > 1
-            or any(kwargs.get(name) is not None for name in _CALLBACKS)
-            or torch_modules.has_forward_hooks(self._module)
+        given = [*args[1:], *map(kwargs.get, _CALLBACKS)]
+        has_callbacks = any(map(_is_users_code, given)) or torch_modules.has_forward_hooks(
+            self._module
         )
         with loop.decoding(self._module, has_callbacks):
             return self.__wrapped__(*args, **kwargs)

@@ -1,5 +1,6 @@
 """A plan: the steps that compute a recording's outputs. It holds no tensors of its own."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,15 +27,22 @@ class Step:
         leaves = leaves_of((self.args, self.kwargs))
         return [x.index for x in leaves if isinstance(x, Slot) and not x.is_size]
 
-    def call(self, values: Any, sizes: Sequence[int]) -> Any:
-        def filled(argument: Any) -> Any:
-            kind = type(argument)
-            if kind is Slot:
-                return (sizes if argument.is_size else values)[argument.index]
-            return [*map(filled, argument)] if kind is list else argument
+    @functools.cached_property
+    def _slot_places(self) -> list[int]:
+        """Those of the arguments that have a Slot in them."""
+        has_slot = (any(type(x) is Slot for x in leaves_of(given)) for given in self.args)
+        return [place for place, has_one in enumerate(has_slot) if has_one]
 
-        kwargs = {name: filled(x) for name, x in self.kwargs.items()}
-        return self.function(*map(filled, self.args), **kwargs)
+    def call(self, values: Any, sizes: Sequence[int]) -> Any:
+        def filled(x: Any) -> Any:
+            return (sizes if x.is_size else values)[x.index] if type(x) is Slot else x
+
+        args = list(self.args)
+        for place in self._slot_places:
+            x = args[place]
+            args[place] = filled(x) if type(x) is Slot else [*map(filled, x)]
+        kwargs = {name: filled(x) for name, x in self.kwargs.items()} if self.kwargs else {}
+        return self.function(*args, **kwargs)
 
     def __str__(self) -> str:
         def shown(leaf: object) -> object:

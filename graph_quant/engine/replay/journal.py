@@ -1,5 +1,6 @@
 """All that one call did, as data, and its replay."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant.engine.arguments import map_leaves
+from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.engine.plan import Plan
 from graph_quant.engine.replay.call_state import CallState, members_of
 from graph_quant.engine.replay.lengths import Growing
@@ -27,10 +28,10 @@ class TensorAt(NamedTuple):
     slopes: tuple[int, ...] | None
     dtype: object
 
-    def shape_after(self, tokens: int) -> tuple[int, ...]:
-        if self.slopes is None:
-            return self.shape
-        return tuple([x + tokens * slope for x, slope in zip(self.shape, self.slopes, strict=True)])
+
+@functools.lru_cache(256)
+def _grown(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) -> tuple[int, ...]:
+    return tuple(size + tokens * slope for size, slope in zip(shape, slopes, strict=True))
 
 
 class Given(NamedTuple):
@@ -82,20 +83,25 @@ class Frame:
 
     def accept(self, expected: Any, found: Any) -> bool:
         """Whether a value is as expected. A tensor then goes to its slot."""
+        if found is expected:
+            return True
         kind = type(expected)
         if kind is TensorAt:
+            slot, shape, slopes, dtype = expected
             return (
                 isinstance(found, Tensor)
-                and found.shape == expected.shape_after(self.tokens)
-                and found.dtype == expected.dtype
-                and self.tensors.setdefault(expected.slot, found) is found
+                and found.shape == (shape if slopes is None else _grown(shape, slopes, self.tokens))
+                and found.dtype is dtype
+                and self.tensors.setdefault(slot, found) is found
             )
         if kind is list:
             return len(found) == len(expected) and all(map(self.accept, expected, found))
-        if found is expected:
-            return True
         wanted = self.fill(expected)
-        return type(found) is type(wanted) and found == wanted
+        return type(found) is type(wanted) and bool(found == wanted)
+
+
+def _varies(template: object) -> bool:
+    return any(type(leaf) in (Slot, Growing) for leaf in leaves_of(template))
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,23 @@ class Called:
     # Whether it changes anything that outlives the call.
     has_effect: bool
 
+    @functools.cached_property
+    def _templates(self) -> list[int]:
+        """The places of the arguments that differ between calls."""
+        return [place for place, x in enumerate(self.args) if _varies(x)]
+
+    @functools.cached_property
+    def _has_template_keywords(self) -> bool:
+        return _varies(self.kwargs)
+
     def replay(self, frame: Frame) -> None:
-        kwargs = map_leaves(frame.fill, self.kwargs) if self.kwargs else self.kwargs
-        result = self.function(*map_leaves(frame.fill, self.args), **kwargs)
+        args, kwargs = list(self.args), self.kwargs
+        for place in self._templates:
+            x = args[place]
+            args[place] = frame.tensors[x.index] if type(x) is Slot else map_leaves(frame.fill, x)
+        if self._has_template_keywords:
+            kwargs = map_leaves(frame.fill, kwargs)
+        result = self.function(*args, **kwargs)
         if not frame.accept(self.expected, result):
             raise RuntimeError(f"{self.function} gave something else than before")
 

@@ -19,7 +19,7 @@ class Loop:
 
     def __init__(self, model: nn.Module, has_callbacks: bool) -> None:
         self.model, self.has_callbacks = model, has_callbacks
-        # Surroundings that need no second check, since nothing in the loop can change them.
+        # The surroundings that were checked in full at an earlier token.
         self.checked: object = None
         self._caches: list[weakref.ref[Any]] = []
 

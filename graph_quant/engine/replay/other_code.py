@@ -22,13 +22,17 @@ _HELPERS = frozenset(
     "functools importlib inspect logging os packaging posixpath re threading typing warnings "
     "weakref".split()
 )
-_RECORDER = ("graph_quant.engine", "graph_quant._support", "graph_quant.eager.deferral")
+# The recorder itself, and the dispatcher's machinery that it calls.
+_INTERNALS = (
+    "graph_quant.engine graph_quant.eager.deferral graph_quant._support graph_quant.ops "
+    "torch._ torch.overrides torch.utils._p"
+).split()
 
 
 @functools.lru_cache(1024)
 def _owner(module_name: str) -> str:
     package = module_name.partition(".")[0]
-    if package in _HELPERS or module_name.startswith((*_RECORDER, "namedtuple_")):
+    if package in _HELPERS or module_name.startswith((*_INTERNALS, "namedtuple_")):
         return "helper"
     return "library" if package in _LIBRARIES else "other"
 

@@ -105,13 +105,17 @@ class Replays:
 
     def _current(self, loop: Loop | None = None) -> _Watched | None:
         watched = self._watched
-        if watched is None or (loop is not None and loop.checked is watched):
-            return watched
-        if not watched.surroundings.are_unchanged():
+        if watched is None:
+            return None
+        if loop is None or loop.checked is not watched:
+            is_unchanged = watched.surroundings.are_unchanged()
+        else:
+            is_unchanged = not loop.has_callbacks or watched.surroundings.has_same_members()
+        if not is_unchanged:
             self._watched = None
             self._backoff.fail()
             return None
-        if loop is not None and not loop.has_callbacks:
+        if loop is not None:
             loop.checked = watched
         return watched
 

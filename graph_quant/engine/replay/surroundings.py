@@ -27,6 +27,7 @@ _IS_PYTHON_CLASS = 1 << 9
 _CHANGEABLE = (list, set, collections.deque, collections.OrderedDict, types.CellType)
 # They lead to the whole process, and to nothing that a result depends on.
 _DEAD_ENDS = (logging.Logger, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_DEAD_MODULES = ("torch._ops", "typing")
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
 # It stands between two objects' members.
 _SEPARATOR = (None,)
@@ -51,7 +52,7 @@ class _Search:
         self.tensors: list[Tensor] = []
         self.stored_tensors: list[Tensor] = []
         # For values that differ between threads.
-        self.readers: list[Callable[[], object]] = []
+        self.readers: list[Callable[[], list[object]]] = []
 
     def run(self, *roots: object) -> None:
         for code, scope in self._functions.items():
@@ -90,14 +91,14 @@ class _Search:
         elif kind is types.FunctionType:
             self._visit_function(x)  # type: ignore[arg-type]
         elif kind is contextvars.ContextVar:
-            self.readers.append(lambda: x.get(None))  # type: ignore[attr-defined]
+            self.readers.append(lambda: [x.get(None)])  # type: ignore[attr-defined]
             self._waiting.append(x.get(None))  # type: ignore[attr-defined]
         elif issubclass(kind, threading.local):
             self.readers.append(lambda: [*vars(x).values()])
             self._waiting += vars(x).values()
         elif kind.__module__.startswith("graph_quant.engine"):
             self._waiting.append(getattr(x, "_own_forward", None))
-        elif not issubclass(kind, _DEAD_ENDS) and kind.__module__ != "typing":
+        elif not (issubclass(kind, _DEAD_ENDS) or kind.__module__.startswith(_DEAD_MODULES)):
             self._visit_members(x)
 
     def _visit_tensor(self, x: Tensor) -> None:
@@ -119,21 +120,31 @@ class _Search:
             self._waiting += (function.__closure__, function.__defaults__, function.__kwdefaults__)
             self._waiting.append(vars(function) or None)
 
+    def _visit_matrix(self, matrix: Matrix) -> None:
+        """It is never called, and its tensors keep their shapes for as long as their addresses."""
+        stored = [x for x in torch_modules.buffers(matrix) if x is not None]
+        unread = [x for x in vars(matrix).values() if isinstance(x, dict) and not x]
+        self._seen.update((id(x), x) for x in (*stored, *unread))
+        self.stored_tensors += stored
+
     def _visit_members(self, x: object) -> None:
         if isinstance(x, dict):
             self.dicts[id(x)] = x
         if isinstance(x, nn.Module):
             self._seen.update((id(one), one) for one in torch_modules.unread_members(x))
         if isinstance(x, Matrix):
-            # Its shapes are in its values' addresses.
-            stored = [one for one in torch_modules.buffers(x) if one is not None]
-            self._seen.update((id(one), one) for one in stored)
-            self.stored_tensors += stored
+            self._visit_matrix(x)
+        if type(x) is collections.OrderedDict and len(x) < 2:
+            # Only a change of order would escape the dict's version.
+            self._waiting += gc.get_referents(x)
+            return
         if _is_written_in_python(type(x)) and type(x).__dictoffset__:
             # From now on its attributes lie in a dict.
             self._waiting.append(object.__getattribute__(x, "__dict__"))
         is_instance = _is_written_in_python(type(x)) and not isinstance(x, tuple)
-        if is_instance or isinstance(x, _CHANGEABLE):
+        if isinstance(x, _CHANGEABLE):
+            self.objects += (x, _SEPARATOR)
+        elif is_instance:
             self.objects.append(x)
         self._waiting += gc.get_referents(x)
 
@@ -142,30 +153,38 @@ class Surroundings:
     def __init__(self, model: nn.Module, functions: Functions) -> None:
         self.functions, search = functions, _Search(functions)
         search.run(model, Tensor)
-        self._dicts = list(search.dicts.values())
-        self._objects = [item for x in search.objects for item in (x, _SEPARATOR)]
-        self._tensors, self._readers = search.tensors, search.readers
-        self._all_tensors = search.tensors + search.stored_tensors
-        self._members, self._numbers = self._read_members(), self._read_numbers()
+        self._empty_dicts = [x for x in search.dicts.values() if not x]
+        self._dicts = [x for x in search.dicts.values() if x]
+        self._objects, self._readers = search.objects, search.readers
+        self._tensors, self._stored_tensors = search.tensors, search.stored_tensors
+        self._sized = [x for x in search.tensors if x.numel()]
+        self._members, self._versions = self._read_members(), self._read_versions()
+        self._layouts = self._read_layouts()
 
     def _read_members(self) -> list[object]:
         members = gc.get_referents(*self._objects)
         for read in self._readers:
-            value = read()
-            members += value if type(value) is list else [value]
+            members += read()
         return members
 
-    def _read_numbers(self) -> list[list[object]]:
-        return [
-            [*map(torch_modules.dict_version, self._dicts)],
-            [*map(Tensor.data_ptr, self._all_tensors)],
-            [*map(Tensor.stride, self._tensors)],
-            [*map(_describe, self._tensors)],
-        ]
+    def _read_versions(self) -> list[int]:
+        # A copy touches each dict in a tight loop, where the cache misses overlap.
+        versions = map(torch_modules.dict_version, self._dicts.copy())
+        return [*versions, *map(Tensor.data_ptr, self._sized)]
+
+    def _read_layouts(self) -> list[object]:
+        stored = map(Tensor.data_ptr, self._stored_tensors)
+        return [*stored, *map(Tensor.stride, self._sized), *map(_describe, self._tensors)]
+
+    def has_same_members(self) -> bool:
+        """Whether every object still holds what it held, and each float tensor its memory."""
+        members = self._read_members()
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and not any(self._empty_dicts)
+            and self._read_versions() == self._versions
+        )
 
     def are_unchanged(self) -> bool:
-        members = self._read_members()
-        is_same = len(members) == len(self._members) and all(
-            map(operator.is_, members, self._members)
-        )
-        return is_same and self._read_numbers() == self._numbers
+        return self.has_same_members() and self._read_layouts() == self._layouts
