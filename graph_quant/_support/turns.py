@@ -11,35 +11,16 @@ from collections.abc import Iterator
 
 _COMPILER = "torch._dynamo.convert_frame"
 _lock = threading.RLock()
-_exports = 0
 
 
 def expect_tracing() -> None:
-    """Comes before a turn that may export or compile, so that it holds Dynamo's lock throughout.
+    """Comes before a turn that may export, so that it holds Dynamo's lock throughout.
     Other turns do without, since the import takes seconds."""
     importlib.import_module("torch._dynamo")
 
 
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
-    # Dynamo's first, since it holds that one when it calls the back end.
+    # Dynamo's first, since export takes that one later.
     with getattr(sys.modules.get(_COMPILER), "compile_lock", _lock), _lock:
         yield
-
-
-@contextlib.contextmanager
-def export_turn() -> Iterator[None]:
-    global _exports
-    expect_tracing()
-    with turn():
-        _exports += 1
-        try:
-            yield
-        finally:
-            _exports -= 1
-
-
-def wait_for_export() -> None:
-    if _exports:
-        with turn():
-            pass

@@ -2,24 +2,41 @@
 
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-# It takes the op and its arguments, and gives None if the op must run now.
-Defer = Callable[[Callable[..., Tensor], tuple[object, ...]], Tensor | None]
+
+class Recorder(Protocol):
+    """Its methods give None for what must run now."""
+
+    def note_product(
+        self, op: Callable[..., Tensor], args: tuple[object, ...]
+    ) -> Tensor | None: ...
+
+    def note_rows(self, rows: Tensor) -> Tensor | None: ...
 
 
 class _Thread(threading.local):
-    defer: Defer | None = None
+    recorder: Recorder | None = None
 
 
 thread = _Thread()
 
 
 def call_or_defer(op: Callable[..., Tensor], *arguments: object) -> Tensor:
-    if not torch.compiler.is_dynamo_compiling() and (defer := thread.defer) is not None:
-        result = defer(op, arguments)
+    if not torch.compiler.is_dynamo_compiling() and (recorder := thread.recorder) is not None:
+        result = recorder.note_product(op, arguments)
         if result is not None:
             return result
     return op(*arguments)
+
+
+def with_later_ops_deferred(rows: Tensor) -> Tensor:
+    """A lookup runs at once, since its error must not come late. What follows it can be fused."""
+    if not torch.compiler.is_dynamo_compiling() and (recorder := thread.recorder) is not None:
+        result = recorder.note_rows(rows)
+        if result is not None:
+            return result
+    return rows

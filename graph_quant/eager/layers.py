@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.eager.deferral import with_later_ops_deferred
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
 from graph_quant.quant.entries import entries_of
@@ -152,7 +153,10 @@ class _Lookup(_HasWeight):
 
 class QuantizedEmbedding(_Lookup, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
-        return self.matrix.lookup(input)
+        rows = self.matrix.lookup(input)
+        if not torch.jit.is_scripting():
+            rows = with_later_ops_deferred(rows)
+        return rows
 
 
 class QuantizedEmbeddingBag(_Lookup, nn.EmbeddingBag):  # type: ignore[override]

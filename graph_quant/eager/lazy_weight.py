@@ -108,6 +108,18 @@ def _is_rows(index: Any) -> bool:
     return type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and index.dim() > 0
 
 
+def _picked_rows(weight: LazyWeight, name: str, given: Any) -> Tensor | None:
+    def row_numbers() -> Tensor:
+        return torch.arange(len(weight), device="cpu")
+
+    if name == "index_select":
+        return weight.matrix.lookup(row_numbers().index_select(*given)) if given[0] == 0 else None
+    if isinstance(given[0], slice):
+        # It stands for a view.
+        return ReadOnly(weight.matrix.lookup(row_numbers()[given[0]]))
+    return weight.matrix.lookup(row_numbers()[given[0]]) if _is_rows(given[0]) else None
+
+
 def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """None if the call needs the float values."""
     if func is functional.linear:
@@ -125,8 +137,8 @@ def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any
     first = args[0] if args else None
     if not isinstance(first, LazyWeight):
         return None
-    if name == "__getitem__" and not first.transposed and _is_rows(args[1]):
-        return first.matrix.lookup(torch.arange(len(first), device="cpu")[args[1]])
+    if name in ("__getitem__", "index_select") and not first.transposed:
+        return _picked_rows(first, name, args[1:])
     if name in ("T", "mT", "t") or (name == "transpose" and args[1] % 2 != args[2] % 2):
         return LazyWeight(first.matrix, not first.transposed)
     unchanged = name in ("data", "detach", "contiguous") or (

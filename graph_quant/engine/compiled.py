@@ -13,11 +13,12 @@ from graph_quant._support.compat import torch_modules
 from graph_quant.config import Config
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.libraries import library_of
+from graph_quant.engine.costs import size_class
 from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, can_record
 from graph_quant.engine.replay import loop
-from graph_quant.engine.replay.replays import NOT_REPLAYED, Replays, Request
+from graph_quant.engine.replay.replays import NEVER, NOT_YET, Replays, Request
 
 # Libraries read these.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
@@ -127,13 +128,24 @@ class CompiledForward(_Method):
         is_wanted = self._returns_to_caller and self._plans.config.skip_padding
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
-    def _recorded(self, request: Request) -> Any:
+    def _recorded(self, request: Request, is_always_so: bool) -> Any:
+        """`is_always_so` says that no replay will make up for the recording's cost."""
+        plans, arguments = self._plans, (request.args, request.kwargs)
         call = functools.partial(request.forward, *request.args, **request.kwargs)
-        if torch.is_grad_enabled() and may_be_trained(self._module, (request.args, request.kwargs)):
-            self._plans.note(NEEDS_GRADIENT)
+        # Skipped padding and narrow attention are part of the result.
+        is_optional = not plans.config.skip_padding and plans.config.attention == "float32"
+        size = size_class(arguments) if is_always_so and is_optional else None
+        if size in plans.losing_sizes:
             return call()
-        recorder = Recorder(self._plans, request.returns_to_caller, request.grows_caches)
-        return record_watching_gradients(recorder, call)
+        if torch.is_grad_enabled() and may_be_trained(self._module, arguments):
+            plans.note(NEEDS_GRADIENT)
+            return call()
+        recorder = Recorder(plans, request.returns_to_caller, request.grows_caches)
+        result = record_watching_gradients(recorder, call)
+        if size is not None and recorder.cost.is_a_loss:
+            plans.losing_sizes.add(size)
+            plans.note("small calls, whose many short ops cost more to record than fusing saves")
+        return result
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
@@ -143,7 +155,9 @@ class CompiledForward(_Method):
         own_loop = outer if outer is not None and outer.model is self._module else None
         request = Request(forward, args, kwargs, self._may_zero_padding(), own_loop)
         result = self._replays.call(request)
-        return self._recorded(request) if result is NOT_REPLAYED else result
+        if result is NOT_YET or result is NEVER:
+            return self._recorded(request, is_always_so=result is NEVER)
+        return result
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -85,14 +85,15 @@ class Inputs:
             self.layouts += weights.layouts
             return weights.layouts[0], -len(self.tensors)
         _check(x)
-        if x.requires_grad:
-            raise UnknownArgument
         layout = layout_of(x)
         return layout, self.add_activation(x, layout)
 
     def add_layer(self, op: Callable[..., Tensor], args: Any, numbers: list[int]) -> object:
         """Of a product's arguments. Appends its tensors' numbers, and returns the layer's form."""
         _, codes, scale, blocks, bias, *settings = args
+        if type(args[0]) is Tensor and args[0].requires_grad:
+            # Autograd is about to attach its history to the result.
+            raise UnknownArgument
         rotation = settings.pop(_ROTATION[id(op)] - 5)
         if type(codes) is not Tensor or not (bias is None or type(bias) in (nn.Parameter, Tensor)):
             raise UnknownArgument

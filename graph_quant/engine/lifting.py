@@ -96,7 +96,7 @@ class _Lifter(torch_ops.OpWatcher):
 
     def stand_in(self, layout: Layout, base: int | None = None) -> _StandIn:
         tensor: _StandIn = torch_dispatch.without_memory(
-            _StandIn, layout.shape, layout.strides, layout.dtype
+            _StandIn, layout.shape, layout.strides, layout.dtype, tells_of_readers=False
         )
         tensor.slot = Slot(len(self.layouts))
         self.bases.append(len(self.layouts) if base is None else base)

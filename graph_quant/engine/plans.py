@@ -1,6 +1,7 @@
 """The plans of one compiled module, and what it runs eagerly."""
 
 import logging
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from graph_quant._support.errors import first_line
 from graph_quant.config import Config
 from graph_quant.engine.conditions import Conditions
+from graph_quant.engine.costs import Estimate, estimate
 from graph_quant.engine.fusing import Fused, fuse
 from graph_quant.engine.inputs import KnownWeights
 from graph_quant.engine.memo import Memo
@@ -28,6 +30,7 @@ _log = logging.getLogger("graph_quant")
 class Bound(NamedTuple):
     fused: Fused
     sizes: list[int]
+    cost: Estimate = Estimate()
 
 
 def unfused(trace: Trace) -> Bound:
@@ -46,6 +49,8 @@ class Plans:
         self._calls_to_rest = 0
         # Whether the model's code enters `torch.inference_mode`. None until a call has shown it.
         self.has_inference_blocks: bool | None = None
+        # The size classes of the calls that are better not recorded.
+        self.losing_sizes: set[int] = set()
         # Those that the last call used.
         self.weights: KnownWeights = {}
         self._by_outline: Memo[Hashable, list[Fused]] = Memo(_MOST_OUTLINES)
@@ -64,6 +69,10 @@ class Plans:
             return False
         self._calls_to_rest -= 1
         return True
+
+    def stop_recording(self, reason: str) -> None:
+        self._calls_to_rest = sys.maxsize
+        self.note(f"every call, because {reason}")
 
     def _can_afford(self, trace: Trace) -> bool:
         self._longest_trace = max(self._longest_trace, len(trace.calls))
@@ -109,5 +118,6 @@ class Plans:
             self._calls_to_rest = _CALLS_TO_REST
             self._calls_run += _CALLS_TO_REST * len(trace.calls)
             return unfused(trace)
+        bound = bound._replace(cost=estimate(trace, bound.fused.plan))
         # A copy, without the lists that the trace has worked out meanwhile.
         return self._by_trace.keep(replace(trace), bound)

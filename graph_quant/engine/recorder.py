@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.compat import torch_dispatch
+from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager import deferral
 from graph_quant.engine import pending
 from graph_quant.engine.barrier import Barrier, may_write_to
+from graph_quant.engine.costs import Estimate
 from graph_quant.engine.inputs import Inputs, KnownWeights
 from graph_quant.engine.lifting import name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending
@@ -27,11 +29,12 @@ from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
 
 Result = TypeVar("Result")
+_READS_MEMORY = "native code in this model reads a tensor's memory without telling torch"
 
 
 def can_record(plans: Plans) -> bool:
     """Of a call that is about to begin."""
-    if deferral.thread.defer is not None or torch_dispatch.has_watcher():
+    if deferral.thread.recorder is not None or torch_dispatch.has_watcher():
         return False
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return False
@@ -62,6 +65,7 @@ class Recorder:
         self._has_ended = self._is_interrupted = False
         # These see every torch function that the call makes, the last of them first.
         self.modes: list[TorchFunctionMode] = []
+        self.cost = Estimate()
         self.weights: KnownWeights = {}
         self._barrier = Barrier(self.before_op, self.sees_every_op)
         self._thread_id = threading.get_ident()
@@ -83,11 +87,16 @@ class Recorder:
             # A hook or a cache may have kept a tensor. If that fails too, so does its next use.
             with contextlib.suppress(Exception):
                 self._end()
+            if torch_dispatch.is_pointer_refusal(error):
+                self.plans.stop_recording(_READS_MEMORY)
+                raise GraphQuantError(
+                    f"{_READS_MEMORY}. The model now runs uncompiled, so call it again"
+                ) from error
             raise
         return result
 
     def _open(self) -> None:
-        deferral.thread.defer = self._defer
+        deferral.thread.recorder = self
         self._barrier.open(self.sees_every_op or self.plans.has_inference_blocks is not False)
         for mode in self.modes:
             torch_dispatch.push_function_mode(mode)
@@ -96,7 +105,7 @@ class Recorder:
         for mode in reversed(self.modes):
             torch_dispatch.pop_function_mode(mode)
         self._barrier.close()
-        pending.thread.note = deferral.thread.defer = None
+        pending.thread.note = deferral.thread.recorder = None
 
     def _end(self) -> None:
         if (recording := self.recording) is not None:
@@ -140,18 +149,23 @@ class Recorder:
         pending.thread.note = self.recording.note
         return self.recording
 
-    def _defer(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
-        """For a quantized layer."""
-        if torch_dispatch.function_mode_count():
-            with torch_dispatch.without_function_modes():
-                return self.note_product(op, args)
-        return self.note_product(op, args)
-
-    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
+    def open_recording(self) -> Recording | None:
+        """That which a quantized layer is to join."""
         if self.recording is not None and self.recording.is_full:
             self.recording.run()
-        recording = self.recording or self._begin()
-        result = NOT_NOTED if recording is None else recording.note_product(op, args)
+        return self.recording or self._begin()
+
+    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
+        with torch_dispatch.without_function_modes():
+            recording = self.open_recording()
+            result = NOT_NOTED if recording is None else recording.note_product(op, args)
+        return None if result is NOT_NOTED else result
+
+    def note_rows(self, rows: Tensor) -> Tensor | None:
+        with torch_dispatch.without_function_modes():
+            recording = self.open_recording()
+            # The passes drop the copy.
+            result = NOT_NOTED if recording is None else recording.note(torch.clone, (rows,), None)
         return None if result is NOT_NOTED else result
 
     def trace_of(self, recording: Recording, held: list[Pending]) -> Trace:
@@ -178,6 +192,7 @@ class Recorder:
                     bound = unfused(self.trace_of(recording, held))
                 else:
                     bound = self.plan_for(recording, held)
+                self.cost = self.cost.plus(bound.cost)
                 values = bound.fused.plan.run(recording.inputs.tensors, bound.sizes)
             recording.finish(held, values)
             self.recording = None

@@ -145,7 +145,8 @@ class Picks(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("pick", "compiled"), [*((x, True) for x in PICKS), ("index", False)])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("pick", PICKS)
 def test_only_the_rows_that_are_read_are_decoded(pick, compiled, dtype):
     q, rows = (
         gq.quantize_dynamic(Picks(PICKS[pick]).to(dtype), gq.Config()),

@@ -27,15 +27,20 @@ _refuse_pointer = torch._C._set_throw_on_mutable_data_ptr
 
 
 def without_memory(
-    cls: type[Tensor], shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
+    cls: type[Tensor],
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    tells_of_readers: bool = True,
 ) -> Any:
-    """Native code that asks for its address gets an error."""
-    tensor = _new_wrapper(cls, shape, strides, 0, None, dtype)
+    """Native code that asks for its address gets an error. But most such code first asks for its
+    device. With `tells_of_readers`, that goes to `__torch_dispatch__`, which can give it memory."""
+    tensor = _new_wrapper(cls, shape, strides, 0, None, dtype, dispatch_device=tells_of_readers)
     _refuse_pointer(tensor)
     return tensor
 
 
-def is_pointer_refusal(error: Exception) -> bool:
+def is_pointer_refusal(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
 
 

@@ -14,7 +14,7 @@ from graph_quant._support.compat.torch_shapes import depends_on_values, symbol_o
 from graph_quant._support.compat.torch_trees import tree_unflatten
 from graph_quant._support.compat.versions import TORCH_VERSION, find
 from graph_quant._support.quiet import quietly
-from graph_quant._support.turns import export_turn
+from graph_quant._support.turns import expect_tracing, turn
 
 
 def _exact_slice(
@@ -90,7 +90,8 @@ def exporting() -> Iterator[None]:
         # It only words hints about sizes, and sympy fails on those of strided slices.
         "torch.fx.experimental.symbolic_shapes.DimConstraints.solve": lambda _: None,
     }
-    with export_turn(), quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
+    expect_tracing()
+    with turn(), quietly(), torch.no_grad(), contextlib.ExitStack() as patches:
         for name, stand_in in harmful.items():
             with contextlib.suppress(AttributeError):
                 patches.enter_context(mock.patch(name, stand_in))

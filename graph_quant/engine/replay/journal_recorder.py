@@ -86,8 +86,8 @@ class JournalRecorder(Recorder):
         inputs = TrackedInputs(self.plans.weights, self.weights, self.tracker)
         return GrowingRecording(self._run, rules, inputs)
 
-    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
-        return None if self._ops is not None else super().note_product(op, args)
+    def open_recording(self) -> Recording | None:
+        return None if self._ops is not None else super().open_recording()
 
     def _slopes_of(self, x: object) -> Slopes | None:
         return (self.recording or self.tracker).slopes_of(x)
@@ -98,8 +98,7 @@ class JournalRecorder(Recorder):
             if name in _SIZE_READERS and (slopes := self._slopes_of(args[0])):
                 return self._read_size(name, slopes, *args, **kwargs)
             if name not in _STRIDE_READERS:
-                with torch_ops.without_subclass_functions():
-                    return function(*args, **kwargs)
+                return function(*args, **kwargs)
         if name in _PRODUCTS and any(issubclass(kind, ReadOnly) for kind in types):
             return function(*args, **kwargs)
         # An op on real tensors alone runs at once.

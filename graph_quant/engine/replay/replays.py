@@ -20,8 +20,9 @@ from graph_quant.engine.replay.loop import Loop
 from graph_quant.engine.replay.other_code import Functions, is_other_code
 from graph_quant.engine.replay.surroundings import Surroundings, Unwatchable
 
-# What `call` gives for one that is to be recorded in the usual way.
-NOT_REPLAYED: Any = object()
+# What `call` gives if it has not made the call, and whether that will change for later ones.
+NOT_YET: Any = object()
+NEVER: Any = object()
 _MOST_KINDS, _MOST_SIGHTINGS, _MOST_JOURNALS_OF_A_KIND = 128, 1024, 6
 _FREE_FAILURES, _LASTING, _LONGEST_PAUSE = 4, 5, 1024
 
@@ -77,11 +78,11 @@ class Replays:
 
     def call(self, request: Request) -> Any:
         if is_other_code(request.forward):
-            return NOT_REPLAYED
+            return NEVER
         state, growth = CallState((request.args, request.kwargs)), Growth(request.kwargs)
         kind = kind_of_call(state, growth)
         if kind is None:
-            return NOT_REPLAYED
+            return NEVER
         modes = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -92,13 +93,15 @@ class Replays:
         if backoff is None:
             # Many kinds never come again.
             self._backoffs.keep(kind, _Backoff())
-            return NOT_REPLAYED
+            return NEVER if self._backoff.is_pausing() else NOT_YET
         result = self._replay(kind, state, growth, request.loop)
-        if result is not NOT_REPLAYED:
+        if result is not NOT_YET:
             backoff.failures = self._backoff.failures = 0
             return result
-        if _takes_a_prompt(request, state) or backoff.is_pausing() or self._backoff.is_pausing():
-            return NOT_REPLAYED
+        if _takes_a_prompt(request, state):
+            return NOT_YET
+        if backoff.is_pausing() or self._backoff.is_pausing():
+            return NEVER
         # Until a replay shows otherwise.
         backoff.fail()
         return self._journal(kind, request, state, growth, backoff)
@@ -123,13 +126,13 @@ class Replays:
         watched = self._watched
         journals = watched.journals.get(kind) if watched else None
         if not journals or self._current(loop) is not watched:
-            return NOT_REPLAYED
+            return NOT_YET
         for journal in journals:
             try:
                 return journal.replay(state, growth.position)
             except Diverged:
                 continue
-        return NOT_REPLAYED
+        return NOT_YET
 
     def _explain(self, backoff: _Backoff, reason: str) -> None:
         if backoff.failures > _FREE_FAILURES:
@@ -156,9 +159,9 @@ class Replays:
     ) -> Any:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
-            return NOT_REPLAYED
+            return NOT_YET
         if torch.is_grad_enabled() and may_be_trained(self._model, state.values):
-            return NOT_REPLAYED
+            return NOT_YET
         watched = self._current() or (self._watch(None) if self._functions else None)
         recorder = JournalRecorder(
             self._plans,
@@ -175,7 +178,7 @@ class Replays:
                 raise
             # Some code may take no Length. If the call itself is at fault, it will fail again.
             self._give_up(backoff, "it needs the length as a plain number")
-            return NOT_REPLAYED
+            return NOT_YET
         journal = call.as_journal(result)
         if call.horizon.is_lasting or call.ran_other_code:
             self._give_up(self._backoff if call.ran_other_code else backoff, call.horizon.reason)
