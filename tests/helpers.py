@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -148,11 +149,9 @@ def eager_notes(q):
     return "\n".join(gq.summary(q).eager)
 
 
-def graph_count():
-    """How many graphs Dynamo has made in this process."""
-    from torch._dynamo.utils import counters
-
-    return counters["stats"]["unique_graphs"]
+def calls_of(owner, name):
+    """A context that counts the calls of a function, which still runs."""
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def ops_run_by(work):

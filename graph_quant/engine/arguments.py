@@ -46,9 +46,9 @@ def _as_it_is(value: object) -> Hashable:
 def signature(value: Any, describe: Callable[[Any], Hashable] = _as_it_is) -> Hashable:
     """Equal only for values that no op can tell apart, as it can 1, 1.0 and True.
     `describe` gives that of a tensor, or of whatever stands for one."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in SELF_DESCRIBING:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is float or kind is bool:
         return kind, value if value else repr(value)
     if kind in _SEQUENCES or isinstance(value, list):

@@ -13,7 +13,7 @@ from graph_quant.eager.deferral import call_or_defer
 from graph_quant.eager.gradients import is_left_over
 from graph_quant.engine.inference import PRODUCTS
 from graph_quant.engine.plans import Plans
-from graph_quant.engine.recorder import Recorder, can_record
+from graph_quant.engine.recorder import Recorder, can_record, is_inside_a_call
 from graph_quant.graph.nodes import retarget
 
 
@@ -40,7 +40,7 @@ def _needs_gradient(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
 def _run(module: fx.GraphModule, plans: Plans, *inputs: Any) -> Any:
     with torch.no_grad():
         forward = functools.partial(module.forward, *inputs)
-        if not can_record(plans):
+        if is_inside_a_call() or not can_record(plans):
             return forward()
         return Recorder(plans).call(forward)
 

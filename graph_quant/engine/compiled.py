@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from graph_quant._support.compat import torch_modules
+from graph_quant._support.compat import torch_dispatch, torch_modules
 from graph_quant.config import Config
+from graph_quant.eager import deferral
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.libraries import library_of
+from graph_quant.engine import pending
 from graph_quant.engine.costs import size_class
 from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
 from graph_quant.engine.plans import Plans
-from graph_quant.engine.recorder import Recorder, can_record
+from graph_quant.engine.recorder import Recorder, call_eagerly, can_record, is_inside_a_call
 from graph_quant.engine.replay import loop
 from graph_quant.engine.replay.replays import NEVER, NOT_YET, Replays, Request
 
@@ -36,7 +38,7 @@ def _method_signature(function: Any) -> inspect.Signature:
 
 
 def _is_users_code(given: object) -> bool:
-    """Of an argument of `generate`. One of transformers' own may hold the user's, as a list does."""
+    """Of an argument of `generate`. One of transformers' own objects may hold the user's."""
     if isinstance(given, list):
         return any(map(_is_users_code, given))
     holds_code = any(map(inspect.isroutine, getattr(given, "__dict__", {}).values()))
@@ -62,7 +64,7 @@ class CompiledGenerate(_Method):
         self._module = module
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         return types.MethodType(type(self._module).generate, self._module)  # type: ignore[attr-defined]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +105,7 @@ class CompiledForward(_Method):
         self.__init__(*state)  # type: ignore[misc]
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         return self._own_forward or types.MethodType(type(self._module).forward, self._module)
 
     @property
@@ -136,10 +138,10 @@ class CompiledForward(_Method):
         is_optional = not plans.config.skip_padding and plans.config.attention == "float32"
         size = size_class(arguments) if is_always_so and is_optional else None
         if size in plans.losing_sizes:
-            return call()
+            return call_eagerly(call)
         if torch.is_grad_enabled() and may_be_trained(self._module, arguments):
             plans.note(NEEDS_GRADIENT)
-            return call()
+            return call_eagerly(call)
         recorder = Recorder(plans, request.returns_to_caller, request.grows_caches)
         result = record_watching_gradients(recorder, call)
         if size is not None and recorder.cost.is_a_loss:
@@ -149,8 +151,19 @@ class CompiledForward(_Method):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
-        if torch.compiler.is_dynamo_compiling() or not can_record(self._plans):
+        if torch.compiler.is_dynamo_compiling() or is_inside_a_call():
             return forward(*args, **kwargs)
+        state = torch_dispatch.ThreadState()
+        try:
+            return self._outermost_call(forward, args, kwargs)
+        except BaseException:
+            deferral.thread.recorder = pending.thread.note = None
+            state.restore()
+            raise
+
+    def _outermost_call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not can_record(self._plans):
+            return call_eagerly(functools.partial(forward, *args, **kwargs))
         outer = loop.thread.loop
         own_loop = outer if outer is not None and outer.model is self._module else None
         request = Request(forward, args, kwargs, self._may_zero_padding(), own_loop)

@@ -124,11 +124,26 @@ def _sizes_as_inputs(graph: fx.Graph, observer: SizeObserver) -> list[Source]:
     return [*placeholders]
 
 
+def _as_run(node: Any, args: tuple[Any, ...], first_result: int) -> Run:
+    """`args` are the node's, with a Slot for each node."""
+    program, tensors, sizes = args
+    places = [slot.index for slot in tensors]
+    # The dispatcher needs one tensor to find the kernel by.
+    first_weight = max(1, sum(x.op != "get_attr" for x in node.args[1]))
+    result_count = program.rpartition("return")[2].count("%")
+    results = tuple(range(first_result, first_result + result_count))
+    return Run(program, places[:first_weight], sizes, places[first_weight:], results)
+
+
 def _as_steps(graph: fx.Graph, first_place: int) -> tuple[list[Step | Run], list[int]]:
     """The steps, and the places of the graph's outputs."""
     steps: list[Step | Run] = []
     slots: dict[Node, Slot] = {}
     count = first_place
+
+    def as_slot(leaf: object) -> object:
+        return slots[leaf] if isinstance(leaf, Node) else leaf
+
     for node in graph.nodes:
         if node in slots:
             continue
@@ -136,22 +151,18 @@ def _as_steps(graph: fx.Graph, first_place: int) -> tuple[list[Step | Run], list
             is_size = _SIZE in node.meta
             slots[node] = Slot(node.meta[_SIZE if is_size else _PLACE], is_size)
             continue
-        given = map_leaves(
-            lambda x: slots[x] if isinstance(x, Node) else x, (node.args, node.kwargs)
-        )
+        args, kwargs = map_leaves(as_slot, (node.args, node.kwargs))
         if node.op == "output":
-            return steps, [slot.index for slot in given[0][0]]
+            return steps, [slot.index for slot in args[0]]
         if calls(node, ops.run.default):
-            program, tensors, sizes = given[0]
-            # The dispatcher needs one tensor to find the kernel by.
-            split = max(1, sum(x.op != "get_attr" for x in node.args[1]))
-            places = [slot.index for slot in tensors]
-            results = tuple(range(count, count + program.rpartition("return")[2].count("%")))
-            steps.append(Run(program, places[:split], sizes, places[split:], results))
-            slots.update({item: Slot(results[item.args[1]]) for item in node.users})
+            steps.append(run := _as_run(node, args, count))
+            results = run.results
+            items: Any = node.users
+            slots.update({item: Slot(results[item.args[1]]) for item in items})
         else:
             results, slots[node] = (count,), Slot(count)
-            steps.append(Step(node.target, *given, results))
+            function: Any = node.target
+            steps.append(Step(function, args, kwargs, results))
         count += len(results)
     raise AssertionError("the graph has no output")
 

@@ -26,7 +26,7 @@ _VIEWS = frozenset(
 # Each axis of their results is as long as one of their inputs' axes, or 1. So it is for every
 # pointwise op.
 _KEEP_SIZES = frozenset(
-    "_to_copy amax amin argmax baddbmm batch_norm bmm clone contiguous cumsum dropout dropout_ flip "
+    "_to_copy amax amin argmax baddbmm batch_norm bmm clone contiguous cumsum dropout flip "
     "full_like hardswish layer_norm linalg_vector_norm linear log_softmax masked_fill matmul max "
     "mean min ones_like rms_norm roll rsub scaled_dot_product_attention softmax square std sum to "
     "tril triu type_as var where zeros_like".split()
@@ -44,7 +44,7 @@ _LONGEST_KEPT_AXIS = 4
 class Inferred(NamedTuple):
     layouts: tuple[Layout, ...]
     is_list: bool
-    # Whether the results lie in the memory of the op's first tensor, and whether one is that tensor.
+    # Whether the results lie in the memory of the op's first tensor, or are that very tensor.
     is_view: bool
     is_input: bool
 

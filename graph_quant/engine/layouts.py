@@ -48,7 +48,8 @@ class Layout:
 
     def zeros(self) -> Tensor:
         tensor = self.empty()
-        tensor.untyped_storage().fill_(0)
+        whole_storage = tensor.new_empty(0).set_(tensor.untyped_storage())
+        whole_storage.zero_()
         return tensor
 
 

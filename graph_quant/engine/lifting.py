@@ -81,7 +81,7 @@ class _StandIn(Tensor):
     __torch_function__ = torch_dispatch.PASS_FUNCTIONS_ON  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any) -> Any:
         raise _CannotWait
 
 
@@ -145,7 +145,7 @@ class _Lifter(torch_ops.OpWatcher):
             if self.bases[-1] != result.slot.index:
                 raise _CannotWait
             self.layouts[-1], self.is_in_place = layout, True
-        return target  # type: ignore[no-any-return]
+        return target
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, self.was_called = kwargs or {}, True

@@ -32,10 +32,31 @@ Result = TypeVar("Result")
 _READS_MEMORY = "native code in this model reads a tensor's memory without telling torch"
 
 
+class _Declining:
+    """Stands for the recorder in a call that is not recorded, so that none of its parts is."""
+
+    def note_product(self, op: Callable[..., Tensor], args: tuple[object, ...]) -> None:
+        return None
+
+    def note_rows(self, rows: Tensor) -> None:
+        return None
+
+
+def call_eagerly(function: Callable[[], Result]) -> Result:
+    try:
+        deferral.thread.recorder = _Declining()
+        return function()
+    finally:
+        deferral.thread.recorder = None
+
+
+def is_inside_a_call() -> bool:
+    """Of a compiled module, or of something that follows the model's ops."""
+    return deferral.thread.recorder is not None or torch_dispatch.has_watcher()
+
+
 def can_record(plans: Plans) -> bool:
     """Of a call that is about to begin."""
-    if deferral.thread.recorder is not None or torch_dispatch.has_watcher():
-        return False
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return False
     if torch_dispatch.is_autocast_enabled():
@@ -198,6 +219,9 @@ class Recorder:
             self.recording = None
             self.after_run(held)
         if reason is not None:
-            self.plans.note(f"the plan breaks at {name_of(reason) or reason}")
+            is_question = getattr(reason, "namespace", None) == "prim"
+            self.plans.note(
+                f"the plan breaks at {'native code' if is_question else name_of(reason)}"
+            )
             if not self.sees_every_op and threading.get_ident() == self._thread_id:
                 self._barrier.lower()

@@ -124,7 +124,8 @@ class Recording:
             if self.has_run or self._modes_differ():
                 return NOT_NOTED
             self._calls_allowed = len(self.calls) + _MOST_CALLS_AFTER_A_PRODUCT
-            self._numbers = numbers = []
+            self._numbers = []
+            numbers = self._numbers
             try:
                 layout = self._describe(args[0])
                 layer = self.inputs.add_layer(op, args, numbers)
@@ -138,7 +139,8 @@ class Recording:
         with self._lock:
             if self.has_run or self._modes_differ():
                 return NOT_NOTED
-            self._numbers = numbers = []
+            self._numbers = []
+            numbers = self._numbers
             parts = [function, self.rules.default_dtype, tuple(kwargs) if kwargs else None]
             try:
                 for x in (*args, *kwargs.values()) if kwargs else args:

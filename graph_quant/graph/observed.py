@@ -1,8 +1,8 @@
 """Sizes that were observed in one call, and that may differ in the next.
 
 A pass compares them as it would numbers. Each equality that it finds, and each number that it
-reads, becomes a condition, and the graph that it leaves is right wherever those hold. No pass relies
-on two sizes being different.
+reads, becomes a condition, and the graph that it leaves is right wherever those hold. No pass
+relies on two sizes being different.
 """
 
 import operator

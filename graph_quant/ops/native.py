@@ -40,6 +40,7 @@ def _load() -> tuple[ctypes.CDLL | None, Path | None]:
         library = ctypes.CDLL(str(file))
         for name in ("load_error", "available_paths", "path", "paths_not_built"):
             getattr(library, f"graph_quant_{name}").restype = ctypes.c_char_p
+        library.graph_quant_release.argtypes = [ctypes.c_int64]
         if problem := library.graph_quant_load_error():
             raise OSError(problem.decode())
     except OSError as error:
@@ -73,7 +74,7 @@ def current_path() -> str:
 def release(number: int) -> None:
     """Drops what the `hold` op keeps under that number."""
     if _library is not None:
-        _library.graph_quant_release(ctypes.c_int64(number))
+        _library.graph_quant_release(number)
 
 
 def _select(name: str) -> None:

@@ -1,5 +1,6 @@
 """Converting, saving and loading beside other threads and before a fork."""
 
+import copy
 import logging
 import sys
 import threading
@@ -15,7 +16,7 @@ from torch._dynamo import convert_frame
 
 import graph_quant as gq
 from graph_quant.ops import native
-from helpers import Net, assert_close, assert_same_bits, graph_count, mlp, ops_run_by, run_python
+from helpers import Net, assert_close, assert_same_bits, eager_notes, mlp, ops_run_by, run_python
 
 
 def process_state():
@@ -77,20 +78,21 @@ def while_exporting(work):
     return started[0].result()
 
 
-@pytest.mark.slow
-def test_an_export_does_not_recompile_another_threads_model():
+def test_a_compiled_model_does_not_wait_for_another_threads_export():
     model, inputs = tiny_models.tiny("bert")
-    fast, given = gq.compile(gq.quantize_dynamic(model)), inputs(2, 5)
-    expected, graphs = fast(**given).logits, graph_count()
-    assert_same_bits(while_exporting(lambda: fast(**given).logits), expected)
-    assert graph_count() == graphs
+    plain, given, x = gq.quantize_dynamic(model), inputs(2, 5), torch.randn(4, 32)
+    fast, found = gq.compile(copy.deepcopy(plain)), []
 
+    def forward(m, x):
+        if torch.compiler.is_exporting() and not found:
+            first_call = ThreadPoolExecutor(1).submit(lambda: fast(**given).logits)
+            found.append(first_call.result(timeout=60))
+        return m.fc(x)
 
-def test_a_first_call_that_an_export_overtakes_still_compiles():
-    fast = gq.compile(gq.quantize_dynamic(mlp()))
-    while_exporting(fast.forward._whole_entry)
-    fast(x := torch.randn(4, 32))
-    assert "graph_quant::run" in ops_run_by(lambda: fast(x))
+    gq.quantize(Net(forward, fc=nn.Linear(32, 8)), x)
+    assert_close(found[0], plain(**given).logits, 0.01)
+    assert "a fault" not in eager_notes(fast)
+    assert "graph_quant::run" in ops_run_by(lambda: fast(**given))
 
 
 def test_a_compiled_graph_that_an_export_overtakes_leaves_its_metadata_alone():

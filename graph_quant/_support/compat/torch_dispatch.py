@@ -13,7 +13,7 @@ from torch import Tensor
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
 is_autocast_enabled = torch._C._is_any_autocast_enabled
-shares_memory = torch._C._is_alias_of
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 PASS_FUNCTIONS_ON = torch._C._disabled_torch_function_impl
 
 # These are written in C, so an interrupt cannot leave one half entered.
@@ -45,7 +45,7 @@ def is_pointer_refusal(error: BaseException) -> bool:
 
 
 def is_held_by_native_code(x: Tensor) -> bool:
-    return bool(x._use_count() > 1)
+    return bool(x._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def become(x: Tensor, other: Tensor) -> None:
@@ -89,6 +89,25 @@ def has_watcher() -> bool:
     modes = map(torch._C._get_function_stack_at, range(function_mode_count()))
     has_mode = any(type(mode).__name__ != "DeviceContext" for mode in modes)
     return has_mode or dispatch_mode_count() > 0 or is_transformed()
+
+
+class ThreadState:
+    """An interrupt can strike inside the code that would restore one of these."""
+
+    def __init__(self) -> None:
+        self._has_gradients = torch.is_grad_enabled()
+        self._is_threaded = torch._C._is_multithreading_enabled()
+        self._counts = dispatch_mode_count(), function_mode_count()
+        self._tracer = sys.gettrace()
+
+    def restore(self) -> None:
+        sys.settrace(self._tracer)
+        while dispatch_mode_count() > self._counts[0]:
+            torch._C._pop_torch_dispatch_stack(None)
+        while function_mode_count() > self._counts[1]:
+            torch._C._pop_torch_function_stack()
+        torch._C._set_multithreading_enabled(self._is_threaded)
+        torch._C._set_grad_enabled(self._has_gradients)
 
 
 class InferenceBlocks:

@@ -12,16 +12,18 @@ from graph_quant.engine.arguments import SELF_DESCRIBING, signature
 
 CONSTANTS = SELF_DESCRIBING | {bool, float}
 CACHED = ("keys", "values")
+# What a fast tokenizer keeps on a batch is of no concern to a model.
+_TOKENIZERS_NOTES = "_encodings"
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
-def _has_base(kind: type, name: str) -> bool:
+def _has_base(kind: Any, name: str) -> bool:
     bases = (base for base in kind.__mro__ if library_of(base) == "transformers")
     return any(base.__name__.lower().endswith(name) for base in bases)
 
 
 @functools.lru_cache(256)
-def is_container(kind: type) -> bool:
+def is_container(kind: Any) -> bool:
     """Beside Python's own, transformers' caches and batches are."""
     is_theirs = _has_base(kind, "") and bool(kind.__dictoffset__)
     holds_values = is_theirs and not (_has_base(kind, "config") or issubclass(kind, nn.Module))
@@ -29,12 +31,12 @@ def is_container(kind: type) -> bool:
 
 
 @functools.lru_cache(256)
-def _is_cache(kind: type) -> bool:
+def _is_cache(kind: Any) -> bool:
     return _has_base(kind, "cache")
 
 
 def cache_in(kwargs: dict[str, Any]) -> Any:
-    return next((x for x in kwargs.values() if _is_cache(type(x))), None)
+    return next((x for x in kwargs.values() if _is_cache(x.__class__)), None)
 
 
 def members_of(container: Any) -> Any:
@@ -51,7 +53,7 @@ class CallState:
         self.holders: list[Any] = []
         self.keys: list[object] = []
         self.containers: list[Any] = []
-        self.skeleton: list[Hashable] = []
+        self.skeleton: list[object] = []
         self._add(root)
 
     def _add(self, container: Any) -> None:
@@ -61,10 +63,12 @@ class CallState:
         self.skeleton += (type(container), keys, len(self.values))
         for key in keys:
             value = holder[key]
-            # A fast tokenizer's notes on a batch are of no concern to a model.
-            if is_container(type(value)) and key != "_encodings":
+            kind: Any = type(value)
+            if key == _TOKENIZERS_NOTES:
+                continue
+            if is_container(kind):
                 self._add(value)
-            elif key != "_encodings":
+            else:
                 self.values.append(value)
                 self.holders.append(holder)
                 self.keys.append(key)

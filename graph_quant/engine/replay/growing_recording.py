@@ -164,7 +164,7 @@ class GrowingRecording(Recording):
         """None if the step will not be replayed."""
         sizes, tensors = self._growing_sizes(trace, bound), self.inputs.tensors
         outputs = [self._tracker.track(x, self._slopes.get(x.number)).slot for x in held]
-        if not self._tracker.horizon.tokens:
+        if self._tracker.horizon.reason:
             return None
         known = self.inputs.constants | dict.fromkeys(self.inputs.slots)
         inputs = [known.get(place, x) for place, x in enumerate(tensors)]

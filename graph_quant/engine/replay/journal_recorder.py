@@ -1,7 +1,7 @@
 """Runs one call, and writes down all that it did, so that it can be replayed."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,14 +29,32 @@ _SIZE_READERS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
 # A cache's strides change as it grows.
 _STRIDE_READERS = frozenset({"stride", "is_contiguous"})
 _CASTS = frozenset({"to", "float", "long", "bool", "type_as"})
-# At another token these may copy what they now take a view of.
-_MAY_COPY = frozenset({"reshape", "flatten", "contiguous"})
+_VIEWS = frozenset(
+    {"__getitem__", "expand", "permute", "squeeze", "transpose", "unsqueeze", "view"}
+)
 # With a quantized layer's weight, these come back through that layer.
 _PRODUCTS = frozenset({"linear", "matmul", "mm", "addmm", "conv1d", "conv2d"})
 
 
-def _is_view(op: Any) -> bool:
-    return bool(getattr(op, "is_view", False))
+class _Op(NamedTuple):
+    """An op that ran, with its arguments."""
+
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+
+
+def _changes_a_shape(call: _Op) -> bool:
+    tags = getattr(call.op, "tags", ())
+    return torch.Tag.inplace_view in tags and call.op is not aten.detach_.default
+
+
+def _depends_on_values(call: _Op) -> bool:
+    """Whether it gives Python a value, or a shape that comes from values."""
+    if call.op is aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in call.args[1])
+    tags = getattr(call.op, "tags", ())
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
 
 
 def _by_identity(leaf: object) -> object:
@@ -80,7 +98,7 @@ class JournalRecorder(Recorder):
         self._own_storages: set[int | None] = set()
         self._views: dict[object, Any] = {}
         # The ops of the function that is running at once.
-        self._ops: list[tuple[Any, Any, dict[str, Any]]] | None = None
+        self._ops: list[_Op] | None = None
 
     def new_recording(self, rules: Rules) -> Recording:
         inputs = TrackedInputs(self.plans.weights, self.weights, self.tracker)
@@ -136,20 +154,20 @@ class JournalRecorder(Recorder):
             self.horizon.end("it calls TorchScript or other native code")
             self.has_had_effect = True
         else:
-            self._ops.append((op, args, kwargs))
+            self._ops.append(_Op(op, args, kwargs))
         super().before_op(op, args, kwargs)
 
-    def _has_effect(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        written = may_write_to(op, args, kwargs)
+    def _has_effect(self, call: _Op) -> bool:
+        if call.op is aten.detach_.default:
+            return False
+        written = may_write_to(*call)
         if written is None or not self._own_storages.issuperset(map(_address, written)):
             return True
-        return torch_ops.draws_random_numbers(
-            op, lambda: torch_ops.named_arguments(op, args, kwargs)
-        )
+        return torch_ops.draws_random_numbers(call.op, lambda: torch_ops.named_arguments(*call))
 
-    def _call_aside(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    def _call_aside(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[_Op]]:
         """The result, and the ops that made it."""
-        ops: list[Any] = []
+        ops: list[_Op] = []
         note = pending.thread.note
         try:
             self._ops, pending.thread.note = ops, None
@@ -161,37 +179,44 @@ class JournalRecorder(Recorder):
         result, ops = self._call_aside(function, *map_leaves(as_it_is_now, (args, kwargs)))
         operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         made = _tensors_in(result)
-        self._own_storages |= {*map(_address, made)} - {None, *map(_address, operands)}
-        has_effect = any(self._has_effect(*op) for op in ops)
-        has_gradients = torch.is_grad_enabled() and not self.ignores_gradients
-        if has_gradients or torch_dispatch.is_autocast_enabled():
-            self.horizon.end("it turns gradients or autocast on")
-        reads_values = any(map(_depends_on_values, ops)) or not (made or result is None)
-        if operands and reads_values and (self.has_had_effect or has_effect):
-            # There would be no way back if the value were another.
-            self.horizon.end("it reads a value after it has written to its cache")
-        if has_effect and not self._has_cache:
-            # Its order among the waiting ops would depend on which arguments share their memory.
-            self.horizon.end("it writes to a tensor, or draws random numbers")
-        self.has_had_effect |= has_effect
-        if any(torch.Tag.inplace_view in getattr(op, "tags", ()) for op, _, _ in ops):
-            self.horizon.end("it changes a tensor's shape in place")
-        is_idle_cast = not ops and name_of(function) in _CASTS and result is args[0]
-        if not self.horizon.tokens or is_idle_cast or not (operands or made):
+        new_storages = {*map(_address, made)} - {None, *map(_address, operands)}
+        self._own_storages |= new_storages
+        has_effect = any(self._has_effect(op) for op in ops)
+        gives_values = bool(operands) and not (made or result is None)
+        self._check(ops, has_effect, gives_values)
+        is_idle_cast = (
+            name_of(function) in _CASTS and result is args[0] and not kwargs.get("memory_format")
+        )
+        if self.horizon.reason or is_idle_cast or not (operands or made):
             return result
         templates = map_leaves(self.tracker.template_of, (args, kwargs))
         # Each layer takes the same views of a mask or of a table of positions.
-        is_view = type(result) is Tensor and ops and all(_is_view(op) for op, _, _ in ops)
+        is_view = type(result) is Tensor and not new_storages and name_of(function) in _VIEWS
         key = (function, repr(map_leaves(_by_identity, templates))) if is_view else None
         if key in self._views:
             self.tracker.track_as(result, self._views[key])
             return result
         slopes = self._result_slopes(function, args, kwargs, made, has_effect)
         expected = self._expected(result, iter(slopes))
-        self.actions.append(Called(function, *templates, expected, has_effect))
-        if is_view and name_of(function) not in _MAY_COPY:
+        self.actions.append(Called(function, templates[0], templates[1], expected, has_effect))
+        if is_view:
             self._views[key] = expected
         return result
+
+    def _check(self, ops: list[_Op], has_effect: bool, gives_values: bool) -> None:
+        """Ends the horizon if a function that ran these ops cannot be replayed."""
+        has_gradients = torch.is_grad_enabled() and not self.ignores_gradients
+        if has_gradients or torch_dispatch.is_autocast_enabled():
+            self.horizon.end("it turns gradients or autocast on")
+        if any(map(_changes_a_shape, ops)):
+            self.horizon.end("it changes a tensor's shape in place")
+        if has_effect and not self._has_cache:
+            # Its order among the waiting ops would depend on which arguments share their memory.
+            self.horizon.end("it writes to a tensor, or draws random numbers")
+        self.has_had_effect |= has_effect
+        if self.has_had_effect and (gives_values or any(map(_depends_on_values, ops))):
+            # There would be no way back if the value were another.
+            self.horizon.end("it reads a value after it has written to its cache")
 
     def _result_slopes(
         self, function: Any, args: Any, kwargs: Any, made: list[Tensor], has_effect: bool
@@ -230,12 +255,3 @@ class JournalRecorder(Recorder):
         if type(result) not in (*SELF_DESCRIBING, bool, float):
             self.horizon.end(f"it turns a tensor into {type(result).__name__}")
         return result
-
-
-def _depends_on_values(call: tuple[Any, Any, dict[str, Any]]) -> bool:
-    """Whether an op gives Python a value, or a shape that comes from values."""
-    op, args, _ = call
-    if op is aten.index.Tensor:
-        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    tags = getattr(op, "tags", ())
-    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags

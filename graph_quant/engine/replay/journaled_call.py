@@ -77,7 +77,7 @@ class JournaledCall:
         return True
 
     def _template(self, value: Any) -> object:
-        kind = type(value)
+        kind: Any = type(value)
         for index, container in enumerate(self._state.containers):
             if value is container:
                 return Given(index)
@@ -106,10 +106,10 @@ class JournaledCall:
 
     def as_journal(self, result: object) -> Journal | None:
         """None if it cannot be replayed. The horizon then says why."""
-        if not self.horizon.tokens:
+        if self.horizon.reason:
             return None
         updates, template = self._updates(), self._template(result)
-        if not self.horizon.tokens:
+        if self.horizon.reason:
             return None
         actions, position = self._recorder.actions, self._growth.position
         return Journal(position, self.horizon.tokens, self._expected, actions, updates, template)

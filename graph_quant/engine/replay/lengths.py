@@ -20,20 +20,17 @@ class Horizon:
 
     def __init__(self) -> None:
         self.tokens = _FARTHEST
-        # Why it is 0, and whether that will be so at later tokens too.
-        self.reason, self.is_lasting = "", False
+        # Why it is not right even for another call at this token.
+        self.reason = ""
 
-    def end(self, reason: str, is_lasting: bool = True) -> None:
-        if not self.reason:
-            self.tokens, self.reason, self.is_lasting = 0, reason, is_lasting
+    def end(self, reason: str) -> None:
+        self.tokens, self.reason = 0, self.reason or reason
 
-    def require(self, holds_after: Callable[[int], bool], reason: str) -> None:
+    def require(self, holds_after: Callable[[int], bool]) -> None:
         """What has stopped holding must never hold again."""
         if self.tokens and not holds_after(self.tokens):
             later = range(1, self.tokens + 1)
             self.tokens = bisect.bisect_left(later, True, key=lambda n: not holds_after(n))
-            if not self.tokens:
-                self.end(reason, is_lasting=False)
 
 
 class Growing(NamedTuple):
@@ -87,7 +84,7 @@ def _comparison(name: str) -> Callable[..., Any]:
             has_passed_zero = gap.start * gap.after(tokens) < 0
             return compare(gap.after(tokens), 0) == answer and not has_passed_zero
 
-        length.horizon.require(holds_after, "its Python branches on the length")
+        length.horizon.require(holds_after)
         return answer
 
     return operation
@@ -105,7 +102,8 @@ class Length(torch.SymInt):
         return int
 
     def __index__(self) -> int:
-        self.horizon.end("its Python reads the length as a number")
+        if self.horizon.tokens:
+            self.horizon.end("it reads the length as a plain number")
         return self.growth.start
 
     __int__ = __index__

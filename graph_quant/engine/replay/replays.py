@@ -23,13 +23,13 @@ from graph_quant.engine.replay.surroundings import Surroundings, Unwatchable
 # What `call` gives if it has not made the call, and whether that will change for later ones.
 NOT_YET: Any = object()
 NEVER: Any = object()
-_MOST_KINDS, _MOST_SIGHTINGS, _MOST_JOURNALS_OF_A_KIND = 128, 1024, 6
+_MOST_KINDS, _MOST_SIGHTINGS, _MOST_JOURNALS_OF_A_KIND = 128, 1024, 8
 _FREE_FAILURES, _LASTING, _LONGEST_PAUSE = 4, 5, 1024
 
 
 @dataclass
 class _Backoff:
-    """Making a journal costs as much as several calls. After failures, ever more calls go without."""
+    """A journal costs as much as several calls. After failures, ever more calls go without one."""
 
     failures: int = 0
     pause: int = 0
@@ -180,10 +180,8 @@ class Replays:
             self._give_up(backoff, "it needs the length as a plain number")
             return NOT_YET
         journal = call.as_journal(result)
-        if call.horizon.is_lasting or call.ran_other_code:
+        if journal is None:
             self._give_up(self._backoff if call.ran_other_code else backoff, call.horizon.reason)
-        elif journal is None:
-            self._explain(backoff, call.horizon.reason)
         elif watched is not None and self._current() is not watched:
             self._explain(backoff, "it changes the model")
         elif watched is None or not call.functions.keys() <= watched.surroundings.functions.keys():
@@ -193,7 +191,7 @@ class Replays:
         else:
             earlier = watched.journals.get(kind, [])
             watched.journals.keep(kind, [journal, *earlier][:_MOST_JOURNALS_OF_A_KIND])
-            self._explain(backoff, "it branches on values that change")
+            self._explain(backoff, "it branches on values or lengths that keep changing")
         return result
 
 

@@ -12,7 +12,6 @@ from graph_quant.ops.run import Slot
 
 # By how much each axis grows with a token.
 Slopes = tuple[int, ...]
-_UNEVEN = "a size in it does not grow evenly"
 
 
 def grown(layout: Layout, slopes: Slopes | None, tokens: int) -> Layout:
@@ -66,7 +65,7 @@ class Tracker:
         now, after one token and at the horizon, then so it does in between."""
         following = numbers_after(1) if self.horizon.tokens else None
         if following is None or len(following) != len(now):
-            self.horizon.end(_UNEVEN, is_lasting=False)
+            self.horizon.tokens = 0
             return [0] * len(now)
         slopes = [b - a for a, b in zip(now, following, strict=True)]
 
@@ -74,5 +73,5 @@ class Tracker:
             expected = [x + slope * tokens for x, slope in zip(now, slopes, strict=True)]
             return numbers_after(tokens) == expected
 
-        self.horizon.require(is_even, _UNEVEN)
+        self.horizon.require(is_even)
         return slopes
