@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from tools.bench import features, jobs, linears, loading, models, other_forms, saving
+from tools.bench import features, first_calls, jobs, linears, loading, models, other_forms, saving
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
 SECTIONS = (
     "jobs",
+    "first_calls",
     "models",
     "convolutions",
     "conversions",
@@ -33,6 +34,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     sections = {
         "jobs": (lambda: jobs.run(options.rounds, options.data), jobs.table),
+        "first_calls": (lambda: first_calls.run(options.rounds, options.data), first_calls.table),
         "models": (
             lambda: models.run(options.threads, options.rounds, options.data),
             models.tables,

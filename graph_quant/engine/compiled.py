@@ -156,9 +156,9 @@ class CompiledForward(_Method):
         state = torch_dispatch.ThreadState()
         try:
             return self._outermost_call(forward, args, kwargs)
-        except BaseException:
+        except BaseException as error:
             deferral.thread.recorder = pending.thread.note = None
-            state.restore()
+            state.restore(error)
             raise
 
     def _outermost_call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

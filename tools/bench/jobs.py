@@ -35,7 +35,7 @@ Runs = dict[str, Callable[[], Any]]
 _THREADS, _PAUSE, _NEW_TOKENS = 2, 0.25, 64
 
 
-def _converted(model: Any, contender: str, **settings: Any) -> Any:
+def converted(model: Any, contender: str, **settings: Any) -> Any:
     import torch
 
     import graph_quant as gq
@@ -79,15 +79,19 @@ def _onnx_encoder(sentences: list[str], folder: Path) -> Callable[[], Any]:
     return encode
 
 
-def encode(contender: str, data: Path, folder: Path) -> Runs:
+def sentences_of(data: Path) -> list[str]:
     with (data / "stsb-dev.csv").open(encoding="utf-8-sig", newline="") as file:
-        sentences = [row[0] for row in filter(None, csv.reader(file))][:500]
+        return [row[0] for row in filter(None, csv.reader(file))][:500]
+
+
+def encode(contender: str, data: Path, folder: Path) -> Runs:
+    sentences = sentences_of(data)
     label = "`encode`, MiniLM, 500 sentences"
     if contender == ONNX:
         return {label: _onnx_encoder(sentences, folder)}
     from sentence_transformers import SentenceTransformer
 
-    model = _converted(SentenceTransformer(MINILM, device="cpu"), contender, skip_padding=True)
+    model = converted(SentenceTransformer(MINILM, device="cpu"), contender, skip_padding=True)
     return {label: functools.partial(model.encode, sentences)}
 
 
@@ -159,7 +163,7 @@ def generate(contender: str, data: Path, folder: Path) -> Runs:
     if contender == BANDWIDTH:
         return {_GENERATING[0]: _reading(sum(x.numel() for x in model.parameters()))}
     text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig")[:8000]
-    model, encoded = _converted(model, contender), tokenizer(text, return_tensors="pt")
+    model, encoded = converted(model, contender), tokenizer(text, return_tensors="pt")
 
     def run(prompt: int, new: int, **settings: Any) -> None:
         given = {name: x[:, :prompt] for name, x in encoded.items()}
@@ -192,7 +196,7 @@ def transcribe(contender: str, data: Path, folder: Path) -> Runs:
         def ids() -> Any:
             return peer.generate(given, start, beam_size=1)[0].sequences_ids[0]
     else:
-        model = _converted(model, contender)
+        model = converted(model, contender)
 
         def ids() -> Any:
             return model.generate(features, language="en", task="transcribe")[0]
@@ -228,6 +232,9 @@ class _Served:
 
 def _measure(workers: dict[str, Worker], label: str, rounds: int) -> dict[str, Any]:
     first = {name: worker.ask("run", label) for name, worker in workers.items()}
+    for name in (x for x in workers if x.startswith(COMPILED)):
+        # Its second call writes the journals.
+        workers[name].ask("run", label)
     turns: dict[str, list[float]] = {name: [] for name in workers}
     for turn in range(rounds):
         # Float is far behind, and would only make the run long.
@@ -235,9 +242,9 @@ def _measure(workers: dict[str, Worker], label: str, rounds: int) -> dict[str, A
             time.sleep(_PAUSE)
             turns[name].append(workers[name].ask("run", label)[0])
     return {
-        name: {"ms": statistics.median(turns[name]) * 1e3, "first_call_s": seconds}
+        name: {"ms": statistics.median(turns[name]) * 1e3}
         | ({} if text is None else {"has_floats_text": text == first[FLOAT][1]})
-        for name, (seconds, text) in first.items()
+        for name, (_, text) in first.items()
     }
 
 
@@ -271,12 +278,7 @@ def table(results: dict[str, Any]) -> str:
             label,
             *(cell(job, name) for name in main),
             "; ".join(f"{name}: {cell(job, name)}" for name in job if name not in main),
-            f"{first:.0f}"
-            if (first := job[COMPILED]["first_call_s"]) > 10 * job[COMPILED]["ms"] / 1e3
-            else "",
         ]
         for label, job in results.items()
     ]
-    return markdown_table(
-        ["ms (times torch.ao's speed)", *main, "others", "first compiled call, s"], rows
-    )
+    return markdown_table(["ms (times torch.ao's speed)", *main, "others"], rows)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -100,7 +101,12 @@ class ThreadState:
         self._counts = dispatch_mode_count(), function_mode_count()
         self._tracer = sys.gettrace()
 
-    def restore(self) -> None:
+    def restore(self, error: BaseException) -> None:
+        # A context that was left half entered would put its mode back once the error is dropped.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is vars(contextlib):
+                with contextlib.suppress(RuntimeError):
+                    frame.clear()
         sys.settrace(self._tracer)
         while dispatch_mode_count() > self._counts[0]:
             torch._C._pop_torch_dispatch_stack(None)
