@@ -50,7 +50,9 @@ class Inferred(NamedTuple):
 
 
 def _name(op: Any) -> str:
-    return torch_ops.overload_packet_name(op)[1] if isinstance(op, torch_ops.OpOverload) else ""
+    """Empty for all but ATen's ops."""
+    is_atens = getattr(op, "namespace", None) == "aten"
+    return torch_ops.overload_packet_name(op)[1] if is_atens else ""
 
 
 def can_wait(op: Any, given: dict[str, Any]) -> bool:
