@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.deferral import with_later_ops_deferred
+from graph_quant.eager.float_saves import refuse_save_as_float
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
 from graph_quant.quant.entries import entries_of
@@ -65,6 +66,7 @@ class QuantizedLayer(nn.Module):
         return {"weight": self.matrix}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        refuse_save_as_float()
         for name, matrix in self.matrices().items():
             weight = matrix.quantized_weight(self.weights_are_transposed)
             # A tied weight is written once, since safetensors refuses shared tensors.

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import safetensors.torch
@@ -232,9 +233,10 @@ def test_a_copy_generates_with_its_own_weights():
     _, fast, inputs = tiny_pair("llama")
     prompt = prompt_of(inputs, 1, 7)
     expected = fast.generate(**prompt, **STEPS, **SCORED).logits
-    duplicate = copy.deepcopy(fast)
+    duplicates = copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))
     fast.model.norm.weight.data.neg_()
-    assert_same_bits(duplicate.generate(**prompt, **STEPS, **SCORED).logits, expected)
+    for duplicate in duplicates:
+        assert_same_bits(duplicate.generate(**prompt, **STEPS, **SCORED).logits, expected)
 
 
 @slow

@@ -206,3 +206,14 @@ def test_threads_share_the_journals():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda given: fast(**given).logits, calls))
     assert_same_bits(found, [fast(**given).logits for given in calls])
+
+
+def test_a_cache_that_requires_a_gradient_gets_it():
+    _, fast, inputs = tiny_pair("llama")
+    ids = inputs(1, 6)["input_ids"]
+    cache = fast(ids[:, :5]).past_key_values
+    with torch.enable_grad():
+        replayed(lambda: fast(ids[:, 5:], past_key_values=copy.deepcopy(cache)))
+        keys = cache.layers[0].keys.requires_grad_()
+        logits = fast(ids[:, 5:], past_key_values=cache).logits
+        assert torch.autograd.grad(logits.sum(), keys)[0].any()

@@ -144,3 +144,18 @@ def test_beside_transformers_4_nothing_of_its_quantizers_is_imported():
         record = gq.summary(gq.quantize_dynamic(model))
         print(bool(record.quantized), "graph_quant.hf" in sys.modules)"""
     assert run_python(code).stdout.split() == ["True", "False"]
+
+
+@pytest.mark.parametrize("part", ["bert", "bert.encoder.layer.0"])
+def test_a_model_of_which_a_part_was_quantized_alone_is_not_saved_as_float(part, tmp_path):
+    model, inputs = tiny("bert")
+    whole = gq.quantize_dynamic(model, {part})
+    model.save_pretrained(tmp_path)
+    before = files_of(tmp_path)
+    gq.quantize_dynamic(model.get_submodule(part), inplace=True)
+    with pytest.raises(gq.GraphQuantError, match="Pass the whole model"):
+        model.save_pretrained(tmp_path)
+    assert files_of(tmp_path) == before
+    whole.save_pretrained(tmp_path / "int8")
+    given = inputs(2, 5)
+    assert_same_bits(type(model).from_pretrained(tmp_path / "int8")(**given), whole(**given))

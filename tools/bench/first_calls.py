@@ -13,7 +13,7 @@ from tools.bench.worker import Worker
 from tools.common import MINILM, SMOLLM, markdown_table, pretrained, speech
 
 Calls = dict[str, Callable[[], Any]]
-_WARMING_CALLS, _SHORT_CALLS = 4, 15
+_LATER_RUNS, _SHORT_CALLS = 5, 15
 _TOKENS = {"min_new_tokens": 64, "max_new_tokens": 64, "do_sample": False}
 _SHORT = "MiniLM, one call of 16 tokens"
 
@@ -83,7 +83,7 @@ class _Served:
         first = {label: _seconds(x) for label, x in self._calls.items() if label not in self._first}
         found = {}
         for label, seconds in (self._first | first).items():
-            later = [_seconds(self._calls[label]) for _ in range(_WARMING_CALLS + 1)]
+            later = [_seconds(self._calls[label]) for _ in range(_LATER_RUNS)]
             warm = statistics.median(later[-3:])
             found[label] = seconds - warm + max(sum(later[:2]) - 2 * warm, 0)
         return found

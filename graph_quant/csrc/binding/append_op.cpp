@@ -40,8 +40,7 @@ Tensor grown(const Tensor& cache, int64_t added) {
   const bool is_ours = header.batch == cache.size(0) && header.heads == cache.size(1) &&
                        header.size == size && header.capacity == room && offset >= 0 &&
                        offset % size == 0 && cache.strides() == strides_in(header);
-  // Never quite full: Dynamo would compile a contiguous cache anew.
-  if (!is_ours || end + added >= room ||
+  if (!is_ours || end + added > room ||
       !__atomic_compare_exchange_n(&header.used, &end, end + added, false, __ATOMIC_RELAXED,
                                    __ATOMIC_RELAXED)) {
     return {};

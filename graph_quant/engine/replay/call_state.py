@@ -113,8 +113,10 @@ def kind_of_call(state: CallState, growth: Growth) -> Hashable | None:
     for value, key in zip(state.values, state.keys, strict=True):
         kind = type(value)
         if kind is Tensor:
+            if value.requires_grad:
+                return None
             if key not in CACHED:
-                if not value.is_cpu or value.is_nested or value.requires_grad:
+                if not value.is_cpu or value.is_nested:
                     return None
                 parts += (value.shape[: growth.axis_of(value, key)], *axis_order(value))
         elif kind in CONSTANTS:

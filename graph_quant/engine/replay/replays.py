@@ -160,6 +160,10 @@ class Replays:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
             return NOT_YET
+        if any(part.training for part in self._model.modules()):
+            # Some layers then draw random numbers in Python.
+            self._give_up(self._backoff, "it is in training mode")
+            return NOT_YET
         if torch.is_grad_enabled() and may_be_trained(self._model, state.values):
             return NOT_YET
         watched = self._current() or (self._watch(None) if self._functions else None)
