@@ -217,3 +217,11 @@ def test_a_cache_that_requires_a_gradient_gets_it():
         keys = cache.layers[0].keys.requires_grad_()
         logits = fast(ids[:, 5:], past_key_values=cache).logits
         assert torch.autograd.grad(logits.sum(), keys)[0].any()
+
+
+def test_a_model_in_training_mode_is_not_replayed():
+    _, fast, inputs = tiny_pair("llama")
+    given = inputs(2, 5)
+    for _ in range(4):
+        fast.train()(**given)
+    assert "it is in training mode" in eager_notes(fast)

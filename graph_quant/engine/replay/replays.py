@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from graph_quant.eager.libraries import has_users_hooks
+from graph_quant.eager.matrices import Matrix
 from graph_quant.engine.gradients import may_be_trained, record_watching_gradients
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.plans import Plans
@@ -160,7 +161,7 @@ class Replays:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
             return NOT_YET
-        if any(part.training for part in self._model.modules()):
+        if _is_training(self._model):
             # Some layers then draw random numbers in Python.
             self._give_up(self._backoff, "it is in training mode")
             return NOT_YET
@@ -197,6 +198,11 @@ class Replays:
             watched.journals.keep(kind, [journal, *earlier][:_MOST_JOURNALS_OF_A_KIND])
             self._explain(backoff, "it branches on values or lengths that keep changing")
         return result
+
+
+def _is_training(model: nn.Module) -> bool:
+    """A Matrix has no mode of its own."""
+    return any(x.training for x in model.modules() if not isinstance(x, Matrix))
 
 
 def _takes_a_prompt(request: Request, state: CallState) -> bool:
