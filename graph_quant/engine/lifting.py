@@ -1,6 +1,7 @@
 """Finds the ATen ops behind one call of a torch function, without computing them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ DESCRIPTIONS = frozenset(
 # These may return their input without calling any op.
 _MAY_DO_NOTHING = frozenset(
     "__getitem__ bfloat16 bool contiguous cpu double float half int long to type type_as".split()
+)
+# Tensor's other methods that are written in Python do more than call ops. `__repr__`, for one, would
+# leave the thread's dispatch keys changed if it failed on a stand-in.
+_PYTHON_METHODS = frozenset(
+    "__len__ __pow__ __rdiv__ __rmatmul__ __rpow__ __rsub__ __rtruediv__ norm pow split unflatten".split()
 )
 # The sizes that these are given are a plan's inputs. Other ops' numbers are fixed in a plan.
 _TAKE_SIZES = {
@@ -177,6 +183,9 @@ def name_of(function: Any) -> str:
 
 def _lift(function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
     lifter, name = _Lifter(), name_of(function)
+    is_python_method = inspect.isfunction(function) and function in vars(Tensor).values()
+    if is_python_method and name not in _PYTHON_METHODS:
+        return None
     args, kwargs = map_leaves(
         lambda x: lifter.stand_in(x) if isinstance(x, Layout) else x, (args, kwargs)
     )

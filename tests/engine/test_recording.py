@@ -89,6 +89,8 @@ def test_every_way_to_read_a_value_gives_it(reader, mode):
             found = fast(x)
             assert_close(found, plain(x), 1e-3)
             assert {*map(type, found)} == {torch.Tensor}
+    with torch.enable_grad():
+        assert torch.ones(1, requires_grad=True).sin().requires_grad
     assert "a fault" not in eager_notes(fast)
 
 

@@ -35,7 +35,7 @@ def _numbers_in(call: Call) -> list[int]:
 
 
 class TrackedInputs(Inputs):
-    """By their places, `slots` has those that the step has, and `constants` the model's own."""
+    """By their places, `slots` has those that the call has, and `constants` the model's own."""
 
     def __init__(self, earlier: KnownWeights, used: KnownWeights, tracker: Tracker) -> None:
         super().__init__(earlier, used)
@@ -59,7 +59,7 @@ class TrackedInputs(Inputs):
             self.constants[-number - 1] = alias_of(x)
             return number
         self.slots[-number - 1] = known.slot
-        # The step holds it anyway.
+        # The call's arguments hold it anyway.
         self.are_too_large = False
         if known.slopes:
             self.slopes[number] = known.slopes
@@ -161,7 +161,7 @@ class GrowingRecording(Recording):
         return [*map(Growing, bound.sizes, slopes)]
 
     def as_action(self, trace: Trace, bound: Bound, held: list[Pending]) -> Planned | None:
-        """None if the step will not be replayed."""
+        """None if the call will not be replayed."""
         sizes, tensors = self._growing_sizes(trace, bound), self.inputs.tensors
         outputs = [self._tracker.track(x, self._slopes.get(x.number)).slot for x in held]
         if self._tracker.horizon.reason:

@@ -94,7 +94,7 @@ class JournalRecorder(Recorder):
         self.horizon = self.tracker.horizon
         self.actions: list[Called | Planned] = []
         self.has_had_effect = False
-        # Those that the step has made.
+        # Those that the call has made.
         self._own_storages: set[int | None] = set()
         self._views: dict[object, Any] = {}
         # The ops of the function that is running at once.

@@ -1,7 +1,7 @@
-"""Sizes that grow with the text, as the model's Python sees them while a step is recorded.
+"""Sizes that grow with the text, as the model's Python sees them while a journal is written.
 
 Each is `start + slope * n`, after n more tokens. Whatever Python finds out about one must stay true
-for as long as the step is replayed, so each comparison can bring the horizon nearer.
+for as long as the journal is replayed, so each comparison can bring the horizon nearer.
 """
 
 import bisect

@@ -1,4 +1,4 @@
-"""The tensors that a decoding step was given or has made, and how their sizes grow."""
+"""The tensors that a call was given or has made, and how their sizes grow."""
 
 from collections.abc import Callable, Sequence
 
