@@ -28,10 +28,11 @@ DESCRIPTIONS = frozenset(
 _MAY_DO_NOTHING = frozenset(
     "__getitem__ bfloat16 bool contiguous cpu double float half int long to type type_as".split()
 )
-# Tensor's other methods that are written in Python do more than call ops. `__repr__`, for one, would
-# leave the thread's dispatch keys changed if it failed on a stand-in.
+# Tensor's other methods that are written in Python do more than call ops. If `__repr__` failed on
+# a stand-in, it would leave the thread's dispatch keys changed.
 _PYTHON_METHODS = frozenset(
-    "__len__ __pow__ __rdiv__ __rmatmul__ __rpow__ __rsub__ __rtruediv__ norm pow split unflatten".split()
+    "__len__ __pow__ __rdiv__ __rmatmul__ __rpow__ __rsub__ __rtruediv__ norm pow split "
+    "unflatten".split()
 )
 # The sizes that these are given are a plan's inputs. Other ops' numbers are fixed in a plan.
 _TAKE_SIZES = {
