@@ -30,7 +30,7 @@ def _without_gradients():
 
 def replayed(call):
     """The result of a call that runs none of the model's Python."""
-    for _ in range(4):
+    for _ in range(6):
         call()
     with calls_of(Recorder, "call") as recorded:
         result = call()
@@ -225,3 +225,12 @@ def test_a_model_in_training_mode_is_not_replayed():
     for _ in range(4):
         fast.train()(**given)
     assert "it is in training mode" in eager_notes(fast)
+
+
+def test_other_code_that_ran_once_does_not_hold_replays_back():
+    _, fast, inputs = tiny_pair("bert")
+    given = inputs(2, 5)
+    fast(**given)
+    with calls_of(modeling_bert, "apply_chunking_to_forward"):
+        fast(**given)
+    replayed(lambda: fast(**given))

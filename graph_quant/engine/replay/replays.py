@@ -73,6 +73,7 @@ class Replays:
         self._model, self._plans = model, plans
         self._watched: _Watched | None = None
         self._functions: Functions = {}
+        self._ran_other_code = False
         # For each kind of call that has been seen, and for the whole model.
         self._backoffs: Memo[Hashable, _Backoff] = Memo(_MOST_SIGHTINGS)
         self._backoff = _Backoff()
@@ -185,8 +186,13 @@ class Replays:
             self._give_up(backoff, "it needs the length as a plain number")
             return NOT_YET
         journal = call.as_journal(result)
-        if journal is None:
-            self._give_up(self._backoff if call.ran_other_code else backoff, call.horizon.reason)
+        earlier_code, self._ran_other_code = self._ran_other_code, call.ran_other_code
+        if call.ran_other_code:
+            # Once, it may have been a finalizer or a callback of the garbage collector's.
+            if earlier_code:
+                self._give_up(self._backoff, call.horizon.reason)
+        elif journal is None:
+            self._give_up(backoff, call.horizon.reason)
         elif watched is not None and self._current() is not watched:
             self._explain(backoff, "it changes the model")
         elif watched is None or not call.functions.keys() <= watched.surroundings.functions.keys():
