@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -30,8 +31,13 @@ def _without_gradients():
 
 def replayed(call):
     """The result of a call that runs none of the model's Python."""
-    for _ in range(6):
-        call()
+    # Hypothesis gives the collector a callback, which would count as other code.
+    gc.disable()
+    try:
+        for _ in range(6):
+            call()
+    finally:
+        gc.enable()
     with calls_of(Recorder, "call") as recorded:
         result = call()
     assert not recorded.called

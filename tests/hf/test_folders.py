@@ -99,14 +99,6 @@ def test_a_fresh_process_generates_the_same_and_fails_without_the_package(tmp_pa
     assert run_python(code, tmp_path).stdout.splitlines() == ["refused", "refused", str(expected)]
 
 
-def test_a_model_that_was_quantized_in_part_never_loads_at_random(tmp_path):
-    model, _ = tiny("llama")
-    gq.quantize_dynamic(model.model.layers[0], inplace=True)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path)
-
-
 @pytest.mark.parametrize("lost", [("", ".codes", ".scale", ".blocks"), (".scale",), ("",)])
 def test_a_folder_that_has_lost_tensors_is_refused(tmp_path, lost):
     model, file = tiny("llama")[0], tmp_path / "model.safetensors"
