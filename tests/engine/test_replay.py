@@ -31,7 +31,7 @@ def _without_gradients():
 
 def replayed(call):
     """The result of a call that runs none of the model's Python."""
-    # Hypothesis gives the collector a callback, which would count as other code.
+    # A finalizer or a callback that the collector runs would count as other code.
     gc.disable()
     try:
         for _ in range(6):
