@@ -6,9 +6,16 @@ part does not know what holds it, so it finds out when it is asked for its state
 
 import traceback
 
+from torch import nn
+
 from graph_quant._support.errors import GraphQuantError
 
 _SAVER = ("transformers.modeling_utils", "save_pretrained")
+
+
+def saves_adapter_alone(model: nn.Module) -> bool:
+    """As `save_pretrained` does after `load_adapter` or `add_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def refuse_save_as_float() -> None:
@@ -16,8 +23,7 @@ def refuse_save_as_float() -> None:
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) != _SAVER:
             continue
         model = frame.f_locals["self"]
-        saves_adapter_alone = getattr(model, "_hf_peft_config_loaded", False)
-        if getattr(model, "hf_quantizer", None) is None and not saves_adapter_alone:
+        if getattr(model, "hf_quantizer", None) is None and not saves_adapter_alone(model):
             raise GraphQuantError(
                 f"no weights were saved, since only a part of this {type(model).__name__} was "
                 "given to quantize_dynamic, and the folder would not load. Pass the whole model "

@@ -41,9 +41,12 @@ def _form(*_description: Hashable) -> object:
     return object()
 
 
+def has_plain_memory(x: Any) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+
+
 def _check(x: Any) -> None:
-    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
-    if not (is_dense and x.is_cpu) or x.is_neg() or x.is_conj():
+    if not (has_plain_memory(x) and x.is_cpu) or x.is_neg() or x.is_conj():
         raise UnknownArgument
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.compat import torch_dispatch
@@ -20,7 +20,7 @@ from graph_quant.eager import deferral
 from graph_quant.engine import pending
 from graph_quant.engine.barrier import Barrier, may_write_to
 from graph_quant.engine.costs import Estimate
-from graph_quant.engine.inputs import Inputs, KnownWeights
+from graph_quant.engine.inputs import Inputs, KnownWeights, has_plain_memory
 from graph_quant.engine.lifting import name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import Bound, Plans, unfused
@@ -63,10 +63,6 @@ def can_record(plans: Plans) -> bool:
         plans.note("calls under autocast; load the model in bfloat16 instead")
         return False
     return not plans.is_resting()
-
-
-def _has_plain_memory(x: Tensor) -> bool:
-    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
 
 
 class Recorder:
@@ -144,7 +140,7 @@ class Recorder:
         # `numpy()` and `data` detach a tensor, and then give its memory away.
         written = args[:1] if op is aten.detach.default else may_write_to(op, args, kwargs)
         is_harmless = written is not None and all(
-            _has_plain_memory(x) and not recording.inputs.share_memory_with(x) for x in written
+            has_plain_memory(x) and not recording.inputs.share_memory_with(x) for x in written
         )
         if not is_harmless:
             recording.run(op)

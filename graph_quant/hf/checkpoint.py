@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import TABLE
+from graph_quant.eager.float_saves import saves_adapter_alone
 from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.summary import current_summary
 from graph_quant.files.shards import Shards, with_checksums
@@ -33,11 +34,6 @@ def _quantized_keys(keys: Any) -> list[str]:
 def _dtype_named(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
     return dtype
-
-
-def saves_adapter_alone(model: nn.Module) -> bool:
-    """As `save_pretrained` does after `load_adapter` or `add_adapter`."""
-    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def state_and_metadata(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant._support.compat.torch_dispatch import is_transformed
 from graph_quant._support.compat.torch_trees import tree_flatten
 from graph_quant._support.compat.versions import find
 
@@ -97,8 +98,7 @@ def is_watched() -> bool:
         torch.compiler.is_dynamo_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
+        or is_transformed()
     )
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine import pending
-from graph_quant.engine.arguments import SELF_DESCRIBING, leaves_of, map_leaves
+from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.engine.barrier import may_write_to
 from graph_quant.engine.layouts import layout_of
 from graph_quant.engine.lifting import DESCRIPTIONS, name_of
@@ -18,6 +18,7 @@ from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import Bound, Plans
 from graph_quant.engine.recorder import Recorder
 from graph_quant.engine.recording import Recording, Rules
+from graph_quant.engine.replay.call_state import CONSTANTS
 from graph_quant.engine.replay.growing_recording import GrowingRecording, TrackedInputs
 from graph_quant.engine.replay.journal import Called, Planned
 from graph_quant.engine.replay.lengths import Length, length_or_int
@@ -252,6 +253,6 @@ class JournalRecorder(Recorder):
             return self.tracker.track(result, tuple(next(slopes) for _ in result.shape))
         if isinstance(result, list | tuple):
             return [self._expected(item, slopes) for item in result]
-        if type(result) not in (*SELF_DESCRIBING, bool, float):
+        if type(result) not in CONSTANTS:
             self.horizon.end(f"it turns a tensor into {type(result).__name__}")
         return result

@@ -15,11 +15,11 @@ import types
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant.eager.matrices import Matrix
+from graph_quant.engine.inputs import has_plain_memory
 from graph_quant.engine.replay.other_code import Functions
 
 _MOST_OBJECTS = 200_000
@@ -102,7 +102,7 @@ class _Search:
             self._visit_members(x)
 
     def _visit_tensor(self, x: Tensor) -> None:
-        if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested:
+        if has_plain_memory(x):
             self.tensors.append(x)
 
     def _visit_class(self, kind: type) -> None:
