@@ -2,6 +2,9 @@
 
 from graph_quant import observers, passes
 from graph_quant._support.errors import GraphQuantError
+
+# Saved pickles name it.
+from graph_quant._support.pickling import _restore  # noqa: F401
 from graph_quant._support.version import __version__
 from graph_quant.accuracy.compare import compare
 from graph_quant.accuracy.report import Report
@@ -11,9 +14,6 @@ from graph_quant.config import Config
 from graph_quant.eager.summary import current_summary as summary
 from graph_quant.files.lowering import to_torchscript
 from graph_quant.files.save_load import load, save
-
-# Saved pickles name it.
-from graph_quant.finished.module import _restore  # noqa: F401
 from graph_quant.legacy.pickles import provide_old_names
 from graph_quant.ops.native import use_kernels
 from graph_quant.quant.qparams import choose_qparams, dequantize_tensor, quantize_tensor

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import fx, nn
@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 from graph_quant._support.compat import torch_trees
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.accuracy.fitting.eager import fit_jobs
-from graph_quant.accuracy.fitting.graph import fit_graph
+from graph_quant.accuracy.fitting.fit import Fitter
+from graph_quant.accuracy.fitting.own_text import own_text
 from graph_quant.capture import Captured, capture_call
 from graph_quant.capture.call import Arguments, each_batch, split_batch
 from graph_quant.capture.floor import FLOOR_DB, check_floor_argument
@@ -24,18 +24,31 @@ from graph_quant.capture.result_check import check_result
 from graph_quant.capture.scripted.entry import quantize_script
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
-from graph_quant.eager.selection import with_opt_outs
+from graph_quant.eager.selection import Spec, with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
 from graph_quant.files.archives import load_float_script
 from graph_quant.finished.module import finished
 from graph_quant.graph.module import with_own_state
+from graph_quant.graph.weights import record_decisions
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
 from graph_quant.passes.insert_observers import fold_observers, insert_observers
-from graph_quant.passes.pipeline import finish, prepare, with_skipped_padding
+from graph_quant.passes.pipeline import finish, prepare, weight_table, with_skipped_padding
 from graph_quant.quant.observers import MinMaxObserver
-from graph_quant.record import own_summary, summary
+from graph_quant.record import attach_summary, own_summary, summary
 
 _QINT8 = getattr(torch, "qint8", torch.int8)
+# Batches of real inputs, or "self" for text that a language model writes.
+Data = Iterable[object] | Literal["self"] | None
+
+
+def _data_calls(model: object, data: Data) -> list[Arguments] | None:
+    if data is None:
+        return None
+    if not isinstance(data, str):
+        return list(each_batch(data))
+    if data != "self":
+        raise GraphQuantError(f'data takes batches of inputs, or "self", not {data[:40]!r}')
+    return own_text(model)
 
 
 def _converted(
@@ -48,27 +61,28 @@ def _converted(
 
 def quantize(
     model: nn.Module | torch.export.ExportedProgram | str | os.PathLike[str],
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: object = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
     config: Config | None = None,
-    data: Iterable[Any] | None = None,
+    data: Data = None,
     floor_db: float | None = FLOOR_DB,
     trust_code: bool = False,
-) -> Any:
+) -> nn.Module:
     """Returns a quantized graph of `model` in eval mode, and leaves `model` unchanged.
 
     `args` and `kwargs` are one example call; an ExportedProgram brings its own. The result takes
     the same arguments at other sizes, and refuses those that the capture does not cover.
-    `data` is batches of real inputs, which make the weights more accurate. An output under
-    `floor_db` against float on the example is an error; None turns that check off.
+    `data` is batches of real inputs, or "self" for a language model, and makes the weights more
+    accurate. An output under `floor_db` against float on the example is an error; None turns that
+    check off.
 
     A ScriptModule, or the path of one, stays a ScriptModule where a graph would lose part of it.
     A file is screened as in `load`, unless `trust_code` is set.
     """
     config = config_or_default(config)
     check_floor_argument(floor_db)
-    calls = None if data is None else list(each_batch(data))
+    calls = _data_calls(model, data)
     if isinstance(model, str | os.PathLike):
         if not os.path.exists(model):
             raise GraphQuantError(
@@ -90,7 +104,7 @@ def quantize(
 
 
 def _quantized_graph(
-    model: Any,
+    model: nn.Module | torch.export.ExportedProgram,
     call: Arguments,
     config: Config,
     calls: list[Arguments] | None,
@@ -99,14 +113,16 @@ def _quantized_graph(
     captured = capture_call(model, *call)
     config = with_opt_outs(config, model)
     module = prepare(captured.module, config)
-    if calls:
-        fit_graph(module, captured.model, config, calls)
+    table, record = weight_table(module, config), own_summary(module)
+    record.notes += Fitter(calls, call).fit(captured.model, table)
+    record_decisions(table)
+    attach_summary(module, record)
     return _converted(insert_choose_qparams(module, config), config, captured, floor_db)
 
 
 def calibrate(
     model: nn.Module | torch.export.ExportedProgram,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     *,
     observer: Callable[[], nn.Module] | nn.Module = MinMaxObserver,
     config: Config | None = None,
@@ -139,17 +155,17 @@ def calibrate(
 
 def quantize_dynamic(
     model: Model,
-    qconfig_spec: Any = None,
+    qconfig_spec: Spec = None,
     dtype: torch.dtype = _QINT8,
-    mapping: Any = None,
+    mapping: Mapping[type, type] | None = None,
     inplace: bool = False,
     *,
-    data: Iterable[Any] | None = None,
+    data: Data = None,
 ) -> Model:
     """Replaces `torch.ao.quantization.quantize_dynamic`. docs/migrating.md has the differences.
 
     `qconfig_spec` is a set or dict of layer types and module names, or a `Config`.
-    `data` is batches of real inputs, which make the weights more accurate.
+    `data` is as in `quantize`.
     """
     if isinstance(model, torch.jit.ScriptModule):
         raise GraphQuantError("this model is scripted; graph_quant.quantize takes such a one")
@@ -157,8 +173,8 @@ def quantize_dynamic(
         raise GraphQuantError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if mapping:
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
-    fitter = None if data is None else functools.partial(fit_jobs, calls=list(each_batch(data)))
-    return quantize_layers(model, qconfig_spec, dtype, inplace, fitter)
+    fitter = Fitter(_data_calls(model, data))
+    return quantize_layers(model, qconfig_spec, dtype, inplace, fitter.fit)
 
 
 def compile(model: Model, config: Config | None = None) -> Model:

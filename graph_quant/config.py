@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, SupportsIndex
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.nesting import MOST_LEVELS, check_depth, depth_of
+from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.ops.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -106,9 +107,15 @@ class Scheme:
         sizes = (BLOCK_SIZES[0], self.activation_group, self.weight_group or 0)
         return min(size for size in sizes if size > 0)
 
+    def describe_as_table(self) -> str:
+        if self.bits == 16:
+            return self.weights
+        unit = f"group {self.weight_group}" if self.weight_group else "row"
+        return f"{self.weights} by {unit}{', rotated' if self.rotation > 1 else ''}"
+
     def __str__(self) -> str:
         if self.activations == "none":
-            return "int8 by row" if self.bits == 8 else self.weights
+            return self.describe_as_table()
         weights = f"group {self.weight_group}" if self.weight_group else "channel"
         names = {"group": f"group {self.group_size}", "calibrated": "tensor, calibrated"}
         activations = (names | {"auto": "token"}).get(self.activations, self.activations)
@@ -121,6 +128,7 @@ TABLE = Scheme("int8", "none")
 HALF = Scheme("float16", "none")
 
 
+@class_pickled_as("Config")
 @dataclass(frozen=True)
 class Config:
     """Settings for `quantize`, `calibrate` and `tune`. docs/api.md describes each."""
@@ -136,6 +144,8 @@ class Config:
     rotate: bool = True
     attention: str = "float32"
     skip_padding: bool = False
+    probe: bool = True
+    int8_share: float = 0.07
 
     def __post_init__(self) -> None:
         check_depth(depth_of(vars(self)), "the config")
@@ -145,8 +155,11 @@ class Config:
             "fuse": (True, False),
             "attention": ("float32", "bfloat16"),
             "skip_padding": (True, False),
+            "probe": (True, False),
         }.items():
             _check_choice(name, getattr(self, name), choices)
+        if type(self.int8_share) not in (int, float) or not 0 <= self.int8_share <= 1:
+            raise GraphQuantError(f"Config: int8_share={self.int8_share!r} is not from 0 to 1")
         single = isinstance(self.skip, str) or not isinstance(self.skip, Iterable)
         skip = (self.skip,) if single else tuple(self.skip)
         if not all(isinstance(pattern, str) for pattern in skip):
@@ -154,8 +167,20 @@ class Config:
         object.__setattr__(self, "skip", skip)
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
+
+    @property
+    def has_four_bits(self) -> bool:
+        kinds = [self.weights, *(changes.get("weights", "") for changes in self.overrides.values())]
+        return any(Scheme(kind).bits == 4 for kind in kinds)
+
     def skips(self, name: str) -> bool:
         return any(matches(pattern, name) for pattern in self.skip)
+
+    def names(self, name: str) -> bool:
+        """Whether an override applies to that module."""
+        return any(matches(pattern, name) for pattern in self.overrides)
 
     def scheme_for(self, name: str, *, is_head: bool = False) -> Scheme:
         """Later overrides win. An output head stays at 8 bits unless an override says not.

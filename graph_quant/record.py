@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant._support.version import FORMAT_VERSION, __version__
+from graph_quant._support.version import FORMAT_VERSION, __version__, check_format_version
 from graph_quant.config import Config, matches
 
 # A string attribute survives copying, pickling and scripting alike.
@@ -41,10 +41,8 @@ class Layer:
     bytes: int
     scheme: str | None = None
     reason: str | None = None
-    # In a graph: the buffer of its weight. In format 1, layers that were merged share one.
+    # In a graph: the buffer of its weight.
     stored_in: str | None = None
-    first_channel: int = 0
-    channels: int = 0
     # Of the float weight.
     dtype: str = "torch.float32"
 
@@ -75,7 +73,7 @@ class Summary:
     unused: list[str] = field(default_factory=list)
     # The tensors of a .safetensors file that the model held in plain attributes.
     attributes: list[str] = field(default_factory=list)
-    # Where `data` fell short, by layer.
+    # Where `data` or the probe fell short, by layer.
     notes: list[str] = field(default_factory=list)
     # What the calls of a compiled model have run eagerly so far, and why.
     eager: list[str] = field(default_factory=list)
@@ -115,7 +113,7 @@ class Summary:
         lines += [f"layers left in float: {len(self.left_in_float)}"]
         lines += [f"  {layer.name}: {layer.reason}" for layer in self.left_in_float]
         if self.notes:
-            lines += [f"layers that the data falls short for: {len(self.notes)}"]
+            lines += ["where the data or the probe fell short:"]
             lines += [f"  {note}" for note in self.notes]
         if self.eager:
             lines += ["compiled, but run eagerly:"]
@@ -126,15 +124,6 @@ class Summary:
 def _known_fields(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
     names = {known.name for known in dataclasses.fields(kind)}
     return {name: value for name, value in record.items() if name in names}
-
-
-def check_format_version(version: int, written_by: str | None = None) -> None:
-    if version > FORMAT_VERSION:
-        writer = f" (graph-quant {written_by})" if written_by else ""
-        raise GraphQuantError(
-            f"this was saved in a newer format, version {version}{writer}, and graph-quant "
-            f"{__version__} reads up to version {FORMAT_VERSION}; upgrade graph-quant"
-        )
 
 
 def byte_count(tensors: Iterable[Tensor | None]) -> int:

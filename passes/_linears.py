@@ -7,26 +7,19 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.tensors import identity
-from graph_quant.config import Config, Scheme
+from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find
 from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
+from graph_quant.graph.weights import NodeWeight
 from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops, stock_ops
 
 # What `normalize` leaves. Both begin with an input, a matrix and a bias.
 FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)
 _UINT8 = {"quant_min": 0, "quant_max": 255}
-
-
-@dataclass
-class LinearPlan:
-    site: Site
-    scheme: Scheme
-    reason_to_stay_float: str | None
-    is_head: bool
 
 
 def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
@@ -42,17 +35,16 @@ def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
     return {s.node for s in sites if s.node not in feeds_one or identity(s.weight) in tables}
 
 
-def plan_linears(module: GraphModule, config: Config) -> list[LinearPlan]:
-    """Raises for a bad weight, before any pass has changed the graph."""
+def product_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
+    """Those of the float linears and convolutions."""
     found = (site_of(node, arguments(node)["weight"]) for node in find(module, *FLOAT_PRODUCTS))
     sites = [site for site in found if site and site.weight.dim() == 2]
-    changing, heads, plans = changing_constants(module), _heads(module, sites), []
+    changing, heads, weights = changing_constants(module), _heads(module, sites), []
     for site in sites:
-        reason, is_head = site.reason_to_stay_float(config, changing), site.node in heads
-        plans.append(LinearPlan(site, site.scheme(config, is_head), reason, is_head))
-        if reason is None:
-            site.check(plans[-1].scheme)
-    return plans
+        kind = "convolution" if site.form.taps else "linear"
+        weights.append(NodeWeight.at(site, kind, config, changing))
+        weights[-1].is_head = site.node in heads
+    return weights
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Quantizes the input of every product, with one `choose_qparams` node for each activation."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -8,12 +8,12 @@ from torch.fx import GraphModule, Node
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import may_write
-from graph_quant.graph.layers import Rotations
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
+from graph_quant.graph.weights import WeightBuffers, table_of
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
 from graph_quant.passes._linears import (
-    plan_linears,
+    product_weights,
     qparams_constants,
     quantize_rows,
     read_rotation,
@@ -25,7 +25,12 @@ FIXED = "graph_quant.fixed"
 
 
 def _round_trip(
-    linear: Node, x: Node, group_size: int, rotation: str | None, dtype: torch.dtype, fixed: Any
+    linear: Node,
+    x: Node,
+    group_size: int,
+    rotation: str | None,
+    dtype: torch.dtype,
+    fixed: tuple[float, int] | None,
 ) -> Node:
     builder, block = Builder(linear), activation_block(group_size)
     if rotation:
@@ -47,20 +52,21 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
 
     Where the scheme rotates, x is rotated first and the dequantized values are rotated back.
     """
-    rotations = Rotations(module)
-    plans = {plan.site.node: plan for plan in plan_linears(module, config_or_default(config))}
-    shared: dict[Any, Node] = {}
+    table = table_of(product_weights(module, config_or_default(config)))
+    entries = {weight.site.node: weight.entry for weight in table.weights}
+    buffers = WeightBuffers(module)
+    shared: dict[Hashable, Node] = {}
     for node in list(module.graph.nodes):
         if may_write(node):
             shared.clear()
-        plan = plans.get(node)
-        if plan is None or plan.reason_to_stay_float:
+        entry = entries.get(node)
+        if entry is None:
             continue
         x, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
         if calls(read_rotation(x, inverse=True)[0], ops.dequantize.default):
             continue
-        rotation, dtype = rotations.name_of(plan.site.rotation(plan.scheme)), plan.site.weight.dtype
-        key = (x, plan.scheme.activation_group, rotation, dtype, node.meta.get(FIXED))
+        scheme, rotation = buffers.planned(entry)
+        key = (x, scheme.activation_group, rotation, entry.owner.form.dtype, node.meta.get(FIXED))
         if key not in shared:
             shared[key] = _round_trip(node, *key)
         node.args, node.kwargs = (shared[key], weight, bias, *window_in(node)), {}

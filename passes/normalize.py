@@ -8,7 +8,7 @@ from graph_quant.config import Config, config_or_default
 from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.effects import is_functional, may_be_view
-from graph_quant.graph.layers import CHANGING, site_of
+from graph_quant.graph.layers import CHANGING, Site, site_of
 from graph_quant.graph.nodes import aten, calls, is_op, only_user, shape_of
 from graph_quant.graph.writes import changing_constants
 from graph_quant.passes._products import RULES
@@ -26,6 +26,11 @@ from graph_quant.record import (
 )
 
 _PICKS = (aten.index.Tensor, aten.index_select.default)
+
+
+def _is_wanted(site: Site, config: Config) -> bool:
+    origin = origin_of(site.weight_node)
+    return origin.is_parameter or (origin.place is not None and config.names(site.name))
 
 
 def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
@@ -48,7 +53,7 @@ def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
             outcome: Any = SKIPPED
         elif is_unsafe:
             outcome = None if is_linear else CHANGING
-        elif not is_linear and site.weight.dim() > 1 and not site.is_wanted(config):
+        elif not is_linear and site.weight.dim() > 1 and not _is_wanted(site, config):
             outcome = NOT_A_PARAMETER
         else:
             outcome = rule(node)

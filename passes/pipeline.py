@@ -10,9 +10,12 @@ from torch.fx import GraphModule
 from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
 from graph_quant.graph.constants import origins
-from graph_quant.graph.editing import graphs_of
+from graph_quant.graph.editing import find, graphs_of
 from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.graph.origins import ORIGINS
+from graph_quant.graph.weights import NodeWeight, table_of
+from graph_quant.graph.writes import changing_constants
+from graph_quant.passes._linears import product_weights
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_attention import fuse_attention, narrow_attention
 from graph_quant.passes.fuse_norm import fuse_norm
@@ -25,11 +28,12 @@ from graph_quant.passes.narrow_lookups import narrow_lookups
 from graph_quant.passes.normalize import normalize
 from graph_quant.passes.recognize_attention import recognize_attention
 from graph_quant.passes.recognize_formulas import recognize_formulas
-from graph_quant.passes.rewrite_embedding import rewrite_embedding
+from graph_quant.passes.rewrite_embedding import lookup_weights, rewrite_embedding
 from graph_quant.passes.rewrite_linear import rewrite_linear
-from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
+from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode, rewrite_recurrent
 from graph_quant.passes.simplify import simplify
 from graph_quant.passes.skip_padding import zero_padding
+from graph_quant.quant.table import WeightTable
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
 Pass = Callable[..., GraphModule]
@@ -70,6 +74,16 @@ def run_passes(module: GraphModule, stage: Sequence[Pass], config: Config) -> Gr
 
 def prepare(module: GraphModule, config: Config) -> GraphModule:
     return run_passes(module, PREPARE, config)
+
+
+def weight_table(module: GraphModule, config: Config) -> WeightTable[NodeWeight]:
+    """Of every float weight in a prepared graph and its branches."""
+    weights = []
+    for graph in graphs_of(module):
+        weights += product_weights(graph, config) + lookup_weights(graph, config)
+        for node in find(graph, *RECURRENT_OPS):
+            weights += RecurrentNode(node).weights(config, changing_constants(graph))
+    return table_of(weights)
 
 
 def fuse(module: GraphModule, /) -> GraphModule:

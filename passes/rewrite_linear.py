@@ -7,12 +7,14 @@ from torch.fx import GraphModule
 from graph_quant.config import Config, Scheme, config_or_default
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, graph_pass, replace
-from graph_quant.graph.layers import WeightStore
 from graph_quant.graph.nodes import arguments
+from graph_quant.graph.weights import Storage, WeightBuffers, table_of
 from graph_quant.ops import ops
-from graph_quant.passes._linears import Quantization, plan_linears, read_round_trip
+from graph_quant.passes._linears import Quantization, product_weights, read_round_trip
 from graph_quant.passes.guard_gradients import guard_gradients
 from graph_quant.record import add_layers
+
+_FLOAT_INPUT = "insert_choose_qparams has not quantized its input"
 
 
 def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
@@ -31,28 +33,21 @@ def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
 @graph_pass
 def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
     """linear(dequantize(codes, *qparams), w)  ->  graph_quant.linear(codes, *qparams, int8 w)"""
-    plans = plan_linears(module, config_or_default(config))
-    store, layers = WeightStore(module), []
-    for plan in plans:
-        site = plan.site
-        x, bias = (arguments(site.node)[name] for name in ("input", "bias"))
-        quantization = read_round_trip(x)
-        if plan.reason_to_stay_float or quantization is None:
-            reason = (
-                plan.reason_to_stay_float or "insert_choose_qparams has not quantized its input"
-            )
-            layers.append(site.in_float(site.kind, reason))
+    table = table_of(product_weights(module, config_or_default(config)))
+    buffers, layers = WeightBuffers(module), []
+    for weight in table.weights:
+        node, form = weight.site.node, weight.form
+        quantization = read_round_trip(arguments(node)["input"])
+        if weight.entry is None or quantization is None:
+            layers.append(weight.float_record(weight.reason or _FLOAT_INPUT))
             continue
-        scheme = _with_activations(plan.scheme, quantization)
-        stored = store.stored(
-            site, (scheme, quantization.rotation and quantization.rotation.target)
-        )
-        given = dict(zip(("weight", "weight_scale", "weight_blocks"), stored[:3], strict=True))
-        given |= {"bias": bias, "in_features": site.weight.shape[1], "dtype": site.weight.dtype}
-        op = ops.convolution.default if site.taps else ops.linear.default
-        replace(
-            site.node, Builder(site.node).op(op, arguments(site.node) | vars(quantization) | given)
-        )
-        layers.append(site.quantized(site.kind, scheme, stored))
+        scheme = _with_activations(weight.entry.scheme, quantization)
+        rotation = quantization.rotation and quantization.rotation.target
+        stored, record = buffers.nodes(weight, Storage(scheme, rotation))
+        given = arguments(node) | vars(quantization) | stored._asdict()
+        given |= {"in_features": form.in_features, "dtype": form.dtype}
+        op = ops.convolution.default if form.taps else ops.linear.default
+        replace(node, Builder(node).op(op, given))
+        layers.append(record)
     add_layers(module, layers)
     guard_gradients(module)

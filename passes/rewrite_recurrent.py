@@ -1,14 +1,13 @@
 """Replaces LSTM, GRU and RNN layers and cells by int8 products and the recurrent op."""
 
-from typing import Any
-
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
-from graph_quant.graph.layers import Site, WeightStore, site_of
+from graph_quant.graph.layers import Site, site_of
 from graph_quant.graph.nodes import arguments, aten
+from graph_quant.graph.weights import NodeWeight, WeightBuffers, table_of
 from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.recurrent import GATE_COUNTS
@@ -24,47 +23,82 @@ _CELLS = {getattr(aten, f"{mode}_cell").default: mode for mode in GATE_COUNTS}
 RECURRENT_OPS = (*_LAYERS, *_CELLS, stock_ops.direction)
 
 
-class _Rewriter:
-    def __init__(self, node: Node, config: Config, store: WeightStore) -> None:
-        self.node, self.config, self.store = node, config, store
-        self.given, self.call = arguments(node), Builder(node).call
-        self.mode = {**_LAYERS, **_CELLS}.get(node.target) or self.given["mode"]
-        state = self.given.get("hx", [self.given.get("hidden"), self.given.get("cell")])
-        self.states = list(state) if isinstance(state, list | tuple) else [state]
-        self.layers: list[Layer] = []
-        if node.target not in _LAYERS:
-            flat = [self.given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh")]
-            self.directions = [flat]
-        else:
+class RecurrentNode:
+    """A float recurrent op, in whichever spelling."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.given = node, arguments(node)
+        self.mode: str = {**_LAYERS, **_CELLS}.get(node.target) or self.given["mode"]
+        # For each direction: its two weights, and then any biases.
+        self.directions: list[list[Node]]
+        if node.target in _LAYERS:
             flat, count = self.given["params"], self.given["num_layers"]
             step = len(flat) // (count * (2 if self.given["bidirectional"] else 1))
             self.directions = [list(flat[i : i + step]) for i in range(0, len(flat), step)]
-        weights = [weight for direction in self.directions for weight in direction[:2]]
-        self.sites = {weight: site for weight in weights if (site := site_of(node, weight))}
-        self.has_constant_weights = all(weight in self.sites for weight in weights)
+        else:
+            self.directions = [[self.given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh")]]
+        matrices = [weight for direction in self.directions for weight in direction[:2]]
+        self._found = {weight: site_of(node, weight) for weight in matrices}
 
-    def reason_to_stay_float(self, changing: set[Node]) -> str | None:
-        if len(self.directions[0]) % 2:
+    @property
+    def _has_projection(self) -> bool:
+        return len(self.directions[0]) % 2 == 1
+
+    @property
+    def sites(self) -> list[Site]:
+        """Of its weights, if it could be quantized."""
+        sites = [site for site in self._found.values() if site]
+        return sites if len(sites) == len(self._found) and not self._has_projection else []
+
+    @property
+    def obstacle(self) -> str | None:
+        if self._has_projection:
             return "an LSTM with proj_size is not quantized"
-        if not self.has_constant_weights or (self.given.get("train") and self.given["dropout"]):
+        if not self.sites or (self.given.get("train") and self.given["dropout"]):
             return "it is in training mode, or computes a weight while it runs"
-        reasons = (site.reason_to_stay_float(self.config, changing) for site in self.sites.values())
-        return next(filter(None, reasons), None)
+        return None
 
-    def _operands(self, site: Site, bias: Any) -> dict[str, Any]:
-        scheme = site.scheme(self.config)
-        stored = self.store.stored(site, self.store.way(site, scheme))
-        self.layers.append(site.quantized(self.mode, scheme, stored))
-        given = zip(("weight", "weight_scale", "weight_blocks", "rotation"), stored, strict=True)
-        sizes = {"in_features": site.weight.shape[1], "group_size": scheme.activation_group}
-        return {**dict(given), **sizes, "bias": bias}
+    def weights(self, config: Config, changing: set[Node]) -> list[NodeWeight]:
+        return [NodeWeight.at(site, self.mode, config, changing) for site in self.sites]
 
-    def _run(self, x: Node, states: list[Node], direction: list[Any], reverse: bool) -> list[Node]:
-        w_ih, w_hh, b_ih, b_hh = [*direction, None, None][:4]
+    def float_records(self, reason: str) -> list[Layer]:
+        sites = filter(None, (site_of(self.node, source) for source in self.node.all_input_nodes))
+        matrices = (site for site in sites if site.weight.dim() == 2)
+        return [
+            site.in_float(self.mode, reason)
+            for site in matrices
+            if origin_of(site.weight_node).is_parameter
+        ]
+
+
+class _Rewriter:
+    def __init__(self, node: Node, weights: list[NodeWeight], buffers: WeightBuffers) -> None:
+        # Read only now, since rewriting one layer replaces the inputs of the next.
+        float_op = RecurrentNode(node)
+        self.node, self.given = node, float_op.given
+        self.mode, self.directions = float_op.mode, float_op.directions
+        self.weights = {weight.site.weight_node: weight for weight in weights}
+        self.buffers, self.call = buffers, Builder(node).call
+        state = self.given.get("hx", [self.given.get("hidden"), self.given.get("cell")])
+        self.states = list(state) if isinstance(state, list | tuple) else [state]
+        self.layers: list[Layer] = []
+
+    def _operands(self, matrix: Node, bias: Node | None) -> dict[str, object]:
+        weight = self.weights[matrix]
+        assert weight.entry is not None
+        storage = self.buffers.planned(weight.entry)
+        stored, record = self.buffers.nodes(weight, storage)
+        self.layers.append(record)
+        width, group_size = weight.form.in_features, storage.scheme.activation_group
+        return {**stored._asdict(), "bias": bias, "in_features": width, "group_size": group_size}
+
+    def _run(self, x: Node, states: list[Node], direction: list[Node], reverse: bool) -> list[Node]:
+        w_ih, w_hh, *biases = direction
+        b_ih, b_hh = biases or (None, None)
         builder, (hidden, cell) = Builder(self.node), [*states, None][:2]
-        given = self._operands(self.sites[w_ih], b_ih) | {"x": x}
+        given = self._operands(w_ih, b_ih) | {"x": x}
         gates = builder.op(ops.dynamic_linear.default, given)
-        given = self._operands(self.sites[w_hh], b_hh) | {"gates": gates, "reverse": reverse}
+        given = self._operands(w_hh, b_hh) | {"gates": gates, "reverse": reverse}
         given |= {"batch_sizes": self.given.get("batch_sizes"), "hidden": hidden, "cell": cell}
         step = builder.op(ops.recurrent.default, given | {"mode": self.mode})
         return builder.items(step, 1 + len(states))
@@ -82,7 +116,7 @@ class _Rewriter:
         replace_items(self.node, results)
 
     def rewrite_layers(self) -> None:
-        x: Any = self.node.args[0]
+        x = self.node.all_input_nodes[0]
         batch_first, ways = self.given.get("batch_first"), 2 if self.given["bidirectional"] else 1
         if batch_first:
             x = self.call(aten.transpose.int, x, 0, 1)
@@ -101,34 +135,23 @@ class _Rewriter:
         )
 
 
-def recurrent_weights(node: Node) -> list[Site]:
-    """The weights of a node that could be quantized."""
-    rewriter = _Rewriter(node, Config(), None)  # type: ignore[arg-type]
-    is_able = rewriter.has_constant_weights and len(rewriter.directions[0]) % 2 == 0
-    return list(rewriter.sites.values()) if is_able else []
-
-
 @graph_pass
 def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None:
     """lstm(x, ...)  ->  graph_quant.recurrent(dynamic_linear(x, ...), ...) for each direction"""
-    changing, store, layers = changing_constants(module), WeightStore(module), []
-    chosen = []
+    config, changing = config_or_default(config), changing_constants(module)
+    chosen, layers = {}, []
     for node in find(module, *RECURRENT_OPS):
-        rewriter = _Rewriter(node, config_or_default(config), store)
-        reason = rewriter.reason_to_stay_float(changing)
-        if reason:
-            sites = filter(None, (site_of(node, source) for source in node.all_input_nodes))
-            weights = (
-                x for x in sites if x.weight.dim() == 2 and origin_of(x.weight_node).is_parameter
-            )
-            layers += [site.in_float(rewriter.mode, reason) for site in weights]
-            continue
-        for site in rewriter.sites.values():
-            site.check(site.scheme(rewriter.config))
-        chosen.append(node)
-    for node in chosen:
-        # Read again, since rewriting one layer replaces the inputs of the next.
-        rewriter = _Rewriter(node, config_or_default(config), store)
+        float_op = RecurrentNode(node)
+        weights = [] if float_op.obstacle else table_of(float_op.weights(config, changing)).weights
+        reasons = [float_op.obstacle, *(weight.reason for weight in weights)]
+        if reason := next(filter(None, reasons), None):
+            layers += float_op.float_records(reason)
+        else:
+            chosen[node] = weights
+
+    buffers = WeightBuffers(module)
+    for node, weights in chosen.items():
+        rewriter = _Rewriter(node, weights, buffers)
         if node.target in _CELLS:
             rewriter.rewrite_cell()
         elif node.target in _LAYERS:

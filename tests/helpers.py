@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import pickletools
 import resource
 import subprocess
 import sys
@@ -159,6 +160,12 @@ def ops_run_by(work):
     with torch.profiler.profile() as profile:
         work()
     return [event.name for event in profile.events()]
+
+
+def our_names_in(data):
+    """Those that a pickle of protocol 2 imports from the package."""
+    names = {argument for code, argument, _ in pickletools.genops(data) if code.name == "GLOBAL"}
+    return {name for name in names if "graph_quant" in name}
 
 
 def files_of(folder):

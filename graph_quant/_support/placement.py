@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import Reduced, pickled_as
 
 Change = Callable[[Tensor], Tensor]
 
@@ -41,19 +42,22 @@ def without_casts(change: Change, dtype: torch.dtype) -> Change:
 
 
 class Owner:
-    """A weak reference that follows its module through copies. Saved pickles name it."""
+    """A weak reference that follows its module through copies."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.get: Any = weakref.ref(module)
+        self.get: Callable[[], Any] = weakref.ref(module)
 
-    def __reduce__(self) -> Any:
-        return Owner, (self.get(),)
+    def __reduce__(self) -> Reduced:
+        return _owner, (self.get(),)
 
 
+_owner = pickled_as("owner")(Owner)
+
+
+@pickled_as("guarded_apply")
 def guarded_apply(
     owner: Owner, dtype: torch.dtype | None, change: Change, *args: Any, **kwargs: Any
 ) -> Any:
-    """Saved pickles name this too."""
     check_device(change)
     module = owner.get()
     return type(module)._apply(

@@ -1,13 +1,12 @@
 """Telling tensors apart by their memory."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 
-def identity(tensor: Tensor) -> tuple[Any, ...]:
+def identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors, and for equal views of one tensor."""
     is_plain = tensor.layout == torch.strided and type(tensor.detach()) is Tensor
     if not is_plain or tensor.is_meta or tensor.numel() == 0:
@@ -18,6 +17,11 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
 def storage_of(tensor: Tensor) -> int:
     """Equal for all the views of one tensor."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether its memory is not torch's own, as that of a mapped file is not."""
+    return not tensor.untyped_storage().resizable()
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -50,11 +54,15 @@ def is_dense(tensor: Tensor, order: Sequence[int] | None = None) -> bool:
     return tensor.permute(axis_order(tensor) if order is None else [*order]).is_contiguous()
 
 
+def span_of(x: Tensor) -> range:
+    """The addresses from its first byte to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
+
+
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the stretches of memory that they lie in meet."""
-
-    def end(x: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size()
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    if not (a.numel() and b.numel()):
+        return False
+    first, second = span_of(a), span_of(b)
+    return first.start < second.stop and second.start < first.stop

@@ -2,6 +2,8 @@
 
 import sys
 
+from graph_quant._support.errors import GraphQuantError
+
 __version__ = "0.1.0"
 
 # Covers the op schemas, the weight layout, the metadata and the state_dict keys.
@@ -9,6 +11,15 @@ FORMAT_VERSION = 2
 
 # Before it, a quantized folder does not load. setup.cfg has the same bound.
 OLDEST_TRANSFORMERS = (5, 9)
+
+
+def check_format_version(version: int, written_by: str | None = None) -> None:
+    if version > FORMAT_VERSION:
+        writer = f" (graph-quant {written_by})" if written_by else ""
+        raise GraphQuantError(
+            f"this was saved in a newer format, version {version}{writer}, and graph-quant "
+            f"{__version__} reads up to version {FORMAT_VERSION}; upgrade graph-quant"
+        )
 
 
 def transformers_problem() -> str | None:

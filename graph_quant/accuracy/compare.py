@@ -1,49 +1,51 @@
 """Compares a quantized model with its source, output by output and layer by layer."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import fx, nn
 
-from graph_quant._support.compat.torch_trees import tree_clone
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.accuracy.eager_layers import EagerLayers
-from graph_quant.accuracy.graph_layers import GraphLayers
+from graph_quant.accuracy.layer_errors import LayerErrors, Measures
 from graph_quant.accuracy.metrics import (
     Error,
-    Measures,
-    Watcher,
     add_output_errors,
     check_something_was_compared,
 )
 from graph_quant.accuracy.report import LayerRow, OutputRow, Report
+from graph_quant.accuracy.subjects import EagerSubject, GraphSubject
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments, each_batch, named_tensors
 from graph_quant.capture.padding import Padding
 from graph_quant.capture.running import NoFastPaths
+from graph_quant.config import Config
 from graph_quant.eager.summary import current_summary
+from graph_quant.graph.module import with_own_state
 from graph_quant.record import Layer, Summary, has_summary
 
+# Makes one call of the float model and of the quantized one, and returns both outputs.
+_RunBoth = Callable[[Arguments, Padding], tuple[object, object]]
 
-class _OutputsOnly(Watcher):
+
+def _outputs_only(source: nn.Module, q: nn.Module) -> _RunBoth:
+    def run(call: Arguments, _: Padding) -> tuple[object, object]:
+        with NoFastPaths():
+            return call.run(source), call.run(q)
+
+    return run
+
+
+def _layer_errors(
+    source: nn.Module, q: nn.Module, record: Summary, call: Arguments
+) -> LayerErrors | None:
     """A loaded file cannot be watched from inside."""
-
-    def __init__(self, model: nn.Module, q: nn.Module) -> None:
-        super().__init__()
-        self._models = (model, q)
-
-    def run(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        return tuple(model(*tree_clone(args), **tree_clone(kwargs)) for model in self._models)
-
-
-def _watcher_for(source: nn.Module, q: nn.Module, record: Summary) -> Watcher:
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
-        return _OutputsOnly(source, q)
+        return None
     if isinstance(q, fx.GraphModule):
-        return GraphLayers(source, q, record)
-    return EagerLayers(source, q, record)
+        subject = GraphSubject(source, call, Config(**record.config or {}))
+        return LayerErrors(subject, with_own_state(q), record)
+    return LayerErrors(EagerSubject(source), q, record)
 
 
 def output_row(name: str, error: Error) -> OutputRow:
@@ -62,21 +64,20 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
     return row
 
 
-def _measured(
-    source: nn.Module, calls: Iterable[Arguments], layers: Watcher
-) -> tuple[dict[str, Error], dict[str, Measures]]:
+@torch.no_grad()
+def _output_errors(
+    source: nn.Module, calls: Iterable[Arguments], run: _RunBoth
+) -> dict[str, Error]:
     errors: dict[str, Error] = {}
-    with torch.no_grad():
-        for args, kwargs in calls:
-            layers.padding = Padding.of(source, args, kwargs)
-            with NoFastPaths():
-                expected, found = layers.run(args, kwargs)
-            add_output_errors(errors, named_tensors(expected), found, layers.padding)
+    for call in calls:
+        padding = Padding.of(source, *call)
+        expected, found = run(call, padding)
+        add_output_errors(errors, named_tensors(expected), found, padding)
     check_something_was_compared(errors)
-    return errors, layers.measures
+    return errors
 
 
-def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
+def compare(model: nn.Module, q: nn.Module, batches: Iterable[object]) -> Report:
     """Runs both models on `batches`: tuples of arguments, or dicts of keywords."""
     if not isinstance(q, nn.Module) or not has_summary(q):
         raise GraphQuantError("compare takes the float model first, then graph-quant's result")
@@ -84,8 +85,10 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
     calls = iter(each_batch(batches))
     first = next(calls)
     source = runnable_copy(model, *first)
-    watcher = _watcher_for(source, q, record)
-    errors, measures = _measured(source, itertools.chain([first], calls), watcher)
+    layers = _layer_errors(source, q, record, first)
+    run = layers.run if layers else _outputs_only(source, q)
+    errors = _output_errors(source, itertools.chain([first], calls), run)
+    measures = layers.measures if layers else {}
     turns = {name: turn for turn, name in enumerate(measures)}
     record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
     return Report(
@@ -96,4 +99,4 @@ def compare(model: Any, q: nn.Module, batches: Iterable[Any]) -> Report:
 
 def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> dict[str, Error]:
     """`source` is a `runnable_copy` of the float model."""
-    return _measured(source, calls, _OutputsOnly(source, q))[0]
+    return _output_errors(source, calls, _outputs_only(source, q))

@@ -1,12 +1,8 @@
 """Errors of one tensor against another, summed over batches."""
 
-import abc
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -43,7 +39,9 @@ class Error:
     @property
     def kl(self) -> float | None:
         """From the float model's distribution, in nats a row."""
-        return max(self.divergence, 0.0) / self.rows if self.rows else None
+        if not self.rows:
+            return None
+        return math.inf if math.isnan(self.divergence) else max(self.divergence, 0.0) / self.rows
 
     def add(self, expected: Tensor, found: Tensor) -> None:
         if not expected.is_floating_point():
@@ -81,8 +79,13 @@ def _power(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x.detach(), dtype=torch.float64)) ** 2
 
 
+def may_be_logits(name: str) -> bool:
+    """An output without a name of its own may well be."""
+    return "logit" in name or name.startswith("output")
+
+
 def add_output_errors(
-    errors: dict[str, Error], expected: Mapping[str, Tensor], output: Any, padding: Padding
+    errors: dict[str, Error], expected: Mapping[str, Tensor], output: object, padding: Padding
 ) -> None:
     found = list(named_tensors(output).values())
     if [x.shape for x in found] != [x.shape for x in expected.values()]:
@@ -90,8 +93,7 @@ def add_output_errors(
     for (name, wanted), given in zip(expected.items(), found, strict=True):
         pair = [padding.leave_out(name, x) for x in (wanted, given)]
         errors.setdefault(name, Error()).add(*pair)
-        # An output without a name of its own may well be logits.
-        if "logit" in name or name.startswith("output"):
+        if may_be_logits(name):
             errors[name].add_logits(*pair)
 
 
@@ -102,46 +104,3 @@ def check_something_was_compared(errors: Mapping[str, Error]) -> None:
                 f"on these inputs the float model's {name} is all NaN, so there is nothing to "
                 "compare with; give inputs without NaN or infinities"
             )
-
-
-@dataclass
-class Measures:
-    """`own` is the layer's error on the float model's input; `carried`, in the whole model."""
-
-    own: Error | None = None
-    carried: Error | None = None
-    channel_peaks: Tensor | None = field(default=None, repr=False)
-
-    def add(self, x: Any, expected: Tensor, own: Any, carried: Tensor, real: Any = None) -> None:
-        """`real` leaves the padded positions out of a tensor."""
-        if real and carried.numel() == expected.numel():
-            x, own, carried, expected = map(
-                real, (x, own, carried.reshape(expected.shape), expected)
-            )
-        # Control flow, such as routing to experts, may give the two models other rows.
-        if carried.numel() == expected.numel():
-            self.carried = self.carried or Error()
-            self.carried.add(expected, carried.reshape(expected.shape))
-        if own is not None:
-            self.own = self.own or Error()
-            self.own.add(expected, own)
-        if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and x.dim():
-            peaks = x.abs().reshape(-1, x.shape[-1]).amax(0).float()
-            self.channel_peaks = (
-                peaks if self.channel_peaks is None else self.channel_peaks.maximum(peaks)
-            )
-
-
-class Watcher(abc.ABC):
-    """Runs both models, and may measure their layers."""
-
-    def __init__(self) -> None:
-        self.measures: dict[str, Measures] = defaultdict(Measures)
-        self.padding = Padding()
-
-    @abc.abstractmethod
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The outputs of the float model and of the quantized one."""
-
-    def add(self, name: str, x: Any, *values: Any) -> None:
-        self.measures[name].add(x, *values, real=functools.partial(self.padding.leave_out, name))  # type: ignore[misc]

@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tabulate import tabulate
+
 from graph_quant.accuracy import page
 
 
@@ -55,8 +57,7 @@ def _format(value: float | None, form: str = ".1f") -> str:
 
 
 def _text_table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
 def plain_row(row: OutputRow | LayerRow) -> dict[str, Any]:

@@ -5,86 +5,135 @@ error along that gradient is, on average, the noise that the error leaves in the
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from graph_quant.config import TABLE, Scheme
-from graph_quant.ops import ops
+from graph_quant.accuracy.metrics import may_be_logits
+from graph_quant.accuracy.products import Lookup, Product, WeightUse
+from graph_quant.accuracy.watching import WeightWatcher
+from graph_quant.capture.call import Arguments, named_tensors
+from graph_quant.capture.padding import Padding
+from graph_quant.config import Scheme
 from graph_quant.quant.weight import QuantizedWeight
 
-# From a layer's name, result, (out, in) weight, input, and any bias and window: the result to go
-# on with.
-Tap = Callable[..., Tensor]
+Key = TypeVar("Key", bound=Hashable)
+# From a model's outputs by name to their sums along random directions.
+Objective = Callable[[dict[str, Tensor]], list[Tensor]]
 
 
 @dataclass
-class Level:
-    """One way to run a layer. Without a scheme it stays in float."""
+class Trial:
+    """One way to store a layer's weight."""
 
-    scheme: Scheme | None
-    cost: float
-    # The override that gives the scheme.
-    changes: dict[str, Any] = field(default_factory=dict)
+    scheme: Scheme
+    rotation: Tensor | None = field(default=None, repr=False)
+    stored: QuantizedWeight | None = field(default=None, repr=False)
+    is_table: bool = False
     noise: float = 0.0
-    stored: Any = field(default=None, repr=False)
+
+    def error_in(self, use: Product | Lookup, expected: Tensor) -> Tensor:
+        matrix = use.matrix()
+        if self.stored is None or self.stored.form.shape != matrix.shape:
+            self.stored = QuantizedWeight.of(matrix, self.scheme, self.rotation)
+        return use.result_with(self.stored).float() - expected
 
 
-def _quantized_result(
-    level: Level, weight: Tensor, x: Tensor, bias: Any = None, *window: Any
-) -> Any:
-    assert level.scheme is not None
-    stored = level.stored = level.stored or QuantizedWeight.of(weight, level.scheme)
-    width, group = weight.shape[1], level.scheme.activation_group
-    if level.scheme == TABLE:
-        return ops.embedding(x, *stored.packed, width)
-    if window:
-        return ops.dynamic_convolution(
-            x, *stored.packed, bias, width, *window, rotation=stored.rotation
-        )
-    return ops.dynamic_linear(x, *stored.packed, bias, width, group, rotation=stored.rotation)
+def relative_projection(y: Tensor, generator: torch.Generator) -> Tensor:
+    """Its noise is that of `y` over the signal."""
+    direction = torch.randn(y.shape, generator=generator)
+    return (y * direction).sum() / y.detach().norm().clamp(min=1e-30)
+
+
+def _logit_projection(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Its noise is twice the KL divergence: the direction has the Fisher matrix as covariance."""
+    shares = logits.detach().float().softmax(-1)
+    direction = torch.randn(shares.shape, generator=generator).mul_(shares.sqrt())
+    direction -= shares * direction.sum(-1, keepdim=True)
+    return (logits.where(shares > 0, 0) * direction).sum()
+
+
+def divergence_of(padding: Padding, seed: int) -> Objective:
+    """On the first float output: KL if it is logits, and else the relative error."""
+
+    def objective(outputs: dict[str, Tensor]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(seed)
+        for name, y in outputs.items():
+            if y.is_floating_point() and y.dim():
+                # A map of features may have no name either.
+                is_logits = may_be_logits(name) and y.dim() in (2, 3) and y.shape[-1] > 1
+                project = _logit_projection if is_logits else relative_projection
+                return [project(padding.leave_out(name, y), generator)]
+        return []
+
+    return objective
+
+
+@dataclass
+class _Tap(Generic[Key]):
+    keys: list[Key]
+    use: Product | Lookup
+    expected: Tensor
+    # Zeros that are added to the result, for their gradient.
+    probe: Tensor
+
+
+def _tapped(keys: list[Key], use: Product | Lookup) -> _Tap[Key] | None:
+    if use.call is None or not use.call.result.numel():
+        return None
+    result = use.call.result
+    probe = result.new_zeros(()).expand(result.shape).requires_grad_()
+    use.call.result = result + probe
+    return _Tap(keys, use.detached(), result.detach(), probe)
+
+
+def _noise_along(gradient: Tensor, error: Tensor, is_convolution: bool) -> Tensor:
+    """Tokens err independently. Over a picture's flat areas, a channel's errors add up."""
+    along = error * gradient
+    if is_convolution and along.dim() > 2:
+        return along.flatten(1, -2).sum(1).square().sum()
+    return along.sum(-1).square().sum()
 
 
 def add_noise_estimates(
-    run: Callable[[Tap], Iterable[Tensor]], ladders: dict[str, list[Level]]
+    model: nn.Module,
+    call: Arguments,
+    watched: Iterable[tuple[Key, Tensor]],
+    trials: Mapping[Key, Sequence[Trial]],
+    objective: Objective,
 ) -> None:
-    """`run` makes one call with its layers tapped, and gives the output values that count."""
-    taps: list[tuple[str, Any, Tensor, Tensor]] = []
+    """Makes one call, and adds to the `noise` of each trial. `watched` has the float weights."""
+    taps: list[_Tap[Key]] = []
 
-    def tap(name: str, result: Tensor, weight: Tensor, x: Tensor, *rest: Any) -> Tensor:
-        if name not in ladders or result.numel() == 0:
-            return result
-        inputs = (weight.detach(), x.detach().clone(), *rest)
-        probe = result.new_zeros(()).expand(result.shape).requires_grad_()
-        taps.append((name, inputs, result.detach(), probe))
-        return result + probe
+    def see(keys: list[Key], use: WeightUse) -> None:
+        keys = [key for key in keys if key in trials]
+        if keys and isinstance(use, Product | Lookup) and (tap := _tapped(keys, use)):
+            taps.append(tap)
 
     with torch.inference_mode(False), torch.enable_grad():
-        outputs = [y for y in run(tap) if y.numel()]
-        generator = torch.Generator().manual_seed(len(taps))
-        reach: Any = sum(
-            (y * torch.randn(y.shape, generator=generator)).sum()
-            / y.detach().norm().clamp(min=1e-30)
-            for y in outputs
-            if y.requires_grad
-        )
-        gradients: Any = [None] * len(taps)
+        with WeightWatcher(model, watched, see):
+            outputs = named_tensors(call.run(model))
+        sums = [x for x in objective(outputs) if x.requires_grad]
+        gradients: Sequence[Tensor | None] = [None] * len(taps)
         # Some graphs have no gradient; there a layer's own relative error stands in.
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
-            gradients = torch.autograd.grad(reach, [tap[3] for tap in taps], materialize_grads=True)
+            probes = [tap.probe for tap in taps]
+            gradients = torch.autograd.grad(sums, probes, materialize_grads=True)
 
-    for (name, inputs, expected, _), gradient in (
-        zip(taps, gradients, strict=True) if outputs else ()
-    ):
-        for level in ladders[name]:
-            if level.scheme is None:
+    for tap, gradient in zip(taps, gradients, strict=True):
+        use, expected = tap.use, tap.use.with_features_last(tap.expected).float()
+        # A graph spells a convolution over patches as a linear.
+        is_convolution = isinstance(use, Product) and (bool(use.window) or expected.dim() > 3)
+        for trial in (trial for key in tap.keys for trial in trials[key]):
+            # A tied weight has trials as a table and as a product.
+            if trial.is_table != isinstance(use, Lookup):
                 continue
-            error = _quantized_result(level, *inputs).float() - expected
+            error = trial.error_in(use, expected)
             if gradient is not None and gradient.isfinite().all():
-                noise = (error * gradient).sum(-1).square().sum()
+                noise = _noise_along(use.with_features_last(gradient), error, is_convolution)
             else:
-                noise = error.square().sum() / expected.float().square().sum()
-            level.noise += float(noise.nan_to_num(0))
+                noise = error.square().sum() / expected.square().sum()
+            trial.noise += float(noise.nan_to_num(0))

@@ -1,96 +1,103 @@
-"""The float model that `tune` works on: its graph, or itself where it cannot be captured."""
+"""The float model that `compare` and `tune` work on: its graph, or the model itself."""
 
+import abc
 import contextlib
-import functools
-from typing import Any
+from collections.abc import Sequence
 
-from torch import Tensor, nn
-from torch.fx import Node
+from torch import nn
 
 from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.accuracy.sensitivity import Tap
-from graph_quant.accuracy.watching import float_site, run_watched
-from graph_quant.capture import capture, runnable_copy
+from graph_quant.accuracy.fitting.fit import Fitter
+from graph_quant.capture import capture_call, runnable_copy
 from graph_quant.capture.call import Arguments
 from graph_quant.config import Config
-from graph_quant.eager.convert import check_jobs, fill, record_jobs
-from graph_quant.eager.plan import Job, plan
+from graph_quant.eager.convert import fill, record_layers
+from graph_quant.eager.derived import fix_weights
+from graph_quant.eager.plan import plan
 from graph_quant.graph.module import with_own_state
-from graph_quant.passes._linears import plan_linears
+from graph_quant.graph.weights import record_decisions
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
-from graph_quant.passes.pipeline import convert, prepare
+from graph_quant.passes.pipeline import convert, prepare, weight_table
+from graph_quant.quant.table import LayerWeight
 
-# By each product's name: its input's width, whether it is an output head, and for a convolution
-# its taps and its weight's shape.
-Linears = dict[str, tuple[int, bool, tuple[Any, ...]]]
+_NOTHING = Config(skip=["*"])
 
 
-class GraphSubject:
-    def __init__(self, model: Any, call: Arguments, base: Config) -> None:
-        self.model = prepare(capture(model, *call), base)
+class Subject(abc.ABC):
+    model: nn.Module
+
+    @abc.abstractmethod
+    def fresh(self) -> nn.Module:
+        """A copy over the same weights, with a state of its own."""
+
+    @abc.abstractmethod
+    def weights(self) -> Sequence[LayerWeight]: ...
+
+    @abc.abstractmethod
+    def fitted_weights(self, config: Config) -> Sequence[LayerWeight]:
+        """With the entries that quantizing would give them."""
+
+    @abc.abstractmethod
+    def quantized(self, config: Config) -> nn.Module: ...
+
+
+class GraphSubject(Subject):
+    """It has more products than the model's own layers, such as those of an `einsum`."""
+
+    def __init__(self, model: nn.Module, call: Arguments, base: Config) -> None:
+        captured = capture_call(model, *call)
+        self.model = self._graph = prepare(captured.module, base)
+        self._source, self._fitter = captured.model, Fitter(example=call)
 
     def fresh(self) -> nn.Module:
-        return with_own_state(self.model)
+        return with_own_state(self._graph)
+
+    def weights(self) -> Sequence[LayerWeight]:
+        return weight_table(self._graph, _NOTHING).weights
+
+    def fitted_weights(self, config: Config) -> Sequence[LayerWeight]:
+        table = weight_table(self._graph, config)
+        self._fitter.fit(self._source, table)
+        return table.weights
 
     def quantized(self, config: Config) -> nn.Module:
-        return convert(insert_choose_qparams(with_own_state(self.model), config), config)
-
-    def linears(self, config: Config) -> Linears:
-        plans = plan_linears(self.model, config)
-        return {
-            x.site.name: (x.site.weight.shape[1], x.is_head, (x.site.taps, x.site.source_shape))
-            for x in plans
-        }
-
-    def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
-        def watch(node: Node, values: Any, result: Any) -> Any:
-            if not (site := float_site(node)):
-                return result
-            if node.args[0] is site.weight_node:
-                return tap(site.name, result, site.weight, values[1])
-            return tap(site.name, result, site.weight, values[0], *values[2:])
-
-        return run_watched(with_own_state(self.model), args, kwargs, watch)
+        graph = with_own_state(self._graph)
+        table = weight_table(graph, config)
+        self._fitter.fit(self._source, table)
+        record_decisions(table)
+        return convert(insert_choose_qparams(graph, config), config)
 
 
-class EagerSubject:
-    def __init__(self, model: Any, call: Arguments, base: Config) -> None:
-        self.model, self._base = runnable_copy(model, *call), base
-        self.model.requires_grad_(False)
+class EagerSubject(Subject):
+    def __init__(self, model: nn.Module) -> None:
+        """Takes over a `runnable_copy`."""
+        self.model, self._fitter = model.requires_grad_(False), Fitter()
+        for layer in list(model.modules()):
+            fix_weights(layer)
 
     def fresh(self) -> nn.Module:
         return copy_model(self.model)
 
+    def weights(self) -> Sequence[LayerWeight]:
+        return plan(self.model, _NOTHING).table.weights
+
+    def fitted_weights(self, config: Config) -> Sequence[LayerWeight]:
+        table = plan(self.model, config).table
+        self._fitter.fit(self.model, table)
+        return table.weights
+
     def quantized(self, config: Config) -> nn.Module:
-        jobs = plan(q := self.fresh(), config)
-        check_jobs(jobs)
-        fill(jobs, lambda job, name: job.quantize(getattr(job.layer, name)))
-        record_jobs(q, jobs)
+        q = self.fresh()
+        planned = plan(q, config)
+        planned.table.check()
+        self._fitter.fit(q, planned.table)
+        fill(planned)
+        record_layers(q, planned)
         return q
 
-    def linears(self, config: Config) -> Linears:
-        jobs = (job for job in plan(self.model, config) if job.record.kind == "linear")
-        return {
-            job.record.name: (job.matrix(job.layer.weight).shape[1], job.is_head, (0,))
-            for job in jobs
-        }
 
-    def run_tapped(self, args: Any, kwargs: Any, tap: Tap) -> Any:
-        def hook(job: Job, layer: Any, given: Any, result: Any) -> Any:
-            fits = len(given) == 1 and isinstance(result, Tensor)
-            bias, name = getattr(layer, "bias", None), job.record.name
-            return tap(name, result, job.matrix(layer.weight), given[0], bias) if fits else result
-
-        model = self.fresh()
-        for job in plan(model, self._base):
-            is_table = isinstance(job.layer, nn.Embedding)
-            if job.scheme and (job.record.kind == "linear" or is_table):
-                job.layer.register_forward_hook(functools.partial(hook, job), prepend=True)
-        return model(*args, **kwargs)
-
-
-def subject_for(model: Any, calls: list[Arguments], base: Config) -> GraphSubject | EagerSubject:
+def subject_for(model: nn.Module, call: Arguments, base: Config) -> Subject:
     with contextlib.suppress(GraphQuantError):
-        return GraphSubject(model, calls[0], base)
-    return EagerSubject(model, calls[0], base)
+        return GraphSubject(model, call, base)
+    return EagerSubject(runnable_copy(model, *call))

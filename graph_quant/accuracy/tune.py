@@ -7,22 +7,23 @@ import heapq
 import logging
 import math
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from graph_quant._support.compat.torch_trees import tree_clone
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.held_out import HeldOut, ranking_part
 from graph_quant.accuracy.metrics import Error, add_output_errors, check_something_was_compared
-from graph_quant.accuracy.sensitivity import Level, Tap, add_noise_estimates
+from graph_quant.accuracy.sensitivity import Trial, add_noise_estimates, relative_projection
 from graph_quant.accuracy.subjects import subject_for
 from graph_quant.capture.call import Arguments, each_batch, named_tensors
 from graph_quant.capture.padding import Padding
 from graph_quant.config import TABLE, Config, Scheme, config_or_default
 from graph_quant.eager.selection import with_opt_outs
+from graph_quant.quant.table import LayerWeight
 from graph_quant.record import summary
 
 # Rough times for one weight, relative to the default scheme.
@@ -38,6 +39,20 @@ _MOST_TRIMS = 8
 Rungs = dict[str, int]
 
 
+@dataclass
+class _Level:
+    """One way to run a layer. Without a trial it stays in float."""
+
+    trial: Trial | None
+    cost: float
+    # The override that gives the trial's scheme.
+    changes: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def noise(self) -> float:
+        return self.trial.noise if self.trial else 0.0
+
+
 def _cost(scheme: Scheme) -> float:
     if scheme.bits == 4:
         return _FOUR_BIT_COST
@@ -45,25 +60,30 @@ def _cost(scheme: Scheme) -> float:
     return groups * (_GROUPED_WEIGHTS_COST if scheme.weight_group else 1)
 
 
-def _linear_ladder(
-    base: Config, name: str, width: int, is_head: bool, layer: tuple[Any, ...], weights: int
-) -> list[Level]:
+def _product_ladder(base: Config, weight: LayerWeight, size: int) -> list[_Level]:
     """8 bits, then smaller activation groups, then finer weight scales, then float."""
-    first = base.scheme_for(name, is_head=is_head)
-    wide: dict[str, Any] = {"weights": "int8", "weight_group_size": None} if first.bits == 4 else {}
+    first = base.scheme_for(weight.layer, is_head=weight.is_head)
+    wide: dict[str, object] = {}
+    if first.bits == 4:
+        wide = {"weights": "int8", "weight_group_size": None}
     start = first.group_size if first.activations in ("auto", "group") else 128
     groups = [wide | {"activations": "group", "group_size": min(n, start)} for n in (128, 64, 32)]
     finest = groups[-1] | {"weight_group_size": min(32, first.weight_group or 32)}
-    levels: dict[Scheme, Level] = {}
+    levels: dict[Scheme, _Level] = {}
     for changes in ({}, wide, *groups, finest):
-        scheme = dataclasses.replace(first, **changes).for_layer(*layer).fitted(width)
+        config = dataclasses.replace(base, overrides={**base.overrides, "**": changes})
+        scheme = weight.asked_scheme(config).fitted(weight.form.in_features)
+        # The ladder keeps the smoothing that the probe has chosen.
+        rotation = weight.entry.rotation if weight.entry else None
+        if rotation is not None:
+            scheme = dataclasses.replace(scheme, rotation=rotation.shape[1])
         # The small rise keeps equal costs in order.
-        cost = weights * (_cost(scheme) + 1e-3 * len(levels))
-        levels.setdefault(scheme, Level(scheme, cost, changes))
-    return [*levels.values(), Level(None, weights * _FLOAT_COST)]
+        cost = size * (_cost(scheme) + 1e-3 * len(levels))
+        levels.setdefault(scheme, _Level(Trial(scheme, rotation), cost, changes))
+    return [*levels.values(), _Level(None, size * _FLOAT_COST)]
 
 
-def _upgrades(ladders: dict[str, list[Level]]) -> list[tuple[str, int]]:
+def _upgrades(ladders: dict[str, list[_Level]]) -> list[tuple[str, int]]:
     """Every step up to all-float, those that remove the most noise for their cost first."""
 
     def best_step(name: str, rung: int) -> tuple[float, str, int]:
@@ -84,23 +104,23 @@ def _upgrades(ladders: dict[str, list[Level]]) -> list[tuple[str, int]]:
 
 
 class _Search:
-    def __init__(self, model: Any, calls: list[Arguments], base: Config, progress: Any) -> None:
+    def __init__(
+        self, model: nn.Module, calls: list[Arguments], base: Config, progress: "tqdm[NoReturn]"
+    ) -> None:
         self.calls, self.base, self.progress = calls, base, progress
-        self.subject = subject_for(model, calls, base)
+        self.subject = subject_for(model, calls[0], base)
         source = self.subject.fresh()
         with torch.no_grad():
-            self.expected = [
-                named_tensors(source(*tree_clone(a), **tree_clone(k))) for a, k in calls
-            ]
+            self.expected = [named_tensors(call.run(source)) for call in calls]
         self.paddings = [Padding.of(source, *call) for call in calls]
-        self.ladders: dict[str, list[Level]] = {}
+        self.ladders: dict[str, list[_Level]] = {}
         self.last = ""
 
     def config(self, rungs: Rungs) -> Config:
         skip, overrides = list(self.base.skip), dict(self.base.overrides)
         for name, rung in rungs.items():
             level, pattern = self.ladders[name][rung], glob.escape(name)
-            if level.scheme is None:
+            if level.trial is None:
                 skip.append(pattern)
             elif rung:
                 # Last, so that it wins.
@@ -115,9 +135,9 @@ class _Search:
         errors: dict[str, Error] = {}
         held_out = HeldOut()
         with torch.no_grad():
-            for index, (args, kwargs) in enumerate(self.calls):
+            for index, call in enumerate(self.calls):
                 expected, padding = self.expected[index], self.paddings[index]
-                found = q(*tree_clone(args), **tree_clone(kwargs))
+                found = call.run(q)
                 add_output_errors(errors, expected, found, padding)
                 held_out.add(index, expected, list(named_tensors(found).values()), padding)
         check_something_was_compared(errors)
@@ -130,26 +150,37 @@ class _Search:
         self.progress.update()
         return worst
 
-    def _ranking_outputs(self, index: int, tap: Tap) -> list[Tensor]:
-        args, kwargs = map(tree_clone, self.calls[index])
-        outputs = named_tensors(self.subject.run_tapped(args, kwargs, tap))
-        return [ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items()]
+    def _ranking_sums(self, index: int, outputs: dict[str, Tensor]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(index)
+        parts = (ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items())
+        return [relative_projection(y, generator) for y in parts if y.requires_grad and y.numel()]
 
     def build_ladders(self, q: nn.Module) -> None:
-        linears = self.subject.linears(self.base)
+        weights = self.subject.fitted_weights(self.base)
+        products = {x.layer: x for x in weights if x.kind in ("linear", "convolution")}
+        entries = {x.layer: x.entry for x in weights if x.is_lookup}
         for layer in summary(q).quantized:
-            name, weights = layer.name, layer.parameters
-            if name in linears:
-                self.ladders[name] = _linear_ladder(self.base, name, *linears[name], weights)
+            name, size = layer.name, layer.parameters
+            if name in products:
+                self.ladders[name] = _product_ladder(self.base, products[name], size)
             else:
                 cost = _FLOAT_TABLE_COST if layer.kind == "embedding" else _FLOAT_COST
-                self.ladders[name] = [Level(TABLE, 0), Level(None, weights * cost)]
-        for index in range(len(self.calls)):
-            add_noise_estimates(functools.partial(self._ranking_outputs, index), self.ladders)
+                entry = entries.get(name)
+                trial = (
+                    Trial(entry.scheme, entry.rotation, is_table=True) if entry else Trial(TABLE)
+                )
+                self.ladders[name] = [_Level(trial, 0), _Level(None, size * cost)]
+        trials = {
+            name: [level.trial for level in ladder if level.trial]
+            for name, ladder in self.ladders.items()
+        }
+        watched = [(x.layer, x.tensor()) for x in weights if x.is_lookup or x.layer in products]
+        for index, call in enumerate(self.calls):
+            objective = functools.partial(self._ranking_sums, index)
+            add_noise_estimates(self.subject.fresh(), call, watched, trials, objective)
             self.progress.update()
-        for ladder in self.ladders.values():
-            for level in ladder:
-                level.stored = None
+        for trial in (trial for of_layer in trials.values() for trial in of_layer):
+            trial.stored = None
 
     def noise(self, rungs: Rungs) -> float:
         return sum(ladder[rungs.get(name, 0)].noise for name, ladder in self.ladders.items())
@@ -175,7 +206,7 @@ def _has_int8_products(q: nn.Module) -> bool:
 
 
 def tune(
-    model: Any, batches: Iterable[Any], *, min_sqnr_db: float, config: Config | None = None
+    model: nn.Module, batches: Iterable[object], *, min_sqnr_db: float, config: Config | None = None
 ) -> Config:
     """Returns `config` with precision raised on the layers that matter, so that every float
     output reaches `min_sqnr_db` on `batches`, and on their held-out half with a margin for its

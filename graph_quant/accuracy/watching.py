@@ -1,38 +1,86 @@
-"""Runs a graph while watching its nodes."""
+"""Watches a running model, or a graph, for what it does with given weights.
 
-import inspect
-from collections.abc import Callable
-from typing import Any
+`fit`, `compare` and `tune` all see a layer's input this way.
+"""
 
-from torch import fx
-from torch.fx import Node
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
-from graph_quant.graph.keywords import safe_keywords
-from graph_quant.graph.layers import Site, site_of
-from graph_quant.graph.nodes import aten, calls
-from graph_quant.passes._linears import FLOAT_PRODUCTS
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.tensors import span_of, storage_of
+from graph_quant.accuracy.products import OpCall, Product, WeightUse, weight_uses
 
-class _Watcher(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, watch: Callable[[Node, Any, Any], Any]) -> None:
-        super().__init__(module)
-        self.watch, self.extra_traceback = watch, False
-
-    def run_node(self, node: Node) -> Any:
-        return self.watch(node, self.fetch_args_kwargs_from_env(node)[0], super().run_node(node))
+Tag = TypeVar("Tag")
+_CASTS = ("to", "float", "type_as")
 
 
-def run_watched(
-    module: fx.GraphModule, args: Any, kwargs: Any, watch: Callable[[Node, Any, Any], Any]
-) -> Any:
-    """`watch(node, argument values, result)` returns the result to go on with."""
-    bound = inspect.signature(module.forward).bind(*args, **safe_keywords(kwargs))
-    bound.apply_defaults()
-    return _Watcher(module, watch).run(*bound.arguments.values())
+def _has_memory(x: Tensor) -> bool:
+    is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+    return is_plain and not x.is_nested and x.numel() > 0
 
 
-def float_site(node: Node) -> Site | None:
-    """The layer that a node of a normalized graph is, if it is a float product or embedding."""
-    if calls(node, *FLOAT_PRODUCTS):
-        return site_of(node, node.args[1])
-    return site_of(node, node.args[0]) if calls(node, aten.embedding.default) else None
+class WeightWatcher(TorchFunctionMode, Generic[Tag]):
+    """Calls `see` with each use of a watched tensor or of a view of one, and with the tags of all
+    that it may stand for. As under any mode, stock attention takes the route that export sees."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        watched: Iterable[tuple[Tag, Tensor]],
+        see: Callable[[list[Tag], WeightUse], None],
+    ) -> None:
+        super().__init__()
+        self._see = see
+        # The weights of a mapped file all have one storage.
+        self._spans: dict[int, list[tuple[Tag, range]]] = defaultdict(list)
+        for tag, tensor in watched:
+            if _has_memory(tensor):
+                self._spans[storage_of(tensor)].append((tag, span_of(tensor)))
+        # A layer may cast its weight just before it uses it.
+        self._last_cast: tuple[list[Tag], Tensor] | None = None
+        self._batch_first = {
+            weight.data_ptr()
+            for layer in model.modules()
+            if isinstance(layer, nn.MultiheadAttention) and layer.batch_first
+            for weight in layer.parameters()
+        }
+
+    def _tags_of(self, x: object) -> list[Tag]:
+        if not (isinstance(x, Tensor) and _has_memory(x)):
+            return []
+        if self._last_cast and storage_of(x) == storage_of(self._last_cast[1]):
+            return self._last_cast[0]
+        spans = self._spans.get(storage_of(x))
+        if not spans:
+            return []
+        own = span_of(x)
+        return [tag for tag, span in spans if span.start <= own.start and own.stop <= span.stop]
+
+    def _was_made_length_first(self, call: OpCall) -> bool:
+        """A batch-first attention layer transposes its inputs for torch's function."""
+        if call.name != "multi_head_attention_forward" or call.args[0].dim() != 3:
+            return False
+        return any(type(x) is nn.Parameter and x.data_ptr() in self._batch_first for x in call.args)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        call = OpCall(func, args, kwargs or {})
+        tags = self._tags_of(args[0]) if args and call.name in _CASTS else []
+        if tags and _has_memory(call.result) and call.result.data_ptr() != args[0].data_ptr():
+            self._last_cast = tags, call.result
+        is_transposed = self._was_made_length_first(call)
+        for use in weight_uses(call):
+            if is_transposed and isinstance(use, Product):
+                use.x = use.x.transpose(0, 1)
+            if tags := self._tags_of(use.weight):
+                self._see(tags, use)
+        return call.result

@@ -50,6 +50,11 @@ class Arguments(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [x for x in torch_trees.tree_flatten(tuple(self))[0] if isinstance(x, Tensor)]
 
+    def run(self, model: Callable[..., Any]) -> Any:
+        """On copies of the tensors, since the model may write to them."""
+        args, kwargs = torch_trees.tree_clone(tuple(self))
+        return model(*args, **kwargs)
+
     def changed(self, change: Callable[..., Tensor]) -> "Arguments":
         return Arguments(*map_tensors(tuple(self), lambda x, _: change(x), ""))
 

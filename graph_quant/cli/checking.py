@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.timing import median_seconds
@@ -20,38 +20,35 @@ from graph_quant.capture.call import Arguments, Call, named_tensors
 from graph_quant.capture.signature import describe_input
 from graph_quant.cli.hugging_face import Embed
 from graph_quant.cli.model_inputs import Inputs
-from graph_quant.config import Config, Scheme
+from graph_quant.cli.tasks import TaskFigure
+from graph_quant.config import Config
 
-FLOOR_DB, FOUR_BIT_FLOOR_DB = 15, 10
 _NAMED_LAYERS = 3
+# A compiled model fuses at its first call, and writes a journal at a later one.
+_WARMING_CALLS = 4
 
 
 @dataclass
 class Check:
     # On the samples.
     outputs: list[OutputRow] = field(default_factory=list)
-    # Of the float outputs where there are any, on the samples or at the other shape.
-    worst: OutputRow | None = None
+    # The float outputs where there are any, on the samples and at the other shape.
+    judged: list[OutputRow] = field(default_factory=list)
     samples: int = 0
     # The samples, and last the call at another shape.
     calls: list[Arguments] = field(default_factory=list)
     has_other_shape: bool = False
+    task: list[TaskFigure] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
-
-
-def default_floor(config: Config) -> float:
-    kinds = (config.weights, *(x.get("weights", "") for x in config.overrides.values()))
-    return FOUR_BIT_FLOOR_DB if any(Scheme(kind).bits == 4 for kind in kinds) else FLOOR_DB
 
 
 def _shapes(call: Arguments) -> list[torch.Size]:
     return [x.shape for x in call.tensors()]
 
 
-def _run(model: Any, call: Arguments) -> Any:
-    args, kwargs = call.changed(torch.clone)
+def _run(model: nn.Module, call: Arguments) -> object:
     with torch.no_grad():
-        return model(*args, **kwargs)
+        return call.run(model)
 
 
 def _resized(call: Arguments, axis: int, old: int, new: int) -> Arguments:
@@ -64,14 +61,14 @@ def _resized(call: Arguments, axis: int, old: int, new: int) -> Arguments:
     return call.changed(resize)
 
 
-def _takes(model: Any, call: Arguments) -> bool:
+def _takes(model: nn.Module, call: Arguments) -> bool:
     with contextlib.suppress(Exception):
         _run(runnable_copy(model, *call), call)
         return True
     return False
 
 
-def probed_inputs(model: Any, example: Arguments) -> list[dict[str, Any]]:
+def probed_inputs(model: nn.Module, example: Arguments) -> list[dict[str, Any]]:
     """For a module that keeps its code. A size is dynamic if the model takes half or twice it."""
 
     @functools.cache
@@ -88,7 +85,7 @@ def probed_inputs(model: Any, example: Arguments) -> list[dict[str, Any]]:
     ]
 
 
-def calls_to_check(model: Any, q: Any, inputs: Inputs) -> list[Arguments]:
+def calls_to_check(model: nn.Module, q: nn.Module, inputs: Inputs) -> list[Arguments]:
     """The samples, and a padded batch or the first sample with a size doubled that both allow."""
     if inputs.padded or not inputs.calls:
         return [*inputs.calls, *inputs.padded]
@@ -98,25 +95,26 @@ def calls_to_check(model: Any, q: Any, inputs: Inputs) -> list[Arguments]:
     return [*inputs.calls, *itertools.islice(taken, 1)]
 
 
-def _errors(source: Any, saved: Any, calls: list[Arguments]) -> dict[str, Error]:
+def _errors(source: nn.Module, saved: nn.Module, calls: list[Arguments]) -> dict[str, Error]:
     return compare_outputs(source, saved, calls) if calls else {}
 
 
 def _embedding_errors(embed: Embed, inputs: Inputs) -> dict[str, Error]:
     errors = {}
-    for name, vectors in embed([texts[0] for texts in inputs.texts]).items():
+    for name, vectors in embed([sample.texts[0] for sample in inputs.samples]).items():
         errors[name] = Error()
-        errors[name].add(*vectors)
+        for expected, found in zip(*vectors, strict=True):
+            errors[name].add(expected, found)
     return errors
 
 
 def check(
-    model: Any, saved: Any, calls: list[Arguments], inputs: Inputs, embed: Embed | None
+    model: nn.Module, saved: nn.Module, calls: list[Arguments], inputs: Inputs, embed: Embed | None
 ) -> Check:
     example, count = calls[0], len(inputs.calls)
     try:
         source = runnable_copy(model, *example)
-        errors = _embedding_errors(embed, inputs) if embed and inputs.texts else {}
+        errors = _embedding_errors(embed, inputs) if embed and inputs.samples else {}
         errors |= _errors(source, saved, calls[:count])
         # It repeats samples, so it is judged but has no say in their figures.
         at_other_shape = _errors(source, saved, calls[count:])
@@ -140,17 +138,16 @@ def check(
         for name, error in at_other_shape.items()
         if name in (judged or errors)
     ]
-    contenders = {"float": source, "saved": saved}
-    return Check(
-        outputs,
-        min(rows, key=lambda row: row.sqnr_db, default=None),
-        count,
-        calls,
-        any(_shapes(call) != _shapes(example) for call in calls),
-        median_seconds(
-            {k: functools.partial(_run, m, example) for k, m in contenders.items()}, rounds=3
-        ),
-    )
+    has_other_shape = any(_shapes(call) != _shapes(example) for call in calls)
+    return Check(outputs, rows, count, calls, has_other_shape)
+
+
+def timed(model: nn.Module, saved: nn.Module, example: Arguments) -> dict[str, float]:
+    """The seconds that each takes once it is warm. They take turns."""
+    contenders = {"float": runnable_copy(model, *example), "saved": saved}
+    for _ in range(_WARMING_CALLS):
+        _run(saved, example)
+    return median_seconds({k: functools.partial(_run, m, example) for k, m in contenders.items()})
 
 
 def advice(layers: list[LayerRow], config: Config, floor: float, is_fitted: bool) -> str:
@@ -158,15 +155,17 @@ def advice(layers: list[LayerRow], config: Config, floor: float, is_fitted: bool
     measured = [x for x in layers if x.scheme and x.own_sqnr_db not in (None, math.inf)]
     worst = measured[:_NAMED_LAYERS]
     steps = []
-    if default_floor(config) == FOUR_BIT_FLOOR_DB:
+    if config.has_four_bits:
         steps.append("--weights int8")
     if config.activations == "tensor" or not config.rotate:
         steps.append("the default --activations and --rotate")
+    if not config.probe:
+        steps.append("--probe")
     steps.append(f"--min-sqnr {floor:g}, which raises the precision where it matters")
     if not is_fitted:
         steps.append("--data with --fit")
     if worst:
         steps.append(f"--skip '{worst[0].name}'")
-    what_to_try = f"Try {'; or '.join(steps)}. --floor moves the floor."
+    what_to_try = f"Try {'; or '.join(steps)}. The flag in brackets moves the limit."
     named = ", ".join(f"{x.name} ({x.own_sqnr_db:.1f} dB)" for x in worst)
     return f"The worst layers: {named}. {what_to_try}" if worst else what_to_try

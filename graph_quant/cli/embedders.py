@@ -3,6 +3,7 @@
 import functools
 import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -29,13 +30,13 @@ def _is_original_colbert(repository: Repository) -> bool:
     return _ORIGINAL_COLBERT in ((repository.json("config.json") or {}).get("architectures") or ())
 
 
-def _vectors(model: Any, texts: list[str], task: str | None) -> Tensor:
+def _vectors(model: Any, texts: list[str], task: str | None) -> list[Tensor]:
     """A late-interaction model gives a matrix for each text."""
-    options: dict[str, Any] = {"task": task} if task else {}
+    options: dict[str, object] = {"task": task} if task else {}
     if type(model).__name__ != _CLASSES["ColBERT"]:
         options["convert_to_tensor"] = True
     encoded = model.encode(texts, show_progress_bar=False, **options)
-    return torch.cat([x.to_dense().flatten() for x in encoded])
+    return [x.to_dense() for x in encoded]
 
 
 class SentenceModel(Pretrained):
@@ -53,7 +54,7 @@ class SentenceModel(Pretrained):
             )
         return getattr(library, _CLASSES.get(kind, kind))
 
-    def _load(self, transformers: Any) -> tuple[Any, list[str]]:
+    def _load(self, transformers: ModuleType) -> tuple[nn.Module, list[str]]:
         repository, self._kind = self.repository, self._class()
         for module in repository.json("modules.json") or ():
             for name in ("config.json", "sentence_bert_config.json"):
@@ -88,7 +89,11 @@ class SentenceModel(Pretrained):
         model: nn.Module = self._whole
         return model
 
-    def _used_outputs(self, batch: dict[str, Any]) -> list[torch.Tensor]:
+    @property
+    def embeds(self) -> bool:
+        return hasattr(self._whole, "encode")
+
+    def _used_outputs(self, batch: dict[str, object]) -> list[torch.Tensor]:
         return super()._used_outputs(batch)[:1]
 
     def _small_layers(self) -> list[Layer]:
@@ -99,7 +104,7 @@ class SentenceModel(Pretrained):
             if x.dim() > 1 and not name.startswith(towers)
         ]
 
-    def save(self, q: Any, folder: Path) -> Summary:
+    def save(self, q: nn.Module, folder: Path) -> Summary:
         config = gq.Config(**gq.summary(q).config or {})
         quantized = {
             path: q if tower is self.model else gq.quantize_dynamic(tower, config)
@@ -123,11 +128,11 @@ class SentenceModel(Pretrained):
             return [*dict.fromkeys(route for router in routers for route in router.sub_modules)]
         return ["query", "document"] if self.loader == _CLASSES["ColBERT"] else [None]
 
-    def reload(self, folder: Path) -> tuple[Any, Embed | None]:
+    def reload(self, folder: Path) -> tuple[nn.Module, Embed | None]:
         importlib.import_module("graph_quant.hf")
         saved = self._open(Repository(str(folder), trust_code=self.repository.trust_code))
 
-        def embed(texts: list[str]) -> dict[str, tuple[Tensor, Tensor]]:
+        def embed(texts: list[str]) -> dict[str, tuple[list[Tensor], list[Tensor]]]:
             return {
                 f"{task or 'sentence'}_embedding": (
                     _vectors(self._whole, texts, task),
@@ -137,7 +142,7 @@ class SentenceModel(Pretrained):
             }
 
         first = saved.get_submodule(next(iter(self._towers)))
-        return first, embed if hasattr(self._whole, "encode") else None
+        return first, embed if self.embeds else None
 
     @property
     def loader(self) -> str:

@@ -6,7 +6,8 @@ import importlib
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -17,16 +18,19 @@ from graph_quant.cli.repository import Repository
 from graph_quant.eager.summary import current_summary
 from graph_quant.record import Summary
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _PROCESSOR_FILES = ("*processor_config.json",)
 _TRUST = "if you trust its author, pass --trust-code"
 _NAME_THE_CLASS = "name the right class under architectures in its config.json"
 
 # From texts to an embedder's float and quantized vectors, by a name for each kind of them.
-Embed = Callable[[list[str]], dict[str, tuple[torch.Tensor, torch.Tensor]]]
+Embed = Callable[[list[str]], dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]]]
 
 
-def _transformers() -> Any:
+def _transformers() -> ModuleType:
     transformers = required("transformers", "a Hugging Face model", "hf")
     if problem := transformers_problem():
         raise GraphQuantError(f"{problem}; upgrade transformers")
@@ -42,7 +46,9 @@ class Mismatch(NamedTuple):
     unexpected: list[str]
 
 
-def load_in_float32(kind: Any, repository: Repository, **options: Any) -> tuple[Any, Mismatch]:
+def load_in_float32(
+    kind: "type[PreTrainedModel]", repository: Repository, **options: object
+) -> tuple["PreTrainedModel", Mismatch]:
     options |= {"dtype": torch.float32, "output_loading_info": True, **repository.options}
     model, report = kind.from_pretrained(repository.name, **options)
     return model.eval(), Mismatch(sorted(report["missing_keys"]), sorted(report["unexpected_keys"]))
@@ -56,7 +62,9 @@ class Pretrained:
         repository.fetch_settings()
         self.model, self._missing = self._load(transformers)
 
-    def _class_of(self, config: Any, transformers: Any) -> Any:
+    def _class_of(
+        self, config: "PretrainedConfig", transformers: ModuleType
+    ) -> "type[PreTrainedModel] | None":
         """None if the config names no class."""
         if not config.architectures:
             return None
@@ -70,7 +78,7 @@ class Pretrained:
         way_out = _TRUST if loaders else f"upgrade transformers, or {_NAME_THE_CLASS}"
         raise GraphQuantError(f"{self.name} is a {wanted}, which transformers lacks; {way_out}")
 
-    def _load(self, transformers: Any) -> tuple[Any, list[str]]:
+    def _load(self, transformers: ModuleType) -> tuple["PreTrainedModel", list[str]]:
         config = transformers.AutoConfig.from_pretrained(self.name, **self.repository.options)
         if getattr(config, "quantization_config", None):
             raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
@@ -89,6 +97,17 @@ class Pretrained:
         """All that a folder would hold."""
         model: torch.nn.Module = self.model
         return model
+
+    @property
+    def embeds(self) -> bool:
+        """Whether `reload` also gives a way to embed texts."""
+        return False
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether its logits, if it has any, are one distribution's."""
+        task = getattr(self.model.config, "problem_type", None)
+        return task not in ("regression", "multi_label_classification")
 
     def _part(self, kind: str, files: tuple[str, ...], is_needed: bool) -> Any:
         """transformers makes an empty tokenizer for a folder that has none."""
@@ -129,10 +148,10 @@ class Pretrained:
             if hasattr(getattr(module, "config", None), "use_cache"):
                 module.config.use_cache = False
 
-    def _used_outputs(self, batch: dict[str, Any]) -> list[torch.Tensor]:
+    def _used_outputs(self, batch: dict[str, object]) -> list[torch.Tensor]:
         return [*named_tensors(self.model(**batch)).values()]
 
-    def _is_unaffected(self, batch: dict[str, Any]) -> bool:
+    def _is_unaffected(self, batch: dict[str, object]) -> bool:
         """Whether the missing weights' layers all run, and spoiling the weights changes nothing."""
         state = self.model.state_dict()
         owners = {self.model.get_submodule(name.rpartition(".")[0]) for name in self._missing}
@@ -149,7 +168,7 @@ class Pretrained:
         return False
 
     @torch.no_grad()
-    def check_weights(self, batch: dict[str, Any]) -> None:
+    def check_weights(self, batch: dict[str, object]) -> None:
         if not self._missing:
             return
         names = first_few(self._missing, 5)
@@ -158,7 +177,7 @@ class Pretrained:
             raise GraphQuantError(f"{lack}; {_NAME_THE_CLASS}")
         logging.getLogger("graph_quant").warning("%s. They do not change its outputs.", lack)
 
-    def save(self, q: Any, folder: Path) -> Summary:
+    def save(self, q: "PreTrainedModel", folder: Path) -> Summary:
         """Gives the summary of all that it saved."""
         q.save_pretrained(folder)
         has_images = self.model.main_input_name == "pixel_values" or hasattr(
@@ -176,7 +195,7 @@ class Pretrained:
             part.save_pretrained(folder)
         return current_summary(q)
 
-    def reload(self, folder: Path) -> tuple[Any, Embed | None]:
+    def reload(self, folder: Path) -> tuple["PreTrainedModel", Embed | None]:
         importlib.import_module("graph_quant.hf")
         saved = Repository(str(folder), trust_code=self.repository.trust_code)
         return load_in_float32(self._kind, saved)[0], None

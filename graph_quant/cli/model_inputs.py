@@ -3,16 +3,21 @@
 import inspect
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, first_line, required
 from graph_quant.capture.call import Arguments, named_tensors
 from graph_quant.cli.data import Data
-from graph_quant.cli.data.tables import Texts
+from graph_quant.cli.data.tables import Sample, Texts
 from graph_quant.cli.hugging_face import Pretrained
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from transformers import PreTrainedModel
 
 Batch = dict[str, Any]
 
@@ -51,7 +56,8 @@ class Inputs:
 
     calls: list[Arguments]
     is_noise: bool = False
-    texts: list[Texts] = field(default_factory=list)
+    # For a model of text, the sample of each call.
+    samples: list[Sample] = field(default_factory=list)
     # The first samples again, in one padded batch.
     padded: list[Arguments] = field(default_factory=list)
     # What the tokenizer gives and the model passes over.
@@ -78,7 +84,7 @@ def _encoded(pretrained: Pretrained, texts: list[Texts]) -> Batch:
     return dict(pretrained.tokenizer(*columns, return_tensors="pt", **options))
 
 
-def _built_in_texts(model: Any) -> list[Texts]:
+def _built_in_texts(model: "PreTrainedModel") -> list[Texts]:
     kind = type(model).__name__
     is_ranker = "SequenceClassification" in kind and model.config.num_labels == 1
     return [pair if is_ranker or "QuestionAnswering" in kind else pair[1:] for pair in _PAIRS]
@@ -113,18 +119,18 @@ def _noise(pretrained: Pretrained, name: str) -> Batch:
     )
 
 
-def _pictured(pretrained: Pretrained, image: Any) -> Batch:
+def _pictured(pretrained: Pretrained, image: "Image") -> Batch:
     if getattr(pretrained.model.config, "num_channels", 3) == 1:
         image = image.convert("L")
     return dict(pretrained.image_processor(image, return_tensors="pt"))
 
 
-def _heard(pretrained: Pretrained, samples: Any) -> Batch:
+def _heard(pretrained: Pretrained, samples: np.ndarray) -> Batch:
     extract = pretrained.feature_extractor
     return dict(extract(samples, sampling_rate=extract.sampling_rate, return_tensors="pt"))
 
 
-def _decoder_ids(model: Any, batch: Batch, is_noise: bool) -> Tensor:
+def _decoder_ids(model: "PreTrainedModel", batch: Batch, is_noise: bool) -> Tensor:
     """For speech and images, what the float model writes."""
     if "input_ids" not in batch and not is_noise and model.can_generate():
         options = {"do_sample": False, "num_beams": 1, "use_cache": True}
@@ -138,7 +144,7 @@ def _decoder_ids(model: Any, batch: Batch, is_noise: bool) -> Tensor:
     return torch.cat([ids.new_full((len(ids), 1), start), ids], 1)
 
 
-def _is_passed_over(model: Any, batch: Batch, name: str) -> bool:
+def _is_passed_over(model: "PreTrainedModel", batch: Batch, name: str) -> bool:
     without = {key: x for key, x in batch.items() if key != name}
     outputs = [
         named_tensors(model(**x)).values()
@@ -172,9 +178,11 @@ class _Maker:
                 "with; give --data saved tensors"
             )
         if kind == "text" and part is not None:
-            self.inputs.texts = data.texts if data else _built_in_texts(self.model)
-            batches = (_encoded(pretrained, [one]) for one in self.inputs.texts)
-            return [batch for batch in batches if batch[name].numel()]
+            samples = data.samples if data else [*map(Sample, _built_in_texts(self.model))]
+            encoded = [(sample, _encoded(pretrained, [sample.texts])) for sample in samples]
+            encoded = [(sample, batch) for sample, batch in encoded if batch[name].numel()]
+            self.inputs.samples = [sample for sample, _ in encoded]
+            return [batch for _, batch in encoded]
         if data and kind == "images":
             return [_pictured(pretrained, image) for image in data.images()]
         if data:
@@ -222,8 +230,9 @@ class _Maker:
         inputs.ignored = [name for name in unnamed if _is_passed_over(self.model, first, name)]
         # The first again, now without what is ignored.
         inputs.calls = [Arguments((), self._completed(batch)) for batch in samples]
-        if len(inputs.texts) > 1 and len(self.names) == 1 and self.pretrained.tokenizer.pad_token:
-            batch = _encoded(self.pretrained, inputs.texts[:_PADDED_TOGETHER])
+        if len(inputs.samples) > 1 and len(self.names) == 1 and self.pretrained.tokenizer.pad_token:
+            texts = [sample.texts for sample in inputs.samples[:_PADDED_TOGETHER]]
+            batch = _encoded(self.pretrained, texts)
             inputs.padded = [Arguments((), self._completed(batch))]
         return inputs
 

@@ -4,18 +4,18 @@ import argparse
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.cli.checking import FLOOR_DB, FOUR_BIT_FLOOR_DB
 from graph_quant.cli.data import Data
 from graph_quant.cli.data.tables import Columns
 from graph_quant.cli.data.text import read_text
+from graph_quant.cli.limits import EIGHT_BIT_LIMITS, FOUR_BIT_LIMITS, Limits
 from graph_quant.config import Config
 
 
-def _decibels(text: str) -> float:
+def _finite(text: str) -> float:
     if not math.isfinite(value := float(text)):
         raise argparse.ArgumentTypeError("must be a finite number")
     return value
@@ -27,14 +27,14 @@ def _count(text: str) -> int:
     return value
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     try:
         return json.loads(text.lower().replace("none", "null"))
     except ValueError:
         return text
 
 
-def _override(text: str) -> tuple[str, dict[str, Any]]:
+def _override(text: str) -> tuple[str, dict[str, object]]:
     pattern, _, changes = text.rpartition(":")
     settings = [change.partition("=") for change in changes.split(",")]
     if not pattern or not all(sign for _, sign, _ in settings):
@@ -42,7 +42,7 @@ def _override(text: str) -> tuple[str, dict[str, Any]]:
     return pattern, {name.strip().replace("-", "_"): _value(x.strip()) for name, _, x in settings}
 
 
-def _add_settings(add: Any) -> None:
+def _add_settings(add: Callable[..., object]) -> None:
     switch = argparse.BooleanOptionalAction
     add("--config", metavar="FILE", type=Path, help="a Config as JSON; the flags below change it")
     add("--weights", help="int8 (the default), uint8, int4 or uint4")
@@ -54,6 +54,8 @@ def _add_settings(add: Any) -> None:
     add("--fuse", action=switch, help="fuse the graph (on)")
     add("--attention", help="float32 (the default) or bfloat16")
     add("--skip-padding", action=switch, help="do not compute padded tokens (off)")
+    add("--probe", action=switch, help="measure the channels on synthetic input (on)")
+    add("--int8-share", metavar="X", type=float, help="of 4-bit weights that data may keep in 8")
     add("--skip", metavar="GLOB", action="append", default=[], help="modules to leave in float")
     add(
         "--override",
@@ -66,7 +68,7 @@ def _add_settings(add: Any) -> None:
     )
 
 
-def _add_data(add: Any) -> None:
+def _add_data(add: Callable[..., object]) -> None:
     add(
         "--data",
         metavar="PATH",
@@ -75,9 +77,25 @@ def _add_data(add: Any) -> None:
     )
     add("--text-column", metavar="NAME", default="text", help="or a number, if there is no header")
     add("--pair-column", metavar="NAME", help="the second text (text_pair, if there is one)")
+    add("--label-column", metavar="NAME", help="print the task's accuracy before and after")
     add("--samples", metavar="N", type=_count, help="how many to take from the data")
-    add("--fit", action="store_true", help="use the data for smoothing and rounding too")
+    add(
+        "--fit",
+        action=argparse.BooleanOptionalAction,
+        help="use the data for smoothing and rounding too; by default, a language model in 4 bits "
+        "uses text of its own",
+    )
     add("--min-sqnr", metavar="DB", type=float, help="raise precision until the outputs reach this")
+
+
+def _add_limits(add: Callable[..., object]) -> None:
+    for flag, name, metavar, what in (
+        ("--max-kl", "max_kl", "NATS", "for logits"),
+        ("--min-cosine", "min_cosine", "X", "for embeddings and hidden states"),
+        ("--floor", "floor_db", "DB", "for other outputs; if given, for all without a limit given"),
+    ):
+        usual, narrow = getattr(EIGHT_BIT_LIMITS, name), getattr(FOUR_BIT_LIMITS, name)
+        add(flag, metavar=metavar, type=_finite, help=f"{what} ({usual}; at 4 bits {narrow})")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,15 +120,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run a Hugging Face model's own code, or open a file that fails the screening",
     )
     add("--portable", action="store_true", help="use stock ops only: slower, but needs only torch")
-    add(
-        "--floor",
-        metavar="DB",
-        type=_decibels,
-        help=f"write nothing if an output is further from float ({FLOOR_DB}; at 4 bits "
-        f"{FOUR_BIT_FLOOR_DB})",
-    )
     add("--report", metavar="FILE", type=Path, help="each layer's error, as .html, .json or .txt")
     add("--json", action="store_true", help="print the result as JSON")
+    _add_limits(parser.add_argument_group("limits, past which nothing is written").add_argument)
     _add_data(parser.add_argument_group("data").add_argument)
     _add_settings(parser.add_argument_group("settings of Config").add_argument)
 
@@ -126,14 +138,24 @@ def config_from(options: argparse.Namespace) -> Config:
     return dataclasses.replace(config, **{k: x for k, x in given.items() if x is not None})
 
 
+def limits_from(options: argparse.Namespace, config: Config) -> Limits:
+    usual = FOUR_BIT_LIMITS if config.has_four_bits else EIGHT_BIT_LIMITS
+    if options.floor is not None:
+        usual = Limits(options.floor, max_kl=None, min_cosine=None)
+    given = {"max_kl": options.max_kl, "min_cosine": options.min_cosine}
+    return dataclasses.replace(usual, **{k: x for k, x in given.items() if x is not None})
+
+
 def data_from(options: argparse.Namespace) -> Data | None:
-    columns = Columns(options.text_column, options.pair_column)
+    columns = Columns(options.text_column, options.pair_column, options.label_column)
     if options.data is None:
         if options.fit or options.samples or columns != Columns():
             raise GraphQuantError("--fit, --samples and the column flags need --data")
         return None
-    data = Data(options.data, columns, options.samples, options.fit)
+    data = Data(options.data, columns, options.samples, bool(options.fit))
     if data.kinds == ["text"]:
         # So that a fault in it shows before the model loads.
-        _ = data.texts
+        _ = data.samples
+    elif options.label_column:
+        raise GraphQuantError("--label-column needs --data to be a table of texts")
     return data

@@ -3,19 +3,21 @@
 import argparse
 import contextlib
 import dataclasses
+import math
 import mimetypes
 import os
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
+from graph_quant.accuracy.fitting.own_text import writes_text
+from graph_quant.api import Data
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.signature import ignore_keywords
 from graph_quant.cli.checking import (
@@ -23,14 +25,15 @@ from graph_quant.cli.checking import (
     advice,
     calls_to_check,
     check,
-    default_floor,
     probed_inputs,
+    timed,
 )
 from graph_quant.cli.destination import Destination, check_writable
 from graph_quant.cli.model_inputs import Inputs
-from graph_quant.cli.options import config_from, data_from
+from graph_quant.cli.options import config_from, data_from, limits_from
 from graph_quant.cli.result import Result
 from graph_quant.cli.sources import Source, factory_file, load_source
+from graph_quant.cli.task_runs import check_labels, task_figures
 from graph_quant.files.onnx.files import Session
 from graph_quant.files.storage.ownership import not_ours
 from graph_quant.files.streams import write_atomically
@@ -38,13 +41,17 @@ from graph_quant.record import Summary, attach_summary, byte_count, own_summary
 
 _HELD_OUT_ONE_IN, _LEAST_TO_HOLD_OUT = 4, 8
 _SAMPLES_FOR_BLAME = 8
+_STEP_UP_DB = 3
 # How one starts as text, as JSON and as HTML.
 _EARLIER_REPORT = re.compile(rb'\Aoutput +SQNR dB|\A{\s*"outputs": \[|<title>graph-quant report<')
 _REPORT_START_BYTES = 1000
 
 
 def _report_writer(path: Path) -> Callable[[gq.Report], str]:
-    writers: dict[Any, Any] = {"application/json": gq.Report.to_json, "text/plain": str}
+    writers: dict[str | None, Callable[[gq.Report], str]] = {
+        "application/json": gq.Report.to_json,
+        "text/plain": str,
+    }
     kind = mimetypes.MimeTypes().guess_type(path.name.lower())[0]
     if kind not in (None, "text/html", *writers):
         raise GraphQuantError(f"a report cannot be {path.suffix}; name it .html, .json or .txt")
@@ -95,11 +102,13 @@ def _split(inputs: Inputs) -> tuple[list[Arguments], Inputs]:
     if len(inputs.calls) < _LEAST_TO_HOLD_OUT:
         return inputs.calls, inputs
     step = _HELD_OUT_ONE_IN
-    held_out = dataclasses.replace(inputs, calls=inputs.calls[::step], texts=inputs.texts[::step])
+    held_out = dataclasses.replace(
+        inputs, calls=inputs.calls[::step], samples=inputs.samples[::step]
+    )
     return [call for index, call in enumerate(inputs.calls) if index % step], held_out
 
 
-def _quantized(source: Source, config: gq.Config, data: list[Arguments] | None) -> Any:
+def _quantized(source: Source, config: gq.Config, data: Data) -> nn.Module:
     example = next(iter(source.inputs.calls), None)
     if source.keeps_class:
         q = gq.quantize_dynamic(source.model, config, data=data)
@@ -124,7 +133,12 @@ def _quantized(source: Source, config: gq.Config, data: list[Arguments] | None) 
 
 
 def _saved_and_checked(
-    q: Any, source: Source, inputs: Inputs, path: Path, destination: Destination, portable: bool
+    q: nn.Module,
+    source: Source,
+    inputs: Inputs,
+    path: Path,
+    destination: Destination,
+    portable: bool,
 ) -> tuple[Summary, Check]:
     _progress(f"saving {destination.path}")
     if source.pretrained and destination.is_folder:
@@ -138,7 +152,15 @@ def _saved_and_checked(
         saved = Session(path) if is_onnx else gq.load(path, model=skeleton, trust_code=True)
     _progress("checking what was saved")
     calls = calls_to_check(source.model, q, inputs)
-    return record, check(source.model, saved, calls, inputs, embed) if calls else Check()
+    if not calls:
+        return record, Check()
+    found = check(source.model, saved, calls, inputs, embed)
+    if source.pretrained:
+        found.task = task_figures(source.pretrained, saved, inputs, embed)
+    found.seconds = timed(
+        source.model, gq.compile(saved) if source.keeps_class else saved, calls[0]
+    )
+    return record, found
 
 
 def _notes_on_the_check(source: Source, found: Check) -> list[str]:
@@ -157,7 +179,7 @@ def _notes_on_using_it(source: Source, destination: Destination) -> list[str]:
     if pretrained and destination.is_folder:
         return [
             f"after `import graph_quant.hf`, {pretrained.loader}({str(destination.path)!r}) loads "
-            "it; the speed above is before graph_quant.compile"
+            "it; the speed above is after graph_quant.compile"
         ]
     if pretrained and pretrained.model.can_generate() and not source.keeps_class:
         return ["this file runs one step, with no cache; to generate, write -o FOLDER/"]
@@ -165,10 +187,11 @@ def _notes_on_using_it(source: Source, destination: Destination) -> list[str]:
 
 
 def _judge(
-    result: Result, source: Source, q: Any, config: gq.Config, options: argparse.Namespace
+    result: Result, source: Source, q: nn.Module, config: gq.Config, options: argparse.Namespace
 ) -> None:
-    calls, worst = result.check.calls, result.check.worst
-    if not options.report and not result.is_under_floor:
+    calls, has_classes = result.check.calls, not source.pretrained or source.pretrained.has_classes
+    fault = result.limits.first_fault(result.check.judged, has_classes)
+    if not options.report and not fault:
         return
     _progress("measuring the layers")
     report = gq.compare(source.model, q, calls if options.report else calls[-_SAMPLES_FOR_BLAME:])
@@ -176,12 +199,11 @@ def _judge(
     if options.report:
         text = _report_writer(options.report)(report)
         write_atomically(options.report, lambda stream: stream.write(text.encode()))
-    if worst and result.is_under_floor:
-        fault = (
-            f"{worst.name} is at {worst.sqnr_db:.1f} dB against float, under the floor of "
-            f"{result.floor_db:g} dB"
-        )
-        steps = advice(result.layers, config, result.floor_db, options.fit)
+    if fault:
+        # For --min-sqnr: the floor, or else a step up from where the result is.
+        reached = min(row.sqnr_db for row in result.check.judged)
+        target = math.ceil(max(result.limits.floor_db, reached + _STEP_UP_DB))
+        steps = advice(result.layers, config, target, bool(options.fit))
         result.error = f"{fault}, so {options.output} was not written. {steps}"
         if result.is_noise:
             result.error += " That is on noise; with real inputs in --data it may pass."
@@ -196,10 +218,18 @@ def _quantize(options: argparse.Namespace) -> Result:
     )
     if not source.inputs.calls and (options.min_sqnr is not None or options.report):
         raise GraphQuantError("--min-sqnr and --report need inputs; give --data saved tensors")
+    if options.label_column and source.pretrained:
+        check_labels(source.pretrained, source.inputs)
     if options.min_sqnr is not None:
         calls = [*source.inputs.calls, *source.inputs.padded]
         config = gq.tune(source.model, calls, min_sqnr_db=options.min_sqnr, config=config)
-    fitted_on, inputs = _split(source.inputs) if options.fit else (None, source.inputs)
+    fitted_on: Data = None
+    inputs = source.inputs
+    if options.fit:
+        fitted_on, inputs = _split(inputs)
+    elif options.fit is None and config.has_four_bits and writes_text(source.model):
+        _progress("letting the model write text to fit on (--no-fit skips that)")
+        fitted_on = "self"
     _progress("quantizing")
     q = _quantized(source, config, fitted_on)
     with destination.staged() as path:
@@ -208,7 +238,7 @@ def _quantize(options: argparse.Namespace) -> Result:
             options.output,
             record,
             found,
-            default_floor(config) if options.floor is None else options.floor,
+            limits_from(options, config),
             inputs.is_noise,
             _float_bytes(source, options.model),
             destination.size_of(path),
@@ -222,7 +252,7 @@ def _quantize(options: argparse.Namespace) -> Result:
 
 
 def run(options: argparse.Namespace) -> str | None:
-    """Returns the error, if the result is under the floor."""
+    """Returns the error, if the result is past a limit."""
     # A factory or a library may print.
     with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
         result = _quantize(options)

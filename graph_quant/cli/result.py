@@ -7,6 +7,7 @@ import torch
 
 from graph_quant.accuracy.report import LayerRow, OutputRow, plain_row
 from graph_quant.cli.checking import Check
+from graph_quant.cli.limits import Limits
 from graph_quant.record import Summary
 
 
@@ -24,7 +25,7 @@ class Result:
     output: str
     record: Summary
     check: Check
-    floor_db: float
+    limits: Limits
     is_noise: bool
     float_bytes: int
     saved_bytes: int
@@ -32,10 +33,6 @@ class Result:
     layers: list[LayerRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
-
-    @property
-    def is_under_floor(self) -> bool:
-        return self.check.worst is not None and self.check.worst.sqnr_db < self.floor_db
 
     def __str__(self) -> str:
         before, after, seconds = self.float_bytes, self.saved_bytes, self.check.seconds
@@ -50,6 +47,7 @@ class Result:
             lines += [
                 f"error against float, on {self.check.samples} sample(s){kind}:",
                 *map(_describe, self.check.outputs),
+                *map(str, self.check.task),
                 f"speed-up: {slow / fast:.2f}x ({slow * 1e3:.3g} ms to {fast * 1e3:.3g} ms on the "
                 f"first sample, {torch.get_num_threads()} threads)",
             ]
@@ -64,10 +62,11 @@ class Result:
                 "output": self.output,
                 "written": self.error is None,
                 "error": self.error,
-                "floor_db": self.floor_db,
+                **vars(self.limits),
                 "samples": self.check.samples,
                 "noise": self.is_noise,
                 "outputs": [*map(plain_row, self.check.outputs)],
+                "task": {x.name: {"before": x.before, "after": x.after} for x in self.check.task},
                 "layers": [{name: layer.get(name) for name in figures} for layer in layers],
                 "bytes": {"float": self.float_bytes, "saved": self.saved_bytes},
                 "seconds": self.check.seconds,

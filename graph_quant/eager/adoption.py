@@ -1,6 +1,5 @@
 """`load_state_dict` on a model from `quantize_dynamic`: each layer takes the stored scheme."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
-from graph_quant.config import TABLE, Scheme
+from graph_quant._support.pickling import pickled_as
+from graph_quant.config import TABLE
 from graph_quant.eager.encoder import leave_fast_paths
-from graph_quant.eager.kinds import KINDS, is_unbuilt, kind_of
+from graph_quant.eager.kinds import KINDS, has_quantized_class, is_unbuilt, kind_of
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import joined, ties_of
 from graph_quant.eager.swapping import make_float, make_quantized
 from graph_quant.legacy import layer_states
-from graph_quant.quant.entries import Entries, Stored, check_keys, is_equal, owned
-from graph_quant.quant.weight import Form, QuantizedWeight, describe_schemes
+from graph_quant.quant.state import StateReader, Stored, check_keys, is_equal, owned
+from graph_quant.quant.table import float_record, quantized_record
+from graph_quant.quant.weight import Form, QuantizedWeight
 from graph_quant.record import (
     LOADED_IN_FLOAT,
     attach_summary,
@@ -43,16 +44,10 @@ def forms_of(layer: Any) -> dict[str, Form]:
     transposed = kind.weights_are_transposed
     if isinstance(layer, QuantizedLayer):
         return {name: x.quantized_weight(transposed).form for name, x in layer.matrices().items()}
-    weights = {name: getattr(layer, name).to("meta") for name in kind.weight_names(layer)}
-    return {
-        name: Form(
-            Scheme(), *kind.as_matrix(layer, x).shape, x.dtype, transposed, kind.taps_of(layer)
-        )  # type: ignore[call-arg]
-        for name, x in weights.items()
-    }
+    return {name: kind.form_of(layer, getattr(layer, name)) for name in kind.weight_names(layer)}
 
 
-def check_fit(entries: Entries, key: str, value: Stored, layer: nn.Module, built: Form) -> None:
+def check_fit(entries: StateReader, key: str, value: Stored, layer: nn.Module, built: Form) -> None:
     kind = kind_of(layer)
     if isinstance(value, Tensor):
         entries.check_shape(key, value.shape, kind.source_shape(layer, built))
@@ -87,12 +82,12 @@ class _Loader:
 
     def __init__(self, root: nn.Module, state: dict[str, Any], prefix: str) -> None:
         self.root, self.state, self.prefix = root, state, prefix
-        self.entries = Entries(state, prefix)
+        self.entries = StateReader(state, prefix)
         modules = root.named_modules(remove_duplicate=False)
         self.layers = {
             name: (layer, forms_of(layer))
             for name, layer in modules
-            if kind_of(layer) and not is_unbuilt(layer)
+            if has_quantized_class(layer) and not is_unbuilt(layer)
         }
         self.missing: list[str] = []
         self._elsewhere: set[str] = set()
@@ -227,21 +222,21 @@ def _update_records(root: nn.Module, changes: list[_Change]) -> None:
             continue
         record = own_summary(part)
         for index, layer in enumerate(record.layers):
-            if change := by_name.get(joined(prefix, layer.name)):
-                scheme = None if change.is_to_float else describe_schemes(change.values.values())
-                record.layers[index] = dataclasses.replace(
-                    layer,
-                    scheme=scheme,
-                    reason=None if scheme else LOADED_IN_FLOAT,
-                    bytes=sum(value.nbytes for value in change.values.values()),
-                )
+            change = by_name.get(joined(prefix, layer.name))
+            if change is None:
+                continue
+            values = [*change.values.values()]
+            if change.is_to_float:
+                record.layers[index] = float_record(layer.name, layer.kind, values, LOADED_IN_FLOAT)
+            else:
+                record.layers[index] = quantized_record(layer.name, layer.kind, values)
         attach_summary(part, record)
 
 
+@pickled_as("before_loading")
 def before_loading(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, _: bool, *lists: Any
 ) -> None:
-    """Saved pickles name this hook, so it may not move."""
     if state.pop(prefix + _DONE, False):
         return
     with torch.no_grad():

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -13,17 +12,18 @@ from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
 from graph_quant._support.errors import GraphQuantError, is_out_of_memory
 from graph_quant._support.interrupts import uninterrupted
 from graph_quant._support.placement import guard_placement
-from graph_quant._support.tensors import is_dense
+from graph_quant._support.tensors import is_dense, is_mapped
 from graph_quant.config import Config
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.encoder import leave_fast_paths
-from graph_quant.eager.gradients import LeftOvers
+from graph_quant.eager.gradients import FloatParameters
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.matrices import Matrix, matrix_of
-from graph_quant.eager.plan import Job, adapters_in, plan, ties_of
+from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, plan
+from graph_quant.eager.selection import Spec
 from graph_quant.eager.swapping import make_quantized
-from graph_quant.quant.weight import QuantizedWeight, describe_schemes
+from graph_quant.quant.table import Entry, WeightTable, quantized_record
 from graph_quant.record import (
     Summary,
     attach_summary,
@@ -36,35 +36,30 @@ from graph_quant.record import (
 _STOPPED = "quantize_dynamic was stopped before this layer"
 # That of torch's own allocator, in bytes.
 _ALIGNMENT = 64
+# Refines a table of the model's weights, and returns notes for the summary.
+Fitter = Callable[[nn.Module, WeightTable[ModuleWeight]], list[str]]
 
 
 @torch.no_grad()
-def check_jobs(jobs: list[Job]) -> None:
-    for job in jobs:
-        for name in job.keys if job.scheme else ():
-            job.check(name, getattr(job.layer, name))
-
-
-@torch.no_grad()
-def fill(jobs: list[Job], weight_for: Callable[[Job, str], QuantizedWeight]) -> None:
-    """Converts one layer at a time. Tied weights of one scheme are asked for once."""
-    stored: dict[Any, Matrix] = {}
-    for job in (job for job in jobs if job.scheme):
+def fill(planned: ModelPlan) -> None:
+    """Converts one layer at a time, so that each float weight can be freed before the next."""
+    stored: dict[Entry, Matrix] = {}
+    for layer in planned.layers:
+        entries = {weight.attribute: weight.entry for weight in layer.weights if weight.entry}
+        if not entries:
+            continue
         with uninterrupted():
-            fix_weights(job.layer)
-        matrices = {}
-        for name, key in job.keys.items():
-            if (key, job.scheme) in stored:
-                stored[key, job.scheme].is_tied = True
+            fix_weights(layer.module)
+        for entry in entries.values():
+            if entry in stored:
+                stored[entry].is_tied = True
             else:
-                stored[key, job.scheme] = matrix_of(weight_for(job, name))
-            matrices[name] = stored[key, job.scheme]
-        weights = [one.quantized_weight() for one in matrices.values()]
+                stored[entry] = matrix_of(entry.quantized())
+        values = [entry.quantized() for entry in entries.values()]
         with uninterrupted():
-            make_quantized(job.layer, matrices)
-            adopt_states(job.layer)
-            job.record.scheme, job.record.reason = describe_schemes(weights), None
-            job.record.bytes = sum(weight.nbytes for weight in weights)
+            make_quantized(layer.module, {name: stored[entry] for name, entry in entries.items()})
+            adopt_states(layer.module)
+            layer.record = quantized_record(layer.record.name, layer.record.kind, values)
 
 
 def ready(model: nn.Module) -> None:
@@ -73,14 +68,14 @@ def ready(model: nn.Module) -> None:
     adopt_states(model)
     guard_placement(model)
     trained = {id(x) for layer in adapters_in(model) for x in layer.parameters()}
-    left_over = (x for x in model.parameters() if id(x) not in trained)
-    vars(model)["graph_quant_left_overs"] = LeftOvers(left_over)
+    in_float = (x for x in model.parameters() if id(x) not in trained)
+    vars(model)["graph_quant_left_overs"] = FloatParameters(in_float)
 
 
-def record_jobs(model: nn.Module, jobs: list[Job]) -> Summary:
+def record_layers(model: nn.Module, planned: ModelPlan) -> Summary:
     ready(model)
     record = own_summary(model)
-    record.layers = [*record.quantized, *(job.record for job in jobs)]
+    record.layers = [*record.quantized, *(layer.current_record() for layer in planned.layers)]
     attach_summary(model, record)
     return record
 
@@ -91,34 +86,31 @@ def _align_mapped_matrices(model: nn.Module) -> None:
     multiplied = (x for x in model.modules() if not isinstance(x, nn.Embedding))
     for weight in (x for module in multiplied for x in module.parameters(recurse=False)):
         is_matrix = type(weight) is nn.Parameter and weight.dim() > 1 and is_dense(weight)
-        is_mapped = is_matrix and not weight.untyped_storage().resizable()
-        if is_mapped and weight.data_ptr() % _ALIGNMENT:
+        if is_matrix and is_mapped(weight) and weight.data_ptr() % _ALIGNMENT:
             weight.data = weight.data.clone()
 
 
-def finish(
-    model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any, notes: Any = ()
-) -> None:
+def finish(model: nn.Module, planned: ModelPlan, spec: Spec, notes: Sequence[str] = ()) -> None:
     _align_mapped_matrices(model)
-    record = record_jobs(model, jobs)
+    record = record_layers(model, planned)
     describe_source(record, model)
     record.notes += notes
-    record.ties += [names for names in ties if names not in record.ties]
+    record.ties += [names for names in planned.ties if names not in record.ties]
     if isinstance(spec, Config):
         record.config = dataclasses.asdict(spec)
     attach_summary(model, record)
     log_surprises(summary(model), spec if isinstance(spec, Config) else Config())
 
 
-def _finish_in_part(model: nn.Module, jobs: list[Job], ties: list[list[str]], spec: Any) -> str:
+def _finish_in_part(model: nn.Module, planned: ModelPlan, spec: Spec) -> str:
     """Makes a model usable whose conversion has stopped between two layers. Says how it is."""
-    wanted = [job for job in jobs if job.scheme]
-    waiting = [job for job in wanted if not job.record.scheme]
+    wanted = [layer for layer in planned.layers if layer.is_wanted]
+    waiting = [layer for layer in wanted if not layer.record.scheme]
     if len(waiting) == len(wanted):
         return "No layer of the model was quantized."
-    for job in waiting:
-        job.record.reason = _STOPPED
-    finish(model, jobs, ties, spec)
+    for layer in waiting:
+        layer.record.reason = _STOPPED
+    finish(model, planned, spec)
     connect_libraries(model)
     return (
         f"The model is usable, with {len(wanted) - len(waiting)} of {len(wanted)} layers quantized "
@@ -126,42 +118,49 @@ def _finish_in_part(model: nn.Module, jobs: list[Job], ties: list[list[str]], sp
     )
 
 
+def _fit_in_eval_mode(model: nn.Module, planned: ModelPlan, fitter: Fitter) -> list[str]:
+    """The mode may change the weights, as it does where `eval` merges an adapter."""
+    modes = {part: part.training for part in model.modules()}
+    if any(modes.values()):
+        set_eval(model)
+    try:
+        return fitter(model, planned.table)
+    except BaseException:
+        if modes[model]:
+            model.train()
+        for part, is_training in modes.items():
+            part.training = is_training
+        raise
+
+
 def quantize_layers(
-    model: Model, spec: Any, dtype: torch.dtype, inplace: bool, fitter: Any = None
+    model: Model, spec: Spec, dtype: torch.dtype, inplace: bool, fitter: Fitter
 ) -> Model:
-    """`fitter` gives the weights that data has a say in, from the model and its jobs."""
     if not inplace:
         model = isolated(model, functools.partial(eval_copy, model))
-    jobs, ties = plan(model, spec, dtype), ties_of(model)
+    planned = plan(model, spec, dtype)
     # Every refusal comes before the first change.
-    check_jobs(jobs)
-    fitted = fitter and fitter(model, jobs)
-
-    def weight_for(job: Job, name: str) -> QuantizedWeight:
-        found = fitted and fitted.weights.get((job.keys[name], job.scheme))
-        return found or job.quantize(getattr(job.layer, name))
-
-    notes = fitted.notes if fitted else ()
+    planned.table.check()
+    notes = _fit_in_eval_mode(model, planned, fitter)
     if not inplace:
-        fill(jobs, weight_for)
+        fill(planned)
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
-        finish(model, jobs, ties, spec, notes)
+        finish(model, planned, spec, notes)
         return connect_libraries(model)
 
     is_finished = False
     try:
-        set_eval(model)
-        fill(jobs, weight_for)
+        fill(planned)
         with uninterrupted():
-            finish(model, jobs, ties, spec, notes)
+            finish(model, planned, spec, notes)
             connect_libraries(model)
             is_finished = True
     except BaseException as error:
         if is_finished:
             raise
         with uninterrupted():
-            state = _finish_in_part(model, jobs, ties, spec)
+            state = _finish_in_part(model, planned, spec)
         if is_out_of_memory(error):
             raise GraphQuantError(f"there is not enough memory to go on. {state}") from error
         logging.getLogger("graph_quant").warning("quantize_dynamic was stopped. %s", state)

@@ -7,6 +7,10 @@ from torch.nn.utils import parametrize
 from graph_quant._support.compat import torch_modules
 
 
+def has_derived_weights(layer: nn.Module) -> bool:
+    return bool(torch_modules.weight_hooks(layer)) or parametrize.is_parametrized(layer)
+
+
 def refresh_weights(layer: nn.Module) -> None:
     """The older kinds compute the weight only when the layer is called."""
     training, layer.training = layer.training, False

@@ -1,11 +1,19 @@
 """Takes `nn.TransformerEncoder` off its fast path, which reads the float weights."""
 
+from typing import SupportsIndex
+
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 
+
+@class_pickled_as("PaddedTransformerEncoder")
 class PaddedTransformerEncoder(nn.TransformerEncoder):
-    """Gives zeros at padded positions wherever the fast path would. Saved pickles name it."""
+    """Gives zeros at padded positions wherever the fast path would."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
 
     def forward(
         self,

@@ -15,31 +15,35 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import Reduced, pickled_as
 from graph_quant.graph import guards
 
-_LEFT_OVER = "graph_quant_is_left_over"
+_STAYED_IN_FLOAT = "graph_quant_is_left_over"
 _IS_WANTED = "graph_quant_is_wanted"
-# For each left-over parameter, the layers whose last call cut its gradient off.
+# For each parameter that stayed in float, the layers whose last call cut its gradient off.
 _cut_by = WeakIdKeyDictionary()
 
 
-class LeftOvers:
-    """Marks the parameters that quantizing left in float, in copies too. Saved pickles name it."""
+class FloatParameters:
+    """Marks the parameters that quantizing left in float, in copies too."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._parameters = [*map(weakref.ref, parameters)]
         for parameter in self._alive():
-            vars(parameter)[_LEFT_OVER] = True
+            vars(parameter)[_STAYED_IN_FLOAT] = True
 
     def _alive(self) -> list[nn.Parameter]:
         return [x for reference in self._parameters if (x := reference()) is not None]
 
-    def __reduce__(self) -> Any:
-        return LeftOvers, (self._alive(),)
+    def __reduce__(self) -> Reduced:
+        return _float_parameters, (self._alive(),)
 
 
-def is_left_over(x: Tensor) -> bool:
-    return _LEFT_OVER in vars(x)
+_float_parameters = pickled_as("float_parameters")(FloatParameters)
+
+
+def stayed_in_float(x: Tensor) -> bool:
+    return _STAYED_IN_FLOAT in vars(x)
 
 
 def _leaves(x: Tensor) -> Iterator[Any]:
@@ -81,7 +85,7 @@ def _note_cut(leaf: Tensor, layer: nn.Module, is_cut: bool) -> None:
 def _is_wanted(x: Tensor, layer: nn.Module) -> bool:
     """Whether `x` comes from any leaf but those. If not, they will refuse a gradient."""
     leaves = list(_leaves(x))
-    is_wanted = any(y if isinstance(y, bool) else not is_left_over(y) for y in leaves)
+    is_wanted = any(y if isinstance(y, bool) else not stayed_in_float(y) for y in leaves)
     if x.grad_fn:
         x.grad_fn.metadata[_IS_WANTED] = is_wanted  # type: ignore[index]
     for leaf in leaves:

@@ -1,18 +1,20 @@
 """Quantized linear and embedding layers. Each is a subclass of the layer that it replaces."""
 
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import Reduced, class_named, name_of, pickled_as
+from graph_quant.config import Scheme
 from graph_quant.eager.deferral import with_later_ops_deferred
 from graph_quant.eager.float_saves import refuse_save_as_float
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
-from graph_quant.quant.entries import entries_of
+from graph_quant.quant.state import entries_of
 from graph_quant.quant.weight import Form
 
 
@@ -46,6 +48,14 @@ class QuantizedLayer(nn.Module):
         return weight.T if cls.weights_are_transposed else weight
 
     @classmethod
+    def form_of(cls, layer: Any, weight: Tensor) -> Form:
+        """Of a float layer's weight, with the default scheme."""
+        blank = torch.empty(weight.shape, device="meta")
+        rows, width = cls.as_matrix(layer, blank).shape
+        transposed, taps = cls.weights_are_transposed, cls.taps_of(layer)
+        return Form(Scheme(), rows, width, weight.dtype, transposed, taps)
+
+    @classmethod
     def source_shape(cls, layer: Any, form: Form) -> tuple[int, ...]:
         """That of the float layer's weight."""
         return form.shape[::-1] if form.transposed else form.shape
@@ -76,7 +86,7 @@ class QuantizedLayer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
-        # A pickle of format 1 has no hook. That module imports this one.
+        # Each layer can load a state by itself. That module imports this one.
         from graph_quant.eager.adoption import adopt_states
 
         adopt_states(self)
@@ -88,8 +98,9 @@ class QuantizedLayer(nn.Module):
         if not (isinstance(value, LazyWeight) and value.matrix is self.matrices()[name]):
             raise GraphQuantError(READ_ONLY)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return new_layer, getattr(type(self), "made_from", (type(self),)), vars(self)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        classes = getattr(type(self), "made_from", (type(self),))
+        return new_layer, tuple(map(name_of, classes)), vars(self)
 
 
 @functools.cache
@@ -106,9 +117,9 @@ def quantized_class(quantized: Any, own: Any) -> Any:
     return type(f"Quantized{own.__name__}", bases, members)
 
 
-def new_layer(quantized: Any, own: Any = None) -> Any:
-    """Saved pickles name this function and the layer classes, so none may move."""
-    return object.__new__(quantized_class(quantized, own or quantized))
+@pickled_as("layer")
+def new_layer(quantized: str | type, own: str | type | None = None) -> object:
+    return object.__new__(quantized_class(class_named(quantized), class_named(own or quantized)))
 
 
 class _HasWeight(QuantizedLayer):

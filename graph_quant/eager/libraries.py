@@ -10,9 +10,10 @@ from torch import nn
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import pickled_as
 from graph_quant._support.version import transformers_problem
 from graph_quant.eager.adoption import adopt_states
-from graph_quant.eager.kinds import kind_of
+from graph_quant.eager.kinds import has_quantized_class
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.swapping import dequantize
 
@@ -60,8 +61,8 @@ def _saves_quantized_layers_itself(module: nn.Module) -> bool:
     return isinstance(module, QuantizedLayer) or any(map(_saves_quantized_layers_itself, children))
 
 
+@pickled_as("refuse_save")
 def refuse_save(why: str, /, *_args: object, **_kwargs: object) -> NoReturn:
-    """Saved pickles name this function."""
     raise GraphQuantError(
         f"nothing was saved, since {why}. Use gq.save(q, 'model.safetensors'), and "
         "gq.load('model.safetensors', model=float_model)"
@@ -103,7 +104,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if child is None:
         return
     library = library_of(type(parent))
-    if library == _EMBEDDERS and kind_of(child):
+    if library == _EMBEDDERS and has_quantized_class(child):
         # It builds its own small layers in float, and then loads their states.
         adopt_states(child)
     elif library == "peft" and name == "modules_to_save":

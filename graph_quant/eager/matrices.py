@@ -1,22 +1,24 @@
 """Modules that hold one stored weight and multiply by it. All of them compile as TorchScript."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant._support.placement import check_device
-from graph_quant.config import HALF, Scheme
+from graph_quant.config import HALF
 from graph_quant.eager.deferral import call_or_defer
 from graph_quant.eager.gradients import wants_gradient, with_gradient, without_gradients
-from graph_quant.legacy.weights import infer_scheme
+from graph_quant.legacy.layer_pickles import migrate_matrix
 from graph_quant.ops import ops, stock_ops
-from graph_quant.quant.entries import decode_form, encode_form
 from graph_quant.quant.portable import portable_weight
-from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.quant.state import decode_form, encode_form
+from graph_quant.quant.weight import QuantizedWeight
 
 _DYNAMIC_LINEAR = ops.dynamic_linear.default
 _DYNAMIC_CONVOLUTION = ops.dynamic_convolution.default
@@ -51,12 +53,10 @@ class Matrix(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not isinstance(like := self.like, nn.Parameter):
-            # It was a buffer in format 1.
-            del self.like
-            self.like = nn.Parameter(like, requires_grad=False)
-        if not hasattr(self, "rotation"):
-            self.register_buffer("rotation", None)
+        migrate_matrix(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
 
     def lookup(self, indices: Tensor) -> Tensor:
         raise NotImplementedError
@@ -93,13 +93,9 @@ class Matrix(nn.Module):
         return self
 
     def quantized_weight(self, transposed: bool = False) -> QuantizedWeight:
-        parts: Any = [*self.stored().values(), None, None, None][:4]
-        if numbers := vars(self).get("form_numbers"):
-            scheme, taps = (known := decode_form(numbers)).scheme, known.taps
-        else:
-            scheme, taps = infer_scheme(*parts[:3], self.in_features, _with_groups(self)), 0  # type: ignore[call-arg]
-        form = Form(scheme, self.out_features, self.in_features, self.like.dtype, transposed, taps)
-        return QuantizedWeight(form, *parts)
+        form = decode_form(self.form_numbers)
+        form = dataclasses.replace(form, dtype=self.like.dtype, transposed=transposed)
+        return QuantizedWeight(form, *self.stored().values())
 
     def become(self, other: "Matrix") -> "Matrix":
         """Takes the other's class and tensors, for every layer that shares this one."""
@@ -127,6 +123,7 @@ class Matrix(nn.Module):
         pass
 
 
+@class_pickled_as("Table")
 class Table(Matrix):
     """Int8 rows, for an embedding that no linear shares."""
 
@@ -155,6 +152,7 @@ class Table(Matrix):
         return PortableMatrix(shape, self.like.dtype, **parts._asdict(), rotation=self.rotation)
 
 
+@class_pickled_as("PackedMatrix")
 class PackedMatrix(Table):
     group_size: int
 
@@ -176,8 +174,7 @@ class PackedMatrix(Table):
             )
         if x.is_nested:
             return torch.nested.as_nested_tensor([self.linear(part, bias) for part in x.unbind()])
-        # In a pickle of format 1, nothing tells which parameters were left over.
-        if "form_numbers" in vars(self) and not torch.jit.is_tracing():
+        if vars(self).get("passes_gradients", True) and not torch.jit.is_tracing():
             return with_gradient(
                 self._product, lambda gradient, _: gradient @ self.dense(), x, bias, self
             )
@@ -291,6 +288,7 @@ class PackedMatrix(Table):
             return y, last, last_cell
 
 
+@class_pickled_as("PortableMatrix")
 class PortableMatrix(Matrix):
     codes: Tensor
     scale: Tensor
@@ -312,6 +310,7 @@ class PortableMatrix(Matrix):
         return stock_ops.linear(x, self._decoded(), bias, self.rotation)
 
 
+@class_pickled_as("HalfMatrix")
 class HalfMatrix(Matrix):
     values: Tensor
 
@@ -320,14 +319,6 @@ class HalfMatrix(Matrix):
 
     def dense(self) -> Tensor:
         return self.values.to(torch.float32)
-
-
-def _with_groups(matrix: Matrix) -> Scheme:
-    """What a pickle of format 1 tells of its activations."""
-    size = getattr(matrix, "group_size", Scheme.group_size)
-    return (
-        Scheme(group_size=size) if size > 0 else Scheme(activations="token" if size else "tensor")
-    )
 
 
 def matrix_of(weight: QuantizedWeight) -> Matrix:

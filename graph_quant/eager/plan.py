@@ -1,74 +1,70 @@
-"""Decides how each layer is stored. It reads no weight's values, so it runs on the meta device."""
+"""Lists a model's layers and their weights for the weight table. It works on the meta device."""
 
+import dataclasses
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
-from graph_quant.config import HALF, TABLE, Config, Scheme, matches
-from graph_quant.eager.derived import refresh_weights
+from graph_quant.eager.derived import has_derived_weights, refresh_weights
 from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, is_unbuilt, replacement_for
-from graph_quant.eager.selection import Choice, select
-from graph_quant.quant.rounding import check_weight, reason_to_stay_float
-from graph_quant.quant.weight import QuantizedWeight
-from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
+from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.selection import Spec, select
+from graph_quant.quant.rounding import reason_to_stay_float
+from graph_quant.quant.table import Choice, LayerWeight, WeightTable, float_record
+from graph_quant.record import Layer
 
 _OTHER_PRODUCTS = (nn.Conv3d, nn.ConvTranspose3d, nn.Bilinear)
+_OF_AN_ADAPTER = "it belongs to a PEFT adapter"
 
 
 def joined(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
+@dataclass(eq=False, kw_only=True)
+class ModuleWeight(LayerWeight):
+    module: nn.Module
+    attribute: str
+    quantized_class: type[QuantizedLayer]
+
+    def tensor(self) -> Tensor:
+        weight: Tensor = getattr(self.module, self.attribute)
+        return weight
+
+    def matrix(self) -> Tensor:
+        return self.quantized_class.as_matrix(self.module, self.tensor())
+
+
 @dataclass(eq=False)
-class Job:
-    """Holds no weight, so that each can be freed as soon as its layer is done."""
+class PlannedLayer:
+    """Its weights are all quantized, or all stay in float."""
 
-    layer: nn.Module
+    module: nn.Module
     record: Layer
-    kind: Any = None
-    choice: Choice = None
-    # For each weight's name, something that is equal for tied weights.
-    keys: dict[str, Any] = field(default_factory=dict)
-    # None for a layer that stays in float. It is yet to be fitted to each weight.
-    scheme: Scheme | None = None
-    is_head: bool = False
+    # There are none if it has no quantized class.
+    weights: list[ModuleWeight] = field(default_factory=list)
 
     @property
-    def is_derived(self) -> bool:
-        """Whether the layer computes its weight from other parameters."""
-        return bool(torch_modules.weight_hooks(self.layer)) or parametrize.is_parametrized(
-            self.layer
-        )
+    def is_wanted(self) -> bool:
+        return any(weight.entry for weight in self.weights)
 
-    @property
-    def kernel_shape(self) -> tuple[int, ...]:
-        layer: Any = self.layer
-        return tuple(layer.weight.shape) if self.record.kind == "convolution" else ()
+    def current_record(self) -> Layer:
+        reason = next((weight.reason for weight in self.weights if weight.reason), None)
+        return dataclasses.replace(self.record, reason=reason) if reason else self.record
 
-    def check(self, name: str, weight: Tensor) -> None:
-        name = joined(self.record.name, name)
-        check_weight(weight, name, self.scheme or TABLE)
-        if self.scheme == HALF and not torch.stack(weight.aminmax()).half().isfinite().all():
-            raise GraphQuantError(f"{name} is too large for float16; use dtype=torch.qint8")
 
-    def matrix(self, weight: Any) -> Tensor:
-        """From a weight that is laid out as the float layer has it."""
-        matrix: Tensor = self.kind.as_matrix(self.layer, weight)
-        return matrix
-
-    def quantize(self, weight: Tensor) -> QuantizedWeight:
-        """From a checked weight of the float layer."""
-        assert self.scheme is not None
-        matrix, transposed = self.matrix(weight), self.kind.weights_are_transposed
-        stored = QuantizedWeight.of(matrix, self.scheme.fitted(matrix.shape[1]), transposed)
-        return stored.with_form(taps=self.kind.taps_of(self.layer))
+@dataclass
+class ModelPlan:
+    # Each float layer that has weight matrices.
+    layers: list[PlannedLayer]
+    table: WeightTable[ModuleWeight]
+    ties: list[list[str]]
 
 
 def unsupported_layer(name: str, layer: nn.Module) -> Layer | None:
@@ -81,41 +77,55 @@ def unsupported_layer(name: str, layer: nn.Module) -> Layer | None:
     weights = [x for x in candidates if not nn.parameter.is_lazy(x) and x.dim() > 1]
     # A class token or a gain is a vector, whatever axes of 1 it has. A position table is not.
     weights = [x for x in weights if kind != BARE_WEIGHTS or x.numel() > max(x.shape)]
-    if not weights:
-        return None
     reason = f"quantize_dynamic has no int8 form of {float_class(layer).__name__}"
-    return Layer(name, kind, sum(map(Tensor.numel, weights)), byte_count(weights), reason=reason)
+    return float_record(name, kind, weights, reason) if weights else None
 
 
-def _job(name: str, layer: nn.Module, choice: Choice) -> Job | None:
-    kind = replacement_for(layer)
-    if kind is None:
+def _planned(name: str, layer: nn.Module, choice: Choice, is_adapter: bool) -> PlannedLayer | None:
+    quantized_class = replacement_for(layer)
+    if quantized_class is None:
         record = unsupported_layer(name, layer)
-        return Job(layer, record) if record else None
+        if record and is_adapter:
+            record.reason = _OF_AN_ADAPTER
+        return PlannedLayer(layer, record) if record else None
+    kind = KINDS[quantized_class]
     if is_unbuilt(layer):
-        if not choice and KINDS[kind] == "convolution":
+        if not choice and kind == "convolution":
             return None
         raise GraphQuantError(f"{name or 'the model'} has no weights yet; run the model once first")
+
     refresh_weights(layer)
-    names = kind.weight_names(layer)
-    weights = [getattr(layer, one) for one in names]
-    record = Layer(name, KINDS[kind], sum(map(Tensor.numel, weights)), byte_count(weights))
-    reasons = (kind.reason_to_stay_float(layer), *map(reason_to_stay_float, weights))
-    record.reason = next(filter(None, reasons), None)
-    record.dtype = str(weights[0].dtype)
-    if isinstance(choice, Config) and choice.skips(name):
-        record.reason = record.reason or SKIPPED
-    if not choice and record.kind == "convolution":
-        record.reason = SKIPPED
-    job = Job(layer, record, kind, choice)
-    if not job.is_derived and not all(isinstance(weight, nn.Parameter) for weight in weights):
-        is_named = isinstance(choice, Config) and any(matches(x, name) for x in choice.overrides)
-        record.reason = record.reason or (None if is_named else NOT_A_PARAMETER)
-    arrangement = kind.weights_are_transposed, kind.taps_of(layer), getattr(layer, "groups", 1)
-    for one, weight in zip(names, weights, strict=True):
-        # A derived weight is freed at once, and the next may get its address.
-        job.keys[one] = object() if job.is_derived else (identity(weight), *arrangement)
-    return job
+    tensors = {part: getattr(layer, part) for part in quantized_class.weight_names(layer)}
+    obstacles = [
+        _OF_AN_ADAPTER if is_adapter else None,
+        quantized_class.reason_to_stay_float(layer),
+        *map(reason_to_stay_float, tensors.values()),
+    ]
+    is_derived = has_derived_weights(layer)
+    are_parameters = is_derived or all(isinstance(x, nn.Parameter) for x in tensors.values())
+    weights = []
+    for part, tensor in tensors.items():
+        form = quantized_class.form_of(layer, tensor)
+        arrangement = form.transposed, form.taps, getattr(layer, "groups", 1)
+        weights.append(
+            ModuleWeight(
+                module=layer,
+                attribute=part,
+                quantized_class=quantized_class,
+                layer=name,
+                kind=kind,
+                source=joined(name, part),
+                attribute_path=joined(name, part),
+                source_shape=tuple(tensor.shape),
+                # A derived weight is freed at once, and the next may get its address.
+                key=object() if is_derived else (identity(tensor), *arrangement),
+                form=form,
+                choice=choice,
+                is_parameter=are_parameters,
+                obstacle=next(filter(None, obstacles), None),
+            )
+        )
+    return PlannedLayer(layer, float_record(name, kind, [*tensors.values()], None), weights)
 
 
 def adapters_in(model: nn.Module) -> set[nn.Module]:
@@ -129,31 +139,12 @@ def adapters_in(model: nn.Module) -> set[nn.Module]:
     }
 
 
-def _choose_schemes(jobs: list[Job]) -> None:
-    """An embedding that is tied to a linear reads that one's copy, asked for or not."""
-    linears = [job for job in jobs if job.record.kind == "linear"]
-    tables = {job.keys["weight"] for job in jobs if job.record.kind == "embedding"}
-    able = [job for job in jobs if not job.record.reason]
-    schemes: dict[Any, Scheme] = {}
-    for job in able:
-        if job.choice and job.record.kind != "embedding":
-            is_last = bool(linears) and job is linears[-1]
-            job.is_head = bool(tables) and (is_last or job.keys.get("weight") in tables)
-            job.scheme = (
-                job.choice.scheme_for(job.record.name, is_head=job.is_head)
-                if isinstance(job.choice, Config)
-                else job.choice
-            ).for_layer(job.kind.taps_of(job.layer), job.kernel_shape)
-            for key in job.keys.values():
-                schemes.setdefault(key, job.scheme)
-    in_float = {job.keys["weight"] for job in linears} - schemes.keys()
-    for job in able:
-        if job.record.kind == "embedding":
-            own = TABLE if isinstance(job.choice, Config) else job.choice
-            job.scheme = schemes.get(job.keys["weight"], own)
-            if job.scheme and job.keys["weight"] in in_float:
-                job.scheme, job.record.reason = None, "the model also reads its table in float"
-        job.record.reason = None if job.scheme else job.record.reason or SKIPPED
+def _mark_heads(weights: list[ModuleWeight]) -> None:
+    """In a model with an embedding: the linears that are tied to one, and the last linear."""
+    tables = {weight.key for weight in weights if weight.is_lookup}
+    linears = [weight for weight in weights if weight.kind == "linear"]
+    for weight in linears if tables else ():
+        weight.is_head = weight is linears[-1] or weight.key in tables
 
 
 def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
@@ -167,24 +158,21 @@ def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
 
 
 @torch.no_grad()
-def plan(model: nn.Module, spec: Any, dtype: Any = torch.int8) -> list[Job]:
-    """A job for each float layer that has weight matrices."""
+def plan(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> ModelPlan:
     selected, adapters = list(select(model, spec, dtype)), adapters_in(model)
-    jobs = [job for entry in selected if (job := _job(*entry))]
-    for job in jobs:
-        if job.layer in adapters:
-            job.record.reason = "it belongs to a PEFT adapter"
-    _choose_schemes(jobs)
-    if not any(job.kind and job.choice for job in jobs):
+    found = (_planned(name, layer, choice, layer in adapters) for name, layer, choice in selected)
+    layers = [layer for layer in found if layer]
+    weights = [weight for layer in layers for weight in layer.weights]
+    if not any(weight.choice for weight in weights):
         _refuse_unsupported(selected)
-    return jobs
+    _mark_heads(weights)
+    return ModelPlan(layers, WeightTable(weights), ties_of(model))
 
 
 def ties_of(model: nn.Module) -> list[list[str]]:
     """Each group of names that lead to one parameter."""
-    names = defaultdict(list)
+    names: dict[Hashable, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[id(parameter) if nn.parameter.is_lazy(parameter) else identity(parameter)].append(
-            name
-        )
+        key = id(parameter) if nn.parameter.is_lazy(parameter) else identity(parameter)
+        names[key].append(name)
     return [group for group in names.values() if len(group) > 1]

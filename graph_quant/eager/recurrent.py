@@ -1,6 +1,6 @@
 """Quantized LSTM, GRU and RNN layers and cells."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,18 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from graph_quant._support.compat import torch_modules
+from graph_quant._support.pickling import (
+    Reduced,
+    class_pickled_as,
+    reduced,
+)
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import weight_of
 from graph_quant.eager.matrices import Matrix
+from graph_quant.legacy.layer_pickles import migrate_biases
 
 
+@class_pickled_as("Direction")
 class Direction(nn.Module):
     """One direction of one layer."""
 
@@ -23,6 +30,9 @@ class Direction(nn.Module):
     def __init__(self, ih: Matrix, hh: Matrix, mode: str, reverse: bool) -> None:
         super().__init__()
         self.weight_ih, self.weight_hh, self.mode, self.reverse = ih, hh, mode, reverse
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
 
     def _save_to_state_dict(self, *_: Any) -> None:
         """Its biases are borrowed."""
@@ -108,9 +118,7 @@ class _Recurrent(QuantizedLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        # In a pickle of format 1, only the directions have them.
-        for name, member in self._members("bias").items():
-            torch_modules.own_parameters(self).setdefault(name, getattr(*member))
+        migrate_biases(self, {name: getattr(*at) for name, at in self._members("bias").items()})
 
 
 class _Layers(_Recurrent):

@@ -10,16 +10,19 @@ from torch import nn
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.quiet import quietly
-from graph_quant.config import HALF, Config, Scheme
+from graph_quant.config import HALF, Config
 from graph_quant.eager.kinds import KINDS, replacement_for
+from graph_quant.quant.table import Choice
 
 _FOR_TABLES = "torch.quint8"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
-# None leaves a layer in float.
-Choice = Config | Scheme | None
+# A layer's type, or its name.
+Selector = type[nn.Module] | str
+# In a mapping, each value is a QConfig of torch.ao, a dtype, a Config or None.
+Spec = Config | Collection[Selector] | Mapping[Selector, object] | None
 
 
-def _choice_for_dtype(dtype: Any) -> Choice:
+def _choice_for_dtype(dtype: torch.dtype) -> Choice:
     # By name: the qint8 dtype is on its way out of torch.
     if str(dtype) in ("torch.qint8", "torch.int8", _FOR_TABLES):
         return Config()
@@ -30,7 +33,7 @@ def _choice_for_dtype(dtype: Any) -> Choice:
     )
 
 
-def _choice_for_qconfig(key: Any, qconfig: Any) -> Choice:
+def _choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
     if qconfig is None or isinstance(qconfig, Config):
         return qconfig
     if isinstance(qconfig, torch.dtype):
@@ -53,7 +56,7 @@ def _choice_for_qconfig(key: Any, qconfig: Any) -> Choice:
     return _choice_for_dtype(weight.dtype)
 
 
-def _read_spec(model: nn.Module, spec: Any, dtype: Any) -> dict[Any, Choice]:
+def _read_spec(model: nn.Module, spec: Spec, dtype: torch.dtype) -> dict[Selector, Choice]:
     default = _choice_for_dtype(dtype)
     if spec is None and str(dtype) == _FOR_TABLES:
         return dict.fromkeys((nn.Embedding, nn.EmbeddingBag), default)
@@ -84,7 +87,7 @@ def _opts_out(module: nn.Module) -> bool:
     return getattr(module, "qconfig", True) is None
 
 
-def with_opt_outs(config: Config, model: Any) -> Config:
+def with_opt_outs(config: Config, model: object) -> Config:
     """Also skips each layer that has `qconfig = None`."""
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     names = [
@@ -93,15 +96,18 @@ def with_opt_outs(config: Config, model: Any) -> Config:
     return dataclasses.replace(config, skip=[*config.skip, *(glob.escape(x) or "*" for x in names)])
 
 
-def select(model: nn.Module, spec: Any, dtype: Any) -> Iterator[tuple[str, nn.Module, Choice]]:
+def select(
+    model: nn.Module, spec: Spec, dtype: torch.dtype
+) -> Iterator[tuple[str, nn.Module, Choice]]:
     """Each module once. A name beats a type, and either beats what the parent has."""
     choices = _read_spec(model, spec, dtype)
     opted_out: tuple[str, ...] = ()
     by_path: dict[str, Choice] = {}
     found: dict[nn.Module, tuple[str, Choice]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        is_linear = KINDS.get(replacement_for(module)) in ("linear", "attention")
-        keys = [name, *type(module).__mro__, *([nn.Linear] if is_linear else [])]
+        replacement = replacement_for(module)
+        is_linear = replacement is not None and KINDS[replacement] in ("linear", "attention")
+        keys: list[Selector] = [name, *type(module).__mro__, *([nn.Linear] if is_linear else [])]
         inherited = by_path.get(name.rpartition(".")[0])
         by_path[name] = next((choices[key] for key in keys if key in choices), inherited)
         if _opts_out(module):

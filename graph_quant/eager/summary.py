@@ -3,13 +3,13 @@
 import dataclasses
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from graph_quant.eager.kinds import KINDS, is_unbuilt, kind_of, replacement_for
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.plan import unsupported_layer
-from graph_quant.quant.weight import describe_schemes
-from graph_quant.record import Layer, Summary, byte_count, has_own_summary, summary
+from graph_quant.quant.table import float_record, quantized_record
+from graph_quant.record import Layer, Summary, has_own_summary, summary
 
 _ADDED = "it was added or replaced after the model was quantized"
 
@@ -17,14 +17,7 @@ _ADDED = "it was added or replaced after the model was quantized"
 def _quantized_layer(name: str, layer: QuantizedLayer) -> Layer:
     matrices = layer.matrices().values()
     weights = [matrix.quantized_weight(layer.weights_are_transposed) for matrix in matrices]
-    return Layer(
-        name,
-        KINDS[kind_of(layer)],
-        parameters=sum(matrix.out_features * matrix.in_features for matrix in matrices),
-        bytes=sum(weight.nbytes for weight in weights),
-        scheme=describe_schemes(weights),
-        dtype=str(weights[0].form.dtype),
-    )
+    return quantized_record(name, KINDS[kind_of(layer)], weights)
 
 
 def _float_layer(name: str, layer: nn.Module, recorded: Layer | None) -> Layer | None:
@@ -38,14 +31,7 @@ def _float_layer(name: str, layer: nn.Module, recorded: Layer | None) -> Layer |
     # Reading a derived weight would compute it, and can move its state on.
     own = dict(layer.named_parameters(recurse=False))
     weights = [own[one] for one in kind.weight_names(layer) if one in own]
-    if not weights:
-        return recorded
-    return dataclasses.replace(
-        recorded,
-        parameters=sum(map(Tensor.numel, weights)),
-        bytes=byte_count(weights),
-        dtype=str(weights[0].dtype),
-    )
+    return float_record(name, recorded.kind, weights, recorded.reason) if weights else recorded
 
 
 def _is_within(name: str, places: list[str]) -> bool:

@@ -13,7 +13,7 @@ from graph_quant.eager.matrices import Matrix
 
 def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
     if not isinstance(layer, QuantizedLayer):
-        kind = kind_of(layer)
+        kind: Any = kind_of(layer)
         fix_weights(layer)
         kind.note_layout(layer)
         for name in matrices:

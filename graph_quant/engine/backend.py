@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import config_or_default
 from graph_quant.eager.deferral import call_or_defer
-from graph_quant.eager.gradients import is_left_over
+from graph_quant.eager.gradients import stayed_in_float
 from graph_quant.engine.inference import PRODUCTS
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, can_record, is_inside_a_call
@@ -21,7 +21,7 @@ def _is_of_a_float_model(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """A piece of a quantized model has one of our ops, a left-over parameter or no weight."""
     parameters = [x for x in (*inputs, *module.parameters()) if isinstance(x, nn.Parameter)]
     has_our_ops = any(str(node.target).startswith("graph_quant.") for node in module.graph.nodes)
-    is_quantized = has_our_ops or any(map(is_left_over, parameters))
+    is_quantized = has_our_ops or any(map(stayed_in_float, parameters))
     return not is_quantized and any(x.dim() > 1 for x in parameters)
 
 
@@ -34,7 +34,9 @@ def _refuse_float_model(*_: Any) -> NoReturn:
 
 def _needs_gradient(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     tensors = [x for x in (*inputs, *module.parameters()) if isinstance(x, Tensor)]
-    return torch.is_grad_enabled() and any(x.requires_grad and not is_left_over(x) for x in tensors)
+    return torch.is_grad_enabled() and any(
+        x.requires_grad and not stayed_in_float(x) for x in tensors
+    )
 
 
 def _run(module: fx.GraphModule, plans: Plans, *inputs: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from graph_quant._support.compat import torch_dispatch, torch_modules
+from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.config import Config
 from graph_quant.eager import deferral
 from graph_quant.eager.layers import QuantizedLayer
@@ -57,11 +58,13 @@ class _Method:
         return getattr(self.__wrapped__, name)
 
 
+@class_pickled_as("CompiledGenerate")
 class CompiledGenerate(_Method):
-    """Saved pickles name it."""
-
     def __init__(self, module: Any) -> None:
         self._module = module
+
+    def __reduce__(self) -> Reduced:
+        return reduced(self, vars(self))
 
     @property
     def __wrapped__(self) -> Any:
@@ -76,9 +79,8 @@ class CompiledGenerate(_Method):
             return self.__wrapped__(*args, **kwargs)
 
 
+@class_pickled_as("CompiledForward")
 class CompiledForward(_Method):
-    """Saved pickles name it."""
-
     def __init__(
         self,
         module: nn.Module,
@@ -93,13 +95,9 @@ class CompiledForward(_Method):
         if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
             vars(module).setdefault("generate", CompiledGenerate(module))
 
-    def __reduce__(self) -> Any:
-        # The module comes as state, since it holds this object.
-        return (
-            object.__new__,
-            (type(self),),
-            (self._module, self._plans.config, self._own_forward, self._returns_to_caller),
-        )
+    def __reduce__(self) -> Reduced:
+        state = self._module, self._plans.config, self._own_forward, self._returns_to_caller
+        return reduced(self, state)
 
     def __setstate__(self, state: Any) -> None:
         self.__init__(*state)  # type: ignore[misc]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.compat import torch_dispatch, torch_trees
-from graph_quant.eager.gradients import is_left_over
+from graph_quant.eager.gradients import stayed_in_float
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine.arguments import leaves_of
 from graph_quant.engine.pending import has_gradient
@@ -18,7 +18,7 @@ NEEDS_GRADIENT = "calls that may need a gradient; use torch.no_grad()"
 
 
 def _wants_gradient(x: object) -> bool:
-    return isinstance(x, Tensor) and has_gradient(x) and not is_left_over(x)
+    return isinstance(x, Tensor) and has_gradient(x) and not stayed_in_float(x)
 
 
 def may_be_trained(model: nn.Module, arguments: object) -> bool:
@@ -39,7 +39,7 @@ class _GradientWatch(TorchFunctionMode):
         func, kwargs, recorder = torch_dispatch.unpatched(func), kwargs or {}, self._recorder
         tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         trained = [x for x in tensors if has_gradient(x)] if recorder.ignores_gradients else []
-        if not all(map(is_left_over, trained)):
+        if not all(map(stayed_in_float, trained)):
             recorder.ignores_gradients = False
             if recorder.recording is not None:
                 recorder.recording.run()

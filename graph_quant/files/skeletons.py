@@ -32,7 +32,7 @@ from graph_quant.passes.pipeline import (
     run_passes,
     with_skipped_padding,
 )
-from graph_quant.quant.entries import Entries
+from graph_quant.quant.state import StateReader
 from graph_quant.record import Summary, attach_summary, has_summary, own_summary
 
 
@@ -117,7 +117,7 @@ def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _stored_dtype(name: str, tensors: dict[str, Tensor]) -> torch.dtype | None:
-    found = Entries(tensors).dtype_of(name)
+    found = StateReader(tensors).dtype_of(name)
     return found if found and found.is_floating_point else None
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.compat import torch_export, torch_modules
-from graph_quant.config import HALF, TABLE, Config, Scheme
+from graph_quant.config import HALF, TABLE, Config
 from graph_quant.finished import places
 from graph_quant.finished.uses import (
     float_constants,
@@ -23,15 +23,16 @@ from graph_quant.finished.uses import (
 )
 from graph_quant.graph.constants import add_constant, constant_of, origin_of, origins
 from graph_quant.graph.editing import Builder, find, graphs_of, tidy
-from graph_quant.graph.layers import LOADED, Site
+from graph_quant.graph.layers import Site
 from graph_quant.graph.module import Branch, copy_graph
 from graph_quant.graph.nodes import aten, calls
+from graph_quant.graph.weights import DECIDED
 from graph_quant.legacy.graph_states import Format1, is_format_1
 from graph_quant.ops import ops
 from graph_quant.passes.insert_choose_qparams import FIXED, insert_choose_qparams
 from graph_quant.passes.normalize import normalize
 from graph_quant.passes.pipeline import convert
-from graph_quant.quant.entries import Entries, Stored, check_keys, is_equal, owned
+from graph_quant.quant.state import StateReader, Stored, check_keys, is_equal, owned
 from graph_quant.quant.weight import Form, QuantizedWeight, is_same_rotation
 from graph_quant.record import (
     LOADED_IN_FLOAT,
@@ -44,7 +45,7 @@ from graph_quant.record import (
 
 
 class _Format2:
-    def __init__(self, entries: Entries) -> None:
+    def __init__(self, entries: StateReader) -> None:
         self.entries, self._turns = entries, places.UseCounter()
         self._found: dict[places.Use, Stored | None] = {}
 
@@ -82,7 +83,7 @@ class _GraphLoader:
 
     def __init__(self, module: GraphModule, reader: _Format2 | Format1, assign: bool) -> None:
         self.module, self.reader, self.assign = module, reader, assign
-        self.entries: Entries = reader.entries
+        self.entries: StateReader = reader.entries
         self.missing: list[str] = []
         self.work = copy_graph(module)
         self.current = unquantize(self.work)
@@ -91,8 +92,7 @@ class _GraphLoader:
         self.sites = float_sites(self.work)
         self.before = [self.current.get(str(x.weight_node.target)) for x in self.sites]
         forms = [
-            x.form if x else _default_form(site)
-            for x, site in zip(self.before, self.sites, strict=True)
+            x.form if x else site.form for x, site in zip(self.before, self.sites, strict=True)
         ]
         found = self.reader.weights(self.sites, forms)
         self.after = [*map(self._checked, self.sites, found, self.before)]
@@ -102,7 +102,7 @@ class _GraphLoader:
         skipped = [
             x for x in own_summary(self.work).layers if x.reason in (SKIPPED, NOT_A_PARAMETER)
         ]
-        probe = Entries(self.entries.state, self.entries.prefix)
+        probe = StateReader(self.entries.state, self.entries.prefix)
 
         def is_float(layer: Layer) -> bool:
             origin = origins(self.work).get(layer.stored_in or "")
@@ -174,7 +174,7 @@ class _GraphLoader:
             value, name = shared
             node = Builder(site.node).attribute(name)
             is_float = isinstance(value, Tensor)
-            node.meta[LOADED] = reasons.get(site.name, LOADED_IN_FLOAT) if is_float else value
+            node.meta[DECIDED] = reasons.get(site.name, LOADED_IN_FLOAT) if is_float else value
             site.node.replace_input_with(site.weight_node, node)
             is_linear = calls(site.node, aten.linear.default)
             if is_linear and isinstance(value, QuantizedWeight) and value.input_scale is not None:
@@ -226,7 +226,7 @@ class _GraphLoader:
             if not hasattr(module, name):
                 module.register_buffer(name, tensor)
         for node in work.graph.nodes:
-            node.meta.pop(LOADED, None)
+            node.meta.pop(DECIDED, None)
             node.meta.pop(FIXED, None)
         origins(module).update(origins(work))
         attach_summary(module, own_summary(work))
@@ -245,11 +245,6 @@ def _alone(
         setattr(module, name, branch)
 
 
-def _default_form(site: Site) -> Form:
-    rows, width = site.weight.shape
-    return Form(Scheme(), rows, width, site.weight.dtype, site.is_transposed, site.taps)
-
-
 def _config_of(module: GraphModule) -> Config:
     """The weights bring their schemes, so only the settings of fusions matter."""
     recorded = own_summary(module).config
@@ -265,12 +260,12 @@ def key_prefixes(module: GraphModule) -> dict[torch.nn.Module, str]:
 
 def load_graph(module: GraphModule, state: dict[str, Any], prefix: str, assign: bool) -> Loaded:
     paths = key_prefixes(module)
-    shared, config = Entries(state, prefix), _config_of(module)
+    shared, config = StateReader(state, prefix), _config_of(module)
     format_1 = is_format_1(shared, module)
     loaded, parts, reader = Loaded(), [], _Format2(shared)
     for graph in graphs_of(module):
         path = paths[graph] if format_1 else ""
-        entries = Entries(state, prefix + path) if format_1 else shared
+        entries = StateReader(state, prefix + path) if format_1 else shared
         parts.append(
             part := _GraphLoader(graph, Format1(entries, graph) if format_1 else reader, assign)
         )

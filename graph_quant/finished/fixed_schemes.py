@@ -6,7 +6,7 @@ from torch import nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.placement import guard_placement
-from graph_quant.quant.entries import refusal
+from graph_quant.quant.state import refusal
 from graph_quant.record import summary
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import fx, nn
 
 from graph_quant._support.compat import torch_ops
-from graph_quant._support.version import FORMAT_VERSION
+from graph_quant._support.pickling import Reduced, pickled_as, reduced_graph
 from graph_quant.finished.fixed_schemes import fix_schemes
 from graph_quant.finished.pickles import PlainGraph, from_plain, to_plain
 from graph_quant.finished.recapturing import with_guards
@@ -15,7 +15,6 @@ from graph_quant.finished.running import running_graph
 from graph_quant.finished.script import scriptable
 from graph_quant.finished.state import WithSourceKeys
 from graph_quant.graph.module import CapturedModule, as_function
-from graph_quant.record import check_format_version
 
 # Set on a graph whose `state_dict` has the source model's keys. Unlike the class, FX pickles it.
 HAS_KEYS = "graph_quant_has_keys"
@@ -24,8 +23,8 @@ Graph = TypeVar("Graph", bound=fx.GraphModule)
 
 
 class _Running(CapturedModule):
-    def __reduce__(self) -> tuple[Callable[..., CapturedModule], tuple[int, PlainGraph]]:
-        return _restore, (FORMAT_VERSION, to_plain(self))
+    def __reduce__(self) -> Reduced:
+        return reduced_graph(to_plain(self))
 
     def recompile(self) -> Any:
         """A call runs the graph with its ops bundled. Whatever traces or watches it sees them."""
@@ -72,13 +71,9 @@ def finished(module: Graph) -> Graph:
     return module
 
 
-def _restore(format_version: int, plain: PlainGraph) -> CapturedModule:
-    check_format_version(format_version)
+@pickled_as("graph")
+def _from_pickle(plain: PlainGraph) -> CapturedModule:
     return finish_unpickled(from_plain(plain))
-
-
-# Pickles name it as the package's own, so that they hold no path of a module that could move.
-_restore.__module__ = "graph_quant"
 
 
 def finish_unpickled(module: CapturedModule) -> CapturedModule:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graph_quant.graph.origins import Place
-from graph_quant.quant.entries import Entries, Stored, entries_of
+from graph_quant.quant.state import StateReader, Stored, entries_of
 from graph_quant.quant.weight import QuantizedWeight, is_same_rotation, join
 
 
@@ -108,7 +108,7 @@ def write(uses: list[tuple[Use, Stored]]) -> dict[str, Tensor]:
     return state
 
 
-def _cut(entries: Entries, key: str, whole: Stored, place: Place) -> Stored:
+def _cut(entries: StateReader, key: str, whole: Stored, place: Place) -> Stored:
     if place.rows is None:
         return whole
     if isinstance(whole, QuantizedWeight):
@@ -123,13 +123,13 @@ def _cut(entries: Entries, key: str, whole: Stored, place: Place) -> Stored:
 
 
 def _dequantized(
-    entries: Entries, key: str, weight: QuantizedWeight, shape: tuple[int, ...]
+    entries: StateReader, key: str, weight: QuantizedWeight, shape: tuple[int, ...]
 ) -> Tensor:
     entries.check_form(key, weight.form, shape)
     return weight.as_source(shape)
 
 
-def read(entries: Entries, use: Use) -> Stored | None:
+def read(entries: StateReader, use: Use) -> Stored | None:
     """A float comes shaped as the constant is. So does a weight that the use cannot take."""
     place = use.place
     keys = use.candidates()

@@ -20,8 +20,8 @@ from graph_quant.passes._linears import FLOAT_PRODUCTS
 from graph_quant.passes._merging import CONVOLUTIONS, LINEARS, layers_in, window_in
 from graph_quant.passes._products import RULES
 from graph_quant.passes._unfusing import Unfuser
-from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, recurrent_weights
-from graph_quant.quant.entries import Stored
+from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode
+from graph_quant.quant.state import Stored
 from graph_quant.quant.weight import QuantizedWeight
 
 WEIGHTED_OPS = (*LINEARS, *CONVOLUTIONS, ops.embedding.default, ops.recurrent.default)
@@ -88,7 +88,7 @@ def float_sites(module: GraphModule) -> list[Site]:
         if calls(node, *FLOAT_PRODUCTS, aten.embedding.default):
             sites.append(site_of(node, arguments(node)["weight"]))
         elif calls(node, *RECURRENT_OPS):
-            sites += recurrent_weights(node)
+            sites += RecurrentNode(node).sites
     found = ((x, origin_of(x.weight_node)) for x in sites if x and x.weight.dim() == 2)
     return [site for site, origin in found if origin.place and not origin.is_state]
 

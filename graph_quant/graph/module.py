@@ -28,7 +28,7 @@ class CapturedModule(fx.GraphModule):
 
 
 class Branch(nn.Module):
-    """`torch.cond`, with each side a graph that the passes can reach. Saved pickles name it."""
+    """`torch.cond`, with each side a graph that the passes can reach."""
 
     def __init__(self, then: CapturedModule, otherwise: CapturedModule) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from graph_quant._support.tensors import identity
 from graph_quant.ops.geometry import tap_rows
 from graph_quant.ops.stock_ops import kernel_of
-from graph_quant.quant.entries import decode_form, encode_form
+from graph_quant.quant.state import decode_form, encode_form
 from graph_quant.quant.weight import Form
 
 ORIGINS = "graph_quant.origins"

@@ -15,7 +15,7 @@ from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.summary import current_summary
 from graph_quant.files.shards import Shards, with_checksums
 from graph_quant.files.storage.manifest import check_listed_weights
-from graph_quant.quant.entries import Entries, encode_form, owned
+from graph_quant.quant.state import StateReader, encode_form, owned
 from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
 from graph_quant.record import RECORD_KEY, Summary
 
@@ -100,10 +100,10 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def dtype_of(self, key: str) -> torch.dtype | None:
         """That of the float weight, for a quantized one."""
-        return Entries(self).dtype_of(key)
+        return StateReader(self).dtype_of(key)
 
     def weight(self, key: str) -> QuantizedWeight:
-        entries = Entries(self)
+        entries = StateReader(self)
         weight = entries.get(key)
         if not isinstance(weight, QuantizedWeight):
             raise entries.refusal(key, "the checkpoint has its scheme and none of its tensors")

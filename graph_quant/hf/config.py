@@ -1,18 +1,19 @@
 """What `from_pretrained` takes, and what `config.json` holds."""
 
 import json
-from typing import Any
+from typing import Any, SupportsIndex
 
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from graph_quant._support.version import FORMAT_VERSION
+from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
+from graph_quant._support.version import FORMAT_VERSION, check_format_version
 from graph_quant.config import Config, config_or_default
-from graph_quant.record import check_format_version
 
 METHOD = "graph_quant"
 
 
+@class_pickled_as("hf.QuantizationConfig")
 @register_quantization_config(METHOD)
 class QuantizationConfig(QuantizationConfigMixin):
     """Quantizes as `quantize_dynamic(model, config)` does; by default, with `Config()`."""
@@ -20,6 +21,9 @@ class QuantizationConfig(QuantizationConfigMixin):
     def __init__(self, config: Config | None = None) -> None:
         self.quant_method = METHOD
         self.config = config_or_default(config)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
 
     def to_dict(self) -> dict[str, Any]:
         settings = json.loads(self.config.to_json())

@@ -14,6 +14,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from graph_quant._support.pickling import pickled_as
+
 _MAKER = "_get_logits_processor"
 
 
@@ -87,8 +89,8 @@ def _narrowed(processor: Any) -> Any:
     return _twin(processor, direct) if direct else processor
 
 
+@pickled_as("hf.logits_processors")
 def logits_processors(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Saved pickles name this function."""
     processors = copy.copy(getattr(type(model), _MAKER)(model, *args, **kwargs))
     processors[:] = map(_narrowed, processors)
     return processors

@@ -1,28 +1,32 @@
 """The two ways that `from_pretrained` fills a quantized model.
 
-Either way the model stays a float one while transformers loads it, and a stand-in with no memory
-takes each quantized weight's place. So its renaming, tying and initializing work as ever.
+Either way the model stays a float one while transformers loads it, so its renaming, tying and
+initializing work as ever. Until then, the weights that are to be quantized take no memory.
 """
 
+import abc
 import re
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.accuracy.fitting.fit import Fitter
 from graph_quant.config import Config
-from graph_quant.eager.adoption import check_fit, forms_of
-from graph_quant.eager.convert import fill, finish
+from graph_quant.eager.adoption import check_fit
+from graph_quant.eager.convert import fill, finish, quantize_layers
 from graph_quant.eager.derived import fix_weights
-from graph_quant.eager.plan import Job, joined, plan, ties_of
+from graph_quant.eager.plan import plan
 from graph_quant.hf.checkpoint import Checkpoint
-from graph_quant.quant.entries import Entries, is_equal
-from graph_quant.quant.weight import PARTS, QuantizedWeight
+from graph_quant.hf.spilling import SpilledTensors
+from graph_quant.quant.state import StateReader
+from graph_quant.quant.table import Entry
+from graph_quant.quant.weight import PARTS
 from graph_quant.record import LOADED_IN_FLOAT
 
 
-def _put(model: Any, name: str, tensor: Tensor) -> None:
+def _put(model: PreTrainedModel, name: str, tensor: Tensor) -> None:
     owner, _, part = name.rpartition(".")
     setattr(model.get_submodule(owner), part, tensor)
 
@@ -34,15 +38,15 @@ def _stand_in(weight: Tensor) -> nn.Parameter:
     return stand_in
 
 
-class _Loading:
-    def __init__(self, model: Any, config: Config) -> None:
+class Loading(abc.ABC):
+    def __init__(self, model: PreTrainedModel, config: Config) -> None:
         # transformers ties them only after loading, and the plan must see the ties.
         for target, source in model.all_tied_weights_keys.items():
             _put(model, target, model.get_parameter_or_buffer(source))
         self.model, self.config = model, config
-        self.jobs, self.ties = plan(model, config), ties_of(model)
-        self.names = {joined(job.record.name, x): (job, x) for job in self.jobs for x in job.keys}
-        self._tied = {name: group for group in self.ties for name in group}
+        self.planned = plan(model, config)
+        self.weights = {weight.source: weight for weight in self.planned.table.weights}
+        self._tied = {name: group for group in self.planned.ties for name in group}
         self._shapes = {name: x.shape for name, x in model.named_parameters()}
 
     def aliases(self, name: str) -> list[str]:
@@ -51,9 +55,6 @@ class _Loading:
     def wants(self, name: str) -> bool:
         """Whether transformers is to hand over this float weight."""
         return False
-
-    def weight_for(self, job: Job, part: str) -> QuantizedWeight:
-        raise NotImplementedError
 
     def _check_shapes(self) -> None:
         """An older transformers checks none where there is a quantizer."""
@@ -65,99 +66,73 @@ class _Loading:
                     "transformers, or load the float model and call quantize_dynamic"
                 )
 
+    @abc.abstractmethod
     def complete(self) -> None:
-        self._check_shapes()
-        fill(self.jobs, self.weight_for)
-        finish(self.model, self.jobs, self.ties, self.config)
+        """Comes after transformers has loaded all that it knows of."""
 
 
-class FromFloat(_Loading):
-    """Quantizes each weight as it is read. transformers takes it for a conversion op."""
+class FromFloat(Loading):
+    """Keeps each float weight in a mapped file, and then quantizes the model as any other.
 
-    def __init__(self, model: Any, config: Config) -> None:
+    transformers takes it for a conversion op.
+    """
+
+    def __init__(self, model: PreTrainedModel, config: Config) -> None:
         super().__init__(model, config)
-        self._weights: dict[str, dict[Job, QuantizedWeight]] = {}
+        self._spilled = SpilledTensors()
         self._error: GraphQuantError | None = None
         self._mismatched: set[str] = set()
 
-    def _jobs_of(self, name: str) -> list[Any]:
-        return [self.names.get(alias, (None, "")) for alias in dict.fromkeys(self.aliases(name))]
-
     def wants(self, name: str) -> bool:
-        """A weight that some layer keeps in float is loaded so, and quantized at the end."""
-        if name in self._mismatched:
-            return False
-        return all(job and job.scheme and not job.is_derived for job, _ in self._jobs_of(name))
+        weights = [self.weights.get(alias) for alias in self.aliases(name)]
+        return name not in self._mismatched and all(x and x.entry for x in weights)
 
-    def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Any]:
+    def convert(self, tensors: dict[str, Tensor | list[Tensor]], **_: object) -> dict[str, object]:
+        converted: dict[str, object] = dict(tensors)
         # A checkpoint's tensor may have been split into several of the model's.
-        for name in [*filter(self.wants, tensors)]:
-            given = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
-            if given.shape != self.model.get_parameter_or_buffer(name).shape:
+        for name in filter(self.wants, tensors):
+            given = tensors[name]
+            weight = given[0] if isinstance(given, list) else given
+            if weight.shape != self.model.get_parameter_or_buffer(name).shape:
                 # transformers then refuses it, or with `ignore_mismatched_sizes` makes a new one.
                 self._mismatched.add(name)
                 continue
-            tensors[name] = _stand_in(given)
             try:
-                self._quantize(name, given)
+                converted[name] = weight if self._error else self._spilled.mapped(weight)
             except GraphQuantError as error:
                 # transformers would bury it in a report.
-                self._error = self._error or error
-        return tensors
-
-    def _quantize(self, name: str, weight: Tensor) -> None:
-        by_scheme: dict[Any, QuantizedWeight] = {}
-        for job, part in self._jobs_of(name):
-            if (way := (job.scheme, job.keys[part])) not in by_scheme:
-                job.check(part, weight)
-                by_scheme[way] = job.quantize(weight)
-            self._weights.setdefault(name, {})[job] = by_scheme[way]
-
-    def _read(self, job: Job, part: str) -> QuantizedWeight | None:
-        aliases = self.aliases(joined(job.record.name, part))
-        return next((self._weights[name][job] for name in aliases if name in self._weights), None)
-
-    def weight_for(self, job: Job, part: str) -> QuantizedWeight:
-        if weight := self._read(job, part):
-            return weight
-        job.check(part, getattr(job.layer, part))
-        return job.quantize(getattr(job.layer, part))
+                self._error = error
+        return converted
 
     def complete(self) -> None:
+        self._spilled.close()
         if self._error:
             raise self._error
-        # Where the checkpoint has two different tensors, transformers does not tie them.
-        for name, (job, part) in self.names.items():
-            first, first_part = self._jobs_of(self.aliases(name)[-1])[0]
-            if first and job.scheme == first.scheme and name in self._tied:
-                ours, theirs = self._read(job, part), self._read(first, first_part)
-                same = getattr(job.layer, part) is getattr(first.layer, first_part)
-                if not (is_equal(ours, theirs) if ours else same):
-                    job.keys[part] = object()
-        super().complete()
+        self._check_shapes()
+        quantize_layers(self.model, self.config, torch.int8, True, Fitter().fit)
 
 
-class FromQuantized(_Loading):
+class FromQuantized(Loading):
     """Reads the quantized weights itself, and hides them from transformers."""
 
-    def __init__(self, model: Any, config: Config, files: list[str] | None) -> None:
+    def __init__(self, model: PreTrainedModel, config: Config, files: list[str] | None) -> None:
         self._dtype = model.config.dtype
         super().__init__(model, config)
         self._checkpoint = checkpoint = Checkpoint(files)
         self._saved_ties = {name: group for group in checkpoint.record.ties for name in group}
-        self._keys = {name: key for name in self.names if (key := self._saved_key(name))}
+        self._keys = {name: key for name in self.weights if (key := self._saved_key(name))}
         hidden = {name for name, key in self._keys.items() if key in checkpoint.quantized}
         self._check_nothing_is_lost(hidden)
 
         for name in hidden:
-            job, part = self.names[name]
+            weight = self.weights[name]
             # What was saved is the derived weight, and not what `weight_norm` made it from.
-            fix_weights(job.layer)
-            _put(model, name, _stand_in(getattr(job.layer, part)))
+            fix_weights(weight.module)
+            _put(model, name, _stand_in(weight.tensor()))
         for name in hidden.intersection(model._keys_to_ignore_on_save or ()):
             checkpoint.restore_dropped_scheme(self._keys[name], self._dtype)
 
-        def hide(_: Any, state: dict[str, Any], prefix: str, __: Any) -> None:
+        def hide(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
             for name in hidden:
                 state.pop(prefix + name, None)
 
@@ -187,8 +162,8 @@ class FromQuantized(_Loading):
 
     def _check_nothing_is_lost(self, hidden: set[str]) -> None:
         saved = {layer.name for layer in self._checkpoint.record.quantized}
-        for name, (job, _) in self.names.items():
-            if name not in hidden and saved.intersection(self._spellings(job.record.name)):
+        for name, weight in self.weights.items():
+            if name not in hidden and saved.intersection(self._spellings(weight.layer)):
                 raise GraphQuantError(f"the checkpoint lacks {name}; copy or save the folder again")
 
     def _saved_dtype(self) -> torch.dtype | None:
@@ -219,31 +194,26 @@ class FromQuantized(_Loading):
         dtype: torch.dtype = next(kept, self.model.get_parameter_or_buffer(name).dtype)
         return dtype
 
-    def weight_for(self, job: Job, part: str) -> QuantizedWeight:
-        return self._weights[self._keys[joined(job.record.name, part)]].with_form(
-            dtype=self._dtypes[job]
-        )
-
     def complete(self) -> None:
         self._hiding.remove()
         self.model._keys_to_ignore_on_load_unexpected = self._ignored
         self.model.all_tied_weights_keys = self._all_tied
-        self._weights = {
-            key: self._checkpoint.weight(key) for key in {self._keys[x] for x in self._hidden}
-        }
         keeps_dtypes = self._saved_dtype() == self._dtype
         if keeps_dtypes:
             self._restore_float_dtypes()
         reasons = {layer.name: layer.reason for layer in self._checkpoint.record.left_in_float}
-        self._dtypes = {}
-        for name, (job, part) in self.names.items():
-            job.scheme = None
-            if name in self._hidden:
-                key, built = self._keys[name], forms_of(job.layer)[part]
-                check_fit(Entries({}), key, self._weights[key], job.layer, built)
-                job.keys[part], job.scheme = key, self._weights[key].scheme
-                saved_dtype = self._weights[key].form.dtype
-                self._dtypes[job] = saved_dtype if keeps_dtypes else self._dtype_after_cast(name)
-            else:
-                job.record.reason = reasons.get(job.record.name, LOADED_IN_FLOAT)
-        super().complete()
+        entries: dict[str, Entry] = {}
+        for name, weight in self.weights.items():
+            if name not in self._hidden:
+                weight.leave_in_float(reasons.get(weight.layer) or LOADED_IN_FLOAT)
+                continue
+            key = self._keys[name]
+            if key not in entries:
+                values = self._checkpoint.weight(key)
+                dtype = values.form.dtype if keeps_dtypes else self._dtype_after_cast(name)
+                entries[key] = Entry.of(weight, values.with_form(dtype=dtype))
+            check_fit(StateReader({}), key, entries[key].quantized(), weight.module, weight.form)
+            weight.adopt(entries[key])
+        self._check_shapes()
+        fill(self.planned)
+        finish(self.model, self.planned, self.config)

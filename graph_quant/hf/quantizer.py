@@ -1,23 +1,29 @@
 """graph-quant behind transformers' quantizer interface."""
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.hf.checkpoint import state_and_metadata
 from graph_quant.hf.config import METHOD
-from graph_quant.hf.loading import FromFloat, FromQuantized
+from graph_quant.hf.loading import FromFloat, FromQuantized, Loading
 
 
+@class_pickled_as("hf.Quantizer")
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    _loading: Any = None
+    _loading: Loading | None = None
 
-    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
+
+    def validate_environment(self, device_map: object = None, **_: object) -> None:
         devices = device_map.values() if isinstance(device_map, dict) else ()
         if any(device == "disk" or torch.device(device).type != "cpu" for device in devices):
             raise GraphQuantError(
@@ -25,30 +31,37 @@ class Quantizer(HfQuantizer):
                 f"not {device_map!r}"
             )
 
-    def update_device_map(self, device_map: Any) -> Any:
+    def update_device_map(self, device_map: object) -> object:
         return {"": "cpu"} if isinstance(device_map, str) else device_map
 
-    def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **given: Any) -> None:
         config = self.quantization_config.config
         if self.pre_quantized:
             self._loading = FromQuantized(model, config, given.get("checkpoint_files"))
         else:
             self._loading = FromFloat(model, config)
 
-    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[object], *_: object) -> list[object]:
         """A quantized folder has the model's own names and layouts."""
         return [] if self.pre_quantized and self._loading else conversions
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+    def param_needs_quantization(
+        self, model: PreTrainedModel, param_name: str, **_: object
+    ) -> bool:
         # An adapter that is loaded later comes through here too.
         return self._loading is not None and bool(self._loading.wants(param_name))
 
-    def get_quantize_ops(self) -> Any:
+    def get_quantize_ops(self) -> Loading | None:
         return self._loading
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def _process_model_after_weight_loading(
+        self, model: PreTrainedModel, **_: object
+    ) -> PreTrainedModel:
         loading, self._loading = self._loading, None
+        assert loading is not None
         loading.complete()
+        for conversion in getattr(model, "_weight_conversions", None) or ():
+            conversion.quantization_operation = None
         # With these marks transformers refuses casts, and some models take other code paths.
         model.is_quantized = False
         for part in model.modules():
@@ -56,10 +69,12 @@ class Quantizer(HfQuantizer):
                 vars(part.config).pop("_is_quantized", None)
         return connect_libraries(model)
 
-    def get_state_dict_and_metadata(self, model: Any) -> Any:
+    def get_state_dict_and_metadata(
+        self, model: PreTrainedModel
+    ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return state_and_metadata(model)
 
-    def is_serializable(self, **_: Any) -> bool:
+    def is_serializable(self, **_: object) -> bool:
         return True
 
     @property

@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.pickling import pickled_as
 from graph_quant.config import Config
 from graph_quant.eager.float_saves import saves_adapter_alone
 from graph_quant.eager.layers import QuantizedLayer
@@ -85,8 +86,9 @@ def _save(model: Any, directory: str | os.PathLike[str], options: dict[str, Any]
         type(model).save_pretrained(_as_saved(model), staged, **options)
 
 
+@pickled_as("hf.save_pretrained")
 def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-    """Saves in one step, and only then uploads. Saved pickles name this function."""
+    """Saves in one step, and only then uploads."""
     names = [*inspect.signature(transformers.PreTrainedModel.save_pretrained).parameters][2:]
     options = dict(zip(names, args, strict=False)) | kwargs
     uploads = options.pop("push_to_hub", False) and options.get("is_main_process", True)
@@ -107,8 +109,9 @@ def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **kwargs: An
         ) from error
 
 
+@pickled_as("hf.save_embedder")
 def save_embedder(model: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
-    """Saves all the modules in one step. Saved pickles name this function."""
+    """Saves all the modules in one step."""
     if path is not None:
         with _writing(path) as staged:
             type(model).save(model, str(staged), *args, **kwargs)

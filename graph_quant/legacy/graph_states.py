@@ -20,14 +20,14 @@ from graph_quant.graph.nodes import arguments, aten, calls, module_path, only_us
 from graph_quant.legacy.weights import read_weight
 from graph_quant.ops.layout import PANEL
 from graph_quant.passes._patterns import ACTIVATIONS
-from graph_quant.quant.entries import Entries, Stored, checking
+from graph_quant.quant.state import StateReader, Stored, checking
 from graph_quant.quant.weight import Form, QuantizedWeight
 
 _NUMBERED = re.compile(r"(.*)_(\d+)_*")
 _PARTS = ("codes", "scale", "blocks")
 
 
-def is_format_1(entries: Entries, module: GraphModule) -> bool:
+def is_format_1(entries: StateReader, module: GraphModule) -> bool:
     keys = entries.names()
     if any(re.search(r"_codes(_\d+_*)?$", key) and entries.tensor(key).dim() > 1 for key in keys):
         return True
@@ -41,7 +41,7 @@ def is_format_1(entries: Entries, module: GraphModule) -> bool:
 class Format1:
     """Gives each key to the first constant that it fits, in the order that both were made."""
 
-    def __init__(self, entries: Entries, module: GraphModule) -> None:
+    def __init__(self, entries: StateReader, module: GraphModule) -> None:
         self.entries = entries
         self._stems = {buffer_stem(origin.source) for origin in origins(module).values()}
         self._numbered: dict[str, list[str]] = defaultdict(list)

@@ -6,7 +6,7 @@ from torch import nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant.legacy.weights import read_weight
-from graph_quant.quant.entries import entries_of, refusal
+from graph_quant.quant.state import entries_of, refusal
 from graph_quant.quant.weight import Form, join
 
 _ATTENTION = {f"{x}_proj_weight": [f"{x}_matrix"] for x in "qkv"}

@@ -9,6 +9,7 @@ from torch import fx
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy import report
+from graph_quant.eager.gradients import FloatParameters
 from graph_quant.files import program
 from graph_quant.finished.fixed_schemes import check_dtypes
 from graph_quant.finished.module import HAS_KEYS, finish_unpickled
@@ -76,6 +77,7 @@ def _names_in(module: ModuleType) -> dict[str, object]:
 _NAMES: dict[str, dict[str, object]] = {
     "analysis": {},
     "analysis.report": _names_in(report),
+    "eager.gradients": {"LeftOvers": FloatParameters},
     "errors": {"GraphQuantError": GraphQuantError},
     "export": {},
     "export.program": {"_without_keywords": program.without_keywords},

@@ -20,13 +20,13 @@ def _signs(width: int) -> Tensor:
     return 1.0 - 2.0 * (bits >> 31).float()
 
 
-def _floored(rms: Tensor) -> Tensor:
+def floored(rms: Tensor) -> Tensor:
     """A channel that is all but unused would otherwise get an extreme factor."""
     used = rms[rms > 0]
     return rms.clamp(min=float(used.median()) / 16) if len(used) else torch.ones_like(rms)
 
 
-def _column_rms(weight: Tensor, scaling: Tensor) -> Tensor:
+def column_rms(weight: Tensor, scaling: Tensor) -> Tensor:
     """Of the weight over `scaling`, with each row brought to one size first."""
     total = torch.zeros_like(scaling)
     for rows in row_chunks(weight):
@@ -34,22 +34,15 @@ def _column_rms(weight: Tensor, scaling: Tensor) -> Tensor:
         rows /= rows.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
         squares = rows.square_()
         total += (squares / squares.mean(1, keepdim=True).clamp(min=1e-30)).sum(0)
-    return _floored(total.div_(len(weight)).sqrt_())
+    return floored(total.div_(len(weight)).sqrt_())
 
 
 def _balanced(weight: Tensor) -> Tensor:
     """Gives the columns one size, so that no large one takes the few codes that 4 bits have."""
     scaling = torch.ones(weight.shape[1], dtype=torch.float32, device="cpu")
     for _ in range(_BALANCING_ROUNDS):
-        scaling *= _column_rms(weight, scaling)
+        scaling *= column_rms(weight, scaling)
     return scaling
-
-
-def smoothing(input_rms: Tensor, weights: list[Tensor]) -> Tensor:
-    """Gives each channel the same size in the input as in the weights that read it."""
-    ones = torch.ones_like(input_rms)
-    power = sum(_column_rms(weight, ones).square() * len(weight) for weight in weights)
-    return (power**0.5 / _floored(input_rms / input_rms.max())).sqrt()
 
 
 def rotation_for(weight: Tensor, scheme: Scheme, scaling: Tensor | None = None) -> Tensor | None:

@@ -18,10 +18,13 @@ from graph_quant.ops.layout import (
     split_blocks,
 )
 from graph_quant.quant import four_bit
+from graph_quant.quant.compensation import Compensation
 from graph_quant.quant.rotation import rotate_weight
 
 # Rotating and scaling multiply a weight by 2**19 at most.
 _LARGEST_ROTATED = 2.0**100
+# Compensation moves values by a few steps.
+_ROOM_TO_COMPENSATE = 1.02
 
 
 def reason_to_stay_float(weight: Tensor) -> str | None:
@@ -57,6 +60,20 @@ def _symmetric_scale(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return tuple(ops.choose_qparams(x, [group], -127, 127, True))
 
 
+def _compensated_int8(steps: Tensor, feedback: Tensor) -> Tensor:
+    """`steps` is in units of each row's scale. A pair that would not be safe is clipped, and that
+    error is passed on like any other."""
+    columns = steps.T.clone(memory_format=torch.contiguous_format)
+    shares = feedback / feedback.diagonal()[:, None]
+    for k, column in enumerate(columns):
+        codes = column.round().clamp_(-127, 127)
+        if k % 2:
+            codes.clamp_(-128 - columns[k - 1], 128 - columns[k - 1])
+        columns[k + 1 :].addr_(shares[k, k + 1 :], column - codes, alpha=-1)
+        column.copy_(codes)
+    return columns.T.to(torch.int8).contiguous()
+
+
 def _pair_safe_codes(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     scale, zero_point = _symmetric_scale(rows, group)
     pairs = split_blocks(rows, 2)
@@ -68,10 +85,10 @@ def _pair_safe_codes(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return ops.quantize(rows, scale, zero_point, [group], -127, 127, torch.int8), scale
 
 
-def _quantize_rows(rows: Tensor, scheme: Scheme, moments: four_bit.Moments | None) -> WeightCodes:
+def _quantize_rows(rows: Tensor, scheme: Scheme, feedback: Tensor | None) -> WeightCodes:
     group, zero_point = scheme.weight_group or -1, None
     if scheme.bits == 4:
-        codes, scale, zero_point, row_scale = four_bit.round_rows(rows, scheme, moments)
+        codes, scale, zero_point, row_scale = four_bit.round_rows(rows, scheme, feedback)
         if row_scale is not None:
             return WeightCodes(codes, row_scale[:, 0], zero_point, None, group, 4, scale.int())
     elif scheme.weights == "uint8":
@@ -80,6 +97,9 @@ def _quantize_rows(rows: Tensor, scheme: Scheme, moments: four_bit.Moments | Non
         codes = ops.quantize(rows, scale, zero_point, [group], -128, 127, torch.int8)
     else:
         codes, scale = _pair_safe_codes(rows, group)
+        if feedback is not None and group < 0:
+            scale = scale * _ROOM_TO_COMPENSATE
+            codes = _compensated_int8(rows / scale, feedback)
 
     blocks = ceil_div(rows.shape[1], scheme.block_size)
     repeats = group // scheme.block_size if group > 0 else blocks
@@ -101,13 +121,17 @@ def quantize_weight(
     weight: Tensor,
     scheme: Scheme,
     rotation: Tensor | None = None,
-    moments: four_bit.Moments | None = None,
+    compensation: Compensation | None = None,
 ) -> PackedWeight:
-    """Packs a checked (out_features, in_features) weight. `moments` are of its rotated inputs."""
+    """Packs a checked (out_features, in_features) weight."""
     panels, packed, done = ceil_div(len(weight), PANEL), None, 0
     # Compensation goes column by column, so it takes all the rows at once.
-    for chunk in row_chunks(weight) if moments is None else [weight.detach().float().contiguous()]:
-        codes, scale, blocks = pack(_quantize_rows(rotate_weight(chunk, rotation), scheme, moments))
+    chunks = [weight.detach().float().contiguous()] if compensation else row_chunks(weight)
+    for chunk in chunks:
+        rows, feedback = rotate_weight(chunk, rotation), None
+        if compensation:
+            rows, feedback = compensation.corrected(rows), compensation.feedback
+        codes, scale, blocks = pack(_quantize_rows(rows, scheme, feedback))
         if packed is None:
             packed = PackedWeight(
                 codes.new_empty(panels, *codes.shape[1:]),

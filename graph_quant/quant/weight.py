@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from graph_quant.ops.layout import (
 )
 from graph_quant.ops.stock_ops import kernel_of
 from graph_quant.quant import rounding
-from graph_quant.quant.four_bit import Moments
+from graph_quant.quant.compensation import Compensation
 from graph_quant.quant.rotation import rotation_for
 
 PARTS = ("codes", "scale", "blocks", "rotation", "input_scale", "input_zero_point")
@@ -48,9 +48,13 @@ class Form:
     def shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
+    @property
+    def size(self) -> int:
+        return self.out_features * self.in_features
+
     def stands_for(self, shape: Sequence[int]) -> bool:
         """Whether a source's weight of that shape can have this form."""
-        if math.prod(shape) != math.prod(self.shape):
+        if math.prod(shape) != self.size:
             return False
         if self.taps:
             has_inputs = len(shape) > 2 and (
@@ -88,19 +92,19 @@ class QuantizedWeight:
         cls,
         weight: Tensor,
         scheme: Scheme,
-        transposed: bool = False,
         rotation: Tensor | None = None,
-        moments: Moments | None = None,
+        compensation: Compensation | None = None,
     ) -> "QuantizedWeight":
         """From a checked (out_features, in_features) weight, and a scheme that is fitted to it."""
-        form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype, transposed)
+        form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype)
         if scheme == HALF:
             dense = torch.contiguous_format
             return cls(form, weight.detach().to(torch.float16, copy=True, memory_format=dense))
         if scheme == TABLE:
             return cls(form, *rounding.quantize_table(weight))
         rotation = rotation_for(weight, scheme) if rotation is None else rotation
-        return cls(form, *rounding.quantize_weight(weight, scheme, rotation, moments), rotation)
+        packed = rounding.quantize_weight(weight, scheme, rotation, compensation)
+        return cls(form, *packed, rotation)
 
     @property
     def scheme(self) -> Scheme:
@@ -127,11 +131,11 @@ class QuantizedWeight:
         pairs = zip(self.tensors().values(), other.tensors().values(), strict=False)
         return self.form == other.form and all(a is b or torch.equal(a, b) for a, b in pairs)
 
-    def dequantize(self) -> Tensor:
-        """(out_features, in_features), in float32."""
+    def dequantize(self, rows: Tensor | None = None) -> Tensor:
+        """Those rows, or all of (out_features, in_features), in float32."""
         if self.scheme == HALF:
-            return self.codes.float()
-        rows = torch.arange(self.form.out_features)
+            return (self.codes if rows is None else self.codes[rows]).float()
+        rows = torch.arange(self.form.out_features) if rows is None else rows
         values: Tensor = ops.embedding(
             rows, *self.packed, self.form.in_features, None, self.rotation
         )
@@ -189,11 +193,6 @@ def _check_part(name: str, part: Tensor, dtype: torch.dtype, shape: tuple[int, .
 def _check_scale(name: str, scale: Tensor, shape: tuple[int, ...]) -> None:
     _check_part(name, scale, torch.float32, shape)
     require(bool(((scale > 0) & scale.isfinite()).all()), f"{name} is not positive and finite")
-
-
-def describe_schemes(weights: Iterable[QuantizedWeight]) -> str:
-    """A layer's weights may differ in width, and so in scheme."""
-    return "; ".join(dict.fromkeys(str(weight.scheme) for weight in weights))
 
 
 def is_same_rotation(a: Tensor | None, b: Tensor | None) -> bool:

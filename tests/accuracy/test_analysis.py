@@ -32,7 +32,7 @@ def test_compare_names_the_worst_layer(quantize):
     assert (worst.name, worst.outlier_channel) == ("1", 5)
     assert worst.outlier_ratio > 100
     assert worst.bytes == 128 * 128 + 3 * 4 * 128
-    assert rows["2"].own_sqnr_db > 35 > rows["2"].carried_sqnr_db
+    assert rows["2"].own_sqnr_db > 38 > rows["2"].carried_sqnr_db
     (output,) = report.outputs
     assert output.sqnr_db == pytest.approx(decibels(q, model, batches))
     assert output.sqnr_db == pytest.approx(rows["2"].carried_sqnr_db)

@@ -16,7 +16,7 @@ from helpers import assert_same_bits, mlp
 
 
 def read_samples(path):
-    return [one for (one,) in Data(path).texts]
+    return [one for (one,), _ in Data(path).samples]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \n\n \n"])
@@ -54,7 +54,7 @@ def test_a_stray_nul_or_a_huge_line_is_named(tmp_path, text, cause):
 def read(tmp_path):
     def read_file(name, content, *columns, encoding="utf-8", count=None):
         (tmp_path / name).write_bytes(content.encode(encoding))
-        return Data(tmp_path / name, Columns(*columns), count).texts
+        return [x.texts for x in Data(tmp_path / name, Columns(*columns), count).samples]
 
     return read_file
 

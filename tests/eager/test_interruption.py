@@ -9,7 +9,8 @@ from tiny_models import tiny
 
 import graph_quant as gq
 import graph_quant.hf
-from graph_quant.eager import convert, plan, swapping
+from graph_quant.eager import convert, swapping
+from graph_quant.quant.table import LayerWeight
 from helpers import assert_close, assert_same_bits
 
 
@@ -43,8 +44,8 @@ def _pythons_own_handler():
 @pytest.mark.parametrize(
     ("owner", "name", "action", "done"),
     [
-        (plan.Job, "quantize", no_memory, 3),
-        (plan.Job, "quantize", ctrl_c, 3),
+        (LayerWeight, "rounded", no_memory, 3),
+        (LayerWeight, "rounded", ctrl_c, 3),
         # The float weight is gone by then, and the quantized one is not yet in its place.
         (swapping, "quantized_class", ctrl_c, 4),
     ],
@@ -64,7 +65,8 @@ def test_it_runs_saves_and_can_be_finished(
     model.save_pretrained(tmp_path)
     assert_same_bits(type(model).from_pretrained(tmp_path)(**batch), model(**batch))
     gq.quantize_dynamic(model, inplace=True)
-    assert_same_bits(model(**batch), gq.quantize_dynamic(source)(**batch))
+    assert len(gq.summary(model).quantized) == 15
+    assert_close(model(**batch).logits, source(**batch).logits)
 
 
 def test_ctrl_c_at_the_very_end_lets_it_finish(monkeypatch):

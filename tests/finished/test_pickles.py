@@ -1,12 +1,11 @@
 import pickle
-import pickletools
 
 import pytest
 import torch
 from torch import nn
 
 import graph_quant as gq
-from helpers import Net, assert_same_bits, mlp
+from helpers import Net, assert_same_bits, mlp, our_names_in
 
 
 def branching():
@@ -26,8 +25,7 @@ def test_a_pickle_names_only_the_restore_function(make):
     model, x = make()
     q = gq.quantize(model, x, config=gq.Config(fuse=False))
     data = pickle.dumps(q, protocol=2)
-    names = {argument for code, argument, _ in pickletools.genops(data) if code.name == "GLOBAL"}
-    assert {name for name in names if "graph_quant" in name} == {"graph_quant _restore"}
+    assert our_names_in(data) == {"graph_quant _restore"}
     loaded = pickle.loads(data)
     assert_same_bits([loaded(x), loaded(-x)], [q(x), q(-x)])
     assert_same_bits(dict(loaded.state_dict()), dict(q.state_dict()))

@@ -174,12 +174,14 @@ def peft():
 @pytest.mark.parametrize("order", ["adapter first", "base first"])
 def test_an_adapter_is_saved_and_loaded(peft, name, order, tmp_path):
     model, inputs = tiny(name)
-    base, batch = gq.quantize_dynamic(model), inputs(2, 5)
+    # The probe would see the adapter in one order and not in the other.
+    spec = {torch.nn.Linear: gq.Config(probe=False)}
+    base, batch = gq.quantize_dynamic(model, spec), inputs(2, 5)
     base.save_pretrained(tmp_path / "base")
     task, targets = ("CAUSAL_LM", "v_proj") if name == "llama" else ("SEQ_CLS", "v_lin")
     lora = peft.LoraConfig(task_type=task, target_modules=[targets], init_lora_weights=False)
     if order == "adapter first":
-        adapted = gq.quantize_dynamic(peft.get_peft_model(model, lora))
+        adapted = gq.quantize_dynamic(peft.get_peft_model(model, lora), spec)
     else:
         adapted = peft.get_peft_model(copy.deepcopy(base), lora).eval()
     expected = adapted(**batch).logits

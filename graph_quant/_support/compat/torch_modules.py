@@ -41,6 +41,11 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def remove_forward_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+
+
 def global_forward_hooks() -> list[dict[Any, Any]]:
     shared = nn.modules.module
     return [shared._global_forward_hooks, shared._global_forward_pre_hooks]

@@ -11,6 +11,7 @@ from graph_quant._support.compat.torch_trees import tree_flatten
 from graph_quant._support.compat.versions import find
 
 OpOverload: Any = find("its ops", "torch._ops:OpOverload")
+OPERATORS = (OpOverload, find("its ops", "torch._ops:OpOverloadPacket"))
 
 
 def schema(op: Any) -> Any:

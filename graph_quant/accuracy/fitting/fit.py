@@ -1,213 +1,175 @@
-"""Runs the float model on the data once for smoothing, and at 4 bits once more for rounding."""
+"""Refines a weight table from what the layers read: on the user's data, and on synthetic input."""
 
-import contextlib
-import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from graph_quant._support.compat import torch_dynamo, torch_trees
-from graph_quant._support.copying import Isolation, copy_model, isolated
-from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant._support.tensors import storage_of
-from graph_quant.accuracy.fitting.lockstep import PausedCall
-from graph_quant.accuracy.fitting.products import ProductWatcher
-from graph_quant.accuracy.fitting.statistics import InputStatistics, tamed
-from graph_quant.capture import inference_copy
+from graph_quant._support.copying import Isolation, isolated
+from graph_quant.accuracy.fitting.measuring import Measured, measure_data, measure_probe
+from graph_quant.accuracy.fitting.precision import sensitive_convolutions, widen
+from graph_quant.accuracy.fitting.running import FloatModel
+from graph_quant.accuracy.fitting.sequential import inputs_in_turn
+from graph_quant.accuracy.fitting.statistics import InputStatistics, pooled_rms
+from graph_quant.accuracy.fitting.tables import rotate_if_it_has_outliers
 from graph_quant.capture.call import Arguments
-from graph_quant.capture.padding import Padding
-from graph_quant.config import Scheme
-from graph_quant.ops import ops
-from graph_quant.quant.four_bit import Moments
-from graph_quant.quant.rotation import rotation_for, smoothing
-from graph_quant.quant.weight import QuantizedWeight
+from graph_quant.config import TABLE, Config
+from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.quant.compensation import bounded_compensation
+from graph_quant.quant.rotation import rotation_for
+from graph_quant.quant.smoothing import smoothing
+from graph_quant.quant.table import TOO_SENSITIVE, Entry, LayerWeight, WeightTable
 
 _ROWS_TO_COMPENSATE = 128
-# At 4 bits the weights carry most of the error, so they take on less of the inputs' spread.
-_NARROW_STRENGTH = 0.7
-# Each holds a thread and one layer's activations.
-_MOST_PAUSED_CALLS = 256
+_RECURRENT_KINDS = (*GATE_COUNTS, "rnn")
+
+Weight = TypeVar("Weight", bound=LayerWeight)
 
 
-@dataclass
-class Target:
-    """`weight` is (out_features, in_features), in the model's memory. `scheme` is a Config's."""
-
-    name: str
-    weight: Tensor
-    scheme: Scheme
-    transposed: bool
+def _wants_probe(entry: Entry) -> bool:
+    """`rotate=False` asks for inputs that are left as they are."""
+    config, owner = entry.owner.choice, entry.owner
+    if not isinstance(config, Config) or owner.kind in _RECURRENT_KINDS:
+        return False
+    return config.probe and config.scheme_for(owner.layer).rotation > 0
 
 
-@dataclass
-class Fit:
-    """A target that is not among the `weights` takes plain rounding."""
-
-    weights: dict[Any, QuantizedWeight] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+def _usable(measured: Measured, entry: Entry) -> InputStatistics | None:
+    seen = measured.inputs.get(entry)
+    return seen if seen and not seen.flaw else None
 
 
-def _views_in(
-    copy: nn.Module, model: nn.Module, weights: Mapping[Any, Tensor]
-) -> dict[Any, Tensor]:
-    """The model's weights in the copy. One that the model derives while it runs has none."""
-    own = dict(copy.named_parameters()) | dict(copy.named_buffers())
-    homes = defaultdict(list)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name in own and not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
-            homes[storage_of(tensor)].append((tensor, own[name].detach()))
-    views = {}
-    for key, weight in weights.items():
-        for tensor, other in homes[storage_of(weight)]:
-            offset = int(weight.storage_offset() - tensor.storage_offset())
-            is_alike = tensor.stride() == other.stride() and tensor.dtype == weight.dtype
-            if is_alike and 0 <= offset <= tensor.numel() - weight.numel():
-                start = other.storage_offset() + offset
-                views[key] = other.as_strided(weight.shape, weight.stride(), start)
-    return views
+def _groups(sizes: dict[Entry, Tensor]) -> list[list[Entry]]:
+    """The readers of one activation get one rotation, so that they still share its codes."""
+    groups: dict[Hashable, list[Entry]] = defaultdict(list)
+    for entry, rms in sizes.items():
+        groups[tuple(rms.tolist()), entry.smoothed_scheme.rotation].append(entry)
+    return list(groups.values())
+
+
+def _smooth(group: list[Entry], input_rms: Tensor) -> None:
+    matrices = [entry.owner.matrix() for entry in group]
+    scaling = smoothing(input_rms, matrices, min(entry.scheme.bits for entry in group))
+    for entry in group if scaling is not None else ():
+        entry.scheme = entry.smoothed_scheme
+        entry.rotation = rotation_for(matrices[0], entry.scheme, scaling)
+
+
+def _compensate_convolution(entry: Entry, seen: list[InputStatistics]) -> None:
+    """Neighbouring pixels and the channels of a narrow layer move together, so much of one
+    weight's rounding error can be made up for by the next."""
+    moments = [x.moments / x.moments.trace() for x in seen if x.moments is not None]
+    is_plain_int8 = entry.scheme.weights == "int8" and entry.scheme.weight_group is None
+    if not (moments and is_plain_int8) or sum(x.rows for x in seen) < _ROWS_TO_COMPENSATE:
+        return
+    rotation = entry.rotation
+    if rotation is None:
+        rotation = rotation_for(entry.owner.matrix(), entry.scheme)
+    if compensation := bounded_compensation(torch.stack(moments).mean(0), rotation):
+        entry.values = entry.owner.rounded(entry.scheme, rotation, compensation)
+        entry.rotation = rotation
 
 
 class _Fitting:
-    def __init__(
-        self,
-        model: nn.Module,
-        targets: Mapping[Any, Target],
-        calls: list[Arguments],
-        isolation: Isolation,
-    ) -> None:
-        self.model, self.isolation = inference_copy(model, isolation), isolation
-        self.targets, self.calls, self.fit = targets, calls, Fit()
-        self.weights = _views_in(self.model, model, {k: x.weight for k, x in targets.items()})
-        self.rotations: dict[Any, Any] = {}
+    def __init__(self, model: FloatModel, probe: Measured, data: Measured) -> None:
+        self.model, self.probe, self.data = model, probe, data
+        self.notes: list[str] = []
 
-    def run(self, model: nn.Module, call: Arguments, see: Callable[[Any, Tensor], None]) -> None:
-        args, kwargs = torch_trees.tree_clone(tuple(call))
-        watcher = ProductWatcher(
-            _views_in(model, self.model, self.weights), Padding.of(model, args, kwargs), see
-        )
-        with contextlib.suppress(TypeError, ValueError):
-            # A key-value cache would grow with the model's depth.
-            signature = torch_dynamo.signature_of(model)
-            if "use_cache" in signature.parameters:
-                given = signature.bind_partial(*args).arguments | kwargs
-                if "use_cache" not in given and given.get("past_key_values") is None:
-                    kwargs["use_cache"] = False
-        with torch.no_grad(), watcher:
-            model(*args, **kwargs)
+    def smooth(self) -> list[list[Entry]]:
+        """The probe counts beside the data, which may lack a kind of input that it has."""
+        seen = {}
+        for entry in dict.fromkeys([*self.data.inputs, *self.probe.inputs]):
+            sources = [self.data, self.probe] if _wants_probe(entry) else [self.data]
+            if usable := [x for source in sources if (x := _usable(source, entry))]:
+                seen[entry] = usable
+        sizes = {entry: pooled_rms(usable) for entry, usable in seen.items()}
+        groups = _groups(sizes)
+        for group in groups:
+            _smooth(group, sizes[group[0]])
+        for entry, usable in seen.items():
+            _compensate_convolution(entry, usable)
+        return groups
 
-    def measure(self) -> dict[Any, InputStatistics]:
-        """In the order in which the model reaches them."""
-        inputs: dict[Any, InputStatistics] = defaultdict(InputStatistics)
-
-        def see(keys: list[Any], rows: Tensor) -> None:
-            rows = tamed(rows)
-            for key in keys:
-                inputs[key].add(rows)
-
-        model = copy_model(self.model)
-        for index, call in enumerate(tqdm(self.calls, "measuring the data", unit="batch")):
-            try:
-                with self.isolation.watch():
-                    self.run(model, call, see)
-            except Exception as error:
-                raise GraphQuantError(
-                    f"the model itself fails on batch {index} of the data: {first_line(error)}"
-                ) from error
-            for key, seen in inputs.items():
-                if not seen.is_finite:
-                    raise GraphQuantError(
-                        f"batch {index} of the data gives {self.targets[key].name} NaN or an "
-                        "infinity; repair that batch or leave it out"
-                    )
-        return inputs
-
-    def scheme(self, key: Any) -> Scheme:
-        return self.targets[key].scheme.fitted(self.weights[key].shape[1], is_smoothed=True)
-
-    def groups(self, inputs: dict[Any, InputStatistics]) -> Iterator[list[Any]]:
-        """The readers of one activation get one rotation, so that they still share its codes."""
-        groups = defaultdict(list)
-        for key in dict.fromkeys([*inputs, *self.targets]):
-            if flaw := inputs[key].flaw:
-                self.fit.notes.append(f"{self.targets[key].name}: plain rounding, as {flaw}")
-            else:
-                groups[tuple(inputs[key].rms.tolist()), self.scheme(key).rotation].append(key)
-        for keys in groups.values():
-            weights = [self.weights[key] for key in keys]
-            is_narrow = any(self.scheme(key).bits == 4 for key in keys)
-            scaling = smoothing(
-                inputs[keys[0]].rms ** (_NARROW_STRENGTH if is_narrow else 1), weights
+    def round_narrow_weights(self, groups: list[list[Entry]]) -> None:
+        def narrow() -> list[list[Entry]]:
+            of_each = (
+                [x for x in group if x.scheme.bits == 4 and _usable(self.data, x)]
+                for group in groups
             )
-            rotation = rotation_for(weights[0], self.scheme(keys[0]), scaling)
-            self.rotations |= dict.fromkeys(keys, rotation)
-            yield keys
+            return [group for group in of_each if group]
 
-    def quantize(self, key: Any, moments: Moments | None = None) -> None:
-        weight, transposed = self.weights[key], self.targets[key].transposed
-        if moments is not None and moments.rows < _ROWS_TO_COMPENSATE:
-            note = f"no error compensation, as the data gives it only {moments.rows} rows of input"
-            self.fit.notes.append(f"{self.targets[key].name}: {note}")
-            moments = None
-        self.fit.weights[key] = QuantizedWeight.of(
-            weight, self.scheme(key), transposed, self.rotations[key], moments
-        )
+        if not narrow():
+            return
+        widen(self.model, self.data, narrow())
+        calls = [call for _, call in self.data.calls]
+        turns = inputs_in_turn(self.model, calls, narrow())
+        for group, inputs in tqdm(turns, "rounding", len(narrow()), unit="layer"):
+            compensation = inputs.compensation() if inputs.rows >= _ROWS_TO_COMPENSATE else None
+            for entry in group:
+                entry.values = entry.owner.rounded(entry.scheme, entry.rotation, compensation)
+                if compensation is None:
+                    why = f"the data gives it only {inputs.rows} rows of input"
+                    self.notes.append(f"{entry.owner.label}: no error compensation, as {why}")
 
-    def compensate(self, groups: list[list[Any]], progress: Any) -> None:
-        """Holds every call at one group's input, so only that group's moments ever exist."""
-        waiting = {key for keys in groups for key in keys}
-
-        def work(call: Arguments, pause: Callable[[Any], None]) -> None:
-            def see(keys: list[Any], rows: Tensor) -> None:
-                if waiting.intersection(keys):
-                    pause((keys, rows))
-
-            self.run(copy_model(self.model), call, see)
-
-        step = -(-len(self.calls) // _MOST_PAUSED_CALLS)
-        with contextlib.ExitStack() as stack:
-            paused = []
-            for call in self.calls[::step]:
-                paused.append(PausedCall(functools.partial(work, call)))
-                stack.callback(paused[-1].stop)
-                paused[-1].resume()
-            for keys in groups:
-                moments = Moments()
-                for one in paused:
-                    if one.value and not waiting.intersection(one.value[0]):
-                        one.resume()
-                    if one.value and set(keys).intersection(one.value[0]):
-                        moments.add(ops.rotate(one.value[1], self.rotations[keys[0]]))
-                for key in keys:
-                    self.quantize(key, moments)
-                    progress.update()
-                waiting.difference_update(keys)
-
-    def finish(self) -> Fit:
-        groups = list(self.groups(self.measure()))
-        narrow = [[key for key in keys if self.scheme(key).bits == 4] for keys in groups]
-        with tqdm(desc="rounding", total=len(self.rotations), unit="layer") as progress:
-            if any(narrow):
-                self.compensate(list(filter(None, narrow)), progress)
-            for key in [key for key in self.rotations if key not in self.fit.weights]:
-                self.quantize(key)
-                progress.update()
-        return self.fit
+    def note_what_the_data_misses(self) -> None:
+        for entry in self.model.entries:
+            if flaw := self.data.inputs.get(entry, InputStatistics()).flaw:
+                is_probed = _wants_probe(entry) and _usable(self.probe, entry)
+                outcome = "only the probe counts" if is_probed else "plain rounding"
+                self.notes.append(f"{entry.owner.label}: {outcome}, as {flaw}")
 
 
-@torch.no_grad()
-def fit(model: nn.Module, targets: Mapping[Any, Target], calls: list[Arguments]) -> Fit:
-    """Leaves the model as it was. The weights must have been checked."""
-    found = isolated(model, lambda isolation: _Fitting(model, targets, calls, isolation).finish())
-    if found.notes:
-        logging.getLogger("graph_quant").warning(
-            "The data falls short for %d layer(s), such as %s. graph_quant.summary(q) lists them.",
-            len(found.notes),
-            found.notes[0],
-        )
-    return found
+class Fitter:
+    """Leaves the model as it was. `example` gives the probe its shapes."""
+
+    def __init__(
+        self, data: list[Arguments] | None = None, example: Arguments | None = None
+    ) -> None:
+        self._data, self._example = data, example
+
+    @torch.no_grad()
+    def fit(self, model: nn.Module, table: WeightTable[Weight]) -> list[str]:
+        """The table must have been checked. Returns notes on where the inputs fell short."""
+        for entry in table.entries:
+            if entry.scheme == TABLE and _wants_probe(entry):
+                rotate_if_it_has_outliers(entry)
+        entries = [entry for entry in table.entries if entry.is_product and entry.values is None]
+        if not self._data:
+            entries = [entry for entry in entries if _wants_probe(entry)]
+        if not entries:
+            return []
+
+        def fit_on_copies(isolation: Isolation) -> list[str]:
+            with FloatModel(model, entries, isolation) as source:
+                return self._fit(source, table)
+
+        return isolated(model, fit_on_copies)
+
+    def _fit(self, model: FloatModel, table: WeightTable[Weight]) -> list[str]:
+        data = measure_data(model, self._data) if self._data else Measured()
+        probe, why = Measured(), ""
+        if any(map(_wants_probe, model.entries)):
+            probe, why = measure_probe(model, self._example or next(iter(self._data or ()), None))
+        fitting = _Fitting(model, probe, data)
+        groups = fitting.smooth()
+        fitting.round_narrow_weights(groups)
+        for entry in sensitive_convolutions(model, probe if probe.inputs else data):
+            table.leave_in_float(entry, TOO_SENSITIVE)
+
+        if not self._data:
+            missed = [entry.owner.label for entry in model.entries if entry not in probe.inputs]
+            layers = f"{len(missed)} layer(s), such as {missed[0] or 'the model'}" if missed else ""
+            return [f"{layers}: plain rounding without the probe, as {why}"] if missed else []
+        fitting.note_what_the_data_misses()
+        if fitting.notes:
+            logging.getLogger("graph_quant").warning(
+                "The data falls short for %d layer(s), such as %s. "
+                "graph_quant.summary(q) lists them.",
+                len(fitting.notes),
+                fitting.notes[0],
+            )
+        return fitting.notes

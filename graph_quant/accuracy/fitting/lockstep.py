@@ -2,22 +2,24 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
 
 
 class _Stopped(BaseException):
     """Not an Exception, which the model's own code might catch."""
 
 
-class PausedCall:
+class PausedCall(Generic[Value]):
     """`work` gets a function that hands a value out and waits for the next `resume`.
 
     The thread only holds the call's frames: it never runs beside its owner.
     """
 
-    def __init__(self, work: Callable[[Callable[[Any], None]], Any]) -> None:
+    def __init__(self, work: Callable[[Callable[[Value], None]], None]) -> None:
         # What the call has handed out; None before its start and after its end.
-        self.value: Any = None
+        self.value: Value | None = None
         self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
         self._is_stopped = False
         self._error: BaseException | None = None
@@ -29,14 +31,14 @@ class PausedCall:
         if self._is_stopped:
             raise _Stopped
 
-    def _pause(self, value: Any) -> None:
+    def _pause(self, value: Value) -> None:
         if self._is_stopped:
             raise _Stopped
         self.value = value
         self._has_paused.release()
         self._wait()
 
-    def _run(self, work: Callable[[Callable[[Any], None]], Any]) -> None:
+    def _run(self, work: Callable[[Callable[[Value], None]], None]) -> None:
         try:
             self._wait()
             work(self._pause)

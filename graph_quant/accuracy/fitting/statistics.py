@@ -38,25 +38,35 @@ class _Sums:
 
 @dataclass
 class InputStatistics:
+    # Those that were measured, and all that they were picked from.
     rows: int = 0
+    all_rows: int = 0
     is_finite: bool = True
+    # The sum of the rows' outer products with themselves, where it is asked for.
+    moments: Tensor | None = None
     _first: Tensor | None = None
     _varies: bool = False
     # By the binary exponent of a batch's median row length. A batch may be an outlier as a whole.
     _sums: dict[int, _Sums] = field(default_factory=dict)
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, rows: Tensor, all_rows: int, with_moments: bool) -> None:
         """The rows have been tamed."""
         if not len(rows):
             return
         self._first = rows[0].clone() if self._first is None else self._first
         self._varies = self._varies or bool((rows != self._first).any())
         self.rows += len(rows)
+        self.all_rows += all_rows
         squares = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float64).square()
         self.is_finite = self.is_finite and bool(squares.isfinite().all())
         if not (self.is_finite and squares.any()):
             return
         lengths, largest = _lengths(rows), rows.abs().amax(0).double().square()
+        if with_moments:
+            # Each batch counts by its rows, whatever its scale.
+            scaled = rows / (squares.sum() / len(rows)).sqrt().float()
+            moments = scaled.T @ scaled
+            self.moments = moments if self.moments is None else self.moments + moments
         exponent = math.frexp(float(lengths[lengths > 0].median()))[1]
         sums = self._sums.setdefault(exponent, _Sums(torch.zeros_like(squares), largest, 0))
         sums.squares += squares
@@ -92,3 +102,9 @@ class InputStatistics:
         rest = (total - top).clamp(min=0)
         trimmed = rest + top.minimum(rest.clamp(min=float(total[total > 0].median())))
         return (trimmed / trimmed.max()).sqrt().float()
+
+
+def pooled_rms(sources: list[InputStatistics]) -> Tensor:
+    """Each source counts with the same energy."""
+    energies = [source.rms.square() for source in sources]
+    return torch.stack([energy / energy.sum() for energy in energies]).sum(0).sqrt()

@@ -10,7 +10,7 @@ from graph_quant._support.compat import torch_script
 from graph_quant.capture.scripted.frozen import Frozen, nodes_in
 from graph_quant.capture.scripted.layers import layer_for, weight_of
 from graph_quant.config import Config, matches
-from graph_quant.eager.convert import check_jobs, fill
+from graph_quant.eager.convert import fill
 from graph_quant.eager.plan import plan
 from graph_quant.graph.origins import layer_name
 from graph_quant.record import NOT_A_PARAMETER, Layer, Summary
@@ -35,7 +35,7 @@ class _Rewriter:
 
     def add(self, graph: Any, node: Any, weight: torch.Tensor) -> None:
         name, (layer, places) = layer_name(self._frozen.name_of(weight)), layer_for(node)
-        is_named = any(matches(pattern, name) for pattern in self._config.overrides)
+        is_named = self._config.names(name)
         if layer is None or not (is_named or self._frozen.is_parameter(weight, node)):
             kind, reason = node.kind().partition("::")[2], NOT_A_PARAMETER if layer else _NO_FORM
             self.records.append(Layer(name, kind, weight.numel(), weight.nbytes, reason=reason))
@@ -49,10 +49,11 @@ class _Rewriter:
         spec = {
             key: _config_for(self._names[key], x, self._config) for key, x in self._layers.items()
         }
-        jobs = plan(self._layers, spec)
-        check_jobs(jobs)
-        fill(jobs, lambda job, name: job.quantize(getattr(job.layer, name)))
-        done = {job.record.name.partition(".")[0]: job.record for job in jobs}
+        planned = plan(self._layers, spec)
+        planned.table.check()
+        fill(planned)
+        records = (layer.current_record() for layer in planned.layers)
+        done = {record.name.partition(".")[0]: record for record in records}
         for graph, node, places, key in self._sites:
             self.records.append(dataclasses.replace(done[key], name=self._names[key]))
             if done[key].scheme:

@@ -6,18 +6,26 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.capture.call import Arguments
 from graph_quant.cli.data import media, tables, tensors
-from graph_quant.cli.data.tables import Columns, Texts
+from graph_quant.cli.data.tables import Columns, Sample
 from graph_quant.cli.data.text import TextFile, open_text
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Item = TypeVar("Item")
 
 _COUNTS = {"text": 64, "tensors": 32, "images": 32, "audio": 8}
 _MORE_FOR_FITTING = 4
+# Fewer would not show a change of one point in accuracy.
+_LABELLED = 1000
 _HELD_FOR_EACH_SAMPLE = 64
 _NOT_READ = ".7z .arrow .bz2 .doc .docx .gz .ods .parquet .pdf .tar .tgz .xls .xlsx .xz .zip .zst"
 
@@ -45,33 +53,34 @@ class Data:
         """What it may hold."""
         if self.path.is_dir():
             return [*media.SUFFIXES]
-        known: dict[str, Any] = {**media.SUFFIXES, "tensors": tensors.SUFFIXES}
+        known: dict[str, Sequence[str]] = {**media.SUFFIXES, "tensors": tensors.SUFFIXES}
         return [kind for kind, suffixes in known.items() if self._suffix in suffixes] or ["text"]
 
     def _most(self, kind: str) -> int:
-        return self.count or _COUNTS[kind] * (_MORE_FOR_FITTING if self.is_for_fitting else 1)
+        usual = _COUNTS[kind] * (_MORE_FOR_FITTING if self.is_for_fitting else 1)
+        return self.count or (_LABELLED if self.columns.label else usual)
 
-    def _picked(self, kind: str, items: Sequence[Any]) -> list[Any]:
+    def _picked(self, kind: str, items: Sequence[Item]) -> list[Item]:
         """Evenly spread, since a file may be sorted."""
         count = min(self._most(kind), len(items))
         return [items[index * len(items) // count] for index in range(count)]
 
-    def _rows(self, file: TextFile) -> Iterator[Texts]:
+    def _rows(self, file: TextFile) -> Iterator[Sample]:
         is_table = self._suffix in (".csv", ".tsv", ".tab") or self.columns != Columns()
         if self._suffix in (".json", ".jsonl", ".ndjson"):
             return tables.read_json(file, self.columns)
         if is_table or tables.has_tabbed_header(file, self.columns):
             return tables.read_delimited(file, self.columns)
-        return ((line,) for _, line in file.filled_lines())
+        return (Sample((line,)) for _, line in file.filled_lines())
 
     @functools.cached_property
-    def texts(self) -> list[Texts]:
+    def samples(self) -> list[Sample]:
         """Every row is read. Whenever too many are held, every other one is dropped."""
-        held: list[Texts] = []
+        held: list[Sample] = []
         most_held, step, filled, empty = _HELD_FOR_EACH_SAMPLE * self._most("text"), 1, 0, 0
         with open_text(self.path) as file:
             for row in self._rows(file):
-                if not row:
+                if not row.texts or row.label == "":
                     empty += 1
                     continue
                 if filled % step == 0:
@@ -79,13 +88,16 @@ class Data:
                 filled += 1
                 if len(held) == most_held:
                     held, step = held[::2], 2 * step
+        if not held and self.columns.label:
+            raise GraphQuantError(f"{self.path} has no row with both a text and a label")
         if not held:
             raise GraphQuantError(f"{self.path} holds no text; give one sample a line")
         if empty:
-            self.notes.append(f"passed over {empty} row(s) without text")
+            lack = "text or without a label" if self.columns.label else "text"
+            self.notes.append(f"passed over {empty} row(s) without {lack}")
         return self._picked("text", held)
 
-    def _media(self, kind: str, read: Callable[[Path], Any]) -> list[Any]:
+    def _media(self, kind: str, read: Callable[[Path], Item]) -> list[Item]:
         walked = os.walk(self.path, followlinks=False)
         files = sorted(Path(top, name) for top, _, names in walked for name in names)
         wanted, others = [], Counter[str]()
@@ -116,10 +128,10 @@ class Data:
             )
         return samples
 
-    def images(self) -> list[Any]:
+    def images(self) -> "list[Image]":
         return self._media("images", media.read_image)
 
-    def audio(self, rate: int) -> list[Any]:
+    def audio(self, rate: int) -> list[np.ndarray]:
         return self._media("audio", functools.partial(media.read_audio, rate=rate))
 
     def calls(self, model: nn.Module, example: Arguments | None) -> list[Arguments]:

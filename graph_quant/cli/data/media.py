@@ -1,11 +1,14 @@
 """Reads images and recordings, and brings them to the one form that processors take."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graph_quant._support.errors import required
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 SUFFIXES = {
     "images": ".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split(),
@@ -36,7 +39,7 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
     return (values / white * 255).round().clip(0, 255).astype(np.uint8)
 
 
-def read_image(path: Path) -> Any:
+def read_image(path: Path) -> "Image":
     """Upright and in RGB, with white behind what is transparent."""
     images, operations = (required(f"PIL.{x}", "an image", "media") for x in ("Image", "ImageOps"))
     with images.open(path) as stored:
@@ -54,7 +57,7 @@ def read_image(path: Path) -> Any:
     return images.alpha_composite(images.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
-def read_audio(path: Path, rate: int) -> Any:
+def read_audio(path: Path, rate: int) -> np.ndarray:
     """The start of it, in one channel."""
     soundfile, soxr = (required(name, "audio", "media") for name in ("soundfile", "soxr"))
     with path.open("rb") as stream, soundfile.SoundFile(stream) as file:

@@ -1,4 +1,4 @@
-"""Takes texts, or pairs of them, from the columns of CSV, TSV and JSON. Rows come as a stream."""
+"""Takes texts, pairs and labels from the columns of CSV, TSV and JSON. Rows come as a stream."""
 
 import contextlib
 import csv
@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.cli.data.text import MOST_BYTES_AT_ONCE, TextFile
@@ -18,6 +18,12 @@ _DELIMITERS = ",\t;|"
 # For a file of one column, whose commas need no quotes.
 _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 50
+
+
+class Sample(NamedTuple):
+    texts: Texts
+    # None without `--label-column`, and empty where the row has no label.
+    label: str | None = None
 
 
 class Row(NamedTuple):
@@ -40,17 +46,33 @@ class Columns:
 
     text: str = "text"
     pair: str | None = None
+    label: str | None = None
+
+    @property
+    def _given(self) -> list[str]:
+        return [column for column in (self.text, self.pair, self.label) if column]
 
     @property
     def are_numbers(self) -> bool:
-        return all(x.isdecimal() and int(x) > 0 for x in (self.text, self.pair) if x)
+        return all(x.isdecimal() and int(x) > 0 for x in self._given)
+
+    @property
+    def numbered_places(self) -> list[int]:
+        return [int(column) - 1 for column in self._given]
+
+    def sample(self, cells: Sequence[str]) -> Sample:
+        """From the cells at its places."""
+        return (
+            Sample(_texts(cells[:-1]), cells[-1].strip()) if self.label else Sample(_texts(cells))
+        )
 
     def is_header(self, cells: Sequence[str]) -> bool:
         return _plain(self.text) in map(_plain, cells)
 
     def places(self, names: Sequence[str], file: TextFile, line: int) -> list[int]:
         plain, places = [*map(_plain, names)], []
-        for wanted, flag in ((self.text, "--text-column"), (self.pair, "--pair-column")):
+        flags = [(self.text, "--text-column"), (self.pair, "--pair-column")]
+        for wanted, flag in [*flags, (self.label, "--label-column")] if self.label else flags:
             name = _plain(wanted or "text_pair")
             if plain.count(name) > 1:
                 raise file.refusal(line, f"two columns are named {name!r}; rename one")
@@ -150,7 +172,7 @@ def _has_bare_quotes(file: TextFile, first: int) -> bool:
         return True
 
 
-def read_delimited(file: TextFile, columns: Columns) -> Iterator[Texts]:
+def read_delimited(file: TextFile, columns: Columns) -> Iterator[Sample]:
     rows = _first_rows(file)
     if not rows:
         return
@@ -158,7 +180,7 @@ def read_delimited(file: TextFile, columns: Columns) -> Iterator[Texts]:
     first = header or _first_of_the_commonest_width(rows)
     width = len(first.cells)
     if columns.are_numbers:
-        places = [int(x) - 1 for x in (columns.text, columns.pair) if x]
+        places = columns.numbered_places
         if max(places) >= width:
             raise file.refusal(first.line, f"there are only {width} column(s)")
     else:
@@ -174,19 +196,23 @@ def read_delimited(file: TextFile, columns: Columns) -> Iterator[Texts]:
             )
         # Files that were joined repeat the header.
         if columns.are_numbers or cells != first.cells:
-            yield _texts([cells[place] if place < len(cells) else "" for place in places])
+            yield columns.sample([cells[place] if place < len(cells) else "" for place in places])
 
 
-def _from_json(value: Any, columns: Columns, file: TextFile, line: int) -> Texts:
+def _from_json(value: object, columns: Columns, file: TextFile, line: int) -> Sample:
     if isinstance(value, dict):
         value = [[*value.values()][place] for place in columns.places([*value], file, line)]
+    elif columns.label:
+        raise file.refusal(line, f'a sample must be like {{"text": "...", "{columns.label}": 0}}')
     cells = value if isinstance(value, list) else [value]
-    if not 0 < len(cells) <= 2 or any(isinstance(x, list | dict) for x in cells):
+    if not 0 < len(cells) <= (3 if columns.label else 2) or any(
+        isinstance(x, list | dict) for x in cells
+    ):
         raise file.refusal(line, 'a sample must be like {"text": "..."}')
-    return _texts(["" if x is None else str(x) for x in cells])
+    return columns.sample(["" if x is None else str(x) for x in cells])
 
 
-def read_json(file: TextFile, columns: Columns) -> Iterator[Texts]:
+def read_json(file: TextFile, columns: Columns) -> Iterator[Sample]:
     """A value to a line, or in a small file one array of them."""
     with contextlib.suppress(ValueError, RecursionError):
         whole = json.loads(file.whole() or "")

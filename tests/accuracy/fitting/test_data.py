@@ -37,7 +37,7 @@ def test_smoothing_wins_where_weights_make_up_for_their_inputs(convert):
     model, x = mlp(128, 128, 32), skewed(64)
     model[0].weight.data /= torch.logspace(-1, 1, 128)
     assert error(convert(model, x, [skewed(32)]), model, x) < 0.5 * error(
-        convert(model, x), model, x
+        convert(model, x, probe=False), model, x
     )
 
 
@@ -122,7 +122,7 @@ def test_a_layer_that_the_data_never_reaches_is_named():
     (note,) = gq.summary(
         gq.quantize_dynamic(model, gq.Config("uint4"), data=[torch.rand(200, 32)])
     ).notes
-    assert note.startswith("b: plain rounding")
+    assert note.startswith("b: only the probe counts")
 
 
 def test_without_data_the_example_decides_nothing():

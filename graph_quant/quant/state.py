@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, first_few
-from graph_quant._support.version import FORMAT_VERSION
+from graph_quant._support.version import FORMAT_VERSION, check_format_version
 from graph_quant.config import HALF, TABLE, Scheme
 from graph_quant.ops.checks import FLOAT_DTYPES, require
 from graph_quant.ops.layout import BLOCK_SIZES
 from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
-from graph_quant.record import check_format_version
 
 Stored = Tensor | QuantizedWeight
 
@@ -85,7 +84,7 @@ def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
     return {key: scheme, **{f"{key}.{part}": x for part, x in parts.items()}}
 
 
-class Entries:
+class StateReader:
     """Reads a state, checks what it reads, and remembers the keys that it has used."""
 
     def __init__(self, state: Mapping[str, Any], prefix: str = "") -> None:

@@ -1,0 +1,192 @@
+"""Measures the inputs of a model's layers, on the user's data or on synthetic input."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant.accuracy.fitting.running import FloatModel, without_cache
+from graph_quant.accuracy.fitting.statistics import InputStatistics, tamed
+from graph_quant.accuracy.fitting.synthetic import Example, Maker, declared_maker, guessed_maker
+from graph_quant.accuracy.products import Lookup, Product, WeightUse
+from graph_quant.accuracy.watching import WeightWatcher
+from graph_quant.capture.call import Arguments
+from graph_quant.capture.padding import Padding
+from graph_quant.quant.table import Entry
+
+# Convolutions up to this width also get their inputs' second moments measured.
+MOST_COMPENSATED_WIDTH = 256
+_MOST_ROWS_OF_A_PICTURE_BATCH = 4096
+# The probe ends when layers with this share of the weights have had this many rows.
+_ENOUGH_SHARE, _ENOUGH_ROWS = 0.75, 384
+_MOST_PROBE_CALLS = 8
+# An index that no position or token type starts with, and that nearly every table has.
+_MARKED_TOKEN = 3
+
+
+@dataclass
+class Measured:
+    inputs: dict[Entry, InputStatistics] = field(default_factory=dict)
+    # Each with the name of the part of the model that takes it.
+    calls: list[tuple[str, Arguments]] = field(default_factory=list)
+
+    def add(self, entries: list[Entry], product: Product, padding: Padding) -> None:
+        if not entries:
+            return
+        rows = padding.real_rows(product.rows)
+        count = len(rows)
+        if product.window:
+            # An odd step visits every column of a picture.
+            rows = rows[:: count // _MOST_ROWS_OF_A_PICTURE_BATCH | 1]
+        rows = tamed(rows)
+        is_narrow = product.window is not None and rows.shape[1] <= MOST_COMPENSATED_WIDTH
+        for entry in entries:
+            self.inputs.setdefault(entry, InputStatistics()).add(rows, count, is_narrow)
+
+    def has_enough(self) -> bool:
+        sizes: dict[bool, int] = defaultdict(int)
+        for entry, seen in self.inputs.items():
+            sizes[seen.rows >= _ENOUGH_ROWS] += entry.owner.form.size
+        return sizes[True] >= _ENOUGH_SHARE * sum(sizes.values())
+
+    def not_finite(self) -> Entry | None:
+        return next((entry for entry, seen in self.inputs.items() if not seen.is_finite), None)
+
+
+def measure_data(model: FloatModel, calls: list[Arguments]) -> Measured:
+    """The entries come in the order in which the model reaches them."""
+    measured = Measured()
+    with model.copy() as duplicate:
+        for index, call in enumerate(tqdm(calls, "measuring the data", unit="batch")):
+            call = without_cache(duplicate, call)
+            see = functools.partial(measured.add, padding=Padding.of(duplicate, *call))
+            try:
+                with model.guard(), model.watching(duplicate, see):
+                    call.run(duplicate)
+            except Exception as error:
+                raise GraphQuantError(
+                    f"the model itself fails on batch {index} of the data: {first_line(error)}"
+                ) from error
+            if entry := measured.not_finite():
+                raise GraphQuantError(
+                    f"batch {index} of the data gives {entry.owner.layer} NaN or an infinity; "
+                    "repair that batch or leave it out"
+                )
+            measured.calls.append(("", call))
+    return measured
+
+
+class _ReachedTheHead(BaseException):
+    """Not an Exception, which the model's own code might catch."""
+
+
+def _probe_part(model: FloatModel, part: str, make: Maker) -> Measured:
+    measured, generator = Measured(), torch.Generator().manual_seed(0)
+
+    def see(entries: list[Entry], product: Product) -> None:
+        measured.add(entries, product, Padding())
+        # A language model's logits would take more time and memory than any other value.
+        is_head = any(entry.owner.is_head for entry in entries)
+        if is_head and len(measured.inputs) == len(model.entries):
+            raise _ReachedTheHead
+
+    with model.copy(keeps_hooks=False) as duplicate:
+        called = duplicate.get_submodule(part)
+        for _ in range(_MOST_PROBE_CALLS):
+            call = without_cache(called, make(generator))
+            with (
+                contextlib.suppress(_ReachedTheHead),
+                model.guard(),
+                model.watching(duplicate, see),
+            ):
+                call.run(called)
+            measured.calls.append((part, call))
+            if measured.has_enough():
+                break
+    if entry := measured.not_finite():
+        raise ValueError(f"it gives {entry.owner.layer} NaN or an infinity")
+    return measured
+
+
+def _vocabulary(model: FloatModel, call: Arguments) -> int:
+    """The size of the smallest table that the call's marked tokens reach, or 0."""
+    sizes = []
+
+    def see(_: list[None], use: WeightUse) -> None:
+        if isinstance(use, Lookup) and (use.indices == _MARKED_TOKEN).float().mean() > 0.5:
+            sizes.append(len(use.weight))
+
+    with model.copy(keeps_hooks=False) as duplicate:
+        tables = [(None, x) for x in (*duplicate.parameters(), *duplicate.buffers())]
+        with torch.no_grad(), model.guard(), WeightWatcher(duplicate, tables, see):
+            call.run(duplicate)
+    return min(sizes, default=0)
+
+
+def _example_maker(model: FloatModel, example: Example, shapes: list[tuple[int, ...]]) -> Maker:
+    """The size of the vocabulary is found out only when a call needs tokens."""
+
+    def marked(shape: tuple[int, ...]) -> Tensor:
+        return torch.full(shape, _MARKED_TOKEN)
+
+    @functools.cache
+    def vocabulary() -> int:
+        return _vocabulary(model, example.call(shapes, marked, torch.Generator().manual_seed(0)))
+
+    def make(generator: torch.Generator) -> Arguments:
+        def tokens(shape: tuple[int, ...]) -> Tensor:
+            size = vocabulary()
+            return torch.randint(size, shape, generator=generator) if size else marked(shape)
+
+        return example.call(shapes, tokens, generator)
+
+    return make
+
+
+def _makers_for_the_whole(
+    model: FloatModel, source: nn.Module, example: Arguments | None
+) -> Iterator[Maker]:
+    if example is not None:
+        shaped = Example(source, example)
+        yield from (_example_maker(model, shaped, shapes) for shapes in shaped.shapes_to_try())
+    elif guess := guessed_maker(source):
+        yield guess
+
+
+def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measured, str]:
+    """With the reason why it may have missed some layers. It never fails."""
+    measured = Measured()
+    why = "the model does not say which inputs it takes"
+
+    def attempt(part: str, make: Maker) -> bool:
+        nonlocal why
+        try:
+            found = _probe_part(model, part, make)
+        except Exception as error:
+            why = f"the model fails on synthetic input ({first_line(error)[:200]})"
+            return False
+        why = "synthetic input does not reach them"
+        measured.inputs = found.inputs | measured.inputs
+        measured.calls += found.calls
+        return True
+
+    def has_any(part: str, entries: Iterable[Entry]) -> bool:
+        prefix = f"{part}." if part else ""
+        return any(f"{entry.owner.layer}.".startswith(prefix) for entry in entries)
+
+    with torch.device("cpu"), model.copy() as source:
+        # A wrapper, or a model of several kinds of input, has parts that say what they take.
+        for name, part in source.named_modules():
+            make = declared_maker(part)
+            if make and has_any(name, model.entries) and not has_any(name, measured.inputs):
+                attempt(name, make)
+        if not measured.inputs:
+            makers = _makers_for_the_whole(model, source, example)
+            any(attempt("", make) for make in makers)
+    return measured, why

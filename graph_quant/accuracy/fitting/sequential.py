@@ -1,0 +1,88 @@
+"""Rounds 4-bit weights in the model's own order, each from inputs that are quantized already."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from graph_quant.accuracy.fitting.lockstep import PausedCall
+from graph_quant.accuracy.fitting.running import FloatModel
+from graph_quant.accuracy.products import Product
+from graph_quant.capture.call import Arguments
+from graph_quant.capture.padding import Padding
+from graph_quant.ops import ops
+from graph_quant.quant.compensation import PairedInputs
+from graph_quant.quant.table import Entry
+
+# Each runs twice, and each run holds a thread and one layer's activations.
+_MOST_CALLS = 128
+
+
+@dataclass
+class _Input:
+    entries: list[Entry]
+    rows: Tensor
+
+
+class _Runs:
+    """Holds every call at one group's input, so only that group's moments ever exist."""
+
+    def __init__(self, model: FloatModel, waiting: set[Entry]) -> None:
+        self._model, self.waiting = model, waiting
+
+    def _run(self, call: Arguments, is_quantized: bool, pause: Callable[[_Input], None]) -> None:
+        with self._model.copy() as duplicate:
+            padding = Padding.of(duplicate, *call)
+
+            def see(entries: list[Entry], product: Product) -> None:
+                if self.waiting.intersection(entries):
+                    pause(_Input(entries, padding.real_rows(product.rows)))
+                stored = entries[0].values if entries and is_quantized else None
+                if stored and product.call and stored.form.size == product.weight.numel():
+                    product.call.result = product.to_call_layout(product.result_with(stored))
+
+            with self._model.watching(duplicate, see):
+                call.run(duplicate)
+
+    @contextlib.contextmanager
+    def paused(self, call: Arguments, is_quantized: bool) -> Iterator[PausedCall[_Input]]:
+        run = PausedCall(functools.partial(self._run, call, is_quantized))
+        try:
+            run.resume()
+            yield run
+        finally:
+            run.stop()
+
+    def input_of(self, run: PausedCall[_Input], group: list[Entry]) -> Tensor | None:
+        """Rotated. None if this call does not reach the group."""
+        if run.value and not self.waiting.intersection(run.value.entries):
+            run.resume()
+        if not (run.value and set(group).intersection(run.value.entries)):
+            return None
+        rows: Tensor = ops.rotate(run.value.rows, group[0].rotation)
+        return rows
+
+
+def inputs_in_turn(
+    model: FloatModel, calls: list[Arguments], groups: list[list[Entry]]
+) -> Iterator[tuple[list[Entry], PairedInputs]]:
+    """The caller rounds each group's weights before it asks for the next. A group has one input."""
+    runs = _Runs(model, {entry for group in groups for entry in group})
+    step = -(-len(calls) // _MOST_CALLS)
+    with contextlib.ExitStack() as stack:
+        pairs = [
+            [stack.enter_context(runs.paused(call, is_quantized)) for is_quantized in (False, True)]
+            for call in calls[::step]
+        ]
+        for group in groups:
+            inputs = PairedInputs()
+            for float_run, quantized_run in pairs:
+                exact, rounded = (runs.input_of(run, group) for run in (float_run, quantized_run))
+                if exact is not None:
+                    # Routing to experts may give the two runs other rows.
+                    is_paired = rounded is not None and rounded.shape == exact.shape
+                    inputs.add(exact, rounded if is_paired and rounded is not None else exact)
+            yield group, inputs
+            runs.waiting.difference_update(group)

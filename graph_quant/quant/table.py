@@ -1,0 +1,228 @@
+"""The table of a model's weights. It decides how each is stored, checks it and rounds it.
+
+The layers of `quantize_dynamic` and the nodes of a graph only say which weights they read.
+"""
+
+import abc
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.config import HALF, TABLE, Config, Scheme
+from graph_quant.quant.compensation import Compensation
+from graph_quant.quant.rounding import check_weight
+from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
+
+# What the user has asked for a layer. None leaves it in float.
+Choice = Config | Scheme | None
+READ_IN_FLOAT = "the model also reads its table in float"
+TOO_SENSITIVE = "it is small, and in int8 it would cause much of the model's error"
+
+
+@dataclass(eq=False, kw_only=True)
+class LayerWeight(abc.ABC):
+    """One layer's use of one weight. It holds no values, so a float weight can be freed early."""
+
+    # The layer's name and kind, as the summary gives them.
+    layer: str
+    kind: str
+    # The weight's name in the float model, and its shape there.
+    source: str
+    source_shape: tuple[int, ...]
+    # The attribute of the float model that its products read. A derived weight's is no parameter.
+    attribute_path: str
+    # Equal for tied weights that are laid out alike.
+    key: Hashable
+    # All but its scheme, which is the table's to decide.
+    form: Form
+    choice: Choice
+    is_parameter: bool = True
+    # An override can ask for a matrix that is no parameter, if the source model has a name for it.
+    can_be_named: bool = True
+    is_head: bool = False
+    # Why it cannot be quantized, whatever the choice.
+    obstacle: str | None = None
+
+    # The table gives it one of these two.
+    entry: "Entry | None" = field(default=None, repr=False)
+    reason: str | None = None
+
+    @abc.abstractmethod
+    def tensor(self) -> Tensor:
+        """The float values, as the layer or the graph holds them."""
+
+    @abc.abstractmethod
+    def matrix(self) -> Tensor:
+        """The float values, as (out_features, in_features)."""
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.kind == "embedding"
+
+    @property
+    def is_convolution(self) -> bool:
+        return len(self.source_shape) > 2
+
+    @property
+    def is_overridden(self) -> bool:
+        return isinstance(self.choice, Config) and self.choice.names(self.layer)
+
+    @property
+    def label(self) -> str:
+        """For messages. A recurrent or attention layer has several weights."""
+        return self.source.removesuffix("weight").removesuffix(".")
+
+    def asked_scheme(self, config: Config) -> Scheme:
+        """It is yet to be fitted to the weight's width."""
+        scheme = config.scheme_for(self.layer, is_head=self.is_head)
+        return scheme.for_layer(self.form.taps, self.source_shape)
+
+    def rounded(
+        self, scheme: Scheme, rotation: Tensor | None, compensation: Compensation | None = None
+    ) -> QuantizedWeight:
+        values = QuantizedWeight.of(self.matrix(), scheme, rotation, compensation)
+        return values.with_form(transposed=self.form.transposed, taps=self.form.taps)
+
+    def adopt(self, entry: "Entry") -> None:
+        self.entry, self.reason = entry, None
+
+    def leave_in_float(self, reason: str) -> None:
+        self.entry, self.reason = None, reason
+
+
+@dataclass(eq=False)
+class Entry:
+    """One stored weight, which all the layers that are tied to it share."""
+
+    # Its first reader.
+    owner: LayerWeight
+    # The scheme as the config gives it, and as it comes out for this weight.
+    asked: Scheme
+    scheme: Scheme
+    # Fitting may choose these. Otherwise they follow from the float weight.
+    rotation: Tensor | None = None
+    values: QuantizedWeight | None = None
+
+    @classmethod
+    def of(cls, owner: LayerWeight, values: QuantizedWeight) -> "Entry":
+        """For a weight that is quantized already."""
+        return cls(owner, values.scheme, values.scheme, values.rotation, values)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it multiplies quantized activations."""
+        return self.scheme.activations != "none" and not self.owner.is_lookup
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.rotation is not None or self.values is not None
+
+    @property
+    def smoothed_scheme(self) -> Scheme:
+        """It has factors for the channels, even where it is not rotated."""
+        return self.asked.fitted(self.owner.form.in_features, is_smoothed=True)
+
+    def check(self) -> None:
+        if self.values is not None:
+            return
+        matrix, name = self.owner.matrix(), self.owner.source
+        check_weight(matrix, name, self.scheme)
+        if self.scheme == HALF and not torch.stack(matrix.aminmax()).half().isfinite().all():
+            raise GraphQuantError(f"{name} is too large for float16; use dtype=torch.qint8")
+
+    def quantized(self) -> QuantizedWeight:
+        if self.values is None:
+            self.values = self.owner.rounded(self.scheme, self.rotation)
+        return self.values
+
+
+Weight = TypeVar("Weight", bound=LayerWeight)
+
+
+class WeightTable(Generic[Weight]):
+    """Making one reads no weight's values, so it works on the meta device."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        self.weights = list(weights)
+        self._entries: dict[tuple[Hashable, Scheme], Entry] = {}
+        products = [weight for weight in self.weights if not weight.is_lookup]
+        for weight in products:
+            self._plan_product(weight)
+        for weight in self.weights:
+            if weight.is_lookup:
+                self._plan_lookup(weight, [x for x in products if x.key == weight.key])
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*dict.fromkeys(weight.entry for weight in self.weights if weight.entry)]
+
+    def _assign(self, weight: Weight, asked: Scheme) -> None:
+        entry = Entry(weight, asked, asked.fitted(weight.form.in_features))
+        weight.entry = self._entries.setdefault((weight.key, asked), entry)
+
+    def _plan_product(self, weight: Weight) -> None:
+        weight.reason = _reason_to_stay_float(weight) if weight.choice else SKIPPED
+        if weight.reason:
+            return
+        if isinstance(weight.choice, Config):
+            self._assign(weight, weight.asked_scheme(weight.choice))
+        elif weight.choice:
+            self._assign(weight, weight.choice)
+
+    def _plan_lookup(self, weight: Weight, tied_products: list[Weight]) -> None:
+        """An embedding that is tied to a linear reads that one's copy, asked for or not."""
+        shared = next((product.entry for product in tied_products if product.entry), None)
+        weight.reason = _reason_to_stay_float(weight)
+        if weight.reason:
+            return
+        if shared:
+            weight.entry = shared
+        elif weight.choice is None:
+            weight.reason = SKIPPED
+        elif tied_products:
+            weight.reason = READ_IN_FLOAT
+        else:
+            self._assign(weight, TABLE if isinstance(weight.choice, Config) else weight.choice)
+
+    def leave_in_float(self, entry: Entry, reason: str) -> None:
+        for weight in self.weights:
+            if weight.entry is entry:
+                weight.leave_in_float(reason)
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Refuses a bad weight, and so comes before the first change."""
+        for entry in self.entries:
+            entry.check()
+
+
+def _reason_to_stay_float(weight: LayerWeight) -> str | None:
+    if isinstance(weight.choice, Config) and weight.choice.skips(weight.layer):
+        return SKIPPED
+    # A fixed matrix, such as a mel filter bank, often meets values of a far wider range.
+    is_wanted = weight.is_parameter or (weight.can_be_named and weight.is_overridden)
+    return weight.obstacle or (None if is_wanted else NOT_A_PARAMETER)
+
+
+def float_record(name: str, kind: str, weights: Sequence[Tensor], reason: str | None) -> Layer:
+    count = sum(weight.numel() for weight in weights)
+    return Layer(name, kind, count, byte_count(weights), reason=reason, dtype=str(weights[0].dtype))
+
+
+def quantized_record(name: str, kind: str, weights: Sequence[QuantizedWeight]) -> Layer:
+    # A layer's weights may differ in width, and so in scheme.
+    describe = Scheme.describe_as_table if kind == "embedding" else Scheme.__str__
+    schemes = dict.fromkeys(describe(weight.scheme) for weight in weights)
+    return Layer(
+        name,
+        kind,
+        parameters=sum(weight.form.size for weight in weights),
+        bytes=sum(weight.nbytes for weight in weights),
+        scheme="; ".join(schemes),
+        dtype=str(weights[0].form.dtype),
+    )
