@@ -19,6 +19,8 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "openai-community/gpt2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+RESNET, MOBILENET = "microsoft/resnet-50", "timm/mobilenetv3_small_100.lamb_in1k"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM_BASE = "HuggingFaceTB/SmolLM2-135M"
@@ -74,6 +76,32 @@ def photographs(size: int) -> Any:
 
     images = (data.astronaut(), data.chelsea(), data.coffee(), data.rocket())
     return torch.cat([*map(resized, images)]).contiguous()
+
+
+def sample_pictures() -> Any:
+    """All of scikit-image's PNG and JPEG files, cut and normalized as for ImageNet."""
+    import torch
+    from PIL import Image, ImageOps
+    from skimage import data
+
+    def prepared(path: Path) -> Any:
+        square = ImageOps.fit(Image.open(path).convert("RGB"), (256, 256))
+        return torch.from_numpy(np.array(square)[16:240, 16:240]).permute(2, 0, 1) / 255
+
+    files = sorted(x for x in Path(data.__file__).parent.iterdir() if x.suffix in (".png", ".jpg"))
+    mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (torch.stack([*map(prepared, files)]) - mean) / spread
+
+
+def image_classifier(name: str) -> Any:
+    """One of timm's needs the extra of that name."""
+    if name.startswith("timm/"):
+        import timm
+
+        return timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
+    import transformers
+
+    return transformers.AutoModelForImageClassification.from_pretrained(name).eval()
 
 
 def sqnr_db(expected: Any, found: Any) -> float:

@@ -26,11 +26,16 @@ from tools.common import (
     DISTILBERT,
     GPT2,
     MINILM,
+    MOBILENET,
+    MODERNBERT,
+    RESNET,
     SMOLLM,
     SMOLLM_BASE,
+    image_classifier,
     markdown_table,
     pretrained,
     publish,
+    sample_pictures,
     sqnr_db,
     sst2,
     torch_ao,
@@ -55,6 +60,22 @@ def _encode(tokenizer: Any, text: Any) -> dict[str, torch.Tensor]:
 def _hidden_db(model: Any, q: Any, batch: dict[str, torch.Tensor]) -> float:
     tokens = batch["attention_mask"].bool()
     return sqnr_db(*(m(**batch)["last_hidden_state"][tokens] for m in (model, q)))
+
+
+def _states(model: Any, batches: list[dict[str, torch.Tensor]]) -> list[torch.Tensor]:
+    return [model(**x)["last_hidden_state"][x["attention_mask"].bool()] for x in batches]
+
+
+def _ratios(batches: list[dict[str, torch.Tensor]], expected: list[torch.Tensor], q: Any) -> str:
+    """On the first batch, and on all."""
+    found = _states(q, batches)
+    on_all = sqnr_db(torch.cat(expected), torch.cat(found))
+    return f"{sqnr_db(expected[0], found[0]):.1f}; {on_all:.1f}"
+
+
+def _logits(model: Any, pixels: torch.Tensor) -> torch.Tensor:
+    output = model(pixels)
+    return output if isinstance(output, torch.Tensor) else output["logits"]
 
 
 def _slices(tokenizer: Any, data: Path, first: int, count: int) -> torch.Tensor:
@@ -108,19 +129,35 @@ def classification(data: Path) -> Rows:
 
 
 def hidden_states(data: Path) -> Rows:
-    for label, name in (("MiniLM", MINILM), ("BERT-base", BERT)):
+    sentences = sst2(data)
+    for label, name in (("MiniLM", MINILM), ("BERT-base", BERT), ("ModernBERT-base", MODERNBERT)):
         model, tokenizer = pretrained(name)
-        q, batch = (
-            gq.quantize(model, (), _encode(tokenizer, "a sentence")),
-            _encode(tokenizer, sst2(data)[:24]),
-        )
-        forms = (q, torch_ao(model), gq.to_torchscript(q, portable=True))
-        ours, theirs, portable = (f"{_hidden_db(model, form, batch):.1f}" for form in forms)
-        yield [f"{label}, last hidden state, dB", "-", f"{ours} (portable {portable})", theirs]
-        others = sst2(data)[100:164]
-        batches = [_encode(tokenizer, others[i : i + 16]) for i in range(0, len(others), 16)]
-        q = gq.quantize(model, (), batches[0], data=batches)
-        yield ["the same with `data`", "-", f"{_hidden_db(model, q, batch):.1f}", "-"]
+        scored = [_encode(tokenizer, sentences[i : i + 24]) for i in range(0, 192, 24)]
+        others = [_encode(tokenizer, sentences[i : i + 16]) for i in range(200, 264, 16)]
+        score = functools.partial(_ratios, scored, _states(model, scored))
+        start = time.perf_counter()
+        plain = gq.quantize_dynamic(model, gq.Config(probe=False))
+        middle = time.perf_counter()
+        q = gq.quantize_dynamic(model, gq.Config())
+        added = time.perf_counter() - middle - (middle - start)
+        yield [f"{label}, last hidden state, dB", "-", score(q), score(torch_ao(model))]
+        yield [f"without the probe, which adds {added:.1f} s", "-", score(plain), "-"]
+        yield ["with `data`", "-", score(gq.quantize_dynamic(model, gq.Config(), data=others)), "-"]
+
+
+def pictures(_: Path) -> Rows:
+    pixels = sample_pictures()
+    for name in (RESNET, MOBILENET):
+        model = image_classifier(name)
+        expected = _logits(model, pixels)
+        best, second = expected.topk(2).values.T
+        for label, config in ((name, gq.Config()), ("without the probe", gq.Config(probe=False))):
+            error, found = Error(), _logits(gq.quantize_dynamic(model, config), pixels)
+            error.add_logits(expected, found)
+            lost = (best - second)[found.argmax(1) != expected.argmax(1)]
+            kept = f"{error.agreeing_rows} of {error.rows}, {max(lost, default=0):.2f}"
+            heading = ", KL (same top label, largest lead lost)" if config.probe else ""
+            yield [label + heading, "-", f"{error.kl:.2g} ({kept})", "-"]
 
 
 def similarity(data: Path) -> Rows:
@@ -142,39 +179,41 @@ def similarity(data: Path) -> Rows:
     yield ["MiniLM, STS-B Spearman", *(f"{value:.4f}" for value in found)]
 
 
+# For each model, a label, a config and its data: "self", or "text" for 16 later slices.
+_SCHEMES = {
+    GPT2: [
+        ("without the probe", gq.Config(probe=False), None),
+        ("with `data`", gq.Config(), "text"),
+    ],
+    SMOLLM: [
+        ("without the probe", gq.Config(probe=False), None),
+        ("with `data`", gq.Config(), "text"),
+        ("in `uint4`", gq.Config("uint4"), None),
+        ('`uint4` with `data="self"`', gq.Config("uint4"), "self"),
+        ("the same with `int8_share=0.32`", gq.Config("uint4", int8_share=0.32), "self"),
+        ("`uint4` with `data`", gq.Config("uint4"), "text"),
+    ],
+    SMOLLM_BASE: [("in `uint4`", gq.Config("uint4"), None), ("in `int4`", gq.Config("int4"), None)],
+}
+
+
 def language(data: Path) -> Rows:
-    """The data is 16 later slices of the scored corpus."""
-    for label, name, schemes in (
-        ("GPT-2", GPT2, ["int8"]),
-        ("SmolLM2-135M-Instruct", SMOLLM, ["int8", "uint4"]),
-        ("SmolLM2-135M", SMOLLM_BASE, ["int8", "uint4", "int4"]),
-    ):
+    for name, schemes in _SCHEMES.items():
         model, tokenizer = _language_model(name)
-        ids, batches = _slices(tokenizer, data, 0, 3), _slices(tokenizer, data, 10, 16).split(1)
-        expected, theirs = model(ids)["logits"], torch_ao(model)
+        ids, text = _slices(tokenizer, data, 0, 3), _slices(tokenizer, data, 10, 16).split(1)
+        expected, plain = model(ids)["logits"], f"({_perplexity(model, ids):.2f})"
 
         def score(q: Any, ids: Any = ids, expected: Any = expected) -> str:
             return f"{_kl(expected, q, ids)} ({_perplexity(q, ids):.2f})"
 
-        plain = f"({_perplexity(model, ids):.2f})"
-        for weights in schemes:
-            config = gq.Config(weights=weights)
-            q = gq.quantize_dynamic(model, config)
-            if weights == "int8":
-                yield [f"{label}, KL (perplexity)", plain, score(q), score(theirs)]
-            else:
-                yield [f"the same in `{weights}`", plain, score(q), "-"]
-            if name != SMOLLM_BASE:
-                start = time.perf_counter()
-                q = gq.quantize_dynamic(model, config, data=batches)
-                spent = f"converted in {time.perf_counter() - start:.0f} s"
-                yield [f"`{weights}` with `data`", plain, f"{score(q)}; {spent}", "-"]
-        if name == SMOLLM:
-            other = _cut(tokenizer, " ".join(sst2(data)), 0, 3)
-            found = _kl(model(other)["logits"], q, other)
-            yield ["that model on film reviews, KL", "-", found, "-"]
-            q = gq.quantize_dynamic(model, gq.Config("uint4", "group"), data=batches)
-            yield ['`uint4` with `data` and `activations="group"`', plain, score(q), "-"]
+        forms = gq.quantize_dynamic(model, gq.Config()), torch_ao(model)
+        yield [f"{name.partition('/')[2]}, KL (perplexity)", plain, *map(score, forms)]
+        for label, config, source in schemes:
+            start = time.perf_counter()
+            q = gq.quantize_dynamic(model, config, data=text if source == "text" else source)
+            spent = time.perf_counter() - start
+            size = sum(x.nbytes for x in q.state_dict().values()) / 1e6
+            yield [label, plain, f"{score(q)}; {size:.1f} MB, made in {spent:.0f} s", "-"]
 
 
 def _tuned(model: Any, batches: list[Any], target: float, timed: dict[str, Any]) -> tuple[Any, str]:
@@ -207,7 +246,8 @@ def tuning(data: Path) -> Rows:
 
 def main() -> None:
     sections = {
-        f.__name__: f for f in (classification, hidden_states, similarity, language, tuning)
+        f.__name__: f
+        for f in (classification, hidden_states, similarity, pictures, language, tuning)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -215,8 +255,11 @@ def main() -> None:
     choice.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     choice.add_argument("--write-docs", action="store_true", help="update the figures in docs/")
     options = parser.parse_args()
+    rows = []
     with torch.no_grad():
-        rows = [row for name in options.only for row in sections[name](options.data)]
+        for row in (row for name in options.only for row in sections[name](options.data)):
+            print(*row, sep=" | ", file=sys.stderr, flush=True)
+            rows.append(row)
     table = markdown_table(["", "float", "graph-quant", "torch.ao"], rows)
     publish("accuracy.md", "evaluation", table, options.write_docs)
 

@@ -1,10 +1,9 @@
 """Lets the weights that are yet to be rounded make up for the errors so far.
 
-Within a layer that is GPTQ (Frantar et al., 2022). Across layers, a weight is first moved to where
-it best gives the float outputs from the quantized model's inputs.
+That is GPTQ (Frantar et al., 2022). It needs a feedback matrix, which is made here. Over the
+diagonal, row k says how much of rotated column k's error each later column takes up. What is left
+of that error is inverse to the diagonal.
 """
-
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,20 +20,6 @@ _MOST_GROWTH = 2.0
 _LEAST_GAIN = 1.5
 
 
-@dataclass
-class Compensation:
-    """Both are (in_features, in_features), for rotated weights."""
-
-    # Over its diagonal, row k says how much of column k's error each later column takes up. What
-    # is left of that error is inverse to the diagonal.
-    feedback: Tensor
-    # A row of weights times this is added to the row before it is rounded.
-    correction: Tensor | None = None
-
-    def corrected(self, rows: Tensor) -> Tensor:
-        return rows if self.correction is None else torch.addmm(rows, rows, self.correction)
-
-
 def _inverse_factor(moments: Tensor, damping: float) -> Tensor:
     """The upper Cholesky factor of the inverse, through the factor of the reversed matrix."""
     damped = moments.double().flip(0, 1)
@@ -49,7 +34,7 @@ def _feedback(factor: Tensor) -> Tensor:
     return (factor / factor.diagonal().mean()).float()
 
 
-def bounded_compensation(moments: Tensor, rotation: Tensor | None) -> Compensation | None:
+def bounded_feedback(moments: Tensor, rotation: Tensor | None) -> Tensor | None:
     """From the second moments of inputs that may be unlike the real ones. None for little gain."""
     if rotation is not None:
         moments = ops.rotate(ops.rotate(moments, rotation).T.contiguous(), rotation)
@@ -60,33 +45,25 @@ def bounded_compensation(moments: Tensor, rotation: Tensor | None) -> Compensati
         errors = factor / factor.diagonal()[:, None]
         if errors.square().sum() <= _MOST_GROWTH * len(errors):
             noise = ((errors @ moments) * errors).sum()
-            return (
-                Compensation(_feedback(factor)) if moments.trace() >= _LEAST_GAIN * noise else None
-            )
+            return _feedback(factor) if moments.trace() >= _LEAST_GAIN * noise else None
     return None
 
 
-class PairedInputs:
-    """Sums over a layer's rotated inputs, in the float model and in the quantized one.
+class Moments:
+    """The sum of the outer products of a layer's rotated inputs with themselves.
 
     Each row counts alike, whatever its length: a norm follows sooner or later.
     """
 
     def __init__(self) -> None:
-        self.rows = 0
-        self._moments = torch.zeros((), dtype=torch.float64)
-        self._drift = torch.zeros((), dtype=torch.float64)
+        self.rows, self._total = 0, torch.zeros((), dtype=torch.float64)
 
-    def add(self, exact: Tensor, rounded: Tensor) -> None:
-        pair = torch.stack([exact, rounded])
-        lengths = torch.linalg.vector_norm(pair, dim=2, keepdim=True, dtype=torch.float64).amax(0)
-        exact, rounded = (pair / lengths.where(lengths > 0, 1)).float()
-        self._moments = self._moments + (rounded.T @ rounded).double()
-        self._drift = self._drift + ((exact - rounded).T @ rounded).double()
-        self.rows += len(exact)
+    def add(self, rows: Tensor) -> None:
+        lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
+        rows = (rows / lengths.where(lengths > 0, 1)).float()
+        self._total = self._total + (rows.T @ rows).double()
+        self.rows += len(rows)
 
-    def compensation(self) -> Compensation:
-        damping = _DAMPING + _DAMPING_OF_FEW * len(self._moments) / self.rows
-        factor = _inverse_factor(self._moments, damping)
-        correction = self._drift.float() @ (factor.T @ factor).float()
-        return Compensation(_feedback(factor), correction)
+    def feedback(self) -> Tensor:
+        damping = _DAMPING + _DAMPING_OF_FEW * len(self._total) / self.rows
+        return _feedback(_inverse_factor(self._total, damping))

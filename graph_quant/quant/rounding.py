@@ -18,7 +18,6 @@ from graph_quant.ops.layout import (
     split_blocks,
 )
 from graph_quant.quant import four_bit
-from graph_quant.quant.compensation import Compensation
 from graph_quant.quant.rotation import rotate_weight
 
 # Rotating and scaling multiply a weight by 2**19 at most.
@@ -121,16 +120,14 @@ def quantize_weight(
     weight: Tensor,
     scheme: Scheme,
     rotation: Tensor | None = None,
-    compensation: Compensation | None = None,
+    feedback: Tensor | None = None,
 ) -> PackedWeight:
-    """Packs a checked (out_features, in_features) weight."""
+    """Packs a checked (out_features, in_features) weight. `feedback` is as in compensation.py."""
     panels, packed, done = ceil_div(len(weight), PANEL), None, 0
     # Compensation goes column by column, so it takes all the rows at once.
-    chunks = [weight.detach().float().contiguous()] if compensation else row_chunks(weight)
+    chunks = row_chunks(weight) if feedback is None else [weight.detach().float().contiguous()]
     for chunk in chunks:
-        rows, feedback = rotate_weight(chunk, rotation), None
-        if compensation:
-            rows, feedback = compensation.corrected(rows), compensation.feedback
+        rows = rotate_weight(chunk, rotation)
         codes, scale, blocks = pack(_quantize_rows(rows, scheme, feedback))
         if packed is None:
             packed = PackedWeight(

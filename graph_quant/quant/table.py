@@ -13,7 +13,6 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import HALF, TABLE, Config, Scheme
-from graph_quant.quant.compensation import Compensation
 from graph_quant.quant.rounding import check_weight
 from graph_quant.quant.weight import Form, QuantizedWeight
 from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
@@ -83,9 +82,9 @@ class LayerWeight(abc.ABC):
         return scheme.for_layer(self.form.taps, self.source_shape)
 
     def rounded(
-        self, scheme: Scheme, rotation: Tensor | None, compensation: Compensation | None = None
+        self, scheme: Scheme, rotation: Tensor | None, feedback: Tensor | None = None
     ) -> QuantizedWeight:
-        values = QuantizedWeight.of(self.matrix(), scheme, rotation, compensation)
+        values = QuantizedWeight.of(self.matrix(), scheme, rotation, feedback)
         return values.with_form(transposed=self.form.transposed, taps=self.form.taps)
 
     def adopt(self, entry: "Entry") -> None:

@@ -24,7 +24,6 @@ from graph_quant.ops.layout import (
 )
 from graph_quant.ops.stock_ops import kernel_of
 from graph_quant.quant import rounding
-from graph_quant.quant.compensation import Compensation
 from graph_quant.quant.rotation import rotation_for
 
 PARTS = ("codes", "scale", "blocks", "rotation", "input_scale", "input_zero_point")
@@ -93,7 +92,7 @@ class QuantizedWeight:
         weight: Tensor,
         scheme: Scheme,
         rotation: Tensor | None = None,
-        compensation: Compensation | None = None,
+        feedback: Tensor | None = None,
     ) -> "QuantizedWeight":
         """From a checked (out_features, in_features) weight, and a scheme that is fitted to it."""
         form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype)
@@ -103,7 +102,7 @@ class QuantizedWeight:
         if scheme == TABLE:
             return cls(form, *rounding.quantize_table(weight))
         rotation = rotation_for(weight, scheme) if rotation is None else rotation
-        packed = rounding.quantize_weight(weight, scheme, rotation, compensation)
+        packed = rounding.quantize_weight(weight, scheme, rotation, feedback)
         return cls(form, *packed, rotation)
 
     @property

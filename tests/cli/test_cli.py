@@ -101,7 +101,7 @@ def test_the_ways_past_the_floor(command, flags):
 
 
 def test_data_reaches_the_weights_only_when_asked(command):
-    torch.save(torch.randn(40, 32) * torch.logspace(-2, 1, 32), "x.pt")
+    torch.save(torch.randn(40, 32) * torch.where(torch.arange(32) < 2, 30, 1), "x.pt")
     results = [
         json.loads(command(f"quantize factories:good -o m.pt {flags}")[1])
         for flags in (f"--data x.pt --json --report r.txt {fit}" for fit in ("", "--fit"))

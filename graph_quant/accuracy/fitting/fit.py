@@ -17,9 +17,9 @@ from graph_quant.accuracy.fitting.sequential import inputs_in_turn
 from graph_quant.accuracy.fitting.statistics import InputStatistics, pooled_rms
 from graph_quant.accuracy.fitting.tables import rotate_if_it_has_outliers
 from graph_quant.capture.call import Arguments
-from graph_quant.config import TABLE, Config
+from graph_quant.config import SMALLEST_ROTATION, TABLE, Config
 from graph_quant.ops.recurrent import GATE_COUNTS
-from graph_quant.quant.compensation import bounded_compensation
+from graph_quant.quant.compensation import bounded_feedback
 from graph_quant.quant.rotation import rotation_for
 from graph_quant.quant.smoothing import smoothing
 from graph_quant.quant.table import TOO_SENSITIVE, Entry, LayerWeight, WeightTable
@@ -34,6 +34,9 @@ def _wants_probe(entry: Entry) -> bool:
     """`rotate=False` asks for inputs that are left as they are."""
     config, owner = entry.owner.choice, entry.owner
     if not isinstance(config, Config) or owner.kind in _RECURRENT_KINDS:
+        return False
+    # So few channels hide no outlier, and scaling them would cost as much as their product.
+    if owner.form.in_features < SMALLEST_ROTATION and not owner.is_convolution:
         return False
     return config.probe and config.scheme_for(owner.layer).rotation > 0
 
@@ -69,8 +72,9 @@ def _compensate_convolution(entry: Entry, seen: list[InputStatistics]) -> None:
     rotation = entry.rotation
     if rotation is None:
         rotation = rotation_for(entry.owner.matrix(), entry.scheme)
-    if compensation := bounded_compensation(torch.stack(moments).mean(0), rotation):
-        entry.values = entry.owner.rounded(entry.scheme, rotation, compensation)
+    feedback = bounded_feedback(torch.stack(moments).mean(0), rotation)
+    if feedback is not None:
+        entry.values = entry.owner.rounded(entry.scheme, rotation, feedback)
         entry.rotation = rotation
 
 
@@ -108,10 +112,10 @@ class _Fitting:
         calls = [call for _, call in self.data.calls]
         turns = inputs_in_turn(self.model, calls, narrow())
         for group, inputs in tqdm(turns, "rounding", len(narrow()), unit="layer"):
-            compensation = inputs.compensation() if inputs.rows >= _ROWS_TO_COMPENSATE else None
+            feedback = inputs.feedback() if inputs.rows >= _ROWS_TO_COMPENSATE else None
             for entry in group:
-                entry.values = entry.owner.rounded(entry.scheme, entry.rotation, compensation)
-                if compensation is None:
+                entry.values = entry.owner.rounded(entry.scheme, entry.rotation, feedback)
+                if feedback is None:
                     why = f"the data gives it only {inputs.rows} rows of input"
                     self.notes.append(f"{entry.owner.label}: no error compensation, as {why}")
 

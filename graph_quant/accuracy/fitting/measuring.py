@@ -162,16 +162,14 @@ def _makers_for_the_whole(
 def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measured, str]:
     """With the reason why it may have missed some layers. It never fails."""
     measured = Measured()
-    why = "the model does not say which inputs it takes"
+    failures = []
 
     def attempt(part: str, make: Maker) -> bool:
-        nonlocal why
         try:
             found = _probe_part(model, part, make)
         except Exception as error:
-            why = f"the model fails on synthetic input ({first_line(error)[:200]})"
+            failures.append(f"the model fails on synthetic input ({first_line(error)[:200]})")
             return False
-        why = "synthetic input does not reach them"
         measured.inputs = found.inputs | measured.inputs
         measured.calls += found.calls
         return True
@@ -189,4 +187,6 @@ def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measure
         if not measured.inputs:
             makers = _makers_for_the_whole(model, source, example)
             any(attempt("", make) for make in makers)
-    return measured, why
+    if measured.inputs:
+        return measured, "synthetic input does not reach them"
+    return measured, failures[0] if failures else "the model does not say which inputs it takes"

@@ -13,7 +13,7 @@ from graph_quant.config import Config
 from graph_quant.quant.table import Entry
 
 # Each takes a backward pass.
-_CALLS_FOR_CONVOLUTIONS, _CALLS_FOR_WIDENING = 2, 8
+_CALLS_FOR_CONVOLUTIONS, _CALLS_FOR_WIDENING = 2, 4
 # A convolution stays in float if its noise is this many times the median one's, and this share of
 # them all. Among fewer, none can be said to stand out.
 _TIMES_THE_MEDIAN, _LEAST_SHARE, _LEAST_CONVOLUTIONS = 8, 0.04, 8
@@ -33,10 +33,8 @@ def _noise_of(
         with contextlib.suppress(RuntimeError), model.copy(keeps_hooks=False) as duplicate:
             called = duplicate.get_submodule(part).requires_grad_(False)
             objective = divergence_of(Padding.of(called, *call), seed=index)
-            with model.guard():
-                add_noise_estimates(
-                    called, call, model.sources(duplicate).items(), trials, objective
-                )
+            watched = model.sources(duplicate).items()
+            add_noise_estimates(called, call, watched, trials, objective)
     return {entry: trial.noise for entry, (trial,) in trials.items()}
 
 

@@ -13,11 +13,11 @@ from graph_quant.accuracy.products import Product
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.padding import Padding
 from graph_quant.ops import ops
-from graph_quant.quant.compensation import PairedInputs
+from graph_quant.quant.compensation import Moments
 from graph_quant.quant.table import Entry
 
-# Each runs twice, and each run holds a thread and one layer's activations.
-_MOST_CALLS = 128
+# Each holds a thread and one layer's activations.
+_MOST_CALLS = 256
 
 
 @dataclass
@@ -32,14 +32,14 @@ class _Runs:
     def __init__(self, model: FloatModel, waiting: set[Entry]) -> None:
         self._model, self.waiting = model, waiting
 
-    def _run(self, call: Arguments, is_quantized: bool, pause: Callable[[_Input], None]) -> None:
+    def _run(self, call: Arguments, pause: Callable[[_Input], None]) -> None:
         with self._model.copy() as duplicate:
             padding = Padding.of(duplicate, *call)
 
             def see(entries: list[Entry], product: Product) -> None:
                 if self.waiting.intersection(entries):
                     pause(_Input(entries, padding.real_rows(product.rows)))
-                stored = entries[0].values if entries and is_quantized else None
+                stored = entries[0].values if entries else None
                 if stored and product.call and stored.form.size == product.weight.numel():
                     product.call.result = product.to_call_layout(product.result_with(stored))
 
@@ -47,8 +47,8 @@ class _Runs:
                 call.run(duplicate)
 
     @contextlib.contextmanager
-    def paused(self, call: Arguments, is_quantized: bool) -> Iterator[PausedCall[_Input]]:
-        run = PausedCall(functools.partial(self._run, call, is_quantized))
+    def paused(self, call: Arguments) -> Iterator[PausedCall[_Input]]:
+        run = PausedCall(functools.partial(self._run, call))
         try:
             run.resume()
             yield run
@@ -67,22 +67,16 @@ class _Runs:
 
 def inputs_in_turn(
     model: FloatModel, calls: list[Arguments], groups: list[list[Entry]]
-) -> Iterator[tuple[list[Entry], PairedInputs]]:
+) -> Iterator[tuple[list[Entry], Moments]]:
     """The caller rounds each group's weights before it asks for the next. A group has one input."""
     runs = _Runs(model, {entry for group in groups for entry in group})
     step = -(-len(calls) // _MOST_CALLS)
     with contextlib.ExitStack() as stack:
-        pairs = [
-            [stack.enter_context(runs.paused(call, is_quantized)) for is_quantized in (False, True)]
-            for call in calls[::step]
-        ]
+        paused = [stack.enter_context(runs.paused(call)) for call in calls[::step]]
         for group in groups:
-            inputs = PairedInputs()
-            for float_run, quantized_run in pairs:
-                exact, rounded = (runs.input_of(run, group) for run in (float_run, quantized_run))
-                if exact is not None:
-                    # Routing to experts may give the two runs other rows.
-                    is_paired = rounded is not None and rounded.shape == exact.shape
-                    inputs.add(exact, rounded if is_paired and rounded is not None else exact)
+            inputs = Moments()
+            for run in paused:
+                if (rows := runs.input_of(run, group)) is not None:
+                    inputs.add(rows)
             yield group, inputs
             runs.waiting.difference_update(group)

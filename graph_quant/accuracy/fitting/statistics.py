@@ -105,6 +105,6 @@ class InputStatistics:
 
 
 def pooled_rms(sources: list[InputStatistics]) -> Tensor:
-    """Each source counts with the same energy."""
-    energies = [source.rms.square() for source in sources]
-    return torch.stack([energy / energy.sum() for energy in energies]).sum(0).sqrt()
+    """Beside the median channel, each is as large as any source has seen it."""
+    sizes = [source.rms for source in sources]
+    return torch.stack([rms / rms[rms > 0].median() for rms in sizes]).amax(0)

@@ -23,6 +23,9 @@ _SEQUENCES, _TOKENS = 8, 64
 _VECTORS = 128
 _PICTURES, _SIDE, _MOST_COLOURS = 2, 224, 4
 _SAMPLES_OF_SOUND = 10 * 16000
+_FRAMES = 1024
+# What configs call the number of features in a frame of sound.
+_WIDTHS_OF_FRAMES = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")
 # For each sample in turn: the size of a scale's detail, relative to the next coarser one's.
 _DETAIL = (0.5, 0.7, 0.85, 0.6)
 _COLOURFULNESS = 0.4
@@ -92,6 +95,11 @@ def _main_input(model: "PreTrainedModel", name: str, generator: torch.Generator)
     if name == "input_features" and hasattr(config, "max_source_positions"):
         shape = (1, config.num_mel_bins, 2 * config.max_source_positions)
         return _SPECTRUM_RMS * _detailed(shape, generator)
+    if name == "input_features":
+        config = getattr(config, "encoder_config", config)
+        widths = (getattr(config, key, None) for key in _WIDTHS_OF_FRAMES)
+        if width := next(filter(None, widths), None):
+            return _SPECTRUM_RMS * _detailed((1, _FRAMES, width), generator)
     return None
 
 

@@ -68,7 +68,7 @@ def test_both_entry_points_store_the_same_weights_and_keep_their_fusions(name, w
     model, inputs = tiny(name)
     data, config, threads = (
         [inputs(4, 24) for _ in range(3)],
-        gq.Config(weights),
+        gq.Config(weights, int8_share=0),
         threading.active_count(),
     )
     before = copy.deepcopy(model.state_dict())
