@@ -22,10 +22,15 @@ def check_format_version(version: int, written_by: str | None = None) -> None:
         )
 
 
+def transformers_release() -> tuple[int, ...]:
+    """Of the transformers that this process has imported."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+
+
 def transformers_problem() -> str | None:
     """Why the transformers that this process has imported cannot hold our weights."""
-    version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) >= OLDEST_TRANSFORMERS:
+    if transformers_release() >= OLDEST_TRANSFORMERS:
         return None
+    version = sys.modules["transformers"].__version__
     oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
     return f"a quantized folder needs transformers {oldest} or newer, and this is {version}"

@@ -119,7 +119,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run a Hugging Face model's own code, or open a file that fails the screening",
     )
-    add("--portable", action="store_true", help="use stock ops only: slower, but needs only torch")
+    add(
+        "--portable",
+        action="store_true",
+        help="use stock ops only: slower than ours, but needs only torch",
+    )
     add("--report", metavar="FILE", type=Path, help="each layer's error, as .html, .json or .txt")
     add("--json", action="store_true", help="print the result as JSON")
     _add_limits(parser.add_argument_group("limits, past which nothing is written").add_argument)

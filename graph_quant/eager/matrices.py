@@ -16,7 +16,6 @@ from graph_quant.eager.deferral import call_or_defer
 from graph_quant.eager.gradients import wants_gradient, with_gradient, without_gradients
 from graph_quant.legacy.layer_pickles import migrate_matrix
 from graph_quant.ops import ops, stock_ops
-from graph_quant.quant.portable import portable_weight
 from graph_quant.quant.state import decode_form, encode_form
 from graph_quant.quant.weight import QuantizedWeight
 
@@ -89,9 +88,6 @@ class Matrix(nn.Module):
             gates, batch_sizes, hidden, cell, self.dense(), bias, mode, reverse
         )
 
-    def portable(self) -> "Matrix":
-        return self
-
     def quantized_weight(self, transposed: bool = False) -> QuantizedWeight:
         form = decode_form(self.form_numbers)
         form = dataclasses.replace(form, dtype=self.like.dtype, transposed=transposed)
@@ -145,11 +141,6 @@ class Table(Matrix):
 
     def dense(self) -> Tensor:
         return self._rows(torch.arange(self.out_features), torch.float32)
-
-    def portable(self) -> Matrix:
-        parts = portable_weight(self.codes, self.scale, self.blocks, self.in_features)
-        shape = (self.out_features, self.in_features)
-        return PortableMatrix(shape, self.like.dtype, **parts._asdict(), rotation=self.rotation)
 
 
 @class_pickled_as("PackedMatrix")
@@ -286,28 +277,6 @@ class PackedMatrix(Table):
         else:
             y, last, last_cell = without_gradients(results, [gates, hidden, cell], self)
             return y, last, last_cell
-
-
-@class_pickled_as("PortableMatrix")
-class PortableMatrix(Matrix):
-    codes: Tensor
-    scale: Tensor
-    if TYPE_CHECKING:
-        zero_point: Any
-        rotation: Any
-
-    def lookup(self, indices: Tensor) -> Tensor:
-        rows = stock_ops.lookup(indices, self.codes, self.scale, self.zero_point, self.in_features)
-        return stock_ops.unrotate_weight(rows, self.rotation).to(self.like.dtype)
-
-    def _decoded(self) -> Tensor:
-        return stock_ops.decode(self.codes, self.scale, self.zero_point, self.in_features)
-
-    def dense(self) -> Tensor:
-        return stock_ops.unrotate_weight(self._decoded(), self.rotation)
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return stock_ops.linear(x, self._decoded(), bias, self.rotation)
 
 
 @class_pickled_as("HalfMatrix")

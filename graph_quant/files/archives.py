@@ -54,7 +54,7 @@ def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any],
         if portable:
             raise GraphQuantError("pass portable=True with the quantized module, not its export")
         return _program_writer(module, Summary())
-    module = prepared(module, portable)
+    module = prepared(module, portable, for_torchscript=not as_program)
     is_graph = isinstance(module, fx.GraphModule)
     if as_program:
         program = to_program(module)

@@ -25,7 +25,7 @@ from graph_quant.graph.module import CapturedModule
 from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
 
 
-def prepared(module: Any, portable: bool) -> nn.Module:
+def prepared(module: Any, portable: bool, for_torchscript: bool = True) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise GraphQuantError(f"expected a quantized module, not {type(module).__name__}")
     if isinstance(module, fx.GraphModule):
@@ -42,7 +42,9 @@ def prepared(module: Any, portable: bool) -> nn.Module:
     if isinstance(module, fx.GraphModule):
         record = own_summary(module)
         is_ours = isinstance(module, CapturedModule)
-        module = make_portable(copy.copy(module) if is_ours else copy.deepcopy(module))
+        module = make_portable(
+            copy.copy(module) if is_ours else copy.deepcopy(module), for_torchscript
+        )
     else:
         module = portable_copy(_for_scripting(module))
         record = own_summary(module)

@@ -1,43 +1,57 @@
-"""Rewrites a quantized graph in stock ATen ops. Weights stay quantized; activations do not."""
+"""Rewrites a quantized graph in stock ATen ops. Its weights stay quantized."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.node import Target
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.constants import origin_of
+from graph_quant.files.portable_weight import Use, prepared_weight
+from graph_quant.graph.constants import add_constant, origin_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
-from graph_quant.graph.layers import LayerNodes
+from graph_quant.graph.layers import LayerNodes, stored_rotation
 from graph_quant.graph.nodes import arguments, aten, is_op
 from graph_quant.graph.origins import Origin
 from graph_quant.ops import stock_ops
 from graph_quant.passes._merging import layers_in, window_in
 from graph_quant.passes._unfusing import Unfuser
 from graph_quant.passes.guard_gradients import remove_gradient_guards
-from graph_quant.quant.portable import portable_weight
+from graph_quant.quant.portable import PortableWeight, portable_weight
 
 
 class PortableRewriter(Unfuser):
+    """Decodes each weight where it is used, for formats that can run nothing as they load."""
+
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self._stored: dict[Any, list[Any]] = {}
+        self._weights: dict[Target, PortableWeight] = {}
+        self._names: dict[tuple[Target, str], str] = {}
 
     def run(self) -> None:
         # Stock ops pass gradients on.
         remove_gradient_guards(self.module.graph)
         super().run()
 
-    def parts(self, node: Node, layer: LayerNodes, width: int) -> list[Any]:
-        builder, codes = Builder(node), layer.codes.target
-        if codes not in self._stored:
-            self._stored[codes] = [
-                None
-                if x is None
-                else builder.constant(x, Origin(f"{codes}_portable_{part}")).target
-                for part, x in portable_weight(*layer.tensors(), width)._asdict().items()
-            ]
-        return [*(name and builder.attribute(name) for name in self._stored[codes]), width]
+    def _portable(self, layer: LayerNodes, width: int) -> PortableWeight:
+        if layer.codes.target not in self._weights:
+            self._weights[layer.codes.target] = portable_weight(*layer.tensors(), width)
+        return self._weights[layer.codes.target]
+
+    def parts(self, node: Node, layer: LayerNodes, width: int) -> list[Node | int | None]:
+        """The arguments of `stock_ops.decode`."""
+        builder, weight = Builder(node), self._portable(layer, width)
+
+        def constant(part: str, tensor: Tensor | None) -> Node | None:
+            key = layer.codes.target, part
+            if tensor is not None and key not in self._names:
+                origin = Origin(f"{layer.codes.target}_portable_{part}")
+                self._names[key] = add_constant(self.module, tensor, origin)
+            return None if tensor is None else builder.attribute(self._names[key])
+
+        codes, scale = constant("codes", weight.codes), constant("scale", weight.scale)
+        return [codes, scale, constant("zero_point", weight.zero_point), width]
 
     def rotation_of(self, node: Node, layer: LayerNodes) -> Node | None:
         name = origin_of(layer.codes).rotation
@@ -78,9 +92,36 @@ class PortableRewriter(Unfuser):
         replace(node, Builder(node).call(stock_ops.rope, *arguments(node).values()))
 
 
+class _PreparingRewriter(PortableRewriter):
+    """For TorchScript. Each weight becomes a module, which is prepared as the file loads."""
+
+    def _prepared(self, node: Node, layer: LayerNodes, width: int, use: Use) -> Node:
+        name = f"{layer.codes.target}_for_{use.name.lower()}".replace(".", "_")
+        if not hasattr(self.module, name):
+            # A lookup in a tied table reads the same tensors, so the file holds them once.
+            weight = self._portable(layer, width)
+            self.module.add_module(name, prepared_weight(weight, stored_rotation(layer.codes), use))
+        return Builder(node).attribute(name)
+
+    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
+        return Builder(node).method("dense", self._prepared(node, layer, width, Use.FLOATS))
+
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
+        given, builder = arguments(node), Builder(node)
+        width, dtype = given["in_features"], given.get("dtype")
+        if window := window_in(node):
+            rows = self.float_weight(node, layer, width)
+            y = builder.call(stock_ops.rotated_convolution, x, rows, layer.bias, *window, None)
+        else:
+            y = builder.method(
+                "linear", self._prepared(node, layer, width, Use.LINEARS), x, layer.bias
+            )
+        return y if dtype is None else builder.call(aten.to.dtype, y, dtype)
+
+
 @graph_pass
-def make_portable(module: GraphModule) -> None:
-    PortableRewriter(module).run()
+def make_portable(module: GraphModule, for_torchscript: bool) -> None:
+    (_PreparingRewriter if for_torchscript else PortableRewriter)(module).run()
     tidy(module)
     for node in filter(is_op, module.graph.nodes):
         if not str(node.target).startswith("aten."):

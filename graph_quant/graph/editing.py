@@ -44,6 +44,9 @@ class Builder:
             infer_value(node)
         return node
 
+    def method(self, name: str, owner: Node, *args: fx.node.Argument) -> Node:
+        return self._create("call_method", name, (owner, *args))
+
     def op(self, target: Any, given: dict[str, Any]) -> Node:
         """Takes from `given` what the op has a name for. Trailing defaults are left out, since
         each argument costs time on every call."""

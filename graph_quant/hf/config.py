@@ -13,6 +13,12 @@ from graph_quant.config import Config, config_or_default
 METHOD = "graph_quant"
 
 
+def is_ours(saved: object) -> bool:
+    """Whether what a `config.json` holds is that of a model with our weights."""
+    quantization = saved.get("quantization_config") if isinstance(saved, dict) else None
+    return isinstance(quantization, dict) and quantization.get("quant_method") == METHOD
+
+
 @class_pickled_as("hf.QuantizationConfig")
 @register_quantization_config(METHOD)
 class QuantizationConfig(QuantizationConfigMixin):

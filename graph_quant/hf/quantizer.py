@@ -3,7 +3,7 @@
 from typing import Any, SupportsIndex
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
@@ -13,6 +13,7 @@ from graph_quant.eager.libraries import connect_libraries
 from graph_quant.hf.checkpoint import state_and_metadata
 from graph_quant.hf.config import METHOD
 from graph_quant.hf.loading import FromFloat, FromQuantized, Loading
+from graph_quant.hf.notice import without_notice
 
 
 @class_pickled_as("hf.Quantizer")
@@ -33,6 +34,14 @@ class Quantizer(HfQuantizer):
 
     def update_device_map(self, device_map: object) -> object:
         return {"": "cpu"} if isinstance(device_map, str) else device_map
+
+    def update_attn_implementation(self, config: PretrainedConfig) -> PretrainedConfig:
+        """This is the one hook that sees the config before transformers looks for the weights."""
+        return without_notice(config)
+
+    def update_tp_plan(self, config: PretrainedConfig) -> PretrainedConfig:
+        """In an older transformers, it is this one."""
+        return without_notice(config)
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **given: Any) -> None:
         config = self.quantization_config.config

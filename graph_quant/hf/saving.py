@@ -22,6 +22,7 @@ from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.files.storage import folders
 from graph_quant.files.storage.scratch import files_in
 from graph_quant.hf.config import QuantizationConfig
+from graph_quant.hf.notice import add_notice
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
 
@@ -84,6 +85,7 @@ def _save(model: Any, directory: str | os.PathLike[str], options: dict[str, Any]
 
     with _writing(directory, is_superseded) as staged:
         type(model).save_pretrained(_as_saved(model), staged, **options)
+        add_notice(staged / "config.json")
 
 
 @pickled_as("hf.save_pretrained")

@@ -143,6 +143,24 @@ def rotated_convolution(
     ).to(x.dtype)
 
 
+def channel_terms(
+    width: int,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The factor and the offset of a BatchNorm, or of the part of it that is given."""
+    factor = torch.ones(width, dtype=torch.float32) if gain is None else gain.flatten().float()
+    offset = torch.zeros_like(factor) if shift is None else shift.flatten().float()
+    if variance is not None:
+        factor = factor / torch.sqrt(variance.flatten().float() + eps)
+    if mean is not None:
+        offset = offset - mean.flatten().float() * factor
+    return factor, offset
+
+
 def channel_norm(
     x: Tensor,
     mean: Tensor | None,
@@ -151,13 +169,8 @@ def channel_norm(
     shift: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """BatchNorm over the last axis, or the part of it that is given."""
-    factor = torch.ones(x.size(-1), dtype=torch.float32) if gain is None else gain.flatten().float()
-    offset = torch.zeros_like(factor) if shift is None else shift.flatten().float()
-    if variance is not None:
-        factor = factor / torch.sqrt(variance.flatten().float() + eps)
-    if mean is not None:
-        offset = offset - mean.flatten().float() * factor
+    """BatchNorm over the last axis."""
+    factor, offset = channel_terms(x.size(-1), mean, variance, gain, shift, eps)
     return torch.addcmul(offset, x, factor).to(x.dtype)
 
 

@@ -9,11 +9,14 @@ from graph_quant.ops.layout import PackedWeight, split_blocks, unpack
 
 
 class PortableWeight(NamedTuple):
-    """The arguments of `stock_ops.decode`."""
+    """The first four are the arguments of `stock_ops.decode`."""
 
     codes: Tensor
     scale: Tensor
     zero_point: Tensor | None
+    width: int
+    # Only where each row is this times pair-safe int8 codes.
+    channel_scale: Tensor | None = None
 
 
 def portable_weight(
@@ -21,16 +24,20 @@ def portable_weight(
 ) -> PortableWeight:
     """`blocks` is None for a plain embedding table."""
     if blocks is None:
-        return PortableWeight(codes[:, None], scale[:, None, None], None)
+        return PortableWeight(codes[:, None], scale[:, None, None], None, width)
     weight = unpack(PackedWeight(codes, scale, blocks), width)
     zero_point = None if weight.zero_point is None else weight.zero_point.to(torch.int8)[..., None]
     per_block = weight.block_scale if weight.multiplier is None else weight.multiplier
     if per_block is None:
-        zero_point = None if zero_point is None else zero_point[:, :1].contiguous()
-        return PortableWeight(weight.codes.contiguous()[:, None], scale[:, None, None], zero_point)
+        rows, row_scale = weight.codes.contiguous()[:, None], scale[:, None, None]
+        if zero_point is None:
+            return PortableWeight(rows, row_scale, None, width, scale)
+        return PortableWeight(rows, row_scale, zero_point[:, :1].contiguous(), width)
     rows = split_blocks(weight.codes, weight.block_size).contiguous()
-    scale = (per_block * scale[:, None])[..., None].contiguous()
+    block_scale = (per_block * scale[:, None])[..., None].contiguous()
+    is_two_level = weight.multiplier is not None
     if weight.bits == 4:
         low, high = rows.view(torch.uint8).chunk(2, -1)
-        rows, scale = low | high << 4, scale.bfloat16() if weight.multiplier is None else scale
-    return PortableWeight(rows, scale, None if zero_point is None else zero_point.contiguous())
+        rows, block_scale = low | high << 4, block_scale if is_two_level else block_scale.bfloat16()
+    zero_point = None if zero_point is None else zero_point.contiguous()
+    return PortableWeight(rows, block_scale, zero_point, width, scale if is_two_level else None)

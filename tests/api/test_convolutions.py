@@ -249,3 +249,10 @@ def test_patches_of_pixels_are_not_rotated(channels, side, is_rotated):
     for q in (gq.quantize(model, x), gq.quantize_dynamic(model, gq.Config())):
         assert ("rotated" in gq.summary(q).layers[0].scheme) == is_rotated
         assert_close(q(x), model(x))
+
+
+@pytest.mark.parametrize(("example", "other"), [(1, 16), (16, 2)])
+def test_the_batch_is_not_limited_by_torchs_choice_of_a_back_end(example, other):
+    model = nn.Sequential(nn.Conv2d(3, 32, 7, 2, 3), nn.ReLU(), nn.Conv2d(32, 32, 1)).eval()
+    q, x = gq.quantize(model, torch.randn(example, 3, 16, 16)), torch.randn(other, 3, 16, 16)
+    assert_close(q(x), model(x))

@@ -122,6 +122,7 @@ def test_a_process_pool(quantize):
 
 
 @pytest.mark.skipif(native.library_file is None, reason="needs the native kernels")
+@pytest.mark.slow
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     code = """if True:
         import os, signal, torch, graph_quant as gq

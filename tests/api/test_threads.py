@@ -142,6 +142,7 @@ def test_another_thread_is_not_disturbed_in_the_middle_of_a_capture(caplog, caps
 
 
 @pytest.mark.skipif(native.library_file is None, reason="needs the native kernels")
+@pytest.mark.slow
 def test_a_child_of_a_process_that_only_converted():
     code = """if True:
         import os, signal, torch, graph_quant as gq

@@ -107,7 +107,8 @@ def test_data_reaches_the_weights_only_when_asked(command):
         for flags in (f"--data x.pt --json --report r.txt {fit}" for fit in ("", "--fit"))
     ]
     assert [result["samples"] for result in results] == [32, 10]
-    plain, fitted = (result["layers"][0]["own_sqnr_db"] for result in results)
+    first_layers = (next(x for x in result["layers"] if x["name"] == "0") for result in results)
+    plain, fitted = (layer["own_sqnr_db"] for layer in first_layers)
     assert fitted > plain + 3
 
 

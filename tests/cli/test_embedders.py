@@ -24,6 +24,7 @@ def saved(folder):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_each_tower_of_a_router(command):
     query, document = ([Transformer(saved(name)), Pooling(64)] for name in ("one", "other"))
     source = st.SentenceTransformer(

@@ -37,6 +37,7 @@ def saved(name, folder, **changes):
 
 
 @pytest.mark.parametrize("name", ["some/model", "mirrored/model"])
+@pytest.mark.slow
 def test_a_revision(command, tmp_path, name):
     models = {branch: saved("llama", tmp_path / branch) for branch in ("main", "older")}
     with fake_hub(tmp_path / "cache", {branch: tmp_path / branch for branch in models}):

@@ -47,6 +47,7 @@ def test_data_a_config_tuning_and_a_report(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "vit", "whisper"])
+@pytest.mark.slow
 def test_on_noise_too_a_result_under_the_floor_is_refused(command, tmp_path, name):
     tiny(name)[0].save_pretrained(name)
     status, out, err = command(f"quantize {name} -o out/ --report report.html --floor 90")

@@ -50,6 +50,7 @@ def test_a_result_in_a_subfolder_does_not_make_its_parent_ours(command, tmp_path
     assert files_of(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_what_the_user_added_or_edited_is_kept_and_our_own_stale_files_go(command, tmp_path):
     saved("model")
     (tmp_path / "model" / "chat_template.jinja").write_text("{{ messages }}")

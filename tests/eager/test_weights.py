@@ -35,6 +35,7 @@ def test_a_write_that_would_vanish_is_an_error(name, write):
     assert_close(getattr(q[layer], part)[1:3].clone(), getattr(layers[layer], part)[1:3].detach())
 
 
+@pytest.mark.slow
 def test_tracing_a_model_that_reads_its_weight(tmp_path):
     code = """if True:
         import sys, torch, graph_quant as gq

@@ -153,6 +153,7 @@ def test_it_runs_eagerly_where_compiling_is_turned_off(monkeypatch):
     assert "graph_quant::run" not in ops_run_by(lambda: fast(x))
 
 
+@pytest.mark.slow
 def test_compiling_imports_neither_dynamo_nor_sympy():
     run_python(
         "import sys, torch, graph_quant as gq\n"

@@ -138,6 +138,7 @@ def test_a_full_disk_leaves_the_old_file(q, saved):
     assert os.listdir(saved.parent) == [saved.name]
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_file(q, tmp_path):
     path = tmp_path / "model.pt"
     path.write_bytes(b"old")

@@ -92,6 +92,7 @@ def test_file_objects_and_a_file_that_changes_later(path):
     assert_same_bits([one(x) for one in loaded], [q(x)] * 2)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_gives_a_wrong_result(path):
     q, x = gq.quantize_dynamic(mlp()), torch.randn(2, 32)
     gq.save(q, path)

@@ -90,13 +90,21 @@ def test_a_fresh_process_generates_the_same_and_fails_without_the_package(tmp_pa
         for options in ({{}}, {{"ignore_mismatched_sizes": True}}):
             try:
                 load(sys.argv[1], **options)
-            except RuntimeError:
-                print("refused")
+            except ValueError as error:
+                print("refused" if "import graph_quant.hf" in str(error) else error)
+        # Saving the config again drops the notice, and the weights must still be refused.
+        transformers.AutoConfig.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+        config = transformers.AutoConfig.from_pretrained(sys.argv[2])
+        try:
+            load(sys.argv[1], config=config, ignore_mismatched_sizes=True)
+        except RuntimeError:
+            print("refused")
         import graph_quant.hf
         ids = torch.tensor({ids.tolist()})
         print(load(sys.argv[1]).generate(ids, max_new_tokens=6).tolist())"""
     expected = q.generate(ids, max_new_tokens=6).tolist()
-    assert run_python(code, tmp_path).stdout.splitlines() == ["refused", "refused", str(expected)]
+    printed = run_python(code, tmp_path, tmp_path / "config").stdout.splitlines()
+    assert printed == [*["refused"] * 3, str(expected)]
 
 
 @pytest.mark.parametrize("lost", [("", ".codes", ".scale", ".blocks"), (".scale",), ("",)])

@@ -66,6 +66,7 @@ def test_every_architecture(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_every_architecture_quantized_while_it_loads_in_bfloat16(name, tmp_path):
     model = build(name)
     model.save_pretrained(tmp_path / "float")

@@ -17,6 +17,7 @@ def int8_share(q):
     "name",
     [x if x in ("bert", "llama") else pytest.param(x, marks=pytest.mark.slow) for x in NAMES],
 )
+@pytest.mark.slow
 def test_one_example_serves_other_shapes(quantize, name):
     model, inputs = tiny(name)
     q = quantize(model, **inputs(1, 6))

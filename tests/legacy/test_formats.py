@@ -56,6 +56,7 @@ def recorded(folder, name):
 @pytest.mark.parametrize("entry_point", ["graph", "dynamic"])
 @pytest.mark.parametrize("name", STATES)
 @pytest.mark.parametrize("built_as_saved", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
 def test_states_of_other_schemes(folder, entry_point, name, built_as_saved):
     kind, config = STATES[name]
     # Format 1 does not say how activations were grouped, where weights have groups of their own.

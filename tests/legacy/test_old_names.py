@@ -23,6 +23,7 @@ def test_a_pickle_finds_what_has_moved(module, name, expected):
     assert pickle.loads(f"cgraph_quant.{module}\n{name}\n.".encode()) is expected
 
 
+@pytest.mark.slow
 def test_a_pickle_may_be_the_first_to_import_the_package():
     script = "import pickle; print(pickle.loads(b'cgraph_quant.state.places\\nPlace\\n.'))"
     assert "graph.origins.Place" in run_python(script).stdout

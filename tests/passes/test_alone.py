@@ -121,6 +121,7 @@ def test_torch_itself_scripts_a_result_of_quantize_with_its_guards():
 
 
 @pytest.mark.parametrize("fuses", [False, True])
+@pytest.mark.slow
 def test_an_exported_graph_is_saved_in_every_form(fuses, tmp_path):
     model, x = mlp(64, 128), torch.randn(5, 64)
     graph = through_the_passes(exported(model, x[:3]), fuses)

@@ -139,6 +139,7 @@ def test_spelled_out_attention_is_fused(scores, fused):
     assert_close(q(*given), model(*given))
 
 
+@pytest.mark.slow
 def test_bfloat16_attention_is_close_and_survives_a_new_state():
     model, inputs = hidden_states("bert")
     batch = inputs(2, 40)

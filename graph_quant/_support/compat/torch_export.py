@@ -95,6 +95,8 @@ def exporting() -> Iterator[None]:
         for name, stand_in in harmful.items():
             with contextlib.suppress(AttributeError):
                 patches.enter_context(mock.patch(name, stand_in))
+        # Choosing that back end would limit a convolution's batch to under 16, or to at least 16.
+        patches.enter_context(torch.backends.nnpack.flags(enabled=False))
         patches.enter_context(_annotating_on_this_thread_only())
         yield
 

@@ -25,7 +25,7 @@ def without_cache(model: nn.Module, call: Arguments) -> Arguments:
         signature = torch_dynamo.signature_of(model)
         given = signature.bind_partial(*call.args).arguments | call.kwargs
         is_left_open = "use_cache" in signature.parameters and "use_cache" not in given
-        if is_left_open and given.get("past_key_values") is None:
+        if is_left_open and all(given.get(name) is None for name in ("past_key_values", "cache")):
             return Arguments(call.args, call.kwargs | {"use_cache": False})
     return call
 

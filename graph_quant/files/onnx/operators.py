@@ -15,7 +15,6 @@ NAME = "graph_quant.name"
 _GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
 _EMPTY_BATCH = "a recurrent layer needs at least one sequence, of at least one step"
 _MIDDLE = 128
-_TINY = torch.finfo(torch.float32).tiny
 
 
 def _node(name: str, inputs: Any, dtype: Any, shape: Any, **attributes: Any) -> Tensor:
@@ -25,22 +24,33 @@ def _node(name: str, inputs: Any, dtype: Any, shape: Any, **attributes: Any) -> 
     )
 
 
-def rows_of(x: Tensor, factors: Tensor | None, hadamard: Tensor | None) -> Tensor:
-    """A matrix of the rows, rotated."""
+def rotated(x: Tensor, factors: Tensor | None, hadamards: list[Tensor]) -> Tensor:
+    """The block's matrix is the Kronecker product of `hadamards`, which cost less in turn."""
     rows = x.float() if factors is None else x.float() * factors.flatten()
-    if hadamard is not None:
-        rows = rows.reshape(-1, len(hadamard)) @ hadamard
-    return rows.reshape(-1, x.shape[-1])
+    if not hadamards:
+        return rows
+    *outer, inner = hadamards
+    mixed = rows.reshape(-1, len(outer[0]) if outer else 1, len(inner)) @ inner
+    if outer:
+        mixed = torch.conv1d(mixed, outer[0][..., None])
+    return mixed.reshape(x.shape)
+
+
+def _nan_unless_finite(rows: Tensor) -> Tensor:
+    """Zero for the other rows. Codes cannot hold NaN, and a maximum may pass over it."""
+    return rows @ torch.zeros(rows.shape[-1], 1, dtype=torch.float32)
 
 
 def quantized_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric, since ONNX Runtime's product takes one zero point for all the rows."""
-    # The largest may pass over a NaN, which codes cannot hold, so the scale must carry it.
-    terms = rows.abs().amax(1) * (1 / (_MIDDLE - 1)), rows.sum(1) * 0, rows.new_full((), _TINY)
-    scale = _node("Sum", terms, torch.float32, rows.shape[:1])
-    zero_point = torch.full_like(scale, _MIDDLE, dtype=torch.uint8)
-    codes = _node("QuantizeLinear", (rows, scale, zero_point), torch.uint8, rows.shape, axis=0)
-    return codes, scale[:, None]
+    """With each row's peak. Symmetric, since the product takes one zero point for all the rows."""
+    peaks = rows.abs().amax(-1, True) + _nan_unless_finite(rows)
+    codes = _node("QuantizeLinear", (rows / peaks, *_step_and_middle()), torch.uint8, rows.shape)
+    return codes, peaks
+
+
+def _step_and_middle() -> tuple[Tensor, Tensor]:
+    step = torch.full((), 1 / (_MIDDLE - 1), dtype=torch.float32)
+    return step, torch.full((), _MIDDLE, dtype=torch.uint8)
 
 
 def before_a_norm(x: Tensor, other: Any) -> Tensor:
@@ -51,40 +61,50 @@ def before_a_norm(x: Tensor, other: Any) -> Tensor:
 
 
 def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tensor) -> Tensor:
-    rows, row_scale = quantized
-    middle = torch.full((), _MIDDLE, dtype=torch.uint8)
-    inputs = (
-        rows,
-        codes.flatten(1).T,
-        torch.ones((), dtype=torch.float32),
-        scale.flatten(),
-        middle,
-    )
-    shape = (rows.shape[0], len(codes))
-    return _node("com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, shape) * row_scale
+    (rows, peaks), (step, middle) = quantized, _step_and_middle()
+    inputs = (rows, codes.flatten(1).T, step, scale.flatten(), middle)
+    shape = (*rows.shape[:-1], len(codes))
+    return _node("com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, shape) * peaks
 
 
 def blockwise_product(
     rows: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor, bits: int
 ) -> Tensor:
-    sizes = {"K": rows.shape[1], "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
+    sizes = {"K": rows.shape[-1], "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
     product = _node(
         "com.microsoft::MatMulNBits",
         (rows, codes, scale, zero_point),
         torch.float32,
-        (rows.shape[0], len(codes)),
+        (*rows.shape[:-1], len(codes)),
         bits=bits,
         # Its activations go to int8, a block at a time.
         accuracy_level=4,
         **sizes,
     )
-    # Its codes cannot hold NaN or an infinity, so this term must carry them.
-    return product + rows.sum(1, True) * 0
+    return product + _nan_unless_finite(rows)
 
 
-def as_result(rows: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-    y = rows.reshape(*x.shape[:-1], rows.shape[1])
+def as_result(y: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
     return (y if bias is None else y + bias.float()).to(dtype or x.dtype)
+
+
+def over_positions(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear on a channels-last picture, as the 1x1 convolution that it was."""
+    kernel = matrix[..., None, None].to(x.dtype)
+    return torch.conv2d(x.movedim(-1, -3), kernel, bias).movedim(-3, -1)
+
+
+def channel_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """In the order in which ONNX Runtime folds the two constants into a convolution."""
+    factor, offset = stock_ops.channel_terms(x.shape[-1], mean, variance, gain, shift, eps)
+    return (x * factor + offset).to(x.dtype)
 
 
 def over_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:

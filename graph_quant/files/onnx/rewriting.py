@@ -1,6 +1,7 @@
-"""Rewrites a quantized graph for ONNX. Linears stay integer products; the rest is as portable."""
+"""Rewrites a quantized graph for ONNX. Linears stay integer products; ONNX Runtime decodes the
+other weights once, as it loads."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -9,14 +10,17 @@ from torch.fx import GraphModule, Node
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.files.onnx import operators
 from graph_quant.files.portable_graph import PortableRewriter
-from graph_quant.graph.constants import constant_of
+from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.layers import LayerNodes, stored_weight
-from graph_quant.graph.nodes import arguments, aten, calls, retarget
+from graph_quant.graph.layers import LayerNodes, stored_rotation, stored_weight
+from graph_quant.graph.nodes import arguments, aten, calls, retarget, shape_of
 from graph_quant.graph.origins import Origin
 from graph_quant.ops import stock_ops
 from graph_quant.ops.layout import WeightCodes, split_blocks, unpack
 from graph_quant.passes._merging import window_in
+
+# A larger block is rotated in two steps.
+_INNER_BLOCK = 32
 
 
 def _blockwise(weight: WeightCodes) -> list[Tensor]:
@@ -37,30 +41,41 @@ def _blockwise(weight: WeightCodes) -> list[Tensor]:
     return [stored(codes), scale.contiguous(), stored(zero_point)]
 
 
+def _is_pointwise_convolution(x: Node, weight: Node) -> bool:
+    """Whether the model held this linear's weight as a kernel, and it reads a picture."""
+    place, shape = origin_of(weight).place, shape_of(x)
+    return place is not None and len(place.shape) == 4 and shape is not None and len(shape) == 4
+
+
 class _Rewriter(PortableRewriter):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self._made: dict[Any, Any] = {}
+        self._made: dict[Hashable, list[Node]] = {}
 
-    def _once(self, key: Any, make: Any) -> Any:
+    def _once(self, key: Hashable, make: Callable[[], list[Node]]) -> list[Node]:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
-    def _rows(self, builder: Builder, x: Node, rotation: Node | None) -> Node:
-        block = 1 if rotation is None else constant_of(rotation).shape[1]  # type: ignore[union-attr]
+    def _rotated(self, builder: Builder, x: Node, rotation: Node | None, block: int) -> Node:
+        def hadamards() -> list[Node]:
+            sizes = [block // _INNER_BLOCK, min(block, _INNER_BLOCK)]
+            matrices = (stock_ops.hadamard(torch.eye(n).float(), n) for n in sizes if n > 1)
+            return [builder.constant(matrix, Origin("hadamard")) for matrix in matrices]
 
-        def hadamard() -> Node:
-            return builder.constant(
-                stock_ops.hadamard(torch.eye(block, dtype=torch.float32), block), Origin("hadamard")
-            )
+        def rotate() -> list[Node]:
+            return [builder.call(operators.rotated, x, rotation, self._once(block, hadamards))]
 
-        matrix = self._once(block, hadamard) if block > 1 else None
-        rows: Node = self._once(
-            (x, rotation and rotation.target),
-            lambda: builder.call(operators.rows_of, x, rotation, matrix),
-        )
-        return rows
+        return self._once((x, rotation and rotation.target), rotate)[0]
+
+    def _unrotated(self, node: Node, layer: LayerNodes, rows: Node) -> Node:
+        """With one Hadamard matrix for all the weights, which keeps the export short."""
+        builder, rotation = Builder(node, infers=False), stored_rotation(layer.codes)
+        if rotation is None:
+            return rows
+        mixed = self._rotated(builder, rows, None, rotation.shape[1])
+        factors = builder.call(aten.flatten.using_ints, self.rotation_of(node, layer))
+        return builder.call(aten.mul.Tensor, mixed, factors)
 
     def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
         given, builder = arguments(node), Builder(node, infers=False)
@@ -71,10 +86,16 @@ class _Rewriter(PortableRewriter):
         if calls(x, stock_ops.patches):
             matrix = self.float_weight(node, layer, width)
             return builder.call(operators.over_patches, x.args[0], matrix, layer.bias, x.args[1])
-        stored: Any = stored_weight(layer)
-        scheme, rows = stored.scheme, self._rows(builder, x, self.rotation_of(node, layer))
+        stored = stored_weight(layer)
+        assert stored is not None
+        # In float, it fuses with its norm and activation. That wins even at 512 channels.
+        if _is_pointwise_convolution(x, layer.codes):
+            matrix = self.float_weight(node, layer, width)
+            return builder.call(operators.over_positions, x, matrix, layer.bias)
+        scheme = stored.scheme
+        rows = self._rotated(builder, x, self.rotation_of(node, layer), scheme.rotation)
         if scheme.weights == "int8" and not scheme.weight_group and scheme.rotation > 1:
-            quantized = self._once(rows, lambda: builder.call(operators.quantized_rows, rows))
+            (quantized,) = self._once(rows, lambda: [builder.call(operators.quantized_rows, rows)])
             y = builder.call(
                 operators.integer_product, quantized, *self.parts(node, layer, width)[:2]
             )
@@ -92,7 +113,13 @@ class _Rewriter(PortableRewriter):
 
 @graph_pass
 def rewrite_for_onnx(module: GraphModule) -> None:
+    for node in find(module, aten.linear.default):
+        x, weight = node.all_input_nodes[0], node.args[1]
+        if constant_of(weight) is not None and _is_pointwise_convolution(x, weight):
+            retarget(node, operators.over_positions)
     _Rewriter(module).run()
+    for node in find(module, stock_ops.channel_norm):
+        retarget(node, operators.channel_norm)
     for node in find(module, aten.add.Tensor):
         is_plain = isinstance(node.args[0], Node) and arguments(node)["alpha"] == 1
         if is_plain and any(calls(user, aten.layer_norm.default) for user in node.users):

@@ -18,7 +18,7 @@ def _screen_script_entry(entry: str, read: _Read) -> None:
     if entry.lower().endswith("pkl"):
         scripts.screen_pickle(read(entry))
     elif entry.lower().startswith("code/"):
-        scripts.screen_source(read(entry).decode("latin-1"))
+        scripts.screen_source(entry, read(entry).decode("latin-1"))
 
 
 def _screen_program_entry(entry: str, read: _Read) -> None:

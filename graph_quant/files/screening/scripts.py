@@ -11,10 +11,14 @@ _BLANK = "$"
 # Comments, other quotes and joined strings could make torch read other tokens than we do.
 _UNUSUAL = re.compile(r"[^\w \n.,:=()\[\]{}<>+\-*/@%&|^~!$]|\$\s*\$", re.ASCII)
 _OCTAL = re.compile(r"\\([0-7]{3})")
+_PORTABLE_OPS = r"onednn\.qlinear_(?:prepack|pointwise)\b"
 # `ops` is torch.ops, unless it is an attribute or declares one.
 _FOREIGN_OPS = re.compile(
-    rf"(?<![\w.])ops\b(?! : )(?!\.(?:{'|'.join(OP_NAMESPACES)})\.)[\w.]*", re.ASCII
+    rf"(?<![\w.])ops\b(?! : )(?!\.(?:{'|'.join(OP_NAMESPACES)})\.|\.{_PORTABLE_OPS})[\w.]*",
+    re.ASCII,
 )
+# A portable file prepares its weights as it loads. That code is screened as all the rest is.
+_PORTABLE_WEIGHT = re.compile(r"code/__torch__/graph_quant/files/portable_weight(/\w+)?\.py")
 _PICKLED_GLOBALS = re.compile(
     r"__torch__(?!\.torch\.classes)[\w.]* \w+"
     r"|collections OrderedDict"
@@ -53,11 +57,11 @@ def _without_submodule(code: str, name: str) -> str:
     return code
 
 
-def screen_source(source: str) -> None:
+def screen_source(entry: str, source: str) -> None:
     code = _STRING.sub(_BLANK, source)
     if unusual := _UNUSUAL.search(code):
         raise Suspicious(f"its source has {quoted(unusual[0])} where torch writes none")
-    if "__setstate__" in code:
+    if "__setstate__" in code and not _PORTABLE_WEIGHT.fullmatch(entry):
         raise Suspicious("it has a __setstate__ method, which runs as the file loads")
     if found := _FOREIGN_OPS.search(code) or re.search(r"\btorch\.classes\b[\w.]*", code):
         raise Suspicious(f"it uses {quoted(found[0])}, which is not one of torch's tensor ops")

@@ -90,6 +90,7 @@ def test_no_room_for_the_cast_weights_is_a_clear_error(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_it_runs_on_every_architecture(name):
     assert "plain rounding without the probe, as the model" not in str(
         gq.summary(gq.quantize_dynamic(ZOO[name].build(), gq.Config()))

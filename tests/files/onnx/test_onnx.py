@@ -1,5 +1,6 @@
 """ONNX files, run in ONNX Runtime."""
 
+import onnxruntime
 import pytest
 import torch
 from tiny_models import tiny
@@ -208,3 +209,29 @@ def test_a_transposed_convolution_with_an_output_size(exported):
     session = exported(model, torch.randn(2, 32, 6), torch.randn(2, 16, 12))
     for length in (17, 18):
         assert_like(session, model, torch.randn(3, 32, 9), torch.randn(3, 16, length))
+
+
+@pytest.mark.slow
+def test_onnx_runtime_folds_a_residual_block_into_plain_convolutions(tmp_path):
+    def normed(*arguments):
+        layers = nn.Sequential(nn.Conv2d(*arguments, bias=False), nn.BatchNorm2d(arguments[1]))
+        layers[1].running_var.uniform_(0.5, 2)
+        layers[1].running_mean.normal_()
+        return layers
+
+    model = Net(
+        lambda m, x: (x + m.last(m.wide(m.first(x).relu()).relu())).relu(),
+        first=normed(128, 64, 1),
+        wide=normed(64, 64, 3, 1, 1),
+        last=normed(64, 128, 1),
+    )
+    x = torch.randn(2, 128, 8, 8)
+    gq.save(gq.quantize(model, x, config=gq.Config(skip=["last"])), tmp_path / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "folded.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert_close(torch.from_numpy(found), model(x))
+    ops = [node.op_type for node in onnx.load(tmp_path / "folded.onnx").graph.node]
+    assert (ops.count("Conv"), ops.count("Add"), ops.count("MatMul")) == (3, 1, 0)
