@@ -3,7 +3,17 @@
 import argparse
 from pathlib import Path
 
-from tools.bench import features, first_calls, jobs, linears, loading, models, other_forms, saving
+from tools.bench import (
+    features,
+    first_calls,
+    jobs,
+    linears,
+    loading,
+    models,
+    other_forms,
+    saving,
+    serving,
+)
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
@@ -18,6 +28,7 @@ SECTIONS = (
     "features",
     "loading",
     "saving",
+    "serving",
 )
 
 
@@ -49,6 +60,7 @@ def main() -> None:
         "features": (lambda: features.run(options.rounds), features.table),
         "loading": (lambda: loading.run(options.rounds), loading.table),
         "saving": (saving.run, saving.table),
+        "serving": (lambda: serving.run(options.rounds), serving.table),
     }
     for name in options.only:
         measure, describe = sections[name]

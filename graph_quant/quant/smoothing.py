@@ -21,11 +21,10 @@ def _bounded(ideal: Tensor, weight_energy: Tensor) -> Tensor:
     """`ideal` over the largest level that keeps the bound, and then no factor over 1."""
     levels, order = ideal.double().sort()
     energy = weight_energy.double()[order]
-    # At each level, the channels below it are scaled and the others are not.
-    growth = (
-        (energy / levels.square()).cumsum(0) * levels.square() + energy.sum() - energy.cumsum(0)
-    )
-    level = levels[growth <= _MOST_GROWTH * energy.sum()][-1]
+    # With the level between two channels, those below it are scaled and the others are not.
+    scaled_energy = (energy / levels.square()).cumsum(0)
+    room = (_MOST_GROWTH - 1) * energy.sum() + energy.cumsum(0)
+    level = (room / scaled_energy).sqrt().min().clamp(max=levels[-1])
     return (ideal / level).clamp(max=1).float()
 
 

@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
         folder
     )
     words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    words.model_input_names = ["input_ids", "attention_mask"]
+    words.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     words.save_pretrained(folder)
     return str(folder)
 

@@ -45,6 +45,9 @@ def _encoders() -> Iterator[Case]:
     short, long, batch = _tokens(1, 16), _tokens(1, 128), _tokens(8, 128)
     ours = _saved(gq.quantize(model, (), short))
     yield "saved DistilBERT, 1x128", "torch.ao", _call(torch_ao(model), **long), _call(ours, **long)
+    ours = _saved(gq.quantize(model, (), short), portable=True)
+    for label, inputs in (("1x16", short), ("1x128", long), ("8x128", batch)):
+        yield f"portable DistilBERT, {label}", "fp32", _call(model, **inputs), _call(ours, **inputs)
     model, _ = pretrained(BERT)
     theirs, ours = torch_ao(model), gq.quantize_dynamic(model)
     yield (
@@ -53,9 +56,6 @@ def _encoders() -> Iterator[Case]:
         _call(theirs, **long),
         _call(ours, **long),
     )
-    ours = _saved(gq.quantize(model, (), short), portable=True)
-    for label, inputs in (("8x128", batch), ("1x16", short)):
-        yield f"portable BERT-base, {label}", "fp32", _call(model, **inputs), _call(ours, **inputs)
 
 
 def _recurrent() -> Iterator[Case]:

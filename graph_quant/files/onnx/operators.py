@@ -68,9 +68,9 @@ def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tens
 
 
 def blockwise_product(
-    rows: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor, bits: int
+    rows: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor, width: int, bits: int
 ) -> Tensor:
-    sizes = {"K": rows.shape[-1], "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
+    sizes = {"K": width, "N": len(codes), "block_size": codes.shape[2] * 8 // bits}
     product = _node(
         "com.microsoft::MatMulNBits",
         (rows, codes, scale, zero_point),

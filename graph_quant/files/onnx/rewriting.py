@@ -107,7 +107,7 @@ class _Rewriter(PortableRewriter):
                     for part in _blockwise(unpack(stored.packed, width))
                 ],
             )
-            y = builder.call(operators.blockwise_product, rows, *parts, scheme.bits)
+            y = builder.call(operators.blockwise_product, rows, *parts, width, scheme.bits)
         return builder.call(operators.as_result, y, x, layer.bias, given.get("dtype"))
 
 

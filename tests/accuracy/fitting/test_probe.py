@@ -13,6 +13,7 @@ from zoo import ZOO
 import graph_quant as gq
 from graph_quant.accuracy.fitting.synthetic import pictures
 from graph_quant.hf import QuantizationConfig
+from graph_quant.quant.smoothing import smoothing
 from helpers import Net, assert_same_bits, mlp, relative_error, reloaded
 
 PLAIN = gq.Config(probe=False)
@@ -282,3 +283,13 @@ def test_each_tower_of_a_model_of_two_kinds_of_input():
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=tower, vision_config=vision))
     (note,) = gq.summary(gq.quantize_dynamic(model, gq.Config())).notes
     assert note.startswith("2 layer(s), such as visual_projection")
+
+
+@pytest.mark.parametrize("outlier", [30, 3000])
+def test_smoothing_uses_all_of_its_bound_on_outliers_far_from_the_rest(outlier):
+    weight, input_rms = torch.randn(64, 32), torch.ones(32)
+    input_rms[:2] = outlier
+    factors = smoothing(input_rms, [weight], bits=8)
+    growth = (weight / factors).square().sum() / weight.square().sum()
+    assert growth.item() == pytest.approx(2, rel=0.01)
+    assert factors.max() == 1
