@@ -247,7 +247,7 @@ def tuning(data: Path) -> Rows:
 def main() -> None:
     sections = {
         f.__name__: f
-        for f in (classification, hidden_states, similarity, pictures, language, tuning)
+        for f in (hidden_states, pictures, language, classification, similarity, tuning)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)

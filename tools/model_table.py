@@ -12,6 +12,7 @@ import graph_quant as gq
 from graph_quant._support.timing import median_seconds
 from graph_quant.cli.hugging_face import Pretrained
 from graph_quant.cli.model_inputs import inputs_for
+from graph_quant.cli.repository import Repository
 from tools.common import (
     BERT,
     DISTILBERT,
@@ -46,7 +47,7 @@ def _real_batches(pretrained: Pretrained) -> list[dict[str, Any]]:
 
 
 def measure(name: str, folder: Path) -> dict[str, Any]:
-    pretrained = Pretrained(name)
+    pretrained = Pretrained(Repository(name))
     pretrained.drop_cache()
     model, (example, *others) = pretrained.model, _real_batches(pretrained)
     # Other lengths where there are any, and a batch of 2.
