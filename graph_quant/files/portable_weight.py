@@ -59,8 +59,8 @@ class PreparedWeight(nn.Module):
     ) -> None:
         super().__init__()
         stored = weight._asdict() | {"rotation": rotation}
-        self.width: int = stored.pop("width")
-        self.is_multiplied = is_multiplied
+        del stored["width"]
+        self.width, self.is_multiplied = weight.width, is_multiplied
         for name, tensor in stored.items():
             self.register_buffer(name, torch.empty(0, device="cpu") if tensor is None else tensor)
         self._prepare()
@@ -79,7 +79,7 @@ class PreparedWeight(nn.Module):
         )
 
     @torch.jit.export
-    def __setstate__(self, state: State) -> None:  # type: ignore[override]
+    def __setstate__(self, state: State) -> None:
         self.codes, self.scale, self.zero_point, self.rotation, self.channel_scale = state[:5]
         self.width, self.is_multiplied, self.training = state[5:]
         self._prepare()

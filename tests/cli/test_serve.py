@@ -24,7 +24,8 @@ TOKENS = 8
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, words = tmp_path_factory.mktemp("chat"), tokenizer()
+    folder = tmp_path_factory.mktemp("chat")
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer().backend_tokenizer)
     config = tiny("llama")[0].config
     config.vocab_size, config.initializer_range, config.eos_token_id = len(words), 0.3, None
     config.max_position_embeddings = 4096
@@ -32,7 +33,6 @@ def folder(tmp_path_factory):
         folder
     )
     words.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    words.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
     words.save_pretrained(folder)
     return str(folder)
 

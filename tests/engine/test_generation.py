@@ -6,10 +6,12 @@ import safetensors.torch
 import torch
 import transformers
 from compiled_models import pair, tiny_pair
-from tiny_models import VOCABULARY
+from tiny_models import VOCABULARY, tokenizer
 
 from graph_quant.engine import plans
 from graph_quant.engine.recorder import Recorder
+from graph_quant.engine.replay.call_state import CallState
+from graph_quant.engine.replay.journal import Journal
 from graph_quant.passes import bundle_runs
 from helpers import assert_close, assert_same_bits, calls_of, eager_notes
 
@@ -247,3 +249,13 @@ def test_keys_and_values_go_into_a_cache_without_another_copy(monkeypatch):
     assert_same_steps(plain, fast, prompt_of(inputs, 2, 7))
     assert "append" in names
     assert "contiguous" not in names
+
+
+def test_a_tokenizer_given_to_generate_is_not_searched_and_steps_are_still_replayed():
+    plain, fast, inputs = tiny_pair("llama")
+    prompt, words = prompt_of(inputs, 1, 5), tokenizer()
+    assert CallState({"tokenizer": words}).values == []
+    assert_same_steps(plain, fast, prompt, tokenizer=words)
+    with calls_of(Journal, "replay") as replays:
+        fast.generate(**prompt, **STEPS, tokenizer=words)
+    assert replays.call_count >= STEPS["max_new_tokens"] // 2

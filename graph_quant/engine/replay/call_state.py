@@ -26,8 +26,13 @@ def _has_base(kind: Any, name: str) -> bool:
 def is_container(kind: Any) -> bool:
     """Beside Python's own, transformers' caches and batches are."""
     is_theirs = _has_base(kind, "") and bool(kind.__dictoffset__)
-    holds_values = is_theirs and not (_has_base(kind, "config") or issubclass(kind, nn.Module))
-    return holds_values or issubclass(kind, dict | list | tuple)
+    is_opaque = _has_base(kind, "config") or _is_tokenizer(kind) or issubclass(kind, nn.Module)
+    return (is_theirs and not is_opaque) or issubclass(kind, dict | list | tuple)
+
+
+@functools.lru_cache(256)
+def _is_tokenizer(kind: type) -> bool:
+    return _has_base(kind, "tokenizerbase") or _has_base(kind, "processormixin")
 
 
 @functools.lru_cache(256)
@@ -64,7 +69,8 @@ class CallState:
         for key in keys:
             value = holder[key]
             kind: Any = type(value)
-            if key == _TOKENIZERS_NOTES:
+            # `generate` hands its tokenizer on to `forward`, and the library's models ignore it.
+            if key == _TOKENIZERS_NOTES or (key == "tokenizer" and _is_tokenizer(kind)):
                 continue
             if is_container(kind):
                 self._add(value)

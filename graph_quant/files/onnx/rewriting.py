@@ -114,7 +114,7 @@ class _Rewriter(PortableRewriter):
 @graph_pass
 def rewrite_for_onnx(module: GraphModule) -> None:
     for node in find(module, aten.linear.default):
-        x, weight = node.all_input_nodes[0], node.args[1]
+        x, weight = node.all_input_nodes[0], arguments(node)["weight"]
         if constant_of(weight) is not None and _is_pointwise_convolution(x, weight):
             retarget(node, operators.over_positions)
     _Rewriter(module).run()
