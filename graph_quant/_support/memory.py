@@ -3,8 +3,20 @@
 import ctypes
 import platform
 
+_WEIGHTS_TO_A_RELEASE = 10_000_000
 
-def release_free_memory() -> None:
-    """glibc keeps the holes that temporary tensors leave between lasting ones."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+
+class HeapTrimmer:
+    """For work that goes through a model's weights, and keeps a little from each.
+
+    glibc holds on to the gaps that temporary tensors leave between the lasting ones.
+    """
+
+    def __init__(self) -> None:
+        self._weights = 0
+
+    def after(self, weights: int) -> None:
+        self._weights += weights
+        if self._weights >= _WEIGHTS_TO_A_RELEASE and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+            self._weights = 0

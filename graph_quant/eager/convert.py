@@ -11,7 +11,7 @@ from torch import nn
 from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
 from graph_quant._support.errors import GraphQuantError, is_out_of_memory
 from graph_quant._support.interrupts import uninterrupted
-from graph_quant._support.memory import release_free_memory
+from graph_quant._support.memory import HeapTrimmer
 from graph_quant._support.placement import guard_placement
 from graph_quant._support.tensors import is_dense, is_mapped
 from graph_quant.config import Config
@@ -45,7 +45,7 @@ Fitter = Callable[[nn.Module, WeightTable[ModuleWeight]], list[str]]
 def fill(planned: ModelPlan) -> None:
     """Converts one layer at a time, so that each float weight can be freed before the next."""
     stored: dict[Entry, Matrix] = {}
-    weights_since_release = 0
+    trimmer = HeapTrimmer()
     for layer in planned.layers:
         entries = {weight.attribute: weight.entry for weight in layer.weights if weight.entry}
         if not entries:
@@ -62,13 +62,7 @@ def fill(planned: ModelPlan) -> None:
             make_quantized(layer.module, {name: stored[entry] for name, entry in entries.items()})
             adopt_states(layer.module)
             layer.record = quantized_record(layer.record.name, layer.record.kind, values)
-        weights_since_release += sum(value.form.size for value in values)
-        if weights_since_release >= _WEIGHTS_TO_A_RELEASE:
-            release_free_memory()
-            weights_since_release = 0
-
-
-_WEIGHTS_TO_A_RELEASE = 10_000_000
+        trimmer.after(sum(value.form.size for value in values))
 
 
 def ready(model: nn.Module) -> None:

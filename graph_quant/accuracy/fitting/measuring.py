@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.memory import HeapTrimmer
 from graph_quant.accuracy.fitting.running import FloatModel, without_cache
 from graph_quant.accuracy.fitting.statistics import InputStatistics, tamed
 from graph_quant.accuracy.fitting.synthetic import Example, Maker, declared_maker, guessed_maker
@@ -35,6 +36,7 @@ class Measured:
     inputs: dict[Entry, InputStatistics] = field(default_factory=dict)
     # Each with the name of the part of the model that takes it.
     calls: list[tuple[str, Arguments]] = field(default_factory=list)
+    _trimmer: HeapTrimmer = field(default_factory=HeapTrimmer)
 
     def add(self, entries: list[Entry], product: Product, padding: Padding) -> None:
         if not entries:
@@ -47,7 +49,10 @@ class Measured:
         rows = tamed(rows)
         is_narrow = product.window is not None and rows.shape[1] <= MOST_COMPENSATED_WIDTH
         for entry in entries:
-            self.inputs.setdefault(entry, InputStatistics()).add(rows, count, is_narrow)
+            if entry not in self.inputs:
+                self.inputs[entry] = InputStatistics()
+                self._trimmer.after(entry.owner.form.size)
+            self.inputs[entry].add(rows, count, is_narrow)
 
     def has_enough(self) -> bool:
         sizes: dict[bool, int] = defaultdict(int)
