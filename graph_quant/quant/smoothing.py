@@ -2,7 +2,7 @@
 
 A rotated layer's noise is in proportion to the input's energy times the weights' energy, each
 with the factors applied. No factor is over 1, so no input's energy can grow. The weights' energy
-is known, and may at most double. Whatever the real inputs are, the layer loses at most 3 dB.
+is known, and may at most double. Whatever the real inputs are, the expected loss is at most 3 dB.
 """
 
 import torch

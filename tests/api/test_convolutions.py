@@ -22,6 +22,8 @@ from helpers import (
 )
 
 aten = torch.ops.aten
+# A plain module's probe has the example's shapes in one entry point, and guessed ones in the other.
+UNPROBED = gq.Config(probe=False)
 LAYERS = {
     "1d": lambda: nn.Conv1d(32, 24, 3),
     "1d, strided and dilated": lambda: nn.Conv1d(20, 17, 4, 3, 2, 2, bias=False),
@@ -75,11 +77,11 @@ def assert_like_float(q, model, x):
 def test_both_entry_points_store_the_same_and_are_close(name):
     model = nn.Sequential(layer := LAYERS[name]()).eval()
     graph, eager = (
-        gq.quantize(model, input_for(layer, [1], 11)),
-        gq.quantize_dynamic(model, gq.Config()),
+        gq.quantize(model, input_for(layer, [1], 11), config=UNPROBED),
+        gq.quantize_dynamic(model, UNPROBED),
     )
     x = input_for(layer, [3], 14)
-    for q in (graph, eager):
+    for q in (graph, eager, gq.quantize_dynamic(model, gq.Config())):
         assert_all_int8(q)
         assert_like_float(q, model, x)
     assert_same_bits(
@@ -97,14 +99,14 @@ def test_both_entry_points_store_the_same_and_are_close(name):
 @torch.no_grad()
 def test_norms_activations_and_residuals_fold_in(layout):
     model, x = residual_block().to(memory_format=layout), torch.randn(2, 4, 14, 18)
-    q = gq.quantize(model, torch.randn(1, 4, 12, 16))
+    q = gq.quantize(model, torch.randn(1, 4, 12, 16), config=UNPROBED)
     assert (count(q, ops.dynamic_convolution), count(q, ops.dynamic_linear)) == (2, 2)
     left = {str(node.target) for node in q.graph.nodes}
     assert not [
         name for name in left if any(x in name for x in ("norm", "relu", "silu", "add", "mul"))
     ]
     assert count(q, aten.contiguous) <= 3
-    compiled = gq.compile(gq.quantize_dynamic(model, gq.Config()))
+    compiled = gq.compile(gq.quantize_dynamic(model, UNPROBED))
     for form in (q, compiled, gq.quantize_dynamic(model, gq.Config())):
         assert_like_float(form, model, x)
     assert_same_bits(compiled(x), q(x))
@@ -122,7 +124,7 @@ def test_unfused_a_choose_qparams_node_feeds_it():
 @torch.no_grad()
 def test_states_and_files_carry_over(tmp_path):
     model, x = residual_block(), torch.randn(2, 4, 14, 18)
-    graph, eager = gq.quantize(model, x), gq.quantize_dynamic(model, gq.Config())
+    graph, eager = gq.quantize(model, x, config=UNPROBED), gq.quantize_dynamic(model, UNPROBED)
     other = gq.quantize(residual_block(), x, config=gq.Config(rotate=False, skip=["wide"]))
     other.load_state_dict(eager.state_dict())
     assert_same_bits(other(x), graph(x))
