@@ -97,10 +97,11 @@ def test_the_openai_client(client, folder, answers):
 
     with ask(first, stream=True, max_tokens=4000) as hung_up:
         next(hung_up)
-    with pytest.raises(openai.APIStatusError, match="pinned"):
-        ask(first, model="another")
-    with pytest.raises(openai.APIStatusError, match="colour"):
-        ask(first, extra_body={"colour": "red"})
+    bad_requests = {"pinned": {"model": "another"}, "colour": {"extra_body": {"colour": "red"}}}
+    for cause, changes in bad_requests.items():
+        with pytest.raises(openai.APIStatusError) as refusal:
+            ask(first, **changes)
+        assert cause in refusal.value.response.text
 
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         assert [*pool.map(answer, PROMPTS)] == [*answers.values()]
