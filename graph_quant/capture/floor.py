@@ -11,6 +11,7 @@ from graph_quant._support.errors import GraphQuantError
 FLOOR_DB = 10
 # A lone score near zero has a poor ratio by chance.
 _LEAST_VALUES = 8
+_LEAST_VOCABULARY = 10_000
 
 
 class UnderFloor(GraphQuantError):
@@ -30,6 +31,16 @@ def _decibels(expected: Tensor, found: Tensor) -> float:
     return float(20 * (signal / noise).log10()) if signal else math.inf
 
 
+def _is_under(expected: Tensor, found: Tensor, floor_db: float) -> bool:
+    if _decibels(expected, found) >= floor_db:
+        return False
+    if expected.shape[-1] < _LEAST_VOCABULARY:
+        return True
+    # Logits share an offset that a softmax ignores. GPT-2's can swing widely on a repeated token.
+    expected, found = (x - x.mean(-1, keepdim=True) for x in (expected, found))
+    return not expected.any() or _decibels(expected, found) < floor_db
+
+
 def _fault(expected: Tensor, found: Tensor, floor_db: float, has_signal: bool) -> str | None:
     if expected.numel() and expected.isnan().all():
         return "is all NaN in the float model too, so it cannot be checked; give a real example"
@@ -38,7 +49,7 @@ def _fault(expected: Tensor, found: Tensor, floor_db: float, has_signal: bool) -
     expected, found = expected.where(ordinary, 0), found.where(ordinary, 0)
     if not found.isfinite().all():
         fault = "has NaN or an infinity where the float model has none"
-    elif has_signal and expected.numel() >= _LEAST_VALUES and _decibels(expected, found) < floor_db:
+    elif has_signal and expected.numel() >= _LEAST_VALUES and _is_under(expected, found, floor_db):
         fault = f"is at {_decibels(expected, found):.1f} dB, under the floor of {floor_db:g} dB"
     else:
         return None
