@@ -7,20 +7,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.tensors import span_of, storage_of
 from graph_quant.accuracy.products import OpCall, Product, WeightUse, weight_uses
+from graph_quant.engine.inputs import has_plain_memory
 
 Tag = TypeVar("Tag")
 _CASTS = ("to", "float", "type_as")
 
 
 def _has_memory(x: Tensor) -> bool:
-    is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-    return is_plain and not x.is_nested and x.numel() > 0
+    return has_plain_memory(x) and x.numel() > 0
 
 
 class WeightWatcher(TorchFunctionMode, Generic[Tag]):

@@ -98,20 +98,21 @@ class _Fitting:
             _compensate_convolution(entry, usable)
         return groups
 
-    def round_narrow_weights(self, groups: list[list[Entry]]) -> None:
-        def narrow() -> list[list[Entry]]:
-            of_each = (
-                [x for x in group if x.scheme.bits == 4 and _usable(self.data, x)]
-                for group in groups
-            )
-            return [group for group in of_each if group]
+    def _narrow(self, groups: list[list[Entry]]) -> list[list[Entry]]:
+        of_each = (
+            [x for x in group if x.scheme.bits == 4 and _usable(self.data, x)] for group in groups
+        )
+        return [group for group in of_each if group]
 
-        if not narrow():
+    def round_narrow_weights(self, groups: list[list[Entry]]) -> None:
+        narrow = self._narrow(groups)
+        if not narrow:
             return
-        widen(self.model, self.data, narrow())
+        widen(self.model, self.data, narrow)
+        still_narrow = self._narrow(narrow)
         calls = [call for _, call in self.data.calls]
-        turns = inputs_in_turn(self.model, calls, narrow())
-        for group, inputs in tqdm(turns, "rounding", len(narrow()), unit="layer"):
+        turns = inputs_in_turn(self.model, calls, still_narrow)
+        for group, inputs in tqdm(turns, "rounding", len(still_narrow), unit="layer"):
             feedback = inputs.feedback() if inputs.rows >= _ROWS_TO_COMPENSATE else None
             for entry in group:
                 entry.values = entry.owner.rounded(entry.scheme, entry.rotation, feedback)
@@ -166,8 +167,10 @@ class Fitter:
 
         if not self._data:
             missed = [entry.owner.label for entry in model.entries if entry not in probe.inputs]
-            layers = f"{len(missed)} layer(s), such as {missed[0] or 'the model'}" if missed else ""
-            return [f"{layers}: plain rounding without the probe, as {why}"] if missed else []
+            if not missed:
+                return []
+            layers = f"{len(missed)} layer(s), such as {missed[0] or 'the model'}"
+            return [f"{layers}: plain rounding without the probe, as {why}"]
         fitting.note_what_the_data_misses()
         if fitting.notes:
             logging.getLogger("graph_quant").warning(

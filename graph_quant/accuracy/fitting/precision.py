@@ -10,6 +10,7 @@ from graph_quant.accuracy.fitting.running import FloatModel
 from graph_quant.accuracy.sensitivity import Trial, add_noise_estimates, divergence_of
 from graph_quant.capture.padding import Padding
 from graph_quant.config import Config
+from graph_quant.ops.layout import ceil_div
 from graph_quant.quant.table import Entry
 
 # Each takes a backward pass.
@@ -27,7 +28,7 @@ def _noise_of(
     model: FloatModel, measured: Measured, entries: list[Entry], most_calls: int
 ) -> dict[Entry, float]:
     trials = {entry: [Trial(entry.scheme, entry.rotation, entry.values)] for entry in entries}
-    step = -(-len(measured.calls) // most_calls)
+    step = ceil_div(len(measured.calls), most_calls)
     for index, (part, call) in enumerate(measured.calls[::step]):
         # A model that cannot be differentiated keeps the precision that it has.
         with contextlib.suppress(RuntimeError), model.copy(keeps_hooks=False) as duplicate:
@@ -72,6 +73,10 @@ def _units(groups: list[list[Entry]]) -> list[list[Entry]]:
     return units
 
 
+def _size_of(unit: list[Entry]) -> int:
+    return sum(entry.owner.form.size for entry in unit)
+
+
 def widen(model: FloatModel, measured: Measured, groups: list[list[Entry]]) -> None:
     """Moves 4-bit weights to 8 bits, those first that remove the most noise for their size."""
     budgets: dict[Config, float] = defaultdict(float)
@@ -79,21 +84,18 @@ def widen(model: FloatModel, measured: Measured, groups: list[list[Entry]]) -> N
     for unit in _units(groups):
         config = unit[0].owner.choice
         if isinstance(config, Config) and not any(x.owner.is_overridden for x in unit):
-            budgets[config] += config.int8_share * sum(x.owner.form.size for x in unit)
+            budgets[config] += config.int8_share * _size_of(unit)
             units.append((config, unit))
 
-    def size_of(unit: list[Entry]) -> int:
-        return sum(entry.owner.form.size for entry in unit)
-
-    units = [(config, unit) for config, unit in units if size_of(unit) <= budgets[config]]
+    units = [(config, unit) for config, unit in units if _size_of(unit) <= budgets[config]]
     if not units:
         return
     entries = [entry for _, unit in units for entry in unit]
     noise = _noise_of(model, measured, entries, _CALLS_FOR_WIDENING)
-    units.sort(key=lambda pair: -sum(noise[entry] for entry in pair[1]) / size_of(pair[1]))
+    units.sort(key=lambda pair: -sum(noise[entry] for entry in pair[1]) / _size_of(pair[1]))
     for config, unit in units:
-        if size_of(unit) <= budgets[config]:
-            budgets[config] -= size_of(unit)
+        if _size_of(unit) <= budgets[config]:
+            budgets[config] -= _size_of(unit)
             for entry in unit:
                 changes = {"weights": "int8", "weight_group_size": None}
                 entry.scheme = dataclasses.replace(entry.scheme, **changes)  # type: ignore[arg-type]

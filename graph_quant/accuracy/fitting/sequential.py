@@ -13,6 +13,7 @@ from graph_quant.accuracy.products import Product
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.padding import Padding
 from graph_quant.ops import ops
+from graph_quant.ops.layout import ceil_div
 from graph_quant.quant.compensation import Moments
 from graph_quant.quant.table import Entry
 
@@ -70,7 +71,7 @@ def inputs_in_turn(
 ) -> Iterator[tuple[list[Entry], Moments]]:
     """The caller rounds each group's weights before it asks for the next. A group has one input."""
     runs = _Runs(model, {entry for group in groups for entry in group})
-    step = -(-len(calls) // _MOST_CALLS)
+    step = ceil_div(len(calls), _MOST_CALLS)
     with contextlib.ExitStack() as stack:
         paused = [stack.enter_context(runs.paused(call)) for call in calls[::step]]
         for group in groups:
