@@ -29,8 +29,12 @@ PATH_FLAGS = {
         "avx2": AVX2,
         "avx_vnni": [*AVX2, "-mavxvnni"],
         "avx512_vnni": [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))],
+        "amx": AVX2,
     },
-    "aarch64": {"neon_dot": ["-march=armv8.2-a+dotprod"]},
+    "aarch64": {
+        "neon_dot": ["-march=armv8.2-a+dotprod"],
+        "neon_i8mm": ["-march=armv8.2-a+dotprod+i8mm"],
+    },
 }
 # Where 32 registers leave room, GCC's early scheduler overlaps long chains. Clang refuses these.
 TUNING_FLAGS = {"avx512_vnni": ["-fschedule-insns", "-fsched-pressure"]}

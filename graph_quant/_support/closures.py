@@ -4,10 +4,13 @@ import copy
 import functools
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+
+from graph_quant._support.calls import Function
 
 _MOST_STEPS = 12
 _MOST_ITEMS = 256
@@ -30,7 +33,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
         yield from _global_names(inner) if isinstance(inner, types.CodeType) else ()
 
 
-def _used_globals(function: Any) -> dict[str, Any]:
+def _used_globals(function: Function) -> dict[str, Any]:
     scope = function.__globals__
     scope = {**scope.original, **scope} if isinstance(scope, _Globals) else scope
     return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
@@ -43,7 +46,7 @@ def _content(cell: types.CellType) -> Any:
         return None
 
 
-def _wrapped(value: Any) -> list[Any]:
+def _wrapped(value: object) -> list[Any]:
     """What a function, or something that only forwards, holds on to."""
     if isinstance(value, types.FunctionType):
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
@@ -57,7 +60,7 @@ def _wrapped(value: Any) -> list[Any]:
     return [value()] if isinstance(value, weakref.ref) else []
 
 
-def _held(value: Any) -> Iterable[Any]:
+def _held(value: object) -> Iterable[Any]:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return list(items) if len(value) <= _MOST_ITEMS else ()
@@ -91,8 +94,10 @@ class Rebinder:
             self._leads_back(inner, seen) for inner in _wrapped(value)
         )
 
-    def _seed(self, value: Any, steps: int = _MOST_STEPS) -> None:
+    def _seed(self, value: object, steps: int = _MOST_STEPS) -> None:
         if id(value) in self._memo or not steps or isinstance(value, str | int | float | None):
+            return
+        if type(value) in (dict, OrderedDict, set) and not value:
             return
         if isinstance(value, types.FunctionType) and self._leads_back(value, set()):
             # A cell that does not lead back stays shared, so `nonlocal` still reaches its owner.
@@ -115,7 +120,7 @@ class Rebinder:
             for value in vars(module).values():
                 self._seed(value)
 
-    def _rebound(self, value: Any) -> Any:
+    def _rebound(self, value: object) -> Any:
         if id(value) in self._memo and (id(value) in self._owned or callable(value)):
             return self._memo[id(value)]
         if not self._leads_back(value, set()):

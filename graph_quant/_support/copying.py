@@ -1,6 +1,7 @@
 """Copies a model, and copies its weights only if something is about to write to them."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -52,7 +53,10 @@ def _alias(parameter: nn.Parameter, share: bool) -> nn.Parameter:
     return alias
 
 
-def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
+def _copy_or_share(value: object, memo: dict[int, object]) -> Any:
+    # Each module has a dozen of these for its hooks, and `deepcopy` is slow on them.
+    if type(value) in (OrderedDict, set) and not value and not getattr(value, "__dict__", None):
+        return memo.setdefault(id(value), type(value)())
     known = len(memo)
     try:
         return copy.deepcopy(value, memo)
@@ -95,7 +99,7 @@ class Watch(torch_ops.OpWatcher):
         # The generator's state before the first draw.
         self.random_state: Tensor | None = None
 
-    def see(self, op: Any, given: Callable[[], dict[str, Any]]) -> None:
+    def see(self, op: torch_ops.OpOverload, given: Callable[[], dict[str, Any]]) -> None:
         if self.random_state is None and torch_ops.draws_random_numbers(op, given):
             self.random_state = torch.get_rng_state()
         for value in torch_ops.written_arguments(op, given):
@@ -104,7 +108,7 @@ class Watch(torch_ops.OpWatcher):
                     raise _SharedWrite
                 self.written.add(storage_of(value))
 
-    def __exit__(self, *details: Any) -> None:
+    def __exit__(self, *details: object) -> None:
         super().__exit__(*details)
         if self.random_state is not None:
             torch.set_rng_state(self.random_state)

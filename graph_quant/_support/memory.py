@@ -1,7 +1,10 @@
-"""Hands freed memory back to the system."""
+"""Decides when memory is freed, and when the system gets it back."""
 
+import contextlib
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
 
 _WEIGHTS_TO_A_RELEASE = 10_000_000
 
@@ -20,3 +23,16 @@ class HeapTrimmer:
         if self._weights >= _WEIGHTS_TO_A_RELEASE and platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
             self._weights = 0
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For short work that makes many objects. They would set off a full collection, which takes
+    half a second once transformers is imported. Reference counts still free all but cycles."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

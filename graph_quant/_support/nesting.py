@@ -1,7 +1,6 @@
 """The limit on how deeply inputs, outputs and configs may nest."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from graph_quant._support.errors import GraphQuantError
 
@@ -13,7 +12,7 @@ def check_depth(depth: int, what: str) -> None:
         raise GraphQuantError(f"{what} is nested more than {MOST_LEVELS} levels deep; flatten it")
 
 
-def depth_of(value: Any) -> int:
+def depth_of(value: object) -> int:
     """Of its lists, tuples and dicts. Counts no further than the limit."""
     level = [value]
     for depth in range(MOST_LEVELS + 1):

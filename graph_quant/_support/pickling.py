@@ -26,7 +26,6 @@ _OF_TRANSFORMERS = "hf."
 def _registered(known: dict[str, Result], name: str) -> Result:
     if name.startswith(_OF_TRANSFORMERS):
         importlib.import_module("graph_quant.hf.saving")
-        importlib.import_module("graph_quant.hf.generation")
     if name not in known:
         raise GraphQuantError(f"this pickle needs {name!r}; upgrade graph-quant")
     return known[name]

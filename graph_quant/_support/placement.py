@@ -56,8 +56,8 @@ _owner = pickled_as("owner")(Owner)
 
 @pickled_as("guarded_apply")
 def guarded_apply(
-    owner: Owner, dtype: torch.dtype | None, change: Change, *args: Any, **kwargs: Any
-) -> Any:
+    owner: Owner, dtype: torch.dtype | None, change: Change, *args: object, **kwargs: object
+) -> nn.Module:
     check_device(change)
     module = owner.get()
     return type(module)._apply(

@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from graph_quant._support.turns import turn
 
@@ -27,10 +27,10 @@ class _AnyWarning(Warning, metaclass=_OnQuietThreads):
 
 
 class _Stderr:
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self.stream = stream
 
-    def write(self, text: str) -> Any:
+    def write(self, text: str) -> int:
         return len(text) if _is_quiet() else self.stream.write(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -65,6 +65,50 @@ struct BlockTerm {
   int16_t minus_zero_point, minus_sum;
 };
 
+struct BlockSource {
+  const uint8_t* codes;
+  const BlockTerm* terms;
+  int64_t count, width, stride, terms_stride;
+};
+
+struct PackedBlock {
+  const uint8_t* codes;
+  int64_t count, width;
+  int32_t centre;
+};
+
+// Pair-safe int8 panels, in the stored layout.
+struct BlockWeights {
+  const uint8_t* codes;
+  int64_t panels, panel_bytes;
+  intptr_t ahead;  // from these codes to those that are multiplied next, in bytes
+};
+
+constexpr int64_t kBlockRowAlign = 16;
+
+constexpr int64_t padded_block_rows(int64_t count) {
+  return (count + kBlockRowAlign - 1) / kBlockRowAlign * kBlockRowAlign;
+}
+
+constexpr int64_t packed_block_bytes(int64_t count, int64_t width) {
+  return (padded_block_rows(count) + 1) * ((width + 63) / 64 * 64);
+}
+
+constexpr int64_t block_sums_of_a_panel(int64_t count) { return padded_block_rows(count) * kPanel; }
+
+// A path must have `dot`, from which the register tiles are built. With this it also replaces the
+// whole tile, for many rows that are one sum each. Neither function reads past a row's width or a
+// panel's end. The shared kernels do all the rest, so the results have the register tile's bits.
+struct BlockProduct {
+  // Smaller problems keep the register tile.
+  int64_t least_rows, least_width;
+  // Lays the rows out as it likes, in `packed_block_bytes` of room that is aligned to 64.
+  PackedBlock (*pack)(const BlockSource&, uint8_t* room);
+  // Writes, for each panel in turn, (rows, 16) exact sums of (code - centre) * weight. A panel has
+  // room for `block_sums_of_a_panel` of them. A row whose scale is zero may get any sums.
+  void (*multiply)(const PackedBlock&, const BlockWeights&, int32_t* sums);
+};
+
 // Input rows ready for the tile: readable up to a multiple of 8 codes.
 struct Rows {
   const uint8_t* codes;
@@ -75,9 +119,29 @@ struct Rows {
   bool is_one_sum;
   // Room for a strip of two-level weights as int8. Null where there are too few rows to pay for it.
   uint8_t* unpacked;
+  // Where two-level weights are not unpacked: (blocks, count) sums of the rows' codes.
+  const int32_t* code_sums = nullptr;
+  // For a block product, or null: the rows again, one block for each tap, and room for a strip.
+  const BlockProduct* block_product = nullptr;
+  const PackedBlock* blocks = nullptr;
+  int32_t* block_sums = nullptr;
+  float* block_totals = nullptr;
 };
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation {
+  none,
+  relu,
+  gelu,
+  gelu_tanh,
+  silu,
+  quick_gelu,
+  relu6,
+  hardswish,
+  hardsigmoid,
+  leaky_relu,
+  sigmoid,
+  tanh,
+};
 
 // Holds either `values` or the quantized form.
 struct Output {
@@ -85,6 +149,7 @@ struct Output {
   Activation activation = Activation::none;
   bool gated = false;           // activation(first half of the channels) * second half
   bool activates_last = false;  // after the residual is added
+  float slope = 0;              // of leaky_relu
   const float* residual = nullptr;
   float* values = nullptr;
   uint8_t* codes = nullptr;
@@ -104,6 +169,7 @@ struct Strip {
   int64_t first_row, first_column, columns;  // in the output
   Channels channels[2];                      // the second is what a gate multiplies
   Channels next[2];                          // to prefetch
+  uintptr_t next_job;                        // if not zero, codes to prefetch in place of those
 };
 
 constexpr int64_t kTapStrip = 64;  // most output channels in one call of `convolution_strip`
@@ -120,6 +186,27 @@ struct Tap {
 struct Taps {
   const Tap* taps;
   int64_t count, width, panels, panel_bytes;
+};
+
+// The float inputs of a strip of channels, at `count` positions.
+struct Stencil {
+  // For each position, the first value that it reads. The others lie at `offsets` from there.
+  const float* const* corners;
+  const int64_t* offsets;
+  int64_t count, depth;
+  // (depth, stride), and readable up to a whole panel.
+  const float* weights;
+  int64_t stride;
+  // Whether each channel reads inputs of its own, which lie side by side like its weights.
+  bool is_depthwise;
+};
+
+// A rectangle of positions that is not empty, with their channels last.
+struct PoolWindow {
+  const float* corner;
+  int64_t rows, columns, row_stride, channels;
+  bool takes_largest;
+  float divisor;
 };
 
 struct Norm {
@@ -141,6 +228,7 @@ struct Head {
   const float* values;
   int64_t size, padded_keys, key_stride, value_stride;
   float scale;
+  float cap = 0;  // if not zero, a score is cap * tanh(score / cap)
 };
 
 struct Queries {
@@ -148,13 +236,50 @@ struct Queries {
   float* output;
   const MaskRow* masks;
   int64_t count, stride, output_stride;
+  // May be null. For each query, the score of one more key, whose value is zero.
+  const float* sinks = nullptr;
+  int64_t sink_stride = 0;
 };
+
+constexpr int64_t kPage = 32;         // positions in a page of keys and values
+constexpr int64_t kSegmentPages = 8;  // pages whose scores are held at once
+constexpr int64_t kLargestPagedHead = 512;
+constexpr int kWeightBits = 13;  // of the softmax's numerators on pages
+
+// Of a head in a page. graph_quant/ops/pages.py describes the layout.
+struct HeadFormat {
+  int64_t size;    // a multiple of kKeyAlign
+  bool is_narrow;  // int8 in place of int16
+};
+
+// One head's part of some consecutive pages, and then of one more to prefetch.
+struct Segment {
+  HeadFormat format;
+  int64_t first_key, page_count;
+  uint8_t* pages[kSegmentPages + 1];
+};
+
+struct PagedQuery {
+  float scale;
+  MaskRow mask;
+};
+
+struct QueryTile {
+  const PagedQuery* queries;
+  const int16_t* codes;
+  int64_t count;
+  float cap;
+};
+
+// What a segment gives one query: the weighted values, the highest score and the weights' sum.
+constexpr int64_t partial_floats(int64_t size) { return size + kKeyAlign; }
 
 enum class Cell { lstm, gru, rnn_tanh, rnn_relu };
 
 struct Path {
   // The tile takes codes less 128, since Arm's dot product wants equal signs.
   bool signed_codes;
+  const BlockProduct* block_product;  // may be null
   Range (*scan)(const float* x, int64_t count);
   void (*quantize)(const float* x, int64_t count, QParams qparams, int32_t quant_min,
                    int32_t quant_max, uint8_t* codes);
@@ -176,6 +301,22 @@ struct Path {
   void (*attend_pairs)(const Head&, const Queries&, float* scores);
   void (*step_cell)(Cell, const float* input_gates, const float* hidden_gates, int64_t size,
                     float* hidden, float* cell);
+  void (*activate)(Activation, float slope, const float* x, int64_t count, float* y);
+  // Returns the codes' scale.
+  float (*round_query)(const float* x, int64_t size, int16_t* codes);
+  void (*store_in_page)(const float* key, const float* value, HeadFormat, int64_t slot,
+                        uint8_t* head);
+  void (*attend_to_segment)(const Segment&, const QueryTile&, float* partials);
+  // factor * x + y, where `y` may be null.
+  void (*scale_and_add)(const float* x, int64_t count, float factor, const float* y, float* result);
+  // NaN if any is.
+  float (*highest_score)(const float* scores, int64_t count);
+  // Returns their sum.
+  float (*softmax_numerators)(const float* scores, int64_t count, float highest, float* numerators);
+  // As `convolution_strip`.
+  void (*float_strip)(const Stencil&, const Output&, const Strip&);
+  void (*pool)(const PoolWindow&, float* result);
+  float (*sum)(const float* x, int64_t count);
 };
 
 }  // namespace gq

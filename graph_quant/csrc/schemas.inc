@@ -53,6 +53,18 @@ GQ_STEP_OP(
     "int[] kernel, int[] stride, int[] padding, int[] dilation, int groups=1, "
     "bool transposed=False, str activation='none', Tensor? residual=None, "
     "Tensor?[]? norm=None, float eps=0.0, Tensor? rotation=None) -> Tensor")
+GQ_STEP_OP(experts,
+           "(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_blocks, Tensor? bias, "
+           "int in_features, int group_size, str activation, Tensor? rotation, int count, "
+           "Tensor indices) -> Tensor")
+GQ_STEP_OP(float_convolution,
+           "(Tensor x, Tensor weight, Tensor? bias, int[] kernel, int[] stride, int[] padding, "
+           "int[] dilation, int groups=1, str activation='none', Tensor? residual=None, "
+           "Tensor?[]? norm=None, float eps=0.0) -> Tensor")
+GQ_STEP_OP(pool,
+           "(Tensor x, str kind, int[] kernel, int[] stride, int[] padding, bool ceil_mode=False) "
+           "-> Tensor")
+GQ_STEP_OP(activate, "(Tensor x, str activation) -> Tensor")
 GQ_STEP_OP(embedding,
            "(Tensor indices, Tensor weight, Tensor weight_scale, Tensor? weight_blocks, int width, "
            "ScalarType? dtype=None, Tensor? rotation=None) -> Tensor")
@@ -61,7 +73,8 @@ GQ_STEP_OP(norm_quantize,
            "bool keep_values, Tensor? rotation=None) -> (Tensor, Tensor, Tensor, Tensor)")
 GQ_STEP_OP(attention,
            "(Tensor query, Tensor key, Tensor value, Tensor? mask, int head_size, float scale, "
-           "bool causal, bool bfloat16=False, Tensor? real=None) -> Tensor")
+           "bool causal, bool bfloat16=False, Tensor? real=None, bool integers=False, "
+ "float cap=0.0, Tensor? sinks=None) -> Tensor")
 GQ_STEP_OP(norm, "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool center) -> Tensor")
 GQ_STEP_OP(rope, "(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 GQ_STEP_OP(append, "(Tensor cache, Tensor added) -> Tensor")
@@ -69,6 +82,12 @@ GQ_STEP_OP(pack_rows, "(Tensor x, Tensor real) -> Tensor")
 GQ_STEP_OP(unpack_rows, "(Tensor x, Tensor real) -> Tensor")
 GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes, int held=0) -> Tensor[]")
 GQ_OP(hold, "(Tensor[] tensors, int number) -> Tensor[]")
+GQ_OP(decode,
+      "(str steps, Tensor[] tables, int held, Tensor(a!)[] texts, int[] page_counts, bool narrow, "
+      "Tensor signal, float seconds) -> Tensor[]")
+GQ_OP(pack_pages, "(Tensor[] keys, Tensor[] values, bool narrow) -> Tensor")
+GQ_OP(adjust_scores, "(Tensor scores, Tensor texts, Tensor settings, Tensor hidden) -> Tensor")
+GQ_OP(draw_tokens, "(Tensor scores, Tensor seeds, Tensor positions) -> Tensor")
 // Only a call that asks for a gradient reaches it, so a file still loads and runs without Python.
 GQ_PYTHON_OP(forbid_gradient, "(Tensor(a) result, Tensor[] inputs) -> Tensor(a)")
 GQ_OP(recurrent,

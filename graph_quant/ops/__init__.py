@@ -11,42 +11,61 @@ from typing import Any
 
 import torch
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 
 # Importing `native` loads the library, which defines the schemas itself.
 from graph_quant.ops import (  # noqa: F401
+    activations,
     attention,
     cache,
     convolution,
+    decode,
     embedding,
+    experts,
+    float_convolution,
     gradient,
     linear,
     native,
     norm,
     padding,
+    pages,
+    pool,
     qparams,
     recurrent,
     rope,
     rotate,
     run,
+    sampling,
 )
 from graph_quant.ops.autocast import AUTOCAST_KERNELS
 from graph_quant.ops.schemas import NATIVE_OPS, PYTHON_OPS
 
 _REFERENCES = (
+    activations,
     attention,
     cache,
     convolution,
     embedding,
+    experts,
+    float_convolution,
     linear,
     norm,
     padding,
+    pages,
+    pool,
     qparams,
     recurrent,
     rope,
     rotate,
+    sampling,
 )
+_PROGRAM_OPS: dict[str, Callable[..., list[torch.Tensor]]] = {
+    "run": run.run,
+    "hold": run.hold,
+    "decode": decode.decode,
+}
 _library = torch.library.Library("graph_quant", "FRAGMENT")
 
 ops: Any = torch.ops.graph_quant
@@ -62,14 +81,14 @@ def _check_one_device(name: str, arguments: tuple[Any, ...]) -> None:
         )
 
 
-def _kernel(name: str, *steps: Callable[..., Any]) -> Callable[..., Any]:
+def _kernel(name: str, *steps: Function) -> Function:
     """Runs the steps on the full argument list: the dispatcher leaves out trailing defaults."""
     defaults = [
         argument.default_value
         for argument in torch_ops.schema(getattr(ops, name).default).arguments
     ]
 
-    def kernel(*given: Any) -> Any:
+    def kernel(*given: object) -> Any:
         arguments = (*given, *defaults[len(given) :])
         _check_one_device(name, arguments)
         with torch.no_grad():
@@ -93,15 +112,15 @@ def _register(name: str) -> None:
 def _register_as_it_is(name: str) -> None:
     """A run's steps check their own arguments, and each meets autocast as it would alone."""
     for key in ("CompositeExplicitAutograd", "AutocastCPU"):
-        _library.impl(name, getattr(run, name), key)
-    torch.library.register_fake(f"graph_quant::{name}", getattr(run, name), lib=_library)
+        _library.impl(name, _PROGRAM_OPS[name], key)
+    torch.library.register_fake(f"graph_quant::{name}", _PROGRAM_OPS[name], lib=_library)
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
 for _name, _signature in NATIVE_OPS.items():
     if not hasattr(ops, _name):
         _library.define(_name + _signature)
-    (_register_as_it_is if _name in ("run", "hold") else _register)(_name)
+    (_register_as_it_is if _name in _PROGRAM_OPS else _register)(_name)
 
 for _name, _signature in PYTHON_OPS.items():
     if not hasattr(ops, _name):

@@ -12,7 +12,7 @@ from torch import Tensor
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.checks import FLOAT_DTYPES, check_float, require
 from graph_quant.ops.padding import check_real, pack_rows, spanned, unpack_rows
-from graph_quant.ops.stock_ops import split_heads
+from graph_quant.ops.stock_ops import spelled_out_attention
 
 
 def _sizes(x: Tensor, head_size: int) -> tuple[int, ...]:
@@ -30,7 +30,11 @@ def describe_attention(
     causal: bool,
     bfloat16: bool,
     real: Tensor | None,
+    integers: bool,
+    cap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
+    require(cap >= 0, "cap must not be negative")
     require(head_size >= 1, f"head_size must be positive, not {head_size}")
     for name, x in (("query", query), ("key", key), ("value", value)):
         check_float(x.dtype, name)
@@ -63,7 +67,17 @@ def describe_attention(
             raise GraphQuantError(
                 f"mask {list(mask.shape)} must broadcast to {full} and have its last size"
             )
+    if sinks is not None:
+        check_float(sinks.dtype, "sinks")
+        fits = sinks.dim() == 4 and all(
+            size in (1, wanted) for size, wanted in zip(sinks.shape, [*full[:3], 1], strict=True)
+        )
+        require(fits, "sinks must have four axes, and broadcast to [batch, heads, length, 1]")
     return query.new_empty(query.shape)
+
+
+def _within(seen: Tensor, mask: Tensor) -> Tensor:
+    return mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
 
 
 def attention(
@@ -76,24 +90,22 @@ def attention(
     causal: bool,
     bfloat16: bool,
     real: Tensor | None,
+    integers: bool,
+    cap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """`bfloat16` allows a kernel to round the products' operands, and the reference does not."""
+    """`bfloat16` and `integers` allow a kernel to round the products' operands. This does not.
+
+    With a `cap`, a score is `cap * tanh(score / cap)` before the mask. `sinks` has the scores of
+    one more key, whose value is zero.
+    """
     if real is not None:
         padded: Any = (unpack_rows(x, real) for x in (query, key, value))
         inside = spanned(real)[:, None, None]
-        if mask is not None:
-            inside = mask & inside if mask.dtype == torch.bool else mask.where(inside, -math.inf)
-        given: Any = (*padded, inside, head_size, scale, causal, bfloat16, None)
+        inside = inside if mask is None else _within(inside, mask)
+        given: Any = (*padded, inside, head_size, scale, causal, False, None, False, cap, sinks)
         return pack_rows(attention(*given), real)
-    q, k, v = (split_heads(x.float(), head_size) for x in (query, key, value))
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.transpose(2, 3) * scale
-    if mask is not None:
-        is_boolean = mask.dtype == torch.bool
-        scores = scores.masked_fill(~mask, -math.inf) if is_boolean else scores + mask.float()
     if causal:
-        future = scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(1)
-        scores = scores.masked_fill(future, -math.inf)
-    sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.softmax(-1).masked_fill(sees_nothing, 0)
-    return (weights @ v).transpose(1, 2).flatten(2).to(query.dtype).contiguous()
+        past = query.new_ones(query.shape[1], key.shape[-2], dtype=torch.bool).tril()
+        mask = past if mask is None else _within(past, mask)
+    return spelled_out_attention(query, key, value, mask, head_size, scale, cap, sinks)

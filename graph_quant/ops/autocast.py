@@ -9,7 +9,7 @@ from torch import Tensor
 from graph_quant._support.compat import torch_ops
 
 
-def _cast_result(op: Any, *arguments: Any) -> Tensor:
+def _cast_result(op: torch_ops.OpOverload, *arguments: Any) -> Tensor:
     names = [argument.name for argument in torch_ops.schema(op).arguments]
     residual = dict(zip(names, arguments, strict=True)).get("residual")
     dtype = torch.get_autocast_dtype("cpu")
@@ -33,6 +33,7 @@ AUTOCAST_KERNELS: dict[str, Callable[..., Any]] = dict.fromkeys(
         "static_linear",
         "convolution",
         "dynamic_convolution",
+        "float_convolution",
         "attention",
     ),
     _cast_result,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from graph_quant.ops.windows import output_size
 _PER_POSITION = -1
 
 
-def _check_window(window: Window) -> None:
+def check_window(window: Window) -> None:
     rank = len(window.kernel)
     require(
         rank in (1, 2)
@@ -39,7 +40,7 @@ def _check_window(window: Window) -> None:
     require(1 <= window.groups <= MOST_EXTENT, "groups is out of range")
 
 
-def _output_sizes(window: Window, sizes: Any) -> list[int]:
+def output_sizes(window: Window, sizes: Sequence[int]) -> list[int]:
     axes = window.by_axis
     return [
         output_size(size, axes[5 * i : 5 * i + 5], window.transposed)
@@ -55,7 +56,7 @@ def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
     packed, (bias, in_features), window = PackedWeight(*rest[:3]), rest[3:5], Window(*rest[5:11])
     activation, residual, norm, _, rotation = rest[11:]
     check_float(x.dtype, "the input")
-    _check_window(window)
+    check_window(window)
     check_weight(packed, None, in_features, _PER_POSITION)
     require(
         (packed.codes.dtype, packed.codes.dim(), packed.blocks.shape[2]) == (torch.int8, 4, 1)
@@ -72,7 +73,7 @@ def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
             f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
             f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
         )
-    sizes = _output_sizes(window, x.shape[first : first + rank])
+    sizes = output_sizes(window, x.shape[first : first + rank])
     rows, taps = packed.scale.shape[0], math.prod(window.kernel)
     require(
         rows % (taps * window.groups) == 0,
@@ -100,7 +101,7 @@ def describe_convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest
 
 def _seen_by(place: tuple[int, ...], values: Tensor, window: Window, first: int) -> Tensor:
     """For each output position, the values at the input position that this tap reads, or zero."""
-    for axis, size in enumerate(_output_sizes(window, values.shape[first : first + len(place)])):
+    for axis, size in enumerate(output_sizes(window, values.shape[first : first + len(place)])):
         shift = place[axis] * window.dilation[axis] - window.padding[2 * axis]
         outputs, stride, length = (
             torch.arange(size),

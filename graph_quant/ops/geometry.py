@@ -1,7 +1,7 @@
 """A convolution's geometry, and how its weight becomes a matrix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -39,7 +39,7 @@ class Window(NamedTuple):
     transposed: bool
 
     @classmethod
-    def of(cls, kernel: Sequence[int], given: Any, transposed: bool) -> "Window":
+    def of(cls, kernel: Sequence[int], given: Mapping[str, Any], transposed: bool) -> "Window":
         """`given` maps the names of torch's arguments to their values."""
 
         def per_axis(name: str, default: int) -> list[int]:
@@ -60,6 +60,12 @@ class Window(NamedTuple):
         return cls(
             [*kernel], per_axis("stride", 1), padding, dilation, given.get("groups", 1), transposed
         )
+
+    @classmethod
+    def from_axes(cls, axes: Sequence[int]) -> "Window":
+        """The inverse of `by_axis`."""
+        padding = [size for pair in zip(axes[2::5], axes[3::5], strict=True) for size in pair]
+        return cls([*axes[0::5]], [*axes[1::5]], padding, [*axes[4::5]], 1, False)
 
     @property
     def by_axis(self) -> list[int]:

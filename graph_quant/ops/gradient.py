@@ -1,9 +1,10 @@
 """`forbid_gradient`, which makes a backward pass fail where it would give a partial gradient."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from graph_quant._support.errors import GraphQuantError
 
@@ -16,12 +17,12 @@ NO_GRADIENT = (
 
 class _WithoutGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(context: FunctionCtx, result: Tensor, *inputs: Tensor) -> Tensor:
         # A view would refuse the caller's writes in place.
         return result.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> NoReturn:
+    def backward(context: FunctionCtx, gradient: Tensor) -> NoReturn:
         raise GraphQuantError(NO_GRADIENT)
 
 

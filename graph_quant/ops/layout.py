@@ -77,12 +77,30 @@ class WeightCodes(NamedTuple):
 
 def _to_panels(per_row: Tensor) -> Tensor:
     """(N, A, B) to (panels, A, 16, B)."""
-    padded = pad(per_row, (0, 0, 0, 0, 0, -len(per_row) % PANEL))
+    shortfall = -len(per_row) % PANEL
+    padded = pad(per_row, (0, 0, 0, 0, 0, shortfall)) if shortfall else per_row
     return padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
 
 
 def _from_panels(panels: Tensor, rows: int) -> Tensor:
     return panels.transpose(1, 2).flatten(0, 1)[:rows]
+
+
+def _as_words(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Neighbouring codes as one integer, which torch moves and shifts far more quickly."""
+    groups = split_blocks(codes, dtype.itemsize)
+    return groups.flatten().contiguous().view(dtype).view(groups.shape[:-1])
+
+
+def _codes_to_panels(codes: Tensor) -> Tensor:
+    words = _to_panels(_as_words(codes, torch.int32)[..., None])
+    return words.flatten().view(codes.dtype).view(*words.shape[:-1], 4)
+
+
+def _add_pairs(codes: Tensor) -> Tensor:
+    """Of int8 codes, in int16."""
+    pairs = _as_words(codes, torch.int16)
+    return (pairs << 8).bitwise_right_shift_(8).add_(pairs >> 8)
 
 
 def _check_pair_sums(lowest: Tensor, highest: Tensor) -> None:
@@ -109,18 +127,21 @@ def _pack_two_level(weight: WeightCodes, zero_point: Tensor, multiplier: Tensor)
 def pack(weight: WeightCodes) -> PackedWeight:
     if weight.multiplier is not None and weight.zero_point is not None:
         return _pack_two_level(weight, weight.zero_point, weight.multiplier)
-    sums = split_blocks(weight.centered(), weight.block_size).sum(-1, dtype=torch.int32)
-    zero_point = torch.zeros_like(sums) if weight.zero_point is None else weight.zero_point
+    if weight.zero_point is None:
+        pair_sums = _add_pairs(weight.codes)
+        _check_pair_sums(*pair_sums.aminmax())
+        sums = split_blocks(pair_sums, weight.block_size // 2).sum(-1, dtype=torch.int16).int()
+        zero_point = torch.zeros_like(sums)
+    else:
+        sums = split_blocks(weight.centered(), weight.block_size).sum(-1, dtype=torch.int32)
+        zero_point = weight.zero_point
     scale_bits = [] if weight.block_scale is None else [weight.block_scale.view(torch.int32)]
     if weight.bits == 4:
         codes = _nibbles(weight.codes)
         words = [scale_bits[0] | (sums & 0xFFF) << 4 | zero_point]
     else:
-        codes = _to_panels(split_blocks(weight.codes, 4))
-        if weight.zero_point is None:
-            pairs = split_blocks(weight.codes, 2)
-            _check_pair_sums(*(pairs[..., 0].to(torch.int16) + pairs[..., 1]).aminmax())
-        else:
+        codes = _codes_to_panels(weight.codes)
+        if weight.zero_point is not None:
             codes = codes.view(torch.uint8) ^ 0x80
         words = [zero_point << 16 | sums & 0xFFFF, *scale_bits]
     blocks = _to_panels(torch.stack(words, -1)).transpose(2, 3).contiguous()

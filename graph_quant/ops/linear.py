@@ -51,7 +51,7 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
 
 
 def layers_of(
-    weight: Any, weight_scale: Any, weight_blocks: Any, bias: Any, more: More
+    weight: Tensor, weight_scale: Tensor, weight_blocks: Tensor, bias: Tensor | None, more: More
 ) -> list[tuple[PackedWeight, Any]]:
     """Each of an op's weights, with its bias."""
     flat: list[Any] = [weight, weight_scale, weight_blocks, bias, *(more or ())]

@@ -1,26 +1,18 @@
 """What follows a product inside its op: a norm of its channels, an activation and a residual."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.ops.activations import function_named
 from graph_quant.ops.checks import check_float, require
 
 # After an activation's name: it multiplies the other half of the channels; it follows the residual.
 GATE, LAST = "_gate", "_last"
 # A mean, a variance, a gain and a shift, each with a value for each channel.
 Norm = Sequence[Tensor | None] | None
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda y: y,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 
 def function_name(activation: str) -> str:
@@ -28,7 +20,7 @@ def function_name(activation: str) -> str:
 
 
 def check_activation(activation: str) -> None:
-    require(function_name(activation) in _ACTIVATIONS, f"unknown activation '{activation}'")
+    function_named(function_name(activation))
 
 
 def check_norm(norm: Norm, channels: int) -> None:
@@ -71,7 +63,7 @@ def fold_norm(norm: Norm, eps: float, scale: Tensor, bias: Tensor | None) -> tup
 def output_stage(
     y: Tensor, activation: str, residual: Tensor | None, dtype: torch.dtype | None
 ) -> Tensor:
-    activate = _ACTIVATIONS[function_name(activation)]
+    activate = function_named(function_name(activation))
     if residual is not None and activation.endswith(LAST):
         y, residual = y + residual.float(), None
     if activation.endswith(GATE):

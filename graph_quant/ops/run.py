@@ -4,7 +4,7 @@ import functools
 import itertools
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,14 @@ from graph_quant.ops.schemas import STEP_OPS
 
 _BETWEEN: dict[str, Callable[..., Any]] = {
     "cat": torch.cat,
+    "pad": torch.constant_pad_nd,
     "slice": torch.ops.aten.slice,
     "sym_size": Tensor.size,
     **{
         name: getattr(Tensor, name)
         for name in (
-            "add contiguous flatten movedim mul permute reshape select split_with_sizes to "
-            "transpose unflatten unsqueeze"
+            "add contiguous flatten movedim mul permute reshape select split_with_sizes sub "
+            "to transpose unflatten unsqueeze"
         ).split()
     },
 }
@@ -49,7 +50,7 @@ def _token(operand: Any) -> str:
     return "_" if operand is None else str(int(operand))
 
 
-def step_text(tensor_count: int, name: str, operands: Sequence[Any] = ()) -> str:
+def step_text(tensor_count: int, name: str, operands: Sequence[object] = ()) -> str:
     return " ".join([str(tensor_count), name, *map(_token, operands)]) + ";"
 
 
@@ -102,10 +103,21 @@ def hold(tensors: Sequence[Tensor], number: int) -> list[Tensor]:
 
 
 def run(steps: str, inputs: Sequence[Tensor], sizes: Sequence[int], held: int = 0) -> list[Tensor]:
+    return interpret(steps, inputs, sizes, held, {})
+
+
+def interpret(
+    steps: str,
+    inputs: Sequence[Tensor],
+    sizes: Sequence[int],
+    held: int,
+    more_steps: Mapping[str, Callable[..., object]],
+) -> list[Tensor]:
+    between = {**_BETWEEN, **more_steps}
     require(not held or held in _held, f"no tensors are held under the number {held}")
     tensors, sizes = [*inputs, *(_held[held].tensors if held else ())], list(sizes)
 
-    def value(operand: Any) -> Any:
+    def value(operand: object) -> Any:
         if isinstance(operand, Slot):
             return (sizes if operand.is_size else tensors)[operand.index]
         return [*map(value, operand)] if isinstance(operand, list) else operand
@@ -116,11 +128,11 @@ def run(steps: str, inputs: Sequence[Tensor], sizes: Sequence[int], held: int = 
             outputs += value(operands)
             continue
         require(
-            name in STEP_OPS or name in _BETWEEN,
+            name in STEP_OPS or name in between,
             f"the program has the step '{name}', which needs a newer graph-quant",
         )
         with torch.no_grad():
-            result = (_BETWEEN.get(name) or getattr(torch.ops.graph_quant, name))(*value(operands))
+            result = (between.get(name) or getattr(torch.ops.graph_quant, name))(*value(operands))
         if name == "sym_size":
             sizes.append(result)
         else:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int) -> Tensor:
@@ -52,6 +53,46 @@ def linear(
         bias = bias.to(torch.float32)
     y = functional.linear(rotate(x, rotation), weight, bias)
     return y if x.dtype == torch.float32 else y.to(x.dtype)
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+def experts(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    count: int,
+    indices: Tensor,
+) -> Tensor:
+    """As our op. `weight` is (count, out_features, in_features), or has its first axes joined."""
+    # A mode that watches the weight sees one product, as it does in the model's own code.
+    if has_torch_function_variadic(input):
+        y: Tensor = handle_torch_function(experts, (input,), input, weight, bias, count, indices)
+        return y
+    matrices = weight if weight.dim() == 3 else weight.unflatten(0, [count, -1])
+    rows = input.to(torch.float32).expand(-1, indices.size(1), -1).flatten(0, 1)
+    result = rows.new_zeros([rows.size(0), matrices.size(1)])
+    for index in range(count):
+        places = torch.nonzero(indices.flatten() == index).flatten()
+        y = functional.linear(rows.index_select(0, places), matrices[index].to(torch.float32))
+        result = result.index_put([places], y if bias is None else y + bias[index].to(y.dtype))
+    return result.unflatten(0, [indices.size(0), indices.size(1)]).to(input.dtype)
+
+
+def pool(
+    x: Tensor, kind: str, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+) -> Tensor:
+    """As our op, with the channels last."""
+    picture = x.movedim(-1, 1)
+    if len(kernel) == 0:
+        y = picture.amax([2, 3], True) if kind == "max" else picture.mean([2, 3], True)
+    elif kind == "max":
+        y = torch.max_pool2d(picture, kernel, stride, padding, [1, 1], ceil_mode)
+    else:
+        y = functional.avg_pool2d(picture, kernel, stride, padding, ceil_mode, kind != "mean")
+    return y.movedim(1, -1).contiguous()
 
 
 def patches(x: Tensor, window: list[int]) -> Tensor:
@@ -228,6 +269,43 @@ def attention(
         q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
     )
     return heads.transpose(1, 2).flatten(2)
+
+
+def attention_weights(
+    scores: Tensor, mask: Tensor | None, cap: float, sinks: Tensor | None
+) -> Tensor:
+    """From scaled (batch, heads, queries, keys) scores."""
+    if cap != 0:
+        scores = torch.tanh(scores / cap) * cap
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask, float("-inf"))
+    elif mask is not None:
+        scores = scores + mask.to(scores.dtype)
+    keys = scores.size(3)
+    if sinks is not None:
+        column = sinks.to(scores.dtype).expand(scores.size(0), scores.size(1), scores.size(2), 1)
+        scores = torch.cat([scores, column], 3)
+    sees_nothing = (scores == float("-inf")).all(-1, keepdim=True)
+    return scores.softmax(-1).masked_fill(sees_nothing, 0.0).narrow(3, 0, keys)
+
+
+def spelled_out_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    head_size: int,
+    scale: float,
+    cap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For what `scaled_dot_product_attention` lacks. It is computed in float32."""
+    q = split_heads(query.float(), head_size)
+    k, v = split_heads(key.float(), head_size), split_heads(value.float(), head_size)
+    repeats = q.size(1) // k.size(1)
+    scores = q @ k.repeat_interleave(repeats, 1).transpose(2, 3) * scale
+    heads = attention_weights(scores, mask, cap, sinks) @ v.repeat_interleave(repeats, 1)
+    return heads.transpose(1, 2).flatten(2).to(query.dtype).contiguous()
 
 
 def step_cell(

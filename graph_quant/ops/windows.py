@@ -1,7 +1,6 @@
 """Checks the geometry of a convolution."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -10,7 +9,7 @@ from graph_quant.ops.checks import require
 from graph_quant.ops.geometry import MOST_EXTENT
 
 
-def output_size(size: Any, axis: Sequence[int], transposed: bool) -> Any:
+def output_size(size: int, axis: Sequence[int], transposed: bool) -> int:
     """`axis` has a kernel, a stride, two paddings and a dilation."""
     kernel, stride, before, after, dilation = axis
     require(

@@ -6,8 +6,10 @@
 
 #include "../../graph_quant/csrc/drivers/dispatch.h"
 #include "../../graph_quant/csrc/drivers/drivers.h"
+#include "../../graph_quant/csrc/drivers/pages.h"
 #include "../../graph_quant/csrc/drivers/patches.h"
 #include "../../graph_quant/csrc/drivers/runtime.h"
+#include "../../graph_quant/csrc/drivers/sampling.h"
 
 namespace gq {
 
@@ -123,7 +125,7 @@ void absorb_linear(RandomWeight& weight, int rows) {
   const vector<float> x = random_floats(rows * weight.view.in_features), bias = random_floats(out);
   weight.view.bias = bias.data();
   const bool gated = out % 32 == 0;
-  Output floats{gated ? out / 2 : out, Activation(between(0, 4)), gated}, quantized = floats;
+  Output floats{gated ? out / 2 : out, Activation(between(0, 11)), gated}, quantized = floats;
   vector<float> y = random_floats(rows * floats.width), residual = y;
   floats.values = y.data();
   floats.residual = residual.data();
@@ -147,6 +149,44 @@ void absorb_norm_and_attention(int rows) {
   absorb(y);
 }
 
+void absorb_integer_attention() {
+  const int rows = between(7, 9), keys = between(256, 300), size = between(1, 40);
+  const vector<float> x = random_floats(rows * size), kv = random_floats(keys * size);
+  const Sequence query{x.data(), rows, 1, 0, size, size}, key{kv.data(), keys, 1, 0, size, size};
+  vector<float> y(x.size());
+  attention({query, key, key, {}, 1, size, 0.2f, false, true, nullptr, 3, {nullptr, x.data()}},
+            y.data());
+  absorb(y);
+}
+
+void absorb_paged_attention(bool is_narrow) {
+  const int size = between(1, 70), heads = between(1, 7), length = between(1, 280);
+  const int rows = std::min(length, between(1, 4));
+  const PagedLayer layer(0, 1, size, is_narrow);
+  vector<uint8_t> memory(ceil_div(length, kPage) * layer.end());
+  vector<uint8_t*> pages;
+  for (size_t at = 0; at < memory.size(); at += layer.end()) pages.push_back(&memory[at]);
+  vector<Past> pasts;
+  for (int position = 0; position < length; ++position)
+    pasts.push_back({pages.data(), position + 1});
+  const vector<float> keys = random_floats(length * size), values = random_floats(length * size);
+  store_in_pages(layer, pasts, {keys.data(), size, 0}, {values.data(), size, 0});
+  pasts.erase(pasts.begin(), pasts.end() - rows);
+  const vector<float> queries = random_floats(rows * heads * size);
+  vector<float> y(queries.size());
+  paged_attention(layer, pasts, {{queries.data(), heads * size, size}, heads, 0.1f}, y.data());
+  absorb(y);
+}
+
+void absorb_sampling() {
+  vector<float> scores = random_floats(between(1, 700));
+  path().activate(Activation(between(1, 11)), 0.1f, scores.data(), scores.size(), scores.data());
+  adjust_scores({1, nullptr, 0, 0.7f, 90, 0.8, 0.01}, {}, scores.data(), scores.size());
+  absorb(scores);
+  absorb(vector{best_token(scores.data(), scores.size()),
+                draw_token(scores.data(), scores.size(), between(0, 99), 1)});
+}
+
 void absorb_convolution(bool transposed) {
   const auto axis = [&] {
     Axis made{between(7, 12), 0, between(1, 3), between(1, 3), between(0, 2), between(1, 2)};
@@ -155,7 +195,10 @@ void absorb_convolution(bool transposed) {
         transposed ? (made.size - 1) * made.stride + reach : (made.size - reach) / made.stride + 1;
     return made;
   };
-  const int groups = between(1, 2), in = between(1, 40), out = groups * between(1, 70);
+  // Wide taps of whole panels can take a block product.
+  const bool is_wide = between(0, 4) == 0;
+  const int groups = is_wide ? 1 : between(1, 2), in = is_wide ? between(256, 270) : between(1, 40);
+  const int out = is_wide ? 16 * between(1, 3) : groups * between(1, 70);
   const Axis height = axis(), width = axis();
   const int64_t taps = height.kernel * width.kernel,
                 positions = 2 * height.out_size * width.out_size;
@@ -169,6 +212,19 @@ void absorb_convolution(bool transposed) {
               {2, groups, height, width, transposed, gain.data(), nullptr}, weight.view, output);
   absorb(y);
   if (transposed) return;
+
+  const bool is_depthwise = between(0, 1);
+  const vector<float> floats = random_floats(out * taps * in);
+  vector<float> own(positions * (is_depthwise ? groups * in : out));
+  const vector<float> gains = random_floats(own.size() / positions),
+                      taps_of_each = random_floats(gains.size() * taps);
+  Output narrow{int64_t(gains.size())};
+  narrow.values = own.data();
+  float_convolution(
+      x.data(), is_depthwise ? 1 : in,
+      {2, is_depthwise ? groups * in : groups, height, width, false, gains.data(), nullptr},
+      (is_depthwise ? taps_of_each : floats).data(), narrow);
+  absorb(own);
 
   const int64_t plane = height.size * width.size;
   const Patches patches(x.data(), 2 * in * plane, in, {Axis{}, height, width}, in * plane, plane,
@@ -234,13 +290,18 @@ void absorb_recurrence(int kind, int batch) {
 
 }  // namespace
 
-int main() {
+// With any argument, it only lists the paths.
+int main(int argument_count, char**) {
   std::printf("default %s\n", path_name());
   for (const std::string& name : available_paths()) {
+    if (argument_count > 1) {
+      std::printf("%s\n", name.c_str());
+      continue;
+    }
     select_path(name);
     state = checksum = 1;
     for (int trial = 0; trial < 60; ++trial) {
-      const int rows = between(1, 20), in = between(1, 500);
+      const int rows = between(1, trial % 6 ? 20 : 50), in = between(1, 500);
       const int out = trial % 5 ? between(1, 150) : 32 * between(1, 9);
       RandomWeight weight(out, in, WeightFormat(trial % 3));
       check_integer_product(weight, rows);
@@ -248,6 +309,9 @@ int main() {
       absorb_rotated_two_level(rows);
       if (trial % 3 == 0) absorb_convolution(trial % 2);
       absorb_norm_and_attention(rows);
+      if (trial % 3 == 1) absorb_paged_attention(trial % 2);
+      if (trial % 10 == 2) absorb_integer_attention();
+      absorb_sampling();
       absorb_recurrence(trial % 4, rows);
     }
     std::printf("%s %016llx\n", name.c_str(), static_cast<unsigned long long>(checksum));

@@ -40,15 +40,24 @@ def test_older_x86(program, cpu, paths):
     assert checksums("qemu-x86_64", "-cpu", cpu, program) == expect(program, *paths)
 
 
-def test_vnni_through_simde(program, tmp_path):
-    flags = {"avx_vnni": AVX2, "avx512_vnni": AVX2}
-    emulated = built(tmp_path, Toolchain(path_flags=flags, extra_flags=["-DGQ_SIMDE", "-O0"]))
-    assert checksums(emulated) == expect(program, "avx512_vnni", "avx_vnni", "scalar")
+def test_vnni_through_simde_and_amx_through_a_model(program, tmp_path):
+    flags = {"avx_vnni": AVX2, "avx512_vnni": AVX2, "amx": AVX2}
+    model = f'-DGQ_AMX_MODEL="{Path(__file__).with_name("amx_model.h")}"'
+    emulated = built(
+        tmp_path, Toolchain(path_flags=flags, extra_flags=["-DGQ_SIMDE", model, "-O0"])
+    )
+    assert checksums(emulated) == expect(program, "amx", "avx512_vnni", "avx_vnni", "scalar")
+    # A path that fails its own check steps aside.
+    listed = run(emulated, "list", AMX_MODEL_IS_WRONG=1).stdout.split()
+    assert listed == ["default", "avx512_vnni", "scalar", "avx_vnni", "avx512_vnni"]
 
 
 def test_arm(program, tmp_path):
-    arm = built(tmp_path, Toolchain(["aarch64-linux-gnu-g++"], PATH_FLAGS["aarch64"]))
-    assert checksums("qemu-aarch64", "-cpu", "max", arm) == expect(program, "neon_dot", "scalar")
+    arm = built(tmp_path, Toolchain(["aarch64-linux-gnu-g++"], PATH_FLAGS["aarch64"], ["-O1"]))
+    assert checksums("qemu-aarch64", "-cpu", "max", arm) == expect(
+        program, "neon_i8mm", "neon_dot", "scalar"
+    )
+    assert run("qemu-aarch64", "-cpu", "neoverse-n1", arm, "list").stdout.split()[1] == "neon_dot"
     assert checksums("qemu-aarch64", "-cpu", "cortex-a53", arm) == expect(program, "scalar")
 
 

@@ -34,6 +34,22 @@ def examples():
             torch.float32,
         ),
         "dynamic_convolution": (x, *convolution, torch.rand(5, 8) + 1),
+        "float_convolution": (
+            x,
+            torch.randn(32, 10, 2),
+            torch.randn(32),
+            *([2], [1], [1, 0], [1], 4),
+            *stage,
+        ),
+        "pool": (x.view(2, 3, 5, 8), "mean", [2, 3], [2, 1], [1, 1], True),
+        "activate": (x, "leaky_relu(0.1)"),
+        "experts": (
+            x,
+            *layer[:3],
+            torch.randn(2, 16),
+            *(40, 32, "relu", torch.rand(5, 8) + 1, 2),
+            torch.tensor([[0, 1, 2], [1, 1, 0]]),
+        ),
         "choose_qparams": (x, [2, 16], 0, 255, False, 0.0, torch.float16),
         "choose_qparams_per_tensor": (x, False),
         "quantize": (x, *qparams, [32], 0, 255, torch.uint8),
@@ -48,9 +64,20 @@ def examples():
         "rotate": (x, torch.rand(5, 8) + 1, False, torch.float32),
         "rope": (x, torch.randn(1, 3, 8), torch.randn(1, 3, 8)),
         "append": (torch.randn(2, 3, 5, 4), torch.randn(2, 3, 1, 4)),
+        "pack_pages": ([x, x[:1]], [x + 1, x[1:]], False),
+        "adjust_scores": (
+            x[0],
+            torch.randint(40, (3, 5)),
+            torch.tensor([1.2, 0.7, 9, 0.9, 0.1], dtype=torch.float64),
+            torch.tensor([[4, 0, 9], [5, 0, 2]]),
+        ),
+        "draw_tokens": (x[0], torch.arange(3), torch.arange(3)),
         "pack_rows": (x, real),
         "unpack_rows": (x[:1], real),
-        "attention": (x, x + 1, x + 2, torch.rand(2, 1, 3, 3) < 0.7, 8, 0.3, False),
+        "attention": (
+            *(x, x + 1, x + 2, torch.rand(2, 1, 3, 3) < 0.7, 8, 0.3, False),
+            *(False, None, False, 2.0, torch.randn(1, 5, 1, 1)),
+        ),
         "recurrent": (
             x.flatten(0, 1),
             torch.tensor([3, 2, 1]),
@@ -82,9 +109,10 @@ def test_python_numbers_are_never_baked_into_a_trace():
 
 
 # opcheck traces an op. The first gives Python numbers, and no traced graph holds the others.
-UNTRACED = {"choose_qparams_per_tensor", "append", "hold", "pack_rows", "run"}
+UNTRACED = {"choose_qparams_per_tensor", "append", "decode", "hold", "pack_rows", "run"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(NATIVE_OPS.keys() - UNTRACED))
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(ops, name).default, EXAMPLES[name])
@@ -183,6 +211,8 @@ def test_kernels_and_reference_refuse_the_same_damage(name, data):
         ("linear", {"zero_point": torch.full((2, 3, 2), 256)}, "zero_point must lie"),
         ("embedding", {"indices": torch.tensor([5])}, "index 5 is out of range"),
         ("embedding", {"indices": torch.tensor([-1])}, "index -1 is out of range"),
+        ("experts", {"indices": torch.tensor([[0, 1, 3], [0, 0, 0]])}, "index 3 is out of range"),
+        ("experts", {"count": 4}, "multiple of 16 channels"),
         ("recurrent", {"batch_sizes": torch.tensor([2, 3, 1])}, "batch_sizes"),
     ],
 )

@@ -37,6 +37,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_wrapped_forward_runs_the_copys_layers(quantize, name):
     model, x = mlp(), torch.randn(4, 32)

@@ -5,11 +5,14 @@ import functools
 import sys
 import traceback
 import types
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from graph_quant._support.calls import Function
+
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_count = torch._C._len_torch_function_stack
@@ -28,12 +31,12 @@ _refuse_pointer = torch._C._set_throw_on_mutable_data_ptr
 
 
 def without_memory(
-    cls: type[Tensor],
+    cls: type[Subclass],
     shape: torch.Size,
     strides: tuple[int, ...],
     dtype: torch.dtype,
     tells_of_readers: bool = True,
-) -> Any:
+) -> Subclass:
     """Native code that asks for its address gets an error. But most such code first asks for its
     device. With `tells_of_readers`, that goes to `__torch_dispatch__`, which can give it memory."""
     tensor = _new_wrapper(cls, shape, strides, 0, None, dtype, dispatch_device=tells_of_readers)
@@ -156,7 +159,7 @@ def is_torchs_own(function: object) -> bool:
     return type(function) in _NATIVE_CALLABLES or isinstance(function, torch._ops.OpOverload)
 
 
-def unpatched(function: Callable[..., Any]) -> Callable[..., Any]:
+def unpatched(function: Function) -> Function:
     """For a `__torch_function__`: the function that was really called.
 
     Torch looks it up by name, and so finds a user's patch. That patch is running already, and a
@@ -178,13 +181,13 @@ def unpatched(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def size_arguments(op: Any) -> frozenset[str]:
+def size_arguments(op: torch._ops.OpOverload) -> frozenset[str]:
     """The names of those that a schema declares as `SymInt`, or as a list of them."""
     declared = str(op._schema).partition("(")[2].rpartition(") ->")[0].split(", ")
     return frozenset(x.split()[1].partition("=")[0] for x in declared if x.startswith("SymInt"))
 
 
-def out_of_place(op: Any) -> Any:
+def out_of_place(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
     """`add` for `add_`. None if there is no such op."""
     name = op._schema.name.partition("::")[2]
     with contextlib.suppress(AttributeError):

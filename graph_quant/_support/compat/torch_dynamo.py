@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from graph_quant._support.calls import Function
+
 
 def _is_compiled_wrapper(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
@@ -17,7 +19,7 @@ def copyable_state(module: nn.Module) -> dict[str, Any]:
     return {k: x for k, x in vars(module).items() if k not in ("_compiled_call_impl", *bound)}
 
 
-def finish_copy(duplicate: Any, original: Any) -> None:
+def finish_copy(duplicate: Any, original: nn.Module) -> None:
     if _is_compiled_wrapper(original):
         vars(duplicate)["dynamo_ctx"] = original.dynamo_ctx
         duplicate._initialize()
@@ -43,7 +45,7 @@ class Uncompiled(nn.Module):
 
     _orig_mod: nn.Module
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self._orig_mod(*args, **kwargs)
 
 
@@ -65,7 +67,7 @@ def signature_of(model: nn.Module) -> inspect.Signature:
     )
 
 
-def constant_to_dynamo(function: Any) -> Any:
+def constant_to_dynamo(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
-    function._dynamo_marked_constant = True
+    vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -4,12 +4,14 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.torch_shapes import depends_on_values, symbol_of
 from graph_quant._support.compat.torch_trees import tree_unflatten
 from graph_quant._support.compat.versions import TORCH_VERSION, find
@@ -18,7 +20,13 @@ from graph_quant._support.turns import expect_tracing, turn
 
 
 def _exact_slice(
-    _: Any, op: Any, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+    _: object,
+    op: OpOverload,
+    x: Tensor,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
 ) -> Tensor:
     """A fake kernel, for a torch whose own takes a length that it cannot bound for data."""
     holds = find("export", "torch.fx.experimental.symbolic_shapes:statically_known_true")
@@ -40,9 +48,7 @@ def _exact_slice(
     return x.as_strided(sizes, strides, offset)
 
 
-def _exact_slices() -> Any:
-    if TORCH_VERSION >= (2, 13):
-        return contextlib.nullcontext()
+def _exact_slices() -> AbstractContextManager[object]:
     kernels = find("export", "torch._subclasses.fake_impls:op_implementations_dict")
     stock = kernels[torch.ops.aten.slice.Tensor]
 
@@ -53,17 +59,32 @@ def _exact_slices() -> Any:
     return mock.patch.dict(kernels, {torch.ops.aten.slice.Tensor: kernel})
 
 
+def _unguarded_convolutions() -> AbstractContextManager[object]:
+    """Choosing oneDNN would limit the batch to under 16, or to at least 16."""
+    select = torch._C._select_conv_backend
+
+    def select_unguarded(*args: Any, **kwargs: Any) -> object:
+        x = args[0] if args else kwargs["input"]
+        with x.fake_mode.shape_env.suppress_guards():
+            return select(*args, **kwargs)
+
+    return mock.patch.object(torch._C, "_select_conv_backend", select_unguarded)
+
+
 @contextlib.contextmanager
 def exact_guards() -> Iterator[None]:
     """Otherwise export assumes, with no guard, that no size is 0 or 1."""
     shapes = "torch.fx.experimental.symbolic_shapes"
     make = find("export", f"{shapes}:make_symbol")
 
-    def may_be_zero(*args: Any, positive: bool | None = None, **facts: Any) -> Any:
+    def may_be_zero(*args: object, positive: bool | None = None, **facts: object) -> object:
         return make(*args, **facts, **{"nonnegative": True} if positive else {"positive": positive})
 
     oblivious = find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
-    with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero), _exact_slices():
+    with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero), contextlib.ExitStack() as old:
+        if TORCH_VERSION < (2, 13):
+            old.enter_context(_exact_slices())
+            old.enter_context(_unguarded_convolutions())
         yield
 
 
@@ -72,7 +93,7 @@ def _no_change() -> Iterator[None]:
     yield
 
 
-def _annotating_on_this_thread_only() -> Any:
+def _annotating_on_this_thread_only() -> AbstractContextManager[object]:
     """While any thread exports, each compiled call would edit that export's node metadata."""
     annotate, exporter = find("export", "torch.fx.traceback:annotate"), threading.get_ident()
     return mock.patch(
@@ -101,7 +122,7 @@ def exporting() -> Iterator[None]:
         yield
 
 
-def drop_layout_guards(program: Any) -> None:
+def drop_layout_guards(program: torch.export.ExportedProgram) -> None:
     """Of a graph with no Python branches, where `!=` only ever chose the strides of a fake."""
     guards = getattr(program, "_guards_code", [])
     guards[:] = [x for x in guards if not (" != " in x and " == " not in x)]

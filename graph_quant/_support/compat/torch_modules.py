@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ def members(module: nn.Module) -> dict[str, Any]:
     return {**module._parameters, **module._buffers, **module._modules}
 
 
-def buffers(module: nn.Module) -> Any:
+def buffers(module: nn.Module) -> Iterable[Tensor | None]:
     """The module's own buffers, in the order of their registration."""
     return module._buffers.values()
 
@@ -97,7 +97,7 @@ def remember_flat_weights(layer: nn.Module, names: list[list[str]]) -> None:
         layer._init_flat_weights()
 
 
-def rewrites_states(model: nn.Module, ours: Any) -> bool:
+def rewrites_states(model: nn.Module, ours: object) -> bool:
     """Whether the model's own code may add, drop or rename keys while a state loads."""
 
     def does(module: nn.Module) -> bool:
@@ -120,6 +120,10 @@ def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
 def tensor_holders(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts of the module's own parameters, buffers and plain attributes."""
     return [module._parameters, module._buffers, vars(module)]
+
+
+def all_tensor_holders(model: nn.Module) -> list[dict[str, Any]]:
+    return [holder for module in model.modules() for holder in tensor_holders(module)]
 
 
 def refresh_flat_weights(layer: nn.Module) -> None:
@@ -155,7 +159,7 @@ _STOCK_CONVOLUTIONS = tuple(
 )
 
 
-def overrides_convolution(layer: Any) -> bool:
+def overrides_convolution(layer: nn.Module) -> bool:
     """Whether a subclass or a patch has replaced the method that the stock `forward` calls."""
     method = getattr(type(layer), "_conv_forward", None)
     is_stock = method is None or method in _STOCK_CONVOLUTIONS

@@ -1,36 +1,39 @@
 """Ops and their schemas, and modes that watch them."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from graph_quant._support.compat.torch_dispatch import is_transformed
+from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.compat.torch_dispatch import Subclass, is_transformed
 from graph_quant._support.compat.torch_trees import tree_flatten
 from graph_quant._support.compat.versions import find
 
-OpOverload: Any = find("its ops", "torch._ops:OpOverload")
-OPERATORS = (OpOverload, find("its ops", "torch._ops:OpOverloadPacket"))
+OpOverload = torch._ops.OpOverload
+OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
 
 
-def schema(op: Any) -> Any:
+def schema(op: OpOverload) -> "torch.FunctionSchema":
     return op._schema
 
 
-def overload_packet_name(op: Any) -> tuple[str, str]:
+def overload_packet_name(op: OpOverload) -> tuple[str, str]:
     namespace, _, name = op._schema.name.partition("::")
     return namespace, name
 
 
-def written_arguments(op: Any, given: Callable[[], dict[str, Any]]) -> list[Any]:
+def written_arguments(op: OpOverload, given: Callable[[], dict[str, Any]]) -> list[Any]:
     if not schema(op).is_mutable:
         return []
     names = [x.name for x in schema(op).arguments if x.alias_info and x.alias_info.is_write]
     return list(tree_flatten([given().get(name) for name in names])[0])
 
 
-def draws_random_numbers(op: Any, given: Callable[[], dict[str, Any]]) -> bool:
+def draws_random_numbers(op: OpOverload, given: Callable[[], dict[str, Any]]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     values = given()
@@ -38,13 +41,22 @@ def draws_random_numbers(op: Any, given: Callable[[], dict[str, Any]]) -> bool:
     return all(switch is None or bool(switch) for switch in switches)
 
 
-def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return {
-        parameter.name: args[index]
-        if index < len(args)
-        else kwargs.get(parameter.name, parameter.default_value)
-        for index, parameter in enumerate(schema(op).arguments)
-    }
+@functools.cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    """Of every argument, or None. Reading a schema is slow."""
+    return {parameter.name: parameter.default_value for parameter in schema(op).arguments}
+
+
+def named_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    defaults = _defaults(op)
+    return defaults | kwargs | dict(zip(defaults, args, strict=False))
+
+
+def split_arguments(op: OpOverload, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The reverse of `named_arguments`."""
+    declared = schema(op).arguments
+    positional = [given[x.name] for x in declared if not x.kwarg_only]
+    return positional, {x.name: given[x.name] for x in declared if x.kwarg_only}
 
 
 class OpWatcher(find("capture", "torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
@@ -61,16 +73,18 @@ class OpWatcher(find("capture", "torch.utils._python_dispatch:TorchDispatchMode"
         """Or the first op would import it."""
         return False
 
-    def see(self, op: Any, given: Callable[[], dict[str, Any]]) -> None:
+    def see(self, op: OpOverload, given: Callable[[], dict[str, Any]]) -> None:
         raise NotImplementedError
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if isinstance(op, OpOverload):
             self.see(op, lambda: named_arguments(op, args, kwargs or {}))
         return op(*args, **kwargs or {})
 
 
-def assume(condition: Any) -> None:
+def assume(condition: bool | torch.SymBool) -> None:
     torch._check(condition)
 
 
@@ -78,18 +92,23 @@ def assert_tensor(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def sequence_function(name: str) -> Any:
+def sequence_function(name: str) -> Function:
     """What `nn.LSTM` and `nn.utils.rnn` call, as a torch function mode sees it."""
     return getattr(find("recurrent layers", "torch:_VF"), name)
 
 
-def make_storageless(cls: type[Tensor], shape: Any, dtype: torch.dtype, strides: Any = None) -> Any:
+def make_storageless(
+    cls: type[Subclass],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    strides: Sequence[int] | None = None,
+) -> Subclass:
     return Tensor._make_wrapper_subclass(
         cls, shape, strides, dtype=dtype, device=torch.device("cpu")
     )
 
 
-def without_subclass_functions() -> Any:
+def without_subclass_functions() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
@@ -108,6 +127,6 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() and is_watched()
 
 
-def with_whole_ops() -> Any:
+def with_whole_ops() -> AbstractContextManager[object]:
     """A dispatch mode then sees `linear` and the like, and not what they are made of."""
     return torch._C._AutoDispatchBelowAutograd()

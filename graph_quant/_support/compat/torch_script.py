@@ -1,20 +1,23 @@
 """TorchScript: compiling, archives, and editing its graphs."""
 
 import contextlib
+import os
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import IO, Any
 
 import torch
 from torch import nn
 
 from graph_quant._support.compat.torch_modules import has_forward_hooks
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.versions import find
 from graph_quant._support.quiet import quietly
 
 
-def _jit(name: str, private_module: str, *args: Any, **kwargs: Any) -> Any:
+def _jit(name: str, private_module: str, *args: object, **kwargs: object) -> Any:
     function = find("TorchScript", f"torch.jit:{name}", f"torch.jit.{private_module}:{name}")
     with quietly():
         return function(*args, **kwargs)
@@ -25,24 +28,30 @@ def jit_script(module: nn.Module) -> torch.jit.ScriptModule:
     return scripted
 
 
-def jit_save(module: nn.Module, file: Any, extra_files: dict[str, str] | None = None) -> None:
+def jit_save(
+    module: nn.Module,
+    file: str | os.PathLike[str] | IO[bytes],
+    extra_files: dict[str, str] | None = None,
+) -> None:
     _jit("save", "_serialization", module, file, _extra_files=extra_files)
 
 
-def jit_load(file: Any) -> torch.jit.ScriptModule:
+def jit_load(file: str | os.PathLike[str] | IO[bytes]) -> torch.jit.ScriptModule:
     module: torch.jit.ScriptModule = _jit("load", "_serialization", file, map_location="cpu")
     return module
 
 
-def archive_writer(stream: Any) -> Any:
+def archive_writer(stream: IO[bytes]) -> Any:
     return find("TorchScript", "torch._C:PyTorchFileWriter")(stream)
 
 
-def archive_reader(stream: Any) -> Any:
+def archive_reader(stream: IO[bytes]) -> Any:
     return find("TorchScript", "torch._C:PyTorchFileReader")(stream)
 
 
-def serialize_code(module: Any, storages: list[Any], stream: Any) -> dict[str, Any]:
+def serialize_code(
+    module: torch.jit.ScriptModule, storages: list[torch.UntypedStorage], stream: IO[bytes]
+) -> dict[str, torch.UntypedStorage]:
     """Writes all of a ScriptModule but those storages. Returns them, by the names that it gave."""
     writer = archive_writer(stream)
     serializer = find("TorchScript", "torch._C:ScriptModuleSerializer")(writer)
@@ -58,7 +67,7 @@ def newest_operator_version() -> int:
     return int(find("TorchScript", "torch._C:_get_max_operator_version")())
 
 
-def jit_unoptimized() -> Any:
+def jit_unoptimized() -> AbstractContextManager[object]:
     return torch.jit.optimized_execution(False)
 
 
@@ -77,7 +86,9 @@ def jit_without_profiling() -> Iterator[None]:
             set_profiling(previous)
 
 
-def jit_freeze(module: Any, keeps_methods: bool = True) -> tuple[Any, dict[str, Any]]:
+def jit_freeze(
+    module: torch.jit.ScriptModule, keeps_methods: bool = True
+) -> tuple[Any, dict[str, Any]]:
     """A module with graphs of its own over the same tensors, and its methods."""
     names = module._c._method_names() if keeps_methods else []
     frozen = find("TorchScript", "torch._C:_freeze_module")(module._c, names)
@@ -85,13 +96,13 @@ def jit_freeze(module: Any, keeps_methods: bool = True) -> tuple[Any, dict[str, 
     return find("TorchScript", "torch.jit._recursive:wrap_cpp_module")(frozen), methods
 
 
-def script_has_hooks(module: Any) -> bool:
+def script_has_hooks(module: torch.jit.ScriptModule) -> bool:
     return has_forward_hooks(module) or bool(
         module._c._get_forward_hooks() or module._c._get_forward_pre_hooks()
     )
 
 
-def methods_called_by_forward(module: Any) -> set[str]:
+def methods_called_by_forward(module: torch.jit.ScriptModule) -> set[str]:
     found: set[str] = set()
     waiting = {"forward"} & set(module._c._method_names())
     while waiting:
@@ -115,14 +126,16 @@ def script_field_names(kind: Any) -> list[str]:
     )
 
 
-def op_of(node: Any) -> Any:
+def op_of(node: "torch.Node") -> OpOverload:
     """The overload that a TorchScript node calls."""
     found = torch._C.parse_schema(node.schema())
     space, name = found.name.split("::")
     return getattr(getattr(getattr(torch.ops, space), name), found.overload_name or "default")
 
 
-def inline_in_place_of(node: Any, graph: Any, method: Any, places: list[int]) -> None:
+def inline_in_place_of(
+    node: "torch.Node", graph: Any, method: "torch.Graph", places: list[int]
+) -> None:
     """`method` is a frozen module's graph. It takes those of the node's inputs, and then None."""
     body, inputs = method.copy(), [*map(node.inputsAt, places)]
     body.eraseInput(0)
@@ -136,12 +149,12 @@ def inline_in_place_of(node: Any, graph: Any, method: Any, places: list[int]) ->
     node.destroy()
 
 
-def clean_script_graph(graph: Any) -> None:
+def clean_script_graph(graph: "torch.Graph") -> None:
     torch._C._jit_pass_dce(graph)
     torch._C._jit_pass_lint(graph)
 
 
-def add_script_attribute(module: Any, name: str, text: str) -> None:
+def add_script_attribute(module: torch.jit.ScriptModule, name: str, text: str) -> None:
     if module._c.hasattr(name):
         module._c.setattr(name, text)
     else:

@@ -11,10 +11,10 @@ tree_flatten: Any = find("capture", "torch.utils._pytree:tree_flatten")
 tree_unflatten: Any = find("capture", "torch.utils._pytree:tree_unflatten")
 
 
-def tree_clone(tree: Any) -> Any:
+def tree_clone(tree: object) -> Any:
     return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
 
 
-def tree_map(change: Callable[[Any], Any], value: Any) -> Any:
+def tree_map(change: Callable[[Any], Any], value: object) -> Any:
     leaves, structure = tree_flatten(value)
     return tree_unflatten([*map(change, leaves)], structure)

@@ -42,8 +42,12 @@ Tensor combine(Tensor& x, TensorOrNumber& other, Operation operation) {
       if (left_moves && right_moves) {
         for (int64_t i = 0; i < width; ++i) out[i] = operation(a[i], b[i]);
       } else {
-        if (right_moves) std::swap(a, b);
-        for (int64_t i = 0; i < width; ++i) out[i] = operation(a[i], *b);
+        const float left = *a, right = *b;
+        if (right_moves) {
+          for (int64_t i = 0; i < width; ++i) out[i] = operation(left, b[i]);
+        } else {
+          for (int64_t i = 0; i < width; ++i) out[i] = operation(a[i], right);
+        }
       }
     }
   });
@@ -55,6 +59,48 @@ Tensor combine(Tensor& x, TensorOrNumber& other, Operation operation) {
 Tensor add(Tensor& x, TensorOrNumber& other) { return combine(x, other, std::plus<float>()); }
 
 Tensor mul(Tensor& x, TensorOrNumber& other) { return combine(x, other, std::multiplies<float>()); }
+
+Tensor sub(Tensor& x, TensorOrNumber& other) { return combine(x, other, std::minus<float>()); }
+
+Tensor div(Tensor& x, TensorOrNumber& other) { return combine(x, other, std::divides<float>()); }
+
+// Both keep a NaN.
+Tensor maximum(Tensor& x, TensorOrNumber& other) {
+  return combine(x, other, [](float a, float b) { return a > b || a != a ? a : b; });
+}
+
+Tensor minimum(Tensor& x, TensorOrNumber& other) {
+  return combine(x, other, [](float a, float b) { return a < b || a != a ? a : b; });
+}
+
+Tensor pad(Tensor& x, Shape& sizes) {
+  const int64_t axes = sizes.size() / 2;
+  GQ_CHECK(sizes.size() % 2 == 0 && axes <= x.dim(), sizes, " does not fit shape ", x.shape());
+  Shape shape = x.shape();
+  Tensor kept = x;
+  for (int64_t i = 0, axis = x.dim() - 1; i < axes; ++i, --axis) {
+    const int64_t before = sizes[2 * i], after = sizes[2 * i + 1];
+    const auto is_usable = [](int64_t size) { return size >= -INT32_MAX && size <= INT32_MAX; };
+    GQ_CHECK(is_usable(before) && is_usable(after), sizes, " is out of range");
+    // A negative size cuts.
+    const int64_t start = std::max<int64_t>(-before, 0);
+    const int64_t length = shape[axis] - start + std::min<int64_t>(after, 0);
+    GQ_CHECK(length >= 0, sizes, " cuts more than there is of shape ", x.shape());
+    kept = kept.narrowed(axis, start, length);
+    shape[axis] += before + after;
+  }
+  const Tensor result = Tensor::empty(shape, x.dtype());
+  const int64_t bytes = bytes_of(x.dtype());
+  for_rows(result.numel(), 1, [&](int64_t begin, int64_t end) {
+    std::fill_n(result.data<char>() + begin * bytes, (end - begin) * bytes, 0);
+  });
+  Tensor inside = result;
+  for (int64_t i = 0, axis = x.dim() - 1; i < axes; ++i, --axis) {
+    inside = inside.narrowed(axis, std::max<int64_t>(sizes[2 * i], 0), kept.size(axis));
+  }
+  inside.copy_from(kept);
+  return result;
+}
 
 Tensor to(Tensor& x, OptionalDType dtype) {
   return dtype.value_or(x.dtype()) == x.dtype() ? x : x.copy_as(*dtype);

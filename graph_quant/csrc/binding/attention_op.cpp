@@ -25,31 +25,31 @@ Sequence read_sequence(Tensor& tensor, int64_t head_size, const char* name, bool
           *element_of(tensor.dtype())};
 }
 
-void read_mask(Tensor& mask, Attention& problem) {
+// It must broadcast to the scores of that many keys.
+AttentionMask read_mask(Tensor& mask, const char* name, const Attention& problem, int64_t keys) {
   const bool is_boolean = mask.dtype() == DType::boolean;
-  GQ_CHECK(is_boolean || is_float(mask.dtype()),
-           "mask must have a boolean or floating-point dtype, not ", mask.dtype());
-  const Shape full{problem.batch, problem.query.heads, problem.query.length, problem.key.length};
+  GQ_CHECK(is_boolean || is_float(mask.dtype()), name,
+           " must have a boolean or floating-point dtype, not ", mask.dtype());
+  const Shape full{problem.batch, problem.query.heads, problem.query.length, keys};
   bool fits = mask.dim() >= 1 && mask.dim() <= 4 && mask.size(-1) == full[3];
   for (int64_t back = 2; fits && back <= mask.dim(); ++back) {
     fits = mask.size(-back) == 1 || mask.size(-back) == full[4 - back];
   }
-  GQ_CHECK(fits, "mask ", mask.shape(), " must broadcast to ", full, " and have its last size");
+  GQ_CHECK(fits, name, " ", mask.shape(), " must broadcast to ", full, " and have its last size");
   make_rows_dense(mask, is_boolean ? DType::boolean : DType::float32);
   const auto stride = [&](int64_t back) {
     return back <= mask.dim() && mask.size(-back) != 1 ? mask.stride(-back) : 0;
   };
-  problem.mask.keep = is_boolean ? mask.data<uint8_t>() : nullptr;
-  problem.mask.add = is_boolean ? nullptr : mask.data<float>();
-  problem.mask.query_stride = stride(2);
-  problem.mask.head_stride = stride(3);
-  problem.mask.batch_stride = stride(4);
+  return {is_boolean ? mask.data<uint8_t>() : nullptr, is_boolean ? nullptr : mask.data<float>(),
+          stride(4), stride(3), stride(2)};
 }
 
 }  // namespace
 
 Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask, int64_t head_size,
-                 double scale, bool causal, bool bfloat16, OptionalTensor& real) {
+                 double scale, bool causal, bool bfloat16, OptionalTensor& real, bool integers,
+                 double cap, OptionalTensor& sinks) {
+  GQ_CHECK(cap >= 0, "cap must not be negative");
   GQ_CHECK(head_size >= 1, "head_size must be positive, not ", head_size);
   const DType dtype = query.dtype();
   Attention problem{read_sequence(query, head_size, "query", true),
@@ -59,7 +59,8 @@ Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask
                     query.size(0),
                     head_size,
                     float(scale),
-                    bfloat16};
+                    bfloat16,
+                    integers};
   GQ_CHECK(key.size(0) == problem.batch && value.size(0) == problem.batch &&
                problem.value.length == problem.key.length &&
                problem.value.heads == problem.key.heads &&
@@ -76,8 +77,14 @@ Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask
     problem.batch = real.size(0);
     problem.query.length = problem.key.length = real.size(1);
   }
+  problem.cap = float(cap);
+  if (sinks) {
+    check_float(sinks, "sinks");
+    GQ_CHECK(sinks.dim() == 4, "sinks must have four axes, not shape ", sinks.shape());
+    problem.sinks = read_mask(sinks, "sinks", problem, 1);
+  }
+  if (mask) problem.mask = read_mask(mask, "mask", problem, problem.key.length);
   problem.mask.causal = causal;
-  if (mask) read_mask(mask, problem);
   Tensor output = Tensor::empty(query.shape(), DType::float32);
   if (problem.key.length == 0) {
     std::fill_n(output.data<float>(), output.numel(), 0.0f);

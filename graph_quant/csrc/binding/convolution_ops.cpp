@@ -6,21 +6,26 @@
 namespace gq::ops {
 namespace {
 
-// `read_input` may scan memory, and so comes last.
-template <class ReadInput>
-Tensor convolve(const Tensor& x, DType dtype, GQ_CONVOLUTION_PARAMETERS, ReadInput read_input) {
+void check_window(const Shape& kernel, const Shape& stride, const Shape& padding,
+                  const Shape& dilation, int64_t groups) {
   const size_t axes = kernel.size();
   GQ_CHECK(
       (axes == 1 || axes == 2) && stride.size() == axes && dilation.size() == axes &&
           padding.size() == 2 * axes,
       "kernel, stride and dilation must have an entry for each of 1 or 2 axes, and padding two");
   GQ_CHECK(groups >= 1 && groups <= kMostExtent, "groups is out of range");
+}
+
+// `read_input` may scan memory, and so comes last.
+template <class ReadInput>
+Tensor convolve(const Tensor& x, DType dtype, GQ_CONVOLUTION_PARAMETERS, ReadInput read_input) {
+  check_window(kernel, stride, padding, dilation, groups);
   Tensor no_bias;
   const Weight packed = read_weight(weight, weight_scale, weight_blocks, no_bias, in_features);
   GQ_CHECK(
       packed.format == WeightFormat::int8 && !packed.scale_per_block && in_features <= kMaxSpan,
       "a convolution takes int8 weights with one scale a row, and up to 32768 channels");
-  const int64_t rank = int64_t(axes), first_axis = x.dim() - rank - (groups > 1 ? 2 : 1);
+  const int64_t rank = kernel.size(), first_axis = x.dim() - rank - (groups > 1 ? 2 : 1);
   GQ_CHECK(first_axis >= 0 && x.size(-1) == in_features && (groups == 1 || x.size(-2) == groups),
            "the input has shape ", x.shape(), " with its channels last, but the layer takes ", rank,
            " spatial axes and ", groups, " group(s) of ", in_features, " channels");
@@ -68,6 +73,43 @@ Tensor dynamic_convolution(Tensor& x, GQ_CONVOLUTION_PARAMETERS, OptionalTensor&
     input.rotation = read_rotation(rotation, in_features);
     return input;
   });
+}
+
+Tensor float_convolution(Tensor& x, Tensor& weight, OptionalTensor& bias, Shape& kernel,
+                         Shape& stride, Shape& padding, Shape& dilation, int64_t groups,
+                         std::string& activation, OptionalTensor& residual, TensorList& norm,
+                         double eps) {
+  check_float(x, "the input");
+  check_float(weight, "weight");
+  check_window(kernel, stride, padding, dilation, groups);
+  const int64_t rank = kernel.size();
+  GQ_CHECK(x.dim() == rank + 2 && x.size(-1) && x.size(-1) % groups == 0, "the input has shape ",
+           x.shape(), ", but the layer takes a batch, ", rank, " spatial axes and ", groups,
+           " group(s) of channels");
+  Convolution shape{x.size(0), groups, {}, {}, false, nullptr, nullptr};
+  Shape sizes{shape.batch};
+  for (int64_t i = 0; i < rank; ++i) {
+    Axis& axis = i ? shape.width : shape.height;
+    axis = read_axis(x.size(i + 1), kernel[i], stride[i], padding[2 * i], padding[2 * i + 1],
+                     dilation[i], false);
+    sizes.push_back(axis.out_size);
+  }
+  const int64_t in_features = x.size(-1) / groups, channels = weight.dim() ? weight.size(0) : 0;
+  Shape whole{channels, in_features};
+  whole.insert(whole.end(), kernel.begin(), kernel.end());
+  const int64_t taps = shape.height.kernel * shape.width.kernel;
+  const bool is_matrix =
+      weight.dim() == 2 && weight.size(1) % taps == 0 && weight.size(1) / taps == in_features;
+  GQ_CHECK((is_matrix || weight.shape() == whole) && channels % groups == 0, "weight ",
+           weight.shape(), " does not fit the input ", x.shape(), " and the kernel ", kernel);
+  Output out = read_activation(activation, channels);
+  GQ_CHECK(!out.gated, "a convolution has no gated activation");
+  shape.bias = read_vector(bias, channels, "bias");
+  sizes.push_back(channels);
+  const Tensor folded = fold_norm(norm, eps, channels, shape.gain, shape.bias);
+  FloatResult result(out, sizes, residual, x.dtype());
+  gq::float_convolution(x.dense<float>(), in_features, shape, weight.dense<float>(), out);
+  return result.take();
 }
 
 }  // namespace gq::ops

@@ -42,6 +42,8 @@ void register_kernels() {
 std::string start() {
   try {
     resolve_torch_api();
+    // Chooses the path, before any op can run.
+    path();
     define_schemas();
     register_kernels();
     return "";

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <locale>
 #include <string_view>
 
 #include "arguments.h"
@@ -17,19 +18,43 @@ bool remove_suffix(std::string_view& name, std::string_view suffix) {
   return has_it;
 }
 
+// From a name such as "leaky_relu(0.01)".
+bool read_slope(std::string_view name, float& slope) {
+  constexpr std::string_view kStart = "leaky_relu(";
+  if (name.substr(0, kStart.size()) != kStart) return false;
+  std::istringstream text{std::string(name.substr(kStart.size()))};
+  text.imbue(std::locale::classic());
+  double number = 0;
+  std::string rest;
+  text >> number >> rest;
+  slope = float(number);
+  return rest == ")";
+}
+
 }  // namespace
 
 Output read_activation(const std::string& activation, int64_t channels) {
   constexpr std::pair<std::string_view, Activation> kNames[] = {
-      {"none", Activation::none},           {"relu", Activation::relu}, {"gelu", Activation::gelu},
-      {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu},
+      {"none", Activation::none},
+      {"relu", Activation::relu},
+      {"gelu", Activation::gelu},
+      {"gelu_tanh", Activation::gelu_tanh},
+      {"silu", Activation::silu},
+      {"quick_gelu", Activation::quick_gelu},
+      {"relu6", Activation::relu6},
+      {"hardswish", Activation::hardswish},
+      {"hardsigmoid", Activation::hardsigmoid},
+      {"sigmoid", Activation::sigmoid},
+      {"tanh", Activation::tanh},
   };
   std::string_view name = activation;
   const bool gated = remove_suffix(name, "_gate"), is_last = !gated && remove_suffix(name, "_last");
+  Output out{channels / (gated ? 2 : 1), Activation::leaky_relu, gated, is_last};
   for (const auto& [known, function] : kNames) {
-    if (name == known) return {channels / (gated ? 2 : 1), function, gated, is_last};
+    if (name == known) return {out.width, function, gated, is_last};
   }
-  fail("unknown activation '", activation, "'");
+  GQ_CHECK(read_slope(name, out.slope), "unknown activation '", activation, "'");
+  return out;
 }
 
 Tensor fold_norm(TensorList& norm, double eps, int64_t channels, const float*& scale,

@@ -87,7 +87,7 @@ Program::Program(const std::string& text) {
   int64_t first = tensor_count, next_weight = -1;
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
     const auto note_read = [&](int64_t index) {
-      if (!is_read_later[index]) step->last_reads.push_back(index);
+      if (!is_read_later[index] && index >= input_count) step->last_reads.push_back(index);
       is_read_later[index] = true;
     };
     step->next_weight = next_weight;

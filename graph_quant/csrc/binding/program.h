@@ -17,10 +17,14 @@ struct Operand {
   std::vector<Operand> items;
 };
 
+struct Batch;
+
 // A step's results go at the ends.
 struct Frame {
   Tensors tensors;
   Shape sizes;
+  // Null outside `decode`.
+  const Batch* batch = nullptr;
 };
 
 using Operands = std::vector<Operand>;
@@ -40,6 +44,7 @@ struct Step {
   int64_t result_count;
   // Whether a result's memory leaves the run.
   bool escapes = false;
+  // The results of steps that nothing reads after this one.
   std::vector<int64_t> last_reads;
   // The input that is the codes of the next linear after this step.
   int64_t next_weight = -1;

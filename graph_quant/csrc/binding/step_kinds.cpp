@@ -1,6 +1,7 @@
 // Calls the ops and the steps between them with a program's operands.
 #include <utility>
 
+#include "batch.h"
 #include "ops.h"
 #include "program.h"
 #include "steps.h"
@@ -18,6 +19,8 @@ T read(const Operand& operand, const Frame& frame) {
     if (std::is_same_v<T, OptionalTensor> && operand.kind == Kind::none) return {};
     expect(operand.kind == Kind::tensor);
     return frame.tensors[operand.integer];
+  } else if constexpr (std::is_same_v<T, const Batch*>) {
+    return frame.batch;
   } else if constexpr (std::is_same_v<T, std::string>) {
     return operand.word;
   } else if constexpr (std::is_same_v<T, Shape> || std::is_same_v<T, TensorList> ||
@@ -77,14 +80,38 @@ constexpr StepKind kKinds[] = {
 #define GQ_OP(name, signature)
 #define GQ_PYTHON_OP(name, signature)
 #include "../schemas.inc"
-    GQ_KIND(steps, add, false),       GQ_KIND(steps, cat, false),
-    GQ_KIND(steps, mul, false),       GQ_KIND(steps, sym_size, false),
-    GQ_KIND(steps, contiguous, true), GQ_KIND(steps, flatten, true),
-    GQ_KIND(steps, movedim, true),    GQ_KIND(steps, permute, true),
-    GQ_KIND(steps, reshape, true),    GQ_KIND(steps, select, true),
-    GQ_KIND(steps, slice, true),      GQ_KIND(steps, split_with_sizes, true),
-    GQ_KIND(steps, to, true),         GQ_KIND(steps, transpose, true),
-    GQ_KIND(steps, unflatten, true),  GQ_KIND(steps, unsqueeze, true),
+    GQ_KIND(steps, add, false),
+    GQ_KIND(steps, cat, false),
+    GQ_KIND(steps, mul, false),
+    GQ_KIND(steps, pad, false),
+    GQ_KIND(steps, sub, false),
+    GQ_KIND(steps, sym_size, false),
+    GQ_KIND(steps, contiguous, true),
+    GQ_KIND(steps, flatten, true),
+    GQ_KIND(steps, movedim, true),
+    GQ_KIND(steps, permute, true),
+    GQ_KIND(steps, reshape, true),
+    GQ_KIND(steps, select, true),
+    GQ_KIND(steps, slice, true),
+    GQ_KIND(steps, split_with_sizes, true),
+    GQ_KIND(steps, to, true),
+    GQ_KIND(steps, transpose, true),
+    GQ_KIND(steps, unflatten, true),
+    GQ_KIND(steps, unsqueeze, true),
+    GQ_KIND(steps, apply, false),
+    GQ_KIND(steps, div, false),
+    GQ_KIND(steps, fill, false),
+    GQ_KIND(steps, mark, false),
+    GQ_KIND(steps, maximum, false),
+    GQ_KIND(steps, minimum, false),
+    GQ_KIND(steps, pick, false),
+    GQ_KIND(steps, read_memory, false),
+    GQ_KIND(steps, reduce, false),
+    GQ_KIND(steps, top_k, false),
+    GQ_KIND(steps, write_memory, true),
+    GQ_KIND(steps, paged_attention, false),
+    GQ_KIND(steps, take_columns, false),
+    GQ_KIND(steps, take_rows, false),
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 #include <utility>
 
 #include "../drivers/drivers.h"
@@ -162,6 +163,17 @@ Tensor Tensor::described_anew() const {
   return moved;
 }
 
+Tensor Tensor::borrowed(std::vector<int64_t>& numbers) const {
+  Tensor copy;
+  copy.owner_ = std::shared_ptr<Owner>(std::shared_ptr<Owner>(), owner_.get());
+  std::tie(copy.data_, copy.dim_, copy.numel_, copy.dtype_) = std::tie(data_, dim_, numel_, dtype_);
+  copy.sizes_ = numbers.data() + numbers.size();
+  copy.strides_ = copy.sizes_ + dim_;
+  numbers.insert(numbers.end(), sizes_, sizes_ + dim_);
+  numbers.insert(numbers.end(), strides_, strides_ + dim_);
+  return copy;
+}
+
 Tensor Tensor::view(Shape sizes, Shape strides, int64_t offset) const {
   Tensor view;
   Owner& owner = *(view.owner_ = std::make_shared<Owner>());
@@ -246,7 +258,7 @@ bool Tensor::transpose_from(const Tensor& from) const {
     if (sizes_[axis] > 1 && from.strides_[axis] != step) return false;
     step *= sizes_[axis];
   }
-  if (rows < 4 || columns < 4) return false;
+  if (rows < 4 || columns < 2) return false;
   transpose_matrices(from.data<float>(), numel_ / (rows * columns), columns, rows, data<float>());
   return true;
 }

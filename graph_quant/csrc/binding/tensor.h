@@ -71,6 +71,10 @@ class Tensor {
   bool has_moved() const;
   Tensor described_anew() const;
 
+  // A copy that owns nothing, and so counts no references. It adds its sizes and strides to
+  // `numbers`, which must have room for them. This tensor must outlive it and its views.
+  Tensor borrowed(std::vector<int64_t>& numbers) const;
+
   explicit operator bool() const { return owner_ != nullptr; }
   // As a torch tensor that the caller owns.
   Handle release();

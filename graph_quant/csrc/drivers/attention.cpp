@@ -3,12 +3,17 @@
 #include "dispatch.h"
 #include "drivers.h"
 #include "mask_rows.h"
+#include "paged_tile.h"
 #include "runtime.h"
 
 namespace gq {
 namespace {
 
 constexpr int64_t kLeastProductsPerWorker = 40'000;
+
+// With fewer keys, rounding them takes longer than integer products save.
+constexpr int64_t kLeastIntegerKeys = 256;
+constexpr int64_t kRowsAhead = 12;
 
 struct FloatHead {
   const float* rows;
@@ -26,6 +31,7 @@ class Worker {
         chunks_(chunks),
         output_(output),
         is_regrouped_(is_regrouped),
+        paged_(0, 1, size_, false),
         in_pairs_(problem.may_narrow && problem.query.length > kQueryTile && size_ % 2 == 0 &&
                   has_pair_product()) {
     thread_local Scratch<float> float_scratch;
@@ -57,14 +63,77 @@ class Worker {
     const int64_t width = query.heads * size_, row = span ? span->row : batch * length;
     const int64_t column = head * size_ * (is_regrouped_ ? length : 1);
     const int64_t output_stride = is_regrouped_ ? size_ : width;
-    (in_pairs_ ? kernels_.attend_pairs : kernels_.attend)(
-        head_,
-        {queries + first * query.stride, output_ + row * width + first * output_stride + column,
-         masks_ + first, count, query.stride, output_stride},
-        scores_);
+    const AttentionMask& sinks = problem_.sinks;
+    const int64_t first_sink = batch * sinks.batch_stride + head * sinks.head_stride +
+                               (first + (span ? span->first : 0)) * sinks.query_stride;
+    const Queries own{queries + first * query.stride,
+                      output_ + row * width + first * output_stride + column,
+                      masks_ + first,
+                      count,
+                      query.stride,
+                      output_stride,
+                      sinks.add ? sinks.add + first_sink : nullptr,
+                      sinks.query_stride};
+    if (in_integers()) return attend_to_pages(own);
+    (in_pairs_ ? kernels_.attend_pairs : kernels_.attend)(head_, own, scores_);
   }
 
  private:
+  // By the keys that are seen, so that padding does not decide it.
+  bool in_integers() const {
+    return problem_.may_use_integers && problem_.query.length > kQueryTile &&
+           size_ <= kLargestPagedHead && end_ - begin_ >= kLeastIntegerKeys;
+  }
+
+  // One head, which may lie past the tensor's end. The hardware does not follow such long strides.
+  void prefetch(const float* rows, int64_t offset) const {
+    for (int64_t at = offset; at < offset + size_; at += 16) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(rows) + at * sizeof *rows));
+    }
+  }
+
+  void prepare_pages(FloatHead keys, FloatHead values) {
+    thread_local Scratch<uint8_t> memory;
+    const int64_t count = ceil_div(end_, kPage), bytes = paged_.end();
+    uint8_t* const start = memory.reserve(count * bytes);
+    pages_.resize(count);
+    for (int64_t p = 0; p < count; ++p) pages_[p] = start + p * bytes;
+    if (end_ % kPage) std::memset(pages_.back(), 0, bytes);
+    for (int64_t k = begin_; k < end_; ++k) {
+      prefetch(keys.rows, (k + kRowsAhead) * keys.stride);
+      prefetch(values.rows, (k + kRowsAhead) * values.stride);
+      const PreparedHead key(paged_, keys.rows + k * keys.stride);
+      const PreparedHead value(paged_, values.rows + k * values.stride);
+      kernels_.store_in_page(key.values(), value.values(), paged_.format, k % kPage,
+                             pages_[k / kPage]);
+    }
+  }
+
+  void attend_to_pages(const Queries& queries) const {
+    thread_local Scratch<float> scratch;
+    const int64_t tiles = ceil_div(queries.count, kQueryTile), floats = tile_floats(paged_);
+    for (int64_t index = 0; index < tiles; ++index) {
+      const int64_t first = queries.count * index / tiles,
+                    end = queries.count * (index + 1) / tiles;
+      PagedTile tile(kernels_, paged_, problem_.cap);
+      KeyRange keys;
+      for (int64_t q = first; q < end; ++q) {
+        prefetch(queries.values, (q + kQueryTile) * queries.stride);
+        tile.add_query(queries.values + q * queries.stride, problem_.scale, queries.masks[q]);
+        keys.include(queries.masks[q]);
+      }
+      const int64_t segments = keys.segment_count();
+      float* const partials = scratch.reserve((segments + 1) * floats);
+      for (int64_t i = 0; i < segments; ++i)
+        tile.attend(pages_.data(), 0, keys, i, partials + i * floats);
+      for (int64_t q = first; q < end; ++q) {
+        const float* const sink = queries.sinks ? queries.sinks + q * queries.sink_stride : nullptr;
+        merge_segments(paged_, partials, segments, q - first, sink,
+                       queries.output + q * queries.output_stride);
+      }
+    }
+  }
+
   const void* start_of(const Sequence& sequence, int64_t batch, int64_t head) const {
     const int64_t before = problem_.spans ? problem_.spans[batch].row * sequence.stride
                                           : batch * sequence.batch_stride;
@@ -89,7 +158,8 @@ class Worker {
     if (std::exchange(prepared_head_, wanted) == wanted) return;
     const FloatHead keys = in_floats(problem_.key, batch, head, widened_[0]);
     const FloatHead values = in_floats(problem_.value, batch, head, widened_[1]);
-    head_ = {keys_, values_, size_, padded_keys_, 0, padded_size_, problem_.scale};
+    if (in_integers()) return prepare_pages(keys, values);
+    head_ = {keys_, values_, size_, padded_keys_, 0, padded_size_, problem_.scale, problem_.cap};
     if (in_pairs_) return prepare_pairs(keys, values);
     // What is read only a few times is not worth copying.
     const int64_t tiles =
@@ -156,7 +226,10 @@ class Worker {
   const Attention& problem_;
   const int64_t size_, padded_size_, chunks_;
   float* const output_;
-  const bool is_regrouped_, in_pairs_;
+  const bool is_regrouped_;
+  const PagedLayer paged_;
+  std::vector<uint8_t*> pages_;
+  const bool in_pairs_;
   float *keys_, *values_, *paired_keys_, *widened_[2], *scores_;
   MaskRow* masks_;
   Head head_;
@@ -173,9 +246,11 @@ Attention with_heads_as_queries(Attention problem) {
   problem.query.heads = problem.key.heads;
   problem.query.stride = problem.query.head_stride;
   problem.query.head_stride *= group;
-  problem.mask.query_stride = problem.mask.head_stride;
-  problem.mask.head_stride *= group;
-  problem.may_narrow = false;
+  for (AttentionMask* scores : {&problem.mask, &problem.sinks}) {
+    scores->query_stride = scores->head_stride;
+    scores->head_stride *= group;
+  }
+  problem.may_narrow = problem.may_use_integers = false;
   return problem;
 }
 

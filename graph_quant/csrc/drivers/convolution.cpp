@@ -2,6 +2,7 @@
 
 #include "dispatch.h"
 #include "drivers.h"
+#include "packed_blocks.h"
 #include "row_blocks.h"
 
 namespace gq {
@@ -173,7 +174,11 @@ class Convolver {
         x += shape_.transposed ? 1 : width.stride;
       }
     }
-    return {codes, terms, end - first, stride, 1, true, nullptr};
+    Rows rows{codes, terms, end - first, stride, 1, true, nullptr};
+    // Each tap's channels must begin at a panel.
+    const bool has_whole_panels = group_channels_ % kPanel == 0;
+    if (taps && has_whole_panels) add_packed_blocks(kernels_, width_, taps, rows);
+    return rows;
   }
 
   void read_tap(int64_t channel, int64_t panels, Tap& tap) const {

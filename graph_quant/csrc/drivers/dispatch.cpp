@@ -2,87 +2,82 @@
 
 #include <atomic>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "cpu.h"
+#include "self_check.h"
 
 namespace gq {
 
 extern const Path scalar_path, avx2_path, avx_vnni_path, avx512_vnni_path, neon_dot_path;
+extern const BlockProduct amx_blocks, neon_i8mm_blocks;
 
 namespace {
 
 struct NamedPath {
   const char* name;
-  const Path* kernels;
+  Path kernels;
+  bool was_only_emulated = false;
 };
 
-#if defined(__x86_64__)
-#ifdef GQ_SIMDE
-constexpr bool kVnniIsEmulated = true;
-#else
-constexpr bool kVnniIsEmulated = false;
-#endif
-
-[[maybe_unused]] bool has_avx2() {
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+[[maybe_unused]] Path with_blocks(Path kernels, const BlockProduct& blocks) {
+  kernels.block_product = &blocks;
+  return kernels;
 }
 
-[[maybe_unused]] bool has_avx_vnni() {
-  unsigned a, b, c, d;
-  return has_avx2() && (kVnniIsEmulated || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1));
-}
-
-[[maybe_unused]] bool has_avx512_vnni() {
-  if (!has_avx2()) return false;
-  return kVnniIsEmulated ||
-         (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-          __builtin_cpu_supports("avx512vnni"));
-}
-#elif defined(GQ_HAS_NEON_DOT)
-bool has_neon_dot() {
-#ifdef __APPLE__
-  int present = 0;
-  size_t size = sizeof present;
-  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
-#else
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#endif
-}
-#endif
-
-std::vector<NamedPath> detect() {
-  std::vector<NamedPath> found{{"scalar", &scalar_path}};
+std::vector<NamedPath> candidates() {
+  std::vector<NamedPath> found{{"scalar", scalar_path}};
 #ifdef GQ_HAS_AVX2
-  if (has_avx2()) found.push_back({"avx2", &avx2_path});
+  if (cpu::has_avx2()) found.push_back({"avx2", avx2_path});
 #endif
 #ifdef GQ_HAS_AVX_VNNI
-  if (has_avx_vnni()) found.push_back({"avx_vnni", &avx_vnni_path});
+  if (cpu::has_avx_vnni()) found.push_back({"avx_vnni", avx_vnni_path});
 #endif
 #ifdef GQ_HAS_AVX512_VNNI
-  if (has_avx512_vnni()) found.push_back({"avx512_vnni", &avx512_vnni_path});
+  if (cpu::has_avx512_vnni()) found.push_back({"avx512_vnni", avx512_vnni_path});
+#ifdef GQ_HAS_AMX
+  if (cpu::has_amx()) found.push_back({"amx", with_blocks(avx512_vnni_path, amx_blocks), true});
+#endif
 #endif
 #ifdef GQ_HAS_NEON_DOT
-  if (has_neon_dot()) found.push_back({"neon_dot", &neon_dot_path});
+  if (cpu::has_neon_dot()) found.push_back({"neon_dot", neon_dot_path, true});
+#ifdef GQ_HAS_NEON_I8MM
+  if (cpu::has_neon_i8mm()) {
+    found.push_back({"neon_i8mm", with_blocks(neon_dot_path, neon_i8mm_blocks), true});
+  }
+#endif
 #endif
   return found;
 }
 
+std::atomic<const NamedPath*> selected{nullptr};
+
+std::vector<float> self_check_on(const NamedPath& candidate) {
+  selected = &candidate;
+  return self_check_results();
+}
+
+// Selects the last of them.
+const std::vector<NamedPath>* usable_paths() {
+  const std::vector<NamedPath> all = candidates();
+  auto* usable = new std::vector<NamedPath>;
+  for (const NamedPath& candidate : all) {
+    const bool is_right =
+        !candidate.was_only_emulated || self_check_on(candidate) == self_check_on(all[0]);
+    if (is_right) usable->push_back(candidate);
+  }
+  selected = &usable->back();
+  return usable;
+}
+
+// The library asks for these as it loads, so no op can meet a path that is being checked.
 const std::vector<NamedPath>& detected() {
   // Never destroyed: a daemon thread may still be in a kernel at exit.
-  static const auto* paths = new std::vector<NamedPath>(detect());
+  static const auto* paths = usable_paths();
   return *paths;
 }
 
-std::atomic<const NamedPath*>& selected() {
-  static std::atomic<const NamedPath*> current{&detected().back()};
-  return current;
+const NamedPath& current() {
+  if (!selected) detected();
+  return *selected;
 }
 
 }  // namespace
@@ -96,23 +91,18 @@ std::vector<std::string> available_paths() {
 bool select_path(const std::string& name) {
   for (const NamedPath& candidate : detected()) {
     if (name != candidate.name) continue;
-    selected() = &candidate;
+    selected = &candidate;
     return true;
   }
   return false;
 }
 
 bool has_pair_product() {
-#if defined(__x86_64__)
-  unsigned a, b, c, d;
-  static const bool has_bfloat16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+  static const bool has_bfloat16 = cpu::has_avx512_bfloat16();
   return has_bfloat16 && path().attend_pairs;
-#else
-  return false;
-#endif
 }
 
-const Path& path() { return *selected().load()->kernels; }
-const char* path_name() { return selected().load()->name; }
+const Path& path() { return current().kernels; }
+const char* path_name() { return current().name; }
 
 }  // namespace gq

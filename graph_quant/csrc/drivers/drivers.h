@@ -42,6 +42,16 @@ struct Weights {
 
 void linear(const LinearInput&, Weights, const Output&);
 
+// Each of `count` picks multiplies one float row by one expert's channels, and gives one output
+// row. The index `experts` picks none, and gives zeros.
+struct Routing {
+  const int64_t* indices;
+  int64_t count, picks_for_a_row, experts;
+};
+
+// The weight has each expert's channels in turn, in whole panels.
+void experts(const LinearInput&, const Routing&, const Weight&, const Output&);
+
 struct Convolution {
   int64_t batch, groups;
   Axis height, width;
@@ -53,6 +63,19 @@ struct Convolution {
 // The input has a row, with one scale, for each position and group. The weight is pair-safe int8,
 // with a row for each tap and output channel.
 void convolution(const LinearInput&, const Convolution&, const Weight&, const Output&);
+
+// The input has its channels last. The weight is (out.width, in_features, height, width).
+void float_convolution(const float* x, int64_t in_features, const Convolution&, const float* weight,
+                       const Output&);
+
+struct Pooling {
+  int64_t batch, channels;
+  Axis height, width;
+  bool takes_largest, counts_padding;
+};
+
+// Both have their channels last. Each window must hold a position.
+void pool(const float* x, const Pooling&, float* y);
 
 // `weight.blocks` is null for a plain int8 table, one row after another.
 void embedding(const int64_t* indices, int64_t count, const Weight& weight, Rotation, float* rows);
@@ -96,8 +119,12 @@ struct Attention {
   int64_t batch, head_size;
   float scale;
   bool may_narrow = false;  // to bfloat16
+  bool may_use_integers = false;
   // If given, the sequences and the output are packed rows, and the mask is as before packing.
   const Span* spans = nullptr;
+  float cap = 0;  // as in `Head`
+  // Its `add`, if not null, has the scores of one more key, whose value is zero.
+  AttentionMask sinks = {};
 };
 
 // The output is (batch, position, heads * head_size).

@@ -1,187 +1,20 @@
-#include <cmath>
-#include <cstring>
-#include <tuple>
-
 #include "dispatch.h"
-#include "drivers.h"
-#include "patches.h"
-#include "row_blocks.h"
+#include "row_preparer.h"
+#include "strips.h"
 
 namespace gq {
-namespace {
-
-// Brings blocks of input rows into the form that the tile reads, in this thread's scratch.
-class RowPreparer {
- public:
-  RowPreparer(const Path& path, const LinearInput& input, const Weight& weight,
-              int64_t strip_channels)
-      : path_(path),
-        input_(input),
-        weight_(weight),
-        width_(weight.in_features),
-        groups_(ceil_div(width_, input.group_size)),
-        blocks_per_group_(ceil_div(input.group_size, weight.block_size)),
-        strip_channels_(strip_channels),
-        is_one_sum_(weight.format == WeightFormat::two_level ||
-                    (weight.format == WeightFormat::int8 && !weight.scale_per_block &&
-                     groups_ == 1 && width_ <= kMaxSpan)),
-        term_count_(is_one_sum_ ? 1 : weight.block_count) {}
-
-  Rows prepare(int64_t first, int64_t count) const {
-    thread_local Scratch<uint8_t> code_scratch, weight_scratch;
-    thread_local Scratch<BlockTerm> term_scratch;
-    thread_local Scratch<float> scale_scratch;
-    thread_local Scratch<int32_t> zero_point_scratch;
-    const bool in_place = input_.codes && width_ % 8 == 0 && !path_.signed_codes;
-    const int64_t stride = in_place ? width_ : round_up(width_ + (width_ % 8 ? 8 : 0), 64);
-    uint8_t* const copies = in_place ? nullptr : code_scratch.reserve(count * stride);
-    BlockTerm* const terms = term_scratch.reserve(count * term_count_);
-    const float* scale = input_.scale + first * input_.qparams_stride;
-    const int32_t* zero_point = input_.zero_point + first * input_.qparams_stride;
-    int64_t qparams_stride = input_.qparams_stride;
-    if (!input_.codes) {
-      const CodeRows made{copies, scale_scratch.reserve(count * groups_),
-                          zero_point_scratch.reserve(count * groups_), stride, groups_};
-      input_.patches ? quantize_patches(first, count, made)
-                     : quantize({input_.values + first * width_, count, width_, width_}, made);
-      std::tie(scale, zero_point, qparams_stride) =
-          std::tuple(made.scale, made.zero_point, groups_);
-    }
-
-    for (int64_t r = 0; r < count; ++r) {
-      const uint8_t* codes =
-          input_.codes ? input_.codes + (first + r) * width_ : copies + r * stride;
-      fill_terms(codes, scale + r * qparams_stride, zero_point + r * qparams_stride, terms + r,
-                 count);
-      if (in_place) continue;
-      if (input_.codes) std::memcpy(copies + r * stride, codes, width_);
-      finish_copy(copies + r * stride);
-    }
-    const bool unpacks = weight_.format == WeightFormat::two_level && count > kMostDirectRows;
-    return {in_place ? input_.codes + first * width_ : copies,
-            terms,
-            count,
-            stride,
-            std::min(blocks_per_group_, kMaxSpan / weight_.block_size),
-            is_one_sum_,
-            unpacks ? weight_scratch.reserve(strip_channels_ * width_) : nullptr};
-  }
-
- private:
-  void quantize(const FloatRows& x, const CodeRows& out) const {
-    if (!input_.fixed) return rotate_and_quantize(x, input_.rotation, input_.group_size, out);
-    for (int64_t r = 0; r < x.count; ++r) {
-      const float* row = x.values + r * x.stride;
-      path_.quantize(row, width_, *input_.fixed, 0, 255, out.codes + r * out.stride);
-      // Codes cannot hold NaN, so the scale carries it to the output.
-      const Range range = path_.scan(row, width_);
-      const bool is_finite = std::isfinite(range.low) && std::isfinite(range.high);
-      out.scale[r] = is_finite ? input_.fixed->scale : NAN;
-      out.zero_point[r] = input_.fixed->zero_point;
-    }
-  }
-
-  void quantize_patches(int64_t first, int64_t count, const CodeRows& out) const {
-    thread_local Scratch<float> scratch;
-    const int64_t batch = rows_in_l1(width_);
-    float* const rows = scratch.reserve(batch * width_ + Patches::kSlack);
-    for (int64_t done = 0; done < count; done += batch) {
-      const int64_t some = std::min(batch, count - done), at = done * groups_;
-      input_.patches->gather(first + done, some, rows);
-      quantize({rows, some, width_, width_}, {out.codes + done * out.stride, out.scale + at,
-                                              out.zero_point + at, out.stride, groups_});
-    }
-  }
-
-  void fill_terms(const uint8_t* codes, const float* scale, const int32_t* zero_point,
-                  BlockTerm* terms, int64_t terms_stride) const {
-    const int flip = path_.signed_codes ? 128 : 0;
-    for (int64_t g = 0, b = 0; g < groups_; ++g) {
-      const int64_t first = g * input_.group_size;
-      const int64_t count = std::min(input_.group_size, width_ - first);
-      const BlockTerm term{usable_scale(scale[g], codes + first, count, zero_point[g]),
-                           int16_t(flip - zero_point[g]), 0};
-      const int64_t end = std::min(term_count_, b + blocks_per_group_);
-      for (; b < end; ++b) terms[b * terms_stride] = term;
-    }
-    // Only weights with zero points need the sums.
-    if (weight_.format != WeightFormat::int8 && !is_one_sum_) {
-      path_.sum_blocks(codes, width_, weight_.block_size, terms, terms_stride);
-    }
-  }
-
-  void finish_copy(uint8_t* codes) const {
-    if (path_.signed_codes) {
-      for (int64_t i = 0, end = width_; i < end; ++i) codes[i] ^= 0x80;
-    }
-    if (width_ % 8) std::memset(codes + width_, 0, 8);
-  }
-
-  const Path& path_;
-  const LinearInput& input_;
-  const Weight& weight_;
-  const int64_t width_, groups_, blocks_per_group_, strip_channels_;
-  const bool is_one_sum_;
-  const int64_t term_count_;
-};
-
-// Cuts the output's columns into strips, none of which spans two weights.
-class Strips {
- public:
-  Strips(Weights weights, const Output& out)
-      : weights_(weights), out_(out), width_(out.codes ? kMaxStrip : kMaxStrip / 2) {
-    for (int64_t p = 0; p < (out.gated ? 1 : weights.count); ++p) {
-      count_ += ceil_div(columns_of(p), width_);
-    }
-  }
-
-  int64_t count() const { return count_; }
-  int64_t most_channels() const { return width_ * (out_.gated ? 2 : 1); }
-
-  Strip at(int64_t index, int64_t first_row) const {
-    Strip strip = locate(index);
-    const Strip next = locate((index + 1) % count_);
-    strip.first_row = first_row;
-    std::copy_n(next.channels, 2, strip.next);
-    return strip;
-  }
-
- private:
-  int64_t columns_of(int64_t part) const {
-    return out_.gated ? out_.width : weights_.parts[part].out_features;
-  }
-
-  Strip locate(int64_t index) const {
-    int64_t part = 0, start = 0;
-    for (; index * width_ >= columns_of(part); start += columns_of(part++)) {
-      index -= ceil_div(columns_of(part), width_);
-    }
-    const int64_t first = index * width_;
-    const Weight* own = weights_.parts + part;
-    const Channels up = weights_.count == 1 ? Channels{own, first + out_.width}
-                                            : Channels{weights_.parts + 1, first};
-    return {0, start + first, std::min(width_, columns_of(part) - first), {{own, first}, up}, {}};
-  }
-
-  const Weights weights_;
-  const Output& out_;
-  const int64_t width_;
-  int64_t count_ = 0;
-};
-
-}  // namespace
 
 void linear(const LinearInput& input, Weights weights, const Output& out) {
   if (input.rows == 0 || out.width == 0) return;
   const Path& kernels = path();
   const int64_t in_features = weights.parts->in_features;
-  // A row or two cost what it takes to read the weights, which is as much as four rows.
   const int64_t products =
-      std::max<int64_t>(input.rows, 4) * in_features * out.width * (out.gated ? 2 : 1);
+      std::max(input.rows, kLeastCountedRows) * in_features * out.width * (out.gated ? 2 : 1);
   const int workers = workers_for(products, kLeastProductsPerWorker);
-  const Strips strips(weights, out);
+  const Strips strips(weights, out, input.rows < kLeastRowsPerWorker ? workers : 1);
   const RowPreparer preparer(kernels, input, *weights.parts, strips.most_channels());
   const int64_t row_blocks = row_block_count(input.rows, in_features, strips.count(), workers);
+  const Team* const team = Team::current();
 
   run_tasks(row_blocks * strips.count(), workers, [&] {
     return [&, prepared = int64_t{-1}, rows = Rows{}](int64_t task) mutable {
@@ -190,7 +23,14 @@ void linear(const LinearInput& input, Weights weights, const Output& out) {
         rows = preparer.prepare(first, input.rows * (block + 1) / row_blocks - first);
         prepared = block;
       }
-      kernels.linear_strip(rows, out, strips.at(task % strips.count(), first));
+      Strip strip = strips.at(task % strips.count(), first);
+      if (team && row_blocks == 1) {
+        // The strip after a worker's last one is another worker's.
+        const int64_t worker = owner_of_task(task, strips.count(), workers);
+        const bool is_last = owner_of_task(task + 1, strips.count(), workers) != worker;
+        if (is_last) strip.next_job = team->expected_share(int(worker));
+      }
+      kernels.linear_strip(rows, out, strip);
     };
   });
 }

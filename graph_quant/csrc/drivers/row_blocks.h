@@ -14,6 +14,8 @@ constexpr int64_t kMaxBlockRows = 132;
 // With fewer rows each, workers share the rows and split the weights.
 constexpr int64_t kLeastRowsPerWorker = 48;
 constexpr int64_t kLeastProductsPerWorker = 400'000;
+// A row or two cost what it takes to read the weights, which is as much as four rows.
+constexpr int64_t kLeastCountedRows = 4;
 
 inline int64_t row_block_count(int64_t rows, int64_t in_features, int64_t strips, int workers) {
   const int64_t most_rows = std::clamp<int64_t>(kRowBlockBytes / in_features, 12, kMaxBlockRows);

@@ -73,6 +73,11 @@ class Tasks {
   int workers_;
 };
 
+// The worker that `Tasks` first deals it to.
+constexpr int64_t owner_of_task(int64_t task, int64_t count, int workers) {
+  return ((task + 1) * workers - 1) / count;
+}
+
 // Each worker calls `make_runner()` once, then the runner with each task that it takes.
 template <class MakeRunner>
 void run_tasks(int64_t count, int workers, MakeRunner make_runner) {

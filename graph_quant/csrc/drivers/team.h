@@ -27,6 +27,12 @@ class Team {
     expected_.store(reinterpret_cast<uintptr_t>(memory), std::memory_order_relaxed);
   }
 
+  // Where it begins. It is zero if nothing is expected.
+  uintptr_t expected_share(int worker) const {
+    const int64_t share = expected_bytes_.load(std::memory_order_relaxed) / size_;
+    return expected_.load(std::memory_order_relaxed) + share * worker;
+  }
+
   // Worker 0's call must do all that the others leave.
   void share(int workers, Job, void* context);
 

@@ -26,6 +26,12 @@ GQ_INLINE Floats exp2_in_range(Floats x) {
                     {1.3264739e-3f, 9.6715167e-3f, 5.5507336e-2f, 0.24022242f, 0.69314700f, 1.0f});
 }
 
+// For a softmax. It is cut to zero well above the denormals, which are slow to multiply.
+GQ_INLINE Floats exp_of_negative(Floats x) {
+  const Floats power = x * kLog2E;
+  return exp2_in_range(power < -80.0f ? splat(-127.0f) : power);
+}
+
 GQ_INLINE Floats relu(Floats x) { return larger(Floats{}, x); }
 
 // 1 + 2^x, which sigmoids divide by.
@@ -58,6 +64,43 @@ GQ_INLINE Floats gelu(Floats x) {
   const Floats log2_tail = polynomial(
       distance, {-4.9161498e-4f, 7.2239055e-3f, -5.2209504e-2f, -0.45953175f, -1.1510228f, -1.0f});
   return fma(-distance, exp2_in_range(log2_tail), relu(x));
+}
+
+GQ_INLINE Floats relu6(Floats x) { return smaller(splat(6.0f), relu(x)); }
+
+GQ_INLINE Floats hardsigmoid(Floats x) { return relu6(x + 3.0f) * (1.0f / 6); }
+
+// Each vector goes through a step before any goes through the next, which hides the long chains.
+template <int R>
+GQ_INLINE void activate_vectors(Activation activation, float slope, Floats (&y)[R]) {
+  const auto each = [&](auto function)
+                        GQ_LAMBDA { GQ_UNROLL for (int r = 0; r < R; ++r) y[r] = function(y[r]); };
+  switch (activation) {
+    case Activation::none:
+      return;
+    case Activation::relu:
+      return each([](Floats x) GQ_LAMBDA { return relu(x); });
+    case Activation::gelu:
+      return each([](Floats x) GQ_LAMBDA { return gelu(x); });
+    case Activation::gelu_tanh:
+      return each([](Floats x) GQ_LAMBDA { return gelu_tanh(x); });
+    case Activation::silu:
+      return each([](Floats x) GQ_LAMBDA { return silu(x); });
+    case Activation::quick_gelu:
+      return each([](Floats x) GQ_LAMBDA { return self_gate(x, x * (-1.702f * kLog2E)); });
+    case Activation::relu6:
+      return each([](Floats x) GQ_LAMBDA { return relu6(x); });
+    case Activation::hardswish:
+      return each([](Floats x) GQ_LAMBDA { return x * hardsigmoid(x); });
+    case Activation::hardsigmoid:
+      return each([](Floats x) GQ_LAMBDA { return hardsigmoid(x); });
+    case Activation::leaky_relu:
+      return each([&](Floats x) GQ_LAMBDA { return x > 0.0f ? x : x * slope; });
+    case Activation::sigmoid:
+      return each([](Floats x) GQ_LAMBDA { return sigmoid(x); });
+    case Activation::tanh:
+      return each([](Floats x) GQ_LAMBDA { return tanh(x); });
+  }
 }
 
 }  // namespace

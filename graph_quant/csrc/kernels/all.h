@@ -4,14 +4,43 @@
 #include "attention.h"
 #include "cell.h"
 #include "convolution.h"
+#include "float_convolution.h"
 #include "norm.h"
+#include "paged_attention.h"
+#include "pointwise.h"
+#include "pool.h"
+#include "scores.h"
+
+#ifndef GQ_BLOCK_PRODUCT
+#define GQ_BLOCK_PRODUCT nullptr
+#endif
 
 namespace gq {
 
 extern const Path GQ_PATH;
-const Path GQ_PATH = {kSignedCodes,  scan,           quantize,         rotate,
-                      quantize_rows, sum_blocks,     linear_strip,     convolution_strip,
-                      normalize,     transpose_keys, attend<InFloats>, GQ_PAIR_KERNELS,
-                      step_cell};
+const Path GQ_PATH = {kSignedCodes,
+                      GQ_BLOCK_PRODUCT,
+                      scan,
+                      quantize,
+                      rotate,
+                      quantize_rows,
+                      sum_blocks,
+                      linear_strip,
+                      convolution_strip,
+                      normalize,
+                      transpose_keys,
+                      attend<InFloats>,
+                      GQ_PAIR_KERNELS,
+                      step_cell,
+                      activate,
+                      round_query,
+                      store_in_page,
+                      attend_to_segment,
+                      scale_and_add,
+                      highest_score,
+                      softmax_numerators,
+                      float_strip,
+                      pool,
+                      sum};
 
 }  // namespace gq

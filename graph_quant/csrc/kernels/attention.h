@@ -42,6 +42,7 @@ GQ_INLINE void float_tile(Matrix a, Matrix b, int64_t depth, int64_t column, Emi
     GQ_UNROLL for (int r = 0; r < R; ++r) {
       const Floats left = splat(a.data[r * a.stride + k]);
       GQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Multiply(left, right[v], sums[r][v]);
+      end_tile_row();
     }
   }
   GQ_UNROLL for (int r = 0; r < R; ++r) {
@@ -112,6 +113,8 @@ GQ_INLINE void product_with_rows(Matrix a, Matrix keys, int64_t size, int64_t co
   }
 }
 
+GQ_INLINE Floats capped(Floats scores, float cap) { return tanh(scores * (1 / cap)) * cap; }
+
 // Applies the mask and returns the highest score. `padded` is a whole number of vectors.
 GQ_INLINE float mask_scores(float* scores, const MaskRow& mask, int64_t padded) {
   constexpr float kHidden = -__builtin_inff();
@@ -139,9 +142,7 @@ GQ_INLINE float mask_scores(float* scores, const MaskRow& mask, int64_t padded) 
 GQ_INLINE float exponentiate(float* scores, float highest, int64_t padded) {
   if (highest == -__builtin_inff()) highest = 0;
   return ordered_sum(padded, [&](Lanes lanes) GQ_LAMBDA {
-    const Floats power = (load<Floats>(scores + lanes.at) - highest) * kLog2E;
-    // Cut to zero well above the denormals, which are slow to multiply.
-    const Floats weight = exp2_in_range(power < -80.0f ? splat(-127.0f) : power);
+    const Floats weight = exp_of_negative(load<Floats>(scores + lanes.at) - highest);
     store(scores + lanes.at, weight);
     return weight;
   });
@@ -189,9 +190,19 @@ void attend_tile(const Head& head, const Queries& queries, int64_t first, float*
 
   float highest[R], shares[R];
   int64_t depth = 0;
-  for (int r = 0; r < R; ++r) highest[r] = mask_scores(scores + r * stride, masks[r], padded);
   for (int r = 0; r < R; ++r) {
-    const float total = exponentiate(scores + r * stride, highest[r], padded);
+    float* const row = scores + r * stride;
+    for (int64_t at = 0; head.cap && at < keys; at += kLanes) {
+      store(row + at, capped(load<Floats>(row + at), head.cap));
+    }
+    highest[r] = mask_scores(row, masks[r], padded);
+  }
+  for (int r = 0; r < R; ++r) {
+    const float* const sink =
+        queries.sinks ? queries.sinks + (first + r) * queries.sink_stride : nullptr;
+    if (sink) highest[r] = larger(*sink, highest[r]);
+    float total = exponentiate(scores + r * stride, highest[r], padded);
+    if (sink && *sink != -__builtin_inff()) total += exp_of_negative(splat(*sink - highest[r]))[0];
     // A query that may see nothing gives zeros, as in torch.
     shares[r] = total == 0 ? 0 : 1 / total;
     depth = Way::weights(scores + r * stride, keys);

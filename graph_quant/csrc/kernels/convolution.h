@@ -7,10 +7,15 @@ namespace gq {
 namespace {
 
 // Adds the taps from `first` to `end` to the totals.
+// Where the prefetching of each tap begins, from its own weights, and how fast it goes.
+struct Lookahead {
+  int64_t bytes, bytes_per_step;
+};
+
 template <int R, int P>
 __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, int64_t end,
                                              int64_t panel, const Rows& rows, int64_t row,
-                                             Prefetcher ahead, float* __restrict totals) {
+                                             Lookahead ahead, float* __restrict totals) {
   constexpr int V = P * kPanelVectors;
   const int64_t stride = rows.stride, panel_bytes = taps.panel_bytes, count = taps.count;
   for (int64_t t = first; t < end; ++t) {
@@ -19,8 +24,8 @@ __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, in
     const BlockTerm* const terms = rows.terms + row * count + t;
     const uint8_t* weights = tap.codes + panel * panel_bytes;
     const uint8_t* const stop = weights + panel_bytes;
-    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + ahead.address,
-                          ahead.bytes_per_step};
+    Prefetcher prefetcher =
+        Prefetcher::in_order(uintptr_t(weights) + ahead.bytes, ahead.bytes_per_step);
     Ints sums[R][V];
     for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
       sums[r][v] = Ints(load<Words>(tap.sums + panel * kPanel + v * kLanes) *
@@ -55,8 +60,8 @@ void multiply_patches(const Taps& taps, int64_t taps_at_once, const Rows& rows, 
   }
   // The next strip's panels follow each tap's own, and every tile asks for its share of them.
   const int64_t share = P * taps.panel_bytes * row / rows.count;
-  const Prefetcher ahead{uintptr_t(taps.panels * taps.panel_bytes + share),
-                         smaller<int64_t>(P * kStepBytes * R / rows.count + 1, 64)};
+  const Lookahead ahead{taps.panels * taps.panel_bytes + share,
+                        smaller<int64_t>(P * kStepBytes * R / rows.count + 1, 64)};
   for (int64_t t = 0; t < taps.count; t += taps_at_once) {
     int64_t p = 0;
     for (; p + P <= taps.panels; p += P) {
@@ -68,7 +73,54 @@ void multiply_patches(const Taps& taps, int64_t taps_at_once, const Rows& rows, 
   }
 }
 
+// Adds one tap of `panels` panels, from `first` on, to the totals of all rows.
+GQ_INLINE void add_block_tap(const Rows& rows, const Taps& taps, int64_t t, int64_t first,
+                             int64_t panels) {
+  const Tap& tap = taps.taps[t];
+  const int64_t count = rows.count, of_a_panel = block_sums_of_a_panel(count);
+  const uint8_t* const codes = tap.codes + first * taps.panel_bytes;
+  const bool is_last = t + 1 == taps.count;
+  const intptr_t ahead = is_last ? taps.taps[0].codes - tap.codes + panels * taps.panel_bytes
+                                 : taps.taps[t + 1].codes - tap.codes;
+  rows.block_product->multiply(rows.blocks[t], {codes, panels, taps.panel_bytes, ahead},
+                               rows.block_sums);
+  const int32_t centre = rows.blocks[t].centre;
+  for (int64_t p = 0; p < panels; ++p) {
+    const int32_t* __restrict sums = rows.block_sums + p * of_a_panel;
+    float* __restrict totals = rows.block_totals + (first + p) * of_a_panel;
+    const int64_t channel = (first + p) * kPanel;
+    const BlockTerm* term = rows.terms + t;
+    for (int64_t r = 0; r < count; ++r, term += taps.count, sums += kPanel, totals += kPanel) {
+      GQ_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+        const Floats product = scaled_block_sums(sums + at, tap.sums + channel + at, centre, *term);
+        const Floats before = t ? load<Floats>(totals + at) : Floats{};
+        store(totals + at, fma(product, load<Floats>(tap.scale + channel + at), before));
+      }
+    }
+  }
+}
+
+void convolve_blocks(const Rows& rows, const Taps& taps, const Output& out, const Strip& strip) {
+  // Their sums and totals stay in L1.
+  constexpr int64_t kPanelsAtOnce = 2;
+  for (int64_t first = 0; first < taps.panels; first += kPanelsAtOnce) {
+    const int64_t panels = smaller(kPanelsAtOnce, taps.panels - first);
+    for (int64_t t = 0; t < taps.count; ++t) add_block_tap(rows, taps, t, first, panels);
+  }
+  alignas(64) float totals[kTileRows * kSumsStride];
+  const int64_t of_a_panel = block_sums_of_a_panel(rows.count);
+  for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t p = 0; p < taps.panels; ++p) {
+        memcpy(totals + r * kSumsStride + p * kPanel,
+               rows.block_totals + p * of_a_panel + (row + r) * kPanel, kPanel * sizeof *totals);
+      }
+    }
+  });
+}
+
 void convolution_strip(const Rows& rows, const Taps& taps, const Output& out, const Strip& strip) {
+  if (rows.blocks) return convolve_blocks(rows, taps, out, strip);
   // The channels that share a panel with the strip's land beside its totals.
   constexpr int64_t kMargin = 2 * kPanel;
   alignas(64) float room[kMargin + kTileRows * kSumsStride] = {};

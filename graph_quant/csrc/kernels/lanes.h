@@ -57,6 +57,10 @@ GQ_INLINE void for_tile(Body body) {
   GQ_UNROLL for (int r = 0; r < R; ++r) { GQ_UNROLL for (int v = 0; v < V; ++v) body(r, v); }
 }
 
+// Keeps the compiler from loading the next rows' values early. They would push a sum out of the
+// registers, and the whole loop would then wait for that sum's round trip through memory.
+GQ_INLINE void end_tile_row() { asm volatile(""); }
+
 // Asks for `rows` rows of `columns` values, which the hardware would not see coming.
 template <bool ForWriting, class T>
 GQ_INLINE void prefetch_rows(const T* first, int64_t rows, int64_t columns, int64_t stride) {
@@ -79,6 +83,11 @@ GQ_INLINE void with_constant(int64_t count, Body body) {
     if (count < Most) return with_constant<Most - 1>(count, body);
   }
   body(Constant<Most>{});
+}
+
+// For a kernel that goes through a batch's rows in order. The hardware stops at each page's end.
+GQ_INLINE void prefetch_ahead(const float* x) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(x) + 6144), 0, 2);
 }
 
 }  // namespace

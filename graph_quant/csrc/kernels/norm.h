@@ -19,6 +19,7 @@ void normalize(const float* x, int64_t count, const Norm& norm, float* y) {
   const float* const weight = norm.weight;
   const float* const bias = norm.bias;
   for_lanes(count, [&](Lanes lanes) GQ_LAMBDA {
+    prefetch_ahead(x + lanes.at);
     Floats v = (lanes.read(x) - mean) * gain;
     if (weight) v *= lanes.read(weight);
     if (bias) v += lanes.read(bias);

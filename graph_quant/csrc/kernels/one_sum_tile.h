@@ -20,13 +20,29 @@ struct Panels {
   }
 };
 
+// In its low byte, each channel's multiplier and zero point for that block.
+GQ_INLINE Words block_byte(const int32_t* scales, int64_t block) {
+  return load<Words>(scales + block / 4 * kPanel) >> int(block % 4 * 8);
+}
+
+#ifndef GQ_HAS_NIBBLE_PRODUCTS
+// Sixteen codes times four steps of nibbles, times each channel's multiplier.
+GQ_INLINE Ints nibble_products(const uint8_t* codes, const Ints (&nibbles)[4], Ints multiplier) {
+  Ints sums{};
+  GQ_UNROLL for (int i = 0; i < 4; ++i) {
+    sums = dot<true>(sums, splat(load<int32_t>(codes + 4 * i)), nibbles[i]);
+  }
+  return sums * multiplier;
+}
+#endif
+
 // Turns the nibbles of one block of two-level weights into int8 codes.
 struct Widener {
   Halves multiplier;
   Bytes offset;
 
   static GQ_INLINE Widener of(const int32_t* scales, int64_t block) {
-    const Words byte = load<Words>(scales + block / 4 * kPanel) >> int(block % 4 * 8);
+    const Words byte = block_byte(scales, block);
     const Words once = byte >> 4 & 15u;
     const Halves multiplier = Halves(once | once << 16);
     return {multiplier, Bytes(Halves((byte & 15u) * 0x01010101u) * multiplier)};
@@ -101,22 +117,41 @@ __attribute__((noinline)) void multiply_one_sum(const Panels& panels, const Rows
       GQ_UNROLL for (int i = 0; i < kTwoLevelBytes / kStepBytes; ++i) prefetcher.step<P>();
       GQ_UNROLL for (int v = 0; v < V; ++v) {
         const int panel = v / kPanelVectors, lane = v % kPanelVectors * kLanes;
-        const Widener widener =
-            Widener::of(panels.scales + panel * panels.panel_words + lane, block);
-        GQ_UNROLL for (int step = 0; step < kTwoLevelBytes / kStepBytes; ++step) {
-          const Words stored =
-              load<Words>(weights + panel * panel_bytes + step * kStepBytes + 4 * lane);
-          const Ints low = widener.widen<0>(stored), high = widener.widen<1>(stored);
-          GQ_UNROLL for (int r = 0; r < R; ++r) {
-            const uint8_t* const eight = codes + r * stride + 8 * step;
-            sums[r][v] = dot<true>(sums[r][v], splat(load<int32_t>(eight)), low);
-            sums[r][v] = dot<true>(sums[r][v], splat(load<int32_t>(eight + 4)), high);
+        const Words byte = block_byte(panels.scales + panel * panels.panel_words + lane, block);
+        const Ints multiplier = Ints(byte >> 4 & 15u);
+        const Ints offset = multiply_pairs(Ints(byte & 15u), multiplier);
+        GQ_UNROLL for (int half = 0; half < 2; ++half) {
+          Ints nibbles[4];
+          GQ_UNROLL for (int step = 0; step < 2; ++step) {
+            const uint8_t* const stored =
+                weights + panel * panel_bytes + (2 * half + step) * kStepBytes + 4 * lane;
+            nibbles[2 * step] = load_weights<WeightFormat::uint4, 0>(stored);
+            nibbles[2 * step + 1] = load_weights<WeightFormat::uint4, 1>(stored);
           }
+          GQ_UNROLL for (int r = 0; r < R; ++r) {
+            sums[r][v] += nibble_products(codes + r * stride + 16 * half, nibbles, multiplier);
+          }
+        }
+        GQ_UNROLL for (int r = 0; r < R; ++r) {
+          sums[r][v] -= multiply_pairs(offset, splat(rows.code_sums[block * rows.count + row + r]));
         }
       }
       codes += kTwoLevelBlock;
       weights += kTwoLevelBytes;
     }
+  } else if constexpr (R == 1 && P == kStreams) {
+    // Its panels are as many streams as memory needs, so each is fetched just ahead.
+    const int64_t lead = smaller<int64_t>(kStreamLead, panel_bytes);
+    const auto multiply_until = [&](const uint8_t* stop, uintptr_t ahead) GQ_LAMBDA {
+      for (; weights != stop; weights += kStepBytes, ahead += kStepBytes, codes += 4) {
+        GQ_UNROLL for (int p = 0; p < P; ++p) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + p * panel_bytes));
+        }
+        multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
+      }
+    };
+    multiply_until(end - lead, reinterpret_cast<uintptr_t>(weights) + lead);
+    multiply_until(end, prefetcher.address);
   } else {
     do {
       prefetcher.step<prefetch_lines(R, P)>();
@@ -131,7 +166,7 @@ __attribute__((noinline)) void multiply_one_sum(const Panels& panels, const Rows
   next_strip = prefetcher;
 }
 
-// Widening takes registers.
+// The nibbles take registers.
 constexpr int two_level_panels(int rows) {
   const int fit = (rows <= 2 ? 4 : 2) / kPanelVectors;
   return fit > 1 ? fit : 1;

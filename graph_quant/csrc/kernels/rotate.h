@@ -33,6 +33,7 @@ GQ_INLINE void rotate_block(const float* x, const float* factors, float* y) {
   } else {
     Floats v[Vectors];
     GQ_UNROLL for (int i = 0; i < Vectors; ++i) {
+      if (i * kLanes % 16 == 0) prefetch_ahead(x + i * kLanes);
       v[i] = load<Floats>(x + i * kLanes);
       if constexpr (HasFactors) v[i] *= load<Floats>(factors + i * kLanes);
       v[i] = mix_lanes(v[i]);

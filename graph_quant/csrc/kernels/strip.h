@@ -1,7 +1,8 @@
 // A block of rows times a strip of channels. The output stage runs while the tile is in cache.
 #pragma once
 
-#include "one_sum_tile.h"
+#include "activations.h"
+#include "block_product.h"
 #include "quantize.h"
 #include "rotate.h"
 
@@ -58,8 +59,9 @@ auto one_sum_multiplier_for(bool is_two_level, int64_t rows) {
 
 // Applies the channel scales, bias, activation, gate and residual. The result goes to the
 // output, or back into `totals` if it is to be quantized.
-template <int R, Floats (*Activate)(Floats)>
-void finish_rows(const Output& out, const Strip& strip, int64_t row, float* totals) {
+template <int R>
+__attribute__((noinline)) void finish_rows(const Output& out, const Strip& strip, int64_t row,
+                                           float* totals) {
   const int64_t width = out.width, corner = row * width + strip.first_column;
   const auto bias_of = [](const Channels& of) {
     return of.weight->bias ? of.weight->bias + of.first : nullptr;
@@ -71,10 +73,11 @@ void finish_rows(const Output& out, const Strip& strip, int64_t row, float* tota
   float* const result = out.values ? out.values + corner : totals;
   const int64_t result_stride = out.values ? width : kSumsStride;
   const bool gated = out.gated, activates_last = out.activates_last;
+  const Activation activation = out.activation;
+  const float slope = out.slope;
   for_lanes(strip.columns, [&](Lanes lanes) GQ_LAMBDA {
     const Floats channel_scale = lanes.read(scale);
     const Floats channel_bias = bias ? lanes.read(bias) : Floats{};
-    // All the rows go through each step together, which hides an activation's long chain.
     Floats y[R];
     GQ_UNROLL for (int r = 0; r < R; ++r) {
       y[r] = fma(load<Floats>(totals + r * kSumsStride + lanes.at), channel_scale, channel_bias);
@@ -83,7 +86,7 @@ void finish_rows(const Output& out, const Strip& strip, int64_t row, float* tota
       GQ_UNROLL for (int r = 0; r < R; ++r) y[r] += lanes.read(residual + r * width);
     };
     if (residual && activates_last) add_residual();
-    GQ_UNROLL for (int r = 0; r < R; ++r) y[r] = Activate(y[r]);
+    activate_vectors(activation, slope, y);
     if (gated) {
       const Floats up_scale = lanes.read(up_scales),
                    up_bias = up_biases ? lanes.read(up_biases) : Floats{};
@@ -95,24 +98,6 @@ void finish_rows(const Output& out, const Strip& strip, int64_t row, float* tota
     if (residual && !activates_last) add_residual();
     GQ_UNROLL for (int r = 0; r < R; ++r) lanes.write(result + r * result_stride, y[r]);
   });
-}
-
-GQ_INLINE Floats identity(Floats x) { return x; }
-
-template <int R>
-auto finisher_for(Activation activation) {
-  switch (activation) {
-    case Activation::relu:
-      return finish_rows<R, relu>;
-    case Activation::gelu:
-      return finish_rows<R, gelu>;
-    case Activation::gelu_tanh:
-      return finish_rows<R, gelu_tanh>;
-    case Activation::silu:
-      return finish_rows<R, silu>;
-    default:
-      return finish_rows<R, identity>;
-  }
 }
 
 void quantize_output(const Output& out, int64_t row, int64_t count, int64_t column, int64_t columns,
@@ -143,12 +128,35 @@ GQ_INLINE void for_tiles(int64_t rows, const Output& out, const Strip& strip, fl
     if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
     multiply(row, count);
     with_constant<kTileRows>(count, [&](auto tile_rows) {
-      finisher_for<decltype(tile_rows)::value>(out.activation)(out, strip, strip.first_row + row,
-                                                               totals);
+      finish_rows<decltype(tile_rows)::value>(out, strip, strip.first_row + row, totals);
     });
     if (out.codes) quantize_output(out, strip.first_row + row, count, column, columns, totals);
     row += count;
   }
+}
+
+// Where the next strip's weights begin, for one half of a gate.
+GQ_INLINE uintptr_t next_codes(const Strip& strip, int64_t half, int64_t panels) {
+  const auto& [weight, first] = strip.next[half];
+  if (strip.next_job) return strip.next_job + half * panels * weight->panel_bytes;
+  return uintptr_t(weight->codes) + first / kPanel * weight->panel_bytes;
+}
+
+void block_strip(const Rows& rows, const Output& out, const Strip& strip, const Panels* weights,
+                 int64_t panels, float* totals) {
+  const int64_t halves = out.gated ? 2 : 1, of_a_half = panels * block_sums_of_a_panel(rows.count);
+  for (int64_t half = 0; half < halves; ++half) {
+    const uint8_t* const codes = weights[half].codes;
+    const intptr_t ahead = next_codes(strip, half, panels) - uintptr_t(codes);
+    rows.block_product->multiply(*rows.blocks, {codes, panels, weights[half].panel_bytes, ahead},
+                                 rows.block_sums + half * of_a_half);
+  }
+  for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {
+    for (int64_t half = 0; half < halves; ++half) {
+      totals_from_block(rows, rows.block_sums + half * of_a_half, weights[half].sums, panels, row,
+                        count, totals + half * kMaxStrip);
+    }
+  });
 }
 
 void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
@@ -182,8 +190,20 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
                            panels * weight->panel_words, 0);
       prefetch_rows<false>(weight->scale + first, 1, panels * kPanel, 0);
     }
-    prefetchers[half] = {
-        reinterpret_cast<uintptr_t>(weight->codes) + first / kPanel * weight->panel_bytes, pace};
+    const int64_t bytes = panel_count * weight->panel_bytes;
+    const uintptr_t start = next_codes(strip, half, panel_count);
+    const int lines = is_direct ? panels : prefetch_lines(tile_rows, panels);
+    const bool is_one_read = tiles == 1 && !rows.unpacked;
+    prefetchers[half] = is_one_read ? Prefetcher::in_streams(start, bytes, lines)
+                                    : Prefetcher::in_order(start, pace);
+  }
+  if (rows.blocks) return block_strip(rows, out, strip, one_sum, panel_count, totals);
+  if (rows.count == 1 && rows.is_one_sum && !is_direct && out.gated) {
+    // This tile looks only a little ahead, and the gate's weights are followed by the other half.
+    prefetchers[1] = prefetchers[0];
+    prefetchers[0].address = uintptr_t(one_sum[1].codes);
+    prefetchers[0].other_address =
+        prefetchers[0].address + panel_count * one_sum[1].panel_bytes / 2;
   }
 
   for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {

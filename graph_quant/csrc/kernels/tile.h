@@ -10,6 +10,10 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int64_t kStepBytes = 4 * kPanel;
 constexpr int64_t kSumsStride = 2 * kMaxStrip;
 
+// Memory serves several sequential streams a sixth faster than one.
+constexpr int kStreams = 4;
+constexpr int64_t kStreamLead = 6 * kStepBytes;
+
 constexpr int tile_panels(int rows) {
   const int fit = kAccumulators / (rows * kPanelVectors);
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
@@ -18,18 +22,30 @@ constexpr int tile_panels(int rows) {
 // A short tile is likely the strip's only one, and must ask for as much as it reads.
 constexpr int prefetch_lines(int rows, int panels) { return rows <= 4 ? panels : (panels + 1) / 2; }
 
-// Walks the next strip's weights while this one's are multiplied. It holds an integer, as it
-// may run past the tensor's end.
+// Walks the next strip's weights while this one's are multiplied. Its steps take turns between
+// two addresses. They are integers, as they may run past the tensor's end.
 struct Prefetcher {
-  uintptr_t address;
-  int64_t bytes_per_step;
+  uintptr_t address, other_address;
+  int64_t bytes_per_turn, line_stride;
+
+  // For a strip with many tiles, which leave memory time enough.
+  static GQ_INLINE Prefetcher in_order(uintptr_t start, int64_t bytes_per_step) {
+    return {start, start + bytes_per_step, 2 * bytes_per_step, 64};
+  }
+
+  // For a strip with one tile: each of a turn's lines is in a stream of its own.
+  static GQ_INLINE Prefetcher in_streams(uintptr_t start, int64_t bytes, int lines_per_step) {
+    return {start, start + bytes / 2, 64, bytes / (2 * lines_per_step)};
+  }
 
   template <int Lines>
   GQ_INLINE void step() {
     GQ_UNROLL for (int i = 0; i < Lines; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + 64 * i), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(address + line_stride * i), 0, 2);
     }
-    address += bytes_per_step;
+    const uintptr_t later = address + bytes_per_turn;
+    address = other_address;
+    other_address = later;
   }
 };
 
@@ -70,6 +86,7 @@ GQ_INLINE void multiply_step(Ints (&sums)[R][P * kPanelVectors], const uint8_t* 
     GQ_UNROLL for (int v = 0; v < V; ++v) {
       sums[r][v] = dot<Format != WeightFormat::uint8>(sums[r][v], four_codes, columns[v]);
     }
+    end_tile_row();
   }
 }
 

@@ -1,5 +1,7 @@
 #include "../simd/avx2.h"
 
+#include "avx2_blocks.h"
+
 namespace gq {
 namespace {
 
@@ -23,8 +25,20 @@ GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
   }
 }
 
+// Four pairs of products with nibbles fit in int16, and widening them multiplies for free.
+#define GQ_HAS_NIBBLE_PRODUCTS
+GQ_INLINE Ints nibble_products(const uint8_t* codes, const Ints (&nibbles)[4], Ints multiplier) {
+  Halves sums{};
+  GQ_UNROLL for (int i = 0; i < 4; ++i) {
+    sums += pair_products(splat(load<int32_t>(codes + 4 * i)), nibbles[i]);
+    asm("" : "+x"(sums));
+  }
+  return multiply_pairs(Ints(sums), multiplier | multiplier << 16);
+}
+
 }  // namespace
 }  // namespace gq
 
+#define GQ_BLOCK_PRODUCT &kAvx2Blocks
 #define GQ_PATH avx2_path
 #include "../kernels/all.h"

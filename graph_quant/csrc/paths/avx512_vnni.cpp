@@ -10,8 +10,12 @@ constexpr int kTileRows = 6;
 constexpr int kAccumulators = 24;
 constexpr int kFloatAccumulators = 24;
 
+using portable::store_shorts;
+
 #ifdef GQ_SIMDE
 // SIMDe lacks the masked loads and stores, and rounds its 512-bit FMA twice on some hosts.
+using portable::add_pair_products;
+using portable::load_bytes_as_shorts;
 using portable::load_first;
 using portable::store_codes;
 using portable::store_first;
@@ -29,6 +33,15 @@ GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b
 GQ_INLINE Floats pair_product(Floats a, Floats b, Floats sums) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
+}
+
+GQ_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+GQ_INLINE Ints load_bytes_as_shorts(const int8_t* from) {
+  return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 
 GQ_INLINE Floats load_first(const float* from, int count) {

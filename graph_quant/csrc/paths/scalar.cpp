@@ -23,7 +23,11 @@ GQ_INLINE float fma(float a, float b, float c) {
   return __builtin_fmaf(a, b, c);
 }
 
-inline Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__x86_64__) && !defined(__FMA__)
+// Inlined everywhere, its branches would take minutes to compile.
+__attribute__((noinline))
+#endif
+Floats fma(Floats a, Floats b, Floats c) {
   return Floats{fma(a[0], b[0], c[0]), fma(a[1], b[1], c[1]), fma(a[2], b[2], c[2]),
                 fma(a[3], b[3], c[3])};
 }

@@ -44,5 +44,23 @@ GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
+GQ_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+  sums += multiply_pairs(a, b);
+#ifndef GQ_SIMDE
+  // Or the compiler gathers the products first and spills the sums.
+  asm("" : "+x"(sums));
+#endif
+  return sums;
+}
+
+GQ_INLINE void store_shorts(int16_t* to, Floats a, Floats b) {
+  const __m256i shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+  store(to, _mm256_permute4x64_epi64(shorts, 0xd8));
+}
+
+GQ_INLINE Ints load_bytes_as_shorts(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
+
 }  // namespace
 }  // namespace gq

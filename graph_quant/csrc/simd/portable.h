@@ -37,6 +37,22 @@ GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
   return low(a) * low(b) + (a >> 16) * (b >> 16);
 }
 
+GQ_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) { return sums + multiply_pairs(a, b); }
+
+// Rounds two vectors to the nearest int16, ties to even. What does not fit gives any value.
+GQ_INLINE void store_shorts(int16_t* to, Floats a, Floats b) {
+  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  store(to, __builtin_convertvector(Ints(a + kRounder), Shorts));
+  store(to + kLanes, __builtin_convertvector(Ints(b + kRounder), Shorts));
+}
+
+// Two for each lane.
+GQ_INLINE Ints load_bytes_as_shorts(const int8_t* from) {
+  typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
+  typedef int16_t Wide __attribute__((vector_size(4 * kLanes)));
+  return Ints(__builtin_convertvector(load<Narrow>(from), Wide));
+}
+
 }  // namespace portable
 }  // namespace
 }  // namespace gq

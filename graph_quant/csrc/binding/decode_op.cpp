@@ -1,0 +1,131 @@
+// The decoding loop: one program's steps, again and again, on the rows of many texts.
+#include <chrono>
+
+#include "../drivers/runtime.h"
+#include "arena.h"
+#include "held.h"
+#include "ops.h"
+#include "running.h"
+#include "text.h"
+
+namespace gq::ops {
+namespace {
+
+// A long prompt takes several steps, so that the other texts do not stand still meanwhile.
+constexpr int64_t kMostPromptRows = 264;
+// The tokens, their positions and the rows that need logits.
+constexpr int64_t kOwnInputs = 3;
+
+std::vector<Text> read_texts(Tensors& tensors, const Shape& page_counts) {
+  std::vector<Text> texts;
+  texts.reserve(page_counts.size());
+  int64_t left = tensors.size();
+  for (const int64_t pages : page_counts) {
+    GQ_CHECK(pages >= 0 && pages <= left - Text::kFixedTensors, "texts lacks some tensors");
+    Text& text = texts.emplace_back(tensors.data() + tensors.size() - left, pages);
+    if (texts.size() > 1) text.share_source_with(texts[texts.size() - 2]);
+    left -= Text::kFixedTensors + pages;
+  }
+  GQ_CHECK(left == 0, "texts has too many tensors");
+  return texts;
+}
+
+// Those that get rows in the next step.
+std::vector<Text*> begin_step(std::vector<Text>& texts) {
+  std::vector<Text*> chosen;
+  int64_t room = kMostPromptRows;
+  for (Text& text : texts) {
+    const bool has_prompt = text.pending() > 1;
+    if (!text.wants_a_step() || (has_prompt && room <= 0)) continue;
+    text.begin_step(has_prompt ? room : 1);
+    if (has_prompt) room -= text.row_count();
+    chosen.push_back(&text);
+  }
+  return chosen;
+}
+
+Tensor tensor_of(const std::vector<int64_t>& values, const Shape& shape) {
+  const Tensor tensor = Tensor::empty(shape, DType::int64);
+  std::copy(values.begin(), values.end(), tensor.data<int64_t>());
+  return tensor;
+}
+
+// Returns each text's first row among the logits.
+std::vector<int64_t> fill_inputs(const std::vector<Text*>& texts, Tensors& inputs) {
+  std::vector<int64_t> tokens, positions, scored, first_scored;
+  for (const Text* text : texts) {
+    first_scored.push_back(scored.size());
+    for (int64_t row = 0; row < text->row_count(); ++row) {
+      if (row >= text->row_count() - text->scored_count()) scored.push_back(tokens.size());
+      tokens.push_back(text->token(row));
+      positions.push_back(text->position(row));
+    }
+  }
+  // Not every step takes an empty tensor.
+  if (scored.empty()) scored.push_back(0);
+  inputs[0] = tensor_of(tokens, {int64_t(tokens.size()), 1});
+  inputs[1] = tensor_of(positions, {int64_t(positions.size())});
+  inputs[2] = tensor_of(scored, {int64_t(scored.size())});
+  return first_scored;
+}
+
+void take_step(const Program& program, const std::vector<Text*>& texts, bool narrow, Frame& frame) {
+  Batch batch{{}, {}, narrow};
+  for (const Text* text : texts) text->add_rows_to(batch);
+  frame.batch = &batch;
+  frame.tensors.resize(program.input_count);
+  frame.sizes.clear();
+  const std::vector<int64_t> first_rows = fill_inputs(texts, frame.tensors);
+  for (const Step& step : program.steps) run_step(step, frame);
+
+  Tensor logits = frame.tensors[program.outputs[0]];
+  GQ_CHECK(logits.dim() == 3 && logits.numel() && logits.size(0) == frame.tensors[2].numel() &&
+               logits.size(1) == 1,
+           "the program gives no logits");
+  const int64_t vocabulary = logits.size(2);
+  float* const rows = logits.make_dense(DType::float32).data<float>();
+  for (const Text* text : texts) text->check_vocabulary(vocabulary);
+  for_rows(texts.size(), vocabulary, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      texts[i]->end_step(rows + first_rows[i] * vocabulary, vocabulary);
+    }
+  });
+}
+
+}  // namespace
+
+Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_tensors,
+               Shape& page_counts, bool narrow, Tensor& signal, double seconds) {
+  const Program& program = parsed(steps);
+  GQ_CHECK(signal.dtype() == DType::int64 && signal.numel() == 1, "signal must be one int64");
+  if (held) append_held(held, tables);
+  // The weights empty the caches at each step, so what describes them must lie close together.
+  std::vector<int64_t> numbers;
+  int64_t axes = 0;
+  for (const Tensor& tensor : tables) axes += tensor.dim();
+  numbers.reserve(2 * axes);
+  Frame frame{Tensors(kOwnInputs)};
+  frame.tensors.reserve(program.tensor_count);
+  for (const Tensor& tensor : tables) frame.tensors.push_back(tensor.borrowed(numbers));
+  GQ_CHECK(int64_t(frame.tensors.size()) == program.input_count && program.outputs.size() == 1,
+           "the program does not fit its tensors");
+  std::vector<Text> texts = read_texts(text_tensors, page_counts);
+
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  Team::lead([&] {
+    const ArenaUse arena(true);
+    for (bool goes_on = true; goes_on;) {
+      const std::vector<Text*> chosen = begin_step(texts);
+      if (chosen.empty()) break;
+      take_step(program, chosen, narrow, frame);
+      goes_on = std::all_of(chosen.begin(), chosen.end(), std::mem_fn(&Text::wants_a_step)) &&
+                !__atomic_load_n(signal.data<int64_t>(), __ATOMIC_RELAXED) &&
+                std::chrono::steady_clock::now() < deadline;
+    }
+  });
+  frame = {};
+  trim_arena();
+  return {};
+}
+
+}  // namespace gq::ops

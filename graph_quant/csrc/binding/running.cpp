@@ -1,0 +1,30 @@
+#include "running.h"
+
+#include <unordered_map>
+
+#include "../drivers/team.h"
+
+namespace gq {
+
+const Program& parsed(const std::string& text) {
+  constexpr size_t kMostPrograms = 1024;
+  thread_local std::unordered_map<std::string, Program> known;
+  if (const auto found = known.find(text); found != known.end()) return found->second;
+  if (known.size() == kMostPrograms) known.clear();
+  return known.emplace(text, Program(text)).first->second;
+}
+
+void run_step(const Step& step, Frame& frame) try {
+  if (Team* team = Team::current(); team && step.next_weight >= 0) {
+    const Tensor& weight = frame.tensors[step.next_weight];
+    team->expect(weight.data<char>(), weight.numel());
+  }
+  const size_t expected = frame.tensors.size() + step.result_count;
+  step.kind->call(step.operands, frame);
+  GQ_CHECK(frame.tensors.size() == expected, "the program is damaged");
+  for (const int64_t index : step.last_reads) frame.tensors[index] = {};
+} catch (const std::exception& error) {
+  fail(step.kind->name, ": ", error.what());
+}
+
+}  // namespace gq

@@ -1,0 +1,132 @@
+"""Reference of the pages in which the decoding loop keeps keys and values.
+
+A page holds 32 positions of every layer and head. Each head has, in this order:
+
+    float32 key scales    (32)
+    float32 value scales  (32)
+    key codes             (size / 2, 32, 2)
+    value codes           (16, size, 2)
+
+The codes are int16, or int8 of rotated heads. `size` is the head's, padded to a multiple of 16.
+Pages exist only in memory, so their layout is no part of the stored format.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from graph_quant.ops.checks import check_float, require
+from graph_quant.ops.layout import ceil_div
+from graph_quant.ops.stock_ops import hadamard
+
+PAGE = 32
+LARGEST_HEAD = 512
+_SCALE_BYTES = 2 * 4 * PAGE
+_LONGEST_KEY, _LARGEST_VALUE, _LARGEST_NARROW_CODE = 32000, 8000, 127
+
+
+def _rounded(x: Tensor, extent: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """The codes and the scales that take `extent` to `limit`."""
+    codes = (x * (limit / extent)[..., None]).nan_to_num(0, 0, 0).round()
+    return codes, extent / limit
+
+
+@dataclass(frozen=True)
+class PagedLayer:
+    """Where one layer lies in each page."""
+
+    offset: int
+    heads: int
+    head_size: int
+    is_narrow: bool
+
+    @property
+    def _size(self) -> int:
+        return 16 * ceil_div(self.head_size, 16)
+
+    @property
+    def _code_dtype(self) -> torch.dtype:
+        return torch.int8 if self.is_narrow else torch.int16
+
+    @property
+    def _rotation_block(self) -> int:
+        return min(self._size & -self._size, 128) if self.is_narrow else 1
+
+    @property
+    def end(self) -> int:
+        code_bytes = 2 * PAGE * self._size * self._code_dtype.itemsize
+        return self.offset + self.heads * (_SCALE_BYTES + code_bytes)
+
+    def _views(self, pages: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each has the axes of `pages` but its last, and then the heads."""
+        heads = pages[..., self.offset : self.end].unflatten(-1, (self.heads, -1))
+        key_scales, value_scales = heads[..., :_SCALE_BYTES].view(torch.float32).chunk(2, -1)
+        keys, values = heads[..., _SCALE_BYTES:].view(self._code_dtype).chunk(2, -1)
+        keys = keys.unflatten(-1, (-1, PAGE, 2)).transpose(-3, -2)
+        values = values.unflatten(-1, (PAGE // 2, -1, 2)).transpose(-2, -1)
+        return key_scales, value_scales, keys, values
+
+    def store(self, page: Tensor, slot: int, key: Tensor, value: Tensor) -> None:
+        """Of one position, as (heads, head_size)."""
+        padded = (functional.pad(x.float(), (0, self._size - self.head_size)) for x in (key, value))
+        key, value = (hadamard(x, self._rotation_block) for x in padded)
+        narrow_limits = _LARGEST_NARROW_CODE, _LARGEST_NARROW_CODE
+        key_limit, value_limit = narrow_limits if self.is_narrow else (_LONGEST_KEY, _LARGEST_VALUE)
+        key_extent = key.abs().amax(-1) if self.is_narrow else key.norm(dim=-1)
+        key_scales, value_scales, keys, values = self._views(page)
+        key_codes, key_scales[:, slot] = _rounded(key, key_extent, key_limit)
+        value_codes, value_scales[:, slot] = _rounded(value, value.abs().amax(-1), value_limit)
+        keys[:, slot] = key_codes.unflatten(-1, (-1, 2))
+        values[:, slot // 2, slot % 2] = value_codes
+
+    def read(self, pages: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
+        """The keys and the values, as (heads, length, head_size)."""
+        own_part = PagedLayer(0, self.heads, self.head_size, self.is_narrow)
+        stacked = torch.stack([page[self.offset : self.end] for page in pages])
+        key_scales, value_scales, keys, values = own_part._views(stacked)
+
+        def decoded(codes: Tensor, scales: Tensor) -> Tensor:
+            block = self._rotation_block
+            x = (codes * (scales / block)[..., None]).transpose(0, 1).flatten(1, 2)[:, :length]
+            return hadamard(x, block)[..., : self.head_size]
+
+        return decoded(keys.flatten(-2), key_scales), decoded(values.flatten(2, 3), value_scales)
+
+
+def paged_layers(keys: Sequence[Tensor], is_narrow: bool) -> list[PagedLayer]:
+    """For each layer's keys, whose last axes are (heads, length, head_size)."""
+    layers: list[PagedLayer] = []
+    for x in keys:
+        offset = layers[-1].end if layers else 0
+        layers.append(PagedLayer(offset, x.shape[-3], x.shape[-1], is_narrow))
+    return layers
+
+
+def describe_pack_pages(keys: list[Tensor], values: list[Tensor], narrow: bool) -> Tensor:
+    require(len(keys) == len(values) > 0, "it needs keys and values for each layer")
+    for key, value in zip(keys, values, strict=True):
+        check_float(key.dtype, "keys")
+        check_float(value.dtype, "values")
+        require(
+            key.dim() == 3 and key.shape == value.shape and key.shape[1] == keys[0].shape[1],
+            "keys and values must have shape [heads, length, head_size], with one length for "
+            "all layers",
+        )
+        require(
+            key.shape[0] > 0 and 0 < key.shape[2] <= LARGEST_HEAD,
+            f"pages take heads of 1 to {LARGEST_HEAD} values",
+        )
+    shape = ceil_div(keys[0].shape[1], PAGE), paged_layers(keys, narrow)[-1].end
+    return keys[0].new_empty(shape, dtype=torch.uint8)
+
+
+def pack_pages(keys: list[Tensor], values: list[Tensor], narrow: bool) -> Tensor:
+    pages = describe_pack_pages(keys, values, narrow).zero_()
+    for layer, key, value in zip(paged_layers(keys, narrow), keys, values, strict=True):
+        for position in range(key.shape[1]):
+            page, slot = divmod(position, PAGE)
+            layer.store(pages[page], slot, key[:, position], value[:, position])
+    return pages

@@ -1,0 +1,113 @@
+"""References of the ops that take logits to a token."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from graph_quant.ops.checks import require
+
+_LONGEST_MATCH = 8
+_64_BITS = 2**64 - 1
+
+
+def _check_scores(scores: Tensor) -> None:
+    require(
+        scores.dtype == torch.float32 and scores.dim() == 2 and scores.shape[1] > 0,
+        "scores must be float32 of shape [rows, vocabulary]",
+    )
+
+
+def describe_adjust_scores(
+    scores: Tensor, texts: Tensor, settings: Tensor, hidden: Tensor
+) -> Tensor:
+    _check_scores(scores)
+    require(
+        texts.dtype == torch.int64 and texts.dim() == 2 and texts.shape[0] == scores.shape[0],
+        "texts must be int64 with a row for each of the scores'",
+    )
+    require(
+        settings.dtype == torch.float64 and settings.shape == (5,),
+        "settings must be 5 float64 values",
+    )
+    require(
+        hidden.dtype == torch.int64 and hidden.dim() == 2 and hidden.shape[1] == 3,
+        "hidden must be int64 of shape [count, 3]",
+    )
+    return scores.new_empty(scores.shape)
+
+
+def _keep_likeliest(row: Tensor, top_k: float, top_p: float, min_p: float) -> None:
+    """A score that ties with one that stays, stays too."""
+    ranked = row.sort(descending=True).values
+    if not ranked[0].isfinite():
+        return
+    if 1 <= top_k < len(row):
+        ranked = ranked[ranked >= ranked[int(top_k) - 1]]
+    floor = float(ranked[-1])
+    if top_p < 1:
+        count = int((ranked.double().softmax(0).cumsum(0) < top_p).sum())
+        floor = float(ranked[min(count, len(ranked) - 1)])
+    if min_p > 0:
+        floor = max(floor, float(ranked[0]) + math.log(min_p))
+    row[row < floor] = -math.inf
+
+
+def adjust_scores(scores: Tensor, texts: Tensor, settings: Tensor, hidden: Tensor) -> Tensor:
+    """`settings` is the repetition penalty, the temperature, top-k, top-p and min-p. A row of
+    `hidden` is a token, and the lengths of the text from which and until which it is hidden."""
+    penalty, temperature, top_k, top_p, min_p = settings.tolist()
+    length, vocabulary = texts.shape[1], scores.shape[1]
+    applies = (hidden[:, 1] <= length) & (length < hidden[:, 2])
+
+    def in_vocabulary(tokens: Tensor) -> Tensor:
+        return tokens[(tokens >= 0) & (tokens < vocabulary)]
+
+    result = scores.clone(memory_format=torch.contiguous_format)
+    for row, text in zip(result, texts, strict=True):
+        seen = in_vocabulary(text)
+        row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+        row[in_vocabulary(hidden[applies, 0])] = -math.inf
+        row /= temperature
+        _keep_likeliest(row, top_k, top_p, min_p)
+    return result
+
+
+def describe_draw_tokens(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    _check_scores(scores)
+    require(
+        all(x.dtype == torch.int64 and x.shape == scores.shape[:1] for x in (seeds, positions)),
+        "seeds and positions must be int64 with a value for each row",
+    )
+    return seeds.new_empty(seeds.shape)
+
+
+def _uniform_at(seed: int, position: int) -> float:
+    """SplitMix64's output at that position, in [0, 1)."""
+    bits = (seed + position * 0x9E3779B97F4A7C15) & _64_BITS
+    bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _64_BITS
+    bits = ((bits ^ bits >> 27) * 0x94D049BB133111EB) & _64_BITS
+    return ((bits ^ bits >> 31) >> 11) / 2**53
+
+
+def draw_token(scores: Tensor, seed: int, position: int) -> int:
+    """-1 if the scores give no distribution."""
+    if not scores.max().isfinite():
+        return -1
+    totals = scores.double().softmax(0).cumsum(0)
+    return int((totals <= _uniform_at(seed, position) * totals[-1]).sum())
+
+
+def draw_tokens(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    return seeds.new_tensor([*map(draw_token, scores, seeds.tolist(), positions.tolist())])
+
+
+def draft_from_text(text: list[int], most: int) -> list[int]:
+    """What followed the longest earlier match of the text's end. A short match drafts little."""
+    for match in range(_LONGEST_MATCH, 0, -1):
+        starts = [x for x in range(match, len(text)) if text[x - match : x] == text[-match:]]
+        if starts and match == _LONGEST_MATCH:
+            return text[starts[0] :][:most]
+        if starts:
+            return text[starts[-1] :][: min(most, match)]
+    return []
