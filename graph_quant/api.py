@@ -180,7 +180,7 @@ def quantize_dynamic(
 def compile(model: Model, config: Config | None = None) -> Model:
     """Makes a result of `quantize_dynamic` run fused, and returns the same object.
 
-    `config` gives `attention` and `skip_padding`. By default they are the model's own.
+    `config` gives `attention`, `reuse_prompts` and `skip_padding`, by default the model's own.
     """
     if not isinstance(model, nn.Module) or not summary(model).quantized:
         raise GraphQuantError(

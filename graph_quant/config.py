@@ -26,7 +26,7 @@ LARGEST_ROTATION = 128
 SMALLEST_ROTATION = _MOST_SMALL_BLOCKS = 32
 
 
-def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def _check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         known = ", ".join(map(repr, choices))
         raise GraphQuantError(f"Config: {name}={value!r} is not one of {known}")
@@ -146,6 +146,7 @@ class Config:
     skip_padding: bool = False
     probe: bool = True
     int8_share: float = 0.07
+    reuse_prompts: int = 0
 
     def __post_init__(self) -> None:
         check_depth(depth_of(vars(self)), "the config")
@@ -153,13 +154,17 @@ class Config:
             **_CHOICES,
             "embeddings": (True, False),
             "fuse": (True, False),
-            "attention": ("float32", "bfloat16"),
+            "attention": ("float32", "bfloat16", "int8"),
             "skip_padding": (True, False),
             "probe": (True, False),
         }.items():
             _check_choice(name, getattr(self, name), choices)
         if type(self.int8_share) not in (int, float) or not 0 <= self.int8_share <= 1:
             raise GraphQuantError(f"Config: int8_share={self.int8_share!r} is not from 0 to 1")
+        if type(self.reuse_prompts) is not int or self.reuse_prompts < 0:
+            raise GraphQuantError(
+                f"Config: reuse_prompts={self.reuse_prompts!r} is not a number of tokens"
+            )
         single = isinstance(self.skip, str) or not isinstance(self.skip, Iterable)
         skip = (self.skip,) if single else tuple(self.skip)
         if not all(isinstance(pattern, str) for pattern in skip):
@@ -213,7 +218,7 @@ class Config:
         return cls(**settings)
 
 
-def _check_keys(settings: Any, known: Iterable[str], what: str) -> None:
+def _check_keys(settings: object, known: Iterable[str], what: str) -> None:
     if not isinstance(settings, Mapping):
         raise GraphQuantError(f"{what} must map settings to values, not be {settings!r}")
     for key in settings:
@@ -221,7 +226,7 @@ def _check_keys(settings: Any, known: Iterable[str], what: str) -> None:
             raise GraphQuantError(f"{what} has no setting {key!r}; it takes {', '.join(known)}")
 
 
-def _checked_overrides(overrides: Any) -> dict[str, dict[str, Any]]:
+def _checked_overrides(overrides: object) -> dict[str, dict[str, Any]]:
     if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
         raise GraphQuantError(f"Config: overrides must map globs to settings, not be {overrides!r}")
     for pattern, changes in overrides.items():

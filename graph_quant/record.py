@@ -121,7 +121,7 @@ class Summary:
         return "\n".join(lines)
 
 
-def _known_fields(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
+def _known_fields(kind: type, record: dict[str, Any]) -> dict[str, Any]:
     names = {known.name for known in dataclasses.fields(kind)}
     return {name: value for name, value in record.items() if name in names}
 

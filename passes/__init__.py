@@ -17,6 +17,7 @@ from graph_quant.passes.normalize import normalize
 from graph_quant.passes.pipeline import fuse
 from graph_quant.passes.recognize_formulas import recognize_formulas
 from graph_quant.passes.rewrite_embedding import rewrite_embedding
+from graph_quant.passes.rewrite_experts import rewrite_experts
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
 from graph_quant.passes.simplify import simplify
@@ -30,6 +31,7 @@ fold_observers = public_pass(fold_observers)
 rewrite_linear = public_pass(rewrite_linear, needs=insert_choose_qparams)
 rewrite_embedding = public_pass(rewrite_embedding, needs=normalize)
 rewrite_recurrent = public_pass(rewrite_recurrent, needs=normalize)
+rewrite_experts = public_pass(rewrite_experts, needs=normalize)
 fuse = public_pass(fuse)
 recognize_formulas = public_pass(recognize_formulas)
 fuse_attention = public_pass(fuse_attention)
@@ -52,6 +54,7 @@ __all__ = [
     "normalize",
     "recognize_formulas",
     "rewrite_embedding",
+    "rewrite_experts",
     "rewrite_linear",
     "rewrite_recurrent",
     "simplify",

@@ -1,16 +1,15 @@
 """Moves between (batch, heads, length, size) and the rows that the kernels take."""
 
-from typing import Any
-
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.editing import Builder
-from graph_quant.graph.nodes import arguments, aten, calls, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, input_of, shape_of
 
 COPIES = (aten.contiguous.default, aten.clone.default)
 
 
-def swaps_heads_and_length(node: Any) -> bool:
+def swaps_heads_and_length(node: Argument) -> bool:
     if calls(node, aten.permute.default):
         return [axis % 4 for axis in arguments(node)["dims"]] == [0, 2, 1, 3]
     if calls(node, aten.transpose.int):
@@ -18,7 +17,7 @@ def swaps_heads_and_length(node: Any) -> bool:
     return False
 
 
-def as_rows(builder: Builder, heads: Any) -> Node:
+def as_rows(builder: Builder, heads: Node) -> Node:
     """(batch, heads, length, size) to (batch, length, heads * size)."""
     heads = uncopied(heads)
     if not swaps_heads_and_length(heads):
@@ -48,7 +47,7 @@ def as_heads(builder: Builder, rows: Node, heads: int, size: int) -> Node:
     )
 
 
-def uncopied(node: Any) -> Any:
+def uncopied(node: Node) -> Node:
     while calls(node, *COPIES):
-        node = node.args[0]
+        node = input_of(node)
     return node

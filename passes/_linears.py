@@ -1,10 +1,12 @@
 """Finds the float products to quantize, and reads the quantization of a product's input."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from graph_quant._support.tensors import identity
 from graph_quant.config import Config
@@ -16,6 +18,8 @@ from graph_quant.graph.origins import Origin
 from graph_quant.graph.weights import NodeWeight
 from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops, stock_ops
+from graph_quant.passes._grouped_products import routers_in
+from graph_quant.quant.table import ROUTER
 
 # What `normalize` leaves. Both begin with an input, a matrix and a bias.
 FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)
@@ -40,10 +44,13 @@ def product_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
     found = (site_of(node, arguments(node)["weight"]) for node in find(module, *FLOAT_PRODUCTS))
     sites = [site for site in found if site and site.weight.dim() == 2]
     changing, heads, weights = changing_constants(module), _heads(module, sites), []
+    routers = routers_in(module)
     for site in sites:
         kind = "convolution" if site.form.taps else "linear"
         weights.append(NodeWeight.at(site, kind, config, changing))
         weights[-1].is_head = site.node in heads
+        if site.node in routers:
+            weights[-1].obstacle = ROUTER
     return weights
 
 
@@ -73,7 +80,7 @@ class Quantization:
         return all(user in self.readers for source in sources for user in source.users)
 
 
-def read_rotation(node: Any, inverse: bool = False) -> tuple[Any, Any]:
+def read_rotation(node: Argument, inverse: bool = False) -> tuple[Any, Any]:
     """The node's input and rotation if it rotates that way, and else the node and None."""
     if calls(node, ops.rotate.default):
         given = arguments(node)
@@ -83,7 +90,7 @@ def read_rotation(node: Any, inverse: bool = False) -> tuple[Any, Any]:
     return node, None
 
 
-def read_quantization(codes: Any) -> Quantization | None:
+def read_quantization(codes: Argument) -> Quantization | None:
     if not calls(codes, ops.quantize.default):
         return None
     given = arguments(codes)
@@ -100,7 +107,7 @@ def read_quantization(codes: Any) -> Quantization | None:
     return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic, rotation)
 
 
-def read_round_trip(x: Any) -> Quantization | None:
+def read_round_trip(x: Argument) -> Quantization | None:
     """The quantization that `x` undoes, as `insert_choose_qparams` leaves it."""
     x, rotation = read_rotation(x, inverse=True)
     found = read_quantization(x.args[0]) if calls(x, ops.dequantize.default) else None
@@ -118,7 +125,9 @@ def qparams_constants(builder: Builder, qparams: tuple[float, int], place: str) 
     ]
 
 
-def quantize_rows(builder: Builder, x: Node, block: list[int], qparams: Any = None) -> list[Node]:
+def quantize_rows(
+    builder: Builder, x: Node, block: list[int], qparams: Sequence[Node] | None = None
+) -> list[Node]:
     """The nodes of the codes, the scale and the zero point, which are chosen unless given."""
     qparams = qparams or builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
     return [builder.call(ops.quantize.default, x, *qparams, block), *qparams]

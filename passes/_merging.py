@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder
@@ -37,7 +38,7 @@ def out_features(linear: Node) -> int:
     return len(scale)
 
 
-def is_plain_linear(node: Any) -> bool:
+def is_plain_linear(node: Argument) -> bool:
     """A quantized linear with nothing in its output stage yet."""
     if not calls(node, ops.linear.default):
         return False

@@ -7,15 +7,15 @@ that attention, ops that treat each position alone need not compute it.
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.effects import is_pure
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, op_of, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._merging import LINEARS
 from graph_quant.passes._padding_readers import (
@@ -49,7 +49,7 @@ def _row_inputs(node: Node) -> list[Node] | None:
     if not (is_op(node) and is_pure(node)):
         return None
     given = arguments(node)
-    target: Any = node.target
+    target = op_of(node)
     if calls(node, *_OURS, ops.attention.default):
         names = (*_ROW_ARGUMENTS, *(("scale", "zero_point") if "codes" in given else ()))
         rows = [given[name] for name in names if given.get(name) is not None]
@@ -69,7 +69,7 @@ def _row_inputs(node: Node) -> list[Node] | None:
     elif (
         torch.Tag.pointwise in target.tags
         or is_float_cast(node)
-        or calls(node, aten.contiguous.default)
+        or calls(node, aten.contiguous.default, ops.activate.default)
     ):
         rows = [x for x in node.all_input_nodes if len(shape_of(x) or ()) > 1]
     else:
@@ -116,7 +116,7 @@ class Region:
         return next((x for x in self.entries if (shape_of(x) or ())[:2] == size), None)
 
 
-def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Any]:
+def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Node]:
     """The inputs of the linears that a query or a key comes from."""
     if calls(node, *LINEARS) and node in rowwise:
         return {rowwise[node][0]}
@@ -141,7 +141,7 @@ def _later_nodes(region: Region, graph: fx.Graph) -> set[Node]:
 def _find_reads(region: Region, later: set[Node], read_later: Collection[Node]) -> str | None:
     """Fills `region.reads`. Returns why all its positions are needed, if they are."""
 
-    def is_independent(node: Any) -> bool:
+    def is_independent(node: Argument) -> bool:
         return node not in region.nodes and node not in later
 
     for node in region.nodes:

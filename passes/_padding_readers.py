@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument
 
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.guards import without_gradient
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
@@ -38,12 +40,12 @@ def _where_nonzero(factor: Node, is_inverted: bool, builder: Builder, _: Node) -
     return builder.call(aten.any.dim, flags, 2)
 
 
-def _marked(op: Any, place: tuple[Any, ...], builder: Builder, real: Node) -> Node:
+def _marked(op: OpOverload, place: tuple[Any, ...], builder: Builder, real: Node) -> Node:
     """The positions that `op` would write to."""
     return builder.call(op, builder.call(aten.zeros_like.default, real), *place)
 
 
-def _in_slice(start: Any, end: Any, step: int, builder: Builder, real: Node) -> Node:
+def _in_slice(start: object, end: object, step: int, builder: Builder, real: Node) -> Node:
     part = builder.call(aten.slice.Tensor, real, 1, start, end, step)
     marks = builder.call(aten.ones_like.default, part)
     return _marked(aten.slice_scatter.default, (marks, 1, start, end, step), builder, real)
@@ -59,7 +61,7 @@ def _indexed(indices: list[Node], builder: Builder, real: Node) -> Node:
     return _marked(aten.index_put.default, (indices, mark), builder, real)
 
 
-def _is_a_mask(node: Any, x: Node, is_independent: IsIndependent) -> bool:
+def _is_a_mask(node: Argument, x: Node, is_independent: IsIndependent) -> bool:
     """Whether it has a value for each position of `x`."""
     if (shape := shape_of(node)) is None:
         # As `zero_padding` writes its own, in a graph whose new nodes get no shapes.

@@ -5,39 +5,40 @@ Casts between floats of 32 bits or fewer are looked through, as 16-bit models ar
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from torch.fx.node import Target
+from torch.fx import Node
+from torch.fx.node import Argument, Target
 
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, op_of
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (aten.to, aten.type_as, aten._to_copy)
-ACTIVATIONS = (aten.relu.default, aten.gelu.default, aten.silu.default)
 MUL, ADD = aten.mul.Tensor, aten.add.Tensor
 
 
-def is_float_cast(node: Any) -> bool:
-    if not (
-        dtype_of(node) in KERNEL_FLOATS and is_op(node) and node.target.overloadpacket in CASTS
-    ):
+def is_float_cast(node: Argument) -> TypeGuard[Node]:
+    if not (isinstance(node, Node) and is_op(node) and op_of(node).overloadpacket in CASTS):
+        return False
+    if dtype_of(node) not in KERNEL_FLOATS:
         return False
     given = arguments(node)
     stays = str(given.get("device") or "cpu") == "cpu" and given.get("memory_format") is None
     return stays and dtype_of(node.args[0]) in KERNEL_FLOATS
 
 
-def uncast(node: Any) -> Any:
+def uncast(node: Argument) -> Argument:
     while is_float_cast(node):
         node = node.args[0]
     return node
 
 
-def unwidened(node: Any) -> Any:
+def unwidened(node: Argument) -> Argument:
     """The same values in their first dtype."""
-    is_exact = is_float_cast(node) and dtype_of(node) == torch.float32
-    return unwidened(node.args[0]) if is_exact else node
+    while is_float_cast(node) and dtype_of(node) == torch.float32:
+        node = node.args[0]
+    return node
 
 
 class Pattern:
@@ -50,7 +51,7 @@ class Pattern:
     def __truediv__(self, other: float) -> "Pattern":
         return op_pattern(aten.div.Tensor, self, other)
 
-    def __pow__(self, exponent: int) -> "Pattern":
+    def __pow__(self, exponent: float) -> "Pattern":
         return op_pattern(aten.pow.Tensor_Scalar, self, exponent)
 
 

@@ -8,15 +8,16 @@ import dataclasses
 import math
 import operator
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder
-from graph_quant.graph.nodes import arguments, aten, dtype_of, order_at, shape_of
+from graph_quant.graph.nodes import arguments, aten, dtype_of, op_of, order_at, shape_of
 from graph_quant.ops import stock_ops
 from graph_quant.ops.geometry import Window
 from graph_quant.passes._linears import patches_of
@@ -32,10 +33,10 @@ CONVOLUTION_OPS = (
 
 def _linear(
     node: Node,
-    x: Any,
+    x: Argument,
     base: Node,
     weight: Tensor,
-    bias: Any = None,
+    bias: Argument = None,
     *,
     is_flipped: bool = False,
     is_reshaped: bool = False,
@@ -60,7 +61,7 @@ def linear(node: Node) -> Outcome:
     return _linear(node, x, weight_node, weight, bias)
 
 
-def _product(node: Node, left: Any, right: Any, bias: Any = None, gain: float = 1) -> Outcome:
+def _product(node: Node, left: Any, right: Any, bias: Argument = None, gain: float = 1) -> Outcome:
     on_right = _fixed(right) is not None
     origin, x = (right, left) if on_right else (left, right)
     weight, shape, call = _fixed(origin), shape_of(x), Builder(node).call
@@ -107,13 +108,14 @@ def _is_plain(node: Node) -> bool:
     return order == sorted(order)
 
 
-def _fixed(node: Any) -> Tensor | None:
+def _fixed(node: Argument) -> Tensor | None:
     """A constant that is not the model's state."""
     tensor = constant_of(node)
-    return None if tensor is None or origin_of(node).is_state else tensor
+    is_fixed_tensor = isinstance(node, Node) and tensor is not None and not origin_of(node).is_state
+    return tensor if is_fixed_tensor else None
 
 
-def _contract(node: Node, operands: list[Any], labels: list[str], result: str) -> Outcome:
+def _contract(node: Node, operands: list[Node], labels: list[str], result: str) -> Outcome:
     if _fixed(operands[0]) is not None:
         operands, labels = operands[::-1], labels[::-1]
     (x, origin), (x_axes, weight_axes) = operands, labels
@@ -151,7 +153,7 @@ def _contract(node: Node, operands: list[Any], labels: list[str], result: str) -
     )
 
 
-def _ranks(operands: list[Any]) -> list[int] | None:
+def _ranks(operands: list[Node]) -> list[int] | None:
     stored = [constant_of(operand) for operand in operands]
     shapes = [shape_of(x) if w is None else w.shape for x, w in zip(operands, stored, strict=True)]
     return None if None in shapes else [len(shape or ()) for shape in shapes]
@@ -274,14 +276,14 @@ def embedding_bag(node: Node) -> Outcome:
         rows = call(aten.constant_pad_nd.default, rows, [0, 0, 1, 0])
         places = call(aten.mul.Tensor, places, call(aten.ne.Scalar, indices, padding % len(stored)))
         given["padding_idx"] = 0
-    return call(node.target, *{**given, "weight": rows, "indices": places}.values())
+    return call(op_of(node), *{**given, "weight": rows, "indices": places}.values())
 
 
 def _refuse(reason: str) -> Callable[[Node], Outcome]:
     return lambda node: reason
 
 
-RULES: dict[Any, Callable[[Node], Outcome]] = {
+RULES: dict[Hashable, Callable[[Node], Outcome]] = {
     aten.linear: linear,
     aten.matmul: matmul,
     aten.linalg_matmul: matmul,

@@ -7,7 +7,16 @@ import torch
 from torch.fx import Node
 
 from graph_quant._support.compat import torch_ops
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_fixed, is_op, shape_of
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    is_fixed,
+    is_op,
+    op_of,
+    shape_of,
+)
 from graph_quant.graph.observed import Size
 from graph_quant.ops.schemas import STEP_OPS
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
@@ -22,6 +31,7 @@ _VIEWS = {
     aten.unflatten.int: "unflatten",
     aten.unsqueeze.default: "unsqueeze",
 }
+_BINARY = {ADD: "add", MUL: "mul", aten.sub.Tensor: "sub"}
 _END = 2**63 - 1
 
 
@@ -39,11 +49,18 @@ class Step(NamedTuple):
 def is_size(node: Node) -> bool:
     """Of an operand, which is a size or a tensor."""
     if is_op(node):
-        return not any("Tensor" in str(x.type) for x in torch_ops.schema(node.target).returns)
+        return not any("Tensor" in str(x.type) for x in torch_ops.schema(op_of(node)).returns)
     if isinstance(node.meta.get("val"), int | torch.SymInt | Size):
         return True
     is_arithmetic = node.op == "call_function" and node.target is not operator.getitem
     return is_arithmetic and dtype_of(node) is None and all(map(is_size, node.all_input_nodes))
+
+
+def pads_with_zeros(node: Node) -> bool:
+    if not calls(node, aten.pad.default, aten.constant_pad_nd.default):
+        return False
+    given = arguments(node)
+    return given.get("mode", "constant") == "constant" and given["value"] in (None, 0)
 
 
 def _split(node: Node, given: dict[str, Any]) -> Step | None:
@@ -63,7 +80,8 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
     dtype, inputs = dtype_of(node), node.all_input_nodes
     if is_float_cast(node):
         return Step("to", [node.args[0], dtype])
-    if dtype not in KERNEL_FLOATS or any(dtype_of(x) != dtype for x in inputs):
+    tensors = inputs[:1] if pads_with_zeros(node) else inputs
+    if dtype not in KERNEL_FLOATS or any(dtype_of(x) != dtype for x in tensors):
         return None
     # ATen leaves the channels last, which the next convolution wants.
     if any(calls(x, aten.movedim.int) and x.args[1] == -1 for x in inputs):
@@ -75,11 +93,15 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
         return Step("cat", [parts, given["dim"]]) if is_one_rank else None
     if calls(node, aten.clone.default):
         return Step("contiguous", inputs)
-    if calls(node, MUL) or (calls(node, ADD) and given["alpha"] == 1):
+    if pads_with_zeros(node):
+        return Step("pad", [given["self"], given["pad"]])
+    if calls(node, aten.neg.default):
+        return Step("mul", [given["self"], -1.0])
+    if calls(node, *_BINARY) and given.get("alpha", 1) == 1 and isinstance(given["self"], Node):
         other = given["other"]
         # In 16 bits, ATen rounds a number before it adds it.
         if isinstance(other, Node) or dtype == KERNEL_FLOATS[0] or calls(node, MUL):
-            name = "mul" if calls(node, MUL) else "add"
+            name = _BINARY[node.target]
             return Step(name, [given["self"], other if isinstance(other, Node) else float(other)])
     return None
 
@@ -87,9 +109,9 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> Step | None:
 def step_for(node: Node, is_exposed: bool) -> Step | None:
     if not is_op(node):
         return None
-    given, (namespace, name) = arguments(node), torch_ops.overload_packet_name(node.target)
+    given, (namespace, name) = arguments(node), torch_ops.overload_packet_name(op_of(node))
     if namespace == "graph_quant":
-        results = len(torch_ops.schema(node.target).returns)
+        results = len(torch_ops.schema(op_of(node)).returns)
         return (
             Step(name, [*given.values()], results if results > 1 else None)
             if name in STEP_OPS

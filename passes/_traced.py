@@ -1,7 +1,7 @@
 """Respells a symbolically traced graph's layers as the ATen ops that export would give."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class _Hoister:
 
     def __init__(self, module: GraphModule) -> None:
         self._origins = origins_in(module) if any(module.children()) else {}
-        self._names: dict[Any, str] = {}
+        self._names: dict[Hashable, str] = {}
 
     def __call__(self, anchor: Node, tensor: Tensor, source: str) -> Node:
         if identity(tensor) in self._names:
@@ -50,7 +50,7 @@ class _Hoister:
         return node
 
 
-def _respell_module(node: Node, layer: Any, hoist: Callable[..., Node]) -> Node | None:
+def _respell_module(node: Node, layer: nn.Module, hoist: Callable[..., Node]) -> Node | None:
     kind: Any = parametrize.type_before_parametrizations(layer)
     if torch_modules.has_forward_hooks(layer) or len(node.all_input_nodes) != 1:
         return None

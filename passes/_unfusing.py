@@ -6,23 +6,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops
 from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
 from graph_quant.graph.layers import LayerNodes
-from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user
+from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user, shape_of
 from graph_quant.ops import ops, stock_ops
+from graph_quant.ops.geometry import Window
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.passes._activations import stock_activation
 from graph_quant.passes._linears import patches_of
 from graph_quant.passes._merging import layers_in, out_features
-
-_ACTIVATIONS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "relu": (aten.relu.default, {}),
-    "gelu": (aten.gelu.default, {}),
-    "gelu_tanh": (aten.gelu.default, {"approximate": "tanh"}),
-    "silu": (aten.silu.default, {}),
-}
 
 
 def _shaped_like(node: Node, other: Node) -> Node:
@@ -66,11 +62,12 @@ class Unfuser(abc.ABC):
         x = patches_of(Builder(node), x, given["window"]) if given.get("window") else x
         return [self.product(node, x, layer) for layer in layers_in(node)]
 
-    def _output_stage(self, node: Node) -> Node:
+    def _output_stage(self, node: Node, parts: list[Node]) -> Node:
         given, builder = arguments(node), Builder(node)
-        name, parts, up = function_name(given["activation"]), self._products(node), None
+        name, up = function_name(given["activation"]), None
         y, residual = parts[0], given.get("residual")
         if given.get("norm"):
+            y = _shaped_like(y, node)
             y = builder.call(stock_ops.channel_norm, y, *given["norm"], given["eps"])
         if given["activation"].endswith(GATE):
             y, up = (
@@ -79,13 +76,13 @@ class Unfuser(abc.ABC):
         elif parts[1:]:
             y = builder.call(aten.cat.default, parts, -1)
 
-        def then(op: Any, *operands: Any, **options: Any) -> Node:
-            return builder.call(op, _shaped_like(y, node), *operands, **options)
+        def then(op: Function, other: Node) -> Node:
+            return builder.call(op, _shaped_like(y, node), other)
 
         if residual is not None and given["activation"].endswith(LAST):
             y, residual = then(aten.add.Tensor, residual), None
-        if name in _ACTIVATIONS:
-            y = then(_ACTIVATIONS[name][0], **_ACTIVATIONS[name][1])
+        if name != "none":
+            y = stock_activation(builder, _shaped_like(y, node), name)
         if up is not None:
             y = then(aten.mul.Tensor, _shaped_like(up, node))
         return y if residual is None else then(aten.add.Tensor, residual)
@@ -96,7 +93,7 @@ class Unfuser(abc.ABC):
             return
         is_merged = arguments(node).get("more") and arguments(node)["activation"] == "none"
         if not (is_merged and calls(user, aten.split_with_sizes.default)):
-            return replace(node, self._output_stage(node))
+            return replace(node, self._output_stage(node, self._products(node)))
         parts = self._products(node)
         replace_items(user, parts)
         for copy in [x for part in parts for x in part.users if calls(x, aten.contiguous.default)]:
@@ -107,7 +104,39 @@ class Unfuser(abc.ABC):
 
     def linear_quantize(self, node: Node) -> None:
         node.meta.pop("val", None)
-        _stand_for(self._output_stage(node), node)
+        _stand_for(self._output_stage(node, self._products(node)), node)
+
+    def experts(self, node: Node) -> None:
+        given, layer = arguments(node), layers_in(node)[0]
+        weight = self.float_weight(node, layer, given["in_features"])
+        operands = given["x"], weight, layer.bias, given["count"], given["indices"]
+        y = Builder(node).call(stock_ops.experts, *operands)
+        replace(node, self._output_stage(node, [y]))
+
+    def float_convolution(self, node: Node) -> None:
+        given, builder = arguments(node), Builder(node)
+        kernel, stride, padding, dilation = (given[name] for name in Window._fields[:4])
+        x = builder.call(aten.movedim.int, given["x"], -1, -len(kernel) - 1)
+        layer = given["weight"], given["bias"]
+        if len(shape_of(given["weight"]) or ()) == 2:
+            rows = patches_of(builder, x, stock_ops.by_axis(kernel, stride, padding, dilation))
+            y = builder.call(aten.linear.default, rows, *layer)
+        else:
+            before, after = padding[0::2], padding[1::2]
+            if before != after:
+                pairs = zip(before[::-1], after[::-1], strict=True)
+                x = builder.call(aten.pad.default, x, [n for a, b in pairs for n in (0, b - a)])
+            op = aten.conv1d.default if len(kernel) == 1 else aten.conv2d.default
+            y = builder.call(op, x, *layer, stride, before, dilation, given["groups"])
+            y = builder.call(aten.movedim.int, y, -len(kernel) - 1, -1)
+            y = builder.call(aten.contiguous.default, y)
+        replace(node, self._output_stage(node, [y]))
+
+    def activate(self, node: Node) -> None:
+        replace(node, stock_activation(Builder(node), *arguments(node).values()))
+
+    def norm(self, node: Node) -> None:
+        replace(node, self._spelled_out_norm(node))
 
     def choose_qparams(self, node: Node) -> None:
         _stand_for(node.all_input_nodes[0], node)
@@ -126,17 +155,17 @@ class Unfuser(abc.ABC):
         node.meta.pop("val", None)
         replace(node, x)
 
-    def norm_quantize(self, node: Node) -> None:
+    def _spelled_out_norm(self, node: Node) -> Node:
         given, call = arguments(node), Builder(node).call
-        x = given["x"]
-        if given["center"]:
-            shape = [call(aten.sym_size.int, x, -1)]
-            y = call(
-                aten.layer_norm.default, x, shape, given["weight"], given["bias"], given["eps"]
-            )
-        else:
-            y = self.rms_norm(Builder(node), given)
-        _stand_for(_shaped_like(y, x), node)
+        x, weight, bias = given["x"], given["weight"], given["bias"]
+        if not given["center"]:
+            return self.rms_norm(Builder(node), given)
+        width = (shape_of(x) or (None,))[-1]
+        shape = [width if isinstance(width, int) else call(aten.sym_size.int, x, -1)]
+        return call(aten.layer_norm.default, x, shape, weight, bias, given["eps"])
+
+    def norm_quantize(self, node: Node) -> None:
+        _stand_for(_shaped_like(self._spelled_out_norm(node), arguments(node)["x"]), node)
 
     def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
         """ATen's wants its weight in the input's dtype."""

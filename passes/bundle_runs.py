@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.editing import drop_dead_nodes
 from graph_quant.graph.effects import exposed_values, is_functional, is_pure, is_write_back
@@ -54,7 +55,7 @@ def _is_late(node: Node) -> bool:
     return node.op == "output" or is_write_back(node)
 
 
-def _bundle(graph: fx.Graph, run: Run, copies: dict[Node, Any]) -> None:
+def _bundle(graph: fx.Graph, run: Run, copies: dict[Node, Node]) -> None:
     operands = [x for step in run.values() if step for x in _nodes_in(step.operands)]
     inputs = [x for x in dict.fromkeys(operands) if x not in run]
     tensors, sizes = [x for x in inputs if not is_size(x)], [*filter(is_size, inputs)]
@@ -86,7 +87,7 @@ def _bundle(graph: fx.Graph, run: Run, copies: dict[Node, Any]) -> None:
         copies[node] = graph.node_copy(node, copies.__getitem__)
 
 
-def _nodes_in(operands: Any) -> list[Node]:
+def _nodes_in(operands: Argument) -> list[Node]:
     found: list[Node] = []
     fx.map_arg(operands, found.append)
     return found
@@ -97,7 +98,7 @@ def bundle_runs(graph: fx.Graph, keeps_strides: bool = True) -> fx.Graph:
     Without `keeps_strides`, its outputs may lie otherwise in memory."""
     exposed = exposed_values(graph) if keeps_strides else set()
     bundled = fx.Graph()
-    copies: dict[Node, Any] = {}
+    copies: dict[Node, Node] = {}
     for item in _schedule(graph, exposed) if is_functional(graph) else graph.nodes:
         if isinstance(item, dict) and sum(bool(x and x.is_ours) for x in item.values()) > 1:
             _bundle(bundled, item, copies)

@@ -1,6 +1,6 @@
 """Opens up the ops that `quantize_dynamic`'s layers call, so that the fusions can see inside."""
 
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -30,7 +30,7 @@ def _quantized(
 @functional_pass
 def expand_dynamic_linears(module: GraphModule) -> None:
     """dynamic_linear(x, w)  ->  linear(quantize(x, *choose_qparams(x)), w)"""
-    shared: dict[Any, dict[str, Node]] = {}
+    shared: dict[Hashable, dict[str, Node]] = {}
     for node in find(module, *_ON_CODES):
         given, builder = arguments(node), Builder(node)
         x, rotation = given["x"], given["rotation"]

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import exposed_values, is_functional, is_pure
-from graph_quant.graph.nodes import arguments, aten, calls, is_op, module_path
+from graph_quant.graph.nodes import arguments, aten, calls, function_of, is_op, module_path
 from graph_quant.graph.origins import Origin, Place, layer_name
 from graph_quant.graph.writes import changing_constants, reaching_writes
 
@@ -36,11 +36,10 @@ def _can_fold(node: Node) -> bool:
 
 def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    target: Any = node.target
     with torch.no_grad():
         if node.op == "call_method":
-            return getattr(args[0], target)(*args[1:], **kwargs)
-        return target(*args, **kwargs)
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        return function_of(node)(*args, **kwargs)
 
 
 def _origin(node: Node, value: Tensor, base: Node | None) -> Origin:

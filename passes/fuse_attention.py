@@ -6,21 +6,31 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from graph_quant.config import Config
 from graph_quant.graph.editing import Builder, find, functional_pass, graph_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_fixed, only_user, shape_of
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    input_of,
+    is_fixed,
+    only_user,
+    shape_of,
+)
 from graph_quant.ops import ops
 from graph_quant.passes._heads import COPIES, as_heads, as_rows, swaps_heads_and_length, uncopied
 
 
 def _before_repeat(node: Node) -> Node:
     """Undoes the repetition of keys and values for grouped queries."""
-    expanded = uncopied(node.args[0]) if calls(node, aten.reshape.default) else None
+    expanded = uncopied(input_of(node)) if calls(node, aten.reshape.default) else None
     if not calls(expanded, aten.expand.default):
         return node
-    spread: Any = expanded.args[0]
+    spread = input_of(expanded)
     if not calls(spread, aten.unsqueeze.default) or arguments(spread)["dim"] != 2:
         return node
-    source: Any = spread.args[0]
+    source = input_of(spread)
     before, during, after = shape_of(source), shape_of(expanded), shape_of(node)
     if not (before and during and after) or len(before) != 4 or len(during) != 5:
         return node
@@ -52,9 +62,12 @@ def _unscaled(query: Node, scale: float) -> tuple[Node, float]:
 
 def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
     q, k, mask = shape_of(given["query"]), shape_of(key), given["attn_mask"]
-    if not (q and k) or len(q) != 4 or len(k) != 4 or shape_of(value) != k or q[0] != k[0]:
+    v = shape_of(value)
+    if not (q and k and v and len(q) == len(k) == len(v) == 4) or v[:3] != k[:3] or q[0] != k[0]:
         return False
-    if not all(map(is_fixed, (q[1], q[3], k[1]))) or q[1] % k[1] or not q[3]:
+    if not all(map(is_fixed, (q[1], q[3], k[1], v[3]))) or q[1] % k[1]:
+        return False
+    if not 0 < int(v[3]) <= int(q[3]):
         return False
     if mask is not None and (given["is_causal"] or (shape_of(mask) or (None,))[-1] != k[2]):
         return False
@@ -75,31 +88,48 @@ def _rejoined(node: Node) -> Node | None:
     return user if joins and shape_of(user) == (shape[0], shape[2], shape[1] * shape[3]) else None
 
 
+def replace_attention(
+    node: Node, given: dict[str, Any], cap: float = 0.0, sinks: Node | None = None
+) -> None:
+    """If the op can take it. `given` has the arguments of `scaled_dot_product_attention`."""
+    key, value = (_before_repeat(given[name]) for name in ("key", "value"))
+    if (shape_of(key) or ())[:3] != (shape_of(value) or ())[:3]:
+        key, value = given["key"], given["value"]
+    if not _fits(given, key, value):
+        return
+    builder, (_, heads, _, size) = Builder(node), shape_of(given["query"]) or (0, 0, 0, 0)
+    value_size = (shape_of(value) or ())[3]
+    is_narrower = value_size != size
+    if is_narrower:
+        value = builder.call(aten.pad.default, uncopied(value), [0, int(size) - int(value_size)])
+    rows = [as_rows(builder, given["query"]), *(_in_place(builder, x) for x in (key, value))]
+    scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
+    query, scale = _unscaled(rows[0], scale)
+    fused = builder.op(
+        ops.attention.default,
+        {"query": query, "key": rows[1], "value": rows[2], "mask": given["attn_mask"]}
+        | {"head_size": size, "scale": scale, "causal": given["is_causal"]}
+        | {"cap": cap, "sinks": sinks},
+    )
+    if is_narrower:
+        wide = as_heads(builder, fused, heads, size)
+        replace(node, builder.call(aten.slice.Tensor, wide, 3, 0, int(value_size)))
+    elif joined := _rejoined(node):
+        replace(joined, fused)
+    else:
+        replace(node, as_heads(builder, fused, heads, size))
+
+
 @functional_pass
 def fuse_attention(module: GraphModule) -> None:
     """merge_heads(sdpa(split_heads(q), split_heads(k), split_heads(v)))  ->  attention(q, k, v)"""
     for node in find(module, aten.scaled_dot_product_attention.default):
-        given = arguments(node)
-        key, value = (_before_repeat(given[name]) for name in ("key", "value"))
-        if shape_of(key) != shape_of(value):
-            key, value = given["key"], given["value"]
-        if not _fits(given, key, value):
-            continue
-        builder, (_, heads, _, size) = Builder(node), shape_of(given["query"]) or (0, 0, 0, 0)
-        rows = [as_rows(builder, given["query"]), *(_in_place(builder, x) for x in (key, value))]
-        scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
-        rows[0], scale = _unscaled(rows[0], scale)
-        fused = builder.call(
-            ops.attention.default, *rows, given["attn_mask"], size, scale, given["is_causal"]
-        )
-        if joined := _rejoined(node):
-            replace(joined, fused)
-        else:
-            replace(node, as_heads(builder, fused, heads, size))
+        replace_attention(node, arguments(node))
 
 
 @graph_pass
-def narrow_attention(module: GraphModule) -> None:
-    """Lets fused attention multiply in bfloat16."""
-    for node in find(module, ops.attention.default):
-        node.args, node.kwargs = tuple((arguments(node) | {"bfloat16": True}).values())[:-1], {}
+def narrow_attention(module: GraphModule, config: Config) -> None:
+    """Lets fused attention multiply in the type that the config names."""
+    flag = {"bfloat16": "bfloat16", "int8": "integers"}.get(config.attention)
+    for node in find(module, ops.attention.default) if flag else ():
+        node.args, node.kwargs = tuple((arguments(node) | {flag: True}).values()), {}

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_contiguous
 from graph_quant.ops import ops
 from graph_quant.passes._linears import Quantization, read_quantization, read_rotation
 from graph_quant.passes._patterns import KERNEL_FLOATS
@@ -27,6 +27,10 @@ def _reason_to_skip(norm: Node) -> str | None:
     if given["eps"] is None and dtype != torch.float32:
         return "it has the default epsilon of a 16-bit dtype"
     return None
+
+
+def _has_channels(norm: Node) -> bool:
+    return arguments(norm)["normalized_shape"][0] != 0
 
 
 def _as_our_arguments(norm: Node) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def _quantization_after(norm: Node) -> Quantization | None:
 def fuse_norm(module: GraphModule) -> None:
     """y = layer_norm(x); quantize(y, *choose_qparams(y))  ->  norm_quantize(x)
 
-    An RMSNorm with no quantization after it goes to the native op too: ATen's is many ops.
+    A norm with no quantization after it goes to the native op too.
     """
     exposed = exposed_values(module.graph)
     for norm in find(module, aten.layer_norm.default, aten.rms_norm.default, ops.norm.default):
@@ -67,7 +71,10 @@ def fuse_norm(module: GraphModule) -> None:
         given, found = _as_our_arguments(norm), _quantization_after(norm)
         builder = Builder(norm)
         if not found:
-            if norm.target is aten.rms_norm.default and norm not in exposed:
+            # ATen's RMSNorm keeps its input's strides.
+            is_rms = norm.target is aten.rms_norm.default
+            keeps_strides = is_rms and norm in exposed and not is_contiguous(norm)
+            if not (keeps_strides or calls(norm, ops.norm.default)) and _has_channels(norm):
                 replace(norm, builder.op(ops.norm.default, given))
             continue
         between = found.readers[1:]

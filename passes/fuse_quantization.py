@@ -1,13 +1,11 @@
 """Moves the quantization of an activation into the linear that makes it or reads it."""
 
-from typing import Any
-
 import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, input_of
 from graph_quant.ops import ops, stock_ops
 from graph_quant.passes._linears import Quantization, read_quantization
 
@@ -31,14 +29,14 @@ def _fuse_into_producer(found: Quantization) -> None:
     drop_dead_nodes([*between, linear])
 
 
-def _float_input(found: Quantization, dtype: Any) -> Any:
+def _float_input(found: Quantization, dtype: torch.dtype | None) -> Node | None:
     """The activation in the linear's own dtype, which the fused ops also return."""
-    x: Any = found.x
+    x = found.x
     if dtype == torch.float64 and not found.rotation:
-        return x.args[0] if calls(x, aten.to.dtype) and x.args[1] == torch.float32 else None
+        return input_of(x) if calls(x, aten.to.dtype) and x.args[1] == torch.float32 else None
     # The kernels take any strides.
     if calls(x, aten.contiguous.default) and found.is_dynamic and found.reads_alone:
-        x = x.args[0]
+        x = input_of(x)
     return x if dtype_of(x) in (None, dtype or torch.float32) else None
 
 

@@ -1,8 +1,7 @@
 """Runs rotary position embedding on the native op."""
 
-from typing import Any
-
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
@@ -23,7 +22,7 @@ from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, Variable, match, un
 _ROPE = Variable("x") * Variable("cos") + Variable("turned") * Variable("sin")
 
 
-def _is_half(node: Any, x: Node, which: int) -> bool:
+def _is_half(node: Argument, x: Node, which: int) -> bool:
     size = (shape_of(x) or (0,))[-1]
     if not calls(node, aten.slice.Tensor) or unwidened(node.args[0]) is not x:
         return False
@@ -34,7 +33,7 @@ def _is_half(node: Any, x: Node, which: int) -> bool:
     return range(size)[slice(*bounds)] == range(which * size // 2, (which + 1) * size // 2)
 
 
-def _is_turned(node: Any, x: Node) -> bool:
+def _is_turned(node: Argument, x: Node) -> bool:
     """cat(-second half, first half)"""
     if not calls(node, aten.cat.default) or arguments(node)["dim"] not in (-1, 3):
         return False
@@ -55,7 +54,7 @@ def _without_heads(builder: Builder, table: Node) -> Node:
 
 def _as_rope(node: Node) -> Node | None:
     found, shape = match(_ROPE, node), shape_of(node) or ()
-    if not (found and len(shape) == 4 and all(is_fixed(shape[i]) and shape[i] for i in (1, 3))):
+    if not (found and len(shape) == 4 and is_fixed(shape[3]) and shape[3]):
         return None
     if calls(found["x"], aten.cat.default) and not calls(found["turned"], aten.cat.default):
         found = dict(zip(("turned", "sin", "x", "cos"), found.values(), strict=True))
@@ -63,16 +62,19 @@ def _as_rope(node: Node) -> Node | None:
     table = shape_of(tables[0]) or ()
     if not (same_shape_and_dtype(x, node) and shape[3] % 2 == 0 and _is_turned(found["turned"], x)):
         return None
-    fits = len(table) > 1 and table[-1] == shape[3] and table[-3:-2] in ((), (1,))
-    if not (fits and shape_of(tables[1]) == table) or any(
-        dtype_of(y) not in KERNEL_FLOATS for y in (x, *tables)
-    ):
+    fits = len(table) > 1 and table[-1] == shape[3] and shape_of(tables[1]) == table
+    if not fits or any(dtype_of(y) not in KERNEL_FLOATS for y in (x, *tables)):
         return None
     builder = Builder(node)
-    rows = builder.call(
-        ops.rope.default, as_rows(builder, x), *(_without_heads(builder, y) for y in tables)
-    )
-    return as_heads(builder, rows, shape[1], shape[3])
+    if table[-3:-2] in ((), (1,)) and is_fixed(shape[1]) and shape[1]:
+        given = as_rows(builder, x), *(_without_heads(builder, y) for y in tables)
+        return as_heads(builder, builder.call(ops.rope.default, *given), shape[1], shape[3])
+    # The heads may also come after the positions.
+    if len(table) == 4 and table[2] == 1 and is_fixed(shape[2]) and shape[2]:
+        flat = (builder.call(aten.flatten.using_ints, y, 2) for y in (x, *tables))
+        rows = builder.call(ops.rope.default, *flat)
+        return builder.call(aten.unflatten.int, rows, 2, [shape[2], shape[3]])
+    return None
 
 
 @functional_pass

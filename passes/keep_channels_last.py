@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.effects import STRIDE_READERS, exposed_values, may_be_view
@@ -12,27 +13,33 @@ from graph_quant.graph.nodes import (
     aten,
     calls,
     dtype_of,
+    function_of,
     item_of,
     only_user,
     order_at,
     same_shape_and_dtype,
     shape_of,
 )
-from graph_quant.ops import stock_ops
+from graph_quant.ops import ops, stock_ops
+from graph_quant.passes._activations import activation_name
 from graph_quant.passes._linears import FLOAT_PRODUCTS
 from graph_quant.passes._merging import CONVOLUTIONS, LINEARS
-from graph_quant.passes._patterns import ACTIVATIONS, ADD, KERNEL_FLOATS, MUL
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL
+from graph_quant.passes._pooling import pooling_of
+from graph_quant.passes._steps import pads_with_zeros
 
-_PRODUCTS = (*FLOAT_PRODUCTS, *LINEARS, *CONVOLUTIONS)
+_PRODUCTS = (*FLOAT_PRODUCTS, *LINEARS, *CONVOLUTIONS, ops.float_convolution.default)
 _STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")
 
 
-def _moved(node: Any) -> tuple[Any, Any]:
+def _moved(node: Argument) -> tuple[Any, Any]:
     """For a value that is another with its last axis moved: that other, and the axis."""
     if calls(node, aten.contiguous.default):
         return _moved(node.args[0])
-    is_moved = calls(node, aten.movedim.int) and node.args[1] == -1 and node.args[2] < -1  # type: ignore[operator]
-    return (node.args[0], node.args[2]) if is_moved else (None, None)
+    if not calls(node, aten.movedim.int):
+        return None, None
+    x, source, destination = arguments(node).values()
+    return (x, destination) if source == -1 and destination < -1 else (None, None)
 
 
 def _sets_order(node: Node) -> bool:
@@ -64,7 +71,7 @@ def _pin_exposed(module: GraphModule, seeds: set[Node], exposed: set[Node]) -> b
     return True
 
 
-def _is_per_channel(other: Any, node: Node, axis: int) -> bool:
+def _is_per_channel(other: Argument, node: Node, axis: int) -> bool:
     shape, whole = shape_of(other), shape_of(node)
     if not (shape and whole and -axis <= len(shape) <= len(whole)) or dtype_of(other) != dtype_of(
         node
@@ -101,22 +108,42 @@ def _with_channels_last(node: Node) -> tuple[Any, Any]:
         operands = node.all_input_nodes[0].args[:1]
     elif calls(node, MUL, ADD) and arguments(node).get("alpha", 1) == 1:
         operands = node.args[:2]
-    elif not calls(node, aten.batch_norm.default, *ACTIVATIONS):
+    elif not (
+        calls(node, aten.batch_norm.default) or activation_name(node) or pads_with_zeros(node)
+    ):
         return None, None
     for x in operands:
         y, axis = _moved(x)
         if y is None:
             continue
-        if calls(node, *ACTIVATIONS):
-            return call(node.target, y, *node.args[1:], **node.kwargs), axis
+        if activation_name(node):
+            return call(function_of(node), y, *node.args[1:], **node.kwargs), axis
+        if pads_with_zeros(node):
+            sizes = arguments(node)["pad"]
+            is_spatial = len(sizes) <= 2 * (-axis - 1)
+            return call(aten.pad.default, y, [0, 0, *sizes]) if is_spatial else None, axis
         if found := _norm_arguments(node, x):
             return call(stock_ops.channel_norm, *found), axis
         if calls(node, ADD) and all(same_shape_and_dtype(x, node) for x in operands):
             return call(ADD, *(_last(x, axis, Builder(node)) for x in operands)), axis
+        if calls(node, MUL, ADD) and all(_moved(x)[1] == axis for x in operands):
+            return call(function_of(node), *(_moved(x)[0] for x in operands)), axis
     return None, None
 
 
-def _last(x: Any, axis: int, builder: Builder) -> Any:
+def _pooled(node: Node) -> Node | None:
+    pooling = pooling_of(node)
+    y, axis = _moved(node.args[0]) if pooling else (None, None)
+    if pooling is None or axis != -3:
+        return None
+    call = Builder(node).call
+    pooled = call(ops.pool.default, y, *pooling)
+    if len(shape_of(node) or ()) == 2:
+        return call(aten.flatten.using_ints, pooled, 1)
+    return call(aten.movedim.int, pooled, -1, axis)
+
+
+def _last(x: Argument, axis: int, builder: Builder) -> Node:
     y, its_axis = _moved(x)
     return y if its_axis == axis else builder.call(aten.movedim.int, x, axis, -1)
 
@@ -141,6 +168,9 @@ def keep_channels_last(module: GraphModule) -> None:
             y, axis = _moved(inputs[0])
             if axis == node.args[1]:
                 replace(node, y)
+        elif (pooled := _pooled(node)) is not None:
+            replace(node, pooled)
+            drop_dead_nodes(inputs)
         elif (found := _with_channels_last(node))[0] is not None:
             replace(node, Builder(node).call(aten.movedim.int, found[0], -1, found[1]))
             drop_dead_nodes(inputs)

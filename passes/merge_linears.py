@@ -1,7 +1,7 @@
 """Merges the linears that read one activation, such as Q, K and V."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Hashable
 
 from torch.fx import GraphModule, Node
 
@@ -19,7 +19,7 @@ def merge_linears(module: GraphModule) -> None:
     if find(module, *STRIDE_READERS):
         return
     exposed = exposed_values(module.graph)
-    by_input: dict[Any, list[Node]] = defaultdict(list)
+    by_input: dict[Hashable, list[Node]] = defaultdict(list)
     for node in module.graph.nodes:
         if key := merge_key(node):
             by_input[key].append(node)

@@ -1,12 +1,10 @@
 """Decodes only the rows of a table that are read, where a model indexes the weight itself."""
 
-from typing import Any
-
 import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, input_of, op_of, shape_of
 from graph_quant.ops import ops
 from graph_quant.passes._patterns import KERNEL_FLOATS
 
@@ -24,7 +22,7 @@ def _picks_rows(node: Node) -> bool:
 def narrow_lookups(module: GraphModule) -> None:
     """embedding(ids, table)[rows]  ->  embedding(ids[rows], table)"""
     for node in find(module, aten.index.Tensor, aten.slice.Tensor, aten.index_select.default):
-        rows: Any = node.args[0]
+        rows = input_of(node)
         lookup = rows.args[0] if calls(rows, aten.to.dtype) else rows
         if not calls(lookup, ops.embedding.default) or not _picks_rows(node):
             continue
@@ -34,6 +32,6 @@ def narrow_lookups(module: GraphModule) -> None:
         is_exact = rows is lookup or given["dtype"] in (None, torch.float32)
         is_of_rows = len(shape_of(given["indices"]) or ()) == 1
         if is_only_reader and is_exact and is_of_rows and dtype_of(node) in KERNEL_FLOATS:
-            picked = builder.call(node.target, given["indices"], *node.args[1:], **node.kwargs)
+            picked = builder.call(op_of(node), given["indices"], *node.args[1:], **node.kwargs)
             changes = {"indices": picked, "dtype": dtype_of(node)}
-            replace(node, builder.op(lookup.target, given | changes))
+            replace(node, builder.op(op_of(lookup), given | changes))

@@ -1,7 +1,5 @@
 """Gives every product with a constant weight one spelling."""
 
-from typing import Any
-
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
@@ -9,9 +7,11 @@ from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.effects import is_functional, may_be_view
 from graph_quant.graph.layers import CHANGING, Site, site_of
-from graph_quant.graph.nodes import aten, calls, is_op, only_user, shape_of
+from graph_quant.graph.nodes import aten, calls, is_op, only_user, op_of, shape_of
 from graph_quant.graph.writes import changing_constants
-from graph_quant.passes._products import RULES
+from graph_quant.ops import stock_ops
+from graph_quant.passes._grouped_products import respell_grouped_products
+from graph_quant.passes._products import RULES, Outcome
 from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
@@ -25,6 +25,11 @@ from graph_quant.record import (
     own_summary,
 )
 
+_KINDS = {
+    aten.embedding.default: "embedding",
+    stock_ops.experts: "experts",
+    **dict.fromkeys(RECURRENT_OPS, "recurrent"),
+}
 _PICKS = (aten.index.Tensor, aten.index_select.default)
 
 
@@ -36,9 +41,10 @@ def _is_wanted(site: Site, config: Config) -> bool:
 def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
     changing, left_in_float = changing_constants(module), []
     for node in list(module.graph.nodes):
-        target: Any = node.target
         rule = (
-            RULES.get(target.overloadpacket) if is_op(node) and "out" not in node.kwargs else None
+            RULES.get(op_of(node).overloadpacket)
+            if is_op(node) and "out" not in node.kwargs
+            else None
         )
         sites = [site for x in node.all_input_nodes if rule and (site := site_of(node, x))]
         if rule is None or not sites:
@@ -48,9 +54,9 @@ def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
         is_unsafe = site.weight_node in changing or any(
             x.weight_node in changing and not origin_of(x.weight_node).is_state for x in sites
         )
-        is_linear = target is aten.linear.default
+        is_linear = node.target is aten.linear.default
         if not is_linear and config.skips(site.name):
-            outcome: Any = SKIPPED
+            outcome: Outcome = SKIPPED
         elif is_unsafe:
             outcome = None if is_linear else CHANGING
         elif not is_linear and site.weight.dim() > 1 and not _is_wanted(site, config):
@@ -60,16 +66,16 @@ def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
         if isinstance(outcome, Node):
             replace(node, outcome)
         elif outcome:
-            left_in_float.append(site.in_float(target.overloadpacket.__name__, outcome))
+            left_in_float.append(site.in_float(op_of(node).overloadpacket.__name__, outcome))
     return left_in_float
 
 
 def _unreached_weights(module: GraphModule) -> list[Layer]:
     """Weights that reach a product only through an index or a view, or that feed a product
-    which has no rule, as a mixture's experts do."""
+    which has no rule."""
     layers = []
     for node in filter(is_op, module.graph.nodes):
-        target: Any = node.target
+        target = op_of(node)
         has_rule = target.overloadpacket in RULES
         is_unknown = target.namespace not in ("aten", "graph_quant") or "_mm" in target.__name__
         for operand in node.all_input_nodes if has_rule or is_unknown else ():
@@ -97,7 +103,7 @@ def _lift_reshape(linear: Node) -> None:
     before, after = shape_of(inner.args[0]), shape_of(inner)
     if before and after and before[-1] == after[-1]:
         lifted = Builder(linear).call(
-            linear.target, inner.args[0], *linear.args[1:], **linear.kwargs
+            op_of(linear), inner.args[0], *linear.args[1:], **linear.kwargs
         )
         linear.replace_all_uses_with(lifted)
 
@@ -106,8 +112,8 @@ def _not_yet_rewritten(module: GraphModule) -> list[Layer]:
     """So that the summary is whole after any choice of passes."""
     layers = []
     for node in module.graph.nodes:
-        if calls(node, aten.embedding.default, *RECURRENT_OPS):
-            kind = "embedding" if node.target is aten.embedding.default else "recurrent"
+        if calls(node, *_KINDS):
+            kind = _KINDS[node.target]
             sites = filter(None, (site_of(node, x) for x in node.all_input_nodes))
             tables = (
                 x for x in sites if x.weight.dim() == 2 and origin_of(x.weight_node).is_parameter
@@ -130,6 +136,8 @@ def normalize(module: GraphModule, config: Config | None = None) -> None:
     Any other convolution gets its channels last, and its weight as a matrix.
     """
     respell_traced(module)
+    # Before a transposed weight is folded into a new constant.
+    respell_grouped_products(module)
     fold_constants(module)
     add_layers(module, _respell_products(module, config_or_default(config)))
     add_layers(module, _unreached_weights(module))

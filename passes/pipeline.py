@@ -10,18 +10,21 @@ from torch.fx import GraphModule
 from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
 from graph_quant.graph.constants import origins
-from graph_quant.graph.editing import find, graphs_of
+from graph_quant.graph.editing import find, graph_pass, graphs_of
 from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.graph.origins import ORIGINS
 from graph_quant.graph.weights import NodeWeight, table_of
 from graph_quant.graph.writes import changing_constants
 from graph_quant.passes._linears import product_weights
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
+from graph_quant.passes.fuse_activations import fuse_activations
 from graph_quant.passes.fuse_attention import fuse_attention, narrow_attention
+from graph_quant.passes.fuse_float_convolutions import fuse_float_convolutions
 from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage
 from graph_quant.passes.fuse_quantization import fuse_quantization
 from graph_quant.passes.fuse_rope import fuse_rope
+from graph_quant.passes.guard_gradients import guard_gradients
 from graph_quant.passes.keep_channels_last import keep_channels_last
 from graph_quant.passes.merge_linears import merge_linears
 from graph_quant.passes.narrow_lookups import narrow_lookups
@@ -29,6 +32,7 @@ from graph_quant.passes.normalize import normalize
 from graph_quant.passes.recognize_attention import recognize_attention
 from graph_quant.passes.recognize_formulas import recognize_formulas
 from graph_quant.passes.rewrite_embedding import lookup_weights, rewrite_embedding
+from graph_quant.passes.rewrite_experts import expert_weights, rewrite_experts
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode, rewrite_recurrent
 from graph_quant.passes.simplify import simplify
@@ -41,13 +45,14 @@ Pass = Callable[..., GraphModule]
 # It leaves a float graph with one spelling of each layer.
 PREPARE = (simplify, normalize, simplify)
 # Here come `insert_choose_qparams`, and before or after it the steps that need data.
-QUANTIZE_WEIGHTS = (rewrite_linear, rewrite_embedding, rewrite_recurrent)
+QUANTIZE_WEIGHTS = (rewrite_linear, rewrite_embedding, rewrite_recurrent, rewrite_experts)
 # These do not depend on how weights are stored.
 FUSE_FLOATS = (
     recognize_formulas,
+    fuse_float_convolutions,
     keep_channels_last,
-    recognize_attention,
     fuse_rope,
+    recognize_attention,
     fuse_attention,
     simplify,
 )
@@ -58,6 +63,7 @@ FUSE = (
     merge_linears,
     fuse_norm,
     fuse_quantization,
+    fuse_activations,
 )
 # A model from `quantize_dynamic` has its weights, and reaches the graph as whole layers.
 FUSE_QUANTIZED_LAYERS = (simplify, expand_dynamic_linears, *FUSE)
@@ -81,6 +87,7 @@ def weight_table(module: GraphModule, config: Config) -> WeightTable[NodeWeight]
     weights = []
     for graph in graphs_of(module):
         weights += product_weights(graph, config) + lookup_weights(graph, config)
+        weights += expert_weights(graph, config)
         for node in find(graph, *RECURRENT_OPS):
             weights += RecurrentNode(node).weights(config, changing_constants(graph))
     return table_of(weights)
@@ -88,11 +95,8 @@ def weight_table(module: GraphModule, config: Config) -> WeightTable[NodeWeight]
 
 def fuse(module: GraphModule, /) -> GraphModule:
     """Runs every fusion."""
-    return run_passes(module, FUSE, Config())
-
-
-def with_attention_dtype(module: GraphModule, config: Config) -> GraphModule:
-    return narrow_attention(module) if config.attention == "bfloat16" else module
+    # More of the graph is now in our ops.
+    return run_passes(module, (*FUSE, graph_pass(guard_gradients)), Config())
 
 
 def convert(module: GraphModule, config: Config) -> GraphModule:
@@ -100,7 +104,7 @@ def convert(module: GraphModule, config: Config) -> GraphModule:
     run_passes(module, QUANTIZE_WEIGHTS, config)
     if config.fuse:
         fuse(module)
-    return with_attention_dtype(module, config)
+    return narrow_attention(module, config)
 
 
 def finish(module: GraphModule, config: Config) -> GraphModule:

@@ -1,17 +1,30 @@
-"""Replaces spelled-out attention by the op that `fuse_attention` looks for."""
+"""Replaces spelled-out attention by one op."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, only_user, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, item_of, only_user, shape_of
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
+from graph_quant.passes.fuse_attention import replace_attention
+
+_LAST_AXIS = (-1, 3)
 
 
-def _own_source(node: Any) -> Any:
+class _Scores(NamedTuple):
+    """cap * tanh(product * scale / cap) + biases, or without a cap, product * scale + biases."""
+
+    product: Node
+    scale: float
+    cap: float
+    biases: list[Node]
+
+
+def _own_source(node: Argument) -> Node | None:
     """Behind any casts, if nothing else reads it or them."""
     while isinstance(node, Node) and only_user(node):
         if not is_float_cast(node):
@@ -20,17 +33,19 @@ def _own_source(node: Any) -> Any:
     return None
 
 
-def _read_scores(node: Any) -> tuple[Node, float, list[Node]] | None:
-    """The product, its scale, and what is added after scaling."""
-    shape, scale = shape_of(node), 1.0
+def _read_scores(node: Argument) -> _Scores | None:
+    shape, scale, cap = shape_of(node), 1.0, 0.0
     biases: list[Any] = []
     while (node := _own_source(node)) and shape_of(node) == shape:
         if calls(node, aten.matmul.default):
-            return node, scale, biases
+            return _Scores(node, scale, cap, biases)
+        if calls(node, aten.tanh.default) and not cap and scale > 0:
+            cap, node = scale, node.args[0]
+            continue
         if not calls(node, ADD, MUL, aten.div.Tensor) or node.kwargs:
             break
         other = node.args[1]
-        if node.target is ADD and scale == 1 and shape_of(other):
+        if node.target is ADD and scale == 1 and not cap and shape_of(other):
             biases.append(other)
         elif node.target is not ADD and isinstance(other, int | float) and other:
             scale *= other if node.target is MUL else 1 / other
@@ -40,29 +55,59 @@ def _read_scores(node: Any) -> tuple[Node, float, list[Node]] | None:
     return None
 
 
-def _as_attention(output: Node) -> Node | None:
-    weights, value = _own_source(output.args[0]), output.args[1]
-    if not calls(weights, aten.softmax.int) or arguments(weights)["dim"] not in (-1, 3):
+def _softmax_input(node: Argument) -> Argument:
+    """Without any subtraction of each row's largest score, which changes nothing."""
+    if not calls(node, aten.softmax.int) or arguments(node)["dim"] not in _LAST_AXIS:
         return None
-    if not (found := _read_scores(weights.args[0])):
+    shifted = _own_source(node.args[0])
+    if not calls(shifted, aten.sub.Tensor) or shifted.kwargs:
+        return node.args[0]
+    scores, largest = shifted.args[0], item_of(shifted.args[1], 0)
+    if not calls(largest, aten.max.dim) or largest.args[0] is not scores:
         return None
-    product, scale, biases = found
-    query, turned = product.args
+    given = arguments(largest)
+    return scores if given["dim"] in _LAST_AXIS and given["keepdim"] else None
+
+
+def _scores_and_sinks(weights: Argument) -> tuple[Any, Node | None]:
+    """softmax(cat([scores, sinks]))[..., :-1], or softmax(scores)"""
+    if not calls(weights, aten.slice.Tensor):
+        return _softmax_input(weights), None
+    given = arguments(weights)
+    joined = _softmax_input(_own_source(given["self"]))
+    drops_last = not given["start"] and (given["end"], given["step"]) == (-1, 1)
+    if not (drops_last and given["dim"] in _LAST_AXIS and calls(joined, aten.cat.default)):
+        return None, None
+    parts, axis = arguments(joined).values()
+    is_one_column = len(parts) == 2 and (shape_of(parts[1]) or ())[3:] == (1,)
+    return tuple(parts) if is_one_column and axis in _LAST_AXIS else (None, None)
+
+
+def _recognize(output: Node) -> None:
+    scores, sinks = _scores_and_sinks(_own_source(output.args[0]))
+    if not (found := _read_scores(scores)):
+        return
+    (query, turned), value, biases = found.product.args, output.args[1], found.biases
     q, k, v = (shape_of(x) or () for x in (query, turned, value))
-    if not (len(q) == len(k) == 4 and q[:2] == k[:2] and v == (*k[:2], k[3], k[2])):
-        return None
+    if not (len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] and v[:3] == (*k[:2], k[3])):
+        return
     dtypes = {dtype_of(x) for x in (query, value, *biases)}
     if (
         len(dtypes) > 1
         or dtype_of(query) not in KERNEL_FLOATS
         or any(len(shape_of(x) or ()) < 2 for x in biases)
     ):
-        return None
+        return
     call = Builder(output).call
     is_transposed = calls(turned, aten.transpose.int) and {x % 4 for x in turned.args[1:]} == {2, 3}  # type: ignore[operator]
     key = turned.args[0] if is_transposed else call(aten.transpose.int, turned, 2, 3)  # type: ignore[union-attr]
     mask = functools.reduce(functools.partial(call, ADD), biases) if biases else None
-    return call(aten.scaled_dot_product_attention.default, query, key, value, mask, scale=scale)
+    if not found.cap and sinks is None:
+        attention = aten.scaled_dot_product_attention.default
+        return replace(output, call(attention, query, key, value, mask, scale=found.scale))
+    # Only our op has these.
+    given = {"query": query, "key": key, "value": value, "attn_mask": mask, "scale": found.scale}
+    replace_attention(output, given | {"is_causal": False, "dropout_p": 0.0}, found.cap, sinks)
 
 
 @functional_pass
@@ -70,5 +115,5 @@ def recognize_attention(module: GraphModule) -> None:
     """softmax(q @ k.T * scale + mask) @ v  ->  scaled_dot_product_attention(q, k, v, mask)"""
     exposed = exposed_values(module.graph)
     for node in find(module, aten.matmul.default):
-        if node not in exposed and (single := _as_attention(node)) is not None:
-            replace(node, single)
+        if node not in exposed:
+            _recognize(node)

@@ -1,4 +1,4 @@
-"""Replaces spelled-out GELU, SiLU and RMSNorm by the ops that the fusions look for."""
+"""Replaces spelled-out activation functions and RMSNorm by the ops that the fusions look for."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, functional_pass, replace
 from graph_quant.graph.nodes import aten, calls, dtype_of, is_fixed, same_shape_and_dtype, shape_of
-from graph_quant.ops import ops
+from graph_quant.ops import ops, stock_ops
 from graph_quant.passes._patterns import (
     KERNEL_FLOATS,
     MUL,
@@ -41,11 +41,15 @@ def _gelu_formulas() -> Iterator[tuple[Pattern, str]]:
 def _rms_norm_formulas() -> Iterator[Pattern]:
     for square in (_X**2, _X * _X, op_pattern(aten.square.default, _X)):
         mean_square = op_pattern(aten.mean.dim, square, [-1], True)
-        yield _X * op_pattern(aten.rsqrt.default, mean_square + _EPS) * _WEIGHT
+        total = mean_square + _EPS
+        for factor in (op_pattern(aten.rsqrt.default, total), total**-0.5):
+            yield _X * factor * _WEIGHT
+            yield _X * factor
 
 
 _GELUS = list(_gelu_formulas())
 _SILU = _X * op_pattern(aten.sigmoid.default, _X)
+_QUICK_GELU = _X * op_pattern(aten.sigmoid.default, _X * 1.702)
 _RMS_NORMS = list(_rms_norm_formulas())
 
 
@@ -55,14 +59,15 @@ def _matched(formula: Pattern, node: Node) -> Bindings | None:
 
 
 def _as_rms_norm(node: Node, found: Bindings) -> Node | None:
-    x, weight, eps = found["x"], found["weight"], found["eps"]
+    x, weight, eps = found["x"], found.get("weight"), found["eps"]
     last_axis = (shape_of(node) or ())[-1:]
-    if not isinstance(eps, float) or shape_of(weight) != last_axis:
+    fits = last_axis and (weight is None or shape_of(weight) == last_axis)
+    if not (isinstance(eps, float) and fits):
         return None
     width = last_axis[0]
     if not is_fixed(width) or width == 0:
         return None
-    if dtype_of(weight) == dtype_of(x):
+    if weight is None or dtype_of(weight) == dtype_of(x):
         return Builder(node).call(aten.rms_norm.default, x, [width], weight, eps)
     # ATen's op wants its weight in the input's dtype.
     if dtype_of(weight) in KERNEL_FLOATS and dtype_of(x) in KERNEL_FLOATS:
@@ -76,6 +81,8 @@ def _as_single_op(node: Node) -> Node | None:
             return Builder(node).call(aten.gelu.default, found["x"], approximate=approximate)
     if found := _matched(_SILU, node):
         return Builder(node).call(aten.silu.default, found["x"])
+    if found := _matched(_QUICK_GELU, node):
+        return Builder(node).call(stock_ops.quick_gelu, found["x"])
     for formula in _RMS_NORMS:
         if (found := _matched(formula, node)) and (norm := _as_rms_norm(node, found)):
             return norm
@@ -85,6 +92,7 @@ def _as_single_op(node: Node) -> Node | None:
 @functional_pass
 def recognize_formulas(module: GraphModule) -> None:
     """0.5 * x * (1 + tanh(...))  ->  gelu(x);  w * x * rsqrt(mean(x**2) + eps)  ->  rms_norm"""
-    for node in [node for node in module.graph.nodes if calls(uncast(node), MUL)]:
-        if (single := _as_single_op(node)) is not None:
+    # From the end, so that a formula comes before any shorter one inside it.
+    for node in [node for node in reversed(module.graph.nodes) if calls(uncast(node), MUL)]:
+        if node.users and (single := _as_single_op(node)) is not None:
             replace(node, single)

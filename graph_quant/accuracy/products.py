@@ -2,16 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops
 from graph_quant.ops import ops, stock_ops
+from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.quant.weight import QuantizedWeight
@@ -35,9 +37,9 @@ _MATRIX_PRODUCTS = {"matmul": 2, "__matmul__": 2, "mm": 2, "addmm": 3}
 
 @dataclass
 class OpCall:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Function
+    args: Args
+    kwargs: Kwargs
 
     @property
     def name(self) -> str:
@@ -129,6 +131,36 @@ class Product:
 
 
 @dataclass
+class GroupedProduct(Product):
+    """Of a mixture. Its weight is (experts, out_features, in_features)."""
+
+    # Each row's expert, as (rows, 1).
+    indices: Tensor = field(kw_only=True)
+
+    def _matrix_of(self, weight: Tensor) -> Tensor:
+        return weight.flatten(0, 1)
+
+    def detached(self) -> "GroupedProduct":
+        x = self.x.detach().clone()
+        return GroupedProduct(self.weight.detach(), x, None, None, indices=self.indices)
+
+    def _in_float(self, matrix: Tensor) -> Tensor:
+        x, count = self.x[:, None], len(self.weight)
+        return stock_ops.experts(x, matrix, None, count, self.indices)[:, 0]
+
+    def result(self) -> Tensor:
+        return self._in_float(self.weight)
+
+    def result_with(self, stored: QuantizedWeight) -> Tensor:
+        if stored.scheme.activations == "none":
+            return self._in_float(stored.dequantize())
+        layer = *stored.packed, None, stored.form.in_features, stored.scheme.activation_group
+        routing = len(self.weight), self.indices
+        y: Tensor = ops.experts(self.x[:, None], *layer, "none", stored.rotation, *routing)
+        return y[:, 0]
+
+
+@dataclass
 class Lookup:
     """Rows of a table, which is float or quantized."""
 
@@ -181,7 +213,10 @@ class QuantizedProduct:
         window = [given[name] for name in Window._fields if "kernel" in given]
         qparams = given.get("scale"), given.get("zero_point")
         y: Tensor
-        if "codes" in given and window:
+        if "indices" in given:
+            # Its rows come in another order than the float model's, and so cannot be compared.
+            y = self.scale.new_empty(0)
+        elif "codes" in given and window:
             y = ops.convolution(given["codes"], *qparams, *layer, *window)
         elif "codes" in given:
             y = ops.linear(given["codes"], *qparams, *layer, given["group_size"])
@@ -244,6 +279,14 @@ def _of_matrix_product(call: OpCall) -> Iterator[Product]:
         yield Product(right.T, x, bias, call if is_plain else None)
 
 
+def _of_grouped_product(call: OpCall) -> Iterator[Product]:
+    given = call.named("x", "weight", "offs")
+    x, weight, ends = given.get("x"), given.get("weight"), given.get("offs")
+    if x is not None and weight is not None and ends is not None and weight.dim() == 3:
+        indices = (torch.arange(len(x))[:, None] >= ends).sum(1, keepdim=True)
+        yield GroupedProduct(weight.mT, x, None, call, indices=indices)
+
+
 def weight_uses(call: OpCall) -> Iterator[WeightUse]:
     """Each operand that may be a weight, with what the call does with it."""
     name, is_op = call.name, isinstance(call.function, torch_ops.OPERATORS)
@@ -256,6 +299,12 @@ def weight_uses(call: OpCall) -> Iterator[WeightUse]:
             yield Product(weight, x, given.get("bias"), call)
     elif name in _MATRIX_PRODUCTS and len(call.args) == _MATRIX_PRODUCTS[name]:
         yield from _of_matrix_product(call)
+    elif name in GROUPED_PRODUCTS:
+        yield from _of_grouped_product(call)
+    elif call.function is stock_ops.experts:
+        x, matrix, _, count, indices = call.args
+        rows, weight = x.expand(*indices.shape, -1).flatten(0, 1), matrix.unflatten(0, (count, -1))
+        yield GroupedProduct(weight, rows, None, None, indices=indices.reshape(-1, 1))
     elif name in _CONVOLUTIONS:
         given = call.named(*_CONVOLUTIONS[name])
         is_transposed = bool(given.get("transposed", "transpose" in name))

@@ -5,11 +5,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.tensors import span_of, storage_of
 from graph_quant.accuracy.products import OpCall, Product, WeightUse, weight_uses
 from graph_quant.engine.inputs import has_plain_memory
@@ -67,11 +68,11 @@ class WeightWatcher(TorchFunctionMode, Generic[Tag]):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Function,
         types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         call = OpCall(func, args, kwargs or {})
         tags = self._tags_of(args[0]) if args and call.name in _CASTS else []
         if tags and _has_memory(call.result) and call.result.data_ptr() != args[0].data_ptr():

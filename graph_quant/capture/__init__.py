@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +51,7 @@ class Captured:
     model: nn.Module
 
 
-def as_module(model: Any) -> nn.Module:
+def as_module(model: object) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         with quietly():
             model = model.module()
@@ -79,7 +78,9 @@ def inference_copy(model: nn.Module, isolation: Isolation) -> nn.Module:
     return duplicate
 
 
-def runnable_copy(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> nn.Module:
+def runnable_copy(
+    model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
+) -> nn.Module:
     """The model in eval mode, which such calls can run without changing the original."""
     if isinstance(model, torch.jit.ScriptModule):
         return script_copy(model)
@@ -99,7 +100,9 @@ def _assemble(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: St
     return Assembly(export(model, call, tensors, state), call, tensors, origins_in(model))
 
 
-def _settled(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State) -> Any:
+def _settled(
+    model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State
+) -> tuple[Assembly, State]:
     """The graph, and the state that it was made with: real runs miss a change to an equal value."""
     graph = _assemble(model, call, tensors, state)
     if graph.also_changed:
@@ -108,7 +111,9 @@ def _settled(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: Sta
     return graph, state
 
 
-def _attach_record(graph: Assembly, model: nn.Module, call: Call, tensors: Any, facts: Any) -> None:
+def _attach_record(
+    graph: Assembly, model: nn.Module, call: Call, tensors: list[Tensor], facts: dict[str, object]
+) -> None:
     record, parts = summary(model), graphs_of(graph.module)
     record.example, record.capture = describe_example(call, list(tensors)), facts
     record.inputs = describe_inputs(graph.module.graph)
@@ -118,7 +123,7 @@ def _attach_record(graph: Assembly, model: nn.Module, call: Call, tensors: Any, 
     attach_summary(graph.module, record)
 
 
-def _output_order(example: Any, wide: Any) -> list[int] | None:
+def _output_order(example: object, wide: object) -> list[int] | None:
     """At a size of 1, the example alone cannot tell where an axis lies."""
     if not (isinstance(example, Tensor) and is_dense(example)):
         return None
@@ -128,7 +133,13 @@ def _output_order(example: Any, wide: Any) -> list[int] | None:
 
 
 class _Capture:
-    def __init__(self, source: nn.Module, args: Any, kwargs: Any, isolation: Isolation) -> None:
+    def __init__(
+        self,
+        source: nn.Module,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        isolation: Isolation,
+    ) -> None:
         self.model, self.isolation = inference_copy(source, isolation), isolation
         self.call = Call(self.model, args, kwargs)
         self.example = widened(self.call.tensors, ())
@@ -192,13 +203,15 @@ class _Capture:
         )
 
 
-def capture_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
+def capture_call(model: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Captured:
     expect_tracing()
     source = as_module(model)
     return isolated(source, lambda isolation: _Capture(source, args, kwargs, isolation).run())
 
 
-def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CapturedModule:
+def capture(
+    model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
+) -> CapturedModule:
     return capture_call(model, args, kwargs).module
 
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
 from graph_quant._support.compat import torch_shapes
@@ -49,10 +49,10 @@ class Assembly:
         graph.erase_node(end)
         state = [self._add_state(name, leaf, known) for name, leaf in exported.state.leaves()]
         given, stored = iter([*self.inputs, *state]), {**program.state_dict, **program.constants}
-        by_identity: dict[Any, Node] = {}
+        by_identity: dict[Hashable, Node] = {}
         buffer_names: dict[str, str] = {}
 
-        def add_input(spec: Any) -> Node:
+        def add_input(spec: InputSpec) -> Node:
             if spec.kind is InputKind.USER_INPUT:
                 return next(given)
             tensor = stored.get(spec.target)
@@ -61,7 +61,7 @@ class Assembly:
                     f"cannot capture the model as a graph: {spec.target or spec.kind.name} is "
                     "not a tensor. Use graph_quant.quantize_dynamic, which needs no capture."
                 )
-            name = source_name(spec.target)
+            name = source_name(str(spec.target))
             if identity(tensor) not in by_identity:
                 origin = known.get(name) or Origin(name)
                 by_identity[identity(tensor)] = add_tensor(self.module, tensor, origin)

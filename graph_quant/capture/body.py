@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
+from torch.fx.node import Argument
 
+from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.export import PREFIX
 from graph_quant.capture.export_repairs import REAL_OPS
@@ -15,7 +17,15 @@ from graph_quant.graph.constants import add_constant, attribute, constant_of, or
 from graph_quant.graph.editing import Builder, infer_value, tidy
 from graph_quant.graph.effects import STRIDE_READERS, may_be_view
 from graph_quant.graph.module import Branch, CapturedModule
-from graph_quant.graph.nodes import aten, dtype_of, is_op, module_path, order_at, set_module_path
+from graph_quant.graph.nodes import (
+    aten,
+    dtype_of,
+    function_of,
+    is_op,
+    module_path,
+    order_at,
+    set_module_path,
+)
 from graph_quant.graph.origins import Origin
 
 _NUMBER_CASTS = {torch.SymInt: torch.sym_int, torch.SymFloat: torch.sym_float}
@@ -34,7 +44,10 @@ def add_tensor(module: CapturedModule, tensor: Tensor, origin: Origin) -> Node:
 
 
 def copy_body(
-    module: CapturedModule, exported: fx.GraphModule, inputs: Sequence[Any], autocast: bool = False
+    module: CapturedModule,
+    exported: fx.GraphModule,
+    inputs: Sequence[object],
+    autocast: bool = False,
 ) -> Any:
     """Appends the nodes of `exported`, which reads `inputs`, and returns its result."""
     copies: dict[Node, Any] = {}
@@ -56,8 +69,10 @@ def copy_body(
     raise AssertionError("a graph ends in its output")
 
 
-def _copy_call(module: CapturedModule, node: Node, args: Any, kwargs: Any, autocast: bool) -> Any:
-    target: Any = node.target
+def _copy_call(
+    module: CapturedModule, node: Node, args: Args, kwargs: Kwargs, autocast: bool
+) -> Any:
+    target = function_of(node)
     name = getattr(target, "__name__", "")
     if target is operator.getitem and not isinstance(args[0], Node):
         return args[0][args[1]]
@@ -110,7 +125,11 @@ def _cast_like_result(graph: fx.Graph, node: Node, arguments: Any) -> Any:
 
 
 def _add_branch(
-    module: CapturedModule, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]
+    module: CapturedModule,
+    condition: Argument,
+    then: fx.GraphModule,
+    otherwise: fx.GraphModule,
+    operands: Sequence[Any],
 ) -> Node:
     """Weights move inside the sides, where the passes see them as constants."""
     weights = [

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dynamo, torch_trees
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.nesting import check_depth
@@ -18,7 +19,9 @@ PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def map_tensors(value: Any, change: Callable[[Tensor, str], Any], name: str, depth: int = 0) -> Any:
+def map_tensors(
+    value: object, change: Callable[[Tensor, str], Any], name: str, depth: int = 0
+) -> Any:
     """Rebuilds an input with `change(tensor, name)` in place of each tensor."""
     check_depth(depth, f"the input {name.partition('[')[0]}")
     if isinstance(value, Tensor):
@@ -44,13 +47,13 @@ def map_tensors(value: Any, change: Callable[[Tensor, str], Any], name: str, dep
 
 
 class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
 
     def tensors(self) -> list[Tensor]:
         return [x for x in torch_trees.tree_flatten(tuple(self))[0] if isinstance(x, Tensor)]
 
-    def run(self, model: Callable[..., Any]) -> Any:
+    def run(self, model: Function) -> Any:
         """On copies of the tensors, since the model may write to them."""
         args, kwargs = torch_trees.tree_clone(tuple(self))
         return model(*args, **kwargs)
@@ -59,7 +62,7 @@ class Arguments(NamedTuple):
         return Arguments(*map_tensors(tuple(self), lambda x, _: change(x), ""))
 
 
-def split_batch(batch: Any) -> Arguments:
+def split_batch(batch: object) -> Arguments:
     """A batch is a tuple of arguments, a dict of keywords, or one tensor."""
     if isinstance(batch, Arguments):
         return batch
@@ -75,7 +78,7 @@ def split_batch(batch: Any) -> Arguments:
     )
 
 
-def each_batch(batches: Any) -> Iterable[Arguments]:
+def each_batch(batches: object) -> Iterable[Arguments]:
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         raise GraphQuantError(
             f"batches must be an iterable of batches, such as [(x,)], not {type(batches).__name__}"
@@ -93,12 +96,14 @@ class Parameter:
     """`value` is the example's, or the default if the example gave none."""
 
     name: str
-    value: Any
-    default: Any = inspect.Parameter.empty
+    value: object
+    default: object = inspect.Parameter.empty
 
 
 class Call:
-    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> None:
         self.parameters, positional = _bind(model, args, kwargs)
         self.args = dict(zip(positional, args, strict=True))
         # In the signature's order, which is the order that an exported program keeps.
@@ -127,7 +132,7 @@ class Call:
         args = [map_tensors(value, change, name) for name, value in self.args.items()]
         return args, {name: map_tensors(value, change, name) for name, value in self.kwargs.items()}
 
-    def run(self, module: Callable[..., Any], tensors: Iterable[Tensor]) -> Any:
+    def run(self, module: Function, tensors: Iterable[Tensor]) -> Any:
         """Makes the same call with other tensors."""
         by_name = dict(zip(self.names, tensors, strict=True))
         args, kwargs = self._map(lambda _, name: by_name[name])
@@ -135,7 +140,7 @@ class Call:
 
 
 def _bind(
-    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[list[Parameter], list[str]]:
     """The model's parameters in its own order, and the names of the positional arguments."""
     signature = torch_dynamo.signature_of(model)
@@ -172,7 +177,7 @@ class Record:
     fields: dict[str, Any]
 
 
-def flatten_output(output: Any) -> tuple[list[Any], Any]:
+def flatten_output(output: object) -> tuple[list[Any], Any]:
     """The tensors and numbers of an output, and its structure with a Leaf for each."""
     leaves: list[Any] = []
 
@@ -205,10 +210,10 @@ def flatten_output(output: Any) -> tuple[list[Any], Any]:
     return leaves, visit(output, 0)
 
 
-def named_tensors(output: Any) -> dict[str, Tensor]:
+def named_tensors(output: object) -> dict[str, Tensor]:
     leaves, structure = flatten_output(output)
 
-    def walk(part: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    def walk(part: object, name: str) -> Iterator[tuple[str, Tensor]]:
         part = part.fields if isinstance(part, Record) else part
         if isinstance(part, Leaf) and isinstance(leaves[part.index], Tensor):
             yield name or "output", leaves[part.index]

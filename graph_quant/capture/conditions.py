@@ -3,16 +3,21 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind
+from torch.fx import Node
 
 from graph_quant._support.compat import torch_shapes
 from graph_quant.capture.export import Exported
 from graph_quant.capture.growth import Axis
 from graph_quant.graph.size_rules import OPERATIONS, Rule
+
+if TYPE_CHECKING:
+    # Slow to import, and a saved model needs none of it.
+    import sympy
 
 _NAMES = {
     "int_truediv": "truediv",
@@ -28,7 +33,7 @@ _NAMES = {
 class _RuleWriter:
     """What torch's interpreter of sympy expressions calls for each operation."""
 
-    def constant(self, value: Any, dtype: torch.dtype) -> Rule:
+    def constant(self, value: object, dtype: torch.dtype) -> Rule:
         return {torch.bool: bool, torch.int64: int}.get(dtype, float)(value)
 
     def __getattr__(self, name: str) -> Any:
@@ -38,7 +43,7 @@ class _RuleWriter:
         return lambda *operands: [name, *(x for x in operands if not isinstance(x, torch.dtype))]
 
 
-def user_inputs(program: torch.export.ExportedProgram) -> list[Any]:
+def user_inputs(program: torch.export.ExportedProgram) -> list[Node]:
     """Their placeholders."""
     pairs = zip(
         program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
@@ -73,7 +78,7 @@ def _plainer(rule: Rule) -> Rule:
     return rule
 
 
-def _only_picks_a_layout(guard: Any) -> bool:
+def _only_picks_a_layout(guard: "sympy.Basic") -> bool:
     """An op asks whether a size is 0 or 1 to work out its strides, and runs either way."""
     kind = type(guard).__name__
     if kind in ("StrictGreaterThan", "StrictLessThan"):
@@ -81,13 +86,13 @@ def _only_picks_a_layout(guard: Any) -> bool:
     return kind == "Unequality"
 
 
-def _asks_for_two(guard: Any) -> bool:
+def _asks_for_two(guard: "sympy.Basic") -> bool:
     """Strides ask this too, but so may a slice that then fixes its size, so it takes a proof."""
     return type(guard).__name__ in ("GreaterThan", "LessThan") and guard.lts == 2
 
 
-def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> Conditions:
-    """Over the first `count` inputs. `more` are sympy conditions of the caller's own."""
+def conditions_of(exported: Exported, count: int, more: "Sequence[sympy.Basic]" = ()) -> Conditions:
+    """Over the first `count` inputs. `more` are the caller's own."""
     inputs: list[Tensor] = [node.meta["val"] for node in user_inputs(exported.program)[:count]]
     axes: dict[Axis, Any] = {
         (index, axis): size for index, x in enumerate(inputs) for axis, size in enumerate(x.shape)
@@ -100,7 +105,7 @@ def conditions_of(exported: Exported, count: int, more: Sequence[Any] = ()) -> C
     known = {torch_shapes.first_symbol(size): axis for axis, size in reversed(axes.items())}
     found = Conditions(sizes)
 
-    def add(rules: list[Rule], condition: Any) -> None:
+    def add(rules: list[Rule], condition: "sympy.Basic") -> None:
         free = {symbol: known.get(symbol) for symbol in condition.free_symbols}
         dynamic = [axis for axis in free.values() if axis and sizes[axis[0]][axis[1]] < 0]
         if not dynamic or None in free.values():

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from graph_quant._support.compat import torch_shapes, torch_trees
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.tensors import identity
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.effects import is_pure
@@ -51,12 +52,12 @@ class Value:
     is_sized: bool = False
 
 
-def _fakes(arguments: Any) -> Any:
+def _fakes(arguments: object) -> Any:
     return _map(arguments, lambda x: x.fake if isinstance(x, Value) else x)
 
 
-def _key(arguments: Any) -> str:
-    def name(item: Any) -> Any:
+def _key(arguments: object) -> str:
+    def name(item: object) -> Any:
         if isinstance(item, Value):
             return ("value", id(item))
         return torch_shapes.symbol_of(item) if isinstance(item, torch_shapes.SYMBOLIC) else item
@@ -64,7 +65,7 @@ def _key(arguments: Any) -> str:
     return repr(_map(arguments, name))
 
 
-def _is_sized(arguments: Any) -> bool:
+def _is_sized(arguments: object) -> bool:
     items = torch_trees.tree_flatten(arguments)[0]
     symbols = (torch_shapes.symbol_of(x) for x in items if isinstance(x, torch_shapes.SYMBOLIC))
     return any(isinstance(x, Value) and x.is_sized for x in items) or not all(
@@ -72,7 +73,7 @@ def _is_sized(arguments: Any) -> bool:
     )
 
 
-def _real(item: Any) -> Any:
+def _real(item: object) -> Any:
     if isinstance(item, Value):
         if callable(item.recipe):
             item.recipe = item.recipe()
@@ -80,7 +81,7 @@ def _real(item: Any) -> Any:
     return torch_shapes.example_size(item) if isinstance(item, torch_shapes.SYMBOLIC) else item
 
 
-def _is_all(item: Any, number: float) -> bool:
+def _is_all(item: object, number: float) -> bool:
     if not isinstance(item, Value):
         return isinstance(item, int | float) and item == number
     if item.recipe is None or torch_shapes.example_size(item.fake.numel()) > _MOST_EVALUATED:
@@ -89,7 +90,7 @@ def _is_all(item: Any, number: float) -> bool:
         return bool((_real(item) == number).all())
 
 
-def _unchanged_operand(op: Any, given: dict[str, Any]) -> Any:
+def _unchanged_operand(op: OpOverload, given: dict[str, Any]) -> Any:
     """The operand that a mask leaves as it is, as a causal one does a single token."""
     packet, (x, other, *_) = op.overloadpacket, [*given.values(), None]
     if packet in (aten.add, aten.sub, aten.mul) and given.get("alpha", 1) == 1:
@@ -130,7 +131,7 @@ class Numbering:
             _key((base, shape)), Value(fake, recipe, base, _is_sized((base, shape)))
         )
 
-    def _without_leading_ones(self, value: Any) -> Any:
+    def _without_leading_ones(self, value: object) -> Any:
         """Assignment drops them from its right side, and broadcasting puts them back."""
         if not isinstance(value, Value):
             return value
@@ -140,7 +141,7 @@ class Numbering:
                 fake = fake.squeeze(0)
         return self._reshaped(value, fake)
 
-    def _shortcut(self, op: Any, given: dict[str, Any], fake: Any) -> Value | None:
+    def _shortcut(self, op: OpOverload, given: dict[str, Any], fake: Tensor) -> Value | None:
         source = next(iter(given.values()), None)
         overwrites = given.get("src") if op in _WRITTEN else None
         source = overwrites or source
@@ -168,7 +169,7 @@ class Numbering:
             content = repr((value.fake.dtype, value.fake.shape, _real(value).tolist()))
         return self._known.setdefault(content, value)
 
-    def _call(self, node: Node, values: dict[Node, Any], fake: Any) -> Any:
+    def _call(self, node: Node, values: dict[Node, Any], fake: object) -> Any:
         op: Any = node.target
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         operands = [x for x in torch_trees.tree_flatten((args, kwargs))[0] if isinstance(x, Value)]
@@ -185,7 +186,7 @@ class Numbering:
         if key not in self._known:
             fake = op(*_fakes(args), **_fakes(kwargs)) if fake is None else fake
 
-            def recipe() -> Any:
+            def recipe() -> Tensor:
                 return op(*_map(args, _real), **_map(kwargs, _real))
 
             is_made = is_pure(node) and all(x.recipe is not None for x in operands)
@@ -221,5 +222,5 @@ class Numbering:
         return values
 
 
-def is_same(a: Any, b: Any) -> bool:
+def is_same(a: object, b: object) -> bool:
     return _key(a) == _key(b)

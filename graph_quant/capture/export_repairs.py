@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops, torch_shapes
 from graph_quant.graph.nodes import aten
 
@@ -20,7 +21,7 @@ REAL_OPS: dict[Any, Any] = {}
 _stand_ins: dict[Any, Any] = {}
 
 
-def _declare(op: Any, fake: Callable[..., Any]) -> None:
+def _declare(op: torch_ops.OpOverload, fake: Function) -> None:
     name = str(op).replace(".", "_")
     signature = str(torch_ops.schema(op)).replace("int total_length", "SymInt total_length")
     _library.define(name + signature[signature.index("(") :])
@@ -78,7 +79,7 @@ def _ask_which_axes_go(x: Tensor, dim: Any = None) -> None:
             bool(x.shape[axis] == 1)
 
 
-def _with_plain_ones(result: Any) -> Any:
+def _with_plain_ones(result: Tensor) -> Tensor:
     """`x[:, :1]` has size min(1, length), which export would not broadcast."""
     is_plain = isinstance(result, Tensor) and not result.is_nested
     for axis, size in enumerate(result.shape if is_plain else ()):
@@ -95,19 +96,21 @@ def _with_plain_ones(result: Any) -> Any:
     return result
 
 
-def _decided(value: Any) -> Any:
+def _decided(value: object) -> Any:
     """Torch's functions take no symbolic flag, as in `is_causal=length > 1`."""
     return bool(value) if isinstance(value, torch.SymBool) else value
 
 
 class ExportedCalls(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if getattr(func, "__name__", "") in ("squeeze", "squeeze_") and args:
             _ask_which_axes_go(
                 args[0], args[1:] if len(args) > 2 else [*args, (kwargs or {}).get("dim")][1]
             )
         if func is nn.functional.embedding_bag and len(args) == 2 and args[0].dim() == 2:
-            return _flat_bags(*args, **kwargs)
+            return _flat_bags(*args, **kwargs or {})
         if func in _LAYERS:
             func = _LAYERS[func].input if isinstance(args[3], bool) else _LAYERS[func].data
         func = _PACKING.get(func, func)
@@ -131,7 +134,7 @@ def deciding_flags() -> Iterator[None]:
     stock = nn.functional.scaled_dot_product_attention
 
     @functools.wraps(stock)
-    def attention(*args: Any, **kwargs: Any) -> Any:
+    def attention(*args: object, **kwargs: object) -> Tensor:
         return stock(*map(_decided, args), **{k: _decided(x) for k, x in kwargs.items()})
 
     with mock.patch.object(nn.functional, "scaled_dot_product_attention", attention):
@@ -143,7 +146,12 @@ def skip_packed_checks(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
 
-            def check(x: Any, state: Any, sizes: Any, full: Any = layer.check_forward_args) -> None:
+            def check(
+                x: object,
+                state: object,
+                sizes: Tensor | None,
+                full: Function = layer.check_forward_args,
+            ) -> None:
                 if sizes is None:
                     full(x, state, sizes)
 

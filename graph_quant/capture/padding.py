@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_dynamo
 
 # By the argument's name: whether it is true at the real positions.
@@ -30,7 +31,7 @@ class Padding:
     target: Tensor | None = None
 
     @classmethod
-    def of(cls, model: nn.Module, args: Any, kwargs: Any) -> "Padding":
+    def of(cls, model: nn.Module, args: Args, kwargs: Kwargs) -> "Padding":
         given = dict(kwargs)
         with contextlib.suppress(TypeError, ValueError):
             given.update(torch_dynamo.signature_of(model).bind_partial(*args).arguments)
@@ -46,13 +47,13 @@ class Padding:
         rows = x.reshape(-1, x.shape[-1])
         return rows[torch.stack([m.flatten() for m in fitting]).all(0)] if fitting else rows
 
-    def mask_for(self, name: str, x: Any) -> Tensor | None:
+    def mask_for(self, name: str, x: Tensor) -> Tensor | None:
         """For an output or a layer's values, if they are (batch, length, ...)."""
         real = self.source if "encoder" in name else self.target
         fits = real is not None and isinstance(x, Tensor) and x.shape[:2] == real.shape
         return real if fits and x.dim() > 2 else None
 
-    def leave_out(self, name: str, x: Any) -> Any:
+    def leave_out(self, name: str, x: Tensor) -> Tensor:
         real = self.mask_for(name, x)
         if name in _SCORES_OF_POSITIONS and self.target is not None:
             # Each row stays whole, and the figures pass over masked logits.

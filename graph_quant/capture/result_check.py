@@ -1,7 +1,5 @@
 """The last line of defence: the quantized graph against the float model, on the example."""
 
-from typing import Any
-
 from torch import Tensor, fx
 
 from graph_quant._support.copying import Isolation
@@ -21,7 +19,7 @@ def _fault(what: str) -> GraphQuantError:
     )
 
 
-def _mismatch(expected: Any, found: Any, varies: bool) -> str | None:
+def _mismatch(expected: object, found: object, varies: bool) -> str | None:
     if not (isinstance(expected, Tensor) and isinstance(found, Tensor)):
         return None if type(expected) is type(found) else "type"
     if expected.dtype != found.dtype:

@@ -1,6 +1,6 @@
 """Runs a model or its graph on real values, and compares what they give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_shapes
 from graph_quant._support.copying import Isolation
 from graph_quant._support.quiet import quietly
@@ -18,7 +19,9 @@ from graph_quant.capture.call import Call, flatten_output
 class NoFastPaths(TorchFunctionMode):
     """Under any mode, stock attention takes the route that export sees."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return func(*args, **kwargs or {})
 
 
@@ -33,7 +36,7 @@ class Outcome:
 
 
 def outcome(
-    module: Callable[..., Any], call: Call, tensors: Sequence[Tensor], isolation: Isolation
+    module: Function, call: Call, tensors: Sequence[Tensor], isolation: Isolation
 ) -> Outcome:
     """Changes the module's state as any call would, but not the inputs or the random generator."""
     inputs = [tensor.clone() for tensor in tensors]
@@ -51,7 +54,7 @@ def outcome(
     return Outcome(leaves, structure, inputs, frozenset(watch.written))
 
 
-def is_close(a: Any, b: Any) -> bool:
+def is_close(a: object, b: object) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         numbers = isinstance(a, float) and isinstance(b, float)
         return is_close(*torch.tensor([a, b])) if numbers else type(a) is type(b) and a == b

@@ -18,7 +18,7 @@ from graph_quant.graph.nodes import arguments
 from graph_quant.record import attach_summary, own_summary
 
 
-def _annotation(value: Any) -> Any:
+def _annotation(value: object) -> Any:
     """In `typing`'s older spelling, which FX and TorchScript both read."""
     if isinstance(value, Tensor):
         return Tensor
@@ -83,7 +83,7 @@ def ignore_keywords(module: GraphModule, names: Sequence[str]) -> None:
     attach_summary(module, record)
 
 
-def build_output(graph: Graph, structure: Any, leaves: list[Any]) -> Any:
+def build_output(graph: Graph, structure: object, leaves: list[Node]) -> Any:
     if isinstance(structure, Leaf):
         return leaves[structure.index]
     if isinstance(structure, Record):
@@ -110,7 +110,7 @@ def describe_inputs(graph: Graph) -> list[dict[str, Any]]:
 def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:
     """The call as JSON, with shapes in place of tensors. `example_inputs` reads it."""
 
-    def describe(value: Any) -> Any:
+    def describe(value: object) -> Any:
         if isinstance(value, Tensor):
             return {"tensor": [str(value.dtype), list(value.shape), axis_order(value)]}
         if isinstance(value, Mapping):

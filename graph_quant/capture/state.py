@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_modules, torch_trees
 from graph_quant._support.copying import Isolation
 from graph_quant._support.errors import GraphQuantError
@@ -33,10 +34,10 @@ class Unreadable:
     def __init__(self, name: str) -> None:
         vars(self)["_name"] = name
 
-    def _same(self, *args: Any, **kwargs: Any) -> "Unreadable":
+    def _same(self, *args: object, **kwargs: object) -> "Unreadable":
         return self
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise cannot_keep(vars(self)["_name"])
 
     def __getattr__(self, name: str) -> "Unreadable":
@@ -45,7 +46,9 @@ class Unreadable:
         return self
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         given = torch_trees.tree_flatten((args, kwargs))[0]
         next(x for x in given if isinstance(x, cls))._refuse()
 
@@ -63,7 +66,7 @@ def cannot_keep(name: str) -> GraphQuantError:
     )
 
 
-def _parts(value: Any, levels: int = _MOST_LEVELS) -> Iterator[Any]:
+def _parts(value: object, levels: int = _MOST_LEVELS) -> Iterator[Any]:
     """The value and all that it holds."""
     yield value
     if not levels or isinstance(value, (*_VALUES, *_OPAQUE)):
@@ -78,7 +81,7 @@ def _parts(value: Any, levels: int = _MOST_LEVELS) -> Iterator[Any]:
         yield from _parts(item, levels - 1)
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _is_same(a: object, b: object) -> bool:
     if type(a) is type(b) and isinstance(a, dict | list | tuple):
         # Their items are compared next.
         return True
@@ -101,7 +104,7 @@ class Snapshot:
     def value(self, name: str) -> Any:
         return self.parts.get(name, [None])[0]
 
-    def put(self, name: str, value: Any) -> None:
+    def put(self, name: str, value: object) -> None:
         holder, key = self.holders[name]
         holder[key] = value
 
@@ -138,14 +141,14 @@ class State:
         return dataclasses.replace(self, tensors=tensors, hidden=self.hidden | names, is_any=True)
 
 
-def _form(value: Any) -> Any:
+def _form(value: object) -> Any:
     """None unless it is a tensor or a nest of them."""
     leaves, structure = torch_trees.tree_flatten(value)
     is_plain = all(isinstance(x, Tensor) and x.layout == torch.strided for x in leaves)
     return (structure, [(x.shape, x.dtype) for x in leaves]) if leaves and is_plain else None
 
 
-def _first_value(cold: Any, warm: Any, copies: dict[int, Tensor]) -> Any:
+def _first_value(cold: object, warm: object, copies: dict[int, Tensor]) -> object:
     """In the form that the state settles in. None is taken for zeros, and a smaller tensor is
     broadcast; the capture checks both guesses against the model."""
     leaves, structure = torch_trees.tree_flatten(warm)

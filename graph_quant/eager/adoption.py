@@ -1,5 +1,6 @@
 """`load_state_dict` on a model from `quantize_dynamic`: each layer takes the stored scheme."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ def adopt_states(module: nn.Module) -> None:
         module.register_load_state_dict_pre_hook(before_loading)
 
 
-def forms_of(layer: Any) -> dict[str, Form]:
+def forms_of(layer: nn.Module) -> dict[str, Form]:
     """Of each weight that a layer has quantized, or could."""
     kind = kind_of(layer)
     transposed = kind.weights_are_transposed
@@ -58,6 +59,7 @@ def check_fit(entries: StateReader, key: str, value: Stored, layer: nn.Module, b
         "it was quantized along its other axis": value.form.transposed != built.transposed,
         "it belongs to another kind of convolution": (value.form.taps, value.form.shape)
         != (built.taps, built.shape),
+        "it belongs to another number of experts": value.form.experts != built.experts,
         "it is an embedding's table": value.scheme == TABLE and KINDS[kind] != "embedding",
     }
     problem = next((text for text, found in problems.items() if found), None)
@@ -80,7 +82,7 @@ class _Change:
 class _Loader:
     """Checks the whole state, and only then changes the layers."""
 
-    def __init__(self, root: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    def __init__(self, root: nn.Module, state: dict[str, Tensor], prefix: str) -> None:
         self.root, self.state, self.prefix = root, state, prefix
         self.entries = StateReader(state, prefix)
         modules = root.named_modules(remove_duplicate=False)
@@ -91,7 +93,7 @@ class _Loader:
         }
         self.missing: list[str] = []
         self._elsewhere: set[str] = set()
-        groups: dict[Any, list[str]] = dict(enumerate([*summary(root).ties, *ties_of(root)]))
+        groups: dict[Hashable, list[str]] = dict(enumerate([*summary(root).ties, *ties_of(root)]))
         for name, (layer, built) in self.layers.items():
             layer_states.migrate(state, f"{prefix}{name}." if name else prefix, layer, built)
             for part, matrix in (
@@ -107,11 +109,12 @@ class _Loader:
         found = (self.entries.get(name) for name in (key, *self.ties.get(key, ())))
         return next((value for value in found if value is not None), None)
 
-    def _tied_to_the_unseen(self, layer: Any) -> bool:
-        is_alone = layer is self.root and isinstance(layer, QuantizedLayer)
-        return is_alone and any(matrix.is_tied for matrix in layer.matrices().values())
+    def _tied_to_the_unseen(self, layer: nn.Module) -> bool:
+        if layer is not self.root or not isinstance(layer, QuantizedLayer):
+            return False
+        return any(matrix.is_tied for matrix in layer.matrices().values())
 
-    def _change(self, name: str, layer: Any, built: dict[str, Form]) -> _Change | None:
+    def _change(self, name: str, layer: nn.Module, built: dict[str, Form]) -> _Change | None:
         found = {part: self._find(joined(name, part)) for part in built}
         values = {part: value for part, value in found.items() if value is not None}
         is_quantized = isinstance(layer, QuantizedLayer)
@@ -175,7 +178,7 @@ class _Loader:
         self._check_the_rest(changes)
         return changes
 
-    def _shared(self, key: str, value: Any, made: dict[str, Any]) -> Any:
+    def _shared(self, key: str, value: object, made: dict[str, Any]) -> Any:
         """What a tied name has become, if the state gives both the same values."""
         tied = (name for name in self.ties.get(key, ()) if name in made)
         return next((made[name] for name in tied if is_equal(value, self._find(name))), None)
@@ -235,7 +238,12 @@ def _update_records(root: nn.Module, changes: list[_Change]) -> None:
 
 @pickled_as("before_loading")
 def before_loading(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, _: bool, *lists: Any
+    module: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, object],
+    _: bool,
+    *lists: list[str],
 ) -> None:
     if state.pop(prefix + _DONE, False):
         return

@@ -1,7 +1,6 @@
 """`nn.MultiheadAttention` with quantized projections."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +28,7 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
     """`out_proj` is a linear, and is quantized as one."""
 
     @classmethod
-    def weight_names(cls, layer: Any) -> list[str]:
+    def weight_names(cls, layer: nn.Module) -> list[str]:
         return [_JOINED] if layer._qkv_same_embed_dim else list(_PROJECTIONS)
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:

@@ -1,12 +1,13 @@
 """Quantized convolution layers. All of them compile as TorchScript."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_modules, torch_ops
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import ReadOnly, is_traced
@@ -16,7 +17,7 @@ from graph_quant.ops.geometry import Window
 from graph_quant.ops.run import Slot, step_text
 from graph_quant.quant.weight import Form
 
-_FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2}
+_FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
 _CONTIGUOUS = (
     step_text(1, "inputs")
     + step_text(1, "contiguous", [Slot(0)])
@@ -45,9 +46,7 @@ class LazyKernel(ReadOnly):
     _is_param = True
 
     def __new__(cls, layer: "QuantizedConvolution") -> "LazyKernel":
-        self: LazyKernel = torch_ops.make_storageless(
-            cls, layer.weight_shape, layer.matrix.like.dtype
-        )
+        self = torch_ops.make_storageless(cls, layer.weight_shape, layer.matrix.like.dtype)
         self.layer = layer
         return self
 
@@ -55,7 +54,9 @@ class LazyKernel(ReadOnly):
         return self.layer.dequantized()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
         if func in _FUNCTIONS and isinstance(given["weight"], LazyKernel):
             layer = given["weight"].layer
@@ -106,7 +107,7 @@ class QuantizedConvolution(QuantizedLayer):
         layer.weight_shape, layer.has_taps = [*layer.weight.shape], bool(cls.taps_of(layer))
         layer.wants_channels_last = _has_channels_last(layer.weight)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         super()._apply(fn, recurse)
         if len(self.weight_shape) == 4:
             layout = torch.channels_last if self.wants_channels_last else torch.contiguous_format
@@ -142,6 +143,8 @@ class QuantizedConvolution(QuantizedLayer):
                 input, bias, stock_ops.by_axis(kernel, stride, padding, dilation)
             )
         y = y.movedim(-1, -rank - 1)
+        if rank == 3 and input.dim() == 5 and not input.is_contiguous() and input.stride(1) == 1:
+            return y
         if rank == 2 and y.dim() == 4 and (self.wants_channels_last or _has_channels_last(input)):
             return y
         return y.contiguous() if torch.jit.is_scripting() else _made_contiguous(y)
@@ -202,6 +205,10 @@ class QuantizedConv1d(_Ordinary, nn.Conv1d):  # type: ignore[override]
 
 class QuantizedConv2d(_Ordinary, nn.Conv2d):  # type: ignore[override]
     pass
+
+
+class QuantizedConv3d(_Ordinary, nn.Conv3d):  # type: ignore[override]
+    """Only one that cuts its input into patches is quantized."""
 
 
 class QuantizedConvTranspose1d(_Transposed, nn.ConvTranspose1d):  # type: ignore[override]

@@ -130,7 +130,7 @@ def with_gradient(
     product: Callable[[Tensor, Any], Tensor],
     pull_back: Callable[[Tensor, Any], Tensor],
     x: Tensor,
-    bias: Any,
+    bias: Tensor | None,
     layer: nn.Module,
 ) -> Tensor:
     """For an `x` that requires a gradient. `pull_back` maps the result's to that shape."""

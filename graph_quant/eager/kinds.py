@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from graph_quant._support.pickling import class_pickled_as
-from graph_quant.eager import convolution, layers, recurrent
+from graph_quant.eager import convolution, experts, layers, recurrent
 from graph_quant.eager.attention import QuantizedMultiheadAttention
 
 # Each with the name that the summary gives its kind. Pickles know them by their classes' names.
@@ -13,9 +13,12 @@ KINDS: dict[type[layers.QuantizedLayer], str] = {
     layers.QuantizedConv1D: "linear",
     convolution.QuantizedConv1d: "convolution",
     convolution.QuantizedConv2d: "convolution",
+    convolution.QuantizedConv3d: "convolution",
     convolution.QuantizedConvTranspose1d: "convolution",
     convolution.QuantizedConvTranspose2d: "convolution",
     QuantizedMultiheadAttention: "attention",
+    experts.QuantizedExperts: "experts",
+    experts.QuantizedTransposedExperts: "experts",
     layers.QuantizedEmbedding: "embedding",
     layers.QuantizedEmbeddingBag: "embedding",
     recurrent.QuantizedLSTM: "lstm",
@@ -62,4 +65,8 @@ def replacement_for(layer: nn.Module) -> type[layers.QuantizedLayer] | None:
             len(shape) == 2 and shape[1] == getattr(layer, "nf", None) and hasattr(layer, "bias")
         )
         return found if is_gpt2s else None
+    if found is experts.QuantizedExperts:
+        if not experts.has_experts_interface(layer):
+            return None
+        return experts.QuantizedTransposedExperts if layer.is_transposed else found
     return found

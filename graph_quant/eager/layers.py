@@ -30,25 +30,25 @@ class QuantizedLayer(nn.Module):
         return kind is cls.__bases__[-1]
 
     @classmethod
-    def weight_names(cls, layer: Any) -> list[str]:
+    def weight_names(cls, layer: nn.Module) -> list[str]:
         """The float layer's parameters that are quantized."""
         return ["weight"]
 
     @classmethod
-    def reason_to_stay_float(cls, layer: Any) -> str | None:
+    def reason_to_stay_float(cls, layer: nn.Module) -> str | None:
         return None
 
     @classmethod
-    def taps_of(cls, layer: Any) -> int:
+    def taps_of(cls, layer: nn.Module) -> int:
         return 0
 
     @classmethod
-    def as_matrix(cls, layer: Any, weight: Tensor) -> Tensor:
+    def as_matrix(cls, layer: nn.Module, weight: Tensor) -> Tensor:
         """A float layer's weight as (out_features, in_features)."""
         return weight.T if cls.weights_are_transposed else weight
 
     @classmethod
-    def form_of(cls, layer: Any, weight: Tensor) -> Form:
+    def form_of(cls, layer: nn.Module, weight: Tensor) -> Form:
         """Of a float layer's weight, with the default scheme."""
         blank = torch.empty(weight.shape, device="meta")
         rows, width = cls.as_matrix(layer, blank).shape
@@ -56,12 +56,12 @@ class QuantizedLayer(nn.Module):
         return Form(Scheme(), rows, width, weight.dtype, transposed, taps)
 
     @classmethod
-    def source_shape(cls, layer: Any, form: Form) -> tuple[int, ...]:
+    def source_shape(cls, layer: nn.Module, form: Form) -> tuple[int, ...]:
         """That of the float layer's weight."""
-        return form.shape[::-1] if form.transposed else form.shape
+        return form.source_shape
 
     @classmethod
-    def note_layout(cls, layer: Any) -> None:
+    def note_layout(cls, layer: nn.Module) -> None:
         """Called on a float layer just before it loses its weights."""
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
@@ -104,7 +104,7 @@ class QuantizedLayer(nn.Module):
 
 
 @functools.cache
-def quantized_class(quantized: Any, own: Any) -> Any:
+def quantized_class(quantized: Any, own: Any) -> type:
     """A class that keeps the user's methods, and whose `super()` reaches the quantized ones."""
     if issubclass(quantized, own):
         return quantized
@@ -160,7 +160,7 @@ class QuantizedConv1D(QuantizedLayer):
 
 class _Lookup(_HasWeight):
     @classmethod
-    def reason_to_stay_float(cls, layer: Any) -> str | None:
+    def reason_to_stay_float(cls, layer: nn.Module) -> str | None:
         return None if layer.max_norm is None else "max_norm changes its table while it runs"
 
 

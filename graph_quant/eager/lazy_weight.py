@@ -1,11 +1,13 @@
 """What a quantized layer's `.weight` gives to the model's own code."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.matrices import Matrix
@@ -21,9 +23,7 @@ class ReadOnly(Tensor):
     held: Tensor
 
     def __new__(cls, values: Tensor) -> "ReadOnly":
-        self: ReadOnly = torch_ops.make_storageless(
-            cls, values.shape, values.dtype, values.stride()
-        )
+        self = torch_ops.make_storageless(cls, values.shape, values.dtype, values.stride())
         self.held = values
         return self
 
@@ -31,7 +31,9 @@ class ReadOnly(Tensor):
         return self.held
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name == "__get__":
@@ -49,8 +51,12 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: torch_ops.OpOverload,
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         written = torch_ops.written_arguments(
             func, lambda: torch_ops.named_arguments(func, args, kwargs)
@@ -76,7 +82,7 @@ class LazyWeight(ReadOnly):
 
     def __new__(cls, matrix: Matrix, transposed: bool = False) -> "LazyWeight":
         shape = (matrix.out_features, matrix.in_features)
-        self: LazyWeight = torch_ops.make_storageless(
+        self = torch_ops.make_storageless(
             cls, shape[::-1] if transposed else shape, matrix.like.dtype
         )
         self.matrix, self.transposed = matrix, transposed
@@ -91,7 +97,7 @@ def _dense(arguments: Any) -> Any:
     return fx.node.map_aggregate(arguments, lambda x: x.dense() if isinstance(x, ReadOnly) else x)
 
 
-def _linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor | None:
+def _linear(x: Any, weight: object, bias: Any, transposed: bool) -> Tensor | None:
     if (
         not isinstance(weight, LazyWeight)
         or weight.transposed != transposed
@@ -103,7 +109,7 @@ def _linear(x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor | None:
     return weight.matrix.linear(x, None) + bias
 
 
-def _is_rows(index: Any) -> bool:
+def _is_rows(index: object) -> bool:
     # An index without axes gives a view, as a number does.
     return type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and index.dim() > 0
 
@@ -120,7 +126,7 @@ def _picked_rows(weight: LazyWeight, name: str, given: Any) -> Tensor | None:
     return weight.matrix.lookup(row_numbers()[given[0]]) if _is_rows(given[0]) else None
 
 
-def _without_dequantizing(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_dequantizing(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
     """None if the call needs the float values."""
     if func is functional.linear:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs

@@ -79,7 +79,6 @@ def _connect(part: nn.Module) -> None:
         if problem := transformers_problem():
             return _refuse(part, "save_pretrained", problem)
         importlib.import_module("graph_quant.hf.saving").keep_quantized_when_saved(part)
-        importlib.import_module("graph_quant.hf.generation").narrow_logits_processors(part)
     elif _is_embedder(part):
         if problem := transformers_problem():
             return _refuse(part, "save", problem)
@@ -92,6 +91,21 @@ def _connect(part: nn.Module) -> None:
         savers = (kind for kind in type(part).__mro__ if "save_pretrained" in vars(kind))
         if library_of(next(savers, None)) in _FLOAT_ONLY_SAVERS:
             _refuse(part, "save_pretrained")
+
+
+def with_native_loop(model: nn.Module) -> nn.Module:
+    """What to call a compiled model's `generate` on."""
+    if not _is_pretrained(model) or transformers_problem():
+        return model
+    twin: nn.Module = importlib.import_module("graph_quant.hf.loop.methods").with_native_loop(model)
+    return twin
+
+
+@pickled_as("generate_batch")
+def generate_batch(model: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """That of a compiled model."""
+    many_prompts = importlib.import_module("graph_quant.hf.loop.many_prompts")
+    return many_prompts.generate_batch(model, *args, **kwargs)
 
 
 def connect_libraries(model: Model) -> Model:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import GraphQuantError
@@ -20,6 +21,7 @@ from graph_quant.quant.state import decode_form, encode_form
 from graph_quant.quant.weight import QuantizedWeight
 
 _DYNAMIC_LINEAR = ops.dynamic_linear.default
+_EXPERTS = ops.experts.default
 _DYNAMIC_CONVOLUTION = ops.dynamic_convolution.default
 # A Window, in a form that TorchScript takes.
 Geometry = tuple[list[int], list[int], list[int], list[int], int, bool]
@@ -67,6 +69,9 @@ class Matrix(nn.Module):
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return stock_ops.linear(x, self.dense(), bias)
 
+    def of_experts(self, x: Tensor, bias: Tensor | None, count: int, indices: Tensor) -> Tensor:
+        return stock_ops.experts(x, self.dense(), bias, count, indices)
+
     def over_patches(self, x: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
         return self.linear(stock_ops.patches(x, window), bias)
 
@@ -102,7 +107,7 @@ class Matrix(nn.Module):
     def stored(self) -> dict[str, Tensor]:
         return dict(self.named_buffers())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """`model.half()` must not round the scales, nor a memory format reorder the codes."""
         check_device(fn)
         before = self.stored()
@@ -112,10 +117,10 @@ class Matrix(nn.Module):
                 setattr(self, name, before[name])
         return self
 
-    def _save_to_state_dict(self, *_: Any) -> None:
+    def _save_to_state_dict(self, *_: object) -> None:
         """Its layer does that, under the source parameter's name."""
 
-    def _load_from_state_dict(self, *_: Any) -> None:
+    def _load_from_state_dict(self, *_: object) -> None:
         pass
 
 
@@ -197,6 +202,23 @@ class PackedMatrix(Table):
             )
         return y
 
+    def of_experts(self, x: Tensor, bias: Tensor | None, count: int, indices: Tensor) -> Tensor:
+        def product(x: Tensor, bias: Tensor | None) -> Tensor:
+            layer = self.codes, self.scale, self.blocks, bias, self.in_features, self.group_size
+            return call_or_defer(_EXPERTS, x, *layer, "none", self.rotation, count, indices)
+
+        def pull_back(gradient: Tensor, shape: torch.Size) -> Tensor:
+            transposed = self.dense().unflatten(0, (count, -1)).mT
+            return stock_ops.experts(gradient, transposed, None, count, indices).sum_to_size(shape)
+
+        if not (x.requires_grad and torch.is_grad_enabled()) or torch.jit.is_tracing():
+            return product(x, bias)
+        y = with_gradient(lambda x, _: product(x, bias), pull_back, x, None, self)
+        if bias is None or not (y.requires_grad and bias.requires_grad):
+            return y
+        # It adds zeros, through which each expert's bias gets its gradient.
+        return y + functional.pad(bias - bias.detach(), (0, 0, 0, 1))[indices]
+
     def over_patches(self, x: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
         width, group = self.in_features, self.group_size
         needs_copy = group == 0
@@ -222,7 +244,7 @@ class PackedMatrix(Table):
 
     @torch.jit.unused
     def _convolve_with_gradient(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
-        def pull_back(gradient: Tensor, shape: Any) -> Any:
+        def pull_back(gradient: Tensor, shape: Any) -> Tensor:
             _, transpose = torch.func.vjp(
                 lambda x: Matrix.convolve(self, x, None, window), gradient.new_zeros(shape)
             )[:2]

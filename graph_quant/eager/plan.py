@@ -14,12 +14,13 @@ from graph_quant._support.tensors import identity
 from graph_quant.eager.derived import has_derived_weights, refresh_weights
 from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, is_unbuilt, replacement_for
 from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.routers import routers_in
 from graph_quant.eager.selection import Spec, select
 from graph_quant.quant.rounding import reason_to_stay_float
-from graph_quant.quant.table import Choice, LayerWeight, WeightTable, float_record
+from graph_quant.quant.table import ROUTER, Choice, LayerWeight, WeightTable, float_record
 from graph_quant.record import Layer
 
-_OTHER_PRODUCTS = (nn.Conv3d, nn.ConvTranspose3d, nn.Bilinear)
+_OTHER_PRODUCTS = (nn.ConvTranspose3d, nn.Bilinear)
 _OF_AN_ADAPTER = "it belongs to a PEFT adapter"
 
 
@@ -81,12 +82,14 @@ def unsupported_layer(name: str, layer: nn.Module) -> Layer | None:
     return float_record(name, kind, weights, reason) if weights else None
 
 
-def _planned(name: str, layer: nn.Module, choice: Choice, is_adapter: bool) -> PlannedLayer | None:
+def _planned(
+    name: str, layer: nn.Module, choice: Choice, obstacle: str | None
+) -> PlannedLayer | None:
     quantized_class = replacement_for(layer)
     if quantized_class is None:
         record = unsupported_layer(name, layer)
-        if record and is_adapter:
-            record.reason = _OF_AN_ADAPTER
+        if record and obstacle:
+            record.reason = obstacle
         return PlannedLayer(layer, record) if record else None
     kind = KINDS[quantized_class]
     if is_unbuilt(layer):
@@ -97,7 +100,7 @@ def _planned(name: str, layer: nn.Module, choice: Choice, is_adapter: bool) -> P
     refresh_weights(layer)
     tensors = {part: getattr(layer, part) for part in quantized_class.weight_names(layer)}
     obstacles = [
-        _OF_AN_ADAPTER if is_adapter else None,
+        obstacle,
         quantized_class.reason_to_stay_float(layer),
         *map(reason_to_stay_float, tensors.values()),
     ]
@@ -153,14 +156,18 @@ def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
     if kinds:
         raise GraphQuantError(
             f"quantize_dynamic cannot quantize {', '.join(sorted(kinds))}; it takes linear, "
-            "attention, embedding and recurrent layers, and 1D and 2D convolutions"
+            "attention, embedding and recurrent layers, experts and convolutions"
         )
 
 
 @torch.no_grad()
 def plan(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> ModelPlan:
-    selected, adapters = list(select(model, spec, dtype)), adapters_in(model)
-    found = (_planned(name, layer, choice, layer in adapters) for name, layer, choice in selected)
+    selected = list(select(model, spec, dtype))
+    obstacles = dict.fromkeys(routers_in(model), ROUTER)
+    obstacles |= dict.fromkeys(adapters_in(model), _OF_AN_ADAPTER)
+    found = (
+        _planned(name, layer, choice, obstacles.get(layer)) for name, layer, choice in selected
+    )
     layers = [layer for layer in found if layer]
     weights = [weight for layer in layers for weight in layer.weights]
     if not any(weight.choice for weight in weights):

@@ -34,10 +34,10 @@ class Direction(nn.Module):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         return reduced(self, vars(self))
 
-    def _save_to_state_dict(self, *_: Any) -> None:
+    def _save_to_state_dict(self, *_: object) -> None:
         """Its biases are borrowed."""
 
-    def _load_from_state_dict(self, *_: Any) -> None:
+    def _load_from_state_dict(self, *_: object) -> None:
         pass
 
     def forward(
@@ -106,12 +106,12 @@ class _Recurrent(QuantizedLayer):
             return weight_of(self.matrices()[name])
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name.startswith("bias_"):
             self._lend_biases()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, *args: object, **kwargs: object) -> nn.Module:
         super()._apply(*args, **kwargs)
         self._lend_biases()
         return self

@@ -15,7 +15,8 @@ from graph_quant.eager.kinds import KINDS, replacement_for
 from graph_quant.quant.table import Choice
 
 _FOR_TABLES = "torch.quint8"
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_LIKE_A_LINEAR = ("linear", "attention", "experts")
 # A layer's type, or its name.
 Selector = type[nn.Module] | str
 # In a mapping, each value is a QConfig of torch.ao, a dtype, a Config or None.
@@ -106,7 +107,7 @@ def select(
     found: dict[nn.Module, tuple[str, Choice]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         replacement = replacement_for(module)
-        is_linear = replacement is not None and KINDS[replacement] in ("linear", "attention")
+        is_linear = replacement is not None and KINDS[replacement] in _LIKE_A_LINEAR
         keys: list[Selector] = [name, *type(module).__mro__, *([nn.Linear] if is_linear else [])]
         inherited = by_path.get(name.rpartition(".")[0])
         by_path[name] = next((choices[key] for key in keys if key in choices), inherited)

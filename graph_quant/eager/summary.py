@@ -23,7 +23,10 @@ def _quantized_layer(name: str, layer: QuantizedLayer) -> Layer:
 def _float_layer(name: str, layer: nn.Module, recorded: Layer | None) -> Layer | None:
     kind = replacement_for(layer)
     if kind is None:
-        return unsupported_layer(name, layer)
+        found = unsupported_layer(name, layer)
+        if found and recorded and recorded.reason:
+            found.reason = recorded.reason
+        return found
     if is_unbuilt(layer):
         return None
     if recorded is None or recorded.scheme or recorded.kind != KINDS[kind]:

@@ -22,7 +22,7 @@ def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
     layer.adopt(matrices)
 
 
-def make_float(layer: Any, weights: dict[str, nn.Parameter]) -> None:
+def make_float(layer: QuantizedLayer, weights: dict[str, nn.Parameter]) -> None:
     layer.release()
     layer.__class__ = getattr(layer, "made_from", type(layer).__bases__)[-1]
     torch_modules.own_parameters(layer).update(weights)

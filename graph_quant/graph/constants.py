@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.fx import Node
+from torch.fx.node import Argument, Target
 
 from graph_quant._support.compat import torch_modules
 from graph_quant.graph.origins import ORIGINS, Origin, Place
@@ -15,11 +16,11 @@ from graph_quant.graph.origins import ORIGINS, Origin, Place
 _DERIVED = "graph_quant.derived"
 
 
-def attribute(module: nn.Module, target: Any) -> Any:
-    return reduce(getattr, target.split("."), module)
+def attribute(module: nn.Module, target: Target) -> Any:
+    return reduce(getattr, str(target).split("."), module)
 
 
-def constant_of(node: Any) -> Tensor | None:
+def constant_of(node: Argument) -> Tensor | None:
     if not isinstance(node, Node) or node.op != "get_attr":
         return None
     assert node.graph.owning_module is not None

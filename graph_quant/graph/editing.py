@@ -9,14 +9,16 @@ from typing import Any, Concatenate, ParamSpec
 
 from torch import Tensor, fx
 from torch.fx import Node
+from torch.fx.node import Target
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops, torch_shapes, torch_trees
 from graph_quant._support.tensors import inverse
 from graph_quant.graph.constants import add_constant, constant_of, derived_origin, drop_unused
 from graph_quant.graph.effects import is_functional, is_pure
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import Branch
-from graph_quant.graph.nodes import aten, retarget, signature
+from graph_quant.graph.nodes import aten, function_of, retarget, signature
 from graph_quant.graph.observed import Observed
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.writes import drop_unseen_writes
@@ -31,14 +33,16 @@ class Builder:
     def __init__(self, anchor: Node, infers: bool = True) -> None:
         self._anchor, self._graph, self._infers = anchor, anchor.graph, infers
 
-    def _create(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> Node:
+    def _create(
+        self, op: str, target: Target, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Node:
         with self._graph.inserting_before(self._anchor):
             node = self._graph.create_node(op, target, args, kwargs)
         if "nn_module_stack" in self._anchor.meta:
             node.meta["nn_module_stack"] = self._anchor.meta["nn_module_stack"]
         return node
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+    def call(self, target: Function, *args: object, **kwargs: object) -> Node:
         node = self._create("call_function", target, args, kwargs)
         if self._infers:
             infer_value(node)
@@ -47,7 +51,7 @@ class Builder:
     def method(self, name: str, owner: Node, *args: fx.node.Argument) -> Node:
         return self._create("call_method", name, (owner, *args))
 
-    def op(self, target: Any, given: dict[str, Any]) -> Node:
+    def op(self, target: torch_ops.OpOverload, given: dict[str, Any]) -> Node:
         """Takes from `given` what the op has a name for. Trailing defaults are left out, since
         each argument costs time on every call."""
         parameters = torch_ops.schema(target).arguments
@@ -86,7 +90,7 @@ class Builder:
 
 
 def infer_value(node: Node) -> None:
-    target: Any = node.target
+    target = function_of(node)
     if target is operator.getitem:
         items = node.all_input_nodes[0].meta.get("val")
         if isinstance(items, list | tuple) and isinstance(node.args[1], int):
@@ -142,7 +146,7 @@ def spell_out(old: Node, container: Any) -> None:
     old.graph.erase_node(old)
 
 
-def find(module: fx.GraphModule, *targets: Any) -> list[Node]:
+def find(module: fx.GraphModule, *targets: object) -> list[Node]:
     return [n for n in module.graph.nodes if n.op == "call_function" and n.target in targets]
 
 
@@ -196,7 +200,9 @@ def graph_pass(
     """A pass changes its GraphModule in place and returns it, ready to run."""
 
     @functools.wraps(rewrite)
-    def run(module: fx.GraphModule, /, *args: Options.args, **kwargs: Options.kwargs) -> Any:
+    def run(
+        module: fx.GraphModule, /, *args: Options.args, **kwargs: Options.kwargs
+    ) -> fx.GraphModule:
         for graph_module in graphs_of(module):
             try:
                 _loosen(graph_module.graph)

@@ -8,7 +8,6 @@ anywhere; there they quantize each product where it stands, and neither fuse nor
 import itertools
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import fx
@@ -16,7 +15,7 @@ from torch.fx import Node
 
 from graph_quant._support.compat import torch_export, torch_modules, torch_ops
 from graph_quant.graph.guards import GUARDS, check_tensor
-from graph_quant.graph.nodes import arguments, aten, calls, is_op
+from graph_quant.graph.nodes import arguments, aten, calls, input_of, is_op, op_of
 from graph_quant.ops import stock_ops
 
 _IN_PLACE_OPERATORS = {
@@ -37,7 +36,14 @@ _UNDECLARED_VIEWS = {
     ).split()
 }
 # What the passes put in place of float ops.
-_RESPELLINGS = (stock_ops.convolution, stock_ops.channel_norm, stock_ops.patches)
+_RESPELLINGS = (
+    stock_ops.channel_norm,
+    stock_ops.convolution,
+    stock_ops.experts,
+    stock_ops.patches,
+    stock_ops.pool,
+    stock_ops.quick_gelu,
+)
 # Their results depend on how their first input lies in memory.
 STRIDE_READERS = (
     *(aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default),
@@ -55,7 +61,7 @@ def _is_size_function(node: Node) -> bool:
 
 def may_write(node: Node) -> bool:
     if is_op(node):
-        return bool(torch_ops.schema(node.target).is_mutable)
+        return bool(torch_ops.schema(op_of(node)).is_mutable)
     if node.op == "call_module":
         assert node.graph.owning_module is not None
         layer = node.graph.owning_module.get_submodule(str(node.target))
@@ -86,10 +92,10 @@ def may_write(node: Node) -> bool:
 
 
 def is_write_back(node: Node) -> bool:
-    target: Any = node.args[0] if calls(node, aten.copy_.default) and not node.users else None
-    return bool(target) and (
-        target.op in ("get_attr", "placeholder") or calls(target, check_tensor)
-    )
+    if not calls(node, aten.copy_.default) or node.users:
+        return False
+    target = input_of(node)
+    return target.op in ("get_attr", "placeholder") or calls(target, check_tensor)
 
 
 def write_backs(graph: fx.Graph) -> list[Node]:
@@ -106,7 +112,7 @@ def may_be_view(node: Node) -> bool:
     """Whether its result may share memory with an input."""
     if not is_op(node):
         return not calls(node, *_RESPELLINGS)
-    target: Any = node.target
+    target = op_of(node)
     declared = any(parameter.alias_info for parameter in torch_ops.schema(target).arguments)
     return declared or target.overloadpacket in _UNDECLARED_VIEWS
 
@@ -125,7 +131,7 @@ def is_pure(node: Node) -> bool:
     """Whether the node does nothing but compute its result, the same each time."""
     if not is_op(node):
         return node.op == "get_attr" or _is_size_function(node) or calls(node, *_RESPELLINGS)
-    target: Any = node.target
+    target = op_of(node)
     schema = torch_ops.schema(target)
     if schema.is_mutable or not schema.returns or target.namespace not in ("aten", "graph_quant"):
         return False

@@ -22,11 +22,11 @@ def tensor_message(name: str, dtype: torch.dtype, sizes: Sequence[int]) -> str:
     return f"{name} must be a tensor of dtype {dtype} and shape ({shape}) on the CPU device"
 
 
-def constant_message(name: str, expected: Any) -> str:
+def constant_message(name: str, expected: object) -> str:
     return f"{name} was {expected!r} when the model was captured, and is fixed at that. {WAY_OUT}"
 
 
-def items_message(name: str, keys: Sequence[Any]) -> str:
+def items_message(name: str, keys: Sequence[object]) -> str:
     return f"{name} must have exactly the items {list(keys)}, as when captured. {WAY_OUT}"
 
 
@@ -38,7 +38,7 @@ def overlap_message(name: str) -> str:
     return f"the model writes to {name}, so it may share no memory with another input; pass a clone"
 
 
-def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Tensor:
+def check_tensor(x: object, name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Tensor:
     """A size of -1 is dynamic."""
     if not isinstance(x, Tensor):
         found = type(x).__name__
@@ -54,12 +54,12 @@ def check_tensor(x: Any, name: str, dtype: torch.dtype, sizes: Sequence[int]) ->
     raise GraphQuantError(f"{tensor_message(name, dtype, sizes)}, not {found}. {WAY_OUT}")
 
 
-def check_constant(value: Any, name: str, expected: Any) -> None:
+def check_constant(value: object, name: str, expected: object) -> None:
     if value is not expected and (isinstance(value, Tensor) or value != expected):
         raise GraphQuantError(constant_message(name, expected))
 
 
-def check_items(container: Any, name: str, keys: Sequence[Any]) -> Any:
+def check_items(container: object, name: str, keys: Sequence[object]) -> Any:
     """The keys of a sequence are its indices."""
     if isinstance(container, Mapping):
         fits = len(container) == len(keys) and all(key in container for key in keys)
@@ -97,7 +97,7 @@ def check_apart(written: Tensor, others: Sequence[Tensor], name: str) -> None:
         raise GraphQuantError(overlap_message(name))
 
 
-def without_gradient(result: Any, inputs: Sequence[Any]) -> Any:
+def without_gradient(result: object, inputs: Sequence[object]) -> Any:
     """An export keeps the op, since it cannot know whether a later call will want a gradient."""
     if not (isinstance(result, Tensor) and result.is_floating_point()):
         return result
@@ -110,7 +110,7 @@ def without_gradient(result: Any, inputs: Sequence[Any]) -> Any:
     return forbid(result, tensors)
 
 
-def _without_gradient_eagerly(result: Tensor, inputs: list[Tensor]) -> Tensor:
+def _without_gradient_eagerly(result: object, inputs: list[Tensor]) -> Tensor:
     guarded: Tensor = torch.compiler.disable(gradient.forbid_gradient)(result, inputs)
     return guarded
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from graph_quant._support.calls import Args, Kwargs
+
 _PREFIX = "gq_arg_"
 # What FX's source, ours, or the source that TorchScript saves uses a name for.
 _TAKEN = frozenset(
@@ -28,14 +30,14 @@ def safe_name(name: str) -> str:
     return _PREFIX + name.encode(errors="surrogatepass").hex()
 
 
-def safe_keywords(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def safe_keywords(kwargs: Mapping[str, object]) -> dict[str, Any]:
     return {safe_name(name): value for name, value in kwargs.items()}
 
 
-def _rename(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _rename(_: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return args, safe_keywords(kwargs)
 
 
-def accept_keywords(module: nn.Module, parameters: Iterable[Any]) -> None:
+def accept_keywords(module: nn.Module, parameters: Iterable[object]) -> None:
     if any(str(name).startswith(_PREFIX) for name in parameters):
         nn.Module.register_forward_pre_hook(module, _rename, prepend=True, with_kwargs=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from graph_quant.config import Scheme
 from graph_quant.graph.constants import constant_of, origin_of, source_of
@@ -44,9 +45,9 @@ class Site:
     def form(self) -> Form:
         """With the default scheme."""
         place = origin_of(self.weight_node).place
-        transposed, taps = (place.transposed, place.taps) if place else (False, 0)
+        layout = (place.transposed, place.taps, place.experts) if place else ()
         rows, width = self.weight.shape
-        return Form(Scheme(), rows, width, self.weight.dtype, transposed, taps)
+        return Form(Scheme(), rows, width, self.weight.dtype, *layout)
 
     def in_float(self, kind: str, reason: str | None) -> Layer:
         record = float_record(self.name, kind, [self.weight], reason)
@@ -60,7 +61,7 @@ def layer_at(node: Node, weight_node: Node) -> str:
     return caller if caller and not source.startswith(f"{caller}.") else layer_name(source)
 
 
-def site_of(node: Node, weight_node: object) -> Site | None:
+def site_of(node: Node, weight_node: Argument) -> Site | None:
     weight = constant_of(weight_node)
     if weight is None or not isinstance(weight_node, Node):
         return None

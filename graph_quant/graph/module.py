@@ -1,12 +1,13 @@
 """The GraphModule that capture builds, and copies of it."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_modules, torch_ops
 from graph_quant.graph.constants import origins
 from graph_quant.graph.keywords import accept_keywords
@@ -20,7 +21,7 @@ Member = nn.Module | Tensor | None
 class CapturedModule(fx.GraphModule):
     """Copies node by node. FX's own way drops what the passes know about the graph."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "CapturedModule":
+    def __deepcopy__(self, memo: dict[int, object]) -> "CapturedModule":
         return _with_members(self, copy.deepcopy(torch_modules.members(self), memo))
 
     def __copy__(self) -> "CapturedModule":
@@ -36,18 +37,18 @@ class Branch(nn.Module):
         for side in (then, otherwise):
             vars(side)[IS_SIDE] = True
 
-    def forward(self, condition: Any, *operands: Any) -> Any:
+    def forward(self, condition: Tensor | bool, *operands: object) -> Any:
         if torch_ops.is_traced():
             return torch.cond(condition, self.then, self.otherwise, operands)
         return self.then(*operands) if condition else self.otherwise(*operands)
 
 
-def as_function(graph: fx.Graph) -> Callable[..., Any]:
+def as_function(graph: fx.Graph) -> Function:
     """It takes the holder of the graph's attributes first."""
     code = graph.python_code("self")
     scope = dict(code.globals)
     exec(compile(code.src, "<graph_quant graph>", "exec"), scope)
-    function: Callable[..., Any] = scope["forward"]
+    function: Function = scope["forward"]
     return function
 
 

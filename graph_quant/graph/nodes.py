@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import Argument
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops, torch_shapes
 from graph_quant._support.tensors import axis_order, is_dense
 from graph_quant.graph.observed import Observed, Size
@@ -15,12 +17,29 @@ from graph_quant.graph.observed import Observed, Size
 aten: Any = torch.ops.aten
 
 
-def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
+def calls(node: Argument, *targets: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
 
 
 def is_op(node: Node) -> bool:
     return node.op == "call_function" and isinstance(node.target, torch_ops.OpOverload)
+
+
+def op_of(node: Node) -> torch_ops.OpOverload:
+    assert isinstance(node.target, torch_ops.OpOverload), node
+    return node.target
+
+
+def function_of(node: Node) -> Function:
+    assert not isinstance(node.target, str), node
+    return node.target
+
+
+def input_of(node: Node) -> Node:
+    """For an op whose first argument is always a tensor."""
+    source = node.args[0]
+    assert isinstance(source, Node), node
+    return source
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -29,14 +48,14 @@ def arguments(node: Node) -> dict[str, Any]:
         bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
         bound.apply_defaults()
         return dict(bound.arguments)
-    return torch_ops.named_arguments(node.target, node.args, node.kwargs)
+    return torch_ops.named_arguments(op_of(node), node.args, node.kwargs)
 
 
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def item_of(node: Any, index: int) -> Node | None:
+def item_of(node: Argument, index: int) -> Node | None:
     """The node whose result `node` is item `index` of."""
     if calls(node, operator.getitem) and node.args[1] == index and isinstance(node.args[0], Node):
         return node.args[0]
@@ -50,7 +69,7 @@ class Described(NamedTuple):
     dtype: torch.dtype
 
 
-def _value(node: Any) -> Tensor | Described | Observed | None:
+def _value(node: Argument) -> Tensor | Described | Observed | None:
     value = node.meta.get("val") if isinstance(node, Node) else None
     if value is None and isinstance(node, Node) and node.op == "get_attr":
         value = getattr(node.graph.owning_module, str(node.target), None)
@@ -65,7 +84,7 @@ def described(node: Node) -> Described | None:
     return Described(tuple(x if isinstance(x, int) else str(x) for x in sizes), value.dtype)
 
 
-def shape_of(node: Any) -> tuple[Any, ...] | None:
+def shape_of(node: Argument) -> tuple[Any, ...] | None:
     """Ints and sympy expressions, so that comparing them assumes nothing; or observed sizes,
     which note what was assumed. None if unknown."""
     value = _value(node)
@@ -84,12 +103,12 @@ def is_fixed(size: object) -> bool:
     return isinstance(size, int) or (isinstance(size, Size) and int(size) == size)
 
 
-def dtype_of(node: Any) -> torch.dtype | None:
+def dtype_of(node: Argument) -> torch.dtype | None:
     value = _value(node)
     return None if value is None else value.dtype
 
 
-def same_shape_and_dtype(a: Any, b: Any) -> bool:
+def same_shape_and_dtype(a: Argument, b: Argument) -> bool:
     return shape_of(a) is not None and (shape_of(a), dtype_of(a)) == (shape_of(b), dtype_of(b))
 
 
@@ -104,7 +123,7 @@ def set_module_path(node: Node, path: str | None) -> None:
         node.meta["nn_module_stack"] = {path: (path, "")}
 
 
-def order_at(node: Any) -> list[int] | None:
+def order_at(node: Argument) -> list[int] | None:
     """How a dense value's axes lie in memory, if export has said."""
     value = _value(node)
     if isinstance(value, Observed):
@@ -120,7 +139,12 @@ def order_at(node: Any) -> list[int] | None:
     return axis_order(stand_in) if is_dense(stand_in) else None
 
 
-def retarget(node: Node, target: Any) -> Node:
+def is_contiguous(node: Node) -> bool:
+    order = order_at(node)
+    return order is not None and order == sorted(order)
+
+
+def retarget(node: Node, target: Function) -> Node:
     """FX indexes its nodes by their targets, so setting one would not do."""
     with node.graph.inserting_before(node):
         new = node.graph.call_function(target, node.args, node.kwargs)
@@ -130,7 +154,7 @@ def retarget(node: Node, target: Any) -> Node:
     return new
 
 
-def signature(value: Any) -> Any:
+def signature(value: object) -> Any:
     """Equal for fake values that no op can tell apart."""
     if isinstance(value, Tensor):
         sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,6 +32,8 @@ class Place:
     transposed: bool = False
     # A convolution's whole weight, as the matrix of a Form with that many.
     taps: int = 0
+    # A mixture's whole weight, likewise.
+    experts: int = 0
 
     @property
     def suffix(self) -> str:
@@ -44,16 +47,21 @@ class Place:
         if self.taps:
             groups = self.shape[0] // constant.shape[1]
             return kernel_of(constant, [*self.shape[2:]], groups, self.transposed).contiguous()
+        if self.experts:
+            matrices = constant.unflatten(0, (self.experts, -1))
+            return (matrices.mT if self.transposed else matrices).contiguous()
         return (constant.T if self.transposed else constant).reshape(self.part_shape).contiguous()
 
     def from_source(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
         if self.taps:
             return tap_rows(part.reshape(self.shape), self.shape[0] // shape[1], self.transposed)
+        if self.experts:
+            return (part.mT if self.transposed else part).reshape(shape)
         return part.reshape(shape[::-1]).T if self.transposed else part.reshape(shape)
 
     def narrowed(self, base: Tensor, view: Tensor) -> "Place | None":
         """The place of `view`, if `base` is here and the view is of that simple kind."""
-        if self.taps:
+        if self.taps or self.experts:
             return None
         base = base.T if self.transposed else base
         transposed = view.dim() == 2 and not view.is_contiguous()
@@ -122,7 +130,7 @@ def origins_in(model: nn.Module) -> dict[str, Origin]:
         for name, value in vars(module).items():
             if isinstance(value, Tensor):
                 tensors[f"{prefix}.{name}".lstrip(".")] = value
-    tied: dict[Any, list[str]] = {}
+    tied: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         tied.setdefault(identity(tensor), []).append(name)
     return {

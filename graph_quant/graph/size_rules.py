@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import Function
+
 Rule = Any
 
 
-def _either(on_numbers: Any, on_tensors: Any) -> Any:
-    def apply(*operands: Any) -> Any:
+def _either(on_numbers: Function, on_tensors: Function) -> Function:
+    def apply(*operands: object) -> Any:
         if any(isinstance(x, Tensor) for x in operands):
             return on_tensors(*map(torch.as_tensor, operands))
         return on_numbers(*operands)

@@ -1,14 +1,12 @@
 """What the passes can still do in a graph that writes in place."""
 
-from typing import Any
-
 from torch import fx
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.tensors import storage_of
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.effects import is_functional, may_be_view, may_write, write_backs
-from graph_quant.graph.nodes import aten, dtype_of, is_op, retarget
+from graph_quant.graph.nodes import aten, dtype_of, input_of, is_op, retarget
 
 _OUT_OF_PLACE = {
     getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
@@ -26,7 +24,7 @@ def drop_unseen_writes(graph: fx.Graph) -> None:
     earlier: set[Node] = set()
     for node in list(graph.nodes):
         earlier.add(node)
-        x: Any = node.args[0] if node.target in _OUT_OF_PLACE else None
+        x = input_of(node) if node.target in _OUT_OF_PLACE else None
         if x is None or not is_op(x) or may_be_view(x):
             continue
         others = [user for user in x.users if user is not node]
@@ -50,7 +48,7 @@ def changing_constants(module: GraphModule) -> set[Node]:
     """The nodes of the tensors that may change while the graph runs."""
     tensors = {x: constant_of(x) for x in module.graph.find_nodes(op="get_attr")}
     storages = {node: storage_of(x) for node, x in tensors.items() if x is not None}
-    written: set[Any] = {node.args[0] for node in write_backs(module.graph)}
+    written = {input_of(node) for node in write_backs(module.graph)}
     changing = {storages[x] for x in storages if x in written or origin_of(x).is_state}
     if not is_functional(module.graph):
         changing |= {storages[node] for node in storages.keys() & reaching_writes(module.graph)}

@@ -1,8 +1,7 @@
 """One quantized weight as plain tensors. docs/format.md describes the keys."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -42,15 +41,15 @@ def encode_form(form: Form) -> list[int]:
         *(FORMAT_VERSION, _WEIGHTS.index(scheme.weights), _ACTIVATIONS.index(scheme.activations)),
         *(scheme.group_size, scheme.weight_group_size or 0),
         *(*form.shape, _DTYPES.index(form.dtype), int(form.transposed), scheme.rotation),
-        *([form.taps] if form.taps else []),
+        *([form.taps, form.experts] if form.experts else [form.taps] if form.taps else []),
     ]
 
 
 def decode_form(numbers: list[int]) -> Form:
     check_format_version(numbers[0] if numbers else 0)
-    require(len(numbers) in (10, 11), "its scheme is damaged")
+    require(len(numbers) in (10, 11, 12), "its scheme is damaged")
     version, weights, activations, group, weight_group = numbers[:5]
-    out, width, dtype, transposed, rotation, taps = [*numbers, 0][5:11]
+    out, width, dtype, transposed, rotation, taps, experts = [*numbers, 0, 0][5:12]
     require(
         version >= 2
         and weights in range(len(_WEIGHTS))
@@ -69,7 +68,8 @@ def decode_form(numbers: list[int]) -> Form:
     require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
     require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")
     require(taps >= 0 and scheme.for_layer(taps) == scheme, "its scheme is damaged")
-    return Form(scheme, out, width, _DTYPES[dtype], bool(transposed), taps)
+    require(experts >= 0 and not (experts and (taps or out % experts)), "its scheme is damaged")
+    return Form(scheme, out, width, _DTYPES[dtype], bool(transposed), taps, experts)
 
 
 def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
@@ -87,7 +87,7 @@ def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
 class StateReader:
     """Reads a state, checks what it reads, and remembers the keys that it has used."""
 
-    def __init__(self, state: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
         self.state, self.prefix = state, prefix
         self.used: set[str] = set()
         self._weights: dict[str, QuantizedWeight] = {}
@@ -136,7 +136,7 @@ class StateReader:
             self._weights[key] = weight
         return self._weights[key]
 
-    def check_shape(self, key: str, found: Any, wanted: Any) -> None:
+    def check_shape(self, key: str, found: Sequence[int], wanted: Sequence[int]) -> None:
         if tuple(found) != tuple(wanted):
             raise self.refusal(
                 key,
@@ -146,7 +146,7 @@ class StateReader:
 
     def check_form(self, key: str, form: Form, shape: tuple[int, ...]) -> None:
         if not form.stands_for(shape):
-            found = form.shape[::-1] if form.transposed else form.shape
+            found = form.source_shape
             self.check_shape(key, (*found, form.taps) if form.taps else found, shape)
             raise self.refusal(key, "it is the weight of another convolution")
 
@@ -170,7 +170,7 @@ def check_keys(missing: list[str], unexpected: list[str]) -> None:
         )
 
 
-def is_equal(a: Any, b: Any) -> bool:
+def is_equal(a: object, b: object) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a is b or torch.equal(a, b.to(a.dtype))
     return isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight) and a.equals(b)

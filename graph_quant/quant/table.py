@@ -20,6 +20,7 @@ from graph_quant.record import NOT_A_PARAMETER, SKIPPED, Layer, byte_count
 # What the user has asked for a layer. None leaves it in float.
 Choice = Config | Scheme | None
 READ_IN_FLOAT = "the model also reads its table in float"
+ROUTER = "it is a router, and a small error in it would pick other experts"
 TOO_SENSITIVE = "it is small, and in int8 it would cause much of the model's error"
 
 
@@ -65,7 +66,7 @@ class LayerWeight(abc.ABC):
 
     @property
     def is_convolution(self) -> bool:
-        return len(self.source_shape) > 2
+        return len(self.source_shape) > 2 and not self.form.experts
 
     @property
     def is_overridden(self) -> bool:
@@ -85,7 +86,8 @@ class LayerWeight(abc.ABC):
         self, scheme: Scheme, rotation: Tensor | None, feedback: Tensor | None = None
     ) -> QuantizedWeight:
         values = QuantizedWeight.of(self.matrix(), scheme, rotation, feedback)
-        return values.with_form(transposed=self.form.transposed, taps=self.form.taps)
+        form = self.form
+        return values.with_form(transposed=form.transposed, taps=form.taps, experts=form.experts)
 
     def adopt(self, entry: "Entry") -> None:
         self.entry, self.reason = entry, None

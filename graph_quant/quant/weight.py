@@ -42,6 +42,8 @@ class Form:
     transposed: bool = False
     # Of a convolution, which has a row for each tap and output channel.
     taps: int = 0
+    # Of a mixture, which has the rows of that many experts in turn.
+    experts: int = 0
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,6 +52,13 @@ class Form:
     @property
     def size(self) -> int:
         return self.out_features * self.in_features
+
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        """Of any weight but a convolution's."""
+        rows = self.out_features // (self.experts or 1)
+        matrix = (self.in_features, rows) if self.transposed else (rows, self.in_features)
+        return (self.experts, *matrix) if self.experts else matrix
 
     def stands_for(self, shape: Sequence[int]) -> bool:
         """Whether a source's weight of that shape can have this form."""
@@ -62,9 +71,8 @@ class Form:
                 else shape[1] == self.in_features
             )
             return has_inputs and math.prod(shape[2:]) == self.taps
-        return len(shape) != 2 or tuple(shape) == (
-            self.shape[::-1] if self.transposed else self.shape
-        )
+        is_reshaped = len(shape) != 2 and not self.experts
+        return is_reshaped or tuple(shape) == self.source_shape
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -145,7 +153,8 @@ class QuantizedWeight:
         values, form = self.dequantize(), self.form
         if form.taps:
             return kernel_of(values, [*shape[2:]], shape[0] // form.in_features, form.transposed)
-        return (values.T if form.transposed else values).reshape(shape)
+        matrices = values.unflatten(0, (form.experts or 1, -1))
+        return (matrices.mT if form.transposed else matrices).reshape(shape)
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """Output channels are rounded apart, so they can be cut and joined with no loss."""

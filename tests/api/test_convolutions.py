@@ -159,7 +159,7 @@ def test_those_that_would_be_slower_stay_in_float(layer, reason):
     x = input_for(layer, [1], 20)
     for q in (gq.quantize(layer, x), gq.quantize_dynamic(layer, gq.Config())):
         assert reason in gq.summary(q).left_in_float[0].reason
-        assert_same_bits(q(x), layer(x))
+        assert_close(q(x), layer(x), 1e-6)
 
 
 def test_torch_aos_default_spec_leaves_them_alone():

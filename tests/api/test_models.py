@@ -205,6 +205,7 @@ def test_a_bare_linear(quantize):
     assert_close(reloaded(check(quantize, model, x))(input=x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "condition",
     [

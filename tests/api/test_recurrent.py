@@ -34,6 +34,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LAYERS)
 def test_any_length_and_batch(quantize, make):
     model = Tagger(make()).eval()

@@ -17,6 +17,7 @@ SHAPE_REFUSAL = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

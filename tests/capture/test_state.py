@@ -58,6 +58,7 @@ STATEFUL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STATEFUL)
 @pytest.mark.parametrize("warm", [False, True])
 def test_call_n_is_close_to_the_models_call_n(name, warm, tmp_path):

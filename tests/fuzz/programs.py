@@ -39,6 +39,16 @@ def convolve(m, a, b, n):
     return (y + b.transpose(1, 2)).relu().transpose(1, 2)
 
 
+def depthwise(m, a, b, n):
+    y = m.depthwise(F.pad(a.transpose(1, 2), (n, 2 - n)))
+    return (F.hardswish(m.batch_norm(y)) if n else y * b.transpose(1, 2).sigmoid()).transpose(1, 2)
+
+
+def packed_gate(m, a, b, n):
+    gate, up = m.linears[n](a).chunk(2, -1)
+    return torch.cat([F.silu(gate) * up, gate if n == 2 else b[..., : WIDTH // 2]], -1)
+
+
 def write_through_a_view(m, a, b, n):
     [a[..., :8], a.transpose(0, 1)[0], a.unflatten(2, (4, 8))[:, -1:, 1]][n].mul_(-0.5)
     return a
@@ -91,6 +101,9 @@ STEPS = {
     "rope": rope,
     "conv": lambda m, a, b, n: m.conv(a.transpose(1, 2)).transpose(1, 2),
     "wide conv": convolve,
+    "depthwise": depthwise,
+    "packed gate": packed_gate,
+    "other activation": lambda m, a, b, n: [F.hardswish, F.leaky_relu, F.relu6][n](a),
     "recurrent": lambda m, a, b, n: m.rnn(a)[0] + b,
     "view": lambda m, a, b, n: [a.view(a.shape), a[:, :], a.transpose(0, 1).transpose(1, 0)][n],
     "copy": lambda m, a, b, n: [a.clone(), a + 0, a.transpose(0, 1).contiguous().transpose(0, 1)][
@@ -135,6 +148,7 @@ class Model(nn.Module):
                 narrow,
             ]
         )
+        self.depthwise = nn.Conv1d(WIDTH, WIDTH, 3, groups=WIDTH)
         self.batch_norm = nn.BatchNorm1d(WIDTH)
         self.batch_norm.running_mean.normal_(0, 0.1)
         self.matrix = nn.Parameter(torch.randn(WIDTH, WIDTH) / WIDTH**0.5)

@@ -170,6 +170,7 @@ def test_a_pass_refuses_a_plain_module():
         passes.normalize(nn.Linear(2, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("activations", ["group", "token", "tensor"])
 def test_unfused_graphs_give_the_same_bits(activations, dtype):

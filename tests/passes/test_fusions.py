@@ -45,7 +45,8 @@ def fused(function, shape=(2, 7, 64), **settings):
 def stages(q):
     """Each linear's activation, with "+" if it adds a residual."""
     given = [arguments(node) for node in q.graph.nodes if is_op(node)]
-    return [x["activation"] + "+" * bool(x.get("residual")) for x in given if "activation" in x]
+    linears = [x for x in given if "activation" in x and "weight" in x]
+    return [x["activation"] + "+" * bool(x.get("residual")) for x in linears]
 
 
 def tanh_gelu(x, cubic=0.044715):
@@ -182,6 +183,14 @@ def repeated(y):
 )
 def test_fuse_attention(function, hits):
     assert count(fused(function), ops.attention) == hits
+
+
+def test_attention_with_a_soft_cap():
+    def capped(m, x):
+        q, k, v = map(heads, (m.a(x), m.b(x), m.c(x)))
+        return (torch.tanh(q @ k.transpose(2, 3) / 1.5) * 1.5).softmax(-1) @ v + 0.01
+
+    assert count(fused(capped), ops.attention) == 1
 
 
 @pytest.mark.parametrize(("factor", "products"), [(0.25, 0), (0.3, 1), (-0.5, 1)])

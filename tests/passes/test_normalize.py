@@ -70,6 +70,7 @@ def test_the_rest_stays_in_float_with_its_reason(layer, reason, caplog):
     assert_close(reloaded(q)(x), model(x), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("padding", [None, 3])
 def test_embedding_bag(mode, padding):

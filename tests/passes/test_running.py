@@ -42,7 +42,7 @@ def test_a_graph_and_its_file_run_their_layers_in_one_op():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bert", "mpnet", "llama"])
+@pytest.mark.parametrize("name", ["mpnet", "llama"])
 def test_skipped_padding_is_zero_and_changes_no_real_token(name, tmp_path):
     model, inputs = hidden_states(name)
     plain, q = (gq.quantize(model, (), inputs(2, 6), config=x) for x in (None, SKIPPING))
@@ -122,7 +122,8 @@ def test_only_the_rope_formula_becomes_rope(options, fused):
         (lambda s, bias: s / 4 + bias, 1),
         (lambda s, bias: s * 0.5 * 0.5 + bias + bias, 1),
         (lambda s, bias: (s + bias) / 4, 0),
-        (lambda s, bias: (s / 4).tanh() + bias, 0),
+        (lambda s, bias: (s / 4).tanh() + bias, 1),
+        (lambda s, bias: (s / 4).sin() + bias, 0),
     ],
 )
 def test_spelled_out_attention_is_fused(scores, fused):

@@ -9,7 +9,8 @@ import graph_quant as gq
 from helpers import Net, assert_all_int8, assert_close, reloaded
 
 SKIPPING = gq.Config(skip_padding=True)
-X, MASK = torch.randn(3, 7, 32), torch.arange(7) < torch.tensor([[7], [3], [5]])
+X = torch.randn(3, 7, 32, generator=torch.Generator().manual_seed(0))
+MASK = torch.arange(7) < torch.tensor([[7], [3], [5]])
 
 
 def attend(layer, x, mask):
@@ -44,14 +45,16 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READERS)
 @torch.no_grad()
 def test_padding_is_computed_wherever_it_is_read(name):
     model = network(READERS[name])
     q = gq.quantize(model, (X, MASK), config=SKIPPING)
     assert_all_int8(q)
+    with_padding = gq.quantize(model, (X, MASK))
     for form in (q, reloaded(q)):
-        assert_close(form(X, MASK), model(X, MASK), 0.01)
+        assert_close(form(X, MASK), with_padding(X, MASK), 1e-5)
 
 
 @pytest.mark.parametrize(

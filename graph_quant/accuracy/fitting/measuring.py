@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.memory import HeapTrimmer
 from graph_quant.accuracy.fitting.running import FloatModel, without_cache
-from graph_quant.accuracy.fitting.statistics import InputStatistics, tamed
+from graph_quant.accuracy.fitting.statistics import InputStatistics
 from graph_quant.accuracy.fitting.synthetic import Example, Maker, declared_maker, guessed_maker
 from graph_quant.accuracy.products import Lookup, Product, WeightUse
 from graph_quant.accuracy.watching import WeightWatcher
@@ -39,14 +40,17 @@ class Measured:
     _trimmer: HeapTrimmer = field(default_factory=HeapTrimmer)
 
     def add(self, entries: list[Entry], product: Product, padding: Padding) -> None:
-        if not entries:
-            return
+        # The modes that watch the model would double the time of these many small ops.
+        with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_function_modes():
+            if entries:
+                self._add(entries, product, padding)
+
+    def _add(self, entries: list[Entry], product: Product, padding: Padding) -> None:
         rows = padding.real_rows(product.rows)
         count = len(rows)
         if product.window:
             # An odd step visits every column of a picture.
             rows = rows[:: count // _MOST_ROWS_OF_A_PICTURE_BATCH | 1]
-        rows = tamed(rows)
         is_narrow = product.window is not None and rows.shape[1] <= MOST_COMPENSATED_WIDTH
         for entry in entries:
             if entry not in self.inputs:
@@ -183,7 +187,8 @@ def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measure
         prefix = f"{part}." if part else ""
         return any(f"{entry.owner.layer}.".startswith(prefix) for entry in entries)
 
-    with torch.device("cpu"), model.copy() as source:
+    source = model.for_reading
+    with torch.device("cpu"):
         # A wrapper, or a model of several kinds of input, has parts that say what they take.
         for name, part in source.named_modules():
             make = declared_maker(part)

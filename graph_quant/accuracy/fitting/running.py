@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from graph_quant._support.compat import torch_dynamo, torch_modules
 from graph_quant._support.copying import Isolation
@@ -17,6 +18,8 @@ from graph_quant.graph.constants import attribute
 from graph_quant.quant.table import Entry
 
 See = Callable[[list[Entry], Product], None]
+# oneDNN generates code for each new shape, which a smaller product does not make up for.
+_PRODUCTS_FOR_A_CONVOLUTION = 2**25
 
 
 def without_cache(model: nn.Module, call: Arguments) -> Arguments:
@@ -39,10 +42,26 @@ def _is_product_of(entry: Entry, source: Tensor, product: Product) -> bool:
     return not is_square or (product.weight.stride() != source.stride()) == form.transposed
 
 
-def _compute_in_float32(product: Product) -> None:
-    """Many CPUs are tens of times slower in the 16-bit types."""
-    if product.call and product.weight.element_size() < 4:
+def _compute_quickly(product: Product) -> None:
+    """Where another way is quicker than the model's own call."""
+    if product.call is None:
+        return
+    x, weight = product.x, product.weight
+    is_large = x.numel() * len(weight) >= _PRODUCTS_FOR_A_CONVOLUTION
+    is_linear = type(product) is Product and product.call.name in ("linear", "addmm")
+    if is_linear and is_large and x.dtype == weight.dtype != torch.float64:
+        product.call.result = _linear_as_convolution(x, weight, product.bias)
+    elif weight.element_size() < 4:
+        # Many CPUs are tens of times slower in the 16-bit types.
         product.call.result = product.to_call_layout(product.result())
+
+
+def _linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch gives convolutions to oneDNN and linears to MKL, which is half as fast on AMD CPUs."""
+    pixels = x.float().reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
+    y = functional.conv2d(pixels, weight.float()[:, :, None, None]).movedim(1, -1)
+    y = y.reshape(*x.shape[:-1], len(weight)).contiguous()
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 class FloatModel:
@@ -54,6 +73,11 @@ class FloatModel:
         with isolation.watch():
             for layer in list(self._model.modules()):
                 fix_weights(layer)
+
+    @property
+    def for_reading(self) -> nn.Module:
+        """It must not be called, since that could change what its copies start from."""
+        return self._model
 
     @contextlib.contextmanager
     def copy(self, *, keeps_hooks: bool = True) -> Iterator[nn.Module]:
@@ -96,7 +120,7 @@ class FloatModel:
                 entries = [x for x in tags if x and _is_product_of(x, sources[x], use)]
                 see(entries, use)
                 if use.call and not use.call.has_result:
-                    _compute_in_float32(use)
+                    _compute_quickly(use)
 
         with torch.no_grad(), WeightWatcher(model, watched, see_products):
             yield

@@ -13,18 +13,31 @@ _ROWS_TO_SMOOTH = 8
 _LARGEST_ROW = 4
 
 
-def _lengths(rows: Tensor) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
-    return lengths
+class _TamedBatch:
+    """Rows of which none counts for much more than the median one. A language model's first token
+    can be thousands of times as large as the others, and would decide every statistic alone."""
 
+    def __init__(self, rows: Tensor, peaks: Tensor) -> None:
+        """`peaks` has each row's largest magnitude. They are finite, and not all zero."""
+        # Each row is brought to one size, so that float32 holds its squares.
+        squares = (rows / peaks.where(peaks > 0, 1)).square_()
+        lengths = peaks.double() * squares.sum(1, keepdim=True).sqrt()
+        self.median_length = float(lengths[lengths > 0].median())
+        self._rows = rows
+        self._factors = (_LARGEST_ROW * self.median_length / lengths).clamp(max=1)
 
-def tamed(rows: Tensor) -> Tensor:
-    """A language model's first token can be thousands of times as large as the others, and
-    would decide every statistic alone."""
-    rows = rows.float()
-    lengths = _lengths(rows)
-    limit = _LARGEST_ROW * lengths[lengths > 0].median()
-    return rows * (limit / lengths).where(lengths > limit, 1).float()
+        tamed_peaks = peaks * self._factors
+        top = tamed_peaks.max()
+        squares *= (tamed_peaks / top).square().float()
+        # By channel, in float64.
+        self.squares = squares.sum(0).double() * top**2
+        self.largest = squares.amax(0).double() * top**2
+
+    def moments(self) -> Tensor:
+        """Each batch counts by its rows, whatever its scale."""
+        typical_length = (self.squares.sum() / len(self._rows)).sqrt()
+        scaled = (self._rows * (self._factors / typical_length)).float()
+        return scaled.T @ scaled
 
 
 @dataclass
@@ -50,27 +63,26 @@ class InputStatistics:
     _sums: dict[int, _Sums] = field(default_factory=dict)
 
     def add(self, rows: Tensor, all_rows: int, with_moments: bool) -> None:
-        """The rows have been tamed."""
         if not len(rows):
             return
+        rows = rows.float()
         self._first = rows[0].clone() if self._first is None else self._first
-        self._varies = self._varies or bool((rows != self._first).any())
+        self._varies = self._varies or not rows.equal(self._first.expand_as(rows))
         self.rows += len(rows)
         self.all_rows += all_rows
-        squares = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float64).square()
-        self.is_finite = self.is_finite and bool(squares.isfinite().all())
-        if not (self.is_finite and squares.any()):
+        peaks = rows.amax(1, keepdim=True).abs().maximum(rows.amin(1, keepdim=True).abs())
+        self.is_finite = self.is_finite and bool(peaks.isfinite().all())
+        if not (self.is_finite and peaks.any()):
             return
-        lengths, largest = _lengths(rows), rows.abs().amax(0).double().square()
+        batch = _TamedBatch(rows, peaks)
         if with_moments:
-            # Each batch counts by its rows, whatever its scale.
-            scaled = rows / (squares.sum() / len(rows)).sqrt().float()
-            moments = scaled.T @ scaled
+            moments = batch.moments()
             self.moments = moments if self.moments is None else self.moments + moments
-        exponent = math.frexp(float(lengths[lengths > 0].median()))[1]
-        sums = self._sums.setdefault(exponent, _Sums(torch.zeros_like(squares), largest, 0))
-        sums.squares += squares
-        sums.largest = sums.largest.maximum(largest)
+        exponent = math.frexp(batch.median_length)[1]
+        empty = _Sums(torch.zeros_like(batch.squares), batch.largest, 0)
+        sums = self._sums.setdefault(exponent, empty)
+        sums.squares += batch.squares
+        sums.largest = sums.largest.maximum(batch.largest)
         sums.rows += len(rows)
 
     @property

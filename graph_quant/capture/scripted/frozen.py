@@ -25,13 +25,13 @@ def nodes_in(block: Any) -> Iterator[Any]:
             yield from nodes_in(inner)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: "torch.Value") -> bool:
     node = value.node()
     is_list = node.kind() == "prim::ListConstruct" and all(map(is_constant, node.inputs()))
     return is_list or node.kind() == "prim::Constant"
 
 
-def constant(value: Any) -> Any:
+def constant(value: "torch.Value") -> Any:
     """None too for a value that is computed."""
     if value.node().kind() == "prim::ListConstruct":
         return [*map(constant, value.node().inputs())]
@@ -83,7 +83,7 @@ class Frozen:
         owner = self._owners.get(storage_of(tensor), "constant")
         return self._names.setdefault(identity(tensor), f"{owner}_{number}")
 
-    def is_parameter(self, tensor: Tensor, reader: Any) -> bool:
+    def is_parameter(self, tensor: Tensor, reader: "torch.Node") -> bool:
         if storage_of(tensor) in self._parameters | self._buffers:
             return storage_of(tensor) in self._parameters
         return tensor.is_floating_point() and reader.kind().removeprefix("aten::").startswith(

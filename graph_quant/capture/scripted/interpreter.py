@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_script, torch_trees
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.scripted.frozen import Frozen, constant
@@ -55,7 +56,7 @@ _ON_ANY_VALUES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _function_of(node: Any) -> Callable[..., Any]:
+def _function_of(node: "torch.Node") -> Function:
     name = node.kind().partition("::")[2]
     if name == "TupleConstruct" and (
         fields := torch_script.script_field_names(node.output().type())
@@ -98,14 +99,14 @@ class _Block:
                 (action, given, made, len(made) > 1 or node.kind().endswith("Unpack"))
             )
 
-    def __deepcopy__(self, memo: Any) -> "_Block":
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Block":
         return self
 
     def run(self, module: nn.Module, values: dict[int, Any]) -> list[Any]:
         if self.raises:
             raise ValueError("the ScriptModule refuses this input")
 
-        def load(x: Any) -> Any:
+        def load(x: object) -> Any:
             return operator.attrgetter(x.name)(module) if isinstance(x, _Stored) else x
 
         for action, given, made, gives_several in self.steps:
@@ -141,7 +142,7 @@ class Interpreted(nn.Module):
         vars(forward)["__signature__"] = signature
         self.__class__ = type("Interpreted", (Interpreted,), {"forward": forward})
 
-    def _store(self, frozen: Frozen, x: Any, value: Any) -> Any:
+    def _store(self, frozen: Frozen, x: object, value: "torch.Value") -> Any:
         if isinstance(x, list):
             return [self._store(frozen, item, value) for item in x]
         if not isinstance(x, Tensor):

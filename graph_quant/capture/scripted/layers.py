@@ -34,7 +34,7 @@ class _LSTM(_Recurrent):
         return output, hidden, cell
 
 
-def weight_of(node: Any) -> Tensor | None:
+def weight_of(node: "torch.Node") -> Tensor | None:
     """The constant matrix that the node multiplies by or looks up in, if any."""
     name = node.kind().removeprefix("aten::")
     if name in _PRODUCTS or name.startswith(("conv", "_convolution", *_RECURRENT)):
@@ -105,7 +105,7 @@ def _recurrent(name: str, given: dict[str, Any]) -> nn.Module | None:
     return (_LSTM if name == "lstm" else _Recurrent)(_filled(layer, *weights))
 
 
-def layer_for(node: Any) -> tuple[nn.Module | None, list[int]]:
+def layer_for(node: "torch.Node") -> tuple[nn.Module | None, list[int]]:
     """With the places of the node's inputs that it takes. All the others must be constants."""
     name = node.kind().removeprefix("aten::")
     names = [parameter.name for parameter in torch_ops.schema(torch_script.op_of(node)).arguments]

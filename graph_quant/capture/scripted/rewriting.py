@@ -33,7 +33,7 @@ class _Rewriter:
         self._sites: list[tuple[Any, Any, list[Any], str]] = []
         self.records: list[Layer] = []
 
-    def add(self, graph: Any, node: Any, weight: torch.Tensor) -> None:
+    def add(self, graph: "torch.Graph", node: "torch.Node", weight: torch.Tensor) -> None:
         name, (layer, places) = layer_name(self._frozen.name_of(weight)), layer_for(node)
         is_named = self._config.names(name)
         if layer is None or not (is_named or self._frozen.is_parameter(weight, node)):

@@ -54,13 +54,13 @@ class Number:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, value: Any) -> "Number":
+    def of(cls, value: object) -> "Number":
         if isinstance(value, bool):
             return cls(value, torch.bool)
         return cls(value, torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64)
 
     @staticmethod
-    def read(x: Any) -> Any:
+    def read(x: object) -> Any:
         return x.value if isinstance(x, Number) else x.item() if isinstance(x, torch.Tensor) else x
 
     @staticmethod
@@ -68,13 +68,13 @@ class Number:
         return torch.full((), x.value, dtype=x.dtype) if isinstance(x, Number) else x
 
 
-def _is_size(x: Any) -> bool:
+def _is_size(x: object) -> bool:
     return (
         x.dtype == torch.int64 if isinstance(x, Number) else isinstance(x, int | str | torch.SymInt)
     )
 
 
-def call_op(op: Any, values: Sequence[Any]) -> Any:
+def call_op(op: torch_ops.OpOverload, values: Sequence[object]) -> object:
     name = torch_ops.overload_packet_name(op)[1].rstrip("_")
     if name in _ON_SIZES and all(map(_is_size, values)):
         size = _ON_SIZES[name](*map(Number.read, values))

@@ -11,10 +11,12 @@ from torch import nn
 from zoo import ZOO
 
 import graph_quant as gq
+from graph_quant.accuracy.fitting import running
+from graph_quant.accuracy.fitting.statistics import InputStatistics
 from graph_quant.accuracy.fitting.synthetic import pictures
 from graph_quant.hf import QuantizationConfig
 from graph_quant.quant.smoothing import smoothing
-from helpers import Net, assert_same_bits, mlp, relative_error, reloaded
+from helpers import Net, assert_close, assert_same_bits, calls_of, mlp, relative_error, reloaded
 
 PLAIN = gq.Config(probe=False)
 
@@ -205,7 +207,8 @@ def test_a_table_with_an_outlier_is_rotated(quantize):
     for form in (reloaded(q), reloaded(q, portable=True)):
         assert relative_error(form(ids), q(ids)) < 1e-5
     plain.load_state_dict(q.state_dict())
-    assert_same_bits(plain(ids), q(ids))
+    # A graph's norm is ours, and the drop-in's is torch's.
+    assert relative_error(plain(ids), q(ids)) < 1e-6
 
 
 def edge_filters():
@@ -297,3 +300,29 @@ def test_smoothing_uses_all_of_its_bound_on_outliers_far_from_the_rest(outlier):
     growth = (weight / factors).square().sum() / weight.square().sum()
     assert growth.item() == pytest.approx(2, rel=0.01)
     assert factors.max() == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_large_products_take_a_quicker_way_to_the_same_factors(name, monkeypatch):
+    def factors():
+        state = gq.quantize_dynamic(model).state_dict()
+        return torch.cat([x.flatten() for key, x in state.items() if key.endswith("rotation")])
+
+    model, _ = with_outliers(name)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * (parameter.dim() == 1)
+    expected = factors()
+    monkeypatch.setattr(running, "_PRODUCTS_FOR_A_CONVOLUTION", 0)
+    with calls_of(running, "_linear_as_convolution") as convolved:
+        assert_close(factors(), expected, 1e-3)
+    assert convolved.called
+    assert len(expected.abs().unique()) > 10
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_channels_are_measured_at_any_scale_and_beside_rows_of_zeros(scale):
+    rows, seen = torch.randn(4000, 8).sign() * torch.arange(1, 9), InputStatistics()
+    rows[::7] = 0
+    seen.add(rows * scale, len(rows), True)
+    assert_close(seen.rms, torch.arange(1, 9) / 8, 1e-5)
+    assert_close(seen.moments / seen.moments.trace(), rows.T @ rows / rows.square().sum(), 1e-4)

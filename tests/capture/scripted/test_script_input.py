@@ -66,6 +66,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("maker", MAKERS)
 @torch.no_grad()
 def test_a_straight_module_is_fused_and_its_sizes_stay_dynamic(maker):

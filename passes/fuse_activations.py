@@ -1,0 +1,26 @@
+"""Runs an activation that no output stage has taken on the native op, so that a run goes on."""
+
+from torch.fx import GraphModule, Node
+
+from graph_quant.graph.editing import Builder, functional_pass, replace
+from graph_quant.graph.nodes import dtype_of, is_contiguous, is_op
+from graph_quant.ops import ops
+from graph_quant.passes._activations import activation_name
+from graph_quant.passes._patterns import KERNEL_FLOATS
+
+
+@functional_pass
+def fuse_activations(module: GraphModule) -> None:
+    """sigmoid(norm(x))  ->  activate(norm(x), "sigmoid")"""
+    follows_ours: set[Node] = set()
+    for node in list(module.graph.nodes):
+        is_ours = is_op(node) and str(node.target).startswith("graph_quant.")
+        if not (is_ours or follows_ours.intersection(node.all_input_nodes)):
+            continue
+        follows_ours.add(node)
+        name = activation_name(node)
+        # The op's result is contiguous, and ATen's lies as its input does.
+        if name and is_contiguous(node) and dtype_of(node) in KERNEL_FLOATS:
+            fused = Builder(node).call(ops.activate.default, node.args[0], name)
+            replace(node, fused)
+            follows_ours.add(fused)
