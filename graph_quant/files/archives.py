@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_script
 from graph_quant._support.errors import GraphQuantError, first_line, is_out_of_memory
 from graph_quant._support.quiet import quietly
@@ -41,15 +42,15 @@ def _without_source_lines(program: torch.export.ExportedProgram) -> Iterator[Non
             node.meta.update({"stack_trace": trace} if trace else {})
 
 
-def _program_writer(program: torch.export.ExportedProgram, record: Summary) -> Any:
-    def write(stream: Any) -> None:
+def _program_writer(program: torch.export.ExportedProgram, record: Summary) -> Function:
+    def write(stream: IO[bytes]) -> None:
         with quietly(), _without_source_lines(program):
             torch.export.save(program, stream, extra_files={ARCHIVE_RECORD: record.to_json()})
 
     return write
 
 
-def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[Any], None]:
+def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[IO[bytes]], None]:
     if isinstance(module, torch.export.ExportedProgram):
         if portable:
             raise GraphQuantError("pass portable=True with the quantized module, not its export")
@@ -154,7 +155,7 @@ def _check_suffix(file: File, contents: Contents) -> None:
         raise GraphQuantError(f"{name_of(file)} holds an {PROGRAM}; give it the ending .pt2")
 
 
-def load_archive(file: File, stream: IO[bytes], trust_code: bool) -> Any:
+def load_archive(file: File, stream: IO[bytes], trust_code: bool) -> nn.Module:
     name = name_of(file)
     contents = examine_archive(stream, name)
     _check_suffix(file, contents)

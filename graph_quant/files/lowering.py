@@ -1,7 +1,6 @@
 """Lowers a quantized module to TorchScript or to an exported program."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import fx, nn
@@ -25,7 +24,7 @@ from graph_quant.graph.module import CapturedModule
 from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
 
 
-def prepared(module: Any, portable: bool, for_torchscript: bool = True) -> nn.Module:
+def prepared(module: nn.Module, portable: bool, for_torchscript: bool = True) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise GraphQuantError(f"expected a quantized module, not {type(module).__name__}")
     if isinstance(module, fx.GraphModule):

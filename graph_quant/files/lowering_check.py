@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from graph_quant._support.compat import torch_script
 from graph_quant._support.copying import Isolation
@@ -34,7 +33,7 @@ def made_up_inputs(zeros: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @contextlib.contextmanager
-def _keeping_state(module: fx.GraphModule, lowered: Any) -> Iterator[None]:
+def _keeping_state(module: fx.GraphModule, lowered: nn.Module) -> Iterator[None]:
     names = [name for name, x in origins(module).items() if x.is_state and hasattr(lowered, name)]
     try:
         yield
@@ -43,7 +42,7 @@ def _keeping_state(module: fx.GraphModule, lowered: Any) -> Iterator[None]:
             getattr(lowered, name).copy_(getattr(module, name))
 
 
-def check_lowered(module: fx.GraphModule, lowered: Any, kind: str) -> None:
+def check_lowered(module: fx.GraphModule, lowered: nn.Module, kind: str) -> None:
     """Only a captured graph has an example to check on. The state is left as it was."""
     example = own_summary(module).example
     if example is None:

@@ -80,10 +80,16 @@ class PortableRewriter(Unfuser):
         replace(node, call(aten.to.dtype, rows, given["dtype"] or torch.float32))
 
     def attention(self, node: Node) -> None:
-        replace(node, Builder(node).call(stock_ops.attention, *[*arguments(node).values()][:7]))
+        given, call = arguments(node), Builder(node).call
+        common = [given[name] for name in ("query", "key", "value", "mask", "head_size", "scale")]
+        if given["cap"] or given["sinks"]:
+            stock = call(stock_ops.spelled_out_attention, *common, given["cap"], given["sinks"])
+        else:
+            stock = call(stock_ops.attention, *common, given["causal"])
+        replace(node, stock)
 
-    def norm(self, node: Node) -> None:
-        replace(node, Builder(node).call(stock_ops.norm, *arguments(node).values()))
+    def pool(self, node: Node) -> None:
+        replace(node, Builder(node).call(stock_ops.pool, *arguments(node).values()))
 
     def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
         return builder.call(stock_ops.norm, given["x"], given["weight"], None, given["eps"], False)

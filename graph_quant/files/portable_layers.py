@@ -36,7 +36,8 @@ def _use_by(owner: nn.Module) -> Use:
     if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
         return Use.LOOKUPS
     needs_floats = isinstance(owner, Direction | QuantizedConvolution | nn.RNNBase | nn.RNNCellBase)
-    return Use.FLOATS if needs_floats else Use.LINEARS
+    # A mixture keeps its weights in a dict.
+    return Use.FLOATS if needs_floats or isinstance(owner, nn.ModuleDict) else Use.LINEARS
 
 
 def portable_copy(model: nn.Module) -> nn.Module:

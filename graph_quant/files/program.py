@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_export, torch_trees
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
@@ -37,11 +38,13 @@ def _with_safe_keys(value: Any) -> Any:
     return type(value)(map(_with_safe_keys, value)) if type(value) in (list, tuple) else value
 
 
-def without_keywords(names: list[str], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def without_keywords(
+    names: list[str], _: object, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
     return args, {name: value for name, value in kwargs.items() if name not in names}
 
 
-def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> Any:
+def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> fx.GraphModule:
     """It takes the model's own keywords and keys."""
     with quietly():
         module = program.module()
@@ -75,7 +78,7 @@ def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
     return plain
 
 
-def _with_omitted_last(module: fx.GraphModule, args: Any, kwargs: Any) -> fx.GraphModule:
+def _with_omitted_last(module: fx.GraphModule, args: Args, kwargs: Kwargs) -> fx.GraphModule:
     """Export gives a graph its keywords by position, so a skipped one would get the next."""
     inputs = module.graph.find_nodes(op="placeholder")
     for node in reversed(inputs[len(args) : -1]):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def _held(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
                 yield joined(prefix, key), holder, key
 
 
-def tensors_of(module: Any) -> tuple[dict[str, Tensor], Summary]:
+def tensors_of(module: nn.Module) -> tuple[dict[str, Tensor], Summary]:
     """The state, and what a state leaves out but a skeleton on the meta device lacks too."""
     is_lowered = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "range_constraints")
     if not isinstance(module, nn.Module) or is_lowered or not has_summary(module):
@@ -99,7 +99,7 @@ def _fill_layers(model: nn.Module, tensors: dict[str, Tensor], record: Summary) 
     adopt_states(model)
     model.load_state_dict(tensors, assign=True)
     attach_summary(model, record)
-    parameters: dict[Any, Tensor] = {}
+    parameters: dict[Hashable, Tensor] = {}
     for name, holder, key in _held(model):
         if holder[key].is_meta:
             raise GraphQuantError(f"it lacks {name}, which is still on the meta device")

@@ -13,7 +13,7 @@ from graph_quant.files.storage.files import replacing
 File = str | os.PathLike[str] | IO[bytes]
 
 
-def is_path(file: Any) -> bool:
+def is_path(file: object) -> bool:
     return isinstance(file, str | os.PathLike)
 
 
@@ -28,7 +28,7 @@ def suffix_of(file: File) -> str:
     return dot and dot + ending
 
 
-def check_file(file: Any, method: str) -> None:
+def check_file(file: object, method: str) -> None:
     if isinstance(file, io.TextIOBase) or not (is_path(file) or hasattr(file, method)):
         raise GraphQuantError(f"expected a path or a binary file object, not {type(file).__name__}")
 

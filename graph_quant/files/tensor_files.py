@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,7 +44,7 @@ def _header_checksum(metadata: dict[str, str]) -> str:
 
 def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
     stored: dict[str, Tensor] = {}
-    first_names: dict[Any, str] = {}
+    first_names: dict[Hashable, str] = {}
     storages, index = set(), {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or not tensor.is_cpu:

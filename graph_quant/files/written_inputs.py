@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from graph_quant._support.calls import Function
 from graph_quant.graph.guards import overlap_message
 from graph_quant.graph.nodes import aten, calls
 
@@ -20,16 +21,16 @@ class _Writer:
         self._graph = graph
         self._spans: dict[Node, tuple[Node, Node, Node]] = {}
 
-    def _call(self, value: Any, target: Any, *args: Any) -> Node:
+    def _call(self, value: object, target: Function, *args: Any) -> Node:
         """`value` only tells the serializer the result's type."""
         node = self._graph.call_function(target, args)
         node.meta["val"] = value
         return node
 
-    def _number(self, target: Any, *args: Any) -> Node:
+    def _number(self, target: Function, *args: object) -> Node:
         return self._call(0, target, *args)
 
-    def _flag(self, target: Any, *args: Any) -> Node:
+    def _flag(self, target: Function, *args: object) -> Node:
         return self._call(True, target, *args)
 
     def _span(self, x: Node) -> tuple[Node, Node, Node]:

@@ -1,8 +1,6 @@
 """Protects a module whose code is fixed from states and casts that do not fit that code."""
 
-from typing import Any
-
-from torch import nn
+from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.placement import guard_placement
@@ -10,7 +8,7 @@ from graph_quant.quant.state import refusal
 from graph_quant.record import summary
 
 
-def check_dtypes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def check_dtypes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     for name, own in module.state_dict().items():
         given = state.get(prefix + name, own)
         if not own.is_floating_point() and (given.dtype, given.shape) != (own.dtype, own.shape):

@@ -1,7 +1,7 @@
 """The guard nodes as TorchScript source."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ _Checks = list[tuple[str, str]]
 _Text = Callable[[Any], str]
 
 
-def _tensor_checks(text: _Text, node: Node, name: str, dtype: Any, sizes: list[int]) -> _Checks:
+def _tensor_checks(
+    text: _Text, node: Node, name: str, dtype: torch.dtype, sizes: list[int]
+) -> _Checks:
     x, message = text(node), guards.tensor_message(name, dtype, sizes)
     wrong = [f"{x}.dim() != {len(sizes)}", f"{x}.dtype != {dtype}", f"not {x}.is_cpu"]
     wrong += [f"{x}.size({axis}) != {size}" for axis, size in enumerate(sizes) if size >= 0]
@@ -24,7 +26,7 @@ def _tensor_checks(text: _Text, node: Node, name: str, dtype: Any, sizes: list[i
     return [(f"not isinstance({x}, Tensor)", repr(message)), (" or ".join(wrong), found)]
 
 
-def _constant_checks(text: _Text, node: Node, name: str, expected: Any) -> _Checks:
+def _constant_checks(text: _Text, node: Node, name: str, expected: object) -> _Checks:
     x, message = text(node), repr(guards.constant_message(name, expected))
     if expected is None:
         # TorchScript takes `is None` for false on a value of type Any.
@@ -93,7 +95,7 @@ def gradient_guard(text: _Text, node: Node) -> list[str]:
     ]
 
 
-GUARD_WRITERS: dict[Any, Callable[..., _Checks]] = {
+GUARD_WRITERS: dict[Hashable, Callable[..., _Checks]] = {
     guards.check_tensor: _tensor_checks,
     guards.check_constant: _constant_checks,
     guards.check_items: _items_checks,

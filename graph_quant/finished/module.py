@@ -1,11 +1,12 @@
 """Attaches to a graph, whose passes only edit nodes, all that makes it a quantized model."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import fx, nn
+from torch.fx.graph import PythonCode
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.pickling import Reduced, pickled_as, reduced_graph
 from graph_quant.finished.fixed_schemes import fix_schemes
@@ -26,15 +27,15 @@ class _Running(CapturedModule):
     def __reduce__(self) -> Reduced:
         return reduced_graph(to_plain(self))
 
-    def recompile(self) -> Any:
+    def recompile(self) -> PythonCode:
         """A call runs the graph with its ops bundled. Whatever traces or watches it sees them."""
         code = super().recompile()
         unbundled = type(self).forward
         # Made at the first call, since every edit of the graph recompiles it.
-        bundled: Callable[..., Any] | None = None
+        bundled: Function | None = None
 
         @functools.wraps(unbundled)
-        def forward(self: fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: fx.GraphModule, /, *args: object, **kwargs: object) -> Any:
             nonlocal bundled
             if torch_ops.is_watched():
                 return unbundled(self, *args, **kwargs)

@@ -78,7 +78,7 @@ def _plain_node(node: fx.Node) -> PlainNode:
     )
 
 
-def _plain_argument(argument: Any) -> Any:
+def _plain_argument(argument: object) -> Any:
     return frozenset([argument.name]) if isinstance(argument, fx.Node) else argument
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,9 +43,10 @@ class Use:
     def fits(self, weight: QuantizedWeight) -> bool:
         """Whether a weight of the same source is turned and shaped as this use needs."""
         form, place = weight.form, self.place
-        return (form.transposed, form.taps, form.shape) == (
+        return (form.transposed, form.taps, form.experts, form.shape) == (
             place.transposed,
             place.taps,
+            place.experts,
             self.shape,
         )
 
@@ -54,7 +55,7 @@ class UseCounter:
     """Numbers each layer's uses of a tensor, in the order of the graph."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Any] = Counter()
+        self._counts: Counter[Hashable] = Counter()
 
     def __call__(self, use: Use) -> Use:
         key = (use.place.names, use.place.rows, use.layer)
@@ -129,12 +130,20 @@ def _dequantized(
     return weight.as_source(shape)
 
 
+def _found(entries: StateReader, use: Use) -> list[tuple[str, Stored]]:
+    """The best first. Some rows of a tensor can also be cut from all of it."""
+    keys = use.candidates()
+    keys += use.place.names if use.place.rows else ()
+    return [(key, value) for key in keys if (value := entries.get(key)) is not None]
+
+
+def is_quantized(entries: StateReader, use: Use) -> bool:
+    return any(isinstance(value, QuantizedWeight) for _, value in _found(entries, use)[:1])
+
+
 def read(entries: StateReader, use: Use) -> Stored | None:
     """A float comes shaped as the constant is. So does a weight that the use cannot take."""
-    place = use.place
-    keys = use.candidates()
-    keys += place.names if place.rows else ()
-    found = [(key, value) for key in keys if (value := entries.get(key)) is not None]
+    place, found = use.place, _found(entries, use)
     parts = [(key, _cut(entries, key, x, place) if key in place.names else x) for key, x in found]
     for key, value in parts:
         if isinstance(value, Tensor):

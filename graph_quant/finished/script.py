@@ -69,7 +69,7 @@ def _compiled(holder: nn.Module, source: Source, file: str) -> torch.jit.ScriptM
     except Exception as error:
         place = re.search(rf'{re.escape(file)}", line (\d+)', str(error))
         node = source.lines[int(place[1]) - 2][1] if place else None
-        target: Any = node and node.target
+        target = node.target if node else None
         what = "the graph" if node is None else getattr(target, "__qualname__", target)
         raise cannot_lower(
             target if isinstance(target, torch_ops.OpOverload) else what,
@@ -105,6 +105,6 @@ def ready(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
     """What a module needs that was just compiled or loaded."""
     _skip_warm_up(module)
     fix_schemes(module)
-    forward: Any = getattr(module, "forward", None)
+    forward = getattr(module, "forward", None)
     accept_keywords(module, (x.name for x in forward.schema.arguments) if forward else ())
     return module

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,9 +21,9 @@ from graph_quant.finished.running import running_graph
 from graph_quant.graph import guards
 from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.module import Branch
-from graph_quant.graph.nodes import aten, is_op
+from graph_quant.graph.nodes import aten, is_op, op_of
 
-_TEMPLATES: dict[Any, str] = {
+_TEMPLATES: dict[Hashable, str] = {
     **{
         getattr(operator, name): f"{{}} {sign} {{}}"
         for name, sign in {
@@ -77,7 +77,7 @@ def cannot_lower(what: object, why: str) -> GraphQuantError:
     )
 
 
-def _annotation(kind: Any) -> str:
+def _annotation(kind: object) -> str:
     if kind is None or kind is Tensor:
         return "Tensor"
     if (origin := typing.get_origin(kind)) is None:
@@ -87,7 +87,7 @@ def _annotation(kind: Any) -> str:
     return f"{name}[{', '.join(parts)}]"
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     if not isinstance(value, Node) or isinstance(value.target, type):
         return False
     return value.target is not aten.sym_size.int and not isinstance(
@@ -96,7 +96,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 @functools.cache
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
     make: Any = typing.NamedTuple
     return make(name, [(field, Tensor) for field in fields])
 
@@ -130,14 +130,14 @@ class Source:
         default = f" = {self._value(node.args[0])}" if node.args else ""
         return f"{node.target}: {_annotation(kind)}{default}"
 
-    def _global(self, value: Any, stem: str) -> str:
+    def _global(self, value: object, stem: str) -> str:
         name = next(
             (k for k, x in self.names.items() if x is value), f"gq_{stem}_{len(self.names)}"
         )
         self.names[name] = value
         return name
 
-    def _value(self, value: Any) -> str:
+    def _value(self, value: object) -> str:
         if isinstance(value, Node):
             return str(value.target) if value.op == "placeholder" else f"gq_v_{value.name}"
         if isinstance(value, float) and not math.isfinite(value):
@@ -161,7 +161,7 @@ class Source:
             return f"{{{text}}}"
         return f"torch.jit.annotate(Dict[{type(next(iter(items))).__name__}, Any], {{{text}}})"
 
-    def _index(self, index: Any) -> str:
+    def _index(self, index: object) -> str:
         if isinstance(index, tuple):
             return ", ".join(map(self._index, index))
         if isinstance(index, slice):
@@ -169,7 +169,7 @@ class Source:
             return ":".join("" if part is None else self._value(part) for part in parts)
         return "..." if index is Ellipsis else self._value(index)
 
-    def _typed(self, value: Any, kind: str) -> str:
+    def _typed(self, value: object, kind: str) -> str:
         """A literal in the type that an op's schema gives it."""
         if kind.startswith("Optional[") and value is not None:
             kind = kind[len("Optional[") : -1]
@@ -181,14 +181,14 @@ class Source:
             return f"float({self._value(value)})"
         return self._value(bool(value) if kind == "bool" and isinstance(value, int) else value)
 
-    def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def _arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         keywords = (f"{name}={self._value(value)}" for name, value in kwargs.items())
         return ", ".join([*map(self._value, args), *keywords])
 
     def _op_call(self, node: Node) -> str:
         if node.target in _UNLOWERABLE:
             raise cannot_lower(node.target, "TorchScript has no such op")
-        kinds = {p.name: p.type.annotation_str for p in torch_ops.schema(node.target).arguments}
+        kinds = {p.name: p.type.annotation_str for p in torch_ops.schema(op_of(node)).arguments}
         given = [
             self._typed(value, kind) for value, kind in zip(node.args, kinds.values(), strict=False)
         ]
@@ -196,10 +196,10 @@ class Source:
             f"{name}={self._typed(value, kinds[name])}" for name, value in node.kwargs.items()
         ]
         return (
-            f"torch.ops.{'.'.join(torch_ops.overload_packet_name(node.target))}({', '.join(given)})"
+            f"torch.ops.{'.'.join(torch_ops.overload_packet_name(op_of(node)))}({', '.join(given)})"
         )
 
-    def _attribute(self, target: Any) -> str:
+    def _attribute(self, target: str) -> str:
         path = "self"
         for part in target.split("."):
             path = f"{path}.{part}" if part.isidentifier() else f"getattr({path}, {part!r})"
@@ -237,7 +237,7 @@ class Source:
             return self._record(target, kwargs)
         return f"{self._global(target, 'function')}({self._arguments(args, kwargs)})"
 
-    def _record(self, kind: type, fields: Mapping[str, Any]) -> str:
+    def _record(self, kind: type, fields: Mapping[str, object]) -> str:
         """The model's output class may not exist where the file is loaded."""
         if not issubclass(kind, tuple):
             return self._dict(fields)

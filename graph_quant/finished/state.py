@@ -45,7 +45,13 @@ class WithSourceKeys(GraphModule):
         return state
 
     def _load_from_state_dict(
-        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *lists: Any
+        self,
+        state: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, object],
+        strict: bool,
+        missing: list[str],
+        *lists: list[str],
     ) -> None:
         with torch.no_grad():
             loaded = load_graph(self, state, prefix, torch_modules.load_assigns(metadata))
@@ -56,11 +62,11 @@ class WithSourceKeys(GraphModule):
         state.update({prefix + key: x for key, x in (_buffer_keys(self) | loaded.buffers).items()})
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *lists)
 
-    def _apply(self, fn: Change, recurse: bool = True) -> Any:
+    def _apply(self, fn: Change, recurse: bool = True) -> GraphModule:
         record = summary(self)
         return super()._apply(without_casts(fn, record.dtype) if record.quantized else fn, recurse)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> GraphModule:
         duplicate = super().__deepcopy__(memo)
         vars(duplicate).update(own_attributes(self))
         return duplicate

@@ -7,6 +7,7 @@ Linears that read one activation were stored as one weight, named after the firs
 import dataclasses
 import re
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ from graph_quant.graph.layers import Site
 from graph_quant.graph.nodes import arguments, aten, calls, module_path, only_user
 from graph_quant.legacy.weights import read_weight
 from graph_quant.ops.layout import PANEL
-from graph_quant.passes._patterns import ACTIVATIONS
 from graph_quant.quant.state import StateReader, Stored, checking
 from graph_quant.quant.weight import Form, QuantizedWeight
 
+# Those that format 1 fused.
+_ACTIVATIONS = (aten.relu.default, aten.gelu.default, aten.silu.default)
 _NUMBERED = re.compile(r"(.*)_(\d+)_*")
 _PARTS = ("codes", "scale", "blocks")
 
@@ -50,14 +52,9 @@ class Format1:
             if match[0] not in self._stems:
                 self._numbered[match[1]].append(match[0])
         # Both by origin. The biases were parts of merged ones.
-        self._biases: dict[Any, Tensor] = {}
-        self._floats: dict[Any, Tensor] = {}
+        self._biases: dict[Hashable, Tensor] = {}
+        self._floats: dict[Hashable, Tensor] = {}
         self._taken: set[str] = set()
-
-    def forget_floats(self) -> None:
-        """Frees their keys for the constants of another spelling of the graph."""
-        self._floats.clear()
-        self._taken.clear()
 
     def _free(self, label: str) -> list[str]:
         stem = buffer_stem(label)
@@ -110,9 +107,9 @@ class Format1:
     def _members(self, first: Site, others: list[Site], built: dict[int, Form], rows: int) -> Any:
         """The linears that a merged weight holds, in its order."""
         activation = only_user(first.node)
-        product = only_user(activation) if calls(activation, *ACTIVATIONS) else None
+        product = only_user(activation) if calls(activation, *_ACTIVATIONS) else None
         gated = [x for x in others if product and only_user(x.node) is product]
-        plain = [x for x in others if not calls(only_user(x.node), *ACTIVATIONS)]
+        plain = [x for x in others if not calls(only_user(x.node), *_ACTIVATIONS)]
         alike = [x for x in plain if built[id(x)].scheme == built[id(first)].scheme]
         for group in (gated, plain, alike):
             members = [first, *(x for x in group if len(x.weight) % PANEL == 0)]
@@ -176,7 +173,7 @@ class Format1:
     def weights(self, sites: list[Site], forms: list[Form]) -> list[Stored | None]:
         built = {id(site): form for site, form in zip(sites, forms, strict=True)}
         found: dict[int, Any] = {}
-        by_place: dict[Any, dict[str, Stored]] = defaultdict(dict)
+        by_place: dict[Hashable, dict[str, Stored]] = defaultdict(dict)
         last_calls = {site.name: site for site in sites}
         for site in sites:
             known, form = by_place[origin_of(site.weight_node).place], built[id(site)]
@@ -235,3 +232,14 @@ class Format1:
             for key, stem in stems.items()
             if {key, stem} & {"constant", *made} or "lifted_tensor" in key
         }
+
+
+def migrate_experts(state: dict[str, Tensor], prefix: str, module: GraphModule) -> None:
+    """While experts stayed in float, a graph held their transposes, under numbered keys."""
+    for origin in origins(module).values():
+        place = origin.place
+        if place and place.experts and not place.transposed:
+            key = prefix + place.names[0]
+            old = state.get(f"{key}#1")
+            if key not in state and isinstance(old, Tensor) and old.dim() == 3:
+                state[key] = state.pop(f"{key}#1").mT

@@ -1,13 +1,11 @@
 """Gives a format-1 state of `quantize_dynamic` today's keys."""
 
-from typing import Any
-
-from torch import nn
+from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant.legacy.weights import read_weight
 from graph_quant.quant.state import entries_of, refusal
-from graph_quant.quant.weight import Form, join
+from graph_quant.quant.weight import Form, QuantizedWeight, join
 
 _ATTENTION = {f"{x}_proj_weight": [f"{x}_matrix"] for x in "qkv"}
 _ATTENTION["in_proj_weight"] = [f"{x}_matrix" for x in "qkv"]
@@ -24,7 +22,7 @@ def _old_names(layer: nn.Module) -> dict[str, list[str]]:
     return _ATTENTION if isinstance(layer, nn.MultiheadAttention) else {"weight": ["matrix"]}
 
 
-def _take_weight(state: dict[str, Any], key: str, built: Form) -> Any:
+def _take_weight(state: dict[str, Tensor], key: str, built: Form) -> QuantizedWeight:
     if f"{key}.values" in state:
         return read_weight(key, [state.pop(f"{key}.values"), None, None], built)
     if f"{key}.codes" not in state or f"{key}.scale" not in state:
@@ -33,7 +31,9 @@ def _take_weight(state: dict[str, Any], key: str, built: Form) -> Any:
     return read_weight(key, parts, built)
 
 
-def migrate(state: dict[str, Any], prefix: str, layer: Any, built: dict[str, Form]) -> None:
+def migrate(
+    state: dict[str, Tensor], prefix: str, layer: nn.Module, built: dict[str, Form]
+) -> None:
     """`built` has the form of each weight in the layer now."""
     for name, old_names in _old_names(layer).items():
         keys = [prefix + old for old in old_names]

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.pickling import pickled_as
 from graph_quant.accuracy import report
 from graph_quant.eager.gradients import FloatParameters
 from graph_quant.files import program
@@ -70,6 +71,12 @@ def _restore_graph(
     return finish_unpickled(module)
 
 
+@pickled_as("hf.logits_processors")
+def _logits_processors(model: Any, /, *args: object, **kwargs: object) -> object:
+    """A transformers model in an earlier pickle has this in the place of its own method."""
+    return type(model)._get_logits_processor(model, *args, **kwargs)
+
+
 def _names_in(module: ModuleType) -> dict[str, object]:
     return {name: x for name, x in vars(module).items() if not name.startswith("__")}
 
@@ -82,6 +89,7 @@ _NAMES: dict[str, dict[str, object]] = {
     "export": {},
     "export.program": {"_without_keywords": program.without_keywords},
     "graph.module": {"restore": _restore_graph, "NodeName": _NodeName, "OpName": _OpName},
+    "hf.generation": {"logits_processors": _logits_processors},
     "portable": {},
     "portable.stock_ops": _names_in(stock_ops),
     "state": {},

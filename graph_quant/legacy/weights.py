@@ -12,7 +12,9 @@ from graph_quant.quant.state import checking
 from graph_quant.quant.weight import Form, QuantizedWeight
 
 
-def infer_scheme(codes: Tensor, scale: Any, blocks: Any, width: int, built: Scheme) -> Scheme:
+def infer_scheme(
+    codes: Tensor, scale: Any, blocks: Tensor | None, width: int, built: Scheme
+) -> Scheme:
     """The tensors tell all but how activations were grouped, which must come from `built`."""
     if blocks is None:
         return HALF if scale is None else TABLE

@@ -10,7 +10,8 @@ from torch import fx, nn
 from transformers.pytorch_utils import Conv1D
 
 import graph_quant as gq
-from helpers import Net, assert_close, assert_same_bits, count, mlp, ops, reloaded
+from graph_quant.finished import rebuilding
+from helpers import Net, assert_close, assert_same_bits, calls_of, count, mlp, ops, reloaded
 from tools.make_fixtures import IDS, Derived, Sample, through
 
 ENTRY_POINTS = ["graph", "dynamic"]
@@ -89,6 +90,7 @@ def test_merged_linears_read_their_own_tensors():
     assert all(q.state_dict()[f"{name}.weight.codes"].data_ptr() in held for name in "qk")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saver", ENTRY_POINTS)
 def test_a_state_moves_between_the_entry_points(saver):
     model, config = Stock(), gq.Config("uint8")
@@ -132,6 +134,7 @@ def flipped_code(codes):
     return codes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "damage", "cause"),
     [
@@ -188,6 +191,33 @@ def test_one_layer_loads_by_itself():
     q, source = gq.quantize_dynamic(mlp()), gq.quantize_dynamic(mlp(), gq.Config("uint4"))
     q[0].load_state_dict(source[0].state_dict())
     assert_same_bits(q[0](x := torch.randn(4, 32)), source[0](x))
+
+
+@pytest.mark.parametrize("kind", [Sample, Stock])
+def test_a_state_with_the_same_schemes_is_copied_into_the_graph_as_it_is(kind):
+    config = gq.Config(rotate=False, skip=["square", "k"], probe=False)
+    q, model = through("graph", kind(), config), kind()
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.1)
+    source = through("graph", model, config)
+    assert not torch.allclose(q(IDS), source(IDS))
+    with calls_of(rebuilding, "unquantize") as unfusings:
+        q.load_state_dict(source.state_dict())
+    assert not unfusings.called
+    assert_same_bits(q(IDS), source(IDS))
+
+
+def test_a_state_with_the_same_schemes_and_other_rotations():
+    def build(spread):
+        model = nn.Sequential(nn.Linear(128, 32))
+        model[0].weight.data *= torch.logspace(-spread, spread, 128)
+        return gq.quantize(model, x, data=[x * torch.logspace(spread, -spread, 128)])
+
+    x = torch.randn(64, 128)
+    q, source = build(0), build(1)
+    assert not q.state_dict()["0.weight.rotation"].equal(source.state_dict()["0.weight.rotation"])
+    q.load_state_dict(source.state_dict())
+    assert_same_bits(q(x), source(x))
 
 
 def test_a_weight_that_is_held_in_several_forms():

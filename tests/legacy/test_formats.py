@@ -55,7 +55,7 @@ def recorded(folder, name):
 
 @pytest.mark.parametrize("entry_point", ["graph", "dynamic"])
 @pytest.mark.parametrize("name", STATES)
-@pytest.mark.parametrize("built_as_saved", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("built_as_saved", [True, False])
 @pytest.mark.slow
 def test_states_of_other_schemes(folder, entry_point, name, built_as_saved):
     kind, config = STATES[name]
@@ -81,6 +81,7 @@ def test_float16_and_calibrated_states_load_into_default_modules(folder):
     assert_close(q(IDS), expected(folder, "calibrated"), TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["graph", "dynamic_uint4"])
 def test_a_pickle_gives_a_state_and_a_file_that_load(folder, name, tmp_path):
     old = torch.load(folder / f"{name}.pickle", weights_only=False)

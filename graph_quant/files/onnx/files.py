@@ -5,10 +5,9 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from graph_quant._support.compat import torch_trees
 from graph_quant._support.errors import GraphQuantError, first_line, required
@@ -46,7 +45,7 @@ class Session(nn.Module):
             self, Summary.from_json(self._session.get_modelmeta().custom_metadata_map[RECORD_KEY])
         )
 
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def forward(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
         tensors: list[Tensor] = []
         named: dict[str, Tensor] = {}
         map_tensors(args, lambda x, _: tensors.append(x), "")
@@ -75,7 +74,7 @@ def _agrees(expected: Tensor, found: Tensor) -> bool:
     return bool(error <= _MOST_RELATIVE_ERROR * expected[ordinary].double().norm())
 
 
-def _check(module: Any, path: Path) -> None:
+def _check(module: fx.GraphModule, path: Path) -> None:
     args, kwargs = example_inputs(summary(module).example)  # type: ignore[arg-type]
     call = Call(module, args, safe_keywords(kwargs))
     try:
@@ -106,7 +105,7 @@ def move_in_with_data(staged: Path, target: Path) -> None:
         switch(staged, folder, removed=set())
 
 
-def save(module: Any, file: File) -> None:
+def save(module: nn.Module, file: File) -> None:
     for name in ("onnx", "onnxscript", "onnxruntime"):
         required(name, "an .onnx file", "onnx")
     import onnx_ir

@@ -17,7 +17,7 @@ _EMPTY_BATCH = "a recurrent layer needs at least one sequence, of at least one s
 _MIDDLE = 128
 
 
-def _node(name: str, inputs: Any, dtype: Any, shape: Any, **attributes: Any) -> Tensor:
+def _node(name: str, inputs: Any, dtype: torch.dtype, shape: Any, **attributes: Any) -> Tensor:
     version = 1 if "::" in name else None
     return torch.onnx.ops.symbolic(
         name, inputs, attributes, dtype=dtype, shape=shape, version=version
@@ -197,7 +197,7 @@ def direction(
     return y[:, 0].to(x.dtype), last[0][0].to(x.dtype), last[-1][0].to(x.dtype)
 
 
-def _one_if(holds: Any, message: str, one: Tensor) -> Tensor:
+def _one_if(holds: object, message: str, one: Tensor) -> Tensor:
     """ONNX has no assertion, so a condition that fails gives an index out of range."""
     index = torch.as_tensor(holds).logical_not().long()
     return torch.onnx.ops.symbolic(
