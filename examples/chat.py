@@ -23,7 +23,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(
         options.model, quantization_config=QuantizationConfig(), dtype="float32"
     )
-    gq.compile(model)
+    # Each turn then computes only its new tokens.
+    gq.compile(model, gq.Config(reuse_prompts=8192))
 
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     messages = []

@@ -26,9 +26,14 @@ def main() -> None:
     gq.passes.rewrite_linear(graph)
     gq.passes.fuse(graph)
 
-    torch.jit.save(torch.jit.script(graph), output)
+    if hasattr(torch.jit, "save"):
+        torch.jit.save(torch.jit.script(graph), output)
+        loaded = torch.jit.load(output)
+    else:  # torch 2.16 has dropped it
+        gq.save(graph, output)
+        loaded = gq.load(output)
     x = torch.randn(4, 256)
-    expected, found = model(x), torch.jit.load(output)(x)
+    expected, found = model(x), loaded(x)
     print(f"relative error against float: {(found - expected).norm() / expected.norm():.2%}")
 
 

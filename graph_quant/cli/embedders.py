@@ -42,7 +42,7 @@ def _vectors(model: Any, texts: list[str], task: str | None) -> list[Tensor]:
 class SentenceModel(Pretrained):
     """`model` is the first transformer. A Router has more, which take the same settings."""
 
-    def _class(self) -> Any:
+    def _class(self) -> type:
         library = required("sentence_transformers", f"a folder of {self.name}", "hf")
         settings = self.repository.json("config_sentence_transformers.json") or {}
         default = "ColBERT" if _is_original_colbert(self.repository) else "SentenceTransformer"

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def _from_file(path: Path, trust_code: bool) -> _Loaded:
     return load_float_script(path, trust_code), None
 
 
-def _imported(place: str) -> Any:
+def _imported(place: str) -> ModuleType:
     """As with `python FILE` and `python -m`, it may import what lies beside it."""
     if not place.endswith(".py"):
         sys.path.insert(0, os.getcwd())

@@ -31,7 +31,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def leaves_of(value: Any) -> list[Any]:
+def leaves_of(value: object) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found

@@ -1,12 +1,13 @@
 """The back end of `torch.compile`, which setup.cfg registers as "graph_quant"."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 
+from graph_quant._support.calls import Function
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import config_or_default
 from graph_quant.eager.deferral import call_or_defer
@@ -17,7 +18,7 @@ from graph_quant.engine.recorder import Recorder, can_record, is_inside_a_call
 from graph_quant.graph.nodes import retarget
 
 
-def _is_of_a_float_model(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+def _is_of_a_float_model(module: fx.GraphModule, inputs: Sequence[object]) -> bool:
     """A piece of a quantized model has one of our ops, a left-over parameter or no weight."""
     parameters = [x for x in (*inputs, *module.parameters()) if isinstance(x, nn.Parameter)]
     has_our_ops = any(str(node.target).startswith("graph_quant.") for node in module.graph.nodes)
@@ -25,21 +26,21 @@ def _is_of_a_float_model(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     return not is_quantized and any(x.dim() > 1 for x in parameters)
 
 
-def _refuse_float_model(*_: Any) -> NoReturn:
+def _refuse_float_model(*_: object) -> NoReturn:
     raise GraphQuantError(
         'the back end "graph_quant" takes a quantized model, since it cannot know when a float '
         'weight changes; use torch.compile(gq.quantize_dynamic(model), backend="graph_quant")'
     )
 
 
-def _needs_gradient(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+def _needs_gradient(module: fx.GraphModule, inputs: Sequence[object]) -> bool:
     tensors = [x for x in (*inputs, *module.parameters()) if isinstance(x, Tensor)]
     return torch.is_grad_enabled() and any(
         x.requires_grad and not stayed_in_float(x) for x in tensors
     )
 
 
-def _run(module: fx.GraphModule, plans: Plans, *inputs: Any) -> Any:
+def _run(module: fx.GraphModule, plans: Plans, *inputs: object) -> Any:
     with torch.no_grad():
         forward = functools.partial(module.forward, *inputs)
         if is_inside_a_call() or not can_record(plans):
@@ -49,10 +50,10 @@ def _run(module: fx.GraphModule, plans: Plans, *inputs: Any) -> Any:
 
 def graph_quant(
     module: fx.GraphModule,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     options: Mapping[str, Any] | None = None,
-    **_: Any,
-) -> Callable[..., Any]:
+    **_: object,
+) -> Function:
     """Takes a result of `quantize_dynamic`. `options["config"]` is as in `compile`."""
     if unknown := set(options or ()) - {"config"}:
         raise GraphQuantError(

@@ -1,11 +1,11 @@
 """Sees the ops that run while others wait, and lets those go first where the order matters."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.engine.pending import Pending, dispatch_now
 from graph_quant.graph.nodes import aten
@@ -13,8 +13,10 @@ from graph_quant.graph.nodes import aten
 # They change their running statistics, which their schemas do not say.
 _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm)
 
+BeforeOp = Callable[[torch_ops.OpOverload, Args, Kwargs], None]
 
-def may_write_to(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor] | None:
+
+def may_write_to(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
     """None if there is no telling."""
     if getattr(op, "namespace", None) not in ("aten", "prim", "graph_quant"):
         return None
@@ -26,7 +28,7 @@ def may_write_to(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor] | N
 
 
 @functools.cache
-def _only_reads(op: Any) -> bool:
+def _only_reads(op: torch_ops.OpOverload) -> bool:
     if getattr(op, "namespace", None) not in ("aten", "graph_quant") or op is aten.detach.default:
         return False
     return not torch_ops.schema(op).is_mutable and op.overloadpacket not in _UNDECLARED_WRITERS
@@ -35,11 +37,9 @@ def _only_reads(op: Any) -> bool:
 class Barrier(torch_ops.OpWatcher):
     """It costs each op a few microseconds, so it is lowered while nothing waits."""
 
-    def __init__(
-        self, before_op: Callable[[Any, Any, dict[str, Any]], None], sees_every_op: bool
-    ) -> None:
+    def __init__(self, before_op: BeforeOp, sees_every_op: bool) -> None:
         self.sees_every_op = sees_every_op
-        self.before_op: Callable[[Any, Any, dict[str, Any]], None] | None = before_op
+        self.before_op: BeforeOp | None = before_op
         self.is_raised = False
         self._blocks = torch_dispatch.InferenceBlocks()
 
@@ -48,7 +48,13 @@ class Barrier(torch_ops.OpWatcher):
         """A part of the model that is under `torch.compile` then runs as it is."""
         return False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: torch_ops.OpOverload,
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         with torch_dispatch.without_function_modes():
             if self.before_op and (self.sees_every_op or not _only_reads(op)):

@@ -4,25 +4,31 @@ import functools
 import inspect
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_modules
 from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.config import Config
 from graph_quant.eager import deferral
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.libraries import library_of
+from graph_quant.eager.libraries import generate_batch, library_of, with_native_loop
 from graph_quant.engine import pending
 from graph_quant.engine.costs import size_class
 from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, call_eagerly, can_record, is_inside_a_call
 from graph_quant.engine.replay import loop
+from graph_quant.engine.replay.call_state import CallState, Growth, cache_in
+from graph_quant.engine.replay.journal import Journal
+from graph_quant.engine.replay.journal_recorder import JournalRecorder
+from graph_quant.engine.replay.journaled_call import JournaledCall
 from graph_quant.engine.replay.replays import NEVER, NOT_YET, Replays, Request
 
+Attachment = TypeVar("Attachment")
 # Libraries read these.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
 # The arguments of `generate` that bring in the user's own code.
@@ -33,7 +39,7 @@ _CALLBACKS = (
 
 
 @functools.lru_cache(256)
-def _method_signature(function: Any) -> inspect.Signature:
+def _method_signature(function: Function) -> inspect.Signature:
     """`generate` asks for it at each token."""
     return inspect.signature(types.MethodType(function, object()))
 
@@ -42,8 +48,23 @@ def _is_users_code(given: object) -> bool:
     """Of an argument of `generate`. One of transformers' own objects may hold the user's."""
     if isinstance(given, list):
         return any(map(_is_users_code, given))
-    holds_code = any(map(inspect.isroutine, getattr(given, "__dict__", {}).values()))
-    return given is not None and (library_of(type(given)) != "transformers" or holds_code)
+    if given is None:
+        return False
+    held = [*getattr(given, "__dict__", {}).values()]
+    if inspect.isfunction(given):
+        held += inspect.getclosurevars(given).nonlocals.values()
+    definition = given if inspect.isfunction(given) else type(given)
+    return library_of(definition) != "transformers" or any(map(inspect.isroutine, held))
+
+
+def _restoring_on_error(function: Function, *args: object) -> Any:
+    state = torch_dispatch.ThreadState()
+    try:
+        return function(*args)
+    except BaseException as error:
+        deferral.thread.recorder = pending.thread.note = None
+        state.restore(error)
+        raise
 
 
 class _Method:
@@ -60,23 +81,23 @@ class _Method:
 
 @class_pickled_as("CompiledGenerate")
 class CompiledGenerate(_Method):
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self._module = module
 
     def __reduce__(self) -> Reduced:
         return reduced(self, vars(self))
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> types.MethodType:
         return types.MethodType(type(self._module).generate, self._module)  # type: ignore[attr-defined]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         given = [*args[1:], *map(kwargs.get, _CALLBACKS)]
         has_callbacks = any(map(_is_users_code, given)) or torch_modules.has_forward_hooks(
             self._module
         )
-        with loop.decoding(self._module, has_callbacks):
-            return self.__wrapped__(*args, **kwargs)
+        with loop.decoding(loop.Loop(self._module, has_callbacks, cache_in(kwargs) is not None)):
+            return self.__wrapped__.__func__(with_native_loop(self._module), *args, **kwargs)
 
 
 @class_pickled_as("CompiledForward")
@@ -85,25 +106,29 @@ class CompiledForward(_Method):
         self,
         module: nn.Module,
         config: Config,
-        own_forward: Any = None,
+        own_forward: Function | None = None,
         returns_to_caller: bool = False,
     ) -> None:
         self._returns_to_caller = returns_to_caller
         self._module, self._own_forward = module, own_forward
-        self._plans = Plans(config)
-        self._replays = Replays(module, self._plans)
+        self.plans = Plans(config)
+        self._replays = Replays(module, self.plans)
+        # Apart, since the decoding loop also takes ops that these say no fusion covers.
+        self._step_plans = Plans(config)
+        self._attachments: dict[type, Any] = {}
         if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
             vars(module).setdefault("generate", CompiledGenerate(module))
+            vars(module).setdefault("generate_batch", functools.partial(generate_batch, module))
 
     def __reduce__(self) -> Reduced:
-        state = self._module, self._plans.config, self._own_forward, self._returns_to_caller
+        state = self._module, self.plans.config, self._own_forward, self._returns_to_caller
         return reduced(self, state)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.__init__(*state)  # type: ignore[misc]
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Function:
         return self._own_forward or types.MethodType(type(self._module).forward, self._module)
 
     @property
@@ -114,7 +139,7 @@ class CompiledForward(_Method):
 
     @property
     def graph_quant_notes(self) -> list[str]:
-        return list(self._plans.notes)
+        return list(self.plans.notes)
 
     def graph_quant_remove(self) -> None:
         members = vars(self._module)
@@ -122,15 +147,30 @@ class CompiledForward(_Method):
         members.update({"forward": self._own_forward} if self._own_forward else {})
         if isinstance(members.get("generate"), CompiledGenerate):
             del members["generate"]
+        if getattr(members.get("generate_batch"), "func", None) is generate_batch:
+            del members["generate_batch"]
+
+    def attachment(self, kind: type[Attachment]) -> Attachment:
+        """The one object of that class that lives as long as this does. A copy gets its own."""
+        attached: Attachment = self._attachments.setdefault(kind, kind())
+        return attached
+
+    def journal(self, kwargs: Kwargs, farthest: int) -> tuple[JournaledCall, Journal | None]:
+        """Of a call with a cache, for at most `farthest` more tokens."""
+        recorder = JournalRecorder(self._step_plans, False, True, True, farthest)
+        call = JournaledCall(recorder, CallState(((), kwargs)), Growth(kwargs))
+        forward = functools.partial(self.__wrapped__, **kwargs)
+        result = _restoring_on_error(call.run, functools.partial(recorder.call, forward))
+        return call, call.as_journal(result)
 
     def _may_zero_padding(self) -> bool:
         """A module around this one may read the padded positions, as a ColBERT's does."""
-        is_wanted = self._returns_to_caller and self._plans.config.skip_padding
+        is_wanted = self._returns_to_caller and self.plans.config.skip_padding
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
     def _recorded(self, request: Request, is_always_so: bool) -> Any:
         """`is_always_so` says that no replay will make up for the recording's cost."""
-        plans, arguments = self._plans, (request.args, request.kwargs)
+        plans, arguments = self.plans, (request.args, request.kwargs)
         call = functools.partial(request.forward, *request.args, **request.kwargs)
         # Skipped padding and narrow attention are part of the result.
         is_optional = not plans.config.skip_padding and plans.config.attention == "float32"
@@ -147,21 +187,17 @@ class CompiledForward(_Method):
             plans.note("small calls, whose many short ops cost more to record than fusing saves")
         return result
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         forward = self.__wrapped__
         if torch.compiler.is_dynamo_compiling() or is_inside_a_call():
             return forward(*args, **kwargs)
-        state = torch_dispatch.ThreadState()
-        try:
-            return self._outermost_call(forward, args, kwargs)
-        except BaseException as error:
-            deferral.thread.recorder = pending.thread.note = None
-            state.restore(error)
-            raise
+        return _restoring_on_error(self._outermost_call, forward, args, kwargs)
 
-    def _outermost_call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not can_record(self._plans):
+    def _outermost_call(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not can_record(self.plans):
             return call_eagerly(functools.partial(forward, *args, **kwargs))
+        if self.plans.has_float_convolutions is None:
+            self.plans.has_float_convolutions = _has_float_convolutions(self._module)
         outer = loop.thread.loop
         own_loop = outer if outer is not None and outer.model is self._module else None
         request = Request(forward, args, kwargs, self._may_zero_padding(), own_loop)
@@ -169,6 +205,12 @@ class CompiledForward(_Method):
         if result is NOT_YET or result is NEVER:
             return self._recorded(request, is_always_so=result is NEVER)
         return result
+
+
+def _has_float_convolutions(module: nn.Module) -> bool:
+    """Beside quantized ones."""
+    layers = (x for x in module.modules() if isinstance(x, nn.Conv2d))
+    return {isinstance(x, QuantizedLayer) for x in layers} == {False, True}
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

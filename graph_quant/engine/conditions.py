@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
@@ -10,19 +9,22 @@ from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.engine.inference import infer
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.plan import Step
-from graph_quant.graph.nodes import aten, calls
+from graph_quant.graph.nodes import aten, calls, function_of
 from graph_quant.graph.observed import Equalities, Observed, Shape, Size, Source
 from graph_quant.ops.run import Slot
 
+# By their places.
+Layouts = Sequence[Layout] | dict[int, Layout]
 
-def _number(source: Source | int, layouts: Any, sizes: Sequence[int]) -> int:
+
+def _number(source: Source | int, layouts: Layouts, sizes: Sequence[int]) -> int:
     if isinstance(source, int):
         return source
     place, axis = source
     return sizes[place] if axis is None else int(layouts[place].shape[axis])
 
 
-def _infer(step: Step, layouts: Any, sizes: Sequence[int]) -> tuple[Layout, ...] | None:
+def _infer(step: Step, layouts: Layouts, sizes: Sequence[int]) -> tuple[Layout, ...] | None:
     def filled(leaf: object) -> object:
         if isinstance(leaf, Source):
             return _number(leaf, layouts, sizes)
@@ -85,14 +87,13 @@ class SizeObserver:
 
         if calls(node, aten.sym_size.int):
             return node.all_input_nodes[0].meta["val"].shape[node.args[1]]
-        function: Any = node.target
         args, kwargs = map_leaves(as_operand, (node.args, node.kwargs))
-        layouts = _infer(Step(function, args, kwargs, ()), self._layouts, self._sizes)
+        layouts = _infer(Step(function_of(node), args, kwargs, ()), self._layouts, self._sizes)
         if layouts is None:
             return None
         places = tuple(range(len(self._layouts), len(self._layouts) + len(layouts)))
         self._layouts += layouts
-        self._added.append(Step(function, args, kwargs, places))
+        self._added.append(Step(function_of(node), args, kwargs, places))
         values = [*map(self.value, places)]
         return (
             values if len(values) > 1 or calls(node, aten.split_with_sizes.default) else values[0]

@@ -11,6 +11,7 @@ from graph_quant.engine.arguments import leaves_of
 from graph_quant.engine.inference import PRODUCTS
 from graph_quant.engine.plan import Plan, Step
 from graph_quant.engine.trace import Trace
+from graph_quant.ops import ops
 
 # In microseconds, as measured on two Zen 3 cores.
 _TO_CALL_AN_OP, _TO_NOTE_A_CALL, _TO_TAKE_A_STEP, _TO_RUN_A_RECORDING = 8, 14, 4, 150
@@ -41,7 +42,8 @@ def estimate(trace: Trace, plan: Plan) -> Estimate:
         result = call.layouts[-1]
         if call.steps[0].function in PRODUCTS:
             rows = result.shape.numel() // max(result.shape[-1], 1)
-            products += max(rows, _LEAST_ROWS) * call.layouts[1].nbytes * _TO_MULTIPLY
+            experts = call.steps[0].args[-2] if call.steps[0].function is ops.experts.default else 1
+            products += max(rows, _LEAST_ROWS) * call.layouts[1].nbytes / experts * _TO_MULTIPLY
         elif not call.views:
             others += result.nbytes * _TO_WRITE_A_BYTE
     eager_ops = _TO_CALL_AN_OP * len(trace.calls) + others

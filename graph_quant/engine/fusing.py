@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from graph_quant._support.calls import Args
 from graph_quant._support.compat import torch_ops
 from graph_quant.config import Config
 from graph_quant.engine.arguments import leaves_of, map_leaves
@@ -21,13 +22,14 @@ from graph_quant.engine.trace import Trace
 from graph_quant.graph.editing import drop_dead_nodes, find
 from graph_quant.graph.effects import may_be_view
 from graph_quant.graph.module import IS_SIDE
-from graph_quant.graph.nodes import arguments, calls, is_op
+from graph_quant.graph.nodes import arguments, calls, function_of, is_op
 from graph_quant.graph.observed import Size, Source
 from graph_quant.ops import ops
 from graph_quant.ops.run import Slot
 from graph_quant.passes.bundle_runs import bundle_runs
+from graph_quant.passes.fuse_attention import narrow_attention
 from graph_quant.passes.grow_caches import grow_caches
-from graph_quant.passes.pipeline import FUSE_QUANTIZED_LAYERS, run_passes, with_attention_dtype
+from graph_quant.passes.pipeline import FUSE_QUANTIZED_LAYERS, run_passes
 from graph_quant.passes.skip_padding import pack_padding, zero_padding
 
 _PLACE, _SIZE = "graph_quant.place", "graph_quant.size"
@@ -124,12 +126,12 @@ def _sizes_as_inputs(graph: fx.Graph, observer: SizeObserver) -> list[Source]:
     return [*placeholders]
 
 
-def _as_run(node: Any, args: tuple[Any, ...], first_result: int) -> Run:
+def _as_run(node: Node, args: Args, first_result: int) -> Run:
     """`args` are the node's, with a Slot for each node."""
     program, tensors, sizes = args
     places = [slot.index for slot in tensors]
     # The dispatcher needs one tensor to find the kernel by.
-    first_weight = max(1, sum(x.op != "get_attr" for x in node.args[1]))
+    first_weight = max(1, sum(x.op != "get_attr" for x in arguments(node)["inputs"]))
     result_count = program.rpartition("return")[2].count("%")
     results = tuple(range(first_result, first_result + result_count))
     return Run(program, places[:first_weight], sizes, places[first_weight:], results)
@@ -161,8 +163,7 @@ def _as_steps(graph: fx.Graph, first_place: int) -> tuple[list[Step | Run], list
             slots.update({item: Slot(results[item.args[1]]) for item in items})
         else:
             results, slots[node] = (count,), Slot(count)
-            function: Any = node.target
-            steps.append(Step(function, args, kwargs, results))
+            steps.append(Step(function_of(node), args, kwargs, results))
         count += len(results)
     raise AssertionError("the graph has no output")
 
@@ -194,7 +195,7 @@ def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config) -> Fused:
     run_passes(module, FUSE_QUANTIZED_LAYERS, config)
     if trace.grows_caches:
         grow_caches(module)
-    with_attention_dtype(module, config)
+    narrow_attention(module, config)
     notes = _skip_padding(module, trace) if config.skip_padding else []
     outputs: Any = module.graph.output_node().args[0]
     is_grown = [calls(node, ops.append.default) for node in outputs]

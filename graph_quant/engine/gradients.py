@@ -1,12 +1,12 @@
 """Fuses a call that has gradients on, for as long as no tensor in it wants one."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_trees
 from graph_quant.eager.gradients import stayed_in_float
 from graph_quant.eager.libraries import has_users_hooks
@@ -35,7 +35,9 @@ class _GradientWatch(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         func, kwargs, recorder = torch_dispatch.unpatched(func), kwargs or {}, self._recorder
         tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         trained = [x for x in tensors if has_gradient(x)] if recorder.ignores_gradients else []

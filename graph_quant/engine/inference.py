@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.engine.arguments import leaves_of, map_leaves, signature
 from graph_quant.engine.layouts import Layout, layout_of
 from graph_quant.engine.memo import Memo
 from graph_quant.ops import ops, stock_ops
 
-PRODUCTS = (ops.dynamic_linear.default, ops.dynamic_convolution.default)
+PRODUCTS = (ops.dynamic_linear.default, ops.dynamic_convolution.default, ops.experts.default)
 _VIEWS = frozenset(
     "alias chunk detach expand expand_as flatten mT movedim narrow numpy_T permute reshape "
     "reshape_as select slice split split_with_sizes squeeze swapaxes t transpose unbind unflatten "
@@ -26,14 +27,15 @@ _VIEWS = frozenset(
 # Each axis of their results is as long as one of their inputs' axes, or 1. So it is for every
 # pointwise op.
 _KEEP_SIZES = frozenset(
-    "_to_copy amax amin argmax baddbmm batch_norm bmm clone contiguous cumsum dropout flip "
-    "full_like hardswish layer_norm linalg_vector_norm linear log_softmax masked_fill matmul max "
-    "mean min ones_like rms_norm roll rsub scaled_dot_product_attention softmax square std sum to "
-    "tril triu type_as var where zeros_like".split()
+    "_to_copy addmm amax amin argmax baddbmm batch_norm bmm clone contiguous cumsum dropout flip "
+    "full_like hardsigmoid hardswish layer_norm leaky_relu linalg_vector_norm linear log_softmax "
+    "masked_fill matmul max mean min ones_like relu6 rms_norm roll rsub "
+    "scaled_dot_product_attention softmax square std sum to tril triu type_as var where "
+    "zeros_like".split()
 )
 _OTHERS = frozenset(
     "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d cat concat constant_pad_nd "
-    "conv1d conv2d einsum glu group_norm max_pool1d max_pool2d pad repeat stack "
+    "conv1d conv2d einsum glu group_norm max_pool1d max_pool2d pad repeat stack topk "
     "upsample_bilinear2d upsample_nearest2d".split()
 )
 # These fail on an index that is out of range, so their error would come late.
@@ -49,13 +51,14 @@ class Inferred(NamedTuple):
     is_input: bool
 
 
-def _name(op: Any) -> str:
+def _name(op: Function) -> str:
     """Empty for all but ATen's ops."""
-    is_atens = getattr(op, "namespace", None) == "aten"
-    return torch_ops.overload_packet_name(op)[1] if is_atens else ""
+    if isinstance(op, torch_ops.OpOverload) and op.namespace == "aten":
+        return torch_ops.overload_packet_name(op)[1]
+    return ""
 
 
-def can_wait(op: Any, given: dict[str, Any]) -> bool:
+def can_wait(op: torch_ops.OpOverload, given: dict[str, Any]) -> bool:
     """Whether the op only computes its result, and fails on no values."""
     if op.namespace != "aten":
         return op in PRODUCTS
@@ -70,7 +73,7 @@ def can_wait(op: Any, given: dict[str, Any]) -> bool:
     return torch.Tag.pointwise in op.tags or _name(op) in _VIEWS | _KEEP_SIZES | _OTHERS
 
 
-def _run(op: Any, args: Any, kwargs: Any) -> Inferred:
+def _run(op: Function, args: Args, kwargs: Kwargs) -> Inferred:
     stand_ins: list[Tensor] = []
 
     def stand_in(value: object) -> object:
@@ -91,7 +94,7 @@ def _run(op: Any, args: Any, kwargs: Any) -> Inferred:
     return Inferred(tuple(map(layout_of, results)), is_list, is_view, result is stand_ins[0])
 
 
-def _short_sizes(op: Any, layouts: list[Layout], numbers: set[int]) -> dict[int, int]:
+def _short_sizes(op: Function, layouts: list[Layout], numbers: set[int]) -> dict[int, int]:
     """A short size for each one in the layouts. Equal sizes stay equal, and no others become so."""
     sizes = {size for layout in layouts for size in layout.shape}
     kept = {size for size in sizes if size <= _LONGEST_KEPT_AXIS} | numbers
@@ -102,7 +105,7 @@ def _short_sizes(op: Any, layouts: list[Layout], numbers: set[int]) -> dict[int,
     return {size: size for size in kept} | {size: next(free) for size in sorted(sizes - kept)}
 
 
-def _run_shortened(op: Any, args: Any, kwargs: Any) -> Inferred:
+def _run_shortened(op: Function, args: Args, kwargs: Kwargs) -> Inferred:
     """Costs the same at every size."""
     leaves = leaves_of((args, kwargs))
     layouts = [x for x in leaves if isinstance(x, Layout)]
@@ -116,14 +119,14 @@ def _run_shortened(op: Any, args: Any, kwargs: Any) -> Inferred:
     if found.is_input:
         return found._replace(layouts=(layouts[0],))
     shapes = [[full.get(size, -1) for size in x.shape] for x in found.layouts]
-    if _name(op) == "cat":
+    if isinstance(op, torch_ops.OpOverload) and _name(op) == "cat":
         axis = torch_ops.named_arguments(op, args, kwargs)["dim"]
         shapes[0][axis] = sum(x.shape[axis] for x in layouts if x.shape != (0,))
     return found._replace(layouts=tuple(map(Layout.resized, found.layouts, shapes)))
 
 
-def _can_be_shortened(op: Any, args: Any) -> bool:
-    if op is stock_ops.channel_norm or _name(op) == "cat":
+def _can_be_shortened(op: Function, args: Args) -> bool:
+    if op in (stock_ops.channel_norm, stock_ops.quick_gelu) or _name(op) == "cat":
         return True
     if _name(op) in ("contiguous", "to"):
         # They copy a tensor that has gaps, and a shortened one has none.
@@ -134,7 +137,7 @@ def _can_be_shortened(op: Any, args: Any) -> bool:
 _known: Memo[Hashable, Inferred | None] = Memo(2**13)
 
 
-def infer(op: Any, args: Any, kwargs: Any) -> Inferred | None:
+def infer(op: Function, args: Args, kwargs: Kwargs) -> Inferred | None:
     """Each tensor is given as its Layout. None if the op would fail."""
     key = op, torch.get_default_dtype(), signature((args, kwargs))
     if known := _known.get(key):

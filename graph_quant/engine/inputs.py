@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Args
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.engine.arguments import UnknownArgument
 from graph_quant.engine.inference import PRODUCTS
@@ -79,7 +80,7 @@ class Inputs:
     def activation_places(self) -> tuple[int, ...]:
         return tuple(self._activations.values())
 
-    def add(self, x: Any) -> tuple[Layout, int]:
+    def add(self, x: Tensor) -> tuple[Layout, int]:
         """Returns its layout and its number."""
         if type(x) is nn.Parameter and x.layout is torch.strided:
             key = x.data_ptr(), x.shape, x.stride(), x.dtype
@@ -91,7 +92,7 @@ class Inputs:
         layout = layout_of(x)
         return layout, self.add_activation(x, layout)
 
-    def add_layer(self, op: Callable[..., Tensor], args: Any, numbers: list[int]) -> object:
+    def add_layer(self, op: Callable[..., Tensor], args: Args, numbers: list[int]) -> object:
         """Of a product's arguments. Appends its tensors' numbers, and returns the layer's form."""
         _, codes, scale, blocks, bias, *settings = args
         if type(args[0]) is Tensor and args[0].requires_grad:
@@ -106,8 +107,8 @@ class Inputs:
             blocks.data_ptr(),
             rotation is not None and rotation.data_ptr(),
             bias is not None and (bias.data_ptr(), bias.shape, bias.stride(), bias.dtype),
-            # Only a convolution has more, in lists.
-            repr(settings) if len(settings) > 5 else settings[1],
+            # A linear has five, of which only the group size can differ.
+            settings[1] if len(settings) == 5 else repr(settings),
         )
         weights = self._earlier.get(key)
         if weights is None:

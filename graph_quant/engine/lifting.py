@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.engine.arguments import leaves_of, map_leaves, signature
 from graph_quant.engine.inference import INDEXING, can_wait, infer
@@ -88,7 +89,7 @@ class _StandIn(Tensor):
     __torch_function__ = torch_dispatch.PASS_FUNCTIONS_ON  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any) -> Any:
+    def __torch_dispatch__(cls, *_: object) -> object:
         raise _CannotWait
 
 
@@ -102,7 +103,7 @@ class _Lifter(torch_ops.OpWatcher):
         self.was_called = self.is_in_place = False
 
     def stand_in(self, layout: Layout, base: int | None = None) -> _StandIn:
-        tensor: _StandIn = torch_dispatch.without_memory(
+        tensor = torch_dispatch.without_memory(
             _StandIn, layout.shape, layout.strides, layout.dtype, tells_of_readers=False
         )
         tensor.slot = Slot(len(self.layouts))
@@ -125,7 +126,14 @@ class _Lifter(torch_ops.OpWatcher):
         self.sizes.append(number)
         return Slot(len(self.sizes) - 1, is_size=True)
 
-    def _add_step(self, op: Any, args: Any, kwargs: Any, results: list[Any], is_list: bool) -> None:
+    def _add_step(
+        self,
+        op: torch_ops.OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        results: list[Any],
+        is_list: bool,
+    ) -> None:
         # The passes change strides, which a reshape does not mind.
         op = aten.reshape.default if op is aten.view.default else op
         op = aten.reshape_as.default if op is aten.view_as.default else op
@@ -139,13 +147,14 @@ class _Lifter(torch_ops.OpWatcher):
             )
         self.steps.append(Step(op, args, kwargs, tuple(x.slot.index for x in results), is_list))
 
-    def _write(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+    def _write(self, op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
         """x.add_(y)  ->  x + y, where that has the same shape and dtype."""
         target, twin = args[0], torch_dispatch.out_of_place(op)
         if twin is None or twin is op or self.steps or self.slot_of(target) != Slot(0):
             raise _CannotWait
         result = self.__torch_dispatch__(twin, (), args, kwargs)
         if result is not target:
+            assert isinstance(result, _StandIn)
             layout = self.layouts[0]
             if not layout.is_dense or (result.shape, result.dtype) != (layout.shape, layout.dtype):
                 raise _CannotWait
@@ -154,7 +163,13 @@ class _Lifter(torch_ops.OpWatcher):
             self.layouts[-1], self.is_in_place = layout, True
         return target
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: torch_ops.OpOverload,
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         kwargs, self.was_called = kwargs or {}, True
         if self.is_in_place:
             raise _CannotWait
@@ -182,7 +197,7 @@ def name_of(function: Any) -> str:
     return str(function.__self__.__name__ if name == "__get__" else name)
 
 
-def _lift(function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+def _lift(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
     lifter, name = _Lifter(), name_of(function)
     is_python_method = inspect.isfunction(function) and function in vars(Tensor).values()
     if is_python_method and name not in _PYTHON_METHODS:
@@ -234,7 +249,7 @@ def _lift(function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
 _known: Memo[Hashable, Call | None] = Memo(2**13)
 
 
-def lifted(function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+def lifted(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
     """Each tensor is given as its Layout. None if the call cannot wait, or would fail."""
     key = function, torch.get_default_dtype(), signature((args, kwargs))
     if key in _known:

@@ -1,11 +1,12 @@
 """A tensor that a compiled call has not computed yet. It turns into a plain one when it has."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine.arguments import leaves_of, map_leaves
@@ -21,7 +22,7 @@ class Computes(Protocol):
 
 class _Thread(threading.local):
     # Takes a function and its arguments, as `Recording.note` does.
-    note: Callable[[Any, Any, Any], Any] | None = None
+    note: Callable[[Function, Args, Kwargs | None], Any] | None = None
 
 
 thread = _Thread()
@@ -53,7 +54,9 @@ class Pending(Tensor):
     requires_grad = _described("requires_grad", lambda x: False)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if (note := thread.note) is not None:
             result = note(func, args, kwargs)
             if result is not NOT_NOTED:
@@ -65,16 +68,20 @@ class Pending(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: torch_ops.OpOverload,
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         return dispatch_now(func, args, kwargs or {})
 
 
-def _noted_directly(name: str) -> Callable[..., Any]:
+def _noted_directly(name: str) -> Function:
     """A method that skips torch's parsing of its arguments."""
     stock = getattr(Tensor, name)
 
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> Any:
         note, function = thread.note, getattr(Tensor, name)
         if note is not None and function is stock and not torch_dispatch.function_mode_count():
             result = note(function, args, kwargs)
@@ -114,7 +121,7 @@ def deliver(x: Pending, value: Tensor) -> None:
         x.data = value
 
 
-def _compute(arguments: Any, reason: object) -> list[Pending]:
+def _compute(arguments: object, reason: object) -> list[Pending]:
     """Returns those that are still no plain tensors."""
     found = [x for x in leaves_of(arguments) if type(x) is Pending]
     for x in found:
@@ -123,7 +130,7 @@ def _compute(arguments: Any, reason: object) -> list[Pending]:
     return [x for x in found if type(x) is Pending]
 
 
-def call_now(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def call_now(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Computes the pending arguments first."""
     unsettled = _compute((args, kwargs), function)
     if not any(map(has_gradient, unsettled)):
@@ -136,13 +143,13 @@ def call_now(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
         return function(*args, **kwargs)
 
 
-def _hides_one(args: Any, kwargs: dict[str, Any]) -> bool:
+def _hides_one(args: Args, kwargs: Kwargs) -> bool:
     """Torch also looks into containers that `leaves_of` does not know, such as a named tuple."""
     containers = (x for x in (*args, *kwargs.values()) if isinstance(x, tuple))
     return any(type(item) is Pending for container in containers for item in container)
 
 
-def dispatch_now(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def dispatch_now(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """For an op that TorchScript or native code has called."""
     _compute((args, kwargs), op)
     given, named = map_leaves(_value_of, (args, kwargs))

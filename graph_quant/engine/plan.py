@@ -1,12 +1,13 @@
 """A plan: the steps that compute a recording's outputs. It holds no tensors of its own."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.ops import ops
 from graph_quant.ops.run import Held, Slot
@@ -16,9 +17,9 @@ from graph_quant.ops.run import Held, Slot
 class Step:
     """One call. A Slot among its arguments stands for a tensor or a size."""
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Function
+    args: Args
+    kwargs: Kwargs
     # Where its results go, and whether it gives them as a list.
     results: tuple[int, ...]
     gives_list: bool = False
@@ -33,7 +34,7 @@ class Step:
         has_slot = (any(type(x) is Slot for x in leaves_of(given)) for given in self.args)
         return [place for place, has_one in enumerate(has_slot) if has_one]
 
-    def call(self, values: Any, sizes: Sequence[int]) -> Any:
+    def call(self, values: list[Tensor], sizes: Sequence[int]) -> Any:
         def filled(x: Any) -> Any:
             return (sizes if x.is_size else values)[x.index] if type(x) is Slot else x
 
@@ -69,7 +70,7 @@ class Run:
     def reads(self) -> list[int]:
         return [*self.tensors, *self.weights]
 
-    def call(self, values: Any, sizes: Sequence[int]) -> Any:
+    def call(self, values: list[Tensor], sizes: Sequence[int]) -> Any:
         tensors = [*map(values.__getitem__, self.tensors + self.weights)]
         numbers = [(sizes if x.is_size else values)[x.index] for x in self.sizes]
         held = self.held.ready() if self.held else 0

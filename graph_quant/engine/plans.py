@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graph_quant._support.errors import first_line
+from graph_quant._support.memory import collector_paused
 from graph_quant.config import Config
 from graph_quant.engine.conditions import Conditions
 from graph_quant.engine.costs import Estimate, estimate
@@ -49,6 +50,8 @@ class Plans:
         self._calls_to_rest = 0
         # Whether the model's code enters `torch.inference_mode`. None until a call has shown it.
         self.has_inference_blocks: bool | None = None
+        # None until the first call.
+        self.has_float_convolutions: bool | None = None
         # The size classes of the calls that are better not recorded.
         self.losing_sizes: set[int] = set()
         # Those that the last call used.
@@ -82,7 +85,8 @@ class Plans:
     def _fuse(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound:
         self._calls_fused += len(trace.calls)
         try:
-            fused = fuse(trace, inputs, self.config)
+            with collector_paused():
+                fused = fuse(trace, inputs, self.config)
             sizes = fused.conditions.sizes_for(trace.layouts, trace.sizes)
             assert sizes is not None, "a plan does not fit the call that it was made for"
         except Exception as error:

@@ -7,14 +7,16 @@ tensors run at once. The recording runs when a value is needed, and when the cal
 import contextlib
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager import deferral
 from graph_quant.engine import pending
@@ -40,6 +42,21 @@ class _Declining:
 
     def note_rows(self, rows: Tensor) -> None:
         return None
+
+
+class _FloatConvolutions(TorchFunctionMode):
+    """Lets such a layer begin a recording too. A CNN's first layers often stay in float."""
+
+    def __init__(self, note: Callable[..., Tensor | None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        is_first = func is torch.conv2d and Pending not in types
+        result = self._note(func, args, kwargs) if is_first else None
+        return func(*args, **(kwargs or {})) if result is None else result
 
 
 def call_eagerly(function: Callable[[], Result]) -> Result:
@@ -82,6 +99,8 @@ class Recorder:
         self._has_ended = self._is_interrupted = False
         # These see every torch function that the call makes, the last of them first.
         self.modes: list[TorchFunctionMode] = []
+        if plans.has_float_convolutions:
+            self.modes.append(_FloatConvolutions(self.note_float_convolution))
         self.cost = Estimate()
         self.weights: KnownWeights = {}
         self._barrier = Barrier(self.before_op, self.sees_every_op)
@@ -133,7 +152,7 @@ class Recorder:
         self._unsettled.clear()
         self.plans.weights = self.weights
 
-    def before_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def before_op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         """Of an op that runs at once."""
         if (recording := self.recording) is None:
             return
@@ -172,10 +191,20 @@ class Recorder:
             self.recording.run()
         return self.recording or self._begin()
 
-    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor | None:
+    def note_product(self, op: Callable[..., Tensor], args: Args) -> Tensor | None:
         with torch_dispatch.without_function_modes():
             recording = self.open_recording()
             result = NOT_NOTED if recording is None else recording.note_product(op, args)
+        return None if result is NOT_NOTED else result
+
+    def note_float_convolution(
+        self, function: Function, args: Args, kwargs: Kwargs | None
+    ) -> Tensor | None:
+        if any(x.requires_grad for x in args[:1]):
+            return None
+        with torch_dispatch.without_function_modes():
+            recording = self.open_recording()
+            result = NOT_NOTED if recording is None else recording.note(function, args, kwargs)
         return None if result is NOT_NOTED else result
 
     def note_rows(self, rows: Tensor) -> Tensor | None:

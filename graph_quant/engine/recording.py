@@ -15,6 +15,7 @@ from weakref import getweakrefcount
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.compat.torch_dispatch import dispatch_mode_count, is_autocast_enabled
 from graph_quant.engine.arguments import SELF_DESCRIBING, UnknownArgument, map_leaves, signature
@@ -24,8 +25,10 @@ from graph_quant.engine.lifting import Call, lifted
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.pending import NOT_NOTED, Pending, deliver
 from graph_quant.engine.trace import Trace
+from graph_quant.ops import ops
 from graph_quant.ops.run import Slot
 
+_EXPERTS = ops.experts.default
 _MOST_CALLS = 20_000
 # So many calls after a product leave nothing to fuse it with.
 _MOST_CALLS_AFTER_A_PRODUCT = 96
@@ -45,13 +48,13 @@ def _references_to_an_unused_item() -> int:
 _UNUSED = _references_to_an_unused_item()
 
 
-def as_layout(leaf: Any) -> Any:
+def as_layout(leaf: object) -> Any:
     if type(leaf) is Pending:
         return leaf.known
     return layout_of(leaf) if isinstance(leaf, Tensor) else leaf
 
 
-def _lift(key: Hashable, function: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+def _lift(key: Hashable, function: Function, args: Args, kwargs: Kwargs | None) -> Call | None:
     if not torch_dispatch.is_torchs_own(function):
         return None
     call = lifted(function, *map_leaves(as_layout, (tuple(args), kwargs or {})))
@@ -109,7 +112,7 @@ class Recording:
             or is_autocast_enabled()
         )
 
-    def _describe(self, x: Any) -> Layout:
+    def _describe(self, x: Tensor) -> Layout:
         """Also lists `x` among the call's operands."""
         if type(x) is Pending and x.recording is self:
             layout, number = x.known, x.number
@@ -118,7 +121,7 @@ class Recording:
         self._numbers.append(number)
         return layout
 
-    def note_product(self, op: Callable[..., Tensor], args: tuple[Any, ...]) -> Any:
+    def note_product(self, op: Callable[..., Tensor], args: Args) -> Any:
         """As `note`, for a quantized layer. Its stored tensors are described together."""
         with self._lock:
             if self.has_run or self._modes_differ():
@@ -128,13 +131,17 @@ class Recording:
             numbers = self._numbers
             try:
                 layout = self._describe(args[0])
-                layer = self.inputs.add_layer(op, args, numbers)
+                # Only experts have a second input, which is their indices.
+                has_indices = op is _EXPERTS
+                layer = self.inputs.add_layer(op, args[:-1] if has_indices else args, numbers)
+                if has_indices:
+                    layer = layer, self._describe(args[-1])
             except UnknownArgument:
                 return NOT_NOTED
             call = _calls.get((layout, layer)) or _lift((layout, layer), op, args, None)
             return NOT_NOTED if call is None else self._add(call, numbers)
 
-    def note(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def note(self, function: Function, args: Args, kwargs: Kwargs | None) -> Any:
         """What the call returns, or NOT_NOTED if it must run now."""
         with self._lock:
             if self.has_run or self._modes_differ():
@@ -190,9 +197,7 @@ class Recording:
         return self._new_tensor(number, layout)
 
     def _new_tensor(self, number: int, layout: Layout) -> Pending:
-        x: Pending = torch_dispatch.without_memory(
-            Pending, layout.shape, layout.strides, layout.dtype
-        )
+        x = torch_dispatch.without_memory(Pending, layout.shape, layout.strides, layout.dtype)
         x.recording, x.number, x.known = self, number, layout
         self._tensors.append(x)
         # A custom autograd function would leave its history on one.
@@ -200,7 +205,7 @@ class Recording:
             self._spare[layout] = [x, *self._spare[layout][: _MOST_SPARE_TENSORS - 1]]
         return x
 
-    def _add_unusual(self, call: Call, numbers: list[int], args: Any) -> Any:
+    def _add_unusual(self, call: Call, numbers: list[int], args: Args) -> Any:
         # A view of a real tensor must be one too.
         if any(numbers[index] < 0 for index in call.viewed_operands):
             return NOT_NOTED

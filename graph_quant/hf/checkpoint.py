@@ -1,9 +1,8 @@
 """The quantized weights in a folder's safetensors files."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ _UNCASTABLE = torch.float4_e2m1fn_x2
 _BUFFER_DTYPES = "graph_quant_buffer_dtypes"
 
 
-def _quantized_keys(keys: Any) -> list[str]:
+def _quantized_keys(keys: Collection[str]) -> list[str]:
     owners = (key.rpartition(".") for key in keys)
     return list(dict.fromkeys(name for name, _, part in owners if part in PARTS and name in keys))
 

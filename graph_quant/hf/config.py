@@ -37,7 +37,7 @@ class QuantizationConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(
-        cls, saved: dict[str, Any], return_unused_kwargs: bool = False, **unused: Any
+        cls, saved: dict[str, Any], return_unused_kwargs: bool = False, **unused: object
     ) -> Any:
         check_format_version(saved.get("format_version", FORMAT_VERSION))
         made = cls(Config.from_json(json.dumps(saved.get("config", {}))))

@@ -13,6 +13,7 @@ from typing import Any
 import safetensors
 import transformers
 from torch import nn
+from transformers import PreTrainedModel
 
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.pickling import pickled_as
@@ -57,7 +58,7 @@ def _writing(
         raise GraphQuantError(f"cannot write {directory}: {first_line(error)}") from error
 
 
-def _as_saved(model: Any) -> Any:
+def _as_saved(model: PreTrainedModel) -> PreTrainedModel:
     """A shallow copy that has a quantizer if it needs one. The model's config is left alone."""
     saved = copy.copy(model)
     saved.config = copy.copy(model.config)
@@ -73,7 +74,9 @@ def _as_saved(model: Any) -> Any:
     return saved
 
 
-def _save(model: Any, directory: str | os.PathLike[str], options: dict[str, Any]) -> None:
+def _save(
+    model: PreTrainedModel, directory: str | os.PathLike[str], options: dict[str, Any]
+) -> None:
     """A tokenizer beside the model stays, and so do the weights of other variants."""
     variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
     weights = re.compile(
@@ -89,7 +92,13 @@ def _save(model: Any, directory: str | os.PathLike[str], options: dict[str, Any]
 
 
 @pickled_as("hf.save_pretrained")
-def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+def save_pretrained(
+    model: PreTrainedModel,
+    /,
+    save_directory: str | os.PathLike[str],
+    *args: object,
+    **kwargs: object,
+) -> None:
     """Saves in one step, and only then uploads."""
     names = [*inspect.signature(transformers.PreTrainedModel.save_pretrained).parameters][2:]
     options = dict(zip(names, args, strict=False)) | kwargs
@@ -112,7 +121,9 @@ def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **kwargs: An
 
 
 @pickled_as("hf.save_embedder")
-def save_embedder(model: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
+def save_embedder(
+    model: Any, /, path: str | os.PathLike[str] | None, *args: object, **kwargs: object
+) -> None:
     """Saves all the modules in one step."""
     if path is not None:
         with _writing(path) as staged:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.cli.serve import Serve
+from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import ModelLoader
 
 from graph_quant import api
+from graph_quant.hf.serving_threads import SharingRunner, can_be_shared
 
 
 class CompilingLoader(ModelLoader):
@@ -16,7 +18,13 @@ class CompilingLoader(ModelLoader):
         self, model_id: str, on_progress: Callable[[dict[str, str]], None] | None = None
     ) -> tuple[PreTrainedModel, object]:
         model, processor = super().load_model_and_processor(model_id, on_progress)
-        return api.compile(model), processor
+        api.compile(model)
+        # A model that takes images may keep their positions from one step to the next.
+        is_for_text = isinstance(processor, PreTrainedTokenizerBase)
+        if is_for_text and can_be_shared(model):
+            # This process runs nothing but this model.
+            model_manager.GenerateRunner = SharingRunner
+        return model, processor
 
 
 class Server(Serve):

@@ -115,7 +115,7 @@ def test_data_reaches_the_weights_only_when_asked(command):
 def test_every_setting_has_a_flag():
     flags = """m -o m.pt --weights uint4 --activations group --skip a --no-embeddings --no-fuse
         --group-size 64 --weight-group-size 16 --no-rotate --attention bfloat16 --skip-padding
-        --no-probe --int8-share 0.3
+        --no-probe --int8-share 0.3 --reuse-prompts 9
         --override *.b:weights=int8,weight-group-size=None --override *.b:rotate=True"""
     add_arguments(parser := argparse.ArgumentParser())
     config = config_from(parser.parse_args(flags.split()))

@@ -1,13 +1,17 @@
 """`graph-quant serve`, through the real client."""
 
+import queue
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
+import torch
 import transformers
 from tiny_models import tiny, tokenizer
 
@@ -106,16 +110,68 @@ def test_the_openai_client(client, folder, answers):
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         assert [*pool.map(answer, PROMPTS)] == [*answers.values()]
 
+    def sample(seed):
+        settings = {"generation_config": '{"do_sample": true}'}
+        reply = ask(first, temperature=1, max_tokens=40, seed=seed, extra_body=settings)
+        return reply.choices[0].message.content
+
+    with ThreadPoolExecutor(6) as pool:
+        samples = [*pool.map(sample, [1, None, 2] * 6)]
+    assert ({*samples[::3]}, {*samples[2::3]}) == ({sample(1)}, {sample(2)})
+    assert samples[0] != samples[2]
+
 
 def test_the_server_gets_a_compiled_model_and_listens_on_loopback(folder, command, monkeypatch):
     from transformers.cli.serve import Serve
+    from transformers.cli.serving import model_manager
 
     servers = []
+    monkeypatch.setattr(model_manager, "GenerateRunner", None)
     monkeypatch.setattr(Serve, "run", lambda server: servers.append(server))
     assert command(f"serve {folder}")[0] == 0
     (server,) = servers
     assert (server.host, server.loader.trust_remote_code) == ("127.0.0.1", False)
     assert is_compiled(server.loader.load_model_and_processor(folder)[0])
+    assert model_manager.GenerateRunner.__name__ == "SharingRunner"
+
+
+@pytest.mark.parametrize("cause", ["dynamic RoPE", "the library's loop"])
+def test_a_model_that_requests_may_change_is_not_shared(cause):
+    from graph_quant.hf.serving_threads import can_be_shared
+
+    config = tiny("llama")[0].config
+    if cause == "dynamic RoPE":
+        config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    model = gq.quantize_dynamic(transformers.AutoModelForCausalLM.from_config(config))
+    if cause == "the library's loop":
+        model.model.norm.register_forward_hook(lambda *_: None)
+    assert not can_be_shared(gq.compile(model))
+
+
+def test_requests_run_together_unless_one_has_a_seed():
+    from graph_quant.hf.serving_threads import SharingRunner
+
+    both_inside, running, company, finished = threading.Barrier(3), [], {}, queue.Queue()
+
+    def generate(input_ids, name, **_):
+        running.append(name)
+        if name.startswith("pair"):
+            both_inside.wait(30)
+        time.sleep(0.05)
+        company[name] = len(running)
+        running.remove(name)
+        return input_ids
+
+    model = SimpleNamespace(device="cpu", generate=generate)
+    runner = SharingRunner(model, None, lambda _, __, ended: finished.put(ended))
+    requests = {"pair 1": None, "pair 2": None, "seeded": 0, "later": None}
+    for number, (name, seed) in enumerate(requests.items()):
+        inputs = {"input_ids": torch.ones(1, 1)}
+        runner.generate(number, inputs, {"name": name, "seed": seed}, False)
+        if name == "pair 2":
+            both_inside.wait(30)
+    assert sorted(finished.get(timeout=60) for _ in requests) == [[(x, [])] for x in range(4)]
+    assert company["seeded"] == 1
 
 
 @pytest.mark.parametrize(("name", "cause"), [("float", "holds no model"), ("none", "not a folder")])

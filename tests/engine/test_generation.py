@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -8,16 +9,26 @@ import transformers
 from compiled_models import pair, tiny_pair
 from tiny_models import VOCABULARY, tokenizer
 
+from graph_quant.decoding.refusal import Refusal
 from graph_quant.engine import plans
 from graph_quant.engine.recorder import Recorder
 from graph_quant.engine.replay.call_state import CallState
 from graph_quant.engine.replay.journal import Journal
+from graph_quant.hf.loop import methods
 from graph_quant.passes import bundle_runs
 from helpers import assert_close, assert_same_bits, calls_of, eager_notes
 
 slow = pytest.mark.slow
+in_both_loops = pytest.mark.parametrize("loop", ["library", "native"], indirect=True)
 STEPS = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
 SCORED = {"output_logits": True, "return_dict_in_generate": True}
+
+
+@pytest.fixture(autouse=True)
+def loop(request, monkeypatch):
+    """These tests are of the compiled `forward` in the library's loop, unless they ask for both."""
+    if getattr(request, "param", "library") == "library":
+        monkeypatch.setattr(methods, "_check_model", mock.Mock(side_effect=Refusal("of a test")))
 
 
 def prompt_of(inputs, batch, length):
@@ -128,6 +139,7 @@ def cached_tensors(cache):
     }
 
 
+@in_both_loops
 @torch.no_grad()
 def test_a_cache_that_the_caller_gets_is_made_of_ordinary_tensors():
     plain, fast, inputs = tiny_pair("llama")
@@ -180,6 +192,7 @@ LENGTH_READERS = {
 
 
 @slow
+@in_both_loops
 @pytest.mark.parametrize("kind", LENGTH_READERS)
 def test_python_that_reads_the_length_is_followed(kind):
     family, settings = LENGTH_READERS[kind]
@@ -195,6 +208,7 @@ def test_python_that_reads_the_length_is_followed(kind):
         assert_same_steps(plain, fast, {"input_ids": ids}, 0.04, tokens=16)
 
 
+@in_both_loops
 def test_a_hook_runs_at_every_token():
     _, fast, inputs = tiny_pair("llama")
     prompt, lengths = prompt_of(inputs, 1, 7), []
@@ -204,6 +218,7 @@ def test_a_hook_runs_at_every_token():
     assert lengths == [7] + [1] * 11
 
 
+@in_both_loops
 def test_a_processor_may_change_the_model_between_two_tokens():
     plain, fast, inputs = tiny_pair("llama")
     prompt, results = prompt_of(inputs, 1, 7), []
@@ -221,6 +236,7 @@ def test_a_processor_may_change_the_model_between_two_tokens():
     assert_close(results[1], results[0], 0.02)
 
 
+@in_both_loops
 def test_a_request_past_the_models_length_gets_the_librarys_error():
     plain, fast, _ = tiny_pair("gpt2")
     ids, errors = torch.randint(3, VOCABULARY, (1, 1016)), []
@@ -231,6 +247,7 @@ def test_a_request_past_the_models_length_gets_the_librarys_error():
     assert errors[0] == errors[1]
 
 
+@in_both_loops
 def test_a_copy_generates_with_its_own_weights():
     _, fast, inputs = tiny_pair("llama")
     prompt = prompt_of(inputs, 1, 7)

@@ -95,9 +95,9 @@ def test_every_way_to_read_a_value_gives_it(reader, mode):
 
 
 def test_the_summary_says_where_a_plan_breaks():
-    _, fast = net_pair(lambda m, x: m.b(m.a(x).topk(32).values))
+    _, fast = net_pair(lambda m, x: m.b(m.a(x).sort().values))
     fast(torch.randn(3, 32))
-    assert "the plan breaks at topk" in eager_notes(fast)
+    assert "the plan breaks at sort" in eager_notes(fast)
 
 
 def write_through_numpy(m, x):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -31,13 +30,8 @@ def _without_gradients():
 
 def replayed(call):
     """The result of a call that runs none of the model's Python."""
-    # A finalizer or a callback that the collector runs would count as other code.
-    gc.disable()
-    try:
-        for _ in range(6):
-            call()
-    finally:
-        gc.enable()
+    for _ in range(6):
+        call()
     with calls_of(Recorder, "call") as recorded:
         result = call()
     assert not recorded.called

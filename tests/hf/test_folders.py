@@ -38,6 +38,7 @@ def test_a_saved_folder_gives_the_same_bits(name, spec, tmp_path):
     assert [path.name for path in tmp_path.glob("first/model*")] == ["model.safetensors"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", NAMES)
 def test_quantizing_while_loading(name, dtype, tmp_path):

@@ -86,8 +86,8 @@ def test_float_matrices_are_aligned_wherever_the_file_has_them(tmp_path):
     q = gq.quantize_dynamic(type(model).from_pretrained(tmp_path / "float"), inplace=True)
     q.save_pretrained(tmp_path / "int8")
     for one in (q, type(model).from_pretrained(tmp_path / "int8")):
-        experts = [x for name, x in one.named_parameters() if ".experts." in name]
-        assert {x.data_ptr() % 64 for x in experts} == {0}
+        routers = [x for name, x in one.named_parameters() if name.endswith(".gate.weight")]
+        assert {x.data_ptr() % 64 for x in routers} == {0}
 
 
 @pytest.mark.parametrize("spec", [None, gq.Config(skip=["*.wo"])], ids=["int8", "float"])

@@ -15,7 +15,7 @@ def int8_share(q):
 
 @pytest.mark.parametrize(
     "name",
-    [x if x in ("bert", "llama") else pytest.param(x, marks=pytest.mark.slow) for x in NAMES],
+    NAMES,
 )
 @pytest.mark.slow
 def test_one_example_serves_other_shapes(quantize, name):

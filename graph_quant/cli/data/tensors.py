@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_dynamo
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
@@ -60,7 +61,7 @@ def _as_example(call: Arguments, example: Arguments, model: nn.Module) -> Argume
 
 
 def _cast(call: Arguments, example: Arguments) -> Arguments:
-    def like(x: Any, other: Any) -> Any:
+    def like(x: object, other: object) -> object:
         return x.to(other.dtype) if isinstance(x, Tensor) and isinstance(other, Tensor) else x
 
     kwargs = {name: like(x, example.kwargs.get(name)) for name, x in call.kwargs.items()}
@@ -68,7 +69,7 @@ def _cast(call: Arguments, example: Arguments) -> Arguments:
 
 
 def read_calls(
-    path: Path, model: nn.Module, example: Arguments | None, pick: Any
+    path: Path, model: nn.Module, example: Arguments | None, pick: Function
 ) -> list[Arguments]:
     """A list holds batches. Anything else is cut along its first axis, if the example's is shorter.
 

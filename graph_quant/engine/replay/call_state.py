@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Kwargs
 from graph_quant._support.tensors import axis_order
 from graph_quant.eager.libraries import library_of
 from graph_quant.engine.arguments import SELF_DESCRIBING, signature
@@ -17,13 +18,13 @@ _TOKENIZERS_NOTES = "_encodings"
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
-def _has_base(kind: Any, name: str) -> bool:
+def _has_base(kind: type, name: str) -> bool:
     bases = (base for base in kind.__mro__ if library_of(base) == "transformers")
     return any(base.__name__.lower().endswith(name) for base in bases)
 
 
 @functools.lru_cache(256)
-def is_container(kind: Any) -> bool:
+def is_container(kind: type) -> bool:
     """Beside Python's own, transformers' caches and batches are."""
     is_theirs = _has_base(kind, "") and bool(kind.__dictoffset__)
     is_opaque = _has_base(kind, "config") or _is_tokenizer(kind) or issubclass(kind, nn.Module)
@@ -36,15 +37,15 @@ def _is_tokenizer(kind: type) -> bool:
 
 
 @functools.lru_cache(256)
-def _is_cache(kind: Any) -> bool:
+def _is_cache(kind: type) -> bool:
     return _has_base(kind, "cache")
 
 
-def cache_in(kwargs: dict[str, Any]) -> Any:
+def cache_in(kwargs: Kwargs) -> Any:
     return next((x for x in kwargs.values() if _is_cache(x.__class__)), None)
 
 
-def members_of(container: Any) -> Any:
+def members_of(container: object) -> Any:
     """A dict, a list or a tuple."""
     return container if isinstance(container, dict | list | tuple) else vars(container)
 
@@ -61,14 +62,14 @@ class CallState:
         self.skeleton: list[object] = []
         self._add(root)
 
-    def _add(self, container: Any) -> None:
+    def _add(self, container: object) -> None:
         holder = members_of(container)
         keys = tuple(holder) if isinstance(holder, dict) else range(len(holder))
         self.containers.append(container)
         self.skeleton += (type(container), keys, len(self.values))
         for key in keys:
             value = holder[key]
-            kind: Any = type(value)
+            kind: type = type(value)
             # `generate` hands its tokenizer on to `forward`, and the library's models ignore it.
             if key == _TOKENIZERS_NOTES or (key == "tokenizer" and _is_tokenizer(kind)):
                 continue
@@ -83,7 +84,7 @@ class CallState:
         self.holders[place][self.keys[place]] = value
 
 
-def _position_of(cache: Any) -> int:
+def _position_of(cache: object) -> int:
     for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
         length = layer.get_seq_length() if hasattr(layer, "get_seq_length") else None
         if type(length) is int and length:
@@ -95,7 +96,7 @@ class Growth:
     """Which of a call's sizes will grow with the text. It is a guess. If it is wrong, the call's
     journal will not fit the next call."""
 
-    def __init__(self, kwargs: dict[str, Any]) -> None:
+    def __init__(self, kwargs: Kwargs) -> None:
         # How many tokens the cache has taken. 0 if there is none that grows.
         self.position = _position_of(cache_in(kwargs))
         tokens = (x for x in map(kwargs.get, _TOKENS) if isinstance(x, Tensor) and x.dim() > 1)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant.engine.arguments import UnknownArgument, map_leaves, signature
 from graph_quant.engine.inputs import Inputs, KnownWeights, alias_of
 from graph_quant.engine.layouts import Layout
@@ -45,7 +46,7 @@ class TrackedInputs(Inputs):
         # Of the inputs and of the results, by their numbers.
         self.slopes: dict[int, Slopes] = {}
 
-    def add_layer(self, op: Callable[..., Tensor], args: Any, numbers: list[int]) -> object:
+    def add_layer(self, op: Callable[..., Tensor], args: Args, numbers: list[int]) -> object:
         bias = args[4]
         if type(bias) is Tensor and self.tracker.tracked(bias):
             raise UnknownArgument
@@ -84,25 +85,25 @@ class GrowingRecording(Recording):
             return self._slopes.get(x.number)
         return self._tracker.slopes_of(x)
 
-    def _describe(self, x: Any) -> Layout:
+    def _describe(self, x: Tensor) -> Layout:
         if not self._allows_growth and (type(x) is Length or self.slopes_of(x)):
             self._met_growth = True
             raise UnknownArgument
         return super()._describe(x)
 
-    def note(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def note(self, function: Function, args: Args, kwargs: Kwargs | None) -> Any:
         self._met_growth = False
         for x in (*args, *kwargs.values()) if kwargs else args:
             self._met_growth |= type(x) is Pending and x.number in self._slopes
         result = NOT_NOTED if self._met_growth else super().note(function, args, kwargs)
         return self._note_growing(function, args, kwargs or {}) if self._met_growth else result
 
-    def _as_growing(self, leaf: Any) -> object:
+    def _as_growing(self, leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return _GrowingLayout(as_layout(leaf), self.slopes_of(leaf))
         return leaf.growth if type(leaf) is Length else leaf
 
-    def _note_growing(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _note_growing(self, function: Function, args: Args, kwargs: Kwargs) -> Tensor:
         # Before the call, which may give a tensor another number.
         given = map_leaves(self._as_growing, (tuple(args), kwargs))
         try:
@@ -122,7 +123,7 @@ class GrowingRecording(Recording):
             self._keep_slopes(call, slopes)
         return result
 
-    def _call_and_slopes(self, function: Callable[..., Any], given: Any) -> tuple[Call, list[int]]:
+    def _call_and_slopes(self, function: Function, given: object) -> tuple[Call, list[int]]:
         def call_after(tokens: int) -> Any:
             return lifted(function, *map_leaves(lambda leaf: _after(leaf, tokens), given))
 
@@ -169,4 +170,4 @@ class GrowingRecording(Recording):
         known = self.inputs.constants | dict.fromkeys(self.inputs.slots)
         inputs = [known.get(place, x) for place, x in enumerate(tensors)]
         plan = bound.fused.plan.with_weights(tensors)
-        return Planned(plan, bound.fused.takes, inputs, self.inputs.slots, sizes, outputs)
+        return Planned(plan, bound.fused.equal_inputs, inputs, self.inputs.slots, sizes, outputs)

@@ -1,16 +1,18 @@
 """All that one call did, as data, and its replay."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.engine.plan import Plan
 from graph_quant.engine.replay.call_state import CallState, members_of
+from graph_quant.engine.replay.copies import Copies
 from graph_quant.engine.replay.lengths import Growing
 from graph_quant.ops.run import Slot
 
@@ -29,6 +31,12 @@ class TensorAt(NamedTuple):
     dtype: object
 
 
+def slots_in(expected: object) -> list[int]:
+    if isinstance(expected, list):
+        return [slot for item in expected for slot in slots_in(item)]
+    return [expected.slot] if type(expected) is TensorAt else []
+
+
 @functools.lru_cache(256)
 def _grown(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) -> tuple[int, ...]:
     return tuple(size + tokens * slope for size, slope in zip(shape, slopes, strict=True))
@@ -44,7 +52,7 @@ class Built(NamedTuple):
     """A container that the call makes."""
 
     kind: type
-    items: dict[Any, object]
+    items: dict[Hashable, object]
 
 
 class Update(NamedTuple):
@@ -108,9 +116,9 @@ def _varies(template: object) -> bool:
 class Called:
     """A torch function that ran at once. Python saw its result's shape, or its value."""
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Function
+    args: Args
+    kwargs: Kwargs
     expected: object
     # Whether it changes anything that outlives the call.
     has_effect: bool
@@ -139,8 +147,8 @@ class Called:
 @dataclass(frozen=True)
 class Planned:
     plan: Plan
-    # Whether it takes these inputs.
-    takes: Callable[[list[Any]], bool]
+    # Pairs of inputs that hold the same values. Whoever replays it must watch them.
+    equal_inputs: list[tuple[int, int]]
     # The model's own tensors. The others are None here, and come from `slots` by their places.
     inputs: list[Any]
     slots: dict[int, int]
@@ -152,8 +160,6 @@ class Planned:
         inputs = self.inputs.copy()
         for place, slot in self.slots.items():
             inputs[place] = frame.tensors[slot]
-        if not self.takes(inputs):
-            raise RuntimeError("two layers no longer have the same rotation")
         results = self.plan.run(inputs, [size.after(frame.tokens) for size in self.sizes])
         frame.tensors.update(zip(self.outputs, results, strict=True))
 
@@ -168,6 +174,9 @@ class Journal:
     actions: list[Called | Planned]
     updates: list[Update]
     result: object
+    # By their slots, the tensors that no action makes, and the sources that those rely on.
+    fixed: dict[int, Tensor] = field(default_factory=dict)
+    copies: Copies = field(default_factory=Copies)
 
     def _run_actions(self, frame: Frame) -> None:
         has_had_effect = False
@@ -187,6 +196,9 @@ class Journal:
         is_in_reach = 0 <= frame.tokens <= self.horizon
         if not (is_in_reach and all(map(frame.accept, self.expected, state.values))):
             raise Diverged
+        if not self.copies.are_unchanged():
+            raise Diverged
+        frame.tensors.update(self.fixed)
         with torch.no_grad():
             self._run_actions(frame)
         for container, key, value in self.updates:

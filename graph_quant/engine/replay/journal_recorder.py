@@ -1,13 +1,15 @@
 """Runs one call, and writes down all that it did, so that it can be replayed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant._support.tensors import storage_of
 from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine import pending
 from graph_quant.engine.arguments import leaves_of, map_leaves
@@ -21,7 +23,7 @@ from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.replay.call_state import CONSTANTS
 from graph_quant.engine.replay.growing_recording import GrowingRecording, TrackedInputs
 from graph_quant.engine.replay.journal import Called, Planned
-from graph_quant.engine.replay.lengths import Length, length_or_int
+from graph_quant.engine.replay.lengths import FARTHEST, Length, length_or_int
 from graph_quant.engine.replay.other_code import tracing
 from graph_quant.engine.replay.tracking import Slopes, Tracker, as_it_is_now, grown
 from graph_quant.graph.nodes import aten
@@ -40,9 +42,9 @@ _PRODUCTS = frozenset({"linear", "matmul", "mm", "addmm", "conv1d", "conv2d"})
 class _Op(NamedTuple):
     """An op that ran, with its arguments."""
 
-    op: Any
-    args: Any
-    kwargs: dict[str, Any]
+    op: torch_ops.OpOverload
+    args: Args
+    kwargs: Kwargs
 
 
 def _changes_a_shape(call: _Op) -> bool:
@@ -72,11 +74,13 @@ def _address(x: Tensor) -> int | None:
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, see: Callable[[Any, Any, Any, dict[str, Any]], Any]) -> None:
+    def __init__(self, see: Callable[[Function, Sequence[type], Args, Kwargs], object]) -> None:
         super().__init__()
         self._see = see
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return self._see(torch_dispatch.unpatched(func), types, args, kwargs or {})
 
 
@@ -86,14 +90,21 @@ class JournalRecorder(Recorder):
     sees_every_op = True
 
     def __init__(
-        self, plans: Plans, returns_to_caller: bool, grows_caches: bool, has_cache: bool
+        self,
+        plans: Plans,
+        returns_to_caller: bool,
+        grows_caches: bool,
+        has_cache: bool,
+        farthest: int = FARTHEST,
     ) -> None:
         super().__init__(plans, returns_to_caller, grows_caches)
-        self.modes.append(_Mode(self._see))
+        self.modes.insert(0, _Mode(self._see))
         self._has_cache = has_cache
-        self.tracker = Tracker()
+        self.tracker = Tracker(farthest)
         self.horizon = self.tracker.horizon
         self.actions: list[Called | Planned] = []
+        # By the places of the actions, the storages that each wrote to.
+        self.writes: dict[int, set[int]] = {}
         self.has_had_effect = False
         # Those that the call has made.
         self._own_storages: set[int | None] = set()
@@ -111,7 +122,7 @@ class JournalRecorder(Recorder):
     def _slopes_of(self, x: object) -> Slopes | None:
         return (self.recording or self.tracker).slopes_of(x)
 
-    def _see(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _see(self, function: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> Any:
         name = name_of(function)
         if name in DESCRIPTIONS and args and isinstance(args[0], Tensor):
             if name in _SIZE_READERS and (slopes := self._slopes_of(args[0])):
@@ -150,7 +161,7 @@ class JournalRecorder(Recorder):
         super().after_run(held)
         self._own_storages.update(_address(x) for x in held if type(x) is Tensor)
 
-    def before_op(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def before_op(self, op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> None:
         if self._ops is None:
             self.horizon.end("it calls TorchScript or other native code")
             self.has_had_effect = True
@@ -166,7 +177,7 @@ class JournalRecorder(Recorder):
             return True
         return torch_ops.draws_random_numbers(call.op, lambda: torch_ops.named_arguments(*call))
 
-    def _call_aside(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[_Op]]:
+    def _call_aside(self, function: Function, args: Args, kwargs: Kwargs) -> tuple[Any, list[_Op]]:
         """The result, and the ops that made it."""
         ops: list[_Op] = []
         note = pending.thread.note
@@ -176,7 +187,7 @@ class JournalRecorder(Recorder):
         finally:
             self._ops, pending.thread.note = None, note
 
-    def _run_now(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_now(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         result, ops = self._call_aside(function, *map_leaves(as_it_is_now, (args, kwargs)))
         operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         made = _tensors_in(result)
@@ -199,6 +210,8 @@ class JournalRecorder(Recorder):
             return result
         slopes = self._result_slopes(function, args, kwargs, made, has_effect)
         expected = self._expected(result, iter(slopes))
+        written = (x for op in ops for x in may_write_to(*op) or ())
+        self.writes[len(self.actions)] = {*map(storage_of, written)}
         self.actions.append(Called(function, templates[0], templates[1], expected, has_effect))
         if is_view:
             self._views[key] = expected
@@ -220,7 +233,7 @@ class JournalRecorder(Recorder):
             self.horizon.end("it reads a value after it has written to its cache")
 
     def _result_slopes(
-        self, function: Any, args: Any, kwargs: Any, made: list[Tensor], has_effect: bool
+        self, function: Function, args: Args, kwargs: Kwargs, made: list[Tensor], has_effect: bool
     ) -> list[int]:
         """Of all the axes of the tensors that it `made`, from running it on longer stand-ins."""
         now = [size for x in made for size in x.shape]
@@ -248,7 +261,7 @@ class JournalRecorder(Recorder):
 
         return self.tracker.even_slopes(now, numbers_after) if now else []
 
-    def _expected(self, result: Any, slopes: Iterator[int]) -> object:
+    def _expected(self, result: object, slopes: Iterator[int]) -> object:
         if isinstance(result, Tensor):
             return self.tracker.track(result, tuple(next(slopes) for _ in result.shape))
         if isinstance(result, list | tuple):

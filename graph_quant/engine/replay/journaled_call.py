@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graph_quant._support.memory import collector_paused
 from graph_quant.engine.replay.call_state import (
     CONSTANTS,
     CallState,
@@ -28,7 +29,7 @@ class JournaledCall:
     """The model's Python gets a Length for each size that will grow."""
 
     def __init__(self, recorder: JournalRecorder, state: CallState, growth: Growth) -> None:
-        self._recorder, self._state, self._growth = recorder, state, growth
+        self._recorder, self.state, self._growth = recorder, state, growth
         self._tracker, self.horizon = recorder.tracker, recorder.horizon
         self.functions: Functions = {}
         self.ran_other_code = False
@@ -39,13 +40,13 @@ class JournaledCall:
         self._built: set[int] = set()
 
     def _expect(self, place: int) -> object:
-        value, key = self._state.values[place], self._state.keys[place]
+        value, key = self.state.values[place], self.state.keys[place]
         if isinstance(value, Tensor):
             growing = self._growth.axis_of(value, key)
             slopes = tuple(int(axis == growing) for axis in range(value.dim()))
             return self._tracker.tracked(value) or self._tracker.track(value, slopes)
         if self._growth.counts_tokens(value, key):
-            self._state.set(place, length_or_int(value, 1, self.horizon))
+            self.state.set(place, length_or_int(value, 1, self.horizon))
             return Growing(value, 1)
         return value
 
@@ -54,8 +55,10 @@ class JournaledCall:
         self.horizon.end(f"it calls {name}")
 
     def run(self, record: Callable[[], Any]) -> Any:
+        tracer = function_tracer(self.functions, self._see_other_code)
         try:
-            with tracing(function_tracer(self.functions, self._see_other_code)):
+            # The collector's callbacks and finalizers would count as the model's code.
+            with collector_paused(), tracing(tracer):
                 return record()
         finally:
             self._after = [_items(holder) for holder in self._holders]
@@ -76,9 +79,9 @@ class JournaledCall:
                     holder[key] = value
         return True
 
-    def _template(self, value: Any) -> object:
+    def _template(self, value: object) -> object:
         kind: Any = type(value)
-        for index, container in enumerate(self._state.containers):
+        for index, container in enumerate(self.state.containers):
             if value is container:
                 return Given(index)
         is_output = isinstance(value, dict) and hasattr(kind, "__dataclass_fields__")

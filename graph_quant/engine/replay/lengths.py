@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graph_quant._support.calls import Function
+
 # A decoding step gets a new journal after so many tokens at the latest.
-_FARTHEST = 512
+FARTHEST = 512
 
 
 class Horizon:
     """For how many more tokens a journal is right."""
 
-    def __init__(self) -> None:
-        self.tokens = _FARTHEST
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
         # Why it is not right even for another call at this token.
         self.reason = ""
 
@@ -47,7 +49,7 @@ def _growth_of(number: object) -> Growing | None:
     return Growing(number, 0) if type(number) is int else None
 
 
-def _on_the_number(name: str) -> Callable[..., Any]:
+def _on_the_number(name: str) -> Function:
     """An operation whose result does not grow evenly."""
 
     def operation(length: "Length", *others: object) -> Any:
@@ -60,7 +62,7 @@ def _on_the_number(name: str) -> Callable[..., Any]:
     return operation
 
 
-def _sum(name: str, own_sign: int, others_sign: int) -> Callable[..., Any]:
+def _sum(name: str, own_sign: int, others_sign: int) -> Function:
     def operation(length: "Length", other: object) -> Any:
         if (growth := _growth_of(other)) is None:
             return _on_the_number(name)(length, other)
@@ -71,7 +73,7 @@ def _sum(name: str, own_sign: int, others_sign: int) -> Callable[..., Any]:
     return operation
 
 
-def _comparison(name: str) -> Callable[..., Any]:
+def _comparison(name: str) -> Function:
     compare = getattr(operator, name)
 
     def operation(length: "Length", other: object) -> Any:
@@ -114,10 +116,10 @@ class Length(torch.SymInt):
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "Length | int":
         return self * -1
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> "Length | int":
         return self if self >= 0 else -self
 
     def __mul__(self, other: object) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graph_quant._support.calls import Kwargs
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine.replay.call_state import CACHED, CallState, cache_in
 
@@ -17,8 +18,9 @@ from graph_quant.engine.replay.call_state import CACHED, CallState, cache_in
 class Loop:
     """`has_callbacks` says that the user's code runs between the steps."""
 
-    def __init__(self, model: nn.Module, has_callbacks: bool) -> None:
+    def __init__(self, model: nn.Module, has_callbacks: bool, was_given_a_cache: bool) -> None:
         self.model, self.has_callbacks = model, has_callbacks
+        self.was_given_a_cache = was_given_a_cache
         # The surroundings that were checked in full at an earlier token.
         self.checked: object = None
         self._caches: list[weakref.ref[Any]] = []
@@ -27,7 +29,7 @@ class Loop:
     def _has_hooks(self) -> bool:
         return has_users_hooks(self.model)
 
-    def may_grow(self, kwargs: dict[str, Any]) -> bool:
+    def may_grow(self, kwargs: Kwargs) -> bool:
         """Whether the call's cache may grow in place. A hook could keep one of its tensors."""
         cache = cache_in(kwargs)
         if cache is None or self._has_hooks:
@@ -54,8 +56,8 @@ thread = _Thread()
 
 
 @contextlib.contextmanager
-def decoding(model: nn.Module, has_callbacks: bool) -> Iterator[None]:
-    outer, loop = thread.loop, Loop(model, has_callbacks)
+def decoding(loop: Loop) -> Iterator[None]:
+    outer = thread.loop
     try:
         thread.loop = loop
         yield

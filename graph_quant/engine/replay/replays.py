@@ -1,19 +1,21 @@
 """The journals of one compiled module: when one is made, and when it is replayed."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.eager.matrices import Matrix
 from graph_quant.engine.gradients import may_be_trained, record_watching_gradients
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.replay.call_state import CACHED, CallState, Growth, cache_in, kind_of_call
+from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
 from graph_quant.engine.replay.journal import Diverged, Journal
 from graph_quant.engine.replay.journal_recorder import JournalRecorder
 from graph_quant.engine.replay.journaled_call import JournaledCall
@@ -22,8 +24,8 @@ from graph_quant.engine.replay.other_code import Functions, is_other_code
 from graph_quant.engine.replay.surroundings import Surroundings, Unwatchable
 
 # What `call` gives if it has not made the call, and whether that will change for later ones.
-NOT_YET: Any = object()
-NEVER: Any = object()
+NOT_YET = object()
+NEVER = object()
 _MOST_KINDS, _MOST_SIGHTINGS, _MOST_JOURNALS_OF_A_KIND = 128, 1024, 8
 _FREE_FAILURES, _LASTING, _LONGEST_PAUSE = 4, 5, 1024
 
@@ -54,9 +56,9 @@ class _Watched:
 
 
 class Request(NamedTuple):
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    forward: Function
+    args: Args
+    kwargs: Kwargs
     returns_to_caller: bool
     # The `generate` that makes the call, if the call is its model's.
     loop: Loop | None
@@ -162,7 +164,7 @@ class Replays:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
             return NOT_YET
-        if _is_training(self._model):
+        if is_training(self._model):
             # Some layers then draw random numbers in Python.
             self._give_up(self._backoff, "it is in training mode")
             return NOT_YET
@@ -188,7 +190,7 @@ class Replays:
         journal = call.as_journal(result)
         earlier_code, self._ran_other_code = self._ran_other_code, call.ran_other_code
         if call.ran_other_code:
-            # Once, it may have been a finalizer or a callback of the garbage collector's.
+            # Once, it may have been an import or a finalizer.
             if earlier_code:
                 self._give_up(self._backoff, call.horizon.reason)
         elif journal is None:
@@ -200,13 +202,14 @@ class Replays:
             self._functions = self._functions | call.functions
             self._watch(watched)
         else:
+            journal = with_fixed_values(journal, Seen(recorder.tracker.tensors, recorder.writes))
             earlier = watched.journals.get(kind, [])
             watched.journals.keep(kind, [journal, *earlier][:_MOST_JOURNALS_OF_A_KIND])
             self._explain(backoff, "it branches on values or lengths that keep changing")
         return result
 
 
-def _is_training(model: nn.Module) -> bool:
+def is_training(model: nn.Module) -> bool:
     """A Matrix has no mode of its own."""
     return any(x.training for x in model.modules() if not isinstance(x, Matrix))
 

@@ -28,23 +28,24 @@ def as_it_is_now(leaf: object) -> object:
 class Tracker:
     """Each such tensor has a slot. Any other is the model's own."""
 
-    def __init__(self) -> None:
-        self.horizon = Horizon()
-        # By the tensors' ids, which stay theirs while `_kept` holds them.
+    def __init__(self, farthest: int) -> None:
+        self.horizon = Horizon(farthest)
+        # By the tensors' ids, which stay theirs while `tensors` holds them.
         self._tracked: dict[int, TensorAt] = {}
-        self._kept: list[Tensor] = []
+        # By their slots.
+        self.tensors: list[Tensor] = []
 
     def track(self, x: Tensor, slopes: Slopes | None) -> TensorAt:
         shape = x.known.shape if type(x) is Pending else x.shape
         dtype = x.known.dtype if type(x) is Pending else x.dtype
         slopes = slopes if slopes and any(slopes) else None
-        self._tracked[id(x)] = TensorAt(len(self._kept), tuple(shape), slopes, dtype)
-        self._kept.append(x)
+        self._tracked[id(x)] = TensorAt(len(self.tensors), tuple(shape), slopes, dtype)
+        self.tensors.append(x)
         return self._tracked[id(x)]
 
     def track_as(self, x: Tensor, twin: TensorAt) -> None:
         self._tracked[id(x)] = twin
-        self._kept.append(x)
+        self.tensors.append(x)
 
     def tracked(self, x: object) -> TensorAt | None:
         return self._tracked.get(id(x))

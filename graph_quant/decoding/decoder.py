@@ -1,0 +1,87 @@
+"""One model's decoding program, with the tables that it reads and the callers that share it."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.compat import torch_dispatch
+from graph_quant._support.errors import first_line
+from graph_quant.config import Config
+from graph_quant.decoding.lowering import Lowered
+from graph_quant.decoding.positions import Tables
+from graph_quant.decoding.prompts import KeptPrompts
+from graph_quant.decoding.refusal import Refusal, refuse_unless
+from graph_quant.decoding.sharing import SharedSteps
+from graph_quant.decoding.text import Text
+from graph_quant.ops import ops
+from graph_quant.ops.run import Held
+
+
+def _take_steps(
+    program: str,
+    tables: Tables,
+    held: Held,
+    narrow: bool,
+    texts: Sequence[Text],
+    signal: Tensor,
+    seconds: float,
+) -> None:
+    tensors = [x for text in texts for x in text.tensors()]
+    page_counts = [len(text.pages) for text in texts]
+    ops.decode.default(
+        program, tables.tensors(), held.ready(), tensors, page_counts, narrow, signal, seconds
+    )
+
+
+class Decoder:
+    def __init__(self, lowered: Lowered, config: Config, weights: Sequence[Tensor]) -> None:
+        """`weights` are the model's own tensors. The program's aliases of them count no writes."""
+        self.layers, self.is_narrow = lowered.layers, config.attention == "int8"
+        self.memory_size = lowered.memory_size
+        self.vocabulary, self.readable_tokens = lowered.vocabulary, lowered.readable_tokens
+        self._lowered, self._tables = lowered, Tables(lowered.recipe)
+        self._extending = threading.Lock()
+        # Why the tables go no further, once that is known.
+        self.limit = ""
+        # A memory cannot go back to where two prompts part.
+        self.prompts = KeptPrompts(0 if self.memory_size else config.reuse_prompts, weights)
+        given = lowered.program, self._tables, Held(lowered.held), self.is_narrow
+        self.steps = SharedSteps(functools.partial(_take_steps, *given))
+
+    def new_text(self) -> Text:
+        text = Text(self.layers.own[-1].end if self.layers.own else 0)
+        if self.memory_size:
+            text.memory = torch.zeros(self.memory_size, dtype=torch.float32, device="cpu")
+        return text
+
+    def reach(self, positions: int, lower_at: Callable[[int], Lowered]) -> int:
+        """How many of that many positions it can take. `lower_at` journals a step at a position,
+        for where the model's Python begins to take other branches, as at a window's edge."""
+        tables = self._tables
+        if tables.count < positions and not self.limit:
+            with self._extending, torch_dispatch.inference_mode(False), torch.no_grad():
+                while tables.count < positions and not self.limit:
+                    self._add_position(lower_at)
+        return min(tables.count, positions)
+
+    def _add_position(self, lower_at: Callable[[int], Lowered]) -> None:
+        position = self._tables.count
+        try:
+            if position == self._lowered.recipe.end:
+                later = lower_at(position)
+                refuse_unless(self._is_same_step(later), "it takes another kind of step")
+                self._lowered = later
+            self._tables.add_position(self._lowered.recipe)
+        except Refusal as refusal:
+            self.limit = f"at position {position} {refusal}"
+        except (RuntimeError, IndexError) as error:
+            self.limit = f"its Python does something else at {position}: {first_line(error)}"
+
+    def _is_same_step(self, other: Lowered) -> bool:
+        pairs = zip(other.held, self._lowered.held, strict=False)
+        return other.program == self._lowered.program and all(
+            a.data_ptr() == b.data_ptr() or torch.equal(a, b) for a, b in pairs
+        )

@@ -1,0 +1,119 @@
+"""Lets the threads that decode with one model share its steps.
+
+There is no thread of our own. One of the waiting callers leads, and takes steps for all of them.
+No caller's own code runs while it leads, so none can hold up the others.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graph_quant.decoding.text import Text
+
+# A step waits for a caller of the last one for this share of that one's time, and these seconds.
+_PATIENCE, _LONGEST_WAIT = 0.5, 0.005
+# Python handles an interrupt only between calls of the op, and each call costs about a millisecond.
+_SECONDS_OF_A_CALL, _SECONDS_WHILE_STREAMING = 0.1, 0.04
+
+
+@dataclass(eq=False)
+class Caller:
+    # When its texts last wanted no more steps.
+    served_at: float = 0
+    # Whether it then came back soon enough to be waited for.
+    is_punctual: bool = True
+    # Whether it wants its texts back after each call of the op, however far they have got.
+    is_streaming: bool = False
+
+
+class SharedSteps:
+    def __init__(self, take_steps: Callable[[Sequence[Text], Tensor, float], None]) -> None:
+        """`take_steps` must return soon after its tensor becomes 1, or after those seconds."""
+        self._take_steps = take_steps
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._changed = threading.Condition()
+        self._waiting: dict[Caller, Sequence[Text]] = {}
+        self._leader: Caller | None = None
+        self._has_newcomer = np.zeros(1, np.int64)
+        # Those that the next step waits for, until the deadline.
+        self._expected: set[Caller] = set()
+        self._deadline = self._patience = 0.0
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[Caller]:
+        if self._process != os.getpid():
+            # A fork leaves the other callers behind.
+            self._reset()
+        caller = Caller()
+        try:
+            yield caller
+        finally:
+            with self._changed:
+                self._expected.discard(caller)
+                self._changed.notify_all()
+
+    def run(self, caller: Caller, texts: Sequence[Text]) -> None:
+        """Returns when none of the texts wants a step, or sooner for a caller that streams.
+        After an error the texts are of no more use."""
+        try:
+            self._arrive(caller, texts)
+            while waiting := self._lead(caller):
+                start = time.monotonic()
+                wanting = [x for own in waiting.values() for x in own if x.wants_a_step()]
+                is_streaming = any(one.is_streaming for one in waiting)
+                seconds = _SECONDS_WHILE_STREAMING if is_streaming else _SECONDS_OF_A_CALL
+                self._take_steps(wanting, torch.from_numpy(self._has_newcomer), seconds)
+                self._release_served(waiting, time.monotonic() - start)
+        finally:
+            with self._changed:
+                self._waiting.pop(caller, None)
+                if self._leader is caller:
+                    self._leader = None
+                    self._changed.notify_all()
+
+    def _arrive(self, caller: Caller, texts: Sequence[Text]) -> None:
+        with self._changed:
+            if caller.served_at:
+                caller.is_punctual = time.monotonic() - caller.served_at < self._patience
+            self._expected.discard(caller)
+            self._waiting[caller] = texts
+            self._has_newcomer[0] = 1
+            self._changed.notify_all()
+
+    def _lead(self, caller: Caller) -> dict[Caller, Sequence[Text]]:
+        """Those to take steps for. Empty once this caller has been served."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: caller not in self._waiting or self._leader in (None, caller)
+            )
+            if caller not in self._waiting:
+                return {}
+            self._leader = caller
+            self._changed.wait_for(lambda: not self._expected, self._deadline - time.monotonic())
+            self._expected.clear()
+            self._has_newcomer[0] = 0
+            return dict(self._waiting)
+
+    def _release_served(self, callers: dict[Caller, Sequence[Text]], seconds: float) -> None:
+        with self._changed:
+            now = time.monotonic()
+            self._patience = min(_PATIENCE * seconds, _LONGEST_WAIT)
+            self._deadline = now + self._patience
+            for caller, texts in callers.items():
+                is_served = caller.is_streaming or not any(x.wants_a_step() for x in texts)
+                if caller in self._waiting and is_served:
+                    del self._waiting[caller]
+                    caller.served_at = now
+                    if caller.is_punctual:
+                        self._expected.add(caller)
+                    self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""The native decoding loop behind `generate`. docs/generate.md describes it."""

@@ -1,0 +1,211 @@
+"""The texts of one `generate`. Where the decoder can go no further, the model's `forward` does."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from graph_quant.decoding.lowering import KeysAndValues
+from graph_quant.decoding.refusal import refuse_unless
+from graph_quant.decoding.sharing import Caller
+from graph_quant.decoding.text import Picking, Text
+from graph_quant.engine.recorder import call_eagerly
+from graph_quant.hf.loop import caches, states
+from graph_quant.hf.loop.building import Kind
+from graph_quant.hf.loop.decoders import WatchedDecoder
+from graph_quant.hf.loop.request import Request
+from graph_quant.ops.decode import Status
+
+
+class Batch:
+    """Lengths count the padding, as those of `input_ids` do. The texts themselves have none."""
+
+    def __init__(
+        self, request: Request, watched: WatchedDecoder, caller: Caller, note: Callable[[str], None]
+    ) -> None:
+        """Raises a Refusal before it has changed anything."""
+        self._request, self._watched, self._caller, self._note = request, watched, caller, note
+        self._decoder = decoder = watched.decoder
+        self.paddings, prompts = request.paddings, request.prompts
+        pad_token = request.pad_token or 0
+        lowest, highest = min(int(prompts.min()), pad_token), max(int(prompts.max()), pad_token)
+        is_readable = lowest >= 0 and highest < decoder.readable_tokens
+        refuse_unless(is_readable, "a token is outside its vocabulary")
+        refuse_unless(self._reach(prompts.shape[1]) == prompts.shape[1], decoder.limit)
+        self._past = caches.keys_and_values(request.cache)[0]
+        if self._past:
+            expected = [(len(prompts), x.heads, x.head_size) for x in decoder.layers.own]
+            found = [(*keys.shape[:2], keys.shape[3]) for keys, _ in self._past]
+            refuse_unless(found == expected, "its cache is of another model or batch")
+        self._is_native = True
+        self._may_share_prompts = not (request.has_encoder or self._past)
+        self._source: KeysAndValues = []
+        self.texts: list[Text] = []
+
+    def start(self, kind: Kind) -> None:
+        """Gives each prompt a text, with as much of its past as is known."""
+        request, decoder = self._request, self._decoder
+        prompts = request.prompts.long().numpy()
+        # Beams and samples of one prompt come one after another.
+        repeats = max(request.config.num_beams or 1, request.config.num_return_sequences or 1)
+        repeats = 1 if self._past else repeats
+        self._source = self._encoded_source(kind, repeats)
+        decoder.prompts.drop_if_outdated()
+        for row in range(0, len(prompts), repeats):
+            prompt = prompts[row, self.paddings[row] :]
+            text = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
+            text = text or decoder.new_text()
+            if self._past:
+                caches.add_past(text, self._past, row, self.paddings[row], decoder.is_narrow)
+            if self._source:
+                mask = request.source_mask if self._watched.builder.masks_source else None
+                seen = None if mask is None else mask[row] != 0
+                caches.add_source([text], self._source, row // repeats, seen, decoder.is_narrow)
+            if decoder.memory_size and len(prompt) > 1:
+                self._take_prompt(kind, text, request.prompts[row, self.paddings[row] : -1])
+            text.set_tokens(prompt[:-1] if repeats > 1 else prompt)
+            self.texts.append(text)
+        if repeats > 1:
+            self._run_for_logits()
+            self.reorder([row // repeats for row in range(len(prompts))])
+            self.set_tokens(request.prompts)
+        self._past = []
+        # They are large, and only a cache needs them again.
+        self._source = self._source if request.needs_cache else []
+
+    def _take_prompt(self, kind: Kind, text: Text, tokens: Tensor) -> None:
+        """The decoder would take it a token at a time, where the model's `forward` takes chunks.
+        Each prompt goes alone, so that no other can change its bits."""
+        cache = kind.new_cache()
+        given = kind.arguments(tokens[None], cache)
+        self._request.model(**given, **({"logits_to_keep": 1} if kind.has_logits_to_keep else {}))
+        text.memory = states.memory_of(cache)
+        text.set_past([], len(tokens))
+        if past := caches.keys_and_values(cache)[0]:
+            caches.add_past(text, past, 0, 0, self._decoder.is_narrow)
+
+    def _encoded_source(self, kind: Kind, repeats: int) -> KeysAndValues:
+        """Only the model's first step computes the keys and values of the encoder's output."""
+        request = self._request
+        if not request.has_encoder:
+            return []
+        cache, outputs = kind.new_cache(), request.arguments["encoder_outputs"]
+        given = kind.arguments(request.prompts[::repeats, :1], cache)
+        given["encoder_outputs"] = type(outputs)(
+            last_hidden_state=outputs["last_hidden_state"][::repeats]
+        )
+        if request.source_mask is not None:
+            given["attention_mask"] = request.source_mask[::repeats]
+        call_eagerly(lambda: request.model(**given))
+        return caches.keys_and_values(cache)[1]
+
+    def _reach(self, length: int) -> int:
+        padding = min(self.paddings)
+        return self._watched.reach(length - padding) + padding
+
+    def set_tokens(self, input_ids: Tensor) -> None:
+        rows = zip(self.texts, input_ids.long().numpy(), self.paddings, strict=True)
+        for text, tokens, padding in rows:
+            text.set_tokens(tokens[padding:])
+
+    def _run_for_logits(self) -> Tensor:
+        logits = torch.empty(len(self.texts), self._decoder.vocabulary, dtype=torch.float32)
+        for text, row in zip(self.texts, logits, strict=True):
+            text.ask_for_logits(row)
+        self._caller.is_streaming = False
+        self._decoder.steps.run(self._caller, self.texts)
+        return logits
+
+    def can_step(self, length: int) -> bool:
+        """Whether the decoder can take the last of that many tokens."""
+        if not self._is_native:
+            return False
+        if self._request.has_callbacks and not self._watched.seems_current():
+            self._note("a callback has changed the model")
+            self._may_share_prompts = False
+            return False
+        if self._reach(length) < length:
+            self._note(self._decoder.limit)
+            return False
+        return True
+
+    def pick_tokens(
+        self, pickings: Sequence[Picking], pause: int, end: int, is_streaming: bool
+    ) -> None:
+        """The decoder makes each text that goes on `pause` tokens long, or with drafts `end`.
+        While it is streaming, it comes back with those that it has after a short time."""
+        self._caller.is_streaming = is_streaming
+        end = self._reach(end - 1) + 1
+        for text, picking, padding in zip(self.texts, pickings, self.paddings, strict=True):
+            if text.status == Status.RUNNING:
+                text.ask_for_tokens(picking, min(pause, end) - padding, end - padding)
+        self._decoder.steps.run(self._caller, self.texts)
+
+    @property
+    def can_go_back(self) -> bool:
+        return not self._decoder.memory_size
+
+    def go_back(self, length: int) -> None:
+        """To where the texts were when the last of that many tokens was picked."""
+        rows = zip(self.texts, self.paddings, strict=True)
+        self.texts = [text.fork(length - padding - 1) for text, padding in rows]
+
+    def logits(self, input_ids: Tensor) -> Tensor:
+        """Of each row's last token."""
+        if self.can_step(input_ids.shape[1]):
+            self.set_tokens(input_ids)
+            return self._run_for_logits()
+        self._fill_cache(input_ids)
+        return self._logits_from_forward(input_ids)
+
+    def _logits_from_forward(self, input_ids: Tensor) -> Tensor:
+        request, length = self._request, input_ids.shape[1]
+        given = dict(request.arguments)
+        positions = torch.arange(length) - torch.tensor(self.paddings)[:, None]
+        if given.get(request.mask_name) is not None:
+            given[request.mask_name] = (positions >= 0).long()
+        if given.get("position_ids") is not None:
+            given["position_ids"] = positions.clamp(min=0)
+        inputs = request.model.prepare_inputs_for_generation(
+            input_ids, next_sequence_length=length - int(request.cache.get_seq_length()), **given
+        )
+        outputs = request.model(**inputs, return_dict=True)
+        request.arguments[request.cache_name] = outputs.get(request.cache_name, request.cache)
+        logits: Tensor = outputs.logits
+        return logits[:, -1].to(torch.float32, copy=True)
+
+    def reorder(self, parents: Sequence[int]) -> None:
+        """Each row goes on from its parent's text. Beams share the pages of their past."""
+        if not self._is_native:
+            self._request.cache.reorder_cache(torch.tensor(parents))
+            return
+        earlier, taken, self.texts = self.texts, set(), []
+        for parent in parents:
+            text = earlier[parent]
+            self.texts.append(text.fork(text.cached) if parent in taken else text)
+            taken.add(parent)
+
+    def _fill_cache(self, input_ids: Tensor) -> None:
+        """With all but the last token. From then on, the request's own cache is the one in use."""
+        if not self._is_native:
+            return
+        self._is_native, request = False, self._request
+        if input_ids.shape[1] == request.prompts.shape[1]:
+            return
+        # The library feeds padding to the texts that have ended.
+        self.set_tokens(input_ids[:, :-1])
+        self._run_for_logits()
+        own, source = caches.parts_of(request.cache)
+        like = self._watched.builder.filled_cache
+        caches.extend_cache(own, like, self._decoder.layers.own, self.texts, self.paddings)
+        for index, pair in enumerate(self._source):
+            repeats = len(self.texts) // len(pair[0])
+            source.update(*(x.repeat_interleave(repeats, 0) for x in pair), index)
+            request.cache.is_updated[index] = True
+
+    def finish(self, input_ids: Tensor) -> None:
+        if self._may_share_prompts:
+            for text in self.texts:
+                self._decoder.prompts.keep(text)
+        if self._request.needs_cache:
+            self._fill_cache(input_ids)

@@ -1,0 +1,94 @@
+"""Between transformers' caches and the decoder's pages."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache, cache_utils
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from graph_quant.decoding.lowering import KeysAndValues
+from graph_quant.decoding.text import Text
+from graph_quant.hf.loop.states import fill_states, is_recurrent
+from graph_quant.ops import ops
+from graph_quant.ops.pages import PagedLayer
+
+
+def parts_of(cache: Cache) -> tuple[Cache, Cache]:
+    """The cache of the text itself, and that of the encoder's output."""
+    if type(cache) is EncoderDecoderCache:
+        return cache.self_attention_cache, cache.cross_attention_cache
+    return cache, DynamicCache()
+
+
+def _has_keys(layer: object) -> bool:
+    """A layer that reads another's keys and values has a stand-in."""
+    return not is_recurrent(layer) and type(layer) is not getattr(cache_utils, "DummyLayer", None)
+
+
+def is_plain(cache: Cache) -> bool:
+    """Whether it has only recurrent states, and keys and values of which it has dropped none."""
+    for part in parts_of(cache):
+        if type(part) is not DynamicCache or part.offloading:
+            return False
+        for layer in filter(_has_keys, part.layers):
+            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+                return False
+            if layer.get_seq_length() and layer.keys.shape[2] != layer.get_seq_length():
+                return False
+    return True
+
+
+def filled_layers(part: Cache) -> list[int]:
+    """The indices of those that have keys and values."""
+    return [i for i, x in enumerate(part.layers) if _has_keys(x) and x.get_seq_length()]
+
+
+def keys_and_values(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
+    own, source = (
+        [(part.layers[i].keys, part.layers[i].values) for i in filled_layers(part)]
+        for part in parts_of(cache)
+    )
+    return own, source
+
+
+def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, is_narrow: bool) -> Tensor:
+    keys = [x[row][:, positions] for x, _ in cache]
+    values = [x[row][:, positions] for _, x in cache]
+    pages: Tensor = ops.pack_pages(keys, values, is_narrow)
+    return pages
+
+
+def add_source(
+    texts: Sequence[Text], cache: KeysAndValues, row: int, seen: Tensor | None, is_narrow: bool
+) -> None:
+    """The texts share that row's positions, or those of them that are `seen`."""
+    pages = _packed(cache, row, slice(None) if seen is None else seen, is_narrow)
+    length = cache[0][0].shape[2] if seen is None else int(seen.sum())
+    for text in texts:
+        text.set_source(pages, length)
+
+
+def add_past(text: Text, cache: KeysAndValues, row: int, padding: int, is_narrow: bool) -> None:
+    pages = _packed(cache, row, slice(padding, None), is_narrow)
+    text.set_past(pages.unbind(), max(cache[0][0].shape[2] - padding, 0))
+
+
+def extend_cache(
+    cache: Cache,
+    like: Cache,
+    layers: Sequence[PagedLayer],
+    texts: Sequence[Text],
+    paddings: Sequence[int],
+) -> None:
+    """By the positions that it lacks. Those of the padding get zeros. `like` is a filled one."""
+    known, end = int(cache.get_seq_length()), texts[0].cached + paddings[0]
+    if texts[0].memory.numel():
+        fill_states(cache, like, [text.memory for text in texts], end)
+    for index, layer in zip(filled_layers(like), layers, strict=True):
+        dtype = like.layers[index].keys.dtype
+        shape = len(texts), layer.heads, end, layer.head_size
+        keys, values = torch.zeros(shape, dtype=dtype), torch.zeros(shape, dtype=dtype)
+        for row, (text, padding) in enumerate(zip(texts, paddings, strict=True)):
+            keys[row, :, padding:], values[row, :, padding:] = layer.read(text.pages, text.cached)
+        cache.update(keys[:, :, known:], values[:, :, known:], index)

@@ -1,0 +1,144 @@
+"""Puts the native loop in the place of `generate`'s decoding methods.
+
+`generate` looks those up on the model's class. So it runs on a twin of the model, which is of a
+subclass and shares the model's attributes. The public `custom_generate` would not do, since it
+makes `generate` drop the tokenizer that `stop_strings` needs, and skip its own checks.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from graph_quant._support.compat import torch_dispatch, torch_modules
+from graph_quant.decoding.refusal import Refusal, refuse_unless
+from graph_quant.engine.compiled import CompiledForward
+from graph_quant.engine.recorder import is_inside_a_call
+from graph_quant.engine.replay import loop
+from graph_quant.engine.replay.other_code import is_other_code
+from graph_quant.hf.loop.batch import Batch
+from graph_quant.hf.loop.beams import BeamSearch
+from graph_quant.hf.loop.decoders import Decoders
+from graph_quant.hf.loop.request import Request
+from graph_quant.hf.loop.sampling import Sampler
+
+_SAMPLE, _BEAMS, _ASSISTED = _METHODS = "_sample", "_beam_search", "_assisted_decoding"
+# The native loop calls none of these, so a model must not have its own.
+_SKIPPED = (
+    *_METHODS,
+    "_get_candidate_generator",
+    "_get_top_k_continuations",
+    "_prefill",
+    "_reorder_cache",
+    "_update_model_kwargs_for_generation",
+)
+# The decoding methods' own keywords. The others are for the model's `forward`.
+_OWN_KEYWORDS = frozenset(
+    "assistant_model assistant_tokenizer generation_config inputs_tensor logits_processor "
+    "stopping_criteria streamer synced_gpus".split()
+)
+# Each of these settings makes assisted decoding take its drafts from elsewhere, or weigh them.
+_OTHER_DRAFTS = ("assistant_early_exit", "assistant_ensemble_weight")
+
+
+def _check_model(model: PreTrainedModel) -> None:
+    for name in _SKIPPED:
+        own = getattr(type(model), name, None)
+        is_stock = own is getattr(GenerationMixin, name, None) and name not in vars(model)
+        refuse_unless(is_stock and not (own and is_other_code(own)), f"it has its own {name}")
+    is_librarys = not is_other_code(inspect.unwrap(model.prepare_inputs_for_generation))
+    is_patched = "prepare_inputs_for_generation" in vars(model)
+    refuse_unless(is_librarys and not is_patched, "it has its own prepare_inputs_for_generation")
+    refuse_unless(not torch_dispatch.is_autocast_enabled(), "it runs under autocast")
+
+
+def _check_method(name: str, request: Request, keywords: dict[str, Any]) -> None:
+    config = request.config
+    refuse_unless(not keywords.get("synced_gpus"), "it is synchronized with other processes")
+    if name == _BEAMS:
+        refuse_unless(not (config.do_sample or config.low_memory), "its beams are sampled")
+    if name == _ASSISTED:
+        has_other_drafts = any(getattr(config, x, None) is not None for x in _OTHER_DRAFTS)
+        looks_up = (config.prompt_lookup_num_tokens or 0) > 0 and len(request.prompts) == 1
+        refuse_unless(looks_up and not has_other_drafts, "another model drafts for it")
+
+
+def _decode(name: str, input_ids: Tensor, keywords: dict[str, Any]) -> Tensor | ModelOutput | None:
+    """None if the library's own method is to run."""
+    current = loop.thread.loop
+    assert current is not None
+    model: PreTrainedModel = current.model
+    forward = vars(model).get("forward")
+    is_disabled = os.environ.get("TORCH_COMPILE_DISABLE") == "1"
+    if not isinstance(forward, CompiledForward) or is_disabled or is_inside_a_call():
+        return None
+
+    def note(reason: object) -> None:
+        forward.plans.note(f"the library's own loop in generate, because {reason}")
+
+    request = Request(
+        model=model,
+        prompts=input_ids,
+        processors=keywords["logits_processor"],
+        criteria=keywords["stopping_criteria"],
+        config=keywords["generation_config"],
+        streamer=keywords.get("streamer"),
+        arguments={key: x for key, x in keywords.items() if key not in _OWN_KEYWORDS},
+        has_callbacks=current.has_callbacks,
+        was_given_a_cache=current.was_given_a_cache,
+    )
+    with contextlib.ExitStack() as stack:
+        try:
+            _check_model(model)
+            _check_method(name, request, keywords)
+            kind = request.kind()
+            longest = input_ids.shape[1] - min(request.paddings)
+            watched = forward.attachment(Decoders).get(model, forward, kind, longest)
+            batch = Batch(
+                request, watched, stack.enter_context(watched.decoder.steps.joined()), note
+            )
+        except Refusal as refusal:
+            note(refusal)
+            return None
+        batch.start(kind)
+        if name == _BEAMS:
+            return BeamSearch(request, batch).run()
+        most_drafted = request.config.prompt_lookup_num_tokens if name == _ASSISTED else 0
+        return Sampler(request, batch, most_drafted).run()
+
+
+def _method(kind: type, name: str) -> Callable[..., object]:
+    # `generate` reads its signature.
+    @functools.wraps(getattr(kind, name))
+    def method(twin: PreTrainedModel, input_ids: Tensor, **keywords: object) -> object:
+        result = _decode(name, input_ids, keywords)
+        return getattr(kind, name)(twin, input_ids, **keywords) if result is None else result
+
+    return method
+
+
+@functools.cache
+def _twin_class(kind: type) -> type:
+    members: dict[str, object] = {x: _method(kind, x) for x in _METHODS if hasattr(kind, x)}
+    members |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind)(kind.__name__, (kind,), members)
+
+
+def with_native_loop(model: PreTrainedModel) -> PreTrainedModel:
+    """What to call the class's `generate` on."""
+    if torch_modules.has_forward_hooks(model) or any(torch_modules.global_forward_hooks()):
+        # They must be given the model itself.
+        vars(model)["forward"].plans.note(
+            "the library's own loop in generate, because it has hooks"
+        )
+        return model
+    kind: type = type(model)
+    twin: PreTrainedModel = object.__new__(_twin_class(kind))
+    object.__setattr__(twin, "__dict__", vars(model))
+    return twin

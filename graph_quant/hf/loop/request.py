@@ -1,0 +1,162 @@
+"""What `generate` hands to its decoding method, and whether the native loop can take it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    Cache,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer
+
+from graph_quant.decoding.refusal import Refusal, refuse_unless
+from graph_quant.hf.loop.building import Kind
+from graph_quant.hf.loop.caches import is_plain, parts_of
+from graph_quant.hf.loop.preparing import check_preparation, has_own_preparation
+from graph_quant.hf.loop.states import is_recurrent, state_count, states_of
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_FOLLOWED = frozenset(
+    "attention_mask decoder_attention_mask encoder_outputs logits_to_keep position_ids tokenizer "
+    "use_cache".split()
+).union(_CACHE_NAMES)
+
+
+@dataclass
+class Request:
+    model: PreTrainedModel
+    prompts: Tensor
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    config: GenerationConfig
+    streamer: BaseStreamer | None
+    # Those for the model's `forward`.
+    arguments: dict[str, Any]
+    # Whether the user's code runs between the steps.
+    has_callbacks: bool
+    was_given_a_cache: bool
+
+    @property
+    def cache_name(self) -> str:
+        return next((name for name in _CACHE_NAMES if name in self.arguments), _CACHE_NAMES[0])
+
+    @property
+    def cache(self) -> Cache:
+        return self.arguments.get(self.cache_name)
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.model.config.is_encoder_decoder)
+
+    @property
+    def mask_name(self) -> str:
+        """That of the prompts."""
+        return "decoder_attention_mask" if self.has_encoder else "attention_mask"
+
+    @property
+    def source_mask(self) -> Tensor | None:
+        return self.arguments.get("attention_mask") if self.has_encoder else None
+
+    @property
+    def pad_token(self) -> int | None:
+        token = self.config._pad_token_tensor
+        return None if token is None else int(token)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        tokens = self.config._eos_token_tensor
+        return [] if tokens is None else tokens.tolist()
+
+    def returns(self, what: str) -> bool:
+        return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{what}"))
+
+    @property
+    def needs_cache(self) -> bool:
+        is_users = self.was_given_a_cache or getattr(self.cache, "_is_user_defined", False)
+        return bool(self.config.return_dict_in_generate or is_users)
+
+    def kind(self) -> Kind:
+        """Raises a Refusal for a request of no kind that the loop takes."""
+        self._check_arguments()
+        refuse_unless(len(self.paddings) == len(self.prompts), "its mask has other rows")
+        given = self.arguments
+        kind = Kind(
+            cache_name=self.cache_name,
+            has_mask="attention_mask" in given,
+            has_position_ids=given.get("position_ids") is not None,
+            has_logits_to_keep="logits_to_keep" in given,
+        )
+        counts = tuple(map(state_count, parts_of(self.cache)[0].layers))
+        if any(counts):
+            is_new = not (self.has_encoder or states_of(self.cache))
+            refuse_unless(is_new, "it continues the states of recurrent layers")
+            # Only attention needs a mask once the padding is gone.
+            kind = kind._replace(state_counts=counts, has_mask=kind.has_mask and not all(counts))
+        if not self.has_encoder:
+            return kind
+        outputs, mask = given["encoder_outputs"], self.source_mask
+        is_usual = isinstance(outputs, dict) and list(outputs) == ["last_hidden_state"]
+        refuse_unless(is_usual, "its encoder gives more than one tensor")
+        states = outputs["last_hidden_state"]
+        refuse_unless(states.dim() == 3 and states.numel(), "its encoder gives no sequence")
+        refuse_unless(mask is None or (mask.dim() == 2 and mask.any(1).all()), "a source is empty")
+        is_odd = mask is not None and mask.shape[1] != states.shape[1]
+        return kind._replace(
+            source=(states.shape[2], states.dtype),
+            has_mask=mask is not None,
+            odd_mask_length=mask.shape[1] if mask is not None and is_odd else None,
+        )
+
+    def _check_arguments(self) -> None:
+        for name, value in self.arguments.items():
+            is_off = value is None or (value is False and name.startswith("output_"))
+            refuse_unless(is_off or name in _FOLLOWED, f"it is given {name}")
+        refuse_unless(
+            not (self.returns("attentions") or self.returns("hidden_states")),
+            "it returns attentions or hidden states",
+        )
+        refuse_unless(not self.config.is_assistant, "it drafts for another model")
+        refuse_unless(self.arguments.get("use_cache") and self.cache is not None, "it has no cache")
+        refuse_unless(is_plain(self.cache), "its cache is no DynamicCache of keys and values")
+        prompts = self.prompts
+        is_usual = prompts.dim() == 2 and prompts.dtype in (torch.int64, torch.int32)
+        refuse_unless(is_usual and prompts.numel() and prompts.is_cpu, "its prompt is not tokens")
+        if has_own_preparation(self.model):
+            check_preparation(self.model, prompts, self.arguments | {"is_first_iteration": True})
+        if known := self.cache.get_seq_length():
+            has_positions = self.arguments.get("position_ids") is not None
+            is_continued = has_positions and known < prompts.shape[1]
+            refuse_unless(is_continued, "its prompt does not repeat the cache's tokens")
+            refuse_unless((self.config.num_beams or 1) == 1, "its beams continue a cache")
+
+    @functools.cached_property
+    def paddings(self) -> list[int]:
+        """How many tokens come before each prompt. Leaving them out must change nothing."""
+        mask, position_ids = self.arguments.get(self.mask_name), self.arguments.get("position_ids")
+        rows, length = self.prompts.shape
+        if mask is None:
+            mask = torch.ones(rows, length, dtype=torch.bool)
+        refuse_unless(mask.dim() == 2 and mask.shape[1] == length, "its mask has another length")
+        paddings = length - (mask == 1).sum(1, keepdim=True)
+        positions = torch.arange(length) - paddings
+        is_real = positions >= 0
+        is_on_the_left = (mask == is_real).all() and is_real[:, -1].all()
+        refuse_unless(is_on_the_left, "its mask hides more than padding on the left")
+        if position_ids is None:
+            layers = parts_of(self.cache)[0].layers
+            has_no_positions = layers and all(map(is_recurrent, layers))
+            refuse_unless(
+                is_real.all() or has_no_positions, "it counts padding among its positions"
+            )
+        elif position_ids.dim() != 2 or position_ids.shape[1] != length:
+            raise Refusal("it has other positions than one for each token")
+        else:
+            is_counted = (position_ids == positions) | ~is_real
+            refuse_unless(is_counted.all(), "its positions do not count from zero")
+        return paddings.flatten().tolist()

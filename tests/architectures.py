@@ -1,0 +1,118 @@
+"""Measures each architecture of the zoo. Run it to write the table in docs/architectures.md."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from tabulate import tabulate
+from zoo import ZOO
+
+import graph_quant as gq
+
+PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
+HEADINGS = ["architecture", "quantized", "dB", "loop", "ops outside", "most of them"]
+# These compute nothing.
+FREE = set(
+    "_local_scalar_dense alias as_strided chunk detach detach_ empty empty_strided expand "
+    "expand_as flatten is_nonzero item lift_fresh movedim narrow permute reshape resolve_conj "
+    "resolve_neg result_type select set_ slice split split_with_sizes squeeze t transpose unbind "
+    "unflatten unfold unsqueeze view view_as".split()
+)
+FREE_IF_IDLE = {"contiguous", "dropout", "to", "type_as"}
+
+
+class Row(NamedTuple):
+    share: float
+    db: float
+    loop: str
+    outside: int
+    commonest: str
+
+
+def ops_outside(function):
+    """The ATen ops that it calls, but for those inside another op."""
+    with torch.profiler.profile() as profile:
+        function()
+    found = Counter()
+    for event in profile.events():
+        space, _, name = event.name.partition("::")
+        is_free = name in FREE or (name in FREE_IF_IDLE and not event.cpu_children)
+        if space == "aten" and event.cpu_parent is None and not is_free:
+            found[name] += 1
+    return found
+
+
+def median_db(found, expected):
+    """Of the rows. One token for which a router picks another expert would decide their mean."""
+    return float(
+        (20 * torch.log10(expected.norm(dim=-1) / (found - expected).norm(dim=-1))).median()
+    )
+
+
+def of_generating(architecture, model, fast):
+    def generate(inputs, count, **options):
+        return fast.generate(**inputs, min_new_tokens=count, max_new_tokens=count, **options)
+
+    alone, batch = architecture.inputs(1, 21), architecture.inputs(2, 21)
+    output = generate(alone, 8, output_logits=True, return_dict_in_generate=True)
+    text = output.sequences[0, -8:]
+
+    def forced(ids, scores):
+        return scores.index_fill(1, text[ids.shape[1] - output.sequences.shape[1]], 1e4)
+
+    options = {"output_logits": True, "return_dict_in_generate": True, "logits_processor": [forced]}
+    expected = model.generate(**alone, min_new_tokens=8, max_new_tokens=8, **options).logits
+    # An encoder's call is recorded and journaled before it is replayed.
+    for _ in range(4):
+        generate(batch, 6)
+    outside = ops_outside(lambda: generate(batch, 6)) - ops_outside(lambda: generate(batch, 5))
+    is_native = not any("own loop" in note for note in gq.summary(fast).eager)
+    db = median_db(torch.cat(output.logits), torch.cat(expected))
+    return db, "native" if is_native else "library's", outside
+
+
+def of_one_call(architecture, model, fast):
+    inputs, name = architecture.inputs(2, 21), architecture.outputs[0]
+    for _ in range(4):
+        found = fast(**inputs)[name]
+    return median_db(found, model(**inputs)[name]), "", ops_outside(lambda: fast(**inputs))
+
+
+@torch.no_grad()
+def measure(name):
+    architecture = ZOO[name]
+    model = architecture.build()
+    fast = gq.compile(gq.quantize_dynamic(model, gq.Config()))
+    record = gq.summary(fast)
+    sizes = [sum(x.parameters for x in layers) for layers in (record.quantized, record.layers)]
+    measured = of_generating if architecture.generates else of_one_call
+    db, loop, outside = measured(architecture, model, fast)
+    commonest = ", ".join(f"`{op}`" for op, _ in outside.most_common(3))
+    return Row(sizes[0] / sizes[1], db, loop, outside.total(), commonest)
+
+
+def published():
+    """The page's rows, and the version of transformers that they were measured with."""
+    text = PAGE.read_text()
+    lines = (line.strip("|").split("|") for line in text.splitlines() if line.startswith("| `"))
+    cells = ([cell.strip() for cell in line] for line in lines if len(line) == len(HEADINGS))
+    rows = {
+        name.strip("`"): Row(float(share[:-1]) / 100, float(db), loop, int(outside), commonest)
+        for name, share, db, loop, outside, commonest in cells
+    }
+    return rows, re.search(r"With transformers (\S+)\.", text)[1]
+
+
+def publish():
+    rows = {name: measure(name) for name in ZOO}
+    cells = [[f"`{name}`", f"{x.share:.1%}", f"{x.db:.0f}", *x[2:]] for name, x in rows.items()]
+    table = tabulate(cells, HEADINGS, "github", disable_numparse=True)
+    text = f"<!-- zoo -->\n{table}\n\nWith transformers {transformers.__version__}.\n<!-- /zoo -->"
+    PAGE.write_text(re.sub("<!-- zoo -->.*<!-- /zoo -->", text, PAGE.read_text(), flags=re.S))
+
+
+if __name__ == "__main__":
+    publish()

@@ -1,0 +1,54 @@
+"""A replay keeps what is the same each time, but only while it is."""
+
+import copy
+
+import pytest
+import torch
+from zoo import ZOO
+
+import graph_quant as gq
+from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
+from graph_quant.engine.replay.journal import Called, Journal, TensorAt
+from graph_quant.ops.run import Slot
+from helpers import assert_close, calls_of
+
+
+@torch.no_grad()
+def test_rotary_tables_are_kept_until_their_angles_change():
+    architecture = ZOO["dinov3_vit"]
+    plain = gq.quantize_dynamic(architecture.build(), gq.Config(probe=False))
+    fast, given = gq.compile(copy.deepcopy(plain)), architecture.inputs(1, 9)
+    for _ in range(4):
+        before = fast(**given).last_hidden_state
+    with calls_of(Called, "replay") as replayed, calls_of(Journal, "replay") as journals:
+        assert fast(**given).last_hidden_state.equal(before)
+    assert journals.called
+    assert not {call.args[0].function for call in replayed.call_args_list} & {torch.cos, torch.sin}
+    for model in (plain, fast):
+        next(x for name, x in model.named_buffers() if "inv_freq" in name).data.mul_(5)
+    assert_close(fast(**given).last_hidden_state, plain(**given).last_hidden_state)
+    assert (before - plain(**given).last_hidden_state).norm() > 0.05 * before.norm()
+
+
+def call(function, result, *args):
+    return Called(function, args, {}, TensorAt(result, (3,), None, torch.float32), False)
+
+
+INPUT, TABLE, SUM = Slot(0), Slot(1), Slot(2)
+MAKE, READ = call(torch.ones, 1, 3), call(torch.add, 2, INPUT, TABLE)
+# The actions, the place of one that writes to the table, the result, and how many actions stay.
+JOURNALS = {
+    "only read": ([MAKE, READ], None, SUM, 1),
+    "returned": ([MAKE, READ], None, TABLE, 2),
+    "written from the input": ([MAKE, call(torch.Tensor.add_, 1, TABLE, INPUT), READ], 1, SUM, 3),
+    "written before it is read": ([MAKE, call(torch.Tensor.add_, 1, TABLE, 1), READ], 1, SUM, 1),
+    "written after it is read": ([MAKE, READ, call(torch.Tensor.add_, 1, TABLE, 1)], 2, SUM, 3),
+}
+
+
+@pytest.mark.parametrize("name", JOURNALS)
+def test_a_table_is_kept_only_if_nothing_can_change_it(name):
+    actions, writer, result, left = JOURNALS[name]
+    tensors = [torch.ones(3) for _ in range(3)]
+    seen = Seen(tensors, {writer: {tensors[1].data_ptr()}})
+    assert len(with_fixed_values(Journal(0, 0, [], actions, [], result), seen).actions) == left
