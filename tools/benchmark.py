@@ -4,27 +4,36 @@ import argparse
 from pathlib import Path
 
 from tools.bench import (
+    decoding,
     features,
     first_calls,
     jobs,
     linears,
     loading,
+    long_speech,
     models,
     other_forms,
     saving,
+    scaling,
     serving,
+    shapes,
 )
 from tools.bench.plot import plot
 from tools.common import DOCS, machine, publish, update_json
 
 SECTIONS = (
     "jobs",
+    "decoding",
+    "shapes",
+    "speech",
     "first_calls",
     "models",
     "convolutions",
+    "long_inputs",
     "conversions",
     "linears",
     "ports",
+    "scaling",
     "features",
     "loading",
     "saving",
@@ -45,18 +54,23 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     sections = {
         "jobs": (lambda: jobs.run(options.rounds, options.data), jobs.table),
+        "decoding": (lambda: decoding.run(options.rounds, options.data), decoding.table),
+        "shapes": (lambda: shapes.run(options.rounds), shapes.table),
+        "speech": (lambda: long_speech.run(options.rounds), long_speech.table),
         "first_calls": (lambda: first_calls.run(options.rounds, options.data), first_calls.table),
         "models": (
             lambda: models.run(options.threads, options.rounds, options.data),
             models.tables,
         ),
         "convolutions": (lambda: other_forms.run_convolutions(options.rounds), other_forms.table),
+        "long_inputs": (lambda: other_forms.run_long_inputs(options.rounds), other_forms.table),
         "conversions": (
             lambda: other_forms.run_conversions(options.rounds, options.data),
             other_forms.table,
         ),
         "linears": (lambda: linears.sweep(options.threads, options.rounds), linears.sweep_table),
         "ports": (lambda: linears.port_share(options.rounds), linears.port_table),
+        "scaling": (scaling.run, scaling.table),
         "features": (lambda: features.run(options.rounds), features.table),
         "loading": (lambda: loading.run(options.rounds), loading.table),
         "saving": (saving.run, saving.table),

@@ -2,11 +2,7 @@
 
 import csv
 import functools
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -22,15 +18,7 @@ WHISPER = "openai/whisper-base"
 FLOAT, AO, DROP_IN, COMPILED = "fp32", "torch.ao", "drop-in", "compiled"
 NARROW, FOUR_BIT = "compiled, bfloat16 attention", "compiled, uint4"
 ONNX, CT2 = "ONNX Runtime", "CTranslate2"
-BANDWIDTH = "reading the int8 weights alone"
-# Names a checkout of llama.cpp that is built in its folder `build`.
-LLAMA_CPP = "LLAMA_CPP"
-_LLAMAS = ["llama.cpp Q8_0", "llama.cpp Q4_0"] if LLAMA_CPP in os.environ else []
-_GENERATING = (
-    "`generate`, SmolLM2-135M, 64 tokens after 32",
-    "64 tokens at depth 1024, without the prompt",
-    "a prompt of 512 tokens",
-)
+_GENERATING = ("`generate`, SmolLM2-135M, 64 tokens after 32", "a prompt of 512 tokens")
 Runs = dict[str, Callable[[], Any]]
 _THREADS, _PAUSE, _NEW_TOKENS = 2, 0.25, 64
 
@@ -95,85 +83,16 @@ def encode(contender: str, data: Path, folder: Path) -> Runs:
     return {label: functools.partial(model.encode, sentences)}
 
 
-class _AfterThePrompt:
-    """A streamer that times `generate` from its first new token to its last."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def _llama_cpp(scheme: str, folder: Path) -> list[Callable[[], float]]:
-    """`llama-bench` times itself, after a warm-up, on random tokens and without sampling."""
-    from huggingface_hub import snapshot_download
-
-    home, floats, file = Path(os.environ[LLAMA_CPP]), folder / "f32.gguf", folder / f"{scheme}.gguf"
-    tools, call = (
-        home / "build" / "bin",
-        functools.partial(subprocess.run, check=True, capture_output=True),
-    )
-    if not floats.exists():
-        source = snapshot_download(
-            SMOLLM, allow_patterns=["config.json", "token*.json", "model.safetensors"]
-        )
-        call(
-            [
-                sys.executable,
-                home / "convert_hf_to_gguf.py",
-                source,
-                "--outtype",
-                "f32",
-                "--outfile",
-                floats,
-            ]
-        )
-    call([tools / "llama-quantize", floats, file, scheme])
-
-    def bench(options: str) -> float:
-        command = [
-            tools / "llama-bench",
-            "-m",
-            file,
-            *f"-t {_THREADS} -r 1 -o json {options}".split(),
-        ]
-        return float(json.loads(call(command).stdout)[0]["avg_ns"]) / 1e9
-
-    jobs = ("-p 0 -n 0 -pg 32,64", "-p 0 -n 64 -d 1024", "-p 512 -n 0")
-    return [functools.partial(bench, options) for options in jobs]
-
-
-def _reading(size: int) -> Callable[[], Any]:
-    """The least that 64 tokens can take: reading as many bytes as the weights have, each time."""
-    import torch
-
-    torch.set_num_threads(_THREADS)
-    memory = torch.ones(size // 4)
-    return lambda: [memory.sum() for _ in range(_NEW_TOKENS)]
-
-
 def generate(contender: str, data: Path, folder: Path) -> Runs:
-    if contender.startswith("llama.cpp"):
-        return dict(zip(_GENERATING, _llama_cpp(contender.split()[-1], folder), strict=True))
     model, tokenizer = pretrained(SMOLLM, "AutoModelForCausalLM")
-    if contender == BANDWIDTH:
-        return {_GENERATING[0]: _reading(sum(x.numel() for x in model.parameters()))}
     text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig")[:8000]
     model, encoded = converted(model, contender), tokenizer(text, return_tensors="pt")
 
-    def run(prompt: int, new: int, **settings: Any) -> None:
+    def run(prompt: int, new: int) -> None:
         given = {name: x[:, :prompt] for name, x in encoded.items()}
-        model.generate(**given, min_new_tokens=new, max_new_tokens=new, do_sample=False, **settings)
+        model.generate(**given, min_new_tokens=new, max_new_tokens=new, do_sample=False)
 
-    def deep() -> float:
-        run(1024, _NEW_TOKENS + 1, streamer=(streamer := _AfterThePrompt()))
-        return streamer.times[-1] - streamer.times[1]
-
-    runs = (functools.partial(run, 32, _NEW_TOKENS), deep, functools.partial(run, 512, 1))
+    runs = (functools.partial(run, 32, _NEW_TOKENS), functools.partial(run, 512, 1))
     return dict(zip(_GENERATING, runs, strict=True))
 
 
@@ -210,7 +129,7 @@ def transcribe(contender: str, data: Path, folder: Path) -> Runs:
 
 JOBS = {
     encode: [FLOAT, AO, DROP_IN, COMPILED, ONNX],
-    generate: [FLOAT, AO, DROP_IN, COMPILED, FOUR_BIT, *_LLAMAS, BANDWIDTH],
+    generate: [FLOAT, AO, DROP_IN, COMPILED, FOUR_BIT],
     transcribe: [FLOAT, AO, DROP_IN, COMPILED, NARROW, CT2],
 }
 
@@ -223,10 +142,10 @@ class _Served:
         return list(self._runs)
 
     def run(self, label: str) -> tuple[float, str | None]:
-        """A run may time itself, or give a text."""
+        """A run may give a text."""
         start = time.perf_counter()
         result = self._runs[label]()
-        seconds = result if isinstance(result, float) else time.perf_counter() - start
+        seconds = time.perf_counter() - start
         return seconds, result if isinstance(result, str) else None
 
 

@@ -18,6 +18,7 @@ from tools.native_build import Toolchain
 
 _SHAPES = [(32, 32), (128, 128), (384, 384), (768, 3072), (4096, 4096)]
 _ROWS = [1, 4, 16, 128, 1024]
+_PATHS_WITH_A_LIMIT = {"avx2", "avx_vnni", "avx512_vnni", "neon_dot"}
 _NAMES = (OURS, FLOAT, "torch.ao", "torchao", "ONNX Runtime, plain", "OpenVINO, dynamic")
 
 
@@ -63,7 +64,7 @@ def port_share(rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch, "port_limit")
         Toolchain().run(Path(__file__).with_name("port_limit.cpp"), "-o", program)
-        for path in native.available_paths()[2:]:
+        for path in sorted(_PATHS_WITH_A_LIMIT.intersection(native.available_paths())):
             limits, rates = [], []
             for _ in range(3 * rounds):
                 limits.append(float(subprocess.check_output([program, path])))

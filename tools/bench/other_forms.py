@@ -19,7 +19,11 @@ from tools.bench.contenders import CALIBRATED, CONTENDERS, OURS, Source, read_on
 from tools.bench.encoder import LastHiddenState
 from tools.common import (
     BERT,
+    DOCS,
     MINILM,
+    MOBILENET,
+    MODERNBERT,
+    image_classifier,
     markdown_table,
     photographs,
     pretrained,
@@ -51,11 +55,6 @@ def _convolutional() -> dict[str, Callable[[], tuple[nn.Module, Tensor]]]:
         model = transformers.AutoModelForImageClassification.from_pretrained(name)
         return _Output(model, "logits"), normalized(224)
 
-    def resnet18() -> Any:
-        import timm
-
-        return timm.create_model("resnet18.a1_in1k", pretrained=True), normalized(224)
-
     def detr() -> Any:
         model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
         return _Output(model, "logits"), normalized(480)
@@ -73,7 +72,8 @@ def _convolutional() -> dict[str, Callable[[], tuple[nn.Module, Tensor]]]:
 
     return {
         "ResNet-50": functools.partial(classifier, "microsoft/resnet-50"),
-        "ResNet-18": resnet18,
+        "ResNet-18": lambda: (image_classifier("timm/resnet18.a1_in1k"), normalized(224)),
+        "MobileNetV3-small": lambda: (image_classifier(MOBILENET), normalized(224)),
         "DETR, 480 x 480": detr,
         "Whisper-base's front end, 30 s": whisper,
         "wav2vec2's front end, 5 s": wav2vec2,
@@ -174,6 +174,27 @@ def run_convolutions(rounds: int) -> dict[str, Any]:
     return results
 
 
+def run_long_inputs(rounds: int) -> dict[str, Any]:
+    torch.set_num_threads(_THREADS)
+    model, tokenizer = pretrained(MODERNBERT)
+    text = (DOCS / "api.md").read_text() * 2
+    ids = tokenizer(text, return_tensors="pt").input_ids[0, : 8 * 512].view(8, 512)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    example = {name: x[:2, :160].clone() for name, x in batch.items()}
+    wrapped = LastHiddenState(model).eval()
+    runs = {"fp32": _in_torch(wrapped)}
+    for attention in ("float32", "int8"):
+        compiled = gq.compile(gq.quantize_dynamic(model, gq.Config(attention=attention)))
+        runs[f"compiled, {attention} attention"] = _in_torch(LastHiddenState(compiled))
+    with tempfile.TemporaryDirectory() as folder:
+        peer, target = _BY_NAME["ONNX Runtime, plain"], Path(folder, "onnx")
+        peer.build(Source(wrapped, example, [], Path(folder), MODERNBERT), target)
+        runs["ONNX Runtime, int8"] = peer.read(target, _THREADS)
+        inputs = {name: x.numpy() for name, x in batch.items()}
+        first_row = {name: x[:1] for name, x in inputs.items()}
+        return {"ModernBERT-base 8x512": _measured(runs, [first_row], inputs, rounds)}
+
+
 def run_conversions(rounds: int, data: Path | None) -> dict[str, Any]:
     torch.set_num_threads(_THREADS)
     results = {}
@@ -188,7 +209,9 @@ def table(results: dict[str, Any]) -> str:
         is_float = name == _FLOAT_ONNX or math.isinf(found["db"])
         notes = [] if is_float else [f"{found['db']:.1f} dB"]
         notes += [f"{found['share']:.1%} of float's size"] if "share" in found else []
-        return f"{found['ms']:.1f}" + f" ({', '.join(notes)})" * bool(notes)
+        return f"{found['ms']:.{2 if found['ms'] < 10 else 1}f}" + f" ({', '.join(notes)})" * bool(
+            notes
+        )
 
     rows = [[label, *(cell(*item) for item in found.items())] for label, found in results.items()]
     return markdown_table(["ms, 2 threads", *next(iter(results.values()))], rows)

@@ -15,7 +15,7 @@ _OUR_COLOUR, _OTHER_COLOUR = "tab:blue", "darkgrey"
 def _jobs(figure: SubFigure, results: dict[str, Any]) -> None:
     whole = {label: found for label, found in results.items() if label.startswith("`")}
     for axes, (label, found) in zip(figure.subplots(1, len(whole)), whole.items(), strict=True):
-        names = [name for name in found if not name.startswith("reading")]
+        names = list(found)
         speeds = [found["torch.ao"]["ms"] / found[name]["ms"] for name in names]
         ours = [name.startswith(("compiled", "drop-in")) for name in names]
         colours = [_OUR_COLOUR if is_ours else _OTHER_COLOUR for is_ours in ours]
