@@ -27,8 +27,9 @@ from graph_quant.eager.convert import quantize_layers
 from graph_quant.eager.selection import Spec, with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
 from graph_quant.files.archives import load_float_script
+from graph_quant.finished.float_graph import keep_float_graph
 from graph_quant.finished.module import finished
-from graph_quant.graph.module import with_own_state
+from graph_quant.graph.module import CapturedModule, copy_graph, with_own_state
 from graph_quant.graph.weights import record_decisions
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
 from graph_quant.passes.insert_observers import fold_observers, insert_observers
@@ -52,11 +53,16 @@ def _data_calls(model: object, data: Data) -> list[Arguments] | None:
 
 
 def _converted(
-    module: fx.GraphModule, config: Config, captured: Captured, floor_db: float | None
+    module: fx.GraphModule,
+    float_graph: CapturedModule,
+    config: Config,
+    captured: Captured,
+    floor_db: float | None,
 ) -> fx.GraphModule:
     check_result(finished(finish(module, config)), captured, floor_db)
     # After the check, since the float model does not give zeros there.
-    return with_skipped_padding(module, config)
+    keep_float_graph(with_skipped_padding(module, config), float_graph)
+    return module
 
 
 def quantize(
@@ -113,11 +119,14 @@ def _quantized_graph(
     captured = capture_call(model, *call)
     config = with_opt_outs(config, model)
     module = prepare(captured.module, config)
+    float_graph = copy_graph(module)
     table, record = weight_table(module, config), own_summary(module)
     record.notes += Fitter(calls, call).fit(captured.model, table)
     record_decisions(table)
     attach_summary(module, record)
-    return _converted(insert_choose_qparams(module, config), config, captured, floor_db)
+    return _converted(
+        insert_choose_qparams(module, config), float_graph, config, captured, floor_db
+    )
 
 
 def calibrate(
@@ -142,7 +151,9 @@ def calibrate(
     captured, config = capture_call(model, *first), with_opt_outs(config, model)
     # A fixed range is that of the activation itself.
     config = dataclasses.replace(config, rotate=False)
-    module = insert_choose_qparams(prepare(captured.module, config), config)
+    module = prepare(captured.module, config)
+    float_graph = copy_graph(module)
+    insert_choose_qparams(module, config)
     # The copy shares the observers, and the batches move only its own state on.
     observed = with_own_state(insert_observers(module, make))
     total = len(batches) if isinstance(batches, Sized) else None
@@ -150,7 +161,7 @@ def calibrate(
         for batch in tqdm(itertools.chain([first], calls), "calibrating", total, unit="batch"):
             args, kwargs = torch_trees.tree_clone(tuple(batch))
             observed(*args, **kwargs)
-    return _converted(fold_observers(module), config, captured, floor_db)
+    return _converted(fold_observers(module), float_graph, config, captured, floor_db)
 
 
 def quantize_dynamic(

@@ -41,7 +41,7 @@ def _fused(builder: Builder, x: Node, weight: Node, bias: Node | None, window: W
     return builder.call(ops.float_convolution.default, rows, weight, bias, *window[:5])
 
 
-def _of_convolution(node: Node) -> Node | None:
+def _of_convolution(node: Node, spares_quantizable: bool = False) -> Node | None:
     given, builder, order = arguments(node), Builder(node), order_at(node)
     x, weight, bias = given["input"], given["weight"], given["bias"]
     kernel = (shape_of(weight) or ())[2:]
@@ -50,6 +50,8 @@ def _of_convolution(node: Node) -> Node | None:
         return None
     window = Window.of([*map(int, kernel)], given | {"output_padding": 0}, False)
     if not _suits(node, weight, window):
+        return None
+    if spares_quantizable and not window.reason_to_stay_float([*map(int, shape_of(weight) or ())]):
         return None
     y = builder.call(aten.movedim.int, _fused(builder, x, weight, bias, window), -1, 1 - len(order))
     return y if order == [0, *range(2, len(order)), 1] else builder.in_order(y, order)
@@ -81,4 +83,12 @@ def fuse_float_convolutions(module: GraphModule) -> None:
     for node in find(module, *_CONVOLUTIONS, aten.linear.default):
         fused = _of_linear(node) if calls(node, aten.linear.default) else _of_convolution(node)
         if fused is not None:
+            replace(node, fused)
+
+
+@functional_pass
+def fuse_unquantizable_convolutions(module: GraphModule) -> None:
+    """The same, for only those that no config would quantize."""
+    for node in find(module, *_CONVOLUTIONS):
+        if (fused := _of_convolution(node, spares_quantizable=True)) is not None:
             replace(node, fused)

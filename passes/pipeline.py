@@ -19,7 +19,10 @@ from graph_quant.passes._linears import product_weights
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_activations import fuse_activations
 from graph_quant.passes.fuse_attention import fuse_attention, narrow_attention
-from graph_quant.passes.fuse_float_convolutions import fuse_float_convolutions
+from graph_quant.passes.fuse_float_convolutions import (
+    fuse_float_convolutions,
+    fuse_unquantizable_convolutions,
+)
 from graph_quant.passes.fuse_norm import fuse_norm
 from graph_quant.passes.fuse_output_stage import fuse_output_stage
 from graph_quant.passes.fuse_quantization import fuse_quantization
@@ -46,10 +49,7 @@ Pass = Callable[..., GraphModule]
 PREPARE = (simplify, normalize, simplify)
 # Here come `insert_choose_qparams`, and before or after it the steps that need data.
 QUANTIZE_WEIGHTS = (rewrite_linear, rewrite_embedding, rewrite_recurrent, rewrite_experts)
-# These do not depend on how weights are stored.
-FUSE_FLOATS = (
-    recognize_formulas,
-    fuse_float_convolutions,
+_FUSE_LAYOUTS_AND_ATTENTION = (
     keep_channels_last,
     fuse_rope,
     recognize_attention,
@@ -58,12 +58,21 @@ FUSE_FLOATS = (
 )
 FUSE = (
     narrow_lookups,
-    *FUSE_FLOATS,
+    recognize_formulas,
+    fuse_float_convolutions,
+    *_FUSE_LAYOUTS_AND_ATTENTION,
     fuse_output_stage,
     merge_linears,
     fuse_norm,
     fuse_quantization,
     fuse_activations,
+)
+# For a float graph that is to be pickled, since a pickle cannot infer the shapes of new nodes.
+# These leave every weight that a state might quantize.
+FUSE_WHILE_SHAPES_ARE_KNOWN = (
+    recognize_formulas,
+    fuse_unquantizable_convolutions,
+    *_FUSE_LAYOUTS_AND_ATTENTION,
 )
 # A model from `quantize_dynamic` has its weights, and reaches the graph as whole layers.
 FUSE_QUANTIZED_LAYERS = (simplify, expand_dynamic_linears, *FUSE)
@@ -133,7 +142,7 @@ def with_skipped_padding(module: GraphModule, config: Config) -> GraphModule:
 
 
 def forget_capture(module: GraphModule) -> None:
-    """Keeps, as plain data, what loading a state needs to run the passes again."""
+    """Keeps, as plain data, what the state's keys and the later passes need."""
     module.meta = {ORIGINS: origins(module)}
     for node in module.graph.nodes:
         path, value = module_path(node), described(node)

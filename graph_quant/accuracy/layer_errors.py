@@ -61,7 +61,7 @@ class _FloatUse:
 
 
 def _weights_of_graph(q: fx.GraphModule, record: Summary) -> Iterator[tuple[_Stored, Tensor]]:
-    quantized = {nodes.codes.target: values for _, values, nodes in quantized_uses(q)}
+    quantized = {use.nodes.codes.target: use.weight for use in quantized_uses(q)}
     for layer in record.layers:
         tensor = getattr(q, layer.stored_in or "", None)
         values = quantized.get(layer.stored_in or "")

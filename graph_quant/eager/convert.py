@@ -20,11 +20,10 @@ from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.gradients import FloatParameters
 from graph_quant.eager.libraries import connect_libraries
-from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, plan
 from graph_quant.eager.selection import Spec
-from graph_quant.eager.swapping import make_quantized
-from graph_quant.quant.table import Entry, WeightTable, quantized_record
+from graph_quant.eager.swapping import Matrices, make_quantized
+from graph_quant.quant.table import WeightTable, quantized_record
 from graph_quant.record import (
     Summary,
     attach_summary,
@@ -44,22 +43,17 @@ Fitter = Callable[[nn.Module, WeightTable[ModuleWeight]], list[str]]
 @torch.no_grad()
 def fill(planned: ModelPlan) -> None:
     """Converts one layer at a time, so that each float weight can be freed before the next."""
-    stored: dict[Entry, Matrix] = {}
-    trimmer = HeapTrimmer()
+    matrices, trimmer = Matrices(), HeapTrimmer()
     for layer in planned.layers:
         entries = {weight.attribute: weight.entry for weight in layer.weights if weight.entry}
         if not entries:
             continue
         with uninterrupted():
             fix_weights(layer.module)
-        for entry in entries.values():
-            if entry in stored:
-                stored[entry].is_tied = True
-            else:
-                stored[entry] = matrix_of(entry.quantized())
+        stored = {name: matrices.of(entry) for name, entry in entries.items()}
         values = [entry.quantized() for entry in entries.values()]
         with uninterrupted():
-            make_quantized(layer.module, {name: stored[entry] for name, entry in entries.items()})
+            make_quantized(layer.module, stored)
             adopt_states(layer.module)
             layer.record = quantized_record(layer.record.name, layer.record.kind, values)
         trimmer.after(sum(value.form.size for value in values))

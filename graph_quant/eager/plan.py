@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,12 +12,20 @@ from torch.nn.utils import parametrize
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant.eager.derived import has_derived_weights, refresh_weights
-from graph_quant.eager.kinds import BARE_WEIGHTS, KINDS, float_class, is_unbuilt, replacement_for
+from graph_quant.eager.kinds import (
+    BARE_WEIGHTS,
+    KINDS,
+    float_class,
+    is_unbuilt,
+    kind_of,
+    replacement_for,
+)
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.routers import routers_in
 from graph_quant.eager.selection import Spec, select
 from graph_quant.quant.rounding import reason_to_stay_float
 from graph_quant.quant.table import ROUTER, Choice, LayerWeight, WeightTable, float_record
+from graph_quant.quant.weight import Form
 from graph_quant.record import Layer
 
 _OTHER_PRODUCTS = (nn.ConvTranspose3d, nn.Bilinear)
@@ -82,6 +90,40 @@ def unsupported_layer(name: str, layer: nn.Module) -> Layer | None:
     return float_record(name, kind, weights, reason) if weights else None
 
 
+def _weight_of(
+    name: str, layer: nn.Module, attribute: str, form: Form, shape: Sequence[int], key: Hashable
+) -> ModuleWeight:
+    kind = kind_of(layer)
+    return ModuleWeight(
+        module=layer,
+        attribute=attribute,
+        quantized_class=kind,
+        layer=name,
+        kind=KINDS[kind],
+        source=joined(name, attribute),
+        attribute_path=joined(name, attribute),
+        source_shape=tuple(shape),
+        key=key,
+        form=form,
+        choice=None,
+    )
+
+
+def weights_of(name: str, layer: nn.Module, ties: Mapping[str, Hashable]) -> list[ModuleWeight]:
+    """Those that a layer has quantized, or could. `ties` has the keys of the tied ones, by name."""
+    kind, weights = kind_of(layer), []
+    if isinstance(layer, QuantizedLayer):
+        transposed, matrices = kind.weights_are_transposed, layer.matrices().items()
+        forms = {part: matrix.quantized_weight(transposed).form for part, matrix in matrices}
+    else:
+        parts = kind.weight_names(layer)
+        forms = {part: kind.form_of(layer, getattr(layer, part)) for part in parts}
+    for part, form in forms.items():
+        key = ties.get(joined(name, part), joined(name, part))
+        weights.append(_weight_of(name, layer, part, form, kind.source_shape(layer, form), key))
+    return weights
+
+
 def _planned(
     name: str, layer: nn.Module, choice: Choice, obstacle: str | None
 ) -> PlannedLayer | None:
@@ -110,24 +152,12 @@ def _planned(
     for part, tensor in tensors.items():
         form = quantized_class.form_of(layer, tensor)
         arrangement = form.transposed, form.taps, getattr(layer, "groups", 1)
-        weights.append(
-            ModuleWeight(
-                module=layer,
-                attribute=part,
-                quantized_class=quantized_class,
-                layer=name,
-                kind=kind,
-                source=joined(name, part),
-                attribute_path=joined(name, part),
-                source_shape=tuple(tensor.shape),
-                # A derived weight is freed at once, and the next may get its address.
-                key=object() if is_derived else (identity(tensor), *arrangement),
-                form=form,
-                choice=choice,
-                is_parameter=are_parameters,
-                obstacle=next(filter(None, obstacles), None),
-            )
-        )
+        # A derived weight is freed at once, and the next may get its address.
+        key = object() if is_derived else (identity(tensor), *arrangement)
+        weight = _weight_of(name, layer, part, form, tensor.shape, key)
+        weight.choice, weight.is_parameter = choice, are_parameters
+        weight.obstacle = next(filter(None, obstacles), None)
+        weights.append(weight)
     return PlannedLayer(layer, float_record(name, kind, [*tensors.values()], None), weights)
 
 

@@ -8,7 +8,22 @@ from graph_quant._support.compat import torch_modules
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.kinds import kind_of
 from graph_quant.eager.layers import QuantizedLayer, quantized_class
-from graph_quant.eager.matrices import Matrix
+from graph_quant.eager.matrices import Matrix, matrix_of
+from graph_quant.quant.table import Entry
+
+
+class Matrices:
+    """Gives each entry of a weight table one module, which the layers that read it share."""
+
+    def __init__(self) -> None:
+        self._made: dict[Entry, Matrix] = {}
+
+    def of(self, entry: Entry) -> Matrix:
+        if entry in self._made:
+            self._made[entry].is_tied = True
+        else:
+            self._made[entry] = matrix_of(entry.quantized())
+        return self._made[entry]
 
 
 def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:

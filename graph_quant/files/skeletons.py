@@ -22,15 +22,14 @@ from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.plan import joined
 from graph_quant.eager.summary import current_summary
+from graph_quant.finished.float_graph import keeps_float_graph
 from graph_quant.finished.module import HAS_KEYS, finished
-from graph_quant.finished.state import source_entries
+from graph_quant.finished.reading import Format2
+from graph_quant.finished.rebuilding import Rebuilt
+from graph_quant.finished.uses import source_entries
 from graph_quant.graph.editing import graphs_of
 from graph_quant.passes.pipeline import (
-    FUSE_FLOATS,
-    forget_capture,
     prepare,
-    run_passes,
-    with_skipped_padding,
 )
 from graph_quant.quant.state import StateReader
 from graph_quant.record import Summary, attach_summary, has_summary, own_summary
@@ -142,17 +141,14 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
         holder[key] = blanks[identity(old)]
     for module in model.modules():
         torch_modules.refresh_flat_weights(module)
-    config = Config(**record.config or {})
-    graph = prepare(recapture(model, record), config)
-    if config.fuse:
-        # While new nodes still get their shapes.
-        run_passes(graph, FUSE_FLOATS, config)
-    for part in graphs_of(graph):
-        forget_capture(part)
+    graph = prepare(recapture(model, record), Config(**record.config or {}))
     built = own_summary(graph)
     built.config, built.source, built.labels = record.config, record.source, record.labels
     attach_summary(graph, built)
     finished(graph).load_state_dict(tensors, assign=True)
+    if not keeps_float_graph(graph):
+        # The state is all in float, so loading it has run no fusion.
+        Rebuilt(graph, [Format2(StateReader(tensors))] * len(graphs_of(graph)), True).commit()
     reasons = {layer.name: layer.reason for layer in record.left_in_float}
     built = own_summary(graph)
     built.layers = [
@@ -162,7 +158,7 @@ def _fill_graph(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -
         for layer in built.layers
     ]
     attach_summary(graph, built)
-    return with_skipped_padding(graph, config)
+    return graph
 
 
 def fill_skeleton(model: nn.Module, tensors: dict[str, Tensor], record: Summary) -> nn.Module:

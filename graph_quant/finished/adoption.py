@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.node import Target
 
 from graph_quant._support.compat import torch_modules
 from graph_quant.finished import places
 from graph_quant.finished.reading import Format2, Values
-from graph_quant.finished.rebuilding import Rebuilt, config_of
+from graph_quant.finished.rebuilding import Rebuilt
 from graph_quant.finished.uses import (
+    QuantizedUse,
     float_constants,
     quantized_uses,
     use_by,
@@ -20,10 +20,8 @@ from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import graphs_of
 from graph_quant.legacy.graph_states import Format1, is_format_1, migrate_experts
 from graph_quant.quant.state import StateReader, check_keys, is_equal
-from graph_quant.quant.weight import QuantizedWeight, is_same_rotation
-from graph_quant.record import (
-    own_summary,
-)
+from graph_quant.quant.weight import QuantizedWeight
+from graph_quant.record import own_summary
 
 
 @dataclass
@@ -34,10 +32,9 @@ class Loaded:
     buffers: dict[str, Tensor] = field(default_factory=dict)
 
 
-def _is_stored_alike(own: QuantizedWeight, stored: QuantizedWeight) -> bool:
-    """A calibrated weight's qparams are constants of the graph, and no buffers of that weight."""
-    is_alike = own.scheme == stored.scheme and is_same_rotation(own.rotation, stored.rotation)
-    return is_alike and stored.input_scale is None
+def _is_stored_alike(own: QuantizedUse, stored: QuantizedWeight) -> bool:
+    calls_made = 0 if stored.input_scale is None else len(stored.input_scale)
+    return own.weight.scheme == stored.scheme and len(own.qparams) == calls_made
 
 
 def _keeps_float_layers(module: GraphModule, reader: Format2) -> bool:
@@ -56,19 +53,17 @@ def _keeps_float_layers(module: GraphModule, reader: Format2) -> bool:
 def _in_place(module: GraphModule, reader: Format2) -> Values | None:
     """None unless the graph can stay as it is."""
     values = Values()
-    # By the name of their codes, which tied layers share.
-    chosen: dict[Target, QuantizedWeight] = {}
-    for use, own, nodes in quantized_uses(module):
-        stored = reader.next_use(use)
+    for own in quantized_uses(module):
+        stored = reader.next_use(own.use)
         if stored is None:
-            values.missing.append(use.place.names[0])
-            stored = own
+            values.missing.append(own.use.place.names[0])
+            stored = own.weight
         elif isinstance(stored, Tensor) or not _is_stored_alike(own, stored):
             return None
-        if not stored.equals(chosen.setdefault(nodes.codes.target, stored)):
-            return None
-        parts = zip(nodes.packed, stored.packed, strict=True)
-        values.buffers.update({str(node.target): x for node, x in parts if node is not None})
+        for name, tensor in own.buffers_for(stored):
+            # Tied weights share buffers, and so do the layers that read one input.
+            if not is_equal(tensor, values.buffers.setdefault(name, tensor.contiguous())):
+                return None
     if not _keeps_float_layers(module, reader):
         return None
     values.read_floats(module, reader)
@@ -83,22 +78,20 @@ def key_prefixes(module: GraphModule) -> dict[torch.nn.Module, str]:
 def load_graph(module: GraphModule, state: dict[str, Tensor], prefix: str, assign: bool) -> Loaded:
     migrate_experts(state, prefix, module)
     paths, entries = key_prefixes(module), StateReader(state, prefix)
-    graphs, config = [*graphs_of(module)], config_of(module)
-    loaded, rebuilt = Loaded(), []
+    graphs, loaded, rebuilt = graphs_of(module), Loaded(), None
     if is_format_1(entries, module):
         # Each graph had keys of its own.
-        for graph in graphs:
-            old = Format1(StateReader(state, prefix + paths[graph]), graph)
-            rebuilt.append(Rebuilt(graph, old, config, assign))
+        readers = [Format1(StateReader(state, prefix + paths[graph]), graph) for graph in graphs]
+        rebuilt = Rebuilt(module, readers, assign)
+        values = rebuilt.values
+        for graph, old in zip(graphs, readers, strict=True):
             loaded.used |= {paths[graph] + key for key in old.entries.used | old.unused(graph)}
-        values = [part.values for part in rebuilt]
     else:
         reader = Format2(entries)
         values = [x for graph in graphs if (x := _in_place(graph, reader))]
         if len(values) < len(graphs):
-            reader = Format2(entries)
-            rebuilt = [Rebuilt(graph, reader, config, assign) for graph in graphs]
-            values = [part.values for part in rebuilt]
+            rebuilt = Rebuilt(module, [Format2(entries)] * len(graphs), assign)
+            values = rebuilt.values
         for key in own_summary(module).unused:
             entries.get(key)
         loaded.used = entries.used
@@ -109,6 +102,6 @@ def load_graph(module: GraphModule, state: dict[str, Tensor], prefix: str, assig
     if torch_modules.load_is_strict():
         known = loaded.used | module.state_dict().keys()
         check_keys(loaded.missing, [key for key in entries.names() if key not in known])
-    for part in rebuilt:
-        part.commit()
+    if rebuilt:
+        rebuilt.commit()
     return loaded

@@ -10,6 +10,7 @@ from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.pickling import Reduced, pickled_as, reduced_graph
 from graph_quant.finished.fixed_schemes import fix_schemes
+from graph_quant.finished.float_graph import add_to_pickle, take_from_pickle
 from graph_quant.finished.pickles import PlainGraph, from_plain, to_plain
 from graph_quant.finished.recapturing import with_guards
 from graph_quant.finished.running import running_graph
@@ -25,7 +26,10 @@ Graph = TypeVar("Graph", bound=fx.GraphModule)
 
 class _Running(CapturedModule):
     def __reduce__(self) -> Reduced:
-        return reduced_graph(to_plain(self))
+        plain = to_plain(self)
+        if HAS_KEYS in vars(self):
+            add_to_pickle(plain, self)
+        return reduced_graph(plain)
 
     def recompile(self) -> PythonCode:
         """A call runs the graph with its ops bundled. Whatever traces or watches it sees them."""
@@ -80,6 +84,7 @@ def _from_pickle(plain: PlainGraph) -> CapturedModule:
 def finish_unpickled(module: CapturedModule) -> CapturedModule:
     """A graph that does not know where its constants came from keeps the keys that it has."""
     if HAS_KEYS in vars(module):
+        take_from_pickle(module)
         return finished(module)
     _set_base(module, _Running)
     fix_schemes(module)

@@ -8,6 +8,12 @@ from typing import Concatenate, ParamSpec
 from torch.fx import GraphModule
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.finished.float_graph import (
+    float_graph_of,
+    is_float,
+    keep_float_graph,
+    keeps_float_graph,
+)
 from graph_quant.finished.module import finished
 from graph_quant.graph.editing import find
 from graph_quant.ops import ops
@@ -40,7 +46,11 @@ def public_pass(
         given = inspect.signature(bare).bind(module, *args, **kwargs).arguments
         if needs and _is_missing(needs, module):
             needs(module, given.get("config"))
+        float_graph, was_kept = float_graph_of(module), keeps_float_graph(module)
         bare(module, *args, **kwargs)
+        # Until it is quantized, a graph is its own float graph.
+        if float_graph is not None and (was_kept or not is_float(module)):
+            keep_float_graph(module, float_graph)
         vars(module)[_HISTORY] = (*vars(module).get(_HISTORY, ()), bare.__name__)
         return finished(module)
 

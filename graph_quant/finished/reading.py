@@ -13,7 +13,7 @@ from graph_quant.graph.constants import constant_of, origin_of, origins
 from graph_quant.graph.layers import Site
 from graph_quant.legacy.graph_states import Format1
 from graph_quant.quant.state import StateReader, Stored
-from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.quant.weight import QuantizedWeight
 
 
 class Format2:
@@ -32,8 +32,8 @@ class Format2:
         """A layer that is called twice may have a weight for each call."""
         return self._read(self._turns(use), like)
 
-    def weights(self, sites: list[Site], _: list[Form]) -> list[Stored | None]:
-        return [self.next_use(use_by(x.node, x.weight_node), x.weight) for x in sites]
+    def weight(self, site: Site) -> Stored | None:
+        return self.next_use(use_by(site.node, site.weight_node), site.weight)
 
     def tensor(self, node: Node) -> Tensor | None:
         use = use_by(next(iter(node.users)), node)
@@ -65,5 +65,5 @@ class Values:
             value, origin = reader.tensor(node), origin_of(node)
             if value is not None:
                 self.buffers[name] = value
-            elif origin.place and origin.listing == "required":
-                self.missing.append(origin.place.names[0])
+            elif origin.listing == "required":
+                self.missing.append(origin.key)

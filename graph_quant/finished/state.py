@@ -8,19 +8,12 @@ from torch.fx import GraphModule
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.placement import Change, without_casts
-from graph_quant.finished import places
 from graph_quant.finished.adoption import key_prefixes, load_graph
-from graph_quant.finished.uses import all_uses, float_constants
+from graph_quant.finished.uses import float_constants, source_entries
 from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import own_attributes
 from graph_quant.record import summary
-
-
-def source_entries(module: GraphModule, with_unlisted: bool = False) -> dict[str, Tensor]:
-    turns = places.UseCounter()
-    uses = (all_uses(part, with_unlisted, turns) for part in graphs_of(module))
-    return places.write([use for part in uses for use in part])
 
 
 def _buffer_keys(module: GraphModule) -> dict[str, Tensor]:

@@ -103,6 +103,11 @@ class Origin:
             name, Place((name,), tuple(tensor.shape)), is_parameter=isinstance(tensor, nn.Parameter)
         )
 
+    @property
+    def key(self) -> str:
+        """Its first name in a state."""
+        return self.place.names[0] if self.place else self.source
+
     def to_plain(self) -> dict[str, Any]:
         """For pickles, which then name none of these classes."""
         place = self.place and dataclasses.astuple(self.place)

@@ -14,7 +14,7 @@ from graph_quant.eager.matrices import Matrix
 from graph_quant.eager.summary import current_summary
 from graph_quant.files.shards import Shards, with_checksums
 from graph_quant.files.storage.manifest import check_listed_weights
-from graph_quant.quant.state import StateReader, encode_form, owned
+from graph_quant.quant.state import StateReader, encode_form
 from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
 from graph_quant.record import RECORD_KEY, Summary
 
@@ -107,4 +107,4 @@ class Checkpoint(Mapping[str, Tensor]):
         if not isinstance(weight, QuantizedWeight):
             raise entries.refusal(key, "the checkpoint has its scheme and none of its tensors")
         # Off the file's mapping, which is not aligned and would follow a later write to the file.
-        return owned(weight, assign=False)
+        return weight.clone()

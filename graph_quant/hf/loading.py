@@ -5,6 +5,7 @@ initializing work as ever. Until then, the weights that are to be quantized take
 """
 
 import abc
+import functools
 import re
 
 import torch
@@ -14,14 +15,14 @@ from transformers import PreTrainedModel
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.fitting.fit import Fitter
 from graph_quant.config import Config
-from graph_quant.eager.adoption import check_fit
+from graph_quant.eager.adoption import check_layer_takes
 from graph_quant.eager.convert import fill, finish, quantize_layers
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.plan import plan
 from graph_quant.hf.checkpoint import Checkpoint
 from graph_quant.hf.spilling import SpilledTensors
+from graph_quant.quant.adoption import Adopter
 from graph_quant.quant.state import StateReader
-from graph_quant.quant.table import Entry
 from graph_quant.quant.weight import PARTS
 from graph_quant.record import LOADED_IN_FLOAT
 
@@ -202,18 +203,20 @@ class FromQuantized(Loading):
         if keeps_dtypes:
             self._restore_float_dtypes()
         reasons = {layer.name: layer.reason for layer in self._checkpoint.record.left_in_float}
-        entries: dict[str, Entry] = {}
+        entries = StateReader({})
+        adopter = Adopter(entries, assign=True)
+        # A tied weight is read once.
+        read = functools.cache(self._checkpoint.weight)
         for name, weight in self.weights.items():
             if name not in self._hidden:
                 weight.leave_in_float(reasons.get(weight.layer) or LOADED_IN_FLOAT)
                 continue
-            key = self._keys[name]
-            if key not in entries:
-                values = self._checkpoint.weight(key)
-                dtype = values.form.dtype if keeps_dtypes else self._dtype_after_cast(name)
-                entries[key] = Entry.of(weight, values.with_form(dtype=dtype))
-            check_fit(StateReader({}), key, entries[key].quantized(), weight.module, weight.form)
-            weight.adopt(entries[key])
+            # The folder's own ties count.
+            weight.key = self._keys[name]
+            stored = read(weight.key)
+            check_layer_takes(entries, weight, stored)
+            dtype = stored.form.dtype if keeps_dtypes else self._dtype_after_cast(name)
+            adopter.adopt(weight, stored, dtype)
         self._check_shapes()
         fill(self.planned)
         finish(self.model, self.planned, self.config)

@@ -136,6 +136,11 @@ class StateReader:
             self._weights[key] = weight
         return self._weights[key]
 
+    def quantized_keys(self) -> list[str]:
+        """All those of the quantized weights that it has read."""
+        weights = self._weights.items()
+        return [name for key, x in weights for name in (key, *(f"{key}.{p}" for p in x.form.parts))]
+
     def check_shape(self, key: str, found: Sequence[int], wanted: Sequence[int]) -> None:
         if tuple(found) != tuple(wanted):
             raise self.refusal(
@@ -174,9 +179,3 @@ def is_equal(a: object, b: object) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a is b or torch.equal(a, b.to(a.dtype))
     return isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight) and a.equals(b)
-
-
-def owned(weight: QuantizedWeight, assign: bool) -> QuantizedWeight:
-    """Unless the load assigns, a module shares nothing with the state."""
-    dense = torch.contiguous_format
-    return weight.map(lambda x: x.contiguous() if assign else x.clone(memory_format=dense))

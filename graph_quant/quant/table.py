@@ -51,6 +51,8 @@ class LayerWeight(abc.ABC):
     # The table gives it one of these two.
     entry: "Entry | None" = field(default=None, repr=False)
     reason: str | None = None
+    # Beside a reason: the float values that a state has for it.
+    loaded: Tensor | None = field(default=None, repr=False)
 
     @abc.abstractmethod
     def tensor(self) -> Tensor:

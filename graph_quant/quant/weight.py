@@ -131,6 +131,9 @@ class QuantizedWeight:
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         return QuantizedWeight(self.form, **{k: change(x) for k, x in self.tensors().items()})
 
+    def clone(self) -> "QuantizedWeight":
+        return self.map(lambda x: x.clone(memory_format=torch.contiguous_format))
+
     def with_form(self, **changes: Any) -> "QuantizedWeight":
         return dataclasses.replace(self, form=dataclasses.replace(self.form, **changes))
 

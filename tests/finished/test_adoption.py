@@ -201,7 +201,7 @@ def test_a_state_with_the_same_schemes_is_copied_into_the_graph_as_it_is(kind):
         parameter.data.normal_(std=0.1)
     source = through("graph", model, config)
     assert not torch.allclose(q(IDS), source(IDS))
-    with calls_of(rebuilding, "unquantize") as unfusings:
+    with calls_of(rebuilding, "convert") as unfusings:
         q.load_state_dict(source.state_dict())
     assert not unfusings.called
     assert_same_bits(q(IDS), source(IDS))
