@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant.config import Config, config_or_default
+from graph_quant.config import Config, Scheme, config_or_default
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import may_write
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
@@ -13,10 +13,12 @@ from graph_quant.graph.weights import WeightBuffers, table_of
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
 from graph_quant.passes._linears import (
+    Quantization,
     product_weights,
     qparams_constants,
     quantize_rows,
     read_rotation,
+    read_round_trip,
 )
 from graph_quant.passes._merging import window_in
 
@@ -46,6 +48,15 @@ def _round_trip(
     return builder.call(ops.rotate.default, values, factors, True, dtype)
 
 
+def _suits(existing: Quantization | None, scheme: Scheme, rotation: str | None) -> bool:
+    if existing is None:
+        return False
+    its_rotation = existing.rotation.target if existing.rotation else None
+    is_dynamic = scheme.activations != "calibrated"
+    found = existing.group_size, existing.is_dynamic, its_rotation
+    return found == (scheme.activation_group, is_dynamic, rotation)
+
+
 @graph_pass
 def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> None:
     """linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)
@@ -63,9 +74,13 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
         if entry is None:
             continue
         x, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
-        if calls(read_rotation(x, inverse=True)[0], ops.dequantize.default):
+        is_quantized = calls(read_rotation(x, inverse=True)[0], ops.dequantize.default)
+        # A weight that is yet to be rounded follows the graph's own nodes.
+        if is_quantized and entry.values is None:
             continue
         scheme, rotation = buffers.planned(entry)
+        if _suits(read_round_trip(x), scheme, rotation):
+            continue
         key = (x, scheme.activation_group, rotation, entry.owner.form.dtype, node.meta.get(FIXED))
         if key not in shared:
             shared[key] = _round_trip(node, *key)

@@ -42,7 +42,7 @@ class PlainNode(TypedDict):
     name: str
     annotation: object
     module_path: str | None
-    # The sizes and the dtype.
+    # The fields of a `Described`.
     value: tuple[Any, ...] | None
 
 

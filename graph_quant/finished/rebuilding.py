@@ -155,13 +155,10 @@ class Rebuilt:
             self.values[index].read_floats(self._graphs[index], reader, done=placed[index])
 
     @functools.cached_property
-    def _held(self) -> list[list[Stored]]:
-        """The weight that the module now has for each site."""
+    def _held(self) -> list[list[Stored | None]]:
+        """The weight that the module now has for each site, unless a fusion has dropped it."""
         reader = Format2(StateReader(source_entries(self._module, with_unlisted=True)))
-        return [
-            [site.weight if (x := reader.weight(site)) is None else x for site in sites]
-            for sites in self._sites
-        ]
+        return [[reader.weight(site) for site in sites] for sites in self._sites]
 
     def _read(self, index: int, reader: Reader) -> list[Stored | None]:
         sites = self._sites[index]
@@ -182,7 +179,10 @@ class Rebuilt:
             origin = origin_of(weight.site.weight_node)
             if value is None:
                 value = self._held[index][place]
-                if isinstance(value, QuantizedWeight) or origin.listing == "required":
+                is_listed = isinstance(value, QuantizedWeight) or origin.listing == "required"
+                if value is None:
+                    value = weight.site.weight
+                elif is_listed:
                     self.values[index].missing.append(origin.key)
             if isinstance(value, QuantizedWeight) and value.scheme == HALF:
                 value = value.dequantize()

@@ -67,6 +67,7 @@ class Described(NamedTuple):
 
     sizes: tuple[int | str, ...]
     dtype: torch.dtype
+    order: list[int] | None = None
 
 
 def _value(node: Argument) -> Tensor | Described | Observed | None:
@@ -80,8 +81,9 @@ def described(node: Node) -> Described | None:
     value = _value(node)
     if not isinstance(value, Tensor):
         return value if isinstance(value, Described) else None
-    sizes = map(torch_shapes.symbol_of, value.shape)
-    return Described(tuple(x if isinstance(x, int) else str(x) for x in sizes), value.dtype)
+    symbols = map(torch_shapes.symbol_of, value.shape)
+    sizes = tuple(x if isinstance(x, int) else str(x) for x in symbols)
+    return Described(sizes, value.dtype, order_at(node))
 
 
 def shape_of(node: Argument) -> tuple[Any, ...] | None:
@@ -126,7 +128,7 @@ def set_module_path(node: Node, path: str | None) -> None:
 def order_at(node: Argument) -> list[int] | None:
     """How a dense value's axes lie in memory, if export has said."""
     value = _value(node)
-    if isinstance(value, Observed):
+    if isinstance(value, Observed | Described):
         return value.order
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, nn, strided
 
 from graph_quant._support.tensors import identity
 from graph_quant.ops.geometry import tap_rows
@@ -44,6 +44,8 @@ class Place:
         return (self.rows[1] - self.rows[0], *self.shape[1:]) if self.rows else self.shape
 
     def to_source(self, constant: Tensor) -> Tensor:
+        if constant.layout != strided:
+            return constant
         if self.taps:
             groups = self.shape[0] // constant.shape[1]
             return kernel_of(constant, [*self.shape[2:]], groups, self.transposed).contiguous()
@@ -53,6 +55,8 @@ class Place:
         return (constant.T if self.transposed else constant).reshape(self.part_shape).contiguous()
 
     def from_source(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if part.layout != strided:
+            return part
         if self.taps:
             return tap_rows(part.reshape(self.shape), self.shape[0] // shape[1], self.transposed)
         if self.experts:

@@ -201,21 +201,41 @@ def test_a_state_with_the_same_schemes_is_copied_into_the_graph_as_it_is(kind):
         parameter.data.normal_(std=0.1)
     source = through("graph", model, config)
     assert not torch.allclose(q(IDS), source(IDS))
-    with calls_of(rebuilding, "convert") as unfusings:
+    with calls_of(rebuilding, "convert") as conversions:
         q.load_state_dict(source.state_dict())
-    assert not unfusings.called
+    assert not conversions.called
     assert_same_bits(q(IDS), source(IDS))
 
 
-def test_a_state_with_the_same_schemes_and_other_rotations():
-    def build(spread):
-        model = nn.Sequential(nn.Linear(128, 32))
-        model[0].weight.data *= torch.logspace(-spread, spread, 128)
-        return gq.quantize(model, x, data=[x * torch.logspace(spread, -spread, 128)])
+def smoothed(spread, x):
+    model = nn.Sequential(nn.Linear(128, 32))
+    model[0].weight.data *= torch.logspace(-spread, spread, 128)
+    return gq.quantize(model, x, data=[x * torch.logspace(spread, -spread, 128)])
 
+
+def calibrated(spread, x):
+    return gq.calibrate(Net(lambda m, x: m.a(m.a(x)), a=nn.Linear(128, 128)), [x * (1 + spread)])
+
+
+@pytest.mark.parametrize(("build", "part"), [(smoothed, "rotation"), (calibrated, "input_scale")])
+def test_other_rotations_and_ranges_are_copied_in_too(build, part):
     x = torch.randn(64, 128)
-    q, source = build(0), build(1)
-    assert not q.state_dict()["0.weight.rotation"].equal(source.state_dict()["0.weight.rotation"])
+    q, source = build(0, x), build(1, x)
+    key = next(key for key in q.state_dict() if key.endswith(part))
+    assert not q.state_dict()[key].equal(source.state_dict()[key])
+    q(x)
+    with calls_of(rebuilding, "convert") as conversions:
+        q.load_state_dict(source.state_dict())
+    assert not conversions.called
+    assert_same_bits(q(x), source(x))
+
+
+def test_layers_that_share_a_rotation_can_take_two():
+    x, config = torch.randn(8, 128), gq.Config(probe=False)
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128)).eval()
+    q = gq.quantize(model, x, config=config)
+    source = gq.quantize(model, x, data=[x * torch.logspace(-1, 1, 128)])
+    assert not torch.equal(*(source.state_dict()[f"{n}.weight.rotation"] for n in "01"))
     q.load_state_dict(source.state_dict())
     assert_same_bits(q(x), source(x))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import pickle
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,7 @@ import graph_quant as gq
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.version import FORMAT_VERSION
 from helpers import assert_close, ops
+from tools.make_feature_fixtures import PIXELS, Convolutions
 from tools.make_fixtures import FIXTURES, IDS, MIXED, STATES, Sample, quantized_forms, through
 
 # Torch's own float ops may round otherwise on another CPU, which can move a code by one.
@@ -92,6 +94,16 @@ def test_a_pickle_gives_a_state_and_a_file_that_load(folder, name, tmp_path):
     assert_close(q(IDS), old(IDS), 1e-6)
     gq.save(old, tmp_path / "model.safetensors")
     assert_close(gq.load(tmp_path / "model.safetensors", model=Sample())(IDS), q(IDS), 1e-6)
+
+
+@pytest.mark.parametrize("path", ["graph.pickle", "resaved/convolutions_graph.pickle"])
+def test_a_pickled_graph_without_its_float_graph_takes_other_schemes(path):
+    model, x = (Convolutions(), PIXELS) if "conv" in path else (Sample(), IDS)
+    source = gq.quantize(model.eval(), x, config=gq.Config("uint8", "token"))
+    old = torch.load(FIXTURES / "v2" / path, weights_only=False)
+    for q in (pickle.loads(pickle.dumps(old)), old):
+        q.load_state_dict(source.state_dict())
+        assert_close(q(x), source(x), TOLERANCE)
 
 
 @pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
