@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
 from graph_quant.graph.constants import origins
-from graph_quant.graph.editing import find, graph_pass, graphs_of
+from graph_quant.graph.editing import find, graph_pass, graphs_of, recompiling_once
 from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.graph.origins import ORIGINS
 from graph_quant.graph.weights import NodeWeight, table_of
@@ -79,11 +79,12 @@ FUSE_QUANTIZED_LAYERS = (simplify, expand_dynamic_linears, *FUSE)
 
 
 def run_passes(module: GraphModule, stage: Sequence[Pass], config: Config) -> GraphModule:
-    for one in stage:
-        if "config" in inspect.signature(one).parameters:
-            one(module, config)
-        else:
-            one(module)
+    with recompiling_once(module):
+        for one in stage:
+            if "config" in inspect.signature(one).parameters:
+                one(module, config)
+            else:
+                one(module)
     return module
 
 
@@ -110,10 +111,11 @@ def fuse(module: GraphModule, /) -> GraphModule:
 
 def convert(module: GraphModule, config: Config) -> GraphModule:
     """What follows `insert_choose_qparams`."""
-    run_passes(module, QUANTIZE_WEIGHTS, config)
-    if config.fuse:
-        fuse(module)
-    return narrow_attention(module, config)
+    with recompiling_once(module):
+        run_passes(module, QUANTIZE_WEIGHTS, config)
+        if config.fuse:
+            fuse(module)
+        return narrow_attention(module, config)
 
 
 def finish(module: GraphModule, config: Config) -> GraphModule:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, Concatenate, ParamSpec
 
 from torch import Tensor, fx
@@ -25,6 +26,7 @@ from graph_quant.graph.writes import drop_unseen_writes
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 Options = ParamSpec("Options")
+_recompiles_later = ContextVar("recompiles_later", default=False)
 
 
 class Builder:
@@ -174,7 +176,20 @@ def sort_nodes(graph: fx.Graph) -> None:
 def tidy(module: fx.GraphModule) -> None:
     drop_dead_nodes(reversed(module.graph.nodes))
     drop_unused(module)
-    module.recompile()
+    if not _recompiles_later.get():
+        module.recompile()
+
+
+@contextlib.contextmanager
+def recompiling_once(module: fx.GraphModule) -> Iterator[None]:
+    """For a row of passes, since generating a graph's code takes longer than most of them do."""
+    token = _recompiles_later.set(True)
+    try:
+        yield
+    finally:
+        _recompiles_later.reset(token)
+        for graph in () if _recompiles_later.get() else graphs_of(module):
+            graph.recompile()
 
 
 def graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
