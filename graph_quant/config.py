@@ -12,7 +12,7 @@ from graph_quant._support.nesting import MOST_LEVELS, check_depth, depth_of
 from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.ops.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
+_CHOICES: dict[str, tuple[object, ...]] = {
     "weights": ("int8", "uint8", "int4", "uint4"),
     "activations": ("auto", "group", "token", "tensor"),
     "group_size": BLOCK_SIZES,
@@ -26,7 +26,7 @@ LARGEST_ROTATION = 128
 SMALLEST_ROTATION = _MOST_SMALL_BLOCKS = 32
 
 
-def _check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         known = ", ".join(map(repr, choices))
         raise GraphQuantError(f"Config: {name}={value!r} is not one of {known}")

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,23 @@ class Layer:
         return self.scheme or f"float: {self.reason}"
 
 
+class InputRecord(TypedDict):
+    name: str
+    dtype: str
+    # A dynamic size is None.
+    shape: list[int | None]
+
+
+class CaptureRecord(TypedDict):
+    """What a capture found out by running the model, so that it can be made again."""
+
+    # Pairs of `size_rules`.
+    rules: list[tuple[Any, Any]]
+    # For each output, how its axes lie in memory.
+    orders: list[list[int] | None]
+    has_state: bool
+
+
 @dataclass
 class Summary:
     layers: list[Layer] = field(default_factory=list)
@@ -58,15 +75,14 @@ class Summary:
     portable: bool = False
     # How a captured graph was called, for building inputs without the example.
     example: dict[str, Any] | None = None
-    # A graph's tensors, each with a name, a dtype and a shape in which a dynamic size is None.
-    inputs: list[dict[str, Any]] = field(default_factory=list)
+    # The tensors that a graph takes.
+    inputs: list[InputRecord] = field(default_factory=list)
     # Keywords that a graph also takes and, like its source, does not read.
     ignored: list[str] = field(default_factory=list)
     # A classifier's, by index; and the model's name, which holds no path.
     labels: list[str] = field(default_factory=list)
     source: str | None = None
-    # What the capture found out by running the model, so that it can be made again.
-    capture: dict[str, Any] | None = None
+    capture: CaptureRecord | None = None
     # Each group of names that the source model gives to one weight.
     ties: list[list[str]] = field(default_factory=list)
     # The source model's tensors that a graph never reads, and so does not hold.
@@ -213,7 +229,7 @@ def log_surprises(record: Summary, config: Config) -> None:
 def describe_source(record: Summary, model: nn.Module) -> None:
     """Reads a transformers config, where the model or one of its parts has one."""
     configs = (vars(part).get("config") for part in model.modules())
-    config: Any = next((x for x in configs if hasattr(x, "name_or_path")), None)
+    config = next((x for x in configs if hasattr(x, "name_or_path")), None)
     name = str(getattr(config, "name_or_path", ""))
     is_path = os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     name = os.path.basename(os.path.abspath(name)) if name and is_path else name

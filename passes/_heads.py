@@ -36,7 +36,7 @@ def as_rows(builder: Builder, heads: Node) -> Node:
         shape[2],
         shape[1] * shape[3],
     ):
-        rows: Node = split.args[0]  # type: ignore[assignment]
+        rows = input_of(split)
         return rows
     return builder.call(aten.flatten.using_ints, split, 2)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -65,7 +64,7 @@ class Quantization:
     group_size: int
     is_dynamic: bool
     # What is quantized is x itself, or the node that rotates it by this constant.
-    rotation: Any = None
+    rotation: Node | None = None
 
     @property
     def readers(self) -> list[Node]:
@@ -80,7 +79,7 @@ class Quantization:
         return all(user in self.readers for source in sources for user in source.users)
 
 
-def read_rotation(node: Argument, inverse: bool = False) -> tuple[Any, Any]:
+def read_rotation(node: Argument, inverse: bool = False) -> tuple[Argument, Node | None]:
     """The node's input and rotation if it rotates that way, and else the node and None."""
     if calls(node, ops.rotate.default):
         given = arguments(node)
@@ -103,8 +102,11 @@ def read_quantization(codes: Argument) -> Quantization | None:
         and chooser is item_of(zero_point, 1)
         and arguments(chooser) == {"x": x, "block_size": block, **_UINT8, **plain}
     )
-    x, rotation = read_rotation(x) if is_dynamic else (x, None)
-    return Quantization(x, codes, scale, zero_point, block[0] if block else 0, is_dynamic, rotation)
+    source, rotation = read_rotation(x) if is_dynamic else (x, None)
+    assert isinstance(source, Node)
+    return Quantization(
+        source, codes, scale, zero_point, block[0] if block else 0, is_dynamic, rotation
+    )
 
 
 def read_round_trip(x: Argument) -> Quantization | None:

@@ -1,5 +1,6 @@
 """Joins quantized linears that read the same input into one op, which takes all their weights."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch.fx import Node
@@ -46,7 +47,7 @@ def is_plain_linear(node: Argument) -> bool:
     return given["activation"] == "none" and given["residual"] is None and not given["norm"]
 
 
-def merge_key(node: Node) -> tuple[Any, ...] | None:
+def merge_key(node: Node) -> Hashable | None:
     """Equal for linears that can be joined; None for one that cannot."""
     if not is_plain_linear(node) or arguments(node)["more"]:
         return None

@@ -4,6 +4,7 @@ A pattern is written as the formula itself, over variables that bind the nodes t
 Casts between floats of 32 bits or fewer are looked through, as 16-bit models are full of them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -81,7 +82,9 @@ def _is_constant(value: object, expected: object) -> bool:
     return value == expected
 
 
-def _match_each(patterns: tuple[object, ...], values: Any, bound: Bindings) -> Bindings | None:
+def _match_each(
+    patterns: tuple[object, ...], values: Sequence[Argument], bound: Bindings
+) -> Bindings | None:
     for pattern, value in zip(patterns, values, strict=True):
         extended = match(pattern, value, bound)
         if extended is None:
@@ -90,7 +93,7 @@ def _match_each(patterns: tuple[object, ...], values: Any, bound: Bindings) -> B
     return bound
 
 
-def match(pattern: object, value: Any, bound: Bindings | None = None) -> Bindings | None:
+def match(pattern: object, value: Argument, bound: Bindings | None = None) -> Bindings | None:
     """A sum or a product matches with its operands in either order."""
     bound = bound or {}
     if isinstance(pattern, Variable):

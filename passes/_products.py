@@ -9,7 +9,6 @@ import math
 import operator
 import string
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -44,8 +43,9 @@ def _linear(
     """`weight` is (out, in), derived from the constant `base`."""
     builder, stored = Builder(node), constant_of(bias)
     origin = derived_origin(base, weight, is_reshaped)
-    changes = {"is_flipped": is_flipped, "is_derived": origin_of(base).is_derived}
-    weight_node = builder.constant(weight, dataclasses.replace(origin, **changes))  # type: ignore[arg-type]
+    was_derived = origin_of(base).is_derived
+    origin = dataclasses.replace(origin, is_flipped=is_flipped, is_derived=was_derived)
+    weight_node = builder.constant(weight, origin)
     if bias is None or (stored is not None and stored.shape == weight.shape[:1]):
         return builder.call(aten.linear.default, x, weight_node, bias)
     return builder.call(aten.add.Tensor, builder.call(aten.linear.default, x, weight_node), bias)
@@ -61,7 +61,9 @@ def linear(node: Node) -> Outcome:
     return _linear(node, x, weight_node, weight, bias)
 
 
-def _product(node: Node, left: Any, right: Any, bias: Argument = None, gain: float = 1) -> Outcome:
+def _product(
+    node: Node, left: Node, right: Node, bias: Argument = None, gain: float = 1
+) -> Outcome:
     on_right = _fixed(right) is not None
     origin, x = (right, left) if on_right else (left, right)
     weight, shape, call = _fixed(origin), shape_of(x), Builder(node).call
@@ -71,9 +73,9 @@ def _product(node: Node, left: Any, right: Any, bias: Argument = None, gain: flo
         return "its weight is a vector"
     if math.prod(weight.shape[:-2]) != 1 or (weight.dim() > 2 and len(shape or ()) < weight.dim()):
         return _BATCHED
-    weight = (
-        weight.reshape(weight.shape[-2:]) * gain if gain != 1 else weight.reshape(weight.shape[-2:])
-    )
+    weight = weight.reshape(weight.shape[-2:])
+    if gain != 1:
+        weight = weight * gain
     if on_right:
         return _linear(node, x, origin, weight.T, bias, is_flipped=True)
     if shape is None and node.target is aten.matmul.default:
@@ -146,11 +148,8 @@ def _contract(node: Node, operands: list[Node], labels: list[str], result: str) 
         y = call(aten.unflatten.int, y, -1, made_sizes)
     if kept + made != list(result):
         y = call(aten.permute.default, y, [(kept + made).index(axis) for axis in result])
-    return (
-        y
-        if kept + made == list(result) and _is_plain(node)
-        else Builder(node).in_order(y, order_at(node))
-    )
+    is_in_order = kept + made == list(result) and _is_plain(node)
+    return y if is_in_order else Builder(node).in_order(y, order_at(node))
 
 
 def _ranks(operands: list[Node]) -> list[int] | None:
@@ -204,9 +203,10 @@ def _over_patches(node: Node, window: Window, weight: Tensor) -> Node:
 def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
     given, builder = arguments(node), Builder(node)
     origin, matrix = origin_of(given["weight"]), window.matrix_of(weight).contiguous()
-    place: Any = origin.place
-    if place.transposed or place.shape != weight.shape:
+    place = origin.place
+    if place and (place.transposed or place.shape != weight.shape):
         place = derived_origin(given["weight"], weight.clone()).place
+    assert place is not None
     place = dataclasses.replace(place, transposed=window.transposed, taps=window.taps(weight.shape))
     x = builder.call(aten.movedim.int, given["input"], -len(window.kernel) - 1, -1)
     if window.groups > 1:
@@ -215,7 +215,9 @@ def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
     return builder.call(stock_ops.convolution, x, constant, given["bias"], *window)
 
 
-def _with_output_padding(builder: Builder, y: Node, wanted: list[Any], most: list[int]) -> Node:
+def _with_output_padding(
+    builder: Builder, y: Node, wanted: list[int | Node], most: list[int]
+) -> Node:
     """`y` has the `most` output padding."""
     first_axis = len(shape_of(y) or ()) - len(most)
     for axis, (extra, computed) in enumerate(
@@ -251,11 +253,8 @@ def convolution(node: Node) -> Outcome:
     y = builder.call(aten.movedim.int, y, -1, -rank - 1)
     if is_cut:
         return builder.in_order(_with_output_padding(builder, y, extras, most), order_at(node))
-    return (
-        y
-        if order_at(node) == [0, *range(2, weight.dim()), 1]
-        else builder.in_order(y, order_at(node))
-    )
+    has_channels_last = order_at(node) == [0, *range(2, weight.dim()), 1]
+    return y if has_channels_last else builder.in_order(y, order_at(node))
 
 
 def embedding_bag(node: Node) -> Outcome:

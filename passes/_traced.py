@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
+from torch.fx.node import Target
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
@@ -17,7 +17,7 @@ from graph_quant.graph.editing import Builder, replace
 from graph_quant.graph.nodes import aten
 from graph_quant.graph.origins import Origin, origins_in
 
-_FUNCTIONS: dict[Any, Any] = {
+_FUNCTIONS: dict[Target, torch_ops.OpOverload] = {
     functional.linear: aten.linear.default,
     torch.addmm: aten.addmm.default,
     "addmm": aten.addmm.default,
@@ -51,7 +51,7 @@ class _Hoister:
 
 
 def _respell_module(node: Node, layer: nn.Module, hoist: Callable[..., Node]) -> Node | None:
-    kind: Any = parametrize.type_before_parametrizations(layer)
+    kind: type[nn.Module] = parametrize.type_before_parametrizations(layer)
     if torch_modules.has_forward_hooks(layer) or len(node.all_input_nodes) != 1:
         return None
     x, call = node.all_input_nodes[0], Builder(node).call

@@ -34,7 +34,7 @@ def _can_fold(node: Node) -> bool:
     return is_pure(node) or calls(node, *_TRACED_FUNCTIONS)
 
 
-def _evaluate(node: Node, values: dict[Node, Any]) -> Any:
+def _evaluate(node: Node, values: dict[Node, Any]) -> object:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     with torch.no_grad():
         if node.op == "call_method":

@@ -92,6 +92,6 @@ def fold_observers(module: GraphModule) -> None:
         # One scale now serves the whole tensor.
         for reader in {reader for item in chooser.users for reader in item.users}:
             if calls(reader, ops.quantize.default, ops.dequantize.default):
-                given: dict[str, Any] = arguments(reader) | {"block_size": []}
+                given = {**arguments(reader), "block_size": []}
                 reader.args, reader.kwargs = tuple(given.values()), {}
         replace_items(chooser, qparams_constants(Builder(chooser), qparams, place))

@@ -1,7 +1,6 @@
 """Leaves the channels last from one convolution to the next, as the kernels have them."""
 
 import operator
-from typing import Any
 
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
@@ -30,16 +29,19 @@ from graph_quant.passes._steps import pads_with_zeros
 
 _PRODUCTS = (*FLOAT_PRODUCTS, *LINEARS, *CONVOLUTIONS, ops.float_convolution.default)
 _STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")
+# A value with its channels last, and the axis that they came from, counted from the end.
+ChannelsLast = tuple[Node | None, int]
+_NOT_MOVED: ChannelsLast = (None, 0)
 
 
-def _moved(node: Argument) -> tuple[Any, Any]:
-    """For a value that is another with its last axis moved: that other, and the axis."""
+def _moved(node: Argument) -> ChannelsLast:
+    """For a value that is another with its last axis moved."""
     if calls(node, aten.contiguous.default):
         return _moved(node.args[0])
     if not calls(node, aten.movedim.int):
-        return None, None
+        return _NOT_MOVED
     x, source, destination = arguments(node).values()
-    return (x, destination) if source == -1 and destination < -1 else (None, None)
+    return (x, destination) if source == -1 and destination < -1 else _NOT_MOVED
 
 
 def _sets_order(node: Node) -> bool:
@@ -73,22 +75,21 @@ def _pin_exposed(module: GraphModule, seeds: set[Node], exposed: set[Node]) -> b
 
 def _is_per_channel(other: Argument, node: Node, axis: int) -> bool:
     shape, whole = shape_of(other), shape_of(node)
-    if not (shape and whole and -axis <= len(shape) <= len(whole)) or dtype_of(other) != dtype_of(
-        node
-    ):
+    if not (shape and whole and -axis <= len(shape) <= len(whole)):
+        return False
+    if dtype_of(other) != dtype_of(node):
         return False
     return [*shape] == [whole[axis] if at == axis else 1 for at in range(-len(shape), 0)]
 
 
-def _norm_arguments(node: Node, x: Any) -> list[Any] | None:
+def _norm_arguments(node: Node, x: Argument) -> list[Argument] | None:
     """Those of `channel_norm`, if the node scales or shifts each channel of `x`."""
     y, axis = _moved(x)
-    if dtype_of(node) not in KERNEL_FLOATS or not (
-        only_user(x) and only_user(y) and same_shape_and_dtype(x, node)
-    ):
+    is_read_once = isinstance(x, Node) and y and only_user(x) and only_user(y)
+    if not (is_read_once and dtype_of(node) in KERNEL_FLOATS and same_shape_and_dtype(x, node)):
         return None
     if calls(node, MUL, ADD):
-        other = node.args[node.args[0] is x]
+        other = node.args[1] if node.args[0] is x else node.args[0]
         if not _is_per_channel(other, node, axis):
             return None
         if calls(y, stock_ops.channel_norm) and calls(node, ADD) and y.args[4] is None:
@@ -101,8 +102,7 @@ def _norm_arguments(node: Node, x: Any) -> list[Any] | None:
     return [y, *(given[name] for name in _STATISTICS)] if fits else None
 
 
-def _with_channels_last(node: Node) -> tuple[Any, Any]:
-    """The node's value with its channels last, and the axis that they came from."""
+def _with_channels_last(node: Node) -> ChannelsLast:
     call, operands = Builder(node).call, node.args[:1]
     if calls(item_of(node, 0), aten._native_batch_norm_legit_no_training.default):
         operands = node.all_input_nodes[0].args[:1]
@@ -111,7 +111,7 @@ def _with_channels_last(node: Node) -> tuple[Any, Any]:
     elif not (
         calls(node, aten.batch_norm.default) or activation_name(node) or pads_with_zeros(node)
     ):
-        return None, None
+        return _NOT_MOVED
     for x in operands:
         y, axis = _moved(x)
         if y is None:
@@ -128,12 +128,12 @@ def _with_channels_last(node: Node) -> tuple[Any, Any]:
             return call(ADD, *(_last(x, axis, Builder(node)) for x in operands)), axis
         if calls(node, MUL, ADD) and all(_moved(x)[1] == axis for x in operands):
             return call(function_of(node), *(_moved(x)[0] for x in operands)), axis
-    return None, None
+    return _NOT_MOVED
 
 
 def _pooled(node: Node) -> Node | None:
     pooling = pooling_of(node)
-    y, axis = _moved(node.args[0]) if pooling else (None, None)
+    y, axis = _moved(node.args[0]) if pooling else _NOT_MOVED
     if pooling is None or axis != -3:
         return None
     call = Builder(node).call
@@ -145,7 +145,7 @@ def _pooled(node: Node) -> Node | None:
 
 def _last(x: Argument, axis: int, builder: Builder) -> Node:
     y, its_axis = _moved(x)
-    return y if its_axis == axis else builder.call(aten.movedim.int, x, axis, -1)
+    return y if y and its_axis == axis else builder.call(aten.movedim.int, x, axis, -1)
 
 
 @functional_pass
@@ -166,11 +166,13 @@ def keep_channels_last(module: GraphModule) -> None:
             replace(node, inputs[0])
         elif calls(node, aten.movedim.int) and node.args[2] == -1 and node not in exposed:
             y, axis = _moved(inputs[0])
-            if axis == node.args[1]:
+            if y and axis == node.args[1]:
                 replace(node, y)
         elif (pooled := _pooled(node)) is not None:
             replace(node, pooled)
             drop_dead_nodes(inputs)
-        elif (found := _with_channels_last(node))[0] is not None:
-            replace(node, Builder(node).call(aten.movedim.int, found[0], -1, found[1]))
-            drop_dead_nodes(inputs)
+        else:
+            y, axis = _with_channels_last(node)
+            if y is not None:
+                replace(node, Builder(node).call(aten.movedim.int, y, -1, axis))
+                drop_dead_nodes(inputs)

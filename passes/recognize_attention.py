@@ -1,7 +1,7 @@
 """Replaces spelled-out attention by one op."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
@@ -35,7 +35,7 @@ def _own_source(node: Argument) -> Node | None:
 
 def _read_scores(node: Argument) -> _Scores | None:
     shape, scale, cap = shape_of(node), 1.0, 0.0
-    biases: list[Any] = []
+    biases: list[Node] = []
     while (node := _own_source(node)) and shape_of(node) == shape:
         if calls(node, aten.matmul.default):
             return _Scores(node, scale, cap, biases)
@@ -45,7 +45,13 @@ def _read_scores(node: Argument) -> _Scores | None:
         if not calls(node, ADD, MUL, aten.div.Tensor) or node.kwargs:
             break
         other = node.args[1]
-        if node.target is ADD and scale == 1 and not cap and shape_of(other):
+        if (
+            node.target is ADD
+            and scale == 1
+            and not cap
+            and isinstance(other, Node)
+            and shape_of(other)
+        ):
             biases.append(other)
         elif node.target is not ADD and isinstance(other, int | float) and other:
             scale *= other if node.target is MUL else 1 / other
@@ -69,7 +75,7 @@ def _softmax_input(node: Argument) -> Argument:
     return scores if given["dim"] in _LAST_AXIS and given["keepdim"] else None
 
 
-def _scores_and_sinks(weights: Argument) -> tuple[Any, Node | None]:
+def _scores_and_sinks(weights: Argument) -> tuple[Argument, Node | None]:
     """softmax(cat([scores, sinks]))[..., :-1], or softmax(scores)"""
     if not calls(weights, aten.slice.Tensor):
         return _softmax_input(weights), None
@@ -81,6 +87,14 @@ def _scores_and_sinks(weights: Argument) -> tuple[Any, Node | None]:
     parts, axis = arguments(joined).values()
     is_one_column = len(parts) == 2 and (shape_of(parts[1]) or ())[3:] == (1,)
     return tuple(parts) if is_one_column and axis in _LAST_AXIS else (None, None)
+
+
+def _before_transposing(node: Argument) -> Node | None:
+    """If the node swaps the last two of four axes."""
+    if not calls(node, aten.transpose.int):
+        return None
+    x, first, second = arguments(node).values()
+    return x if {first % 4, second % 4} == {2, 3} else None
 
 
 def _recognize(output: Node) -> None:
@@ -99,8 +113,7 @@ def _recognize(output: Node) -> None:
     ):
         return
     call = Builder(output).call
-    is_transposed = calls(turned, aten.transpose.int) and {x % 4 for x in turned.args[1:]} == {2, 3}  # type: ignore[operator]
-    key = turned.args[0] if is_transposed else call(aten.transpose.int, turned, 2, 3)  # type: ignore[union-attr]
+    key = _before_transposing(turned) or call(aten.transpose.int, turned, 2, 3)
     mask = functools.reduce(functools.partial(call, ADD), biases) if biases else None
     if not found.cap and sinks is None:
         attention = aten.scaled_dot_product_attention.default

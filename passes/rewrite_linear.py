@@ -42,7 +42,7 @@ def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
             layers.append(weight.float_record(weight.reason or _FLOAT_INPUT))
             continue
         scheme = _with_activations(weight.entry.scheme, quantization)
-        rotation = quantization.rotation and quantization.rotation.target
+        rotation = str(quantization.rotation.target) if quantization.rotation else None
         stored, record = buffers.nodes(weight, Storage(scheme, rotation))
         given = arguments(node) | vars(quantization) | stored._asdict()
         given |= {"in_features": form.in_features, "dtype": form.dtype}

@@ -64,9 +64,11 @@ def pack_padding(graph: fx.Graph) -> None:
         for node, readers in exits.items():
             unpacked = builder.call(ops.unpack_rows.default, node, real)
             for reader in readers:
-                is_size = calls(reader, aten.sym_size.int)
-                if not is_size or reader.args[1] % 3 < 2:  # type: ignore[operator]
-                    reader.replace_input_with(node, whole if is_size else unpacked)
+                if not calls(reader, aten.sym_size.int):
+                    reader.replace_input_with(node, unpacked)
+                elif arguments(reader)["dim"] not in (2, -1):
+                    # Packing keeps only the width.
+                    reader.replace_input_with(node, whole)
         for x, new in packed.items():
             new.meta["val"] = x.meta.get("val")
     sort_nodes(graph)

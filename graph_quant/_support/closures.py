@@ -16,14 +16,14 @@ _MOST_STEPS = 12
 _MOST_ITEMS = 256
 
 
-class _Globals(dict[str, Any]):
+class _Globals(dict[str, object]):
     """A function's globals, with a few replaced."""
 
-    def __init__(self, original: dict[str, Any]) -> None:
+    def __init__(self, original: dict[str, object]) -> None:
         super().__init__({k: original[k] for k in ("__name__", "__builtins__") if k in original})
         self.original = original
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return self.original[name]
 
 
@@ -33,20 +33,20 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
         yield from _global_names(inner) if isinstance(inner, types.CodeType) else ()
 
 
-def _used_globals(function: Function) -> dict[str, Any]:
+def _used_globals(function: Function) -> dict[str, object]:
     scope = function.__globals__
     scope = {**scope.original, **scope} if isinstance(scope, _Globals) else scope
     return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
 
 
-def _content(cell: types.CellType) -> Any:
+def _content(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return None
 
 
-def _wrapped(value: object) -> list[Any]:
+def _wrapped(value: object) -> list[object]:
     """What a function, or something that only forwards, holds on to."""
     if isinstance(value, types.FunctionType):
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
@@ -60,7 +60,7 @@ def _wrapped(value: object) -> list[Any]:
     return [value()] if isinstance(value, weakref.ref) else []
 
 
-def _held(value: object) -> Iterable[Any]:
+def _held(value: object) -> Iterable[object]:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return list(items) if len(value) <= _MOST_ITEMS else ()
@@ -80,16 +80,19 @@ class Rebinder:
         self._owned = self._members | {
             id(x) for x in attributes if isinstance(x, Tensor | dict | list)
         }
-        self._pending: list[Any] = []
+        self._pending: list[types.FunctionType] = []
 
-    def _leads_back(self, value: Any, seen: set[int]) -> bool:
+    def _leads_back(self, value: object, seen: set[int]) -> bool:
         if id(value) in self._owned:
             return True
         if id(value) in seen or len(seen) > _MOST_STEPS * _MOST_ITEMS:
             return False
         seen.add(id(value))
-        is_function = isinstance(value, types.FunctionType)
-        near = _used_globals(value).values() if is_function else _held(value)
+        near: Iterable[object]
+        if isinstance(value, types.FunctionType):
+            near = _used_globals(value).values()
+        else:
+            near = _held(value)
         return any(id(x) in self._members for x in near) or any(
             self._leads_back(inner, seen) for inner in _wrapped(value)
         )

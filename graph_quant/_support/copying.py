@@ -53,7 +53,7 @@ def _alias(parameter: nn.Parameter, share: bool) -> nn.Parameter:
     return alias
 
 
-def _copy_or_share(value: object, memo: dict[int, object]) -> Any:
+def _copy_or_share(value: object, memo: dict[int, object]) -> object:
     # Each module has a dozen of these for its hooks, and `deepcopy` is slow on them.
     if type(value) in (OrderedDict, set) and not value and not getattr(value, "__dict__", None):
         return memo.setdefault(id(value), type(value)())

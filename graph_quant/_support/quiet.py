@@ -33,7 +33,7 @@ class _Stderr:
     def write(self, text: str) -> int:
         return len(text) if _is_quiet() else self.stream.write(text)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.stream, name)
 
 

@@ -34,7 +34,7 @@ from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import CapturedModule, with_own_state
 from graph_quant.graph.nodes import shape_of
 from graph_quant.graph.origins import origins_in
-from graph_quant.record import Summary, attach_summary, describe_source, summary
+from graph_quant.record import CaptureRecord, Summary, attach_summary, describe_source, summary
 
 _MOST_ATTEMPTS = 4
 
@@ -112,7 +112,7 @@ def _settled(
 
 
 def _attach_record(
-    graph: Assembly, model: nn.Module, call: Call, tensors: list[Tensor], facts: dict[str, object]
+    graph: Assembly, model: nn.Module, call: Call, tensors: list[Tensor], facts: CaptureRecord
 ) -> None:
     record, parts = summary(model), graphs_of(graph.module)
     record.example, record.capture = describe_example(call, list(tensors)), facts
@@ -180,7 +180,7 @@ class _Capture:
         graph.finish(rules, orders)
         if not self._follows_the_model(graph.module, state.is_any):
             return None
-        facts = {"rules": rules, "orders": orders, "has_state": state.is_any}
+        facts = CaptureRecord(rules=rules, orders=orders, has_state=state.is_any)
         _attach_record(graph, model, self.call, tensors, facts)
         varying = [any(map(torch_shapes.depends_on_values, shape or ())) for shape in shapes]
         return Captured(graph.module, self.call, self.expected, varying, model)

@@ -20,7 +20,7 @@ _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def map_tensors(
-    value: object, change: Callable[[Tensor, str], Any], name: str, depth: int = 0
+    value: object, change: Callable[[Tensor, str], object], name: str, depth: int = 0
 ) -> Any:
     """Rebuilds an input with `change(tensor, name)` in place of each tensor."""
     check_depth(depth, f"the input {name.partition('[')[0]}")
@@ -128,7 +128,7 @@ class Call:
         self.tensors.append(tensor.detach())
         return tensor
 
-    def _map(self, change: Callable[[Tensor, str], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _map(self, change: Callable[[Tensor, str], Tensor]) -> tuple[list[object], Kwargs]:
         args = [map_tensors(value, change, name) for name, value in self.args.items()]
         return args, {name: map_tensors(value, change, name) for name, value in self.kwargs.items()}
 
@@ -174,14 +174,14 @@ class Record:
     """An output that is built as `kind(**fields)`: a named tuple or a dataclass."""
 
     kind: type
-    fields: dict[str, Any]
+    fields: dict[str, object]
 
 
-def flatten_output(output: object) -> tuple[list[Any], Any]:
+def flatten_output(output: object) -> tuple[list[Any], object]:
     """The tensors and numbers of an output, and its structure with a Leaf for each."""
-    leaves: list[Any] = []
+    leaves: list[object] = []
 
-    def visit(value: Any, depth: int) -> Any:
+    def visit(value: Any, depth: int) -> object:
         check_depth(depth, "the model's output")
         if isinstance(value, (Tensor, *_NUMBERS)):
             leaves.append(value)

@@ -5,8 +5,9 @@ operands that are the same, get one number. No input's value takes part, so no a
 """
 
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +19,10 @@ from graph_quant._support.tensors import identity
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.effects import is_pure
 from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.graph.origins import Origin
+
+if TYPE_CHECKING:
+    import sympy
 
 _SAME_ORDER = {
     getattr(aten, name)
@@ -57,7 +62,7 @@ def _fakes(arguments: object) -> Any:
 
 
 def _key(arguments: object) -> str:
-    def name(item: object) -> Any:
+    def name(item: object) -> object:
         if isinstance(item, Value):
             return ("value", id(item))
         return torch_shapes.symbol_of(item) if isinstance(item, torch_shapes.SYMBOLIC) else item
@@ -90,7 +95,7 @@ def _is_all(item: object, number: float) -> bool:
         return bool((_real(item) == number).all())
 
 
-def _unchanged_operand(op: OpOverload, given: dict[str, Any]) -> Any:
+def _unchanged_operand(op: OpOverload, given: dict[str, Any]) -> object:
     """The operand that a mask leaves as it is, as a causal one does a single token."""
     packet, (x, other, *_) = op.overloadpacket, [*given.values(), None]
     if packet in (aten.add, aten.sub, aten.mul) and given.get("alpha", 1) == 1:
@@ -113,13 +118,25 @@ def _plain_attention(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _sizes(fake: Tensor) -> list[Any]:
+def _sizes(fake: Tensor) -> list["sympy.Basic | int"]:
     return [*map(torch_shapes.symbol_of, fake.shape)]
+
+
+def _is_alike(a: Tensor, b: Tensor) -> bool:
+    return _sizes(a) == _sizes(b) and a.dtype == b.dtype
+
+
+def _constant_key(tensor: Tensor, origin: Origin) -> Hashable:
+    """The model's own go by name, and those that its code makes by their values."""
+    if origin.place:
+        return origin.source
+    is_small = tensor.numel() <= _MOST_EVALUATED
+    return repr((tensor.dtype, tensor.tolist())) if is_small else identity(tensor)
 
 
 class Numbering:
     def __init__(self) -> None:
-        self._known: dict[Any, Any] = {}
+        self._known: dict[Hashable, Any] = {}
 
     def _reshaped(self, source: Value, fake: Tensor) -> Value:
         base = source.base or source
@@ -131,7 +148,7 @@ class Numbering:
             _key((base, shape)), Value(fake, recipe, base, _is_sized((base, shape)))
         )
 
-    def _without_leading_ones(self, value: object) -> Any:
+    def _without_leading_ones(self, value: object) -> object:
         """Assignment drops them from its right side, and broadcasting puts them back."""
         if not isinstance(value, Value):
             return value
@@ -146,20 +163,15 @@ class Numbering:
         overwrites = given.get("src") if op in _WRITTEN else None
         source = overwrites or source
         kept = _unchanged_operand(op, given)
-        if isinstance(kept, Value) and (_sizes(kept.fake), kept.fake.dtype) == (
-            _sizes(fake),
-            fake.dtype,
-        ):
+        if isinstance(kept, Value) and _is_alike(kept.fake, fake):
             return kept
         if not isinstance(source, Value) or source.fake.dtype != fake.dtype:
             return None
         long = [[x for x in _sizes(one) if x != 1] for one in (source.fake, fake)]
         keeps_order = op.overloadpacket in _SAME_ORDER or (op in _MOVES and len(long[0]) < 2)
         keeps_order = keeps_order or overwrites is not None
-        has_all = torch_shapes.symbol_of(source.fake.numel()) == torch_shapes.symbol_of(
-            fake.numel()
-        )
-        return self._reshaped(source, fake) if keeps_order and has_all else None
+        before, after = (torch_shapes.symbol_of(one.numel()) for one in (source.fake, fake))
+        return self._reshaped(source, fake) if keeps_order and before == after else None
 
     def _by_content(self, value: Value) -> Value:
         """A small tensor that no input's size or value went into is known by what it holds."""
@@ -206,14 +218,7 @@ class Numbering:
             tensor, fake = constant_of(node), None if mode else node.meta.get("val")
             if tensor is not None:
                 origin = origin_of(node)
-                small = tensor.numel() <= _MOST_EVALUATED and not origin.place
-                key = (
-                    origin.source
-                    if origin.place
-                    else repr((tensor.dtype, tensor.tolist()))
-                    if small
-                    else identity(tensor)
-                )
+                key = _constant_key(tensor, origin)
                 fixed = None if origin.is_state or origin.is_parameter else tensor
                 fake = mode.from_tensor(tensor, static_shapes=True) if mode else fake
                 values[node] = self._known.setdefault(key, Value(fake, fixed))

@@ -31,7 +31,7 @@ class Exported:
 
     state: State
     program: Any = None
-    output_structure: Any = None
+    output_structure: object = None
     # Which tensor of the state each of those last outputs is for.
     replaced: list[int] = field(default_factory=list)
     # What else the model changed in itself.
@@ -49,7 +49,7 @@ class _FlatModel(nn.Module):
         # Behind a function, where export does not look for tensors.
         self.run = lambda *tensors: _trace(self.model, call, result, tensors)
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, *tensors: Tensor) -> object:
         return self.run(*tensors)
 
 

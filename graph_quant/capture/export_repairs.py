@@ -41,7 +41,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
     return x.new_empty((unknown(), *x.shape[2:])), lengths.new_empty(unknown())
 
 
-def _pad(data: Tensor, sizes: Tensor, batch_first: bool, _: float, total: int) -> Any:
+def _pad(data: Tensor, sizes: Tensor, batch_first: bool, _: float, total: int) -> object:
     unknown = torch.library.get_ctx().new_dynamic_size
     steps, batch = unknown() if isinstance(total, int) and total == 0 else total, unknown()
     leading = (batch, steps) if batch_first else (steps, batch)

@@ -28,7 +28,7 @@ class NoFastPaths(TorchFunctionMode):
 @dataclass
 class Outcome:
     leaves: list[Any]
-    structure: Any = None
+    structure: object = None
     # The inputs after the call, and the memory that it wrote to.
     inputs: Sequence[Tensor] = ()
     written: frozenset[int] = frozenset()

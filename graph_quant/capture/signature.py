@@ -15,7 +15,7 @@ from graph_quant.capture.call import Call, Leaf, Record
 from graph_quant.graph.guards import check_constant, check_items, check_tensor
 from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.nodes import arguments
-from graph_quant.record import attach_summary, own_summary
+from graph_quant.record import InputRecord, attach_summary, own_summary
 
 
 def _annotation(value: object) -> Any:
@@ -59,11 +59,11 @@ def add_inputs(graph: Graph, call: Call, sizes: Mapping[str, list[int]]) -> list
                 check_tensor, (node, name, value.dtype, sizes[name])
             )
         elif isinstance(value, Mapping | list | tuple):
-            keys = list(value) if isinstance(value, Mapping) else list(range(len(value)))
-            checked = graph.call_function(check_items, (node, name, keys))
-            for key in keys:
+            items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
+            checked = graph.call_function(check_items, (node, name, [*items]))
+            for key in items:
                 item = graph.call_function(operator.getitem, (checked, key))
-                check(item, value[key], f"{name}[{key!r}]")
+                check(item, items[key], f"{name}[{key!r}]")
         else:
             graph.call_function(check_constant, (node, name, value))
 
@@ -97,12 +97,12 @@ def build_output(graph: Graph, structure: object, leaves: list[Node]) -> Any:
     return structure
 
 
-def describe_input(name: str, dtype: torch.dtype, sizes: Sequence[int]) -> dict[str, Any]:
+def describe_input(name: str, dtype: torch.dtype, sizes: Sequence[int]) -> InputRecord:
     shape = [None if size < 0 else size for size in sizes]
     return {"name": name, "dtype": str(dtype).removeprefix("torch."), "shape": shape}
 
 
-def describe_inputs(graph: Graph) -> list[dict[str, Any]]:
+def describe_inputs(graph: Graph) -> list[InputRecord]:
     checks = map(arguments, graph.find_nodes(op="call_function", target=check_tensor))
     return [describe_input(check["name"], check["dtype"], check["sizes"]) for check in checks]
 
@@ -110,7 +110,7 @@ def describe_inputs(graph: Graph) -> list[dict[str, Any]]:
 def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:
     """The call as JSON, with shapes in place of tensors. `example_inputs` reads it."""
 
-    def describe(value: object) -> Any:
+    def describe(value: object) -> dict[str, object]:
         if isinstance(value, Tensor):
             return {"tensor": [str(value.dtype), list(value.shape), axis_order(value)]}
         if isinstance(value, Mapping):

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +21,7 @@ from graph_quant.cli.hugging_face import Embed
 from graph_quant.cli.model_inputs import Inputs
 from graph_quant.cli.tasks import TaskFigure
 from graph_quant.config import Config
+from graph_quant.record import InputRecord
 
 _NAMED_LAYERS = 3
 # A compiled model fuses at its first call, and writes a journal at a later one.
@@ -68,7 +68,7 @@ def _takes(model: nn.Module, call: Arguments) -> bool:
     return False
 
 
-def probed_inputs(model: nn.Module, example: Arguments) -> list[dict[str, Any]]:
+def probed_inputs(model: nn.Module, example: Arguments) -> list[InputRecord]:
     """For a module that keeps its code. A size is dynamic if the model takes half or twice it."""
 
     @functools.cache

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.version import FORMAT_VERSION, __version__
 from graph_quant.files.save_load import examine
 from graph_quant.ops import native
+from graph_quant.record import InputRecord
 
 _SHOWN_LABELS = 20
 _FOR_SCRIPTS = "format_version library_version portable source inputs ignored labels config layers"
@@ -25,7 +25,7 @@ def info(_: argparse.Namespace) -> None:
     print(f"library: {native.library_file or 'none'}")
 
 
-def _input_line(one: dict[str, Any]) -> str:
+def _input_line(one: InputRecord) -> str:
     sizes = ", ".join("*" if size is None else str(size) for size in one["shape"])
     return f"  {one['name']}: {one['dtype']} ({sizes})"
 

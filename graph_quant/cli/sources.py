@@ -27,12 +27,12 @@ _FACTORY = re.compile(r"([\w.]+|.+\.py):(\w+)")
 _FILES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
 
 # A TorchScript file has no example.
-_Loaded = tuple[Any, Arguments | None]
+_Loaded = tuple[nn.Module, Arguments | None]
 
 
 @dataclass
 class Source:
-    model: Any
+    model: nn.Module
     inputs: Inputs
     pretrained: Pretrained | None = None
     # For the record, where the model has no name of its own.

@@ -1,7 +1,7 @@
 """Quantized convolution layers. All of them compile as TorchScript."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,13 @@ _CONTIGUOUS = (
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
-def _window_of(layer: Any) -> Window:
+def _as_convolution(layer: nn.Module) -> "QuantizedConvolution":
+    """A float layer has the attributes that it will keep."""
+    return cast("QuantizedConvolution", layer)
+
+
+def _window_of(module: nn.Module) -> Window:
+    layer = _as_convolution(module)
     # Other modes pad first.
     padding = layer.padding if layer.padding_mode == "zeros" else 0
     return Window.of(layer.kernel_size, vars(layer) | {"padding": padding}, layer.transposed)
@@ -61,49 +67,53 @@ class LazyKernel(ReadOnly):
         if func in _FUNCTIONS and isinstance(given["weight"], LazyKernel):
             layer = given["weight"].layer
             if len(layer.kernel_size) == _FUNCTIONS[func] and not layer.transposed:
-                window: Any = Window.of(layer.kernel_size, given, False)
+                window = Window.of(layer.kernel_size, given, False)
                 if window.groups == layer.groups:
-                    return layer.convolved(given["input"], given.get("bias"), tuple(window))
+                    geometry = cast(Geometry, tuple(window))
+                    return layer.convolved(given["input"], given.get("bias"), geometry)
         return super().__torch_function__(func, types, args, kwargs)
 
 
 class QuantizedConvolution(QuantizedLayer):
     if TYPE_CHECKING:
         # TorchScript would read annotations, and some of these are its constants.
-        bias: Any
+        bias: Tensor | None
         groups: int
         transposed: bool
-        kernel_size: Any
-        stride: Any
+        kernel_size: tuple[int, ...]
+        stride: tuple[int, ...]
+        # A string only where it is not transposed, which TorchScript cannot be told.
         padding: Any
-        dilation: Any
-        output_padding: Any
-        padding_mode: Any
+        dilation: tuple[int, ...]
+        output_padding: tuple[int, ...]
+        padding_mode: Literal["zeros", "reflect", "replicate", "circular"]
         weight_shape: list[int]
         has_taps: bool
         wants_channels_last: bool
 
     @classmethod
-    def reason_to_stay_float(cls, layer: Any) -> str | None:
+    def reason_to_stay_float(cls, layer: nn.Module) -> str | None:
         if torch_modules.overrides_convolution(layer):
             return "its class overrides the convolution itself"
-        is_float = not isinstance(layer, QuantizedLayer)
-        return _window_of(layer).reason_to_stay_float(layer.weight.shape) if is_float else None
+        if isinstance(layer, QuantizedLayer):
+            return None
+        return _window_of(layer).reason_to_stay_float(_as_convolution(layer).weight.shape)
 
     @classmethod
-    def taps_of(cls, layer: Any) -> int:
-        return _window_of(layer).taps(layer.weight.shape)
+    def taps_of(cls, layer: nn.Module) -> int:
+        return _window_of(layer).taps(_as_convolution(layer).weight.shape)
 
     @classmethod
-    def as_matrix(cls, layer: Any, weight: Tensor) -> Tensor:
+    def as_matrix(cls, layer: nn.Module, weight: Tensor) -> Tensor:
         return _window_of(layer).matrix_of(weight)
 
     @classmethod
-    def source_shape(cls, layer: Any, form: Form) -> tuple[int, ...]:
-        return tuple(layer.weight.shape)
+    def source_shape(cls, layer: nn.Module, form: Form) -> tuple[int, ...]:
+        return tuple(_as_convolution(layer).weight.shape)
 
     @classmethod
-    def note_layout(cls, layer: Any) -> None:
+    def note_layout(cls, module: nn.Module) -> None:
+        layer = _as_convolution(module)
         layer.weight_shape, layer.has_taps = [*layer.weight.shape], bool(cls.taps_of(layer))
         layer.wants_channels_last = _has_channels_last(layer.weight)
 

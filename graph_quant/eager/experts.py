@@ -1,6 +1,6 @@
 """The experts of a mixture, for any module that has transformers' interface for them."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -75,8 +75,8 @@ class _Experts(QuantizedLayer):
         return Form(Scheme(), count * rows, width, weight.dtype, transposed, experts=count)
 
     @classmethod
-    def note_layout(cls, layer: Any) -> None:
-        layer.expert_count = len(layer.down_proj)
+    def note_layout(cls, module: nn.Module) -> None:
+        vars(module)["expert_count"] = len(cast(Tensor, module.down_proj))
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
         self.stored = nn.ModuleDict(matrices).train(self.training)
@@ -87,12 +87,12 @@ class _Experts(QuantizedLayer):
     def matrices(self) -> dict[str, Matrix]:
         return {name: x for name, x in self.stored.items() if isinstance(x, Matrix)}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name in _WEIGHTS and name in self.stored:
             return LazyExperts(self.matrices()[name], self.weights_are_transposed)
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if name in _WEIGHTS:
             raise GraphQuantError(READ_ONLY)
         super().__setattr__(name, value)

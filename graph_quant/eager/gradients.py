@@ -46,7 +46,7 @@ def stayed_in_float(x: Tensor) -> bool:
     return _STAYED_IN_FLOAT in vars(x)
 
 
-def _leaves(x: Tensor) -> Iterator[Any]:
+def _leaves(x: Tensor) -> Iterator[Tensor | bool]:
     """The tensors that `x` comes from, or for history that has been judged, the verdict."""
     waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
     seen = set(waiting)
@@ -111,15 +111,23 @@ def without_gradients(
     )
 
 
+# From an input and a bias.
+Product = Callable[[Tensor, Tensor | None], Tensor]
+# From the result's gradient and the input's shape, the input's gradient.
+PullBack = Callable[[Tensor, torch.Size], Tensor]
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, bias: Any, product: Any, pull_back: Any) -> Any:
+    def forward(
+        context: Any, x: Tensor, bias: Tensor | None, product: Product, pull_back: PullBack
+    ) -> Tensor:
         context.pull_back, context.shape = pull_back, x.shape
         context.dtypes = x.dtype, None if bias is None else bias.dtype
         return product(x, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.float()
         rows = gradient.reshape(-1, gradient.shape[-1])
         of_bias = rows.sum(0).to(context.dtypes[1]) if context.needs_input_grad[1] else None
@@ -127,13 +135,13 @@ class _Product(torch.autograd.Function):
 
 
 def with_gradient(
-    product: Callable[[Tensor, Any], Tensor],
-    pull_back: Callable[[Tensor, Any], Tensor],
+    product: Product,
+    pull_back: PullBack,
     x: Tensor,
     bias: Tensor | None,
     layer: nn.Module,
 ) -> Tensor:
-    """For an `x` that requires a gradient. `pull_back` maps the result's to that shape."""
+    """For an `x` that requires a gradient."""
     if wants_gradient(x, layer):
         result: Tensor = _Product.apply(x, bias, product, pull_back)
         return result

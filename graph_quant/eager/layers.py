@@ -61,7 +61,7 @@ class QuantizedLayer(nn.Module):
         return form.source_shape
 
     @classmethod
-    def note_layout(cls, layer: nn.Module) -> None:
+    def note_layout(cls, module: nn.Module) -> None:
         """Called on a float layer just before it loses its weights."""
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
@@ -75,7 +75,9 @@ class QuantizedLayer(nn.Module):
     def matrices(self) -> dict[str, Matrix]:
         return {"weight": self.matrix}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         refuse_save_as_float()
         for name, matrix in self.matrices().items():
             weight = matrix.quantized_weight(self.weights_are_transposed)
@@ -84,14 +86,14 @@ class QuantizedLayer(nn.Module):
                 destination.update(entries_of(prefix + name, weight))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         nn.Module.__setstate__(self, state)
         # Each layer can load a state by itself. That module imports this one.
         from graph_quant.eager.adoption import adopt_states
 
         adopt_states(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if "weight" not in name or name not in self.weight_names(self):
             return super().__setattr__(name, value)
         # Tying a weight to itself again changes nothing.
@@ -104,7 +106,7 @@ class QuantizedLayer(nn.Module):
 
 
 @functools.cache
-def quantized_class(quantized: Any, own: Any) -> type:
+def quantized_class(quantized: Any, own: type) -> type[QuantizedLayer]:
     """A class that keeps the user's methods, and whose `super()` reaches the quantized ones."""
     if issubclass(quantized, own):
         return quantized

@@ -41,6 +41,7 @@ class ReadOnly(Tensor):
         is_write = name == "__setitem__" or (name == "__set__" and func.__self__.__name__ == "data")
         if is_write and isinstance(args[0], ReadOnly):
             raise GraphQuantError(READ_ONLY)
+        result: Any
         with torch_ops.without_subclass_functions():
             result = _without_dequantizing(name, func, args, kwargs)
             if result is None:
@@ -97,7 +98,7 @@ def _dense(arguments: Any) -> Any:
     return fx.node.map_aggregate(arguments, lambda x: x.dense() if isinstance(x, ReadOnly) else x)
 
 
-def _linear(x: Any, weight: object, bias: Any, transposed: bool) -> Tensor | None:
+def _linear(x: Tensor, weight: object, bias: Tensor | None, transposed: bool) -> Tensor | None:
     if (
         not isinstance(weight, LazyWeight)
         or weight.transposed != transposed
@@ -114,7 +115,7 @@ def _is_rows(index: object) -> bool:
     return type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and index.dim() > 0
 
 
-def _picked_rows(weight: LazyWeight, name: str, given: Any) -> Tensor | None:
+def _picked_rows(weight: LazyWeight, name: str, given: Args) -> Tensor | None:
     def row_numbers() -> Tensor:
         return torch.arange(len(weight), device="cpu")
 
@@ -126,7 +127,7 @@ def _picked_rows(weight: LazyWeight, name: str, given: Any) -> Tensor | None:
     return weight.matrix.lookup(row_numbers()[given[0]]) if _is_rows(given[0]) else None
 
 
-def _without_dequantizing(name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _without_dequantizing(name: str, func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     """None if the call needs the float values."""
     if func is functional.linear:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs

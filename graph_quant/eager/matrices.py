@@ -52,7 +52,7 @@ class Matrix(nn.Module):
         # As a parameter, it answers `next(model.parameters())` when the weights were the only ones.
         self.like = nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"), requires_grad=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         migrate_matrix(self)
 
@@ -132,8 +132,8 @@ class Table(Matrix):
     scale: Tensor
     if TYPE_CHECKING:
         # TorchScript finds from the buffer itself whether it is None.
-        blocks: Any
-        rotation: Any
+        blocks: Tensor | None
+        rotation: Tensor | None
 
     def _rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         rows: Tensor = torch.ops.graph_quant.embedding(
@@ -244,7 +244,7 @@ class PackedMatrix(Table):
 
     @torch.jit.unused
     def _convolve_with_gradient(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
-        def pull_back(gradient: Tensor, shape: Any) -> Tensor:
+        def pull_back(gradient: Tensor, shape: torch.Size) -> Tensor:
             _, transpose = torch.func.vjp(
                 lambda x: Matrix.convolve(self, x, None, window), gradient.new_zeros(shape)
             )[:2]

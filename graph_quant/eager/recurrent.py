@@ -24,8 +24,8 @@ class Direction(nn.Module):
     """One direction of one layer."""
 
     if TYPE_CHECKING:
-        bias_ih: Any
-        bias_hh: Any
+        bias_ih: Tensor | None
+        bias_hh: Tensor | None
 
     def __init__(self, ih: Matrix, hh: Matrix, mode: str, reverse: bool) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Direction(nn.Module):
         )
 
 
-def _mode(layer: Any) -> str:
+def _mode(layer: nn.Module) -> str:
     if isinstance(layer, nn.RNNBase):
         return layer.mode.lower()
     if isinstance(layer, nn.RNNCell):
@@ -61,7 +61,7 @@ class _Recurrent(QuantizedLayer):
     """The biases stay the layer's own parameters, and its directions borrow them."""
 
     @classmethod
-    def weight_names(cls, layer: Any) -> list[str]:
+    def weight_names(cls, layer: nn.Module) -> list[str]:
         return [
             name
             for direction in torch_modules.recurrent_parameter_names(layer)
@@ -69,7 +69,7 @@ class _Recurrent(QuantizedLayer):
         ]
 
     @classmethod
-    def reason_to_stay_float(cls, layer: Any) -> str | None:
+    def reason_to_stay_float(cls, layer: nn.Module) -> str | None:
         return "an LSTM with proj_size is not quantized" if getattr(layer, "proj_size", 0) else None
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
@@ -106,7 +106,7 @@ class _Recurrent(QuantizedLayer):
             return weight_of(self.matrices()[name])
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         super().__setattr__(name, value)
         if name.startswith("bias_"):
             self._lend_biases()
@@ -116,7 +116,7 @@ class _Recurrent(QuantizedLayer):
         self._lend_biases()
         return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         migrate_biases(self, {name: getattr(*at) for name, at in self._members("bias").items()})
 
@@ -128,7 +128,7 @@ class _Layers(_Recurrent):
         pass
 
     @property
-    def all_weights(self) -> list[list[Any]]:
+    def all_weights(self) -> list[list[nn.Parameter]]:
         return [
             [getattr(self, name) for name in names]
             for names in torch_modules.recurrent_parameter_names(self)

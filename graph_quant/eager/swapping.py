@@ -1,6 +1,6 @@
 """Turns a layer into its quantized class and back, where it stands."""
 
-from typing import Any
+from typing import cast
 
 from torch import nn
 
@@ -26,14 +26,15 @@ class Matrices:
         return self._made[entry]
 
 
-def make_quantized(layer: Any, matrices: dict[str, Matrix]) -> None:
+def make_quantized(layer: nn.Module, matrices: dict[str, Matrix]) -> None:
     if not isinstance(layer, QuantizedLayer):
-        kind: Any = kind_of(layer)
+        kind = kind_of(layer)
         fix_weights(layer)
         kind.note_layout(layer)
         for name in matrices:
             nn.Module.__delattr__(layer, name)
-        layer.__class__ = quantized_class(kind, layer.__class__)
+        layer.__class__ = quantized_class(cast(type, kind), cast(type, layer.__class__))
+    assert isinstance(layer, QuantizedLayer)
     layer.adopt(matrices)
 
 

@@ -40,7 +40,7 @@ def _needs_gradient(module: fx.GraphModule, inputs: Sequence[object]) -> bool:
     )
 
 
-def _run(module: fx.GraphModule, plans: Plans, *inputs: object) -> Any:
+def _run(module: fx.GraphModule, plans: Plans, *inputs: object) -> object:
     with torch.no_grad():
         forward = functools.partial(module.forward, *inputs)
         if is_inside_a_call() or not can_record(plans):

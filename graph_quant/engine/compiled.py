@@ -57,7 +57,7 @@ def _is_users_code(given: object) -> bool:
     return library_of(definition) != "transformers" or any(map(inspect.isroutine, held))
 
 
-def _restoring_on_error(function: Function, *args: object) -> Any:
+def _restoring_on_error(function: Function, *args: object) -> object:
     state = torch_dispatch.ThreadState()
     try:
         return function(*args)
@@ -168,7 +168,7 @@ class CompiledForward(_Method):
         is_wanted = self._returns_to_caller and self.plans.config.skip_padding
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
-    def _recorded(self, request: Request, is_always_so: bool) -> Any:
+    def _recorded(self, request: Request, is_always_so: bool) -> object:
         """`is_always_so` says that no replay will make up for the recording's cost."""
         plans, arguments = self.plans, (request.args, request.kwargs)
         call = functools.partial(request.forward, *request.args, **request.kwargs)
@@ -193,7 +193,7 @@ class CompiledForward(_Method):
             return forward(*args, **kwargs)
         return _restoring_on_error(self._outermost_call, forward, args, kwargs)
 
-    def _outermost_call(self, forward: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _outermost_call(self, forward: Function, args: Args, kwargs: Kwargs) -> object:
         if not can_record(self.plans):
             return call_eagerly(functools.partial(forward, *args, **kwargs))
         if self.plans.has_float_convolutions is None:

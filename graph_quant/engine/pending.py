@@ -81,7 +81,7 @@ def _noted_directly(name: str) -> Function:
     """A method that skips torch's parsing of its arguments."""
     stock = getattr(Tensor, name)
 
-    def method(*args: object, **kwargs: object) -> Any:
+    def method(*args: object, **kwargs: object) -> object:
         note, function = thread.note, getattr(Tensor, name)
         if note is not None and function is stock and not torch_dispatch.function_mode_count():
             result = note(function, args, kwargs)

@@ -63,7 +63,8 @@ def tensors_of(module: nn.Module) -> tuple[dict[str, Tensor], Summary]:
         )
     tensors = dict(module.state_dict())
     if record.example is not None:
-        return tensors | source_entries(module, with_unlisted=True), record  # type: ignore[arg-type]
+        assert isinstance(module, fx.GraphModule)
+        return tensors | source_entries(module, with_unlisted=True), record
     listed = {id(x) for x in module.parameters()}
     extras = {name: holder[key] for name, holder, key in _held(module)}
     buffers = dict(module.named_buffers(remove_duplicate=False))

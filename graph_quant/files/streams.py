@@ -69,9 +69,10 @@ def _write(stream: IO[bytes], serialize: Callable[[Any], object]) -> None:
         raise sink.error
 
 
-def is_replaceable(file: Any) -> bool:
+def is_replaceable(file: File) -> bool:
     """A device or a pipe must not be replaced."""
-    return is_path(file) and (os.path.isfile(file) or not os.path.exists(file))
+    name = name_of(file)
+    return is_path(file) and (os.path.isfile(name) or not os.path.exists(name))
 
 
 def write_atomically(file: File, serialize: Callable[[Any], object]) -> None:

@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import safetensors
 import safetensors.torch
@@ -45,7 +45,8 @@ def _header_checksum(metadata: dict[str, str]) -> str:
 def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
     stored: dict[str, Tensor] = {}
     first_names: dict[Hashable, str] = {}
-    storages, index = set(), {}
+    storages = set()
+    index: dict[str, dict[str, object]] = {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or not tensor.is_cpu:
             raise GraphQuantError(f"safetensors cannot hold {name}, which is no dense CPU tensor")
@@ -58,13 +59,13 @@ def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
         storages.add(storage_of(dense))
         # A product's last bits, and a convolution's layout, depend on the weight's strides.
         order = [] if tensor.is_contiguous() else list(tensor.dim_order())
-        index[name] = {"crc32": tensor_checksum(dense), "order": order}  # type: ignore[dict-item]
+        index[name] = {"crc32": tensor_checksum(dense), "order": order}
     metadata = {"format": "pt", _RECORD: record.to_json(), _INDEX: json.dumps(index)}
     metadata[_CHECKSUM] = _header_checksum(metadata)
-    if not (is_replaceable(file) and is_utf8(os.path.realpath(file))):  # type: ignore[arg-type]
+    if not (is_replaceable(file) and is_utf8(os.path.realpath(name_of(file)))):
         data = safetensors.torch.save(stored, metadata)
         return write_atomically(file, lambda stream: stream.write(data))
-    with replacing(Path(file)) as partial:  # type: ignore[arg-type]
+    with replacing(Path(name_of(file))) as partial:
         try:
             safetensors.torch.save_file(stored, partial, metadata)
         except safetensors.SafetensorError as error:
@@ -76,7 +77,9 @@ def is_start_of_one(start: bytes) -> bool:
     return start[5:START_BYTES] == b"\0\0\0{"
 
 
-def _raw_contents(file: File, stream: IO[bytes]) -> tuple[dict[str, str], Iterator[Any]]:
+def _raw_contents(
+    file: File, stream: IO[bytes]
+) -> tuple[dict[str, str], Iterator[tuple[str, Tensor]]]:
     if is_path(file) and is_utf8(name_of(file)) and os.path.isfile(name_of(file)):
         reader = safetensors.safe_open(name_of(file), "pt")
         return reader.metadata() or {}, ((key, reader.get_tensor(key)) for key in reader.keys())  # noqa: SIM118
@@ -89,9 +92,8 @@ def _raw_contents(file: File, stream: IO[bytes]) -> tuple[dict[str, str], Iterat
 def _own_copy(tensor: Tensor, order: list[int]) -> Tensor:
     """Off the file's mapping, which is not aligned and would follow a later write to the file."""
     layout = order or [*range(tensor.dim())]
-    return torch.empty_permuted(tensor.shape, layout, dtype=tensor.dtype, device="cpu").copy_(
-        tensor
-    )
+    blank = torch.empty_permuted(tensor.shape, layout, dtype=tensor.dtype, device="cpu")
+    return blank.copy_(tensor)
 
 
 def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], Summary]:

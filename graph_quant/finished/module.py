@@ -1,7 +1,7 @@
 """Attaches to a graph, whose passes only edit nodes, all that makes it a quantized model."""
 
 import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import fx, nn
 from torch.fx.graph import PythonCode
@@ -39,7 +39,7 @@ class _Running(CapturedModule):
         bundled: Function | None = None
 
         @functools.wraps(unbundled)
-        def forward(self: fx.GraphModule, /, *args: object, **kwargs: object) -> Any:
+        def forward(self: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
             nonlocal bundled
             if torch_ops.is_watched():
                 return unbundled(self, *args, **kwargs)

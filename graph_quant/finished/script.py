@@ -24,13 +24,15 @@ _serial = itertools.count()
 
 
 @functools.lru_cache(64)
-def _holder_class(lines: tuple[str, ...], names: tuple[tuple[str, Any], ...]) -> Any:
+def _holder_class(
+    lines: tuple[str, ...], names: tuple[tuple[str, object], ...]
+) -> tuple[type[nn.Module], str, list[str]]:
     """Torch never frees what it has compiled, but compiles each class only once."""
     serial = next(_serial)
     # TorchScript caches classes by name, and reads their source through linecache.
     name, file = f"QuantizedModel{serial}", f"<graph_quant source {serial}>"
     text = [f"class {name}(torch.nn.Module):\n", *(f"    {line}\n" for line in lines)]
-    scope = {**dict(names), "__name__": "graph_quant_lowered"}
+    scope: dict[str, Any] = {**dict(names), "__name__": "graph_quant_lowered"}
     exec(compile("".join(text), file, "exec"), scope)
     return scope[name], file, text
 
@@ -39,14 +41,14 @@ def _holder_of(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
     source = Source(module)
     kind, file, text = _holder_class(tuple(x for x, _ in source.lines), tuple(source.names.items()))
     linecache.cache[file] = (0, None, text, file)
-    holder: nn.Module = kind()
+    holder = kind()
     for attribute, member in torch_modules.members(module).items():
         if isinstance(member, Branch):
-            sides = {side: script_graph(graph) for side, graph in member.named_children()}  # type: ignore[arg-type]
+            sides = {"then": script_graph(member.then), "otherwise": script_graph(member.otherwise)}
             holder.add_module(attribute, nn.ModuleDict(sides))
         elif isinstance(member, nn.Module):
             holder.add_module(attribute, member)
-        else:
+        elif member is not None:
             is_state = attribute in origins(module) and origins(module)[attribute].is_state
             holder.register_buffer(attribute, member.clone() if is_state else member.detach())
     attach_summary(holder, own_summary(module))
@@ -79,11 +81,11 @@ def _compiled(holder: nn.Module, source: Source, file: str) -> torch.jit.ScriptM
         del linecache.cache[file]
 
 
-def _refused_value(kind: Any) -> Any:
+def _refused_value(kind: "torch.JitType") -> object:
     """A value of a TorchScript type that the input guards refuse."""
     if isinstance(kind, torch.TupleType):
         return tuple(map(_refused_value, kind.elements()))
-    empty: dict[str, Any] = {"ListType": [], "DictType": {}}
+    empty: dict[str, object] = {"ListType": [], "DictType": {}}
     unusual: Tensor = torch.empty([0] * 16)
     return unusual if isinstance(kind, torch.TensorType) else empty.get(kind.kind())
 

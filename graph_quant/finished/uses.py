@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import Target
 
 from graph_quant.finished.places import Use, UseCounter, write
-from graph_quant.graph.constants import attribute, constant_of, origin_of
+from graph_quant.graph.constants import attribute, constant_of, origin_of, owner_of
 from graph_quant.graph.editing import find, graphs_of
 from graph_quant.graph.layers import LayerNodes, Site, layer_at, site_of, stored_weight
 from graph_quant.graph.nodes import (
@@ -96,7 +96,7 @@ def _with_qparams(weight: QuantizedWeight, qparams: list[tuple[Node, Node]]) -> 
     if not qparams:
         return weight
     scale, zero_point = (
-        torch.stack([attribute(node.graph.owning_module, node.target) for node in nodes])
+        torch.stack([attribute(owner_of(node), node.target) for node in nodes])
         for nodes in zip(*qparams, strict=True)
     )
     return dataclasses.replace(weight, input_scale=scale, input_zero_point=zero_point)

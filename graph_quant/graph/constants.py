@@ -23,21 +23,25 @@ def attribute(module: nn.Module, target: Target) -> Any:
 def constant_of(node: Argument) -> Tensor | None:
     if not isinstance(node, Node) or node.op != "get_attr":
         return None
-    assert node.graph.owning_module is not None
-    value = attribute(node.graph.owning_module, node.target)
+    value = attribute(owner_of(node), node.target)
     return value if isinstance(value, Tensor) else None
 
 
-def origins(module: Any) -> dict[str, Origin]:
+def origins(module: fx.GraphModule) -> dict[str, Origin]:
     """By the name of each buffer that was ever added, in that order."""
     table: dict[str, Origin] = module.meta.setdefault(ORIGINS, {})
     return table
 
 
+def owner_of(node: Node) -> fx.GraphModule:
+    assert node.graph.owning_module is not None
+    return node.graph.owning_module
+
+
 def origin_of(node: Node) -> Origin:
     """A constant that no pass has added is still the source model's own."""
-    known = origins(node.graph.owning_module).get(str(node.target))
-    return known or Origin.of(str(node.target), attribute(node.graph.owning_module, node.target))  # type: ignore[arg-type]
+    module, name = owner_of(node), str(node.target)
+    return origins(module).get(name) or Origin.of(name, attribute(module, name))
 
 
 def source_of(node: Node) -> str:
@@ -47,7 +51,7 @@ def source_of(node: Node) -> str:
 def derived_origin(node: Node, tensor: Tensor, is_reshaped: bool = False) -> Origin:
     """Of a tensor that was made from this constant. Unless it is a plain view or a reshape of the
     source, it gets a numbered key of its own."""
-    module: Any = node.graph.owning_module
+    module = owner_of(node)
     origin, base = origin_of(node), attribute(module, node.target)
     if origin.place is None:
         return origin

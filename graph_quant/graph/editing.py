@@ -4,9 +4,9 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec
 
 from torch import Tensor, fx
 from torch.fx import Node
@@ -53,7 +53,7 @@ class Builder:
     def method(self, name: str, owner: Node, *args: fx.node.Argument) -> Node:
         return self._create("call_method", name, (owner, *args))
 
-    def op(self, target: torch_ops.OpOverload, given: dict[str, Any]) -> Node:
+    def op(self, target: torch_ops.OpOverload, given: Mapping[str, object]) -> Node:
         """Takes from `given` what the op has a name for. Trailing defaults are left out, since
         each argument costs time on every call."""
         parameters = torch_ops.schema(target).arguments
@@ -139,7 +139,7 @@ def replace_items(old: Node, items: list[Node]) -> None:
     spell_out(old, tuple(items))
 
 
-def spell_out(old: Node, container: Any) -> None:
+def spell_out(old: Node, container: fx.node.Argument) -> None:
     """Puts a tuple or dict of nodes in a node's place."""
     for user in list(old.users):
         user.args, user.kwargs = fx.map_arg(

@@ -3,7 +3,6 @@
 import keyword
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import nn
 
@@ -30,7 +29,7 @@ def safe_name(name: str) -> str:
     return _PREFIX + name.encode(errors="surrogatepass").hex()
 
 
-def safe_keywords(kwargs: Mapping[str, object]) -> dict[str, Any]:
+def safe_keywords(kwargs: Mapping[str, object]) -> dict[str, object]:
     return {safe_name(name): value for name, value in kwargs.items()}
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -37,7 +36,7 @@ class Branch(nn.Module):
         for side in (then, otherwise):
             vars(side)[IS_SIDE] = True
 
-    def forward(self, condition: Tensor | bool, *operands: object) -> Any:
+    def forward(self, condition: Tensor | bool, *operands: object) -> object:
         if torch_ops.is_traced():
             return torch.cond(condition, self.then, self.otherwise, operands)
         return self.then(*operands) if condition else self.otherwise(*operands)

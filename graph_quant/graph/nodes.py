@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -156,7 +157,7 @@ def retarget(node: Node, target: Function) -> Node:
     return new
 
 
-def signature(value: object) -> Any:
+def signature(value: object) -> Hashable:
     """Equal for fake values that no op can tell apart."""
     if isinstance(value, Tensor):
         sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)

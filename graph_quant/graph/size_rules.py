@@ -19,7 +19,7 @@ Rule = Any
 
 
 def _either(on_numbers: Function, on_tensors: Function) -> Function:
-    def apply(*operands: object) -> Any:
+    def apply(*operands: object) -> object:
         if any(isinstance(x, Tensor) for x in operands):
             return on_tensors(*map(torch.as_tensor, operands))
         return on_numbers(*operands)
@@ -28,7 +28,7 @@ def _either(on_numbers: Function, on_tensors: Function) -> Function:
 
 
 # Files hold these names. Each has its function, then its text as Python and TorchScript read it.
-OPERATIONS: dict[str, tuple[Any, str]] = {
+OPERATIONS: dict[str, tuple[Function, str]] = {
     **{
         name: (getattr(operator, name), f"({{0}} {sign} {{1}})")
         for name, sign in {
@@ -59,7 +59,7 @@ OPERATIONS: dict[str, tuple[Any, str]] = {
 }
 
 
-def evaluate(rule: Rule, size: Callable[[int, int], Any]) -> Any:
+def evaluate(rule: Rule, size: Callable[[int, int], object]) -> Any:
     if not isinstance(rule, list | tuple):
         return rule
     name, *operands = rule
@@ -68,7 +68,7 @@ def evaluate(rule: Rule, size: Callable[[int, int], Any]) -> Any:
     return OPERATIONS[name][0](*[evaluate(operand, size) for operand in operands])
 
 
-def holds(rule: Rule, size: Callable[[int, int], Any]) -> bool:
+def holds(rule: Rule, size: Callable[[int, int], object]) -> bool:
     try:
         return bool(evaluate(rule, size))
     except ZeroDivisionError:

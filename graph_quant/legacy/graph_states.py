@@ -15,7 +15,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Scheme
-from graph_quant.graph.constants import buffer_stem, constant_of, origin_of, origins
+from graph_quant.graph.constants import (
+    attribute,
+    buffer_stem,
+    constant_of,
+    origin_of,
+    origins,
+    owner_of,
+)
 from graph_quant.graph.layers import Site
 from graph_quant.graph.nodes import arguments, aten, calls, module_path, only_user
 from graph_quant.legacy.weights import read_weight
@@ -61,7 +68,7 @@ class Format1:
         keys = (stem, *self._numbered[stem])
         return [key for key in keys if key in self.entries and key not in self._taken]
 
-    def _take(self, label: str) -> Any:
+    def _take(self, label: str) -> Tensor | None:
         keys = self._free(label)[:1]
         self._taken.update(keys)
         return next(map(self.entries.tensor, keys), None)
@@ -69,7 +76,7 @@ class Format1:
     def _weight(self, label: str, built: Form) -> QuantizedWeight:
         codes, scale = self._take(f"{label}.codes"), self._take(f"{label}.scale")
         key = buffer_stem(f"{label}.codes")
-        if scale is None:
+        if codes is None or scale is None:
             raise self.entries.refusal(key, "the state lacks its scale")
         blocks = self._take(f"{label}.blocks") if codes.dim() > 2 else None
         return read_weight(self.entries.prefix + key, [codes, scale, blocks], built)
@@ -81,7 +88,7 @@ class Format1:
         return bool(counts) and (counts[0] > rows if merged else counts[0] == rows)
 
     def _float_key(self, node: Node) -> str | None:
-        origin, size = origin_of(node), constant_of(node).numel()  # type: ignore[union-attr]
+        origin, size = origin_of(node), attribute(owner_of(node), node.target).numel()
         keys = self._free(origin.source)
         # The source's own name was taken before anything was derived from it.
         keys.sort(key=lambda key: (key == buffer_stem(origin.source)) == origin.is_derived)
@@ -104,7 +111,9 @@ class Format1:
             self._floats[origin] = value
         return self._floats[origin].reshape(like.shape) if origin in self._floats else None
 
-    def _members(self, first: Site, others: list[Site], built: dict[int, Form], rows: int) -> Any:
+    def _members(
+        self, first: Site, others: list[Site], built: dict[int, Form], rows: int
+    ) -> list[Site]:
         """The linears that a merged weight holds, in its order."""
         activation = only_user(first.node)
         product = only_user(activation) if calls(activation, *_ACTIVATIONS) else None
@@ -121,7 +130,9 @@ class Format1:
             "load it into a module that was built with the config that saved it",
         )
 
-    def _split(self, first: Site, others: list[Site], built: dict[int, Form]) -> dict[int, Any]:
+    def _split(
+        self, first: Site, others: list[Site], built: dict[int, Form]
+    ) -> dict[int, QuantizedWeight]:
         whole = self._weight(f"{first.name}.merged", built[id(first)])
         members = self._members(first, others, built, whole.form.out_features)
         biases = [arguments(member.node)["bias"] for member in members]
@@ -139,7 +150,7 @@ class Format1:
 
     def _calibrate(self, sites: list[Site], found: dict[int, Any]) -> None:
         """Each activation's qparams were named after the first layer that read it."""
-        qparams: dict[Node, Any] = {}
+        qparams: dict[Node, list[Tensor | None]] = {}
         calls_of = defaultdict(list)
         for site in sites:
             if calls(site.node, aten.linear.default) and isinstance(

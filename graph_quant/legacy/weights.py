@@ -1,7 +1,7 @@
 """Weights of format 1, which did not store their schemes."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from graph_quant.quant.weight import Form, QuantizedWeight
 
 
 def infer_scheme(
-    codes: Tensor, scale: Any, blocks: Tensor | None, width: int, built: Scheme
+    codes: Tensor, scale: Tensor | None, blocks: Tensor | None, width: int, built: Scheme
 ) -> Scheme:
     """The tensors tell all but how activations were grouped, which must come from `built`."""
-    if blocks is None:
+    if scale is None or blocks is None:
         return HALF if scale is None else TABLE
     block = block_size_of(PackedWeight(codes, scale, blocks), width)
     if codes.dim() == 3:
@@ -33,9 +33,10 @@ def infer_scheme(
     return dataclasses.replace(scheme, activations=activations, group_size=group)
 
 
-def read_weight(key: str, parts: list[Any], built: Form) -> QuantizedWeight:
+def read_weight(key: str, parts: Sequence[Tensor | None], built: Form) -> QuantizedWeight:
     """From its codes, scale and blocks. It may have more rows than `built`."""
     codes, scale, blocks = parts
+    assert codes is not None
     with checking(key):
         scheme = infer_scheme(codes, scale, blocks, built.in_features, built.scheme)
         rows = (codes if scale is None else scale).shape[:1] or (0,)

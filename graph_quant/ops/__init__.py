@@ -71,7 +71,7 @@ _library = torch.library.Library("graph_quant", "FRAGMENT")
 ops: Any = torch.ops.graph_quant
 
 
-def _check_one_device(name: str, arguments: tuple[Any, ...]) -> None:
+def _check_one_device(name: str, arguments: tuple[object, ...]) -> None:
     flat = (x for value in arguments for x in (value if isinstance(value, list) else [value]))
     devices = {str(value.device) for value in flat if isinstance(value, torch.Tensor)}
     if len(devices) > 1:
@@ -88,7 +88,7 @@ def _kernel(name: str, *steps: Function) -> Function:
         for argument in torch_ops.schema(getattr(ops, name).default).arguments
     ]
 
-    def kernel(*given: object) -> Any:
+    def kernel(*given: object) -> object:
         arguments = (*given, *defaults[len(given) :])
         _check_one_device(name, arguments)
         with torch.no_grad():

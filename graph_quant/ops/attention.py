@@ -4,7 +4,6 @@ Keys and values may also be (batch, heads, length, head_size), as a cache holds 
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,11 +99,11 @@ def attention(
     one more key, whose value is zero.
     """
     if real is not None:
-        padded: Any = (unpack_rows(x, real) for x in (query, key, value))
+        query, key, value = (unpack_rows(x, real) for x in (query, key, value))
         inside = spanned(real)[:, None, None]
         inside = inside if mask is None else _within(inside, mask)
-        given: Any = (*padded, inside, head_size, scale, causal, False, None, False, cap, sinks)
-        return pack_rows(attention(*given), real)
+        settings = head_size, scale, causal, False, None, False, cap, sinks
+        return pack_rows(attention(query, key, value, inside, *settings), real)
     if causal:
         past = query.new_ones(query.shape[1], key.shape[-2], dtype=torch.bool).tril()
         mask = past if mask is None else _within(past, mask)

@@ -16,17 +16,15 @@ def _cast_result(op: torch_ops.OpOverload, *arguments: Any) -> Tensor:
     if residual is not None:
         dtype = torch.promote_types(dtype, residual.dtype)
         if names[0] == "x":
-            arguments = (
-                arguments[0].to(torch.promote_types(dtype, arguments[0].dtype)),
-                *arguments[1:],
-            )
+            x, *rest = arguments
+            arguments = (x.to(torch.promote_types(dtype, x.dtype)), *rest)
     with torch.autocast("cpu", enabled=False):
         result: Tensor = op(*arguments)
     # Autocast leaves doubles alone.
     return result if result.dtype == torch.float64 else result.to(dtype)
 
 
-AUTOCAST_KERNELS: dict[str, Callable[..., Any]] = dict.fromkeys(
+AUTOCAST_KERNELS: dict[str, Callable[..., Tensor]] = dict.fromkeys(
     (
         "linear",
         "dynamic_linear",

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from graph_quant.ops.layout import PackedWeight, unpack
 from graph_quant.ops.linear import check_codes, check_weight, totals
 from graph_quant.ops.output_stage import (
     GATE,
+    Norm,
     check_activation,
     check_norm,
     check_residual,
@@ -52,9 +53,36 @@ def _first_axis(x: Tensor, window: Window) -> int:
     return x.dim() - len(window.kernel) - 1 - (window.groups > 1)
 
 
-def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
-    packed, (bias, in_features), window = PackedWeight(*rest[:3]), rest[3:5], Window(*rest[5:11])
-    activation, residual, norm, _, rotation = rest[11:]
+class _Layer(NamedTuple):
+    """The arguments that both ops have, after their input and before their last one."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    weight_blocks: Tensor
+    bias: Tensor | None
+    in_features: int
+    kernel: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+    transposed: bool
+    activation: str
+    residual: Tensor | None
+    norm: Norm
+    eps: float
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.weight, self.weight_scale, self.weight_blocks)
+
+    @property
+    def window(self) -> Window:
+        return Window._make(getattr(self, name) for name in Window._fields)
+
+
+def _describe(x: Tensor, layer: _Layer, rotation: Tensor | None) -> Tensor:
+    packed, window, in_features = layer.packed, layer.window, layer.in_features
     check_float(x.dtype, "the input")
     check_window(window)
     check_weight(packed, None, in_features, _PER_POSITION)
@@ -65,10 +93,8 @@ def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
         f"and up to {MOST_CHANNELS} channels",
     )
     first, rank = _first_axis(x, window), len(window.kernel)
-    if first < 0 or x.shape[first + rank :] != (
-        *[window.groups] * (window.groups > 1),
-        in_features,
-    ):
+    channel_axes = (window.groups, in_features) if window.groups > 1 else (in_features,)
+    if first < 0 or x.shape[first + rank :] != channel_axes:
         raise GraphQuantError(
             f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
             f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
@@ -79,22 +105,25 @@ def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
         rows % (taps * window.groups) == 0,
         f"the weight's {rows} rows do not divide among its taps and groups",
     )
-    check_activation(activation)
-    require(not activation.endswith(GATE), "a convolution has no gated activation")
-    check_vector(bias, rows // taps, "bias")
-    check_norm(norm, rows // taps)
+    check_activation(layer.activation)
+    require(not layer.activation.endswith(GATE), "a convolution has no gated activation")
+    check_vector(layer.bias, rows // taps, "bias")
+    check_norm(layer.norm, rows // taps)
     check_rotation(rotation, in_features)
     y = x.new_empty((*x.shape[:first], *sizes, rows // taps))
-    check_residual(residual, y)
+    check_residual(layer.residual, y)
     return y
+
+
+def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
+    *layer, rotation = rest
+    return _describe(x, _Layer(*layer), rotation)
 
 
 def describe_convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
     *layer, dtype = rest
     check_float(dtype, "dtype")
-    y = describe_dynamic_convolution(
-        codes.new_empty(codes.shape, dtype=dtype or torch.float32), *layer, None
-    )
+    y = _describe(codes.new_empty(codes.shape, dtype=dtype or torch.float32), _Layer(*layer), None)
     check_codes(codes, scale, zero_point, _PER_POSITION)
     return y
 
@@ -103,27 +132,23 @@ def _seen_by(place: tuple[int, ...], values: Tensor, window: Window, first: int)
     """For each output position, the values at the input position that this tap reads, or zero."""
     for axis, size in enumerate(output_sizes(window, values.shape[first : first + len(place)])):
         shift = place[axis] * window.dilation[axis] - window.padding[2 * axis]
-        outputs, stride, length = (
-            torch.arange(size),
-            window.stride[axis],
-            values.shape[first + axis],
-        )
+        outputs = torch.arange(size)
+        stride, length = window.stride[axis], values.shape[first + axis]
         at = (outputs - shift) // stride if window.transposed else outputs * stride + shift
-        is_seen = (
-            (at >= 0)
-            & (at < length)
-            & ((outputs - shift) % stride == 0 if window.transposed else True)
-        )
+        is_seen = (at >= 0) & (at < length)
+        if window.transposed:
+            is_seen &= (outputs - shift) % stride == 0
         picked = values.movedim(first + axis, -1)[..., at.clamp(0, length - 1)]
         values = picked.where(is_seen, 0).movedim(-1, first + axis)
     return values
 
 
 def convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    packed, (bias, in_features), window = PackedWeight(*rest[:3]), rest[3:5], Window(*rest[5:11])
-    activation, residual, norm, eps, dtype = rest[11:]
+    *shared, dtype = rest
+    layer = _Layer(*shared)
+    window, in_features = layer.window, layer.in_features
     check_zero_points(zero_point, 0, 255)
-    weight, first = unpack(packed, in_features), _first_axis(codes, window)
+    weight, first = unpack(layer.packed, in_features), _first_axis(codes, window)
     inputs = [x if window.groups > 1 else x.unsqueeze(-2) for x in (codes, scale, zero_point)]
     channels = len(weight.scale) // math.prod(window.kernel)
     each, total = channels // window.groups, torch.zeros(channels, dtype=torch.float32)
@@ -132,12 +157,12 @@ def convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) ->
         for group in range(window.groups):
             rows = slice(tap * channels + group * each, tap * channels + (group + 1) * each)
             own = weight._replace(codes=weight.codes[rows], scale=weight.scale[rows])
-            its: Any = [*(x.select(-2, group) for x in inputs), own, in_features]
-            products.append(totals(*its))
+            its_codes, its_scale, its_zero_point = (x.select(-2, group) for x in inputs)
+            products.append(totals(its_codes, its_scale, its_zero_point, own, in_features))
         seen = _seen_by(place, torch.cat(products, -1), window, first)
         total = fma(seen, weight.scale[tap * channels : (tap + 1) * channels], total)
-    y = fma(total, *fold_norm(norm, eps, total.new_ones(channels), bias))
-    return output_stage(y, activation, residual, dtype)
+    y = fma(total, *fold_norm(layer.norm, layer.eps, total.new_ones(channels), layer.bias))
+    return output_stage(y, layer.activation, layer.residual, dtype)
 
 
 def dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:

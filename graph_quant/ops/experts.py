@@ -83,9 +83,11 @@ def experts(
         require(0 <= index <= count, f"index {index} is out of range for {count} experts")
     width = len(weight_scale) // count // (2 if activation.endswith(GATE) else 1)
     inputs, result = x.expand(*indices.shape, -1), x.new_zeros(*indices.shape, width)
+    packed = weight, weight_scale, weight_blocks
     for index in set(picked) - {count}:
-        own = [part.chunk(count)[index] for part in (weight, weight_scale, weight_blocks)]
-        layer = *own, None if bias is None else bias[index], in_features, group_size or _PER_TOKEN
+        codes, scale, blocks = (part.chunk(count)[index] for part in packed)
+        own_bias = None if bias is None else bias[index]
+        layer = codes, scale, blocks, own_bias, in_features, group_size or _PER_TOKEN
         rows = inputs[indices == index]
         result[indices == index] = dynamic_linear(
             rows, *layer, activation, None, None, rotation, None, 0.0, []

@@ -1,7 +1,7 @@
 """The stored form of a quantized weight, the same for every CPU. See docs/format.md."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -220,7 +220,9 @@ def _pair_sums(codes: Tensor) -> Tensor:
 
 
 def _check_two_level(weight: PackedWeight, in_features: int) -> None:
-    rows: Any = unpack(weight, in_features)
+    rows = unpack(weight, in_features)
+    assert rows.multiplier is not None
+    assert rows.zero_point is not None
     reach = rows.multiplier * rows.zero_point.maximum(15 - rows.zero_point)
     totals = weight.blocks[:, 0].flatten()[: len(weight.scale)]
     if (reach > TWO_LEVEL_LIMIT).any() or (rows.centered().sum(1) != totals).any():

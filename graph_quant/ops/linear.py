@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +33,8 @@ _MAX_SPAN = 32768
 _PER_TENSOR = 0
 # The codes, scale, blocks and bias of each weight after the first.
 More = Sequence[Tensor | None] | None
+# One of an op's weights, and its bias.
+Layer = tuple[PackedWeight, Tensor | None]
 
 
 def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, group: int) -> None:
@@ -52,18 +53,19 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
 
 def layers_of(
     weight: Tensor, weight_scale: Tensor, weight_blocks: Tensor, bias: Tensor | None, more: More
-) -> list[tuple[PackedWeight, Any]]:
-    """Each of an op's weights, with its bias."""
-    flat: list[Any] = [weight, weight_scale, weight_blocks, bias, *(more or ())]
+) -> list[Layer]:
+    flat = [weight, weight_scale, weight_blocks, bias, *(more or ())]
     require(len(flat) % 4 == 0, "more must hold a weight, scale, blocks and bias for each weight")
-    layers = [(PackedWeight(*flat[i : i + 3]), flat[i + 3]) for i in range(0, len(flat), 4)]
-    require(
-        all(x is not None for one, _ in layers for x in one), "in more, only a bias may be None"
-    )
+    layers = []
+    for first in range(0, len(flat), 4):
+        codes, scale, blocks, its_bias = flat[first : first + 4]
+        if codes is None or scale is None or blocks is None:
+            raise GraphQuantError("in more, only a bias may be None")
+        layers.append((PackedWeight(codes, scale, blocks), its_bias))
     return layers
 
 
-def _output_width(layers: list[tuple[PackedWeight, Any]], activation: str) -> int:
+def _output_width(layers: list[Layer], activation: str) -> int:
     forms = [(one.codes.dtype, one.codes.dim(), *one.blocks.shape[1:]) for one, _ in layers]
     require(
         all(form == forms[0] for form in forms),
@@ -116,12 +118,27 @@ def describe_dynamic_linear(
     return y
 
 
-def describe_linear(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, group_size, activation, residual, dtype, more, norm, eps = rest
+def describe_linear(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_blocks: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    group_size: int,
+    activation: str,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    more: More = None,
+    norm: Norm = None,
+    eps: float = 0.0,
+) -> Tensor:
     check_float(dtype, "dtype")
     x = codes.new_empty(codes.shape, dtype=dtype or torch.float32)
-    layer += [group_size, activation, residual, more, None, norm, eps]
-    y = describe_dynamic_linear(x, *layer)
+    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
+    y = describe_dynamic_linear(x, *layer, activation, residual, more, None, norm, eps)
     check_codes(codes, scale, zero_point, group_size)
     return y
 
@@ -191,50 +208,118 @@ def linear(
     return output_stage(torch.cat(products, -1), activation, residual, dtype)
 
 
-def dynamic_linear(x: Tensor, *rest: Any) -> Tensor:
-    *layer, more, rotation, norm, eps, window = rest
-    x = stock_ops.patches(x, window) if window else x
-    quantized = qparams.quantize_activation(rotate(x, rotation), layer[-3])
-    arguments: list[Any] = [*quantized, *layer, x.dtype, more, norm, eps]
-    return linear(*arguments)
+def dynamic_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_blocks: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    group_size: int,
+    activation: str,
+    residual: Tensor | None,
+    more: More,
+    rotation: Tensor | None,
+    norm: Norm,
+    eps: float,
+    window: Sequence[int],
+) -> Tensor:
+    rows = stock_ops.patches(x, [*window]) if window else x
+    codes, scale, zero_point = qparams.quantize_activation(rotate(rows, rotation), group_size)
+    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
+    return linear(codes, scale, zero_point, *layer, activation, residual, x.dtype, more, norm, eps)
 
 
-def describe_static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
+def describe_static_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_blocks: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    activation: str,
+    residual: Tensor | None,
+    more: More,
+    norm: Norm,
+    eps: float,
+) -> Tensor:
     check_qparams_dtypes(scale, zero_point)
     require(
         scale.numel() == 1 and zero_point.shape == scale.shape,
         f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} "
         "must each hold one value",
     )
-    arguments: list[Any] = [*rest[:-5], _PER_TENSOR, *rest[-5:-2], None, *rest[-2:]]
-    return describe_dynamic_linear(x, *arguments)
+    layer = weight, weight_scale, weight_blocks, bias, in_features, _PER_TENSOR
+    return describe_dynamic_linear(x, *layer, activation, residual, more, None, norm, eps)
 
 
-def static_linear(x: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, activation, residual, more, norm, eps = rest
+def static_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_blocks: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    activation: str,
+    residual: Tensor | None,
+    more: More,
+    norm: Norm,
+    eps: float,
+) -> Tensor:
     codes = qparams.quantize(x.float(), scale.float(), zero_point, [])
-    layer += [_PER_TENSOR, activation, residual, x.dtype, more, norm, eps]
-    y = linear(codes, scale, zero_point, *layer)
+    layer = weight, weight_scale, weight_blocks, bias, in_features, _PER_TENSOR
+    y = linear(codes, scale, zero_point, *layer, activation, residual, x.dtype, more, norm, eps)
     return y.masked_fill(~x.float().isfinite().all(-1, keepdim=True), math.nan)
 
 
-def describe_linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *inputs, out_group_size, more, out_rotation = arguments
+def describe_linear_quantize(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_blocks: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    group_size: int,
+    activation: str,
+    out_group_size: int,
+    more: More,
+    out_rotation: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
     require(
         out_group_size > 0 and 128 % out_group_size == 0,
         f"out_group_size must divide 128, not be {out_group_size}",
     )
     require(
-        inputs[-1].endswith(GATE) or not more,
+        activation.endswith(GATE) or not more,
         "only a gated linear may quantize the output of several weights",
     )
-    inputs += [None, None, more, None, 0.0]
-    y = describe_linear(*inputs)
+    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
+    y = describe_linear(codes, scale, zero_point, *layer, activation, more=more)
     check_rotation(out_rotation, y.shape[-1])
     return qparams.describe_quantized_activation(y, out_group_size)
 
 
-def linear_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *inputs, out_group_size, more, out_rotation = arguments
-    inputs += [None, None, more]
-    return qparams.quantize_activation(rotate(linear(*inputs), out_rotation), out_group_size)
+def linear_quantize(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_blocks: Tensor,
+    bias: Tensor | None,
+    in_features: int,
+    group_size: int,
+    activation: str,
+    out_group_size: int,
+    more: More,
+    out_rotation: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
+    y = linear(codes, scale, zero_point, *layer, activation, more=more)
+    return qparams.quantize_activation(rotate(y, out_rotation), out_group_size)

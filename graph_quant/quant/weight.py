@@ -210,24 +210,32 @@ def is_same_rotation(a: Tensor | None, b: Tensor | None) -> bool:
     return a is b or (a is not None and b is not None and torch.equal(a, b))
 
 
+def _stacked(parts: Sequence[Tensor | None], rows: slice) -> Tensor | None:
+    tensors = [part for part in parts if part is not None]
+    return torch.cat(tensors)[rows].clone() if tensors else None
+
+
+def _joined_codes(rows: Sequence[WeightCodes], kept: slice) -> WeightCodes:
+    """Each of their tensors has a row for each output channel."""
+    return WeightCodes._make(
+        _stacked(parts, kept) if isinstance(parts[0], Tensor) else parts[0]
+        for parts in zip(*rows, strict=True)
+    )
+
+
 def join(weights: Sequence[QuantizedWeight], kept: slice = slice(None)) -> QuantizedWeight:
     """The `kept` ones of all the output channels of weights with one scheme and rotation."""
-    first = weights[0]
-
-    def joined(parts: Sequence[Any], rows: slice = kept) -> Any:
-        if not isinstance(parts[0], Tensor):
-            return parts[0]
-        return torch.cat(list(parts))[rows].clone()
-
-    start, stop, _ = kept.indices(sum(one.form.out_features for one in weights))
-    packed: Any = list(zip(*(one.packed for one in weights), strict=True))
-    if first.blocks is None:
-        codes, scale, blocks = map(joined, packed)
-    elif not any(n % PANEL for n in (start, stop, *(one.form.out_features for one in weights))):
-        panels = slice(start // PANEL, stop // PANEL)
-        codes, scale, blocks = map(joined, packed, (panels, kept, panels))
-    else:
-        rows = [unpack(one.packed, first.form.in_features) for one in weights]
-        codes, scale, blocks = pack(WeightCodes(*map(joined, zip(*rows, strict=True))))
+    first, counts = weights[0], [one.form.out_features for one in weights]
+    start, stop, _ = kept.indices(sum(counts))
     cut = first.with_form(out_features=stop - start)
-    return dataclasses.replace(cut, codes=codes, scale=scale, blocks=blocks)
+    if first.blocks is not None and any(n % PANEL for n in (start, stop, *counts)):
+        rows = [unpack(one.packed, first.form.in_features) for one in weights]
+        return dataclasses.replace(cut, **pack(_joined_codes(rows, kept))._asdict())
+    # Packed tensors have a row for each panel.
+    panels = kept if first.blocks is None else slice(start // PANEL, stop // PANEL)
+    return dataclasses.replace(
+        cut,
+        codes=torch.cat([one.codes for one in weights])[panels].clone(),
+        scale=_stacked([one.scale for one in weights], kept),
+        blocks=_stacked([one.blocks for one in weights], panels),
+    )

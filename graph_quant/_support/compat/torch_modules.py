@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import prune
 
+# A forward pre-hook, and the function that removes it.
+WeightHook = tuple[Callable[..., object], Callable[[], object]]
 
-def weight_hooks(module: nn.Module) -> list[tuple[Any, Callable[[], Any]]]:
+
+def weight_hooks(module: nn.Module) -> list[WeightHook]:
     """The pre-hooks of the older weight_norm, spectral_norm and prune, each with its remover."""
-    found: list[tuple[Any, Callable[[], Any]]] = []
+    found: list[WeightHook] = []
     hook: Any
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, prune.BasePruningMethod):
@@ -37,7 +40,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
@@ -46,12 +49,12 @@ def remove_forward_hooks(module: nn.Module) -> None:
     module._forward_hooks.clear()
 
 
-def global_forward_hooks() -> list[dict[Any, Any]]:
+def global_forward_hooks() -> list[dict[int, Callable[..., object]]]:
     shared = nn.modules.module
     return [shared._global_forward_hooks, shared._global_forward_pre_hooks]
 
 
-def members(module: nn.Module) -> dict[str, Any]:
+def members(module: nn.Module) -> dict[str, nn.Module | Tensor | None]:
     """The module's own parameters, buffers and children, those that are None or repeated too."""
     return {**module._parameters, **module._buffers, **module._modules}
 
@@ -65,7 +68,7 @@ def buffers(module: nn.Module) -> Iterable[Tensor | None]:
 dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The dict itself, so that a write goes around the module's `__setattr__`."""
     return module._parameters
 
@@ -84,7 +87,7 @@ def is_called_by_another(module: nn.Module) -> bool:
     return any(frame.f_locals["self"] is not module for frame in calls)
 
 
-def load_assigns(metadata: dict[str, Any]) -> bool:
+def load_assigns(metadata: dict[str, object]) -> bool:
     """Whether the call had `assign=True`, from what its hooks are given."""
     return bool(metadata.get("assign_to_params_buffers"))
 
@@ -171,15 +174,15 @@ def stock_convolution_forward(layer: Any, x: Tensor) -> Tensor:
     return result
 
 
-def direction_suffixes(layer: Any) -> list[str]:
-    """The ends of the parameters' names, one for each direction."""
-    if isinstance(layer, nn.RNNCellBase):
+def direction_suffixes(layer: nn.Module) -> list[str]:
+    """The ends of the parameters' names, one for each direction. A cell has one."""
+    if not isinstance(layer, nn.RNNBase):
         return [""]
     ways = ("", "_reverse") if layer.bidirectional else ("",)
     return [f"_l{index}{way}" for index in range(layer.num_layers) for way in ways]
 
 
-def recurrent_parameter_names(layer: Any) -> list[list[str]]:
+def recurrent_parameter_names(layer: nn.Module) -> list[list[str]]:
     """For each direction, in torch's order."""
     kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if layer.bias else 2]
     return [[kind + suffix for kind in kinds] for suffix in direction_suffixes(layer)]

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -23,13 +22,13 @@ from graph_quant.record import METADATA, log_surprises
 _log = logging.getLogger("graph_quant")
 
 
-def _outputs(module: nn.Module, call: Arguments) -> list[Any]:
+def _outputs(module: nn.Module, call: Arguments) -> list[object]:
     args, kwargs = torch_trees.tree_clone(tuple(call))
     with torch.no_grad(), torch_script.jit_unoptimized():
         return torch_trees.tree_flatten(module(*args, **kwargs))[0]
 
 
-def _interpreted(frozen: Frozen, call: Arguments, expected: list[Any]) -> nn.Module:
+def _interpreted(frozen: Frozen, call: Arguments, expected: list[object]) -> nn.Module:
     try:
         module = Interpreted(frozen).eval()
         found = _outputs(module, call)
@@ -40,7 +39,7 @@ def _interpreted(frozen: Frozen, call: Arguments, expected: list[Any]) -> nn.Mod
     return module
 
 
-def _expected(source: torch.jit.ScriptModule, call: Arguments) -> list[Any]:
+def _expected(source: torch.jit.ScriptModule, call: Arguments) -> list[object]:
     try:
         return _outputs(script_copy(source), call)
     except Exception as error:

@@ -3,9 +3,9 @@
 import collections
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.capture.scripted.frozen import Frozen, constant
 from graph_quant.capture.scripted.values import DTYPES, Number, call_op
 
-_ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
+_ON_PLAIN_VALUES: dict[str, Function] = {
     **{
         name: getattr(operator, name)
         for name in "add sub mul neg floordiv eq ne lt le gt ge pow".split()
@@ -34,7 +34,7 @@ _ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
     "slice": lambda items, *bounds: items[slice(*bounds)],
     "list": list,
 }
-_ON_ANY_VALUES: dict[str, Callable[..., Any]] = {
+_ON_ANY_VALUES: dict[str, Function] = {
     "ListConstruct": lambda *items: list(items),
     "TupleConstruct": lambda *items: items,
     "DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
@@ -78,47 +78,75 @@ class _Stored:
     name: str
 
 
+@dataclass(frozen=True)
+class _Constant:
+    value: object
+
+    def load(self, module: nn.Module) -> object:
+        def loaded(x: object) -> object:
+            return operator.attrgetter(x.name)(module) if isinstance(x, _Stored) else x
+
+        return [*map(loaded, self.value)] if isinstance(self.value, list) else loaded(self.value)
+
+
+class _If(NamedTuple):
+    then: "_Block"
+    otherwise: "_Block"
+
+
+class _Step(NamedTuple):
+    """One node. TorchScript numbers its values."""
+
+    action: _Constant | _If | Function
+    inputs: list[int]
+    outputs: list[int]
+    gives_several: bool
+
+
+# From a constant and its value in the graph: what the steps hold in its place.
+_Store = Callable[[object, "torch.Value"], object]
+
+
+def _numbers(values: Iterable["torch.Value"]) -> list[int]:
+    return [value.unique() for value in values]
+
+
+def _step_of(node: "torch.Node", store: _Store) -> _Step:
+    action: _Constant | _If | Function
+    if node.kind() == "prim::Constant":
+        action = _Constant(store(constant(node.output()), node.output()))
+    elif node.kind() == "prim::If":
+        action = _If(*(_Block(side, store) for side in node.blocks()))
+    else:
+        action = _function_of(node)
+    outputs = _numbers(node.outputs())
+    gives_several = len(outputs) > 1 or node.kind().endswith("Unpack")
+    return _Step(action, _numbers(node.inputs()), outputs, gives_several)
+
+
 class _Block:
     """Holds no tensor, so copies of the module share it."""
 
-    def __init__(self, block: Any, store: Callable[[Any, Any], Any]) -> None:
-        self.inputs, self.outputs = (
-            [x.unique() for x in side] for side in (block.inputs(), block.outputs())
-        )
+    def __init__(self, block: "torch.Block", store: _Store) -> None:
+        self.inputs, self.outputs = _numbers(block.inputs()), _numbers(block.outputs())
         self.raises = any(node.kind() == "prim::RaiseException" for node in block.nodes())
-        self.steps: list[tuple[Any, list[int], list[int], bool]] = []
-        for node in () if self.raises else block.nodes():
-            if node.kind() == "prim::Constant":
-                action = [store(constant(node.output()), node.output())]
-            elif node.kind() == "prim::If":
-                action = tuple(_Block(side, store) for side in node.blocks())  # type: ignore[assignment]
-            else:
-                action = _function_of(node)  # type: ignore[assignment]
-            given, made = ([x.unique() for x in side] for side in (node.inputs(), node.outputs()))
-            self.steps.append(
-                (action, given, made, len(made) > 1 or node.kind().endswith("Unpack"))
-            )
+        self.steps = [] if self.raises else [_step_of(node, store) for node in block.nodes()]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "_Block":
         return self
 
-    def run(self, module: nn.Module, values: dict[int, Any]) -> list[Any]:
+    def run(self, module: nn.Module, values: dict[int, object]) -> list[object]:
         if self.raises:
             raise ValueError("the ScriptModule refuses this input")
-
-        def load(x: object) -> Any:
-            return operator.attrgetter(x.name)(module) if isinstance(x, _Stored) else x
-
-        for action, given, made, gives_several in self.steps:
-            operands = [values[key] for key in given]
-            if isinstance(action, list):
-                value = action[0]
-                results = [[*map(load, value)] if isinstance(value, list) else load(value)]
-            elif isinstance(action, tuple):
-                results = action[0 if operands[0] else 1].run(module, values)
+        for action, inputs, outputs, gives_several in self.steps:
+            operands = [values[key] for key in inputs]
+            if isinstance(action, _Constant):
+                results = [action.load(module)]
+            elif isinstance(action, _If):
+                results = (action.then if operands[0] else action.otherwise).run(module, values)
             else:
                 results = action(*operands) if gives_several else [action(*operands)]
-            values.update(zip(made, results, strict=False))
+            values.update(zip(outputs, results, strict=False))
         return [values[key] for key in self.outputs]
 
 
@@ -134,7 +162,7 @@ class Interpreted(nn.Module):
             [inspect.Parameter(x.name, kind) for x in method.schema.arguments]
         )
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: Any, **kwargs: object) -> object:
             given, code = signature.bind(*args, **kwargs).args, args[0].graph_quant_code
             result = code.run(args[0], dict(zip(code.inputs, given, strict=True)))[0]
             return torch_trees.tree_map(Number.as_tensor, result)
@@ -142,7 +170,7 @@ class Interpreted(nn.Module):
         vars(forward)["__signature__"] = signature
         self.__class__ = type("Interpreted", (Interpreted,), {"forward": forward})
 
-    def _store(self, frozen: Frozen, x: object, value: "torch.Value") -> Any:
+    def _store(self, frozen: Frozen, x: object, value: "torch.Value") -> object:
         if isinstance(x, list):
             return [self._store(frozen, item, value) for item in x]
         if not isinstance(x, Tensor):
@@ -150,7 +178,7 @@ class Interpreted(nn.Module):
         if x.dim() == 0 and not frozen.is_named(x):
             return Number(x.item(), x.dtype)
         *path, last = (name := frozen.name_of(x)).split(".")
-        owner: Any = self
+        owner: nn.Module = self
         for part in path:
             if not hasattr(owner, part):
                 owner.add_module(part, nn.Module())

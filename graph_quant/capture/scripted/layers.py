@@ -1,5 +1,6 @@
 """The float layer that does what one node of a frozen graph does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from graph_quant._support.compat import torch_ops, torch_script, torch_trees
 from graph_quant.capture.scripted.frozen import constant, is_constant
 
-_CONVOLUTIONS = {
+_CONVOLUTIONS: dict[bool, tuple[Callable[..., nn.Module], ...]] = {
     False: (nn.Conv1d, nn.Conv2d),
     True: (nn.ConvTranspose1d, nn.ConvTranspose2d),
 }
@@ -62,42 +63,27 @@ def _convolution(given: dict[str, Any]) -> nn.Module | None:
     transposed, rank = bool(given.get("transposed", "output_padding" in given)), weight.dim() - 2
     if rank > 2:
         return None
-    names = ("stride", "padding", "dilation", *["output_padding"] * transposed)
-    options: Any = {
+    names = ["stride", "padding", "dilation"]
+    if transposed:
+        names.append("output_padding")
+    options = {
         x: given[x] if isinstance(given[x], str) else (given[x] * rank)[:rank] for x in names
     }
     in_channels, out_channels = weight.shape[1] * groups, len(weight)
     if transposed:
         in_channels, out_channels = out_channels, in_channels
-    kind: Any = _CONVOLUTIONS[transposed][rank - 1]
-    return _filled(
-        kind(
-            in_channels,
-            out_channels,
-            weight.shape[2:],
-            groups=groups,
-            bias=bias is not None,
-            **options,
-        ),
-        weight,
-        bias,
-    )
+    kind = _CONVOLUTIONS[transposed][rank - 1]
+    options |= {"groups": groups, "bias": bias is not None}
+    return _filled(kind(in_channels, out_channels, weight.shape[2:], **options), weight, bias)
 
 
 def _recurrent(name: str, given: dict[str, Any]) -> nn.Module | None:
     weights = given["params"]
-    options: dict[str, Any] = {"nonlinearity": name[4:]} if name.startswith("rnn") else {}
-    layout = (
-        given["num_layers"],
-        given["has_biases"],
-        given["batch_first"],
-        0.0,
-        given["bidirectional"],
-    )
-    options |= dict(
-        zip(("num_layers", "bias", "batch_first", "dropout", "bidirectional"), layout, strict=True)
-    )
-    kind: Any = {"lstm": nn.LSTM, "gru": nn.GRU}.get(name, nn.RNN)
+    options = {key: given[key] for key in ("num_layers", "batch_first", "bidirectional")}
+    options["bias"] = given["has_biases"]
+    if name.startswith("rnn_"):
+        options["nonlinearity"] = name.removeprefix("rnn_")
+    kind = {"lstm": nn.LSTM, "gru": nn.GRU}.get(name, nn.RNN)
     layer = kind(weights[0].shape[1], weights[1].shape[1], **options)
     # An LSTM with a projection has more.
     if len(weights) != len([*layer.parameters()]) or given["train"]:
@@ -110,9 +96,9 @@ def layer_for(node: "torch.Node") -> tuple[nn.Module | None, list[int]]:
     name = node.kind().removeprefix("aten::")
     names = [parameter.name for parameter in torch_ops.schema(torch_script.op_of(node)).arguments]
     values = dict(zip(names, node.inputs(), strict=True))
-    flowing = {"embedding": ["indices"], "addmm": ["mat1"]}.get(
-        name, names[: 1 + (name in _RECURRENT)]
-    )
+    # A recurrent op also takes its first state.
+    leading = names[:2] if name in _RECURRENT else names[:1]
+    flowing = {"embedding": ["indices"], "addmm": ["mat1"]}.get(name, leading)
     if not all(is_constant(value) for key, value in values.items() if key not in flowing):
         return None, []
     given, layer = {key: constant(value) for key, value in values.items()}, None

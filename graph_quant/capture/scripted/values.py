@@ -28,7 +28,7 @@ _NUMBERED: dict[str, Any] = {
 _TAKE_A_NUMBER = ("add", "sub", "mul", "div")
 
 
-def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
+def _divide(a: Any, b: Any, rounding: str | None = None) -> object:
     rounds_down = rounding == "floor" or (rounding == "trunc" and a >= 0 and b > 0)
     return a // b if rounds_down else None
 
@@ -64,7 +64,7 @@ class Number:
         return x.value if isinstance(x, Number) else x.item() if isinstance(x, torch.Tensor) else x
 
     @staticmethod
-    def as_tensor(x: Any) -> Any:
+    def as_tensor(x: Any) -> object:
         return torch.full((), x.value, dtype=x.dtype) if isinstance(x, Number) else x
 
 

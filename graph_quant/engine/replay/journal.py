@@ -38,7 +38,7 @@ def slots_in(expected: object) -> list[int]:
 
 
 @functools.lru_cache(256)
-def _grown(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) -> tuple[int, ...]:
+def grown_shape(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) -> tuple[int, ...]:
     return tuple(size + tokens * slope for size, slope in zip(shape, slopes, strict=True))
 
 
@@ -98,7 +98,8 @@ class Frame:
             slot, shape, slopes, dtype = expected
             return (
                 isinstance(found, Tensor)
-                and found.shape == (shape if slopes is None else _grown(shape, slopes, self.tokens))
+                and found.shape
+                == (shape if slopes is None else grown_shape(shape, slopes, self.tokens))
                 and found.dtype is dtype
                 and self.tensors.setdefault(slot, found) is found
             )

@@ -137,7 +137,7 @@ class JournalRecorder(Recorder):
             result = self.recording.note(function, args, kwargs)
         return self._run_now(function, args, kwargs) if result is NOT_NOTED else result
 
-    def _read_size(self, name: str, slopes: Slopes, x: Tensor, dim: int | None = None) -> Any:
+    def _read_size(self, name: str, slopes: Slopes, x: Tensor, dim: int | None = None) -> object:
         shape = x.known.shape if type(x) is Pending else x.shape
         sizes = [length_or_int(*axis, self.horizon) for axis in zip(shape, slopes, strict=True)]
         if name in ("shape", "size"):

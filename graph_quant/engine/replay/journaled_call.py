@@ -54,7 +54,7 @@ class JournaledCall:
         self.ran_other_code = True
         self.horizon.end(f"it calls {name}")
 
-    def run(self, record: Callable[[], Any]) -> Any:
+    def run(self, record: Callable[[], object]) -> object:
         tracer = function_tracer(self.functions, self._see_other_code)
         try:
             # The collector's callbacks and finalizers would count as the model's code.

@@ -52,7 +52,7 @@ def _growth_of(number: object) -> Growing | None:
 def _on_the_number(name: str) -> Function:
     """An operation whose result does not grow evenly."""
 
-    def operation(length: "Length", *others: object) -> Any:
+    def operation(length: "Length", *others: object) -> object:
         if any(isinstance(x, torch.Tensor) for x in others):
             return NotImplemented
         numbers = [int(x) if type(x) is Length else x for x in others]
@@ -63,7 +63,7 @@ def _on_the_number(name: str) -> Function:
 
 
 def _sum(name: str, own_sign: int, others_sign: int) -> Function:
-    def operation(length: "Length", other: object) -> Any:
+    def operation(length: "Length", other: object) -> object:
         if (growth := _growth_of(other)) is None:
             return _on_the_number(name)(length, other)
         pairs = zip(length.growth, growth, strict=True)
@@ -76,7 +76,7 @@ def _sum(name: str, own_sign: int, others_sign: int) -> Function:
 def _comparison(name: str) -> Function:
     compare = getattr(operator, name)
 
-    def operation(length: "Length", other: object) -> Any:
+    def operation(length: "Length", other: object) -> object:
         if (growth := _growth_of(other)) is None:
             return _on_the_number(name)(length, other) if type(other) is float else NotImplemented
         gap = Growing(length.growth.start - growth.start, length.growth.slope - growth.slope)

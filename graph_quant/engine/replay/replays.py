@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -80,7 +80,7 @@ class Replays:
         self._backoffs: Memo[Hashable, _Backoff] = Memo(_MOST_SIGHTINGS)
         self._backoff = _Backoff()
 
-    def call(self, request: Request) -> Any:
+    def call(self, request: Request) -> object:
         if is_other_code(request.forward):
             return NEVER
         state, growth = CallState((request.args, request.kwargs)), Growth(request.kwargs)
@@ -126,7 +126,9 @@ class Replays:
             loop.checked = watched
         return watched
 
-    def _replay(self, kind: Hashable, state: CallState, growth: Growth, loop: Loop | None) -> Any:
+    def _replay(
+        self, kind: Hashable, state: CallState, growth: Growth, loop: Loop | None
+    ) -> object:
         watched = self._watched
         journals = watched.journals.get(kind) if watched else None
         if not journals or self._current(loop) is not watched:
@@ -160,7 +162,7 @@ class Replays:
 
     def _journal(
         self, kind: Hashable, request: Request, state: CallState, growth: Growth, backoff: _Backoff
-    ) -> Any:
+    ) -> object:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
             return NOT_YET

@@ -13,6 +13,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -78,21 +79,22 @@ class _Search:
             elif id(vars(value)) not in done:
                 self._visit_names(vars(value), names, done)
 
-    def _visit(self, x: object) -> None:
+    def _visit(self, x: Any) -> None:
+        # Not `isinstance`, which would ask a proxy for its `__class__`.
         kind = type(x)
         if issubclass(kind, Tensor):
-            self._visit_tensor(x)  # type: ignore[arg-type]
+            self._visit_tensor(x)
         elif issubclass(kind, np.ndarray | bytearray):
             raise Unwatchable(f"the model holds a {kind.__name__}")
         elif issubclass(kind, type):
-            self._visit_class(x)  # type: ignore[arg-type]
+            self._visit_class(x)
         elif issubclass(kind, types.ModuleType):
-            self.dicts[id(vars(x))] = vars(x)  # type: ignore[assignment]
+            self.dicts[id(vars(x))] = vars(x)
         elif kind is types.FunctionType:
-            self._visit_function(x)  # type: ignore[arg-type]
+            self._visit_function(x)
         elif kind is contextvars.ContextVar:
-            self.readers.append(lambda: [x.get(None)])  # type: ignore[attr-defined]
-            self._waiting.append(x.get(None))  # type: ignore[attr-defined]
+            self.readers.append(lambda: [x.get(None)])
+            self._waiting.append(x.get(None))
         elif issubclass(kind, threading.local):
             self.readers.append(lambda: [*vars(x).values()])
             self._waiting += vars(x).values()

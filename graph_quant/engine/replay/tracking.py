@@ -6,7 +6,7 @@ from torch import Tensor
 
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.pending import Pending
-from graph_quant.engine.replay.journal import TensorAt
+from graph_quant.engine.replay.journal import TensorAt, grown_shape
 from graph_quant.engine.replay.lengths import Horizon, Length
 from graph_quant.ops.run import Slot
 
@@ -17,8 +17,7 @@ Slopes = tuple[int, ...]
 def grown(layout: Layout, slopes: Slopes | None, tokens: int) -> Layout:
     if slopes is None or tokens == 0:
         return layout
-    axes = zip(layout.shape, slopes, strict=True)
-    return layout.resized([size + slope * tokens for size, slope in axes])
+    return layout.resized(grown_shape(layout.shape, slopes, tokens))
 
 
 def as_it_is_now(leaf: object) -> object:

@@ -48,7 +48,7 @@ class _Flat(nn.Module):
 
         self.run = run
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, *tensors: Tensor) -> object:
         return self.run(*tensors)
 
 
@@ -98,7 +98,8 @@ def _label(model: Any, inputs: list[str], outputs: list[str]) -> None:
 
 def to_onnx(module: CapturedModule) -> Any:
     _check_can_export(module)
-    record: Any = summary(module)
+    record = summary(module)
+    assert record.example is not None
     args, kwargs = example_inputs(record.example)
     call = Call(module, args, safe_keywords(kwargs))
     names: list[str] = []
