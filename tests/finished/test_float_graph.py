@@ -130,6 +130,10 @@ def test_an_edit_of_a_result_of_quantize_is_noticed_in_its_copies_too():
             form.load_state_dict(other.state_dict())
 
 
+def test_no_float_graph_is_worked_out_for_an_old_pickle_whose_own_nodes_read_qparams():
+    assert graph_pickles.recovered_float_graph(with_its_scale(gq.Config())) is None
+
+
 def test_an_edit_before_the_quantizing_passes_stays():
     def build(config):
         graph = gq.passes.normalize(fx.symbolic_trace(mlp()))

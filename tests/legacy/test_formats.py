@@ -96,8 +96,10 @@ def test_a_pickle_gives_a_state_and_a_file_that_load(folder, name, tmp_path):
     assert_close(gq.load(tmp_path / "model.safetensors", model=Sample())(IDS), q(IDS), 1e-6)
 
 
-@pytest.mark.parametrize("path", ["graph.pickle", "resaved/convolutions_graph.pickle"])
-def test_a_pickled_graph_without_its_float_graph_takes_other_schemes(path):
+@pytest.mark.parametrize(
+    "path", ["graph.pickle", "resaved/convolutions_graph.pickle", "resaved/with_float_graph.pickle"]
+)
+def test_a_pickled_graph_takes_other_schemes(path):
     model, x = (Convolutions(), PIXELS) if "conv" in path else (Sample(), IDS)
     source = gq.quantize(model.eval(), x, config=gq.Config("uint8", "token"))
     old = torch.load(FIXTURES / "v2" / path, weights_only=False)
