@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import graph_quant as gq
 from graph_quant.legacy import graph_pickles
-from helpers import Net, assert_close, assert_same_bits, calls_of, mlp, ops
+from helpers import Net, assert_close, assert_same_bits, calls_of, mlp, ops, reloaded
 
 OTHER = gq.Config("uint8", "token", probe=False)
 
@@ -146,6 +146,31 @@ def test_an_edit_before_the_quantizing_passes_stays():
     q, source, x = build(gq.Config()), build(OTHER), torch.randn(3, 32)
     q.load_state_dict(source.state_dict())
     assert_same_bits(q(x), source(x))
+    assert_same_bits(pickle.loads(pickle.dumps(q))(x), source(x))
+
+
+def exported(config):
+    graph = torch.export.export(mlp(), (torch.randn(3, 32),)).module()
+    return gq.passes.fuse(gq.passes.rewrite_linear(graph, config))
+
+
+def captured(config):
+    return gq.quantize(mlp(), torch.randn(3, 32), config=config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [exported, captured])
+def test_saving_copying_and_running_are_no_edits(build, tmp_path):
+    q, source, x = build(gq.Config()), build(OTHER), torch.randn(3, 32)
+    q(x)
+    for suffix in (".pt", ".pt2", ".onnx"):
+        gq.save(q, tmp_path / f"model{suffix}")
+    gq.save(q, tmp_path / "portable.pt", portable=True)
+    torch.export.export(q, (x,))
+    for form in (copy.deepcopy(q), q.share_memory()):
+        form.load_state_dict(source.state_dict())
+        assert_same_bits(form(x), source(x))
+        assert_same_bits(reloaded(form)(x), source(x))
 
 
 def test_a_model_that_quantizes_a_linears_input_itself():
