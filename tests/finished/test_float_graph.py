@@ -27,16 +27,18 @@ def mixer():
 
     def forward(m, x):
         picture = m.stem(x)
-        picture = picture + m.project(m.depthwise(picture).relu())
+        picture = picture + m.project(m.depthwise(picture))
         tokens = picture.flatten(2).transpose(1, 2).contiguous()
         rows = m.norm(tokens).sigmoid()
         q, k, v = (fc(rows).unflatten(2, (2, 16)).transpose(1, 2) for fc in (m.q, m.k, m.v))
-        heads = functional.softmax(q @ k.transpose(2, 3) * 0.25, -1) @ v
+        bias = rows[:, None, None, :, 0]
+        heads = functional.softmax(q @ k.transpose(2, 3) / 4 + bias, -1) @ v
         return m.out(heads.transpose(1, 2).flatten(2)) + tokens
 
     linears = {name: nn.Linear(32, 32) for name in ("q", "k", "v", "out")}
     stem, depthwise = nn.Conv2d(16, 32, 1), nn.Conv2d(32, 32, 3, padding=1, groups=32)
-    others = {"project": nn.Conv2d(32, 32, 1), "norm": nn.LayerNorm(32)}
+    project = nn.Sequential(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32))
+    others = {"project": project, "norm": nn.LayerNorm(32)}
     return Net(forward, stem=stem, depthwise=depthwise, **others, **linears)
 
 
