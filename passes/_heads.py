@@ -36,8 +36,7 @@ def as_rows(builder: Builder, heads: Node) -> Node:
         shape[2],
         shape[1] * shape[3],
     ):
-        rows = input_of(split)
-        return rows
+        return input_of(split)
     return builder.call(aten.flatten.using_ints, split, 2)
 
 

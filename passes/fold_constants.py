@@ -11,7 +11,15 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import exposed_values, is_functional, is_pure
-from graph_quant.graph.nodes import arguments, aten, calls, function_of, is_op, module_path
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    function_of,
+    is_op,
+    is_our_op,
+    module_path,
+)
 from graph_quant.graph.origins import Origin, Place, layer_name
 from graph_quant.graph.writes import changing_constants, reaching_writes
 
@@ -29,7 +37,7 @@ def _can_fold(node: Node) -> bool:
     if calls(node, getattr):
         return node.args[1] in ("T", "mT")
     # Folding our own ops would turn int8 weights back into floats.
-    if is_op(node) and str(node.target).startswith("graph_quant."):
+    if is_our_op(node):
         return False
     return is_pure(node) or calls(node, *_TRACED_FUNCTIONS)
 

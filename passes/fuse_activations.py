@@ -3,7 +3,7 @@
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, functional_pass, replace
-from graph_quant.graph.nodes import dtype_of, is_contiguous, is_op
+from graph_quant.graph.nodes import dtype_of, is_contiguous, is_our_op
 from graph_quant.ops import ops
 from graph_quant.passes._activations import activation_name
 from graph_quant.passes._patterns import KERNEL_FLOATS
@@ -14,8 +14,7 @@ def fuse_activations(module: GraphModule) -> None:
     """sigmoid(norm(x))  ->  activate(norm(x), "sigmoid")"""
     follows_ours: set[Node] = set()
     for node in list(module.graph.nodes):
-        is_ours = is_op(node) and str(node.target).startswith("graph_quant.")
-        if not (is_ours or follows_ours.intersection(node.all_input_nodes)):
+        if not (is_our_op(node) or follows_ours.intersection(node.all_input_nodes)):
             continue
         follows_ours.add(node)
         name = activation_name(node)

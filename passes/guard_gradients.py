@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.guards import check_tensor, without_gradient
 from graph_quant.graph.module import IS_SIDE, Branch
-from graph_quant.graph.nodes import aten, calls, dtype_of, is_op
+from graph_quant.graph.nodes import aten, calls, dtype_of, is_our_op
 from graph_quant.ops import ops
 
 
@@ -26,7 +26,7 @@ def _float_inputs(graph: fx.Graph) -> list[Node]:
 def _cuts_gradients(node: Node, module: GraphModule) -> bool:
     if node.op == "call_module":
         return isinstance(module.get_submodule(str(node.target)), Branch)
-    return is_op(node) and str(node.target).startswith("graph_quant.")
+    return is_our_op(node)
 
 
 def _results(graph: fx.Graph) -> list[tuple[Node, Node]]:

@@ -165,8 +165,8 @@ class _Loader:
                 entries.check_shape(key, value.shape, like.shape)
                 entries.check_float(key, value, like)
                 self._state.setdefault(self._prefix + key, value)
-        has_other_hooks = torch_modules.rewrites_states(self._root, before_loading)
-        if torch_modules.load_is_strict() and not has_other_hooks:
+        is_strict = torch_modules.load_is_strict()
+        if is_strict and not torch_modules.rewrites_states(self._root, before_loading):
             known = entries.used | own.keys()
             check_keys(self._missing, [key for key in entries.names() if key not in known])
 

@@ -120,10 +120,12 @@ def keep_float_graph(module: GraphModule, float_graph: CapturedModule) -> None:
 
 def _plain_float_graph(module: GraphModule) -> PlainGraph | None:
     kept = _current(module)
-    if kept and kept.plain:
+    if kept is None:
+        return None
+    if kept.plain:
         return kept.plain
-    float_graph = float_graph_of(module) if kept else None
-    if kept is None or float_graph is None:
+    float_graph = float_graph_of(module)
+    if float_graph is None:
         return None
     settings = settings_of(module)
     if settings.fuse:

@@ -188,8 +188,9 @@ def recompiling_once(module: fx.GraphModule) -> Iterator[None]:
         yield
     finally:
         _recompiles_later.reset(token)
-        for graph in () if _recompiles_later.get() else graphs_of(module):
-            graph.recompile()
+        if not _recompiles_later.get():
+            for graph in graphs_of(module):
+                graph.recompile()
 
 
 def graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:

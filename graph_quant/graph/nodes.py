@@ -26,6 +26,10 @@ def is_op(node: Node) -> bool:
     return node.op == "call_function" and isinstance(node.target, torch_ops.OpOverload)
 
 
+def is_our_op(node: Node) -> bool:
+    return is_op(node) and str(node.target).startswith("graph_quant.")
+
+
 def op_of(node: Node) -> torch_ops.OpOverload:
     assert isinstance(node.target, torch_ops.OpOverload), node
     return node.target

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "../path.h"
+#include "tiled_rows.h"
 
 // The tests put a software model of these instructions in their place.
 #ifdef GQ_AMX_MODEL
@@ -24,7 +25,6 @@ namespace gq {
 namespace {
 
 constexpr int64_t kTileRows = 16, kRowBytes = 64, kTileBytes = kTileRows * kRowBytes;
-static_assert(kBlockRowAlign % kTileRows == 0);
 
 struct TileConfig {
   uint8_t palette, first_row, reserved[14];
@@ -37,24 +37,6 @@ alignas(64) constexpr TileConfig kEightFullTiles{
     1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 
 int64_t tiles_in_a_row(int64_t width) { return (width + kRowBytes - 1) / kRowBytes; }
-
-// As (rows / 16, width / 64) tiles, padded with zeros.
-PackedBlock pack_block(const BlockSource& rows, uint8_t* room) {
-  const int64_t depth = tiles_in_a_row(rows.width);
-  for (int64_t r = 0; r < padded_block_rows(rows.count); ++r) {
-    uint8_t* to = room + r / kTileRows * depth * kTileBytes + r % kTileRows * kRowBytes;
-    for (int64_t at = 0; at < rows.width; at += kRowBytes, to += kTileBytes) {
-      const int64_t left = r < rows.count ? rows.width - at : 0;
-      if (left >= kRowBytes) {
-        memcpy(to, rows.codes + r * rows.stride + at, kRowBytes);
-        continue;
-      }
-      memset(to, 0, kRowBytes);
-      if (left) memcpy(to, rows.codes + r * rows.stride + at, left);
-    }
-  }
-  return {room, rows.count, rows.width, 0};
-}
 
 // A panel whose last tile may be short.
 class PanelTiles {
@@ -130,6 +112,7 @@ void multiply_block(const PackedBlock& block, const BlockWeights& weights, int32
 }  // namespace
 
 extern const BlockProduct amx_blocks;
-const BlockProduct amx_blocks = {kTileRows, kRowBytes, pack_block, multiply_block};
+const BlockProduct amx_blocks = {kTileRows, kRowBytes, pack_tiles<kTileRows, kRowBytes>,
+                                 multiply_block};
 
 }  // namespace gq

@@ -1,9 +1,9 @@
 // The block product on Arm's i8mm, which multiplies 2 x 8 codes by 8 x 2 weights. Two of a panel's
 // steps are zipped into that form as they are read. Every other kernel is neon_dot's.
 #include <arm_neon.h>
-#include <string.h>
 
 #include "../path.h"
+#include "tiled_rows.h"
 
 #define GQ_UNROLL _Pragma("GCC unroll 8")
 
@@ -11,27 +11,8 @@ namespace gq {
 namespace {
 
 constexpr int64_t kTileRows = 8, kTileChannels = 8, kDepth = 8, kStepBytes = 4 * kPanel;
-static_assert(kBlockRowAlign % kTileRows == 0);
 
 int64_t groups_in_a_row(int64_t width) { return (width + kDepth - 1) / kDepth; }
-
-// As (rows / 8, width / 8, 8 rows, 8 codes), padded with zeros.
-PackedBlock pack_block(const BlockSource& rows, uint8_t* room) {
-  const int64_t groups = groups_in_a_row(rows.width);
-  for (int64_t r = 0; r < padded_block_rows(rows.count); ++r) {
-    uint8_t* to = room + (r / kTileRows * groups * kTileRows + r % kTileRows) * kDepth;
-    for (int64_t at = 0; at < rows.width; at += kDepth, to += kTileRows * kDepth) {
-      const int64_t left = r < rows.count ? rows.width - at : 0;
-      if (left >= kDepth) {
-        memcpy(to, rows.codes + r * rows.stride + at, kDepth);
-        continue;
-      }
-      memset(to, 0, kDepth);
-      if (left) memcpy(to, rows.codes + r * rows.stride + at, left);
-    }
-  }
-  return {room, rows.count, rows.width, 0};
-}
 
 // For each pair of rows and each pair of channels.
 using TileSums = int32x4_t[kTileRows / 2][kTileChannels / 2];
@@ -91,6 +72,7 @@ void multiply_block(const PackedBlock& block, const BlockWeights& weights, int32
 }  // namespace
 
 extern const BlockProduct neon_i8mm_blocks;
-const BlockProduct neon_i8mm_blocks = {kTileRows, 64, pack_block, multiply_block};
+const BlockProduct neon_i8mm_blocks = {kTileRows, 64, pack_tiles<kTileRows, kDepth>,
+                                       multiply_block};
 
 }  // namespace gq

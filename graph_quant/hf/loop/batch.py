@@ -60,7 +60,7 @@ class Batch:
             if self._source:
                 mask = request.source_mask if self._watched.builder.masks_source else None
                 seen = None if mask is None else mask[row] != 0
-                caches.add_source([text], self._source, row // repeats, seen, decoder.is_narrow)
+                caches.add_source(text, self._source, row // repeats, seen, decoder.is_narrow)
             if decoder.memory_size and len(prompt) > 1:
                 self._take_prompt(kind, text, request.prompts[row, self.paddings[row] : -1])
             text.set_tokens(prompt[:-1] if repeats > 1 else prompt)

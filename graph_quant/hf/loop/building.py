@@ -193,13 +193,13 @@ class Builder:
         for index, text in enumerate(texts):
             if self._kind.source:
                 seen = self._source_mask()[0] == 1 if self.masks_source else None
-                add_source([text], self._source_cache, 0, seen, decoder.is_narrow)
+                add_source(text, self._source_cache, 0, seen, decoder.is_narrow)
             text.set_tokens(prompt[: index + 1])
             text.ask_for_logits(found[index])
         with decoder.steps.joined() as caller:
             decoder.steps.run(caller, texts)
         # The first token's logits are the noisiest, and a fault there would reach the others.
-        is_close = (found - expected)[1:].std(1).mean() <= _LARGEST_ERROR * expected[1:].std(
-            1
-        ).mean()
+        error = (found - expected)[1:].std(1).mean()
+        spread = expected[1:].std(1).mean()
+        is_close = error <= _LARGEST_ERROR * spread
         refuse_unless(is_close, "a prompt gives other logits than its tokens do one by one")

@@ -60,13 +60,12 @@ def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, is_narrow
 
 
 def add_source(
-    texts: Sequence[Text], cache: KeysAndValues, row: int, seen: Tensor | None, is_narrow: bool
+    text: Text, cache: KeysAndValues, row: int, seen: Tensor | None, is_narrow: bool
 ) -> None:
-    """The texts share that row's positions, or those of them that are `seen`."""
+    """The text gets that row's positions, or those of them that are `seen`."""
     pages = _packed(cache, row, slice(None) if seen is None else seen, is_narrow)
     length = cache[0][0].shape[2] if seen is None else int(seen.sum())
-    for text in texts:
-        text.set_source(pages, length)
+    text.set_source(pages, length)
 
 
 def add_past(text: Text, cache: KeysAndValues, row: int, padding: int, is_narrow: bool) -> None:

@@ -69,6 +69,10 @@ def _check_method(name: str, request: Request, keywords: dict[str, Any]) -> None
         refuse_unless(looks_up and not has_other_drafts, "another model drafts for it")
 
 
+def _note_own_loop(forward: CompiledForward, reason: object) -> None:
+    forward.plans.note(f"the library's own loop in generate, because {reason}")
+
+
 def _decode(name: str, input_ids: Tensor, keywords: dict[str, Any]) -> Tensor | ModelOutput | None:
     """None if the library's own method is to run."""
     current = loop.thread.loop
@@ -79,9 +83,7 @@ def _decode(name: str, input_ids: Tensor, keywords: dict[str, Any]) -> Tensor | 
     if not isinstance(forward, CompiledForward) or is_disabled or is_inside_a_call():
         return None
 
-    def note(reason: object) -> None:
-        forward.plans.note(f"the library's own loop in generate, because {reason}")
-
+    note = functools.partial(_note_own_loop, forward)
     request = Request(
         model=model,
         prompts=input_ids,
@@ -134,9 +136,7 @@ def with_native_loop(model: PreTrainedModel) -> PreTrainedModel:
     """What to call the class's `generate` on."""
     if torch_modules.has_forward_hooks(model) or any(torch_modules.global_forward_hooks()):
         # They must be given the model itself.
-        vars(model)["forward"].plans.note(
-            "the library's own loop in generate, because it has hooks"
-        )
+        _note_own_loop(vars(model)["forward"], "it has hooks")
         return model
     kind: type = type(model)
     twin: PreTrainedModel = object.__new__(_twin_class(kind))
