@@ -209,9 +209,9 @@ def table(results: dict[str, Any]) -> str:
         is_float = name == _FLOAT_ONNX or math.isinf(found["db"])
         notes = [] if is_float else [f"{found['db']:.1f} dB"]
         notes += [f"{found['share']:.1%} of float's size"] if "share" in found else []
-        return f"{found['ms']:.{2 if found['ms'] < 10 else 1}f}" + f" ({', '.join(notes)})" * bool(
-            notes
-        )
+        digits = 2 if found["ms"] < 10 else 1
+        figure = f"{found['ms']:.{digits}f}"
+        return f"{figure} ({', '.join(notes)})" if notes else figure
 
     rows = [[label, *(cell(*item) for item in found.items())] for label, found in results.items()]
     return markdown_table(["ms, 2 threads", *next(iter(results.values()))], rows)

@@ -6,12 +6,12 @@
 namespace gq {
 namespace {
 
-// Adds the taps from `first` to `end` to the totals.
 // Where the prefetching of each tap begins, from its own weights, and how fast it goes.
 struct Lookahead {
   int64_t bytes, bytes_per_step;
 };
 
+// Adds the taps from `first` to `end` to the totals.
 template <int R, int P>
 __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, int64_t end,
                                              int64_t panel, const Rows& rows, int64_t row,
