@@ -58,7 +58,7 @@ class Destination:
             with folders.staging(self.path) as folder:
                 yield folder
         else:
-            with scratch_folder(real_path(self.path).parent, self.path.name) as scratch:
+            with scratch_folder(real_path(self.path).parent) as scratch:
                 yield scratch / self.path.name
 
     def size_of(self, staged: Path) -> int:

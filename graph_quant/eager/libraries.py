@@ -46,7 +46,7 @@ def _is_pretrained(module: nn.Module) -> bool:
     return isinstance(module, base)
 
 
-def _is_embedder(module: nn.Module) -> bool:
+def is_embedder(module: nn.Module) -> bool:
     """A whole model of sentence-transformers, such as a SentenceTransformer or a CrossEncoder."""
     return isinstance(module, nn.Sequential) and _is_from(module, _EMBEDDERS)
 
@@ -79,7 +79,7 @@ def _connect(part: nn.Module) -> None:
         if problem := transformers_problem():
             return _refuse(part, "save_pretrained", problem)
         importlib.import_module("graph_quant.hf.saving").keep_quantized_when_saved(part)
-    elif _is_embedder(part):
+    elif is_embedder(part):
         if problem := transformers_problem():
             return _refuse(part, "save", problem)
         importlib.import_module("graph_quant.hf.saving").save_embedder_in_one_step(part)
@@ -127,7 +127,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         # PEFT trains these copies, and saves them with the adapter.
         for layer in [x for x in child.modules() if isinstance(x, QuantizedLayer)]:
             dequantize(layer)
-    elif _is_embedder(parent) and _has_quantized_layers(child):
+    elif is_embedder(parent) and _has_quantized_layers(child):
         _connect(parent)
 
 

@@ -9,6 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant._support.version import FORMAT_VERSION, check_format_version
 from graph_quant.config import Config, config_or_default
+from graph_quant.files.storage.ownership import STAMP_KEY
 
 METHOD = "graph_quant"
 
@@ -23,6 +24,9 @@ def is_ours(saved: object) -> bool:
 @register_quantization_config(METHOD)
 class QuantizationConfig(QuantizationConfigMixin):
     """Quantizes as `quantize_dynamic(model, config)` does; by default, with `Config()`."""
+
+    # That of the config.json which it was read from, until the model has loaded.
+    stamp: object = None
 
     def __init__(self, config: Config | None = None) -> None:
         self.quant_method = METHOD
@@ -41,4 +45,5 @@ class QuantizationConfig(QuantizationConfigMixin):
     ) -> Any:
         check_format_version(saved.get("format_version", FORMAT_VERSION))
         made = cls(Config.from_json(json.dumps(saved.get("config", {}))))
+        made.stamp = saved.get(STAMP_KEY)
         return (made, unused) if return_unused_kwargs else made

@@ -1,5 +1,6 @@
 """graph-quant behind transformers' quantizer interface."""
 
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 import torch
@@ -14,12 +15,16 @@ from graph_quant.hf.checkpoint import state_and_metadata
 from graph_quant.hf.config import METHOD
 from graph_quant.hf.loading import FromFloat, FromQuantized, Loading
 from graph_quant.hf.notice import without_notice
+from graph_quant.hf.snapshots import Snapshot, check_again_in_an_embedder
 
 
 @class_pickled_as("hf.Quantizer")
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
     _loading: Loading | None = None
+    _snapshot: Snapshot | None = None
+    # The folder that the config was read from, if the config says so.
+    _config_source = ""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         return reduced(self, vars(self))
@@ -37,18 +42,27 @@ class Quantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: PretrainedConfig) -> PretrainedConfig:
         """This is the one hook that sees the config before transformers looks for the weights."""
+        self._config_source = config.name_or_path
         return without_notice(config)
 
     def update_tp_plan(self, config: PretrainedConfig) -> PretrainedConfig:
         """In an older transformers, it is this one."""
-        return without_notice(config)
+        return self.update_attn_implementation(config)
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **given: Any) -> None:
         config = self.quantization_config.config
-        if self.pre_quantized:
-            self._loading = FromQuantized(model, config, given.get("checkpoint_files"))
-        else:
+        if not self.pre_quantized:
             self._loading = FromFloat(model, config)
+            return
+        files = given.get("checkpoint_files")
+        if files:
+            stamp = vars(self.quantization_config).pop("stamp", None)
+            # The caller may have passed another folder's config on purpose.
+            is_own_config = Path(self._config_source) in Path(files[0]).parents
+            self._snapshot = Snapshot(
+                files, stamp if is_own_config or not self._config_source else None
+            )
+        self._loading = FromQuantized(model, config, files)
 
     def update_weight_conversions(self, conversions: list[object], *_: object) -> list[object]:
         """A quantized folder has the model's own names and layouts."""
@@ -68,6 +82,9 @@ class Quantizer(HfQuantizer):
     ) -> PreTrainedModel:
         loading, self._loading = self._loading, None
         assert loading is not None
+        if snapshot := vars(self).pop("_snapshot", None):
+            snapshot.check()
+            check_again_in_an_embedder(model, snapshot)
         loading.complete()
         for conversion in getattr(model, "_weight_conversions", None) or ():
             conversion.quantization_operation = None

@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,10 @@ from graph_quant.config import Config
 from graph_quant.eager.float_saves import saves_adapter_alone
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.files.storage import folders
-from graph_quant.files.storage.scratch import files_in
 from graph_quant.hf.config import QuantizationConfig
 from graph_quant.hf.notice import add_notice
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
-
-# What `save_pretrained` hands on to the Hub.
-_UPLOAD_OPTIONS = ("commit_message", "create_pr", "private", "token")
 
 
 def keep_quantized_when_saved(model: nn.Module) -> None:
@@ -52,7 +49,7 @@ def _writing(
         with folders.staging(folder) as staged:
             yield staged
             # Of several processes, only the main one writes.
-            if files_in(staged):
+            if any(staged.iterdir()):
                 folders.commit(staged, folder, is_superseded)
     except (OSError, safetensors.SafetensorError) as error:
         raise GraphQuantError(f"cannot write {directory}: {first_line(error)}") from error
@@ -91,6 +88,19 @@ def _save(
         add_notice(staged / "config.json")
 
 
+def _upload(model: PreTrainedModel, options: dict[str, Any]) -> None:
+    """Lets transformers save once more and upload, so that it alone reads the Hub's options."""
+    saved = _as_saved(model)
+
+    def upload_with_notice(directory: str, *args: object, **kwargs: object) -> object:
+        add_notice(Path(directory, "config.json"))
+        return model._upload_modified_files(directory, *args, **kwargs)
+
+    vars(saved)["_upload_modified_files"] = upload_with_notice
+    with tempfile.TemporaryDirectory() as directory:
+        type(model).save_pretrained(saved, directory, push_to_hub=True, **options)
+
+
 @pickled_as("hf.save_pretrained")
 def save_pretrained(
     model: PreTrainedModel,
@@ -103,20 +113,15 @@ def save_pretrained(
     names = [*inspect.signature(transformers.PreTrainedModel.save_pretrained).parameters][2:]
     options = dict(zip(names, args, strict=False)) | kwargs
     uploads = options.pop("push_to_hub", False) and options.get("is_main_process", True)
-    upload_options = {name: options.pop(name) for name in _UPLOAD_OPTIONS if name in options}
-    repository = options.pop("repo_id", os.path.basename(os.path.abspath(save_directory)))
     _save(model, save_directory, options)
     if not uploads:
         return
-    # `push_to_hub` saves for itself, and would not pass the options on.
-    uploader = copy.copy(model)
-    vars(uploader)["save_pretrained"] = lambda directory, **_: _save(model, directory, options)
     try:
-        uploader.push_to_hub(repository, **upload_options)
+        _upload(model, {"repo_id": os.path.basename(os.path.abspath(save_directory)), **options})
     except Exception as error:
         raise GraphQuantError(
             f"the model is saved in {save_directory}, but its upload failed ({first_line(error)}); "
-            "call push_to_hub to try again"
+            "make the same call to try again"
         ) from error
 
 

@@ -47,15 +47,16 @@ def test_an_exported_program_to_a_portable_file(command):
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot write one")
-@pytest.mark.parametrize(("flags", "text"), [("", "not checked"), ("--data x.npy", "dB SQNR")])
-def test_a_torchscript_file(command, flags, text):
+def test_a_torchscript_file_is_written_only_after_a_check(command, tmp_path):
     model, x = mlp(), torch.randn(5, 32)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.jit.trace(model, x).save("float.pt")
     np.save("x.npy", x[:3].numpy())
-    status, out, _ = command(f"quantize float.pt -o model.pt {flags}")
-    assert (status, text in out) == (0, True)
+    status, _, err = command("quantize float.pt -o model.pt")
+    assert (status, "give --data" in err, (tmp_path / "model.pt").exists()) == (1, True, False)
+    status, out, _ = command("quantize float.pt -o model.pt --data x.npy")
+    assert (status, "dB SQNR" in out) == (0, True)
     assert_close(gq.load("model.pt")(x), model(x))
     assert "source: float.pt" in command("inspect model.pt")[1]
 
@@ -85,12 +86,13 @@ def test_a_fixed_size_of_a_module_that_stays_scripted(command):
 
 @pytest.mark.parametrize("factory", ["cancelling", "cancelling_in_a_batch"])
 def test_under_the_floor_nothing_is_replaced(command, tmp_path, factory):
-    (tmp_path / "m.pt").write_text("old")
+    gq.save(gq.quantize_dynamic(mlp()), "m.pt")
+    old = (tmp_path / "m.pt").read_bytes()
     status, out, err = command(f"quantize factories:{factory} -o m.pt --json")
     assert (status, json.loads(out)["written"]) == (1, False)
     for text in ("under the floor of 15 dB", "The worst layers: ", "large (", "--min-sqnr 15"):
         assert text in err
-    assert (tmp_path / "m.pt").read_text() == "old"
+    assert (tmp_path / "m.pt").read_bytes() == old
     assert not [*tmp_path.glob(".*")]
 
 

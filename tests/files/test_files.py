@@ -141,7 +141,8 @@ def test_a_full_disk_leaves_the_old_file(q, saved):
 @pytest.mark.slow
 def test_a_kill_leaves_the_old_file(q, tmp_path):
     path = tmp_path / "model.pt"
-    path.write_bytes(b"old")
+    gq.save(gq.quantize_dynamic(mlp()), path)
+    old = path.read_bytes()
     gq.save(q, tmp_path / "new.pt")
     code = """if True:
         import resource, signal, sys, graph_quant as gq
@@ -151,7 +152,7 @@ def test_a_kill_leaves_the_old_file(q, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         gq.save(model, sys.argv[2])"""
     assert run_python(code, tmp_path / "new.pt", path, check=False).returncode == -signal.SIGXFSZ
-    assert path.read_bytes() == b"old"
+    assert path.read_bytes() == old
 
 
 def test_saving_keeps_a_link_and_the_permissions(q, tmp_path):

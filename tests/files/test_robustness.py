@@ -127,11 +127,12 @@ def test_no_file_names_a_local_folder(quantize, name, portable, tmp_path):
 @pytest.mark.parametrize("extension", EXTENSIONS)
 def test_overwriting_keeps_the_owner_and_heeds_read_only(extension, tmp_path):
     q, path = gq.quantize(mlp(), torch.randn(2, 32)), tmp_path / f"model{extension}"
-    path.write_bytes(b"old")
+    gq.save(gq.quantize(mlp(), torch.randn(2, 32)), path)
+    old = path.read_bytes()
     path.chmod(0o444)
     with pytest.raises(gq.GraphQuantError, match="read-only"):
         gq.save(q, path)
-    assert path.read_bytes() == b"old"
+    assert path.read_bytes() == old
     path.chmod(0o640)
     if os.geteuid() == 0:
         os.chown(path, 1234, 2345)

@@ -137,11 +137,12 @@ def test_what_cannot_be_saved_so(path):
 
 
 def test_a_full_disk_leaves_the_old_file(path):
-    path.write_bytes(b"old")
+    gq.save(gq.quantize_dynamic(mlp()), path)
+    old = path.read_bytes()
     q = gq.quantize_dynamic(mlp(256, 256))
     with full_disk(), pytest.raises(gq.GraphQuantError, match="cannot write"):
         gq.save(q, path)
-    assert (path.read_bytes(), os.listdir(path.parent)) == (b"old", [path.name])
+    assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
 
 
 class Remembering(nn.Module):

@@ -1,7 +1,10 @@
 """Another library's save either loads again, or is refused and names `gq.save`."""
 
 import sys
+import types
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import sentence_transformers as st
 import torch
@@ -123,6 +126,30 @@ def test_a_failed_upload_leaves_the_local_save(tmp_path):
     with hub, pytest.raises(gq.GraphQuantError, match=r"is saved in .*503"):
         q.save_pretrained(tmp_path / "int8", push_to_hub=True, token="none")
     assert_same_bits(type(model).from_pretrained(tmp_path / "int8")(**batch), q(**batch))
+
+
+@pytest.mark.parametrize(
+    "options", [{"visibility": "private"}, {"private": True}, {"resource_group_id": "team"}]
+)
+def test_every_option_reaches_the_hub_as_for_a_float_model(tmp_path, monkeypatch, options):
+    def create_repo(_, name, **given):
+        seen.append((name, given))
+        return types.SimpleNamespace(repo_id=name)
+
+    def create_commit(_, operations, **given):
+        files = {x.path_in_repo: x.path_or_fileobj for x in operations}
+        configs.append(Path(files["config.json"]).read_text())
+        seen.append((sorted(files), given))
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", create_repo)
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_commit", create_commit)
+    model, seen, configs = tiny("llama")[0], [], []
+    given = {"push_to_hub": True, "token": "none", "commit_message": "first", **options}
+    with fake_hub(tmp_path / "cache", {"main": tmp_path}):
+        model.save_pretrained(tmp_path / "float" / "name", **given)
+        gq.quantize_dynamic(model).save_pretrained(tmp_path / "int8" / "name", **given)
+    assert seen[2:] == seen[:2]
+    assert "import graph_quant.hf" in configs[1]
 
 
 def test_beside_an_older_transformers_only_the_folder_is_refused(tmp_path, monkeypatch):

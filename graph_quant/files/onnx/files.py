@@ -117,12 +117,12 @@ def save(module: nn.Module, file: File) -> None:
     if data and not is_replaceable(file):
         raise GraphQuantError("weights over 2 GB go in a second file, so this needs a path")
     if data:
-        with scratch_folder(target.parent, target.name) as scratch:
+        with scratch_folder(target.parent) as scratch:
             onnx_ir.save(model, scratch / target.name, external_data=data)
             _check(module, scratch / target.name)
             return move_in_with_data(scratch, target)
     beside = real_path(target).parent if is_replaceable(file) else Path(tempfile.gettempdir())
-    with scratch_folder(beside, target.name) as scratch:
+    with scratch_folder(beside) as scratch:
         written = scratch / "model.onnx"
         onnx_ir.save(model, written)
         _check(module, written)

@@ -1,7 +1,6 @@
 """Replaces the model in a folder. Other files stay, and nothing that we did not write is lost."""
 
 import contextlib
-import filecmp
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,11 +15,12 @@ from graph_quant.files.storage.manifest import (
 )
 from graph_quant.files.storage.ownership import (
     check_no_other_model,
+    has_same_content,
     is_our_shard,
     not_ours,
     owned_files,
 )
-from graph_quant.files.storage.scratch import files_in, locked, scratch_folder
+from graph_quant.files.storage.scratch import files_in, locked, remove_abandoned, scratch_folder
 from graph_quant.files.storage.switch import settle, switch
 
 
@@ -28,15 +28,19 @@ def check_folder_is_replaceable(folder: Path) -> None:
     """What can be told before the new files exist."""
     owned = owned_files(folder, {folder})
     check_no_other_model(folder, owned)
-    if (folder / "config.json").exists() and folder / "config.json" not in owned:
-        raise not_ours(folder / "config.json")
+    config = folder / "config.json"
+    # One of ours that was edited may turn out to be what the save writes.
+    if config.exists() and config not in owned and config.name not in read_manifest(folder):
+        raise not_ours(config)
 
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """An empty folder on the same file system, from which `commit` can take the files."""
     folder = real_path(folder)
-    with scratch_folder(folder if folder.is_dir() else folder.parent, folder.name) as staged:
+    # A save that was killed before the folder existed has left its files beside it.
+    remove_abandoned(folder.parent)
+    with scratch_folder(folder if folder.is_dir() else folder.parent) as staged:
         yield staged
 
 
@@ -53,7 +57,7 @@ def _create(staged: Path, folder: Path) -> None:
 
 
 def _replace(staged: Path, folder: Path, is_superseded: Callable[[str], bool]) -> None:
-    written = _manifest_of(staged)
+    written, listed = _manifest_of(staged), read_manifest(folder)
     models = {(folder / name).parent for name, checksum in written.items() if checksum is None}
     owned = owned_files(folder, {folder, *models})
     for place in models:
@@ -62,14 +66,15 @@ def _replace(staged: Path, folder: Path, is_superseded: Callable[[str], bool]) -
     for name in [*written]:
         path = folder / name
         if os.path.lexists(path) and path not in owned:
-            if not (path.is_file() and filecmp.cmp(path, staged / name, shallow=False)):
+            if not has_same_content(path, staged / name):
                 raise not_ours(path)
-            # Someone else's copy serves, and stays theirs.
-            (staged / name).unlink()
-            del written[name]
+            # Someone else's copy serves, and stays theirs. A config must bring our own keys.
+            if name not in listed and path.name != "config.json":
+                (staged / name).unlink()
+                del written[name]
     earlier = {path.relative_to(folder).as_posix() for path in owned} - {MANIFEST, *written}
     removed = set(filter(is_superseded, earlier))
-    kept = {name: crc for name, crc in read_manifest(folder).items() if name in earlier - removed}
+    kept = {name: crc for name, crc in listed.items() if name in earlier - removed}
     write_manifest(staged, kept | written)
     switch(staged, folder, removed)
 
@@ -78,7 +83,12 @@ def commit(staged: Path, folder: Path, is_superseded: Callable[[str], bool] | No
     """`is_superseded` picks, of our earlier files, those to remove. By default all go."""
     folder = real_path(folder)
     if not folder.exists():
-        return _create(staged, folder)
+        try:
+            return _create(staged, folder)
+        except OSError:
+            # Another save may have created it meanwhile.
+            if not folder.is_dir():
+                raise
     with locked(folder):
         settle(folder)
         _replace(staged, folder, is_superseded or (lambda _: True))

@@ -1,5 +1,6 @@
 """Tells the files that graph-quant wrote from those that it must not replace."""
 
+import filecmp
 import json
 import os
 import zipfile
@@ -9,16 +10,17 @@ from graph_quant._support.errors import GraphQuantError, required
 from graph_quant.files.storage.manifest import MANIFEST, has_changed, read_manifest
 from graph_quant.record import ARCHIVE_RECORD, RECORD_KEY, TENSOR_INDEX_KEY
 
-MODEL_SUFFIXES = (".pt", ".pt2", ".onnx", ".safetensors")
+# What a save adds to a config.json. `hf/notice.py` describes them.
+NOTICE_KEY, STAMP_KEY = "transformers_weights", "graph_quant_stamp"
+_BOOKKEEPING_KEYS = (NOTICE_KEY, STAMP_KEY, "transformers_version", "_from_model_config")
 # The weights that transformers reads from a folder.
 _FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # What `save_pretrained` always writes beside them.
-_BESIDE_WEIGHTS = ("config.json", "generation_config.json", "model.safetensors.index*.json")
+_CONFIGS = ("config.json", "generation_config.json")
+_BESIDE_WEIGHTS = (*_CONFIGS, "model.safetensors.index*.json")
 _BESIDE_ADAPTERS = ("adapter_config.json", "generation_config.json")
 # That of safetensors itself.
 _LONGEST_HEADER = 100_000_000
-# The first byte of a pickle, and of a NumPy array.
-_OTHER_STARTS = (b"\x80", b"\x93")
 
 
 def tensor_metadata(path: Path) -> dict[str, str] | None:
@@ -40,31 +42,44 @@ def is_our_shard(path: Path) -> bool:
     return RECORD_KEY in metadata and TENSOR_INDEX_KEY not in metadata
 
 
-def _onnx_has_record(path: Path) -> bool | None:
-    """None if it is no ONNX model."""
+def _onnx_has_record(path: Path) -> bool:
     onnx = required("onnx", "an .onnx file", "onnx")
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except required("google.protobuf.message", "an .onnx file", "onnx").DecodeError:
-        return None
+        return False
     return any(entry.key == RECORD_KEY for entry in model.metadata_props)
 
 
-def has_record(path: Path, suffix: str) -> bool | None:
-    """Whether `graph_quant.save` wrote the file. None if no library could open it."""
+def has_record(path: Path, suffix: str) -> bool:
+    """Whether the file has the record that `graph_quant.save` writes."""
     if (metadata := tensor_metadata(path)) is not None:
         return TENSOR_INDEX_KEY in metadata
-    with path.open("rb") as stream:
-        start = stream.read(2)
-    if start == b"PK":
-        try:
-            with zipfile.ZipFile(path) as archive:
-                return any(name.endswith(f"/{ARCHIVE_RECORD}") for name in archive.namelist())
-        except zipfile.BadZipFile:
-            return None
-    if start.startswith(_OTHER_STARTS):
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = (name.partition("/")[2] for name in archive.namelist())
+            return f"extra/{ARCHIVE_RECORD}" in names
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return suffix == ".onnx" and _onnx_has_record(path)
+
+
+def _settings_in(path: Path) -> object:
+    def without_bookkeeping(items: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in items.items() if key not in _BOOKKEEPING_KEYS}
+
+    return json.loads(path.read_bytes(), object_hook=without_bookkeeping)
+
+
+def has_same_content(old: Path, new: Path) -> bool:
+    """Whether replacing `old` loses nothing. A config is compared by its values."""
+    if not old.is_file():
         return False
-    return _onnx_has_record(path) if suffix == ".onnx" else None
+    if filecmp.cmp(old, new, shallow=False):
+        return True
+    try:
+        return new.name in _CONFIGS and _settings_in(old) == _settings_in(new)
+    except (ValueError, RecursionError):
+        return False
 
 
 def not_ours(path: Path) -> GraphQuantError:
@@ -75,12 +90,8 @@ def not_ours(path: Path) -> GraphQuantError:
 
 
 def check_file_is_replaceable(path: Path) -> None:
-    """An earlier result is, and so is one that is damaged past opening."""
-    if not path.is_file() or not path.stat().st_size:
-        return
-    suffix = path.suffix.lower()
-    is_ours = has_record(path, suffix)
-    if is_ours is False or (is_ours is None and suffix not in MODEL_SUFFIXES):
+    """Refuses a file that is neither empty nor known to be an earlier result."""
+    if path.is_file() and path.stat().st_size and not has_record(path, path.suffix.lower()):
         raise not_ours(path)
 
 
@@ -93,8 +104,8 @@ def _is_as_listed(path: Path, checksum: int | None) -> bool:
         return False
     if checksum is not None:
         return not has_changed(path, checksum)
-    # A float model may have been saved over it. One without a header is only damaged.
-    return is_our_shard(path) or tensor_metadata(path) is None
+    # Another model may have been saved over it.
+    return is_our_shard(path) or not path.stat().st_size
 
 
 def owned_files(folder: Path, places: set[Path]) -> set[Path]:
@@ -108,7 +119,8 @@ def owned_files(folder: Path, places: set[Path]) -> set[Path]:
         owned.add(place / MANIFEST)
         for shard in filter(is_our_shard, place.glob("*.safetensors")):
             beside = _BESIDE_ADAPTERS if shard.name.startswith("adapter") else _BESIDE_WEIGHTS
-            owned.update([shard, *_matching(place, beside)])
+            is_listed = shard.relative_to(folder).as_posix() in listed
+            owned.update([shard] if is_listed else [shard, *_matching(place, beside)])
     return set(filter(os.path.lexists, owned))
 
 

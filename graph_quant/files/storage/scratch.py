@@ -1,38 +1,65 @@
 """Hidden folders that a save writes into first, and that outlive it only after a SIGKILL."""
 
 import contextlib
-import glob
 import os
+import re
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 if sys.platform != "win32":
     import fcntl
 
-_SUFFIX = ".partial"
-_LONGEST_STEM = 40
+_LOCK, _SUFFIX = ".graph_quant_lock", ".partial"
+_OWNER = re.compile(r"\.graph_quant\.(?P<host>\d+)\.(?P<process>\d+)\.")
+# After so long, a save whose process cannot be looked up is taken to have been killed.
+_LONGEST_SAVE_SECONDS = 24 * 3600
 _STOPPING_SIGNALS = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
 
 
+def _is_still_at(path: Path, handle: int) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(handle), path.stat())
+    return False
+
+
 @contextlib.contextmanager
-def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
-    """Gives whether it has the lock. Windows and some network file systems have none."""
+def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Locks a folder against other saves. Gives False if another holds the lock and `wait` is off.
+
+    It locks a file, since NFS keeps a folder's own lock within one host. Windows and some network
+    file systems have no locks, and the block then runs without one.
+    """
+    path, is_taken = folder / _LOCK, False
     with contextlib.ExitStack() as stack:
-        has_lock = False
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):
-                handle = os.open(folder, os.O_RDONLY)
+        try:
+            while sys.platform != "win32":
+                handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 stack.callback(os.close, handle)
                 fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
                 # A child that was forked meanwhile would keep it otherwise.
                 stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)
-                has_lock = True
-        yield has_lock
+                # The holder before this one removes the file as it leaves.
+                if _is_still_at(path, handle):
+                    break
+                stack.close()
+        except OSError as error:
+            is_taken = isinstance(error, BlockingIOError)
+        if not is_taken:
+            stack.callback(_remove_lock, path)
+        yield not is_taken
+
+
+def _remove_lock(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 @contextlib.contextmanager
@@ -59,20 +86,45 @@ def _unwinding_before_a_signal_ends_us() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """A running save holds its folder's lock, and takes it before it writes there."""
-    for folder in parent.glob(f"{glob.escape(prefix)}*{_SUFFIX}"):
-        if folder.is_dir() and any(folder.glob("*")):
-            with locked(folder, wait=False) as is_abandoned:
-                if is_abandoned:
+def _this_host() -> str:
+    return str(zlib.crc32(socket.gethostname().encode()))
+
+
+def _has_ended(process: int) -> bool:
+    try:
+        # On Windows, this call would end the process.
+        if sys.platform != "win32":
+            os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _has_lost_its_owner(folder: Path) -> bool:
+    owner = _OWNER.match(folder.name)
+    if owner and owner["host"] == _this_host() and _has_ended(int(owner["process"])):
+        return True
+    return time.time() - folder.stat().st_mtime > _LONGEST_SAVE_SECONDS
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Removes the scratch folders that killed saves have left directly below `parent`."""
+    for folder in parent.glob(f"*.graph_quant.*{_SUFFIX}"):
+        # Another save may be removing it too.
+        with contextlib.suppress(OSError):
+            if not _has_lost_its_owner(folder):
+                continue
+            # Containers may share a host's name, and not see each other's processes.
+            with locked(folder, wait=False) as is_unused:
+                if is_unused:
                     shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
-    """An empty folder below `parent`, for a save of `name`. It can be renamed into place."""
-    prefix = f".{name[:_LONGEST_STEM]}.graph_quant."
-    _remove_abandoned(parent, prefix)
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Gives an empty folder below `parent`, which can be renamed into place."""
+    remove_abandoned(parent)
+    prefix = f".graph_quant.{_this_host()}.{os.getpid()}."
     with (
         _unwinding_before_a_signal_ends_us(),
         tempfile.TemporaryDirectory(_SUFFIX, prefix, parent) as private,

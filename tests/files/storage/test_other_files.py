@@ -1,6 +1,11 @@
 """Only what graph-quant wrote is replaced."""
 
+import errno
+import gzip
+import json
+import os
 import shutil
+import zipfile
 
 import pytest
 import safetensors.torch
@@ -18,7 +23,18 @@ WRITERS = {
     "old_state.pt": lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
     "scripted.pt": lambda path: torch_script.jit_save(torch_script.jit_script(mlp()), str(path)),
     "script.py": lambda path: path.write_text("import torch"),
+    "packed.pt": lambda path: path.write_bytes(gzip.compress(b"weights" * 100)),
+    "llama.pt": lambda path: path.write_bytes(b"GGUF\3\0\0\0" + bytes(100)),
+    "half.pt": lambda path: (torch.save(mlp().state_dict(), path), os.truncate(path, 2000)),
+    "notes.onnx": lambda path: path.write_text("\n not a model"),
+    "notes.safetensors": lambda path: path.write_text("not a model"),
+    "backup.pt": lambda path: zip_with(path, "backup/graph_quant.json"),
 }
+
+
+def zip_with(path, name):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(name, "{}")
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -84,3 +100,47 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
         (staged / "new.txt").write_text("new")
         folders.commit(staged, folder)
     assert (tmp_path / "mine.txt").read_text() == "mine"
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("generation_config.json", {"max_length": 9}), ("config.json", {"rms_norm_eps": 0.5})],
+)
+def test_an_edit_is_refused_by_name_unless_the_save_writes_the_same(tmp_path, name, changes):
+    q = gq.quantize_dynamic(tiny("llama")[0])
+    q.save_pretrained(tmp_path)
+    edit(tmp_path / name, **changes)
+    before = files_of(tmp_path)
+    with pytest.raises(gq.GraphQuantError, match=f"{name} would be lost"):
+        q.save_pretrained(tmp_path)
+    assert files_of(tmp_path) == before
+    type(q).from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert changes.items() <= json.loads((tmp_path / name).read_text()).items()
+    # The file is ours again.
+    q.save_pretrained(tmp_path)
+
+
+def test_another_file_in_the_place_of_our_weights_is_kept(tmp_path):
+    q = gq.quantize_dynamic(tiny("llama")[0])
+    q.save_pretrained(tmp_path)
+    WRITERS["llama.pt"](tmp_path / "model.safetensors")
+    with pytest.raises(gq.GraphQuantError, match=r"model\.safetensors would be lost"):
+        q.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("function", ["chown", "chmod", "fsync"])
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EPERM, errno.ENOTSUP])
+def test_a_mount_that_refuses_a_call_is_saved_to(tmp_path, monkeypatch, function, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    q = gq.quantize_dynamic(tiny("llama")[0])
+    monkeypatch.setattr(os, function, refuse)
+    for _ in range(2):
+        q.save_pretrained(tmp_path / "folder")
+        gq.save(q, tmp_path / "model.safetensors")
+    assert gq.summary(type(q).from_pretrained(tmp_path / "folder")).quantized

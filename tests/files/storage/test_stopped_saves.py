@@ -148,6 +148,19 @@ def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
 
 
+@pytest.mark.parametrize("event", ["os.mkdir", "open", "os.rename"])
+def test_saves_that_were_killed_before_their_folder_existed_leave_nothing(tmp_path, event):
+    q = gq.quantize_dynamic(tiny("llama")[0])
+    for step in range(4):
+        shutil.rmtree(tmp_path / "model", ignore_errors=True)
+        stopped_at(step, lambda: q.save_pretrained(tmp_path / "model"), events=[event])
+    stopped_at(0, lambda: q.save_pretrained(tmp_path / "other"), events=["os.rename"])
+    assert [*tmp_path.glob(".*")]
+    (tmp_path / "model").mkdir(exist_ok=True)
+    q.save_pretrained(tmp_path / "model")
+    assert not [*tmp_path.rglob(".*")]
+
+
 def test_files_are_flushed_through_a_handle_that_can_write(tmp_path, monkeypatch):
     def fsync_as_on_windows(handle):
         flushed.append(handle)
