@@ -4,7 +4,7 @@ import sys
 
 from graph_quant._support.errors import GraphQuantError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Covers the op schemas, the weight layout, the metadata and the state_dict keys.
 FORMAT_VERSION = 2

@@ -87,7 +87,7 @@ def probed_inputs(model: nn.Module, example: Arguments) -> list[InputRecord]:
 
 def calls_to_check(model: nn.Module, q: nn.Module, inputs: Inputs) -> list[Arguments]:
     """The samples, and a padded batch or the first sample with a size doubled that both allow."""
-    if inputs.padded or not inputs.calls:
+    if inputs.padded:
         return [*inputs.calls, *inputs.padded]
     first = inputs.calls[0]
     doubled = (_resized(first, axis, size, 2 * size) for axis, size in enumerate(_shapes(first)[0]))

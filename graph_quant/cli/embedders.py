@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError, required
+from graph_quant.cli.conversions import ADAPTER_CONFIG, merged_with_adapter
 from graph_quant.cli.hugging_face import Embed, Pretrained, load_in_float32
 from graph_quant.cli.repository import Repository
+from graph_quant.eager.float_saves import saves_adapter_alone
 from graph_quant.record import Layer, Summary, byte_count, joined_summaries
 
 # The class that opens a folder, where that is not its own `model_type`.
@@ -56,8 +58,9 @@ class SentenceModel(Pretrained):
 
     def _load(self, transformers: ModuleType) -> tuple[nn.Module, list[str]]:
         repository, self._kind = self.repository, self._class()
+        # The library finds some modules' files through a listing, and takes a failed one for empty.
         for module in repository.json("modules.json") or ():
-            for name in ("config.json", "sentence_bert_config.json"):
+            for name in ("config.json", "sentence_bert_config.json", "tokenizer_config.json"):
                 repository.file(Path(module["path"], name).as_posix())
         config = repository.json("config.json")
         if "quantization_config" in (config or {}):
@@ -70,10 +73,23 @@ class SentenceModel(Pretrained):
                 self._towers[path] = module
         if not self._towers:
             raise GraphQuantError(f"{self.name} has no transformer, so there is little to quantize")
-        model = next(iter(self._towers.values()))
+        first = next(iter(self._towers))
+        if any(map(saves_adapter_alone, self._towers.values())):
+            return self._merge_adapter(first)
+        model = self._towers[first]
         if config is None:
             return model, []
         return model, load_in_float32(type(model), repository, config=model.config)[1].missing
+
+    def _merge_adapter(self, tower: str) -> tuple[nn.Module, list[str]]:
+        if len(self._towers) > 1 or not self.repository.file(ADAPTER_CONFIG):
+            raise GraphQuantError(
+                f"{self.name} has an adapter in one of its routes; merge that into its model first"
+            )
+        model, missing = merged_with_adapter(type(self._towers[tower]), self.repository)
+        self._towers[tower] = model
+        self._whole.set_submodule(tower, model)
+        return model, missing
 
     def _open(self, repository: Repository) -> Any:
         options = {"device": "cpu", "model_kwargs": {"dtype": torch.float32}, **repository.options}

@@ -14,14 +14,14 @@ import torch
 from graph_quant._support.errors import GraphQuantError, first_few, first_line, required
 from graph_quant._support.version import transformers_problem
 from graph_quant.capture.call import named_tensors
-from graph_quant.cli.repository import Repository
+from graph_quant.cli.repository import Repository, refusing_unserved_files
 from graph_quant.eager.summary import current_summary
 from graph_quant.record import Summary
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
-_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _PROCESSOR_FILES = ("*processor_config.json",)
 _TRUST = "if you trust its author, pass --trust-code"
 _NAME_THE_CLASS = "name the right class under architectures in its config.json"
@@ -46,6 +46,13 @@ class Mismatch(NamedTuple):
     unexpected: list[str]
 
 
+def float_config(repository: Repository) -> "PretrainedConfig":
+    config = _transformers().AutoConfig.from_pretrained(repository.name, **repository.options)
+    if getattr(config, "quantization_config", None):
+        raise GraphQuantError(f"{repository.name} is quantized already; start from the float model")
+    return config
+
+
 def load_in_float32(
     kind: "type[PreTrainedModel]", repository: Repository, **options: object
 ) -> tuple["PreTrainedModel", Mismatch]:
@@ -59,8 +66,8 @@ class Pretrained:
 
     def __init__(self, repository: Repository) -> None:
         self.repository, self.name, transformers = repository, repository.name, _transformers()
-        repository.fetch_settings()
-        self.model, self._missing = self._load(transformers)
+        with refusing_unserved_files():
+            self.model, self._missing = self._load(transformers)
 
     def _class_of(
         self, config: "PretrainedConfig", transformers: ModuleType
@@ -79,10 +86,7 @@ class Pretrained:
         raise GraphQuantError(f"{self.name} is a {wanted}, which transformers lacks; {way_out}")
 
     def _load(self, transformers: ModuleType) -> tuple["PreTrainedModel", list[str]]:
-        config = transformers.AutoConfig.from_pretrained(self.name, **self.repository.options)
-        if getattr(config, "quantization_config", None):
-            raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
-        named = self._class_of(config, transformers)
+        named = self._class_of(float_config(self.repository), transformers)
         self._kind = named or transformers.AutoModel
         model, mismatch = load_in_float32(self._kind, self.repository)
         if named is None and mismatch.unexpected:
@@ -109,28 +113,40 @@ class Pretrained:
         task = getattr(self.model.config, "problem_type", None)
         return task not in ("regression", "multi_label_classification")
 
+    def _source_of(self, files: tuple[str, ...]) -> Repository:
+        """Where to load the tokenizer or the processor that has such files from."""
+        return self.repository
+
     def _part(self, kind: str, files: tuple[str, ...], is_needed: bool) -> Any:
         """transformers makes an empty tokenizer for a folder that has none."""
+        source = self._source_of(files)
         # On the Hub, an old tokenizer has a vocabulary and no settings.
-        may_exist = is_needed and not self.repository.is_local
-        if not (may_exist or self.repository.has_any(files)):
+        may_exist = is_needed and (source.gguf_file or not source.is_local)
+        if not (may_exist or source.has_any(files)):
             return None
-        try:
-            loader = getattr(_transformers(), kind)
-            return loader.from_pretrained(self.name, **self.repository.options)
-        except Exception as error:
-            # A processor's settings do not say of which kind it is. A tokenizer's files do.
-            if not is_needed and kind != "AutoTokenizer":
-                return None
-            raise GraphQuantError(
-                f"{kind} cannot load from {self.name}: {first_line(error)}"
-            ) from error
+        with refusing_unserved_files():
+            try:
+                loader = getattr(_transformers(), kind)
+                return loader.from_pretrained(source.name, **source.options)
+            except Exception as error:
+                # A processor's settings do not say of which kind it is. A tokenizer's files do.
+                if not is_needed and kind != "AutoTokenizer":
+                    return None
+                raise GraphQuantError(
+                    f"{kind} cannot load from {source.name}: {first_line(error)}"
+                ) from error
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return self._part(
-            "AutoTokenizer", _TOKENIZER_FILES, self.model.main_input_name == "input_ids"
-        )
+        is_needed = self.model.main_input_name == "input_ids"
+        tokenizer = self._part("AutoTokenizer", TOKENIZER_FILES, is_needed)
+        if tokenizer is not None and tokenizer.get_vocab().keys() <= {
+            *tokenizer.all_special_tokens
+        }:
+            raise GraphQuantError(
+                f"the tokenizer of {self.name} knows no word; add its tokenizer.json or vocabulary"
+            )
+        return tokenizer
 
     @functools.cached_property
     def image_processor(self) -> Any:

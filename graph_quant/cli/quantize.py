@@ -109,7 +109,7 @@ def _split(inputs: Inputs) -> tuple[list[Arguments], Inputs]:
 
 
 def _quantized(source: Source, config: gq.Config, data: Data) -> nn.Module:
-    example = next(iter(source.inputs.calls), None)
+    example = source.inputs.calls[0]
     if source.keeps_class:
         q = gq.quantize_dynamic(source.model, config, data=data)
     else:
@@ -126,7 +126,7 @@ def _quantized(source: Source, config: gq.Config, data: Data) -> nn.Module:
     if not record.quantized:
         raise GraphQuantError(f"no layer was quantized, so nothing was written. {record}")
     record.source = source.name or record.source
-    if example and not record.inputs:
+    if not record.inputs:
         record.inputs = probed_inputs(source.model, example)
     attach_summary(q, record)
     return q
@@ -152,8 +152,6 @@ def _saved_and_checked(
         saved = Session(path) if is_onnx else gq.load(path, model=skeleton, trust_code=True)
     _progress("checking what was saved")
     calls = calls_to_check(source.model, q, inputs)
-    if not calls:
-        return record, Check()
     found = check(source.model, saved, calls, inputs, embed)
     if source.pretrained:
         found.task = task_figures(source.pretrained, saved, inputs, embed)
@@ -165,9 +163,7 @@ def _saved_and_checked(
 
 def _notes_on_the_check(source: Source, found: Check) -> list[str]:
     notes = []
-    if not source.inputs.calls:
-        notes.append("the result is not checked, as the file has no example; give --data tensors")
-    elif not found.has_other_shape:
+    if not found.has_other_shape:
         notes.append("the result was checked only at the example's shape, and may take no other")
     if source.inputs.is_noise:
         notes.append("noise says little about the error on real inputs; give --data")
@@ -216,8 +212,6 @@ def _quantize(options: argparse.Namespace) -> Result:
     source = load_source(
         options.model, data, destination.form, options.revision, options.trust_code
     )
-    if not source.inputs.calls and (options.min_sqnr is not None or options.report):
-        raise GraphQuantError("--min-sqnr and --report need inputs; give --data saved tensors")
     if options.label_column and source.pretrained:
         check_labels(source.pretrained, source.inputs)
     if options.min_sqnr is not None:

@@ -1,21 +1,61 @@
 """A Hugging Face model's files, in a folder or on the Hub.
 
 The libraries take an optional file that they cannot reach for one that does not exist, and then
-build another model. So each such file is fetched here first, where a failure is an error.
+build another model or an empty tokenizer. Here such a failure is an error.
 """
 
+import contextlib
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from unittest import mock
+from urllib.parse import unquote
 
 from graph_quant._support.errors import GraphQuantError, first_line, required
 
-_SETTINGS = """
-    config.json generation_config.json tokenizer_config.json chat_template.jinja
-    preprocessor_config.json processor_config.json
-""".split()
+_FILE_ADDRESS = re.compile(r"/(?P<name>[^/]+(/[^/]+)?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+_SETTINGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+
+
+@contextlib.contextmanager
+def refusing_unserved_files() -> Iterator[None]:
+    """Raises after a block in which a library asked the Hub for a file, and got no answer."""
+    hub = required("huggingface_hub", "a Hugging Face model", "hf")
+    # The class, since the library makes a new client after a failed connection.
+    client = type(hub.get_session())
+    send = client.send
+    statuses: dict[str, int | None] = {}
+
+    def send_and_note(session: object, request: Any, **options: object) -> Any:
+        address = request.url.raw_path.decode().partition("?")[0]
+        statuses[address] = None
+        response = send(session, request, **options)
+        statuses[address] = response.status_code
+        return response
+
+    try:
+        with mock.patch.object(client, "send", send_and_note):
+            yield
+    finally:
+        # Also in place of the library's own error, which would be about something else.
+        for address, status in statuses.items():
+            asked = _FILE_ADDRESS.search(address)
+            if asked and status != HTTPStatus.NOT_FOUND:
+                _check_served(*map(unquote, asked.group("name", "revision", "file")), status)
+
+
+def _check_served(name: str, revision: str, file: str, status: int | None) -> None:
+    """The cache has each file that has arrived, and remembers those that do not exist."""
+    hub = required("huggingface_hub", "a Hugging Face model", "hf")
+    if hub.try_to_load_from_cache(name, file, revision=revision) is None:
+        raise GraphQuantError(
+            f"the Hub did not serve {file} of {name} ({status or 'no answer'}); try again, "
+            "or name a folder"
+        )
 
 
 @dataclass(frozen=True)
@@ -23,6 +63,8 @@ class Repository:
     name: str
     revision: str | None = None
     trust_code: bool = False
+    # The name of the file in it that holds the whole model, if that is a GGUF file.
+    gguf_file: str | None = None
 
     @property
     def is_local(self) -> bool:
@@ -32,7 +74,8 @@ class Repository:
     def options(self) -> dict[str, Any]:
         """For each `from_pretrained`."""
         revision = {"revision": self.revision} if self.revision else {}
-        return {"trust_remote_code": self.trust_code, **revision}
+        gguf = {"gguf_file": self.gguf_file} if self.gguf_file else {}
+        return {"trust_remote_code": self.trust_code, **revision, **gguf}
 
     def file(self, name: str) -> Path | None:
         """None only if the model is known to have no such file."""
@@ -73,7 +116,3 @@ class Repository:
             return any(any(Path(self.name).glob(pattern)) for pattern in patterns)
         names = (x for x in _SETTINGS if any(map(Path(x).match, patterns)))
         return any(map(self.file, names))
-
-    def fetch_settings(self) -> None:
-        for name in _SETTINGS:
-            self.file(name)

@@ -16,6 +16,7 @@ from torch import nn
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments, split_batch
+from graph_quant.cli.conversions import ADAPTER_CONFIG, AdaptedModel, GgufModel
 from graph_quant.cli.data import Data
 from graph_quant.cli.embedders import SentenceModel, is_embedder
 from graph_quant.cli.hugging_face import Pretrained, naming_load_errors
@@ -89,14 +90,22 @@ def _from_factory(place: str, function: str) -> _Loaded:
     )
 
 
+def _loader_for(repository: Repository, form: str) -> type[Pretrained]:
+    if repository.gguf_file:
+        return GgufModel
+    if form == "folder" and is_embedder(repository):
+        return SentenceModel
+    return AdaptedModel if repository.file(ADAPTER_CONFIG) else Pretrained
+
+
 def _from_hub(repository: Repository, data: Data | None, form: str) -> Source:
-    with naming_load_errors(repository.name):
-        keeps_modules = form == "folder" and is_embedder(repository)
-        pretrained = SentenceModel(repository) if keeps_modules else Pretrained(repository)
+    with naming_load_errors(repository.gguf_file or repository.name):
+        pretrained = _loader_for(repository, form)(repository)
     keeps_class = form == "folder" or (form == ".safetensors" and pretrained.model.can_generate())
     if not keeps_class:
         pretrained.drop_cache()
-    return Source(pretrained.model, inputs_for(pretrained, data), pretrained, None, keeps_class)
+    inputs = inputs_for(pretrained, data)
+    return Source(pretrained.model, inputs, pretrained, repository.gguf_file, keeps_class)
 
 
 def factory_file(name: str) -> Path | None:
@@ -114,6 +123,10 @@ def load_source(
         raise GraphQuantError(f"name the function that makes the model, as in {name}:factory")
     if revision and (factory or path.exists()):
         raise GraphQuantError(f"--revision is for a name on the Hub, and {name} is on this machine")
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        if not path.is_file():
+            raise GraphQuantError(f"cannot read {path}: there is no such file")
+        return _from_hub(Repository(str(path.parent), None, trust_code, path.name), data, form)
     if not (factory or path.is_file() or (name.lower().endswith(_FILES) and not path.is_dir())):
         return _from_hub(Repository(name, revision, trust_code), data, form)
     if form == "folder":
@@ -124,7 +137,11 @@ def load_source(
             "tokenizer or processor; for this model, give saved tensors"
         )
     model, example = _from_factory(*factory.groups()) if factory else _from_file(path, trust_code)
-    calls = [example] if example else []
     if data:
-        calls = data.calls(model, example)
-    return Source(model, Inputs(calls), name=path.name)
+        return Source(model, Inputs(data.calls(model, example)), name=path.name)
+    if example is None:
+        raise GraphQuantError(
+            f"{path} holds no example, so the result could not be checked; give --data saved "
+            "tensors, such as an .npy file of inputs"
+        )
+    return Source(model, Inputs([example]), name=path.name)

@@ -223,3 +223,10 @@ def test_tensors_that_cannot_be_used(tmp_path, content, cause):
     torch.save(content, tmp_path / "x.pt")
     with pytest.raises(gq.GraphQuantError, match=cause):
         Data(tmp_path / "x.pt").calls(mlp(), Arguments((torch.zeros(2, 32),), {}))
+
+
+@pytest.mark.parametrize("place", range(5))
+def test_one_line_with_a_tab_makes_no_table(read, place):
+    lines = ["a good film", "the film was bad", "a café", "good"]
+    lines.insert(place, "font\ttext")
+    assert read("lines.txt", "\n".join(lines)) == [(line,) for line in lines]

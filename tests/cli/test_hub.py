@@ -60,6 +60,29 @@ def test_a_file_that_the_hub_fails_to_give_is_not_taken_for_absent(command, tmp_
     assert (status, file in err, (tmp_path / "out").exists()) == (1, True, False)
 
 
+@pytest.mark.parametrize("file", ["tokenizer.json", "added_tokens.json", "generation_config.json"])
+def test_no_tokenizer_or_setting_is_lost_to_a_failing_hub(command, tmp_path, file):
+    saved("llama", tmp_path / "float")
+    (tmp_path / "float" / "added_tokens.json").write_text("{}")
+    with fake_hub(tmp_path / "cache", {"main": tmp_path / "float"}, lambda x: x.endswith(file)):
+        status, _, err = command("quantize some/model -o out/")
+    assert (status, file in err, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_a_cached_model_needs_no_hub(command, tmp_path):
+    saved("bert", tmp_path / "float")
+    for is_down in (lambda _: False, lambda _: True):
+        with fake_hub(tmp_path / "cache", {"main": tmp_path / "float"}, is_down):
+            assert command("quantize some/model -o out/")[0] == 0
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(command, tmp_path):
+    saved("bert", tmp_path / "model")
+    (tmp_path / "model" / "tokenizer.json").unlink()
+    status, _, err = command("quantize model -o out/")
+    assert (status, "knows no word" in err) == (1, True)
+
+
 @pytest.mark.parametrize("architectures", [["FutureForSequenceClassification"], None])
 def test_a_head_is_never_dropped(command, tmp_path, architectures):
     saved("distilbert", tmp_path / "model", architectures=architectures)

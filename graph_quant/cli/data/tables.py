@@ -129,9 +129,15 @@ def _first_rows(file: TextFile) -> list[Row]:
 
 
 def has_tabbed_header(file: TextFile, columns: Columns) -> bool:
-    """A spreadsheet saves "text" with tabs."""
-    tabbed = (row.cells for row in _first_rows(file) if row.delimiter == "\t")
-    return any(len(cells) > 1 and columns.is_header(cells) for cells in tabbed)
+    """Whether a text file is a table, as a spreadsheet saves one. A lone tab makes none."""
+    rows = [row for row in _first_rows(file) if row.delimiter == "\t"]
+    for index, row in enumerate(rows):
+        if len(row.cells) > 1 and columns.is_header(row.cells):
+            below = rows[index + 1 :]
+            tabbed_count = sum(len(x.cells) > 1 for x in below)
+            # Titles may stand above the header, but no more of them than the table has lines.
+            return 2 * tabbed_count > len(below) and index <= tabbed_count + 1
+    return False
 
 
 def _heads_a_table(header: Row, rows: Iterable[Row]) -> bool:
