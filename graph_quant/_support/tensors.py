@@ -1,5 +1,6 @@
 """Telling tensors apart by their memory."""
 
+import ctypes
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -58,6 +59,12 @@ def span_of(x: Tensor) -> range:
     """The addresses from its first byte to its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
+
+
+def memory_of(x: Tensor) -> memoryview:
+    """The bytes in a tensor's span, for as long as it lives. `numpy()` would forbid resizing it."""
+    span = span_of(x)
+    return memoryview((ctypes.c_char * len(span)).from_address(span.start))
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:

@@ -9,6 +9,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from graph_quant._support.forks import delay_forks_while_held
+
 _COMPILER = "torch._dynamo.convert_frame"
 _lock = threading.RLock()
 
@@ -19,8 +21,17 @@ def expect_tracing() -> None:
     importlib.import_module("torch._dynamo")
 
 
+def _locks() -> "list[threading.RLock]":
+    # Dynamo's first, since export takes that one later.
+    return [getattr(sys.modules.get(_COMPILER), "compile_lock", _lock), _lock]
+
+
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
-    # Dynamo's first, since export takes that one later.
-    with getattr(sys.modules.get(_COMPILER), "compile_lock", _lock), _lock:
+    compilers, ours = _locks()
+    with compilers, ours:
         yield
+
+
+# A child would keep another thread's turn for good, with the state that it has changed.
+delay_forks_while_held(_locks)

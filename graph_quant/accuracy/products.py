@@ -1,6 +1,5 @@
 """What one call of a torch function does with its weights, whether they are float or quantized."""
 
-import functools
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch.nn import functional
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops
+from graph_quant._support.forks import cached_property
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
@@ -46,7 +46,7 @@ class OpCall:
         """The same for a function, a method and an ATen op."""
         return str(getattr(self.function, "__name__", "")).partition(".")[0]
 
-    @functools.cached_property
+    @cached_property
     def result(self) -> Any:
         """A watcher may set it, and the function is then not called."""
         return self.function(*self.args, **self.kwargs)
@@ -89,7 +89,7 @@ class Product:
         bias = None if self.bias is None else self.bias.detach()
         return Product(self.weight.detach(), self.x.detach().clone(), bias, None, self.window)
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> Tensor:
         """The input as our ops take it: with its features last, and any patches gathered."""
         if self.window is None:

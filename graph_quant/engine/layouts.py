@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from graph_quant._support.forks import cached_property
 from graph_quant._support.tensors import order_of
 
 
@@ -19,22 +20,22 @@ class Layout:
     strides: tuple[int, ...]
     dtype: torch.dtype
 
-    @functools.cached_property
+    @cached_property
     def order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost."""
         return order_of(self.shape, self.strides)
 
-    @functools.cached_property
+    @cached_property
     def is_dense(self) -> bool:
         dense = dense_strides(self.shape, self.order)
         axes = zip(self.shape, self.strides, dense, strict=True)
         return all(size <= 1 or stride == wanted for size, stride, wanted in axes)
 
-    @functools.cached_property
+    @cached_property
     def nbytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
 
-    @functools.cached_property
+    @cached_property
     def outline(self) -> tuple[object, ...]:
         """What stays the same for other sizes: the dtype, the rank, and which axes are empty."""
         return self.dtype, *(size == 0 for size in self.shape)

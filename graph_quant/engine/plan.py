@@ -1,6 +1,5 @@
 """A plan: the steps that compute a recording's outputs. It holds no tensors of its own."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.forks import cached_property
 from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.ops import ops
 from graph_quant.ops.run import Held, Slot
@@ -28,7 +28,7 @@ class Step:
         leaves = leaves_of((self.args, self.kwargs))
         return [x.index for x in leaves if isinstance(x, Slot) and not x.is_size]
 
-    @functools.cached_property
+    @cached_property
     def _slot_places(self) -> list[int]:
         """Those of the arguments that have a Slot in them."""
         has_slot = (any(type(x) is Slot for x in leaves_of(given)) for given in self.args)

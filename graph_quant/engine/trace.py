@@ -1,9 +1,9 @@
 """The calls that were noted since anything last ran, as plain data."""
 
-import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from graph_quant._support.forks import cached_property
 from graph_quant.engine.arguments import map_leaves
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.lifting import Call
@@ -32,11 +32,11 @@ class Trace:
     def place(self, number: int) -> int:
         return -number - 1 if number < 0 else len(self.inputs) + number
 
-    @functools.cached_property
+    @cached_property
     def weights(self) -> list[int]:
         return sorted(set(range(len(self.inputs))).difference(self.activations))
 
-    @functools.cached_property
+    @cached_property
     def places(self) -> list[list[int]]:
         """For each call, those of its values."""
         operands, count = [*map(self.place, self.operands)], len(self.inputs)
@@ -47,16 +47,16 @@ class Trace:
             first, count = last, count + made
         return found
 
-    @functools.cached_property
+    @cached_property
     def layouts(self) -> list[Layout]:
         made = [x for call in self.calls for x in call.layouts[call.operand_count :]]
         return [*self.inputs, *made]
 
-    @functools.cached_property
+    @cached_property
     def sizes(self) -> list[int]:
         return [size for call in self.calls for size in call.sizes]
 
-    @functools.cached_property
+    @cached_property
     def bases(self) -> list[int]:
         """For each value, the one in whose memory it lies."""
         bases = list(range(len(self.layouts)))
@@ -65,16 +65,16 @@ class Trace:
                 bases[places[view]] = bases[places[base]]
         return bases
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> list[int]:
         return [*map(self.place, self.held)]
 
-    @functools.cached_property
+    @cached_property
     def owners(self) -> list[int]:
         """The values whose memory the outputs lie in."""
         return [*dict.fromkeys(self.bases[place] for place in self.outputs)]
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> list[Step]:
         found, first_size = [], 0
         for call, places in zip(self.calls, self.places, strict=True):

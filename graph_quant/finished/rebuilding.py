@@ -1,7 +1,6 @@
 """Runs the passes again on the float graph, for a state whose schemes are not the graph's own."""
 
 import dataclasses
-import functools
 import glob
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from torch.fx import GraphModule
 
 from graph_quant._support.compat import torch_export, torch_modules
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.forks import cached_property
 from graph_quant.config import HALF, Config
 from graph_quant.finished.float_graph import float_graph_of, keep_float_graph, settings_of
 from graph_quant.finished.reading import Format2, Reader, Values
@@ -154,7 +154,7 @@ class Rebuilt:
         for index, reader in enumerate(readers):
             self.values[index].read_floats(self._graphs[index], reader, done=placed[index])
 
-    @functools.cached_property
+    @cached_property
     def _held(self) -> list[list[Stored | None]]:
         """The weight that the module now has for each site, unless a fusion has dropped it."""
         reader = Format2(StateReader(source_entries(self._module, with_unlisted=True)))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any
@@ -14,6 +13,7 @@ from torch import nn
 from graph_quant._support.compat.torch_modules import has_forward_hooks
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.versions import find
+from graph_quant._support.forks import Lock
 from graph_quant._support.quiet import quietly
 
 
@@ -71,7 +71,7 @@ def jit_unoptimized() -> AbstractContextManager[object]:
     return torch.jit.optimized_execution(False)
 
 
-_profiling_lock = threading.Lock()
+_profiling_lock = Lock()
 
 
 @contextlib.contextmanager

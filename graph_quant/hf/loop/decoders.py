@@ -1,13 +1,13 @@
 """The decoders of one compiled model: when one is made, and when it is still right."""
 
 import logging
-import threading
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import first_line, is_out_of_memory
+from graph_quant._support.forks import Lock
 from graph_quant._support.memory import collector_paused
 from graph_quant.decoding.decoder import Decoder
 from graph_quant.decoding.lowering import Lowered
@@ -89,7 +89,7 @@ class _Refused:
 class Decoders:
     def __init__(self) -> None:
         self._known: dict[Kind, WatchedDecoder | _Refused] = {}
-        self._building = threading.RLock()
+        self._building = Lock()
 
     def has_any(self) -> bool:
         return any(isinstance(known, WatchedDecoder) for known in self._known.values())

@@ -1,6 +1,5 @@
 """transformers' logits processors as native rules. Any other is called between them."""
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Container, Sequence
@@ -11,6 +10,7 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from graph_quant._support.forks import cached_property
 from graph_quant.engine.replay.other_code import is_other_code
 from graph_quant.ops import ops
 
@@ -72,7 +72,7 @@ class Rules:
         first, end = lengths_of(processor)
         self.hidden += [(x, first, end) for x in getattr(processor, name).flatten().tolist()]
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> tuple[Tensor, Tensor]:
         settings = torch.tensor([*(_NEUTRAL | self.settings).values()], dtype=torch.float64)
         return settings, torch.tensor(self.hidden, dtype=torch.int64).view(-1, 3)

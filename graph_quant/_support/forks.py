@@ -1,0 +1,91 @@
+"""What a forked child needs, since it inherits the locks of threads that it does not have."""
+
+import importlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+_LONGEST_WAIT_SECONDS = 60
+
+
+def around_fork(**hooks: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, which a system without `fork` lacks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def delay_forks_while_held(locks: "Callable[[], list[threading.RLock]]") -> None:
+    """Makes a fork wait for other threads to release those locks, for work that a child could not
+    start again. It goes ahead after a minute, in case they wait for the forking thread."""
+    taken = threading.local()
+
+    def acquire() -> None:
+        taken.locks = [x for x in locks() if x.acquire(timeout=_LONGEST_WAIT_SECONDS)]
+
+    def release() -> None:
+        for lock in vars(taken).pop("locks", ()):
+            lock.release()
+
+    around_fork(before=acquire, after_in_parent=release, after_in_child=release)
+
+
+_importing = threading.RLock()
+delay_forks_while_held(lambda: [_importing])
+
+
+def import_without_forks(name: str) -> ModuleType:
+    """Imports a module. A child that was forked meanwhile would wait for that import for good."""
+    with _importing:
+        return importlib.import_module(name)
+
+
+class Lock:
+    """A reentrant lock that is free in a forked child if another thread held it.
+
+    The child must be able to start again whatever that thread had half done.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def free_if_orphaned(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+
+
+def _free_orphaned_locks() -> None:
+    for lock in _locks:
+        lock.free_if_orphaned()
+
+
+around_fork(after_in_child=_free_orphaned_locks)
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """As that of functools, without the lock that it takes before Python 3.12."""
+
+        def __init__(self, compute: Callable[[Any], object]) -> None:
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
