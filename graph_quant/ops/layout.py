@@ -11,6 +11,8 @@ from graph_quant._support.errors import GraphQuantError
 
 PANEL = 16
 BLOCK_SIZES = (128, 64, 32, 16)
+# A weight's scale is no denormal, which `torch.set_flush_denormal` would read as zero.
+LEAST_SCALE = torch.finfo(torch.float32).tiny
 MAX_IN_FEATURES = 2**24
 # Two-level weights: the values that share a multiplier, the longest row, and the largest product
 # of a multiplier and a centered code, which keeps every pair of them safe on AVX2.
@@ -148,6 +150,11 @@ def pack(weight: WeightCodes) -> PackedWeight:
     return PackedWeight(codes, weight.scale, blocks)
 
 
+def are_valid_scales(scale: Tensor) -> bool:
+    """Whether all are positive and finite. It reads their bits, as an older file has denormals."""
+    return bool(((scale.view(torch.int32) > 0) & scale.isfinite()).all())
+
+
 def can_be_two_level(in_features: int) -> bool:
     return in_features % TWO_LEVEL_BLOCK == 0 and in_features <= TWO_LEVEL_MAX_FEATURES
 
@@ -265,5 +272,5 @@ def check_packed(weight: PackedWeight, in_features: int) -> None:
         scale = (
             bits.transpose(1, 2).flatten(0, 1)[: len(weight.scale)].contiguous().view(torch.float32)
         )
-        if not ((scale > 0) & scale.isfinite()).all():
+        if not are_valid_scales(scale):
             raise GraphQuantError("a scale in blocks is not positive and finite")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graph_quant.config import Scheme
 from graph_quant.ops import ops
-from graph_quant.ops.layout import TWO_LEVEL_LIMIT, split_blocks
+from graph_quant.ops.layout import LEAST_SCALE, TWO_LEVEL_LIMIT, split_blocks
 
 # Shares of a group's range that the search tries.
 _CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
@@ -34,7 +34,7 @@ def _best(groups: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
 
 def _scales(groups: Tensor, symmetric: bool) -> Candidates:
     bounds = torch.stack([groups.amin(-1), groups.amax(-1)], -1)
-    options = ([-1], 0, 15, symmetric, 0.0, torch.bfloat16)
+    options = ([-1], 0, 15, symmetric, LEAST_SCALE, torch.bfloat16)
     return [ops.choose_qparams(bounds * x, *options) for x in _CLIP_RATIOS]
 
 
@@ -91,7 +91,7 @@ def round_rows(
     group, row_scale = scheme.weight_group or 0, None
     if scheme.is_two_level(rows.shape[1]):
         reach = _ROW_REACH if feedback is None else _COMPENSATED_ROW_REACH
-        row_scale = ops.choose_qparams(rows, [-1], -reach, reach, True)[0]
+        row_scale = ops.choose_qparams(rows, [-1], -reach, reach, True, LEAST_SCALE)[0]
         rows = rows / row_scale
 
     def propose(groups: Tensor) -> Candidates:

@@ -1,6 +1,7 @@
 """The public functions on tensors: choose qparams, quantize, dequantize."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant.ops import ops
+from graph_quant.ops.layout import LEAST_SCALE
 from graph_quant.ops.qparams import CODE_LIMITS, check_code_range, qparams_shape
 
 # The results of `choose_qparams` remember their block, which their shape seldom tells.
@@ -98,6 +100,12 @@ def _fit_qparams(
     return scale, zero_point, block
 
 
+def usable_eps(eps: float | None) -> float:
+    """The least scale. The usual floor is a denormal, which a thread may be flushing to zero."""
+    flushes_denormals = sys.float_info.min / 2 == 0
+    return eps or (LEAST_SCALE if flushes_denormals else 0.0)
+
+
 def choose_qparams(
     x: Tensor,
     block_size: Sequence[int] | None = None,
@@ -121,7 +129,7 @@ def choose_qparams(
     symmetric = symmetric or dtype.is_floating_point
     with _own_errors():
         scale, zero_point = ops.choose_qparams(
-            x, block, low, high, symmetric, eps or 0.0, scale_dtype
+            x, block, low, high, symmetric, usable_eps(eps), scale_dtype
         )
     if not keepdim:
         return scale.squeeze(), zero_point.squeeze()

@@ -8,6 +8,7 @@ from graph_quant.config import Scheme
 from graph_quant.ops import ops
 from graph_quant.ops.checks import FLOAT_DTYPES
 from graph_quant.ops.layout import (
+    LEAST_SCALE,
     MAX_IN_FEATURES,
     PANEL,
     PackedWeight,
@@ -56,7 +57,7 @@ def check_weight(weight: Tensor, name: str, scheme: Scheme) -> None:
 
 
 def _symmetric_scale(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    return tuple(ops.choose_qparams(x, [group], -127, 127, True))
+    return tuple(ops.choose_qparams(x, [group], -127, 127, True, LEAST_SCALE))
 
 
 def _compensated_int8(steps: Tensor, feedback: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ def _quantize_rows(rows: Tensor, scheme: Scheme, feedback: Tensor | None) -> Wei
             return WeightCodes(codes, row_scale[:, 0], zero_point, None, group, 4, scale.int())
     elif scheme.weights == "uint8":
         # Codes of 0 to 255, less 128.
-        scale, zero_point = ops.choose_qparams(rows, [group], -128, 127)
+        scale, zero_point = ops.choose_qparams(rows, [group], -128, 127, False, LEAST_SCALE)
         codes = ops.quantize(rows, scale, zero_point, [group], -128, 127, torch.int8)
     else:
         codes, scale = _pair_safe_codes(rows, group)

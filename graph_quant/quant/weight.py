@@ -17,6 +17,7 @@ from graph_quant.ops.layout import (
     PANEL,
     PackedWeight,
     WeightCodes,
+    are_valid_scales,
     ceil_div,
     check_packed,
     pack,
@@ -203,7 +204,7 @@ def _check_part(name: str, part: Tensor, dtype: torch.dtype, shape: tuple[int, .
 
 def _check_scale(name: str, scale: Tensor, shape: tuple[int, ...]) -> None:
     _check_part(name, scale, torch.float32, shape)
-    require(bool(((scale > 0) & scale.isfinite()).all()), f"{name} is not positive and finite")
+    require(are_valid_scales(scale), f"{name} is not positive and finite")
 
 
 def is_same_rotation(a: Tensor | None, b: Tensor | None) -> bool:
