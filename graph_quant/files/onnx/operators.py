@@ -205,6 +205,11 @@ def _one_if(holds: object, message: str, one: Tensor) -> Tensor:
     )
 
 
+def never_negative(indices: Tensor) -> Tensor:
+    """Moves a negative index out of range. ONNX would count it from the end, where torch raises."""
+    return indices.masked_fill(indices < 0, torch.iinfo(torch.int32).max)
+
+
 def _not_empty(x: Tensor) -> Tensor:
     """ONNX Runtime aborts the process when a recurrent op gets an empty batch."""
     count = torch.scalar_tensor(x.shape[0] * x.shape[1], dtype=torch.int64)

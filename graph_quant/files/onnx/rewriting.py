@@ -15,12 +15,21 @@ from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.layers import LayerNodes, stored_rotation, stored_weight
 from graph_quant.graph.nodes import arguments, aten, calls, retarget, shape_of
 from graph_quant.graph.origins import Origin
-from graph_quant.ops import stock_ops
+from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.layout import WeightCodes, split_blocks, unpack
 from graph_quant.passes._merging import window_in
 
 # A larger block is rotated in two steps.
 _INNER_BLOCK = 32
+# The ops that refuse a negative index, with the argument that has their indices.
+_INDEX_ARGUMENTS: dict[object, str] = {
+    ops.embedding.default: "indices",
+    aten.embedding.default: "indices",
+    aten.embedding_bag.default: "indices",
+    aten.embedding_bag.padding_idx: "indices",
+    aten.index_select.default: "index",
+    aten.gather.default: "index",
+}
 
 
 def _blockwise(weight: WeightCodes) -> list[Tensor]:
@@ -113,6 +122,10 @@ class _Rewriter(PortableRewriter):
 
 @graph_pass
 def rewrite_for_onnx(module: GraphModule) -> None:
+    for node in find(module, *_INDEX_ARGUMENTS):
+        indices = arguments(node)[_INDEX_ARGUMENTS[node.target]]
+        if constant_of(indices) is None:
+            node.replace_input_with(indices, Builder(node).call(operators.never_negative, indices))
     for node in find(module, aten.linear.default):
         x, weight = node.all_input_nodes[0], arguments(node)["weight"]
         if constant_of(weight) is not None and _is_pointwise_convolution(x, weight):
