@@ -24,6 +24,7 @@ from graph_quant.capture.result_check import check_result
 from graph_quant.capture.scripted.entry import quantize_script
 from graph_quant.config import Config, config_or_default
 from graph_quant.eager.convert import quantize_layers
+from graph_quant.eager.requantizing import refuse_other_schemes
 from graph_quant.eager.selection import Spec, with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
 from graph_quant.files.archives import load_float_script
@@ -95,6 +96,8 @@ def quantize(
                 f"cannot read {model}: no such file. A model is a torch.nn.Module or TorchScript"
             )
         model = load_float_script(model, trust_code)
+    if isinstance(model, nn.Module):
+        refuse_other_schemes(model, config)
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
         args, kwargs = model.example_inputs or ((), {})
     positional, keywords = split_batch(() if args is None else args)
@@ -145,6 +148,8 @@ def calibrate(
     check_floor_argument(floor_db)
     if not callable(observer):
         raise GraphQuantError(f"observer must be an observer or its class, not {observer!r}")
+    if isinstance(model, nn.Module) and summary(model).quantized:
+        raise GraphQuantError("this model is quantized already; calibrate the float model")
     make = (lambda: copy.deepcopy(observer)) if isinstance(observer, nn.Module) else observer
     calls = iter(each_batch(batches))
     first = next(calls)

@@ -21,6 +21,7 @@ from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.gradients import FloatParameters
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, plan
+from graph_quant.eager.requantizing import refuse_other_schemes
 from graph_quant.eager.selection import Spec
 from graph_quant.eager.swapping import Matrices, make_quantized
 from graph_quant.quant.table import WeightTable, quantized_record
@@ -133,6 +134,7 @@ def _fit_in_eval_mode(model: nn.Module, planned: ModelPlan, fitter: Fitter) -> l
 def quantize_layers(
     model: Model, spec: Spec, dtype: torch.dtype, inplace: bool, fitter: Fitter
 ) -> Model:
+    refuse_other_schemes(model, spec, dtype)
     if not inplace:
         model = isolated(model, functools.partial(eval_copy, model))
     planned = plan(model, spec, dtype)

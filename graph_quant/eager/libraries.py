@@ -2,22 +2,28 @@
 
 import functools
 import importlib
+import logging
 import sys
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 from torch import nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.forks import import_without_forks
 from graph_quant._support.pickling import pickled_as
 from graph_quant._support.version import transformers_problem
+from graph_quant.eager.adapters import check_adapter_is_whole
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.kinds import has_quantized_class
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.swapping import dequantize
 
 _HOLDS_TRAINED_COPIES = "graph_quant_holds_trained_copies"
+# What PEFT's wrappers call the layer that they wrap.
+_WRAPPED = ("base_layer", "original_module")
 _EMBEDDERS = "sentence_transformers"
 # Their `from_pretrained` builds a float model, and has no hook through which it could take ours.
 _FLOAT_ONLY_SAVERS = ("diffusers", "huggingface_hub")
@@ -93,22 +99,43 @@ def _connect(part: nn.Module) -> None:
             _refuse(part, "save_pretrained")
 
 
+def note_own_loop(model: nn.Module, reason: object) -> None:
+    """Says in a compiled model's summary why `generate` does not take the native loop."""
+    vars(model)["forward"].plans.note(f"the library's own loop in generate, because {reason}")
+
+
+def note_unknown_release(model: nn.Module, error: Exception) -> None:
+    """As `note_own_loop`, for a name that the native loop expects of transformers."""
+    logging.getLogger("graph_quant").debug("transformers lacks a name here:", exc_info=error)
+    note_own_loop(model, f"this transformers lacks a name that the native one needs ({error})")
+
+
+def _part_of_the_loop(model: nn.Module, name: str) -> ModuleType | None:
+    if not _is_pretrained(model) or transformers_problem():
+        return None
+    try:
+        return import_without_forks(f"graph_quant.hf.loop.{name}")
+    except (ImportError, AttributeError) as error:
+        note_unknown_release(model, error)
+        return None
+
+
 def with_native_loop(model: nn.Module) -> nn.Module:
     """What to call a compiled model's `generate` on."""
-    if not _is_pretrained(model) or transformers_problem():
-        return model
-    twin: nn.Module = importlib.import_module("graph_quant.hf.loop.methods").with_native_loop(model)
+    methods = _part_of_the_loop(model, "methods")
+    twin: nn.Module = methods.with_native_loop(model) if methods else model
     return twin
 
 
 @pickled_as("generate_batch")
 def generate_batch(model: nn.Module, /, *args: object, **kwargs: object) -> object:
     """That of a compiled model."""
-    many_prompts = importlib.import_module("graph_quant.hf.loop.many_prompts")
-    return many_prompts.generate_batch(model, *args, **kwargs)
+    owner: Any = _part_of_the_loop(model, "many_prompts") or type(model)
+    return owner.generate_batch(model, *args, **kwargs)
 
 
 def connect_libraries(model: Model) -> Model:
+    watch_new_modules()
     for part in model.modules():
         _connect(part)
     return model
@@ -118,6 +145,10 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if child is None:
         return
     library = library_of(type(parent))
+    # A second adapter only adds to the dicts of the first one's wrappers.
+    is_wrapping = library == "peft" and name in _WRAPPED
+    if is_wrapping or (type(parent) is nn.ModuleDict and "peft" in sys.modules):
+        check_adapter_is_whole()
     if library == _EMBEDDERS and has_quantized_class(child):
         # It builds its own small layers in float, and then loads their states.
         adopt_states(child)
@@ -131,5 +162,6 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         _connect(parent)
 
 
+@functools.cache
 def watch_new_modules() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)

@@ -181,6 +181,8 @@ def _mark_heads(weights: list[ModuleWeight]) -> None:
 
 
 def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
+    if any(choice and isinstance(layer, QuantizedLayer) for _, layer, choice in selected):
+        raise GraphQuantError("these layers are quantized already; use the model as it is")
     asked = [layer for _, layer, choice in selected if choice and replacement_for(layer) is None]
     kinds = {float_class(layer).__name__ for layer in asked if not any(layer.children())}
     if kinds:
