@@ -38,6 +38,16 @@ def _window_of(module: nn.Module) -> Window:
     return Window.of(layer.kernel_size, vars(layer) | {"padding": padding}, layer.transposed)
 
 
+def _has_edited_padding(layer: "QuantizedConvolution") -> bool:
+    """Whether it pads, in a mode other than zeros, by something else than its `padding` says."""
+    used = torch_modules.mode_padding(layer)
+    if layer.padding_mode == "zeros" or used is None:
+        return False
+    declared = Window.of(layer.kernel_size, vars(layer), False).padding
+    by_axis = [declared[first : first + 2] for first in range(0, len(declared), 2)]
+    return used != [size for pair in reversed(by_axis) for size in pair]
+
+
 def _has_channels_last(x: Tensor) -> bool:
     """Whether torch would give a convolution of it that layout."""
     if x.dim() != 4 or x.is_contiguous():
@@ -97,6 +107,8 @@ class QuantizedConvolution(QuantizedLayer):
             return "its class overrides the convolution itself"
         if isinstance(layer, QuantizedLayer):
             return None
+        if _has_edited_padding(_as_convolution(layer)):
+            return "its padding was changed after it was built"
         return _window_of(layer).reason_to_stay_float(_as_convolution(layer).weight.shape)
 
     @classmethod
@@ -176,14 +188,18 @@ class _Ordinary(QuantizedConvolution):
                 return torch_modules.stock_convolution_forward(self, input)
         kernel, dilation = self.weight_shape[2:], list(self.dilation)
         padding: list[int] = []
+        last_axis_first: list[int] = []
         for axis in range(len(kernel)):
             if isinstance(self.padding, str):
                 span = dilation[axis] * (kernel[axis] - 1) if self.padding == "same" else 0
                 padding += [span // 2, span - span // 2]
             else:
                 padding += [list(self.padding)[axis]] * 2
+            last_axis_first = padding[-2:] + last_axis_first
         if self.padding_mode != "zeros":
-            input = functional.pad(input, padding[2:] + padding[:2], self.padding_mode)
+            if not torch.jit.is_scripting():
+                last_axis_first = torch_modules.mode_padding(self) or last_axis_first
+            input = functional.pad(input, last_axis_first, self.padding_mode)
             padding = [0] * len(padding)
         window = (kernel, list(self.stride), padding, dilation, self.groups, False)
         return self.convolved(input, self.bias, window)

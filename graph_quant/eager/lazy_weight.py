@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from graph_quant._support.calls import Args, Function, Kwargs
-from graph_quant._support.compat import torch_ops
+from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager.matrices import Matrix
 
@@ -42,7 +42,7 @@ class ReadOnly(Tensor):
         if is_write and isinstance(args[0], ReadOnly):
             raise GraphQuantError(READ_ONLY)
         result: Any
-        with torch_ops.without_subclass_functions():
+        with torch_dispatch.without_subclass_functions():
             result = _without_dequantizing(name, func, args, kwargs)
             if result is None:
                 result = func(*(_dense(args) if name in _NEED_MEMORY else args), **kwargs)

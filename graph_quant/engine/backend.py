@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support.calls import Function
+from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import config_or_default
 from graph_quant.eager.deferral import call_or_defer
@@ -43,7 +44,7 @@ def _needs_gradient(module: fx.GraphModule, inputs: Sequence[object]) -> bool:
 def _run(module: fx.GraphModule, plans: Plans, *inputs: object) -> object:
     with torch.no_grad():
         forward = functools.partial(module.forward, *inputs)
-        if is_inside_a_call() or not can_record(plans):
+        if torch_dispatch.reason_not_to_compile() or is_inside_a_call() or not can_record(plans):
             return forward()
         return Recorder(plans).call(forward)
 

@@ -1,6 +1,8 @@
-"""Sees the ops that run while others wait, and lets those go first where the order matters."""
+"""Sees the ops that run while others wait, and lets those go first where the order matters.
 
-import functools
+Most recordings copy their inputs, and need no barrier. A replay and a growing cache do not.
+"""
+
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -27,21 +29,11 @@ def may_write_to(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> list[T
     return [x for x in written if isinstance(x, Tensor)]
 
 
-@functools.cache
-def _only_reads(op: torch_ops.OpOverload) -> bool:
-    if getattr(op, "namespace", None) not in ("aten", "graph_quant") or op is aten.detach.default:
-        return False
-    return not torch_ops.schema(op).is_mutable and op.overloadpacket not in _UNDECLARED_WRITERS
-
-
 class Barrier(torch_ops.OpWatcher):
-    """It costs each op a few microseconds, so it is lowered while nothing waits."""
+    """Calls `before_op` ahead of each op that runs at once."""
 
-    def __init__(self, before_op: BeforeOp, sees_every_op: bool) -> None:
-        self.sees_every_op = sees_every_op
+    def __init__(self, before_op: BeforeOp) -> None:
         self.before_op: BeforeOp | None = before_op
-        self.is_raised = False
-        self._blocks = torch_dispatch.InferenceBlocks()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -57,37 +49,10 @@ class Barrier(torch_ops.OpWatcher):
     ) -> object:
         kwargs = kwargs or {}
         with torch_dispatch.without_function_modes():
-            if self.before_op and (self.sees_every_op or not _only_reads(op)):
+            if self.before_op:
                 self.before_op(op, args, kwargs)
             return dispatch_now(op, args, kwargs) if Pending in types else op(*args, **kwargs)
 
-    def open(self, is_raised: bool) -> None:
-        self._blocks.mark()
-        if is_raised:
-            self.raise_()
-
-    def is_in_inference_block(self) -> bool:
-        return self._blocks.is_inside_one()
-
-    def raise_(self) -> bool:
-        """Whether it now sees every op, and is alone in that.
-
-        The end of an inference block restores whether torch looks for modes. So the barrier may
-        neither come nor go inside one.
-        """
-        if self.is_raised:
-            return torch_dispatch.dispatch_mode_count() == 1
-        if torch_dispatch.dispatch_mode_count() or self._blocks.is_inside_one():
-            return False
-        self.is_raised = True
-        torch_dispatch.push_dispatch_mode(self)
-        return True
-
-    def lower(self) -> None:
-        if not self._blocks.is_inside_one() and torch_dispatch.pop_dispatch_mode(self):
-            self.is_raised = False
-
     def close(self) -> None:
         torch_dispatch.pop_dispatch_mode(self)
-        self._blocks.unmark()
         self.before_op = None

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import types
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -15,14 +16,14 @@ from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.config import Config
 from graph_quant.eager import deferral
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.libraries import generate_batch, library_of, with_native_loop
+from graph_quant.eager.libraries import generate_batch, with_native_loop
 from graph_quant.engine import pending
 from graph_quant.engine.costs import size_class
 from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, call_eagerly, can_record, is_inside_a_call
 from graph_quant.engine.replay import loop
-from graph_quant.engine.replay.call_state import CallState, Growth, cache_in
+from graph_quant.engine.replay.call_state import CallState, Growth, cache_addresses
 from graph_quant.engine.replay.journal import Journal
 from graph_quant.engine.replay.journal_recorder import JournalRecorder
 from graph_quant.engine.replay.journaled_call import JournaledCall
@@ -31,30 +32,12 @@ from graph_quant.engine.replay.replays import NEVER, NOT_YET, Replays, Request
 Attachment = TypeVar("Attachment")
 # Libraries read these.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
-# The arguments of `generate` that bring in the user's own code.
-_CALLBACKS = (
-    "custom_generate logits_processor monitor_progress prefix_allowed_tokens_fn stopping_criteria "
-    "streamer"
-).split()
 
 
 @functools.lru_cache(256)
 def _method_signature(function: Function) -> inspect.Signature:
     """`generate` asks for it at each token."""
     return inspect.signature(types.MethodType(function, object()))
-
-
-def _is_users_code(given: object) -> bool:
-    """Of an argument of `generate`. One of transformers' own objects may hold the user's."""
-    if isinstance(given, list):
-        return any(map(_is_users_code, given))
-    if given is None:
-        return False
-    held = [*getattr(given, "__dict__", {}).values()]
-    if inspect.isfunction(given):
-        held += inspect.getclosurevars(given).nonlocals.values()
-    definition = given if inspect.isfunction(given) else type(given)
-    return library_of(definition) != "transformers" or any(map(inspect.isroutine, held))
 
 
 def _restoring_on_error(function: Function, *args: object) -> object:
@@ -92,11 +75,9 @@ class CompiledGenerate(_Method):
         return types.MethodType(type(self._module).generate, self._module)  # type: ignore[attr-defined]
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        given = [*args[1:], *map(kwargs.get, _CALLBACKS)]
-        has_callbacks = any(map(_is_users_code, given)) or torch_modules.has_forward_hooks(
-            self._module
-        )
-        with loop.decoding(loop.Loop(self._module, has_callbacks, cache_in(kwargs) is not None)):
+        if torch_dispatch.reason_not_to_compile():
+            return self.__wrapped__(*args, **kwargs)
+        with loop.decoding(loop.Loop(self._module, args[1:], kwargs)):
             return self.__wrapped__.__func__(with_native_loop(self._module), *args, **kwargs)
 
 
@@ -112,6 +93,8 @@ class CompiledForward(_Method):
         self._returns_to_caller = returns_to_caller
         self._module, self._own_forward = module, own_forward
         self.plans = Plans(config)
+        if reason := torch_dispatch.reason_not_to_compile():
+            self.plans.note(f"every call, because {reason}")
         self._replays = Replays(module, self.plans)
         # Apart, since the decoding loop also takes ops that these say no fusion covers.
         self._step_plans = Plans(config)
@@ -141,6 +124,10 @@ class CompiledForward(_Method):
     def graph_quant_notes(self) -> list[str]:
         return list(self.plans.notes)
 
+    @property
+    def module(self) -> nn.Module:
+        return self._module
+
     def graph_quant_remove(self) -> None:
         members = vars(self._module)
         del members["forward"]
@@ -157,7 +144,9 @@ class CompiledForward(_Method):
 
     def journal(self, kwargs: Kwargs, farthest: int) -> tuple[JournaledCall, Journal | None]:
         """Of a call with a cache, for at most `farthest` more tokens."""
-        recorder = JournalRecorder(self._step_plans, False, True, True, farthest)
+        recorder = JournalRecorder(
+            self._step_plans, has_cache=True, owned_cache=cache_addresses(kwargs), farthest=farthest
+        )
         call = JournaledCall(recorder, CallState(((), kwargs)), Growth(kwargs))
         forward = functools.partial(self.__wrapped__, **kwargs)
         result = _restoring_on_error(call.run, functools.partial(recorder.call, forward))
@@ -180,7 +169,9 @@ class CompiledForward(_Method):
         if torch.is_grad_enabled() and may_be_trained(self._module, arguments):
             plans.note(NEEDS_GRADIENT)
             return call_eagerly(call)
-        recorder = Recorder(plans, request.returns_to_caller, request.grows_caches)
+        recorder = Recorder(
+            plans, returns_to_caller=request.returns_to_caller, owned_cache=request.owned_cache
+        )
         result = record_watching_gradients(recorder, call)
         if size is not None and recorder.cost.is_a_loss:
             plans.losing_sizes.add(size)
@@ -189,6 +180,8 @@ class CompiledForward(_Method):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         forward = self.__wrapped__
+        if torch_dispatch.reason_not_to_compile():
+            return forward(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling() or is_inside_a_call():
             return forward(*args, **kwargs)
         return _restoring_on_error(self._outermost_call, forward, args, kwargs)
@@ -233,6 +226,8 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def compile_in_place(model: nn.Module, config: Config) -> None:
     """Whichever part is called first compiles, with all that it calls."""
+    if reason := torch_dispatch.reason_not_to_compile():
+        logging.getLogger("graph_quant").warning("This model runs uncompiled, because %s.", reason)
     # A ColBERT of sentence-transformers scores the masked tokens that it pads each query with.
     reads_padding = any(getattr(part, "query_expansion", None) for part in model.modules())
     for module in dict.fromkeys([model, *_callable_parts(model)]):

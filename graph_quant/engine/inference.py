@@ -139,7 +139,7 @@ _known: Memo[Hashable, Inferred | None] = Memo(2**13)
 
 def infer(op: Function, args: Args, kwargs: Kwargs) -> Inferred | None:
     """Each tensor is given as its Layout. None if the op would fail."""
-    key = op, torch.get_default_dtype(), signature((args, kwargs))
+    key = op, signature((args, kwargs))
     if known := _known.get(key):
         return known
     try:

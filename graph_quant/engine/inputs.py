@@ -1,10 +1,11 @@
 """The real tensors that a recording reads.
 
-It keeps an alias of each, since the model may set a tensor's `data` before the recording runs.
+A recorded op must see its inputs as they were when it was called, whoever writes to them before it
+runs. So the recording keeps a copy of each, but for a quantized layer's own, which never change.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,12 @@ from graph_quant.engine.arguments import UnknownArgument
 from graph_quant.engine.inference import PRODUCTS
 from graph_quant.engine.layouts import Layout, layout_of
 
-# An input lives until the recording has run, where the model itself might have freed it.
+# The copies live until the recording has run.
 _MOST_BYTES, _MOST_LARGE_INPUTS = 2**28, 4
+# Copying a larger one would cost more than to run its op at once.
+_LARGEST_PARAMETER_BYTES = 2**22
+# Among a layer's tensors.
+_BIAS_INDEX = 3
 _ROTATION = {
     id(op): [x.name for x in torch_ops.schema(op).arguments].index("rotation") for op in PRODUCTS
 }
@@ -56,6 +61,23 @@ def alias_of(x: Tensor) -> Tensor:
         return x.data
 
 
+def _without_repeats(x: Tensor) -> Tensor:
+    """The view of an expanded tensor that has each value once."""
+    shape = [
+        size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True)
+    ]
+    return x.as_strided(shape, x.stride())
+
+
+def _copy_of(x: Tensor, layout: Layout) -> Tensor:
+    """It has the same strides, on which an op's result and its rounding may depend."""
+    if layout.is_dense:
+        return x.clone()
+    copy = layout.empty()
+    _without_repeats(copy).copy_(_without_repeats(x))
+    return copy
+
+
 def _weights_of(tensors: list[Tensor]) -> Weights:
     for x in tensors:
         _check(x)
@@ -63,34 +85,57 @@ def _weights_of(tensors: list[Tensor]) -> Weights:
 
 
 class Inputs:
-    """They are numbered -1, -2, ... Weights that an `earlier` call has described cost little.
-    Those that this call reads go into `used`."""
+    """A recording's inputs, which are numbered -1, -2, ...
 
-    def __init__(self, earlier: KnownWeights, used: KnownWeights) -> None:
-        self._earlier, self._used = earlier, used
+    Weights that an `earlier` call has described cost little. Those that this call reads go into
+    `used`. The tensors at the `uncopied` addresses are the caller's to guard against writes.
+    """
+
+    def __init__(
+        self, earlier: KnownWeights, used: KnownWeights, uncopied: Collection[int]
+    ) -> None:
+        self._earlier, self._used, self.uncopied = earlier, used, {*uncopied}
+        # What the plan reads, and aliases of the tensors that those were copied from.
         self.tensors: list[Tensor] = []
+        self.originals: list[Tensor] = []
         self.layouts: list[Layout] = []
+        # The places of the inputs that are no weights, and the latest of those by their memory.
+        self.activation_places: list[int] = []
+        self._latest: dict[Hashable, int] = {}
         self.are_too_large = False
-        # The places of those that are no weights, by their memory.
-        self._activations: dict[Hashable, int] = {}
         self._bytes = self._most_bytes_of_one = 0
         self._storages: set[int] = set()
         self._storages_listed = 0
 
-    def activation_places(self) -> tuple[int, ...]:
-        return tuple(self._activations.values())
-
     def add(self, x: Tensor) -> tuple[Layout, int]:
-        """Returns its layout and its number."""
+        """Returns the tensor's layout and its number."""
         if type(x) is nn.Parameter and x.layout is torch.strided:
+            if x.nbytes > _LARGEST_PARAMETER_BYTES:
+                raise UnknownArgument
             key = x.data_ptr(), x.shape, x.stride(), x.dtype
             weights = self._used[key] = self._earlier.get(key) or _weights_of([x])
-            self.tensors += weights.tensors
-            self.layouts += weights.layouts
+            self._add_weights(weights, copied_index=0)
             return weights.layouts[0], -len(self.tensors)
         _check(x)
         layout = layout_of(x)
         return layout, self.add_activation(x, layout)
+
+    def _add_weights(self, weights: Weights, copied_index: int | None) -> None:
+        first = len(self.tensors)
+        self.tensors += weights.tensors
+        self.originals += weights.tensors
+        self.layouts += weights.layouts
+        if copied_index is not None:
+            self._copy(first + copied_index)
+
+    def _copy(self, place: int) -> None:
+        layout = self.layouts[place]
+        with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_function_modes():
+            self.tensors[place] = _copy_of(self.originals[place], layout)
+        self._bytes += layout.nbytes
+        self._most_bytes_of_one = max(self._most_bytes_of_one, layout.nbytes)
+        limit = max(_MOST_BYTES, _MOST_LARGE_INPUTS * self._most_bytes_of_one)
+        self.are_too_large = self._bytes > limit
 
     def add_layer(self, op: Callable[..., Tensor], args: Args, numbers: list[int]) -> object:
         """Of a product's arguments. Appends its tensors' numbers, and returns the layer's form."""
@@ -120,35 +165,41 @@ class Inputs:
             )
         self._used[key] = weights
         count = len(self.tensors)
-        self.tensors += weights.tensors
-        self.layouts += weights.layouts
+        self._add_weights(weights, copied_index=None if bias is None else _BIAS_INDEX)
         numbers += range(-count - 1, -len(self.tensors) - 1, -1)
         return weights.form
 
     def add_activation(self, x: Tensor, layout: Layout, name: object = None) -> int:
-        """Tensors with different names are kept apart."""
+        """Returns the tensor's number. Tensors with different names are kept apart."""
         try:
-            # NumPy can change a tensor that it shares, and torch would not see it.
-            is_shared = not x.untyped_storage().resizable()
+            address = x.data_ptr()
         except RuntimeError as error:
             raise UnknownArgument from error
-        key = len(self.tensors) if is_shared else (x.data_ptr(), layout, name)
-        if key not in self._activations:
-            self._activations[key] = len(self.tensors)
-            self._count_bytes(layout.nbytes)
-            with torch_dispatch.without_dispatch_modes():
-                self.tensors.append(x.data.clone() if is_shared else x.data)
+        key = address, layout, name
+        place = self._latest.get(key)
+        if place is None or not self._is_unchanged(place):
+            place = self._latest[key] = len(self.tensors)
+            self.activation_places.append(place)
+            # An alias, since the model may set the tensor's `data`.
+            alias = alias_of(x)
+            self.tensors.append(alias)
+            self.originals.append(alias)
             self.layouts.append(layout)
-        return -self._activations[key] - 1
+            if address not in self.uncopied:
+                self._copy(place)
+        return -place - 1
 
-    def _count_bytes(self, count: int) -> None:
-        self._bytes += count
-        self._most_bytes_of_one = max(self._most_bytes_of_one, count)
-        limit = max(_MOST_BYTES, _MOST_LARGE_INPUTS * self._most_bytes_of_one)
-        self.are_too_large = self._bytes > limit
+    def _is_unchanged(self, place: int) -> bool:
+        copy, original = self.tensors[place], self.originals[place]
+        with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_function_modes():
+            return copy is original or torch.equal(*map(_without_repeats, (copy, original)))
 
     def share_memory_with(self, x: Tensor) -> bool:
-        new_tensors = self.tensors[self._storages_listed :]
+        new_tensors = self.originals[self._storages_listed :]
         self._storages.update(one.untyped_storage().data_ptr() for one in new_tensors)
         self._storages_listed += len(new_tensors)
-        return x.untyped_storage().data_ptr() in self._storages
+        # Empty tensors all have the address zero.
+        return x.untyped_storage().data_ptr() in self._storages and x.untyped_storage().nbytes() > 0
+
+    def release(self) -> None:
+        self.tensors, self.originals = [], []

@@ -1,6 +1,5 @@
 """Finds the ATen ops behind one call of a torch function, without computing them."""
 
-import functools
 import inspect
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant._support.forks import cached_property
 from graph_quant.engine.arguments import leaves_of, map_leaves, signature
 from graph_quant.engine.inference import INDEXING, can_wait, infer
 from graph_quant.engine.layouts import Layout
@@ -58,24 +58,24 @@ class Call:
     # Whether the last value is to take the first argument's place.
     is_in_place: bool
 
-    @functools.cached_property
+    @cached_property
     def outline(self) -> Hashable:
         """Equal for calls that differ only in their sizes. As text, which keeps its hash."""
         steps = [(x.function, x.args, x.kwargs, x.results) for x in self.steps]
         return repr((steps, [layout.outline for layout in self.layouts]))
 
-    @functools.cached_property
+    @cached_property
     def is_usual(self) -> bool:
         """Whether it only gives one new tensor."""
         return type(self.result) is Slot and not (self.is_in_place or self.has_indices)
 
-    @functools.cached_property
+    @cached_property
     def viewed_operands(self) -> list[int]:
         """Those whose memory it writes to, or that a result lies in."""
         viewed = {base for _, base in self.views if base < self.operand_count}
         return [0] if self.is_in_place else sorted(viewed)
 
-    @functools.cached_property
+    @cached_property
     def has_indices(self) -> bool:
         return any(step.function in INDEXING for step in self.steps)
 
@@ -91,6 +91,18 @@ class _StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: object) -> object:
         raise _CannotWait
+
+
+def _uses_default_dtype(arguments: list[object], results: Sequence[Layout]) -> bool:
+    """Whether an op makes floats of integers alone. That dtype could change while it waits."""
+
+    def is_inexact(dtype: object) -> bool:
+        return isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+
+    if any(is_inexact(x.dtype if isinstance(x, Tensor) else x) for x in arguments):
+        return False
+    has_fraction = any(isinstance(x, float | complex) for x in arguments)
+    return has_fraction or any(is_inexact(x.dtype) for x in results)
 
 
 class _Lifter(torch_ops.OpWatcher):
@@ -140,7 +152,7 @@ class _Lifter(torch_ops.OpWatcher):
         args, kwargs = map_leaves(self.slot_of, (args, kwargs))
         if op in _TAKE_SIZES:
             names = torch_ops.named_arguments(op, args, kwargs)
-            sizes = torch_dispatch.size_arguments(op) - {"step"}
+            sizes = torch_ops.size_arguments(op) - {"step"}
             args = tuple(
                 map_leaves(self._size_slot, x) if name in sizes else x
                 for name, x in zip(names, args, strict=False)
@@ -149,7 +161,7 @@ class _Lifter(torch_ops.OpWatcher):
 
     def _write(self, op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
         """x.add_(y)  ->  x + y, where that has the same shape and dtype."""
-        target, twin = args[0], torch_dispatch.out_of_place(op)
+        target, twin = args[0], torch_ops.out_of_place(op)
         if twin is None or twin is op or self.steps or self.slot_of(target) != Slot(0):
             raise _CannotWait
         result = self.__torch_dispatch__(twin, (), args, kwargs)
@@ -178,9 +190,10 @@ class _Lifter(torch_ops.OpWatcher):
         if not can_wait(op, torch_ops.named_arguments(op, args, kwargs)):
             raise _CannotWait
         found = infer(op, *map_leaves(self._layout_of, (args, kwargs)))
-        if found is None:
+        leaves = leaves_of((args, kwargs))
+        if found is None or _uses_default_dtype(leaves, found.layouts):
             raise _CannotWait
-        first = next(x for x in leaves_of((args, kwargs)) if isinstance(x, _StandIn))
+        first = next(x for x in leaves if isinstance(x, _StandIn))
         if found.is_input:
             return first
         base = self.bases[first.slot.index] if found.is_view else None
@@ -208,7 +221,7 @@ def _lift(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
     operand_count = len(lifter.layouts)
     try:
         torch_dispatch.push_dispatch_mode(lifter)
-        with torch_dispatch.without_function_modes(), torch_ops.with_whole_ops():
+        with torch_dispatch.without_function_modes(), torch_dispatch.with_whole_ops():
             result = function(*args, **kwargs)
         if name in DESCRIPTIONS:
             signature(result)
@@ -251,7 +264,7 @@ _known: Memo[Hashable, Call | None] = Memo(2**13)
 
 def lifted(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
     """Each tensor is given as its Layout. None if the call cannot wait, or would fail."""
-    key = function, torch.get_default_dtype(), signature((args, kwargs))
+    key = function, signature((args, kwargs))
     if key in _known:
         return _known.get(key)
     return _known.keep(key, _lift(function, args, kwargs))

@@ -53,6 +53,10 @@ class Pending(Tensor):
     is_nested = _described("is_nested", lambda x: False)
     requires_grad = _described("requires_grad", lambda x: False)
 
+    def as_subclass(self, cls: type) -> Any:
+        """Torch does not hand this method to `__torch_function__`."""
+        return call_now(Tensor.as_subclass, (self, cls), {})
+
     @classmethod
     def __torch_function__(
         cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -139,7 +143,7 @@ def call_now(function: Function, args: Args, kwargs: Kwargs) -> Any:
         if not _hides_one(args, kwargs):
             return function(*args, **kwargs)
     # The ops then reach `dispatch_now`, below autograd.
-    with torch_ops.without_subclass_functions():
+    with torch_dispatch.without_subclass_functions():
         return function(*args, **kwargs)
 
 

@@ -48,8 +48,6 @@ class Plans:
         self.config = config
         self.notes: Memo[str, None] = Memo(_MOST_NOTES)
         self._calls_to_rest = 0
-        # Whether the model's code enters `torch.inference_mode`. None until a call has shown it.
-        self.has_inference_blocks: bool | None = None
         # None until the first call.
         self.has_float_convolutions: bool | None = None
         # The size classes of the calls that are better not recorded.

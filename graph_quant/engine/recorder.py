@@ -6,8 +6,7 @@ tensors run at once. The recording runs when a value is needed, and when the cal
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import torch
@@ -31,7 +30,7 @@ from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
 
 Result = TypeVar("Result")
-_READS_MEMORY = "native code in this model reads a tensor's memory without telling torch"
+_READS_MEMORY = "native code in this model takes a tensor's memory without telling torch"
 
 
 class _Declining:
@@ -83,16 +82,25 @@ def can_record(plans: Plans) -> bool:
 
 
 class Recorder:
-    """`returns_to_caller` says that no more of the model's code reads the call's results.
-    `grows_caches` says that the caller owns the caches, so that they may share their memory."""
+    """Records one call.
 
-    sees_every_op = False
+    `returns_to_caller` says that no more of the model's code reads the call's results.
+    `owned_cache` has the addresses of a KV cache's tensors, if the caller owns that cache. They are
+    not copied, and grow in place.
+    """
+
+    always_has_barrier = False
 
     def __init__(
-        self, plans: Plans, returns_to_caller: bool = False, grows_caches: bool = False
+        self,
+        plans: Plans,
+        *,
+        returns_to_caller: bool = False,
+        owned_cache: Collection[int] | None = None,
     ) -> None:
         self.plans, self._returns_to_caller = plans, returns_to_caller
-        self._grows_caches = grows_caches
+        self._grows_caches = owned_cache is not None
+        self.uncopied = owned_cache or ()
         self.recording: Recording | None = None
         # Whether ops may wait though gradients are on, since none of their inputs wants one.
         self.ignores_gradients = False
@@ -103,8 +111,8 @@ class Recorder:
             self.modes.append(_FloatConvolutions(self.note_float_convolution))
         self.cost = Estimate()
         self.weights: KnownWeights = {}
-        self._barrier = Barrier(self.before_op, self.sees_every_op)
-        self._thread_id = threading.get_ident()
+        has_barrier = self.always_has_barrier or self.uncopied
+        self._barrier = Barrier(self.before_op) if has_barrier else None
         self._unsettled: list[Pending] = []
 
     def call(self, function: Callable[[], Result]) -> Result:
@@ -123,7 +131,7 @@ class Recorder:
             # A hook or a cache may have kept a tensor. If that fails too, so does its next use.
             with contextlib.suppress(Exception):
                 self._end()
-            if torch_dispatch.is_pointer_refusal(error):
+            if torch_dispatch.needs_real_tensors(error):
                 self.plans.stop_recording(_READS_MEMORY)
                 raise GraphQuantError(
                     f"{_READS_MEMORY}. The model now runs uncompiled, so call it again"
@@ -133,14 +141,16 @@ class Recorder:
 
     def _open(self) -> None:
         deferral.thread.recorder = self
-        self._barrier.open(self.sees_every_op or self.plans.has_inference_blocks is not False)
+        if self._barrier:
+            torch_dispatch.push_dispatch_mode(self._barrier)
         for mode in self.modes:
             torch_dispatch.push_function_mode(mode)
 
     def _close(self) -> None:
         for mode in reversed(self.modes):
             torch_dispatch.pop_function_mode(mode)
-        self._barrier.close()
+        if self._barrier:
+            self._barrier.close()
         pending.thread.note = deferral.thread.recorder = None
 
     def _end(self) -> None:
@@ -153,11 +163,13 @@ class Recorder:
         self.plans.weights = self.weights
 
     def before_op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-        """Of an op that runs at once."""
+        """Runs the recording first, if this op may write to one of its inputs."""
         if (recording := self.recording) is None:
             return
+        written = may_write_to(op, args, kwargs)
         # `numpy()` and `data` detach a tensor, and then give its memory away.
-        written = args[:1] if op is aten.detach.default else may_write_to(op, args, kwargs)
+        if op is aten.detach.default and has_plain_memory(args[0]):
+            written = [x for x in args[:1] if x.data_ptr() in self.uncopied]
         is_harmless = written is not None and all(
             has_plain_memory(x) and not recording.inputs.share_memory_with(x) for x in written
         )
@@ -165,18 +177,18 @@ class Recorder:
             recording.run(op)
 
     def new_recording(self, rules: Rules) -> Recording:
-        return Recording(self._run, rules, Inputs(self.plans.weights, self.weights))
+        return Recording(self._run, rules, Inputs(self.plans.weights, self.weights, self.uncopied))
 
     def _begin(self) -> Recording | None:
         """None if no op may wait here."""
-        is_in_block = self._barrier.is_in_inference_block()
-        self.plans.has_inference_blocks = self.plans.has_inference_blocks or is_in_block
+        own_modes = int(self._barrier is not None)
+        has_other_mode = torch_dispatch.dispatch_mode_count() != own_modes
         wants_gradients = torch.is_grad_enabled() and not self.ignores_gradients
-        if wants_gradients or torch_dispatch.is_transformed() or not self._barrier.raise_():
+        if wants_gradients or torch_dispatch.is_transformed() or has_other_mode:
             return None
         rules = Rules(
             is_inference=torch.is_inference_mode_enabled(),
-            default_dtype=torch.get_default_dtype(),
+            dispatch_modes=own_modes,
             ignores_gradients=self.ignores_gradients,
             # To see which positions a model reads, though an index's error then comes late.
             takes_indexing=self.plans.config.skip_padding,
@@ -210,8 +222,12 @@ class Recorder:
     def note_rows(self, rows: Tensor) -> Tensor | None:
         with torch_dispatch.without_function_modes():
             recording = self.open_recording()
-            # The passes drop the copy.
-            result = NOT_NOTED if recording is None else recording.note(torch.clone, (rows,), None)
+            if recording is None:
+                return None
+            # Nothing else holds the rows, and the passes drop this clone.
+            recording.inputs.uncopied.add(address := rows.data_ptr())
+            result = recording.note(torch.clone, (rows,), None)
+            recording.inputs.uncopied.discard(address)
         return None if result is NOT_NOTED else result
 
     def trace_of(self, recording: Recording, held: list[Pending]) -> Trace:
@@ -248,5 +264,3 @@ class Recorder:
             self.plans.note(
                 f"the plan breaks at {'native code' if is_question else name_of(reason)}"
             )
-            if not self.sees_every_op and threading.get_ident() == self._thread_id:
-                self._barrier.lower()

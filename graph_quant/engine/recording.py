@@ -12,7 +12,6 @@ from sys import getrefcount
 from typing import Any, NamedTuple
 from weakref import getweakrefcount
 
-import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from graph_quant._support.calls import Args, Function, Kwargs
@@ -38,10 +37,9 @@ _calls: Memo[Hashable, Call] = Memo(2**13)
 
 
 def _references_to_an_unused_item() -> int:
-    """Of an item of a list, inside a loop over that list. It depends on Python's version."""
-    for x in [object()]:
-        return getrefcount(x)
-    raise AssertionError
+    """The count for `items[index]`. A variable would count too, and a tracer may copy those."""
+    items = [object()]
+    return getrefcount(items[0])
 
 
 # Native code that holds a tensor counts as a reference too.
@@ -65,7 +63,8 @@ class Rules(NamedTuple):
     """What holds for all the calls of one recording."""
 
     is_inference: bool
-    default_dtype: torch.dtype
+    # How many the recorder has itself.
+    dispatch_modes: int
     # Whether ops may wait though gradients are on, since none of their inputs wants one.
     ignores_gradients: bool
     takes_indexing: bool
@@ -104,10 +103,9 @@ class Recording:
         return len(self.calls) >= _MOST_CALLS or self.inputs.are_too_large
 
     def _modes_differ(self) -> bool:
-        """The barrier is the one dispatch mode."""
         return (
             (is_grad_enabled() and not self.rules.ignores_gradients)
-            or dispatch_mode_count() != 1
+            or dispatch_mode_count() != self.rules.dispatch_modes
             or is_inference_mode_enabled() != self.rules.is_inference
             or is_autocast_enabled()
         )
@@ -148,7 +146,7 @@ class Recording:
                 return NOT_NOTED
             self._numbers = []
             numbers = self._numbers
-            parts = [function, self.rules.default_dtype, tuple(kwargs) if kwargs else None]
+            parts: list[Hashable] = [function, tuple(kwargs) if kwargs else None]
             try:
                 for x in (*args, *kwargs.values()) if kwargs else args:
                     kind = type(x)
@@ -189,11 +187,13 @@ class Recording:
         number, layout = index + self._list(call, numbers), call.layouts[index]
         # Making a tensor costs as much as the rest of noting a call. So each layer takes over
         # those that the layer before has dropped.
-        for x in self._spare[layout]:
-            is_dropped = getrefcount(x) == _UNUSED + 1 and not getweakrefcount(x)
-            if is_dropped and len(x.__dict__) == _OWN_ATTRIBUTES:
-                x.number = number
-                return x
+        spare = self._spare[layout]
+        for place in range(len(spare)):
+            if getrefcount(spare[place]) == _UNUSED + 1:
+                x = spare[place]
+                if not getweakrefcount(x) and len(x.__dict__) == _OWN_ATTRIBUTES:
+                    x.number = number
+                    return x
         return self._new_tensor(number, layout)
 
     def _new_tensor(self, number: int, layout: Layout) -> Pending:
@@ -233,10 +233,11 @@ class Recording:
     def held_tensors(self) -> list[Pending]:
         """Those that anything but this recording refers to, in the order of their numbers."""
         held = []
-        for x in self._tensors:
+        counts = [getrefcount(self._tensors[place]) for place in range(len(self._tensors))]
+        for x, count in zip(self._tensors, counts, strict=True):
             if type(x) is Pending and x.recording is self:
                 is_spare = id(x) in map(id, self._spare.get(x.known, ()))
-                if getrefcount(x) > _UNUSED + is_spare or getweakrefcount(x):
+                if count > _UNUSED + is_spare or getweakrefcount(x):
                     held.append(x)
         return sorted(held, key=operator.attrgetter("number"))
 
@@ -245,7 +246,7 @@ class Recording:
             tuple(self.calls),
             tuple(self._operands),
             tuple(self.inputs.layouts),
-            self.inputs.activation_places(),
+            tuple(self.inputs.activation_places),
             tuple([x.number for x in held]),
             is_last,
             grows_caches,
@@ -257,4 +258,4 @@ class Recording:
         self.has_run = True
         self._tensors.clear()
         self._spare.clear()
-        self.inputs.tensors = []
+        self.inputs.release()

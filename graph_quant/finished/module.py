@@ -3,25 +3,42 @@
 import functools
 from typing import TypeVar
 
+import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 
 from graph_quant._support.calls import Function
-from graph_quant._support.compat import torch_ops
+from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.pickling import Reduced, pickled_as, reduced_graph
 from graph_quant.finished.fixed_schemes import fix_schemes
 from graph_quant.finished.float_graph import add_to_pickle, take_from_pickle
 from graph_quant.finished.pickles import PlainGraph, from_plain, to_plain
 from graph_quant.finished.recapturing import with_guards
 from graph_quant.finished.running import running_graph
-from graph_quant.finished.script import scriptable
+from graph_quant.finished.script import scriptable, stand_in_while_scripted
 from graph_quant.finished.state import WithSourceKeys
+from graph_quant.graph.guards import check_sizes
 from graph_quant.graph.module import CapturedModule, as_function
+from graph_quant.graph.nodes import is_op
 
 # Set on a graph whose `state_dict` has the source model's keys. Unlike the class, FX pickles it.
 HAS_KEYS = "graph_quant_has_keys"
 
 Graph = TypeVar("Graph", bound=fx.GraphModule)
+
+
+def _refuse_frozen_numbers(graph: fx.Graph) -> None:
+    """`torch.jit.trace` would fix each size or value that the graph reads, and drop its guards."""
+    for node in graph.nodes:
+        gives_number = is_op(node) and not all(
+            "Tensor" in str(x.type) for x in torch_ops.schema(node.target).returns
+        )
+        if gives_number or node.target is check_sizes:
+            raise GraphQuantError(
+                "torch.jit.trace would fix the sizes of this graph, and give wrong results at "
+                "others; use graph_quant.to_torchscript(q) or graph_quant.save, which keep them"
+            )
 
 
 class _Running(CapturedModule):
@@ -41,7 +58,9 @@ class _Running(CapturedModule):
         @functools.wraps(unbundled)
         def forward(self: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
             nonlocal bundled
-            if torch_ops.is_watched():
+            if torch_dispatch.is_watched():
+                if torch.jit.is_tracing():
+                    _refuse_frozen_numbers(self.graph)
                 return unbundled(self, *args, **kwargs)
             bundled = bundled or as_function(running_graph(self))
             return bundled(self, *args, **kwargs)
@@ -53,7 +72,7 @@ class _Running(CapturedModule):
 class _Finished(WithSourceKeys):
     def __prepare_scriptable__(self) -> nn.Module:
         """`torch.jit.script` compiles this in the graph's place. It cannot read FX's own code."""
-        return scriptable(with_guards(self))
+        return stand_in_while_scripted(self, scriptable(with_guards(self)))
 
 
 @functools.cache

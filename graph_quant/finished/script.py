@@ -5,7 +5,9 @@ import functools
 import itertools
 import linecache
 import re
-from typing import Any
+import traceback
+import weakref
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -58,6 +60,41 @@ def _holder_of(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
 def scriptable(module: fx.GraphModule) -> nn.Module:
     """A module over the same tensors, with code that TorchScript can compile."""
     return _holder_of(module)[0]
+
+
+def _is_being_scripted() -> bool:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.jit.") for name in callers)
+
+
+_graphs_of_stand_ins: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+
+
+@functools.lru_cache(64)
+def _stand_in_class(holder_class: type) -> type:
+    def getattribute(self: nn.Module, name: str) -> object:
+        if _is_being_scripted():
+            return object.__getattribute__(self, name)
+        if name == "__class__":
+            # `isinstance` would not believe a class that has changed while it asked.
+            return type(_graphs_of_stand_ins[self])
+        graph = _graphs_of_stand_ins.pop(self)
+        object.__setattr__(self, "__dict__", vars(graph))
+        object.__setattr__(self, "__class__", type(graph))
+        return getattr(self, name)
+
+    members = {"__getattribute__": getattribute, "__module__": holder_class.__module__}
+    return type(holder_class.__name__, (holder_class,), members)
+
+
+def stand_in_while_scripted(graph: fx.GraphModule, holder: nn.Module) -> nn.Module:
+    """Makes the holder turn into the graph at its first use after `torch.jit.script`.
+
+    Torch puts it in the graph's place in the module that contains the graph, and leaves it there.
+    """
+    _graphs_of_stand_ins[holder] = graph
+    holder.__class__ = _stand_in_class(cast(type, type(holder)))
+    return holder
 
 
 def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:

@@ -158,7 +158,7 @@ def test_a_write_is_seen_by_the_reads_after_it_alone():
     )
     x, other = torch.randn(3, 32).expand(2, 3, 32).clone()
     assert_close((*fast(x), x), (*plain(other), other), 1e-3)
-    assert "mul_" in eager_notes(fast)
+    assert "breaks" not in eager_notes(fast)
 
 
 def test_a_write_to_a_tensor_without_other_views_is_fused():

@@ -1,33 +1,65 @@
 """Tensors without memory, and this thread's stacks of modes."""
 
 import contextlib
-import functools
 import sys
 import traceback
 import types
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from graph_quant._support.calls import Function
+from graph_quant._support.compat.versions import PrivateNames
 
 Subclass = TypeVar("Subclass", bound=Tensor)
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch._ops import OpOverloadPacket as OpOverloadPacket
+else:
+    OpOverload, OpOverloadPacket = type(torch.ops.aten.abs.default), type(torch.ops.aten.abs)
 
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
-function_mode_count = torch._C._len_torch_function_stack
-is_autocast_enabled = torch._C._is_any_autocast_enabled
-shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
-PASS_FUNCTIONS_ON = torch._C._disabled_torch_function_impl
+# Those that tell whether something follows this thread's ops.
+_watching = PrivateNames("fusing")
+dispatch_mode_count = _watching.bind("torch._C:_len_torch_dispatch_stack")
+function_mode_count = _watching.bind("torch._C:_len_torch_function_stack")
+_tracing_state = _watching.bind("torch._C:_get_tracing_state")
+_has_transforms = _watching.bind("torch._C:_are_functorch_transforms_active")
 
+recording = PrivateNames("compiling")
+is_autocast_enabled = recording.bind("torch._C:_is_any_autocast_enabled")
+shares_memory = recording.bind("torch._C:_is_alias_of")
+PASS_FUNCTIONS_ON = recording.bind("torch._C:_disabled_torch_function_impl")
 # These are written in C, so an interrupt cannot leave one half entered.
-without_dispatch_modes = torch._C._DisableTorchDispatch
-without_function_modes = torch._C.DisableTorchFunction
-without_autocast = torch._C._DisableAutocast
-inference_mode = torch._C._InferenceMode
+without_dispatch_modes = recording.bind("torch._C:_DisableTorchDispatch")
+without_function_modes = recording.bind("torch._C:DisableTorchFunction")
+without_subclass_functions = recording.bind("torch._C:DisableTorchFunctionSubclass")
+without_autocast = recording.bind("torch._C:_DisableAutocast")
+inference_mode = recording.bind("torch._C:_InferenceMode")
+# A dispatch mode then sees `linear` and the like, and not what they are made of.
+with_whole_ops = recording.bind("torch._C:_AutoDispatchBelowAutograd")
+new_wrapper = recording.bind("torch:Tensor._make_wrapper_subclass")
+_use_count = recording.bind("torch:Tensor._use_count")
+_refuse_pointer = recording.bind("torch._C:_set_throw_on_mutable_data_ptr")
+_swap_contents = recording.bind("torch._C:_swap_tensor_impl")
+_push_dispatch_mode = recording.bind("torch._C:_push_on_torch_dispatch_stack")
+_pop_dispatch_mode = recording.bind("torch._C:_pop_torch_dispatch_stack")
+_dispatch_mode_at = recording.bind("torch._C:_get_dispatch_stack_at")
+push_function_mode = recording.bind("torch._C:_push_on_torch_function_stack")
+_pop_function_mode = recording.bind("torch._C:_pop_torch_function_stack")
+_function_mode_at = recording.bind("torch._C:_get_function_stack_at")
+_set_grad_enabled = recording.bind("torch._C:_set_grad_enabled")
 
-_new_wrapper = Tensor._make_wrapper_subclass
-_refuse_pointer = torch._C._set_throw_on_mutable_data_ptr
+_modes = PrivateNames("watching a model's ops")
+TorchDispatchMode = _modes.bind("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+def has_dispatch_modes() -> bool:
+    return _modes.problem is None
+
+
+def reason_not_to_compile() -> str | None:
+    return _watching.problem or recording.problem or _modes.problem
 
 
 def without_memory(
@@ -39,58 +71,65 @@ def without_memory(
 ) -> Subclass:
     """Native code that asks for its address gets an error. But most such code first asks for its
     device. With `tells_of_readers`, that goes to `__torch_dispatch__`, which can give it memory."""
-    tensor = _new_wrapper(cls, shape, strides, 0, None, dtype, dispatch_device=tells_of_readers)
+    tensor: Subclass = new_wrapper(
+        cls, shape, strides, 0, None, dtype, dispatch_device=tells_of_readers
+    )
     _refuse_pointer(tensor)
     return tensor
 
 
-def is_pointer_refusal(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
+def needs_real_tensors(error: BaseException) -> bool:
+    """Whether native code has failed on a tensor without memory: on its address, or its class."""
+    signs = ("Cannot access data pointer", "already associated to a python object")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def is_held_by_native_code(x: Tensor) -> bool:
-    return bool(x._use_count() > 1)  # type: ignore[attr-defined]
+    return bool(_use_count(x) > 1)
 
 
 def become(x: Tensor, other: Tensor) -> None:
     """`x` turns into that plain tensor, and `other` is spoilt. Native code must hold neither."""
-    torch._C._swap_tensor_impl(x, other)
+    _swap_contents(x, other)
     x.__class__ = Tensor
 
 
 def push_dispatch_mode(mode: object) -> None:
     """Entering the mode would also set flags for the whole process."""
-    torch._C._push_on_torch_dispatch_stack(mode)  # type: ignore[arg-type]
+    _push_dispatch_mode(mode)
 
 
 def pop_dispatch_mode(mode: object) -> bool:
     """False if it is not the innermost one."""
     count = dispatch_mode_count()
-    is_innermost = count > 0 and torch._C._get_dispatch_stack_at(count - 1) is mode
+    is_innermost = count > 0 and _dispatch_mode_at(count - 1) is mode
     if is_innermost:
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop_dispatch_mode(None)
     return is_innermost
-
-
-def push_function_mode(mode: object) -> None:
-    torch._C._push_on_torch_function_stack(mode)
 
 
 def pop_function_mode(mode: object) -> None:
     count = function_mode_count()
-    if count and torch._C._get_function_stack_at(count - 1) is mode:
-        torch._C._pop_torch_function_stack()
+    if count and _function_mode_at(count - 1) is mode:
+        _pop_function_mode()
 
 
 def is_transformed() -> bool:
     """Whether this thread runs under `torch.jit.trace`, `vmap` or the like."""
-    return bool(torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active())
+    return bool(_tracing_state() or _has_transforms())
+
+
+def is_watched() -> bool:
+    """Whether something may trace the ops that this thread runs, or have a mode over them."""
+    if torch.compiler.is_dynamo_compiling() or _watching.problem:
+        return True
+    return bool(dispatch_mode_count() or function_mode_count() or is_transformed())
 
 
 def has_watcher() -> bool:
     """Whether a tracer, a transform or a mode follows this thread's ops. A default device is set
     by a mode too, but that one changes only the factories."""
-    modes = map(torch._C._get_function_stack_at, range(function_mode_count()))
+    modes = map(_function_mode_at, range(function_mode_count()))
     has_mode = any(type(mode).__name__ != "DeviceContext" for mode in modes)
     return has_mode or dispatch_mode_count() > 0 or is_transformed()
 
@@ -100,7 +139,6 @@ class ThreadState:
 
     def __init__(self) -> None:
         self._has_gradients = torch.is_grad_enabled()
-        self._is_threaded = torch._C._is_multithreading_enabled()
         self._counts = dispatch_mode_count(), function_mode_count()
         self._tracer = sys.gettrace()
 
@@ -112,31 +150,10 @@ class ThreadState:
                     frame.clear()
         sys.settrace(self._tracer)
         while dispatch_mode_count() > self._counts[0]:
-            torch._C._pop_torch_dispatch_stack(None)
+            _pop_dispatch_mode(None)
         while function_mode_count() > self._counts[1]:
-            torch._C._pop_torch_function_stack()
-        torch._C._set_multithreading_enabled(self._is_threaded)
-        torch._C._set_grad_enabled(self._has_gradients)
-
-
-class InferenceBlocks:
-    """Tells whether the thread has entered a block of `torch.inference_mode` since `mark`.
-
-    Every such block sets the flag for a threaded backward pass, which no CPU op reads, to the
-    opposite of its own mode. So the mark is to give both flags the same value.
-    """
-
-    def __init__(self) -> None:
-        self._was_threaded = torch._C._is_multithreading_enabled()
-
-    def mark(self) -> None:
-        torch._C._set_multithreading_enabled(torch.is_inference_mode_enabled())
-
-    def is_inside_one(self) -> bool:
-        return bool(torch._C._is_multithreading_enabled() != torch.is_inference_mode_enabled())
-
-    def unmark(self) -> None:
-        torch._C._set_multithreading_enabled(self._was_threaded)
+            _pop_function_mode()
+        _set_grad_enabled(self._has_gradients)
 
 
 _NATIVE_CALLABLES = (
@@ -144,8 +161,8 @@ _NATIVE_CALLABLES = (
     types.MethodDescriptorType,
     types.MethodWrapperType,
     types.WrapperDescriptorType,
-    torch._ops.OpOverload,
-    torch._ops.OpOverloadPacket,
+    OpOverload,
+    OpOverloadPacket,
 )
 
 
@@ -156,7 +173,7 @@ def _is_torchs_scope(scope: dict[str, Any]) -> bool:
 def is_torchs_own(function: object) -> bool:
     if isinstance(function, types.FunctionType):
         return _is_torchs_scope(function.__globals__)
-    return type(function) in _NATIVE_CALLABLES or isinstance(function, torch._ops.OpOverload)
+    return type(function) in _NATIVE_CALLABLES or isinstance(function, OpOverload)
 
 
 def unpatched(function: Function) -> Function:
@@ -176,20 +193,5 @@ def unpatched(function: Function) -> Function:
             return types.FunctionType(caller.f_code, caller.f_globals)
     for name, member in vars(Tensor).items():
         if member is function:
-            return getattr(torch._C.TensorBase, name, function)
+            return getattr(Tensor.__base__, name, function)
     return function
-
-
-@functools.cache
-def size_arguments(op: torch._ops.OpOverload) -> frozenset[str]:
-    """The names of those that a schema declares as `SymInt`, or as a list of them."""
-    declared = str(op._schema).partition("(")[2].rpartition(") ->")[0].split(", ")
-    return frozenset(x.split()[1].partition("=")[0] for x in declared if x.startswith("SymInt"))
-
-
-def out_of_place(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
-    """`add` for `add_`. None if there is no such op."""
-    name = op._schema.name.partition("::")[2]
-    with contextlib.suppress(AttributeError):
-        return getattr(getattr(torch.ops.aten, name.removesuffix("_")), op._overloadname)
-    return None

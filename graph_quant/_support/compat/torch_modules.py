@@ -5,9 +5,10 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import prune
+
+from graph_quant._support.compat.versions import PrivateNames
 
 # A forward pre-hook, and the function that removes it.
 WeightHook = tuple[Callable[..., object], Callable[[], object]]
@@ -64,8 +65,11 @@ def buffers(module: nn.Module) -> Iterable[Tensor | None]:
     return module._buffers.values()
 
 
+replaying = PrivateNames("replays and the native loop")
 # A number that changes whenever the dict does.
-dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+dict_version: Callable[[dict[Any, Any]], int] = replaying.bind(
+    "torch._C:_dynamo.guards.dict_version"
+)
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -156,9 +160,10 @@ def unread_members(module: nn.Module) -> list[object]:
 
 # A patch may have copied a stock method's name and module, but not its globals.
 _STOCK_CONVOLUTIONS = tuple(
-    kind._conv_forward
-    for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.modules.conv._ConvNd)
-    if getattr(kind._conv_forward, "__globals__", None) is vars(nn.modules.conv)
+    method
+    for kind in (nn.Conv1d, nn.Conv2d, *nn.Conv3d.__mro__)
+    if getattr(method := vars(kind).get("_conv_forward"), "__globals__", None)
+    is vars(nn.modules.conv)
 )
 
 
@@ -167,6 +172,12 @@ def overrides_convolution(layer: nn.Module) -> bool:
     method = getattr(type(layer), "_conv_forward", None)
     is_stock = method is None or method in _STOCK_CONVOLUTIONS
     return not is_stock or "_conv_forward" in layer.__dict__
+
+
+def mode_padding(layer: nn.Module) -> list[int] | None:
+    """What the stock `forward` gives to `pad`, in a padding mode other than zeros."""
+    padding = getattr(layer, "_reversed_padding_repeated_twice", None)
+    return None if padding is None else list(padding)
 
 
 def stock_convolution_forward(layer: Any, x: Tensor) -> Tensor:

@@ -2,28 +2,43 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
-from graph_quant._support.compat.torch_dispatch import Subclass, is_transformed
+from graph_quant._support.compat import torch_dispatch
+from graph_quant._support.compat.torch_dispatch import OpOverload as OpOverload
+from graph_quant._support.compat.torch_dispatch import Subclass
 from graph_quant._support.compat.torch_trees import tree_flatten
 from graph_quant._support.compat.versions import find
 
-OpOverload = torch._ops.OpOverload
-OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
+OPERATORS = (OpOverload, torch_dispatch.OpOverloadPacket)
 
 
+@functools.cache
 def schema(op: OpOverload) -> "torch.FunctionSchema":
-    return op._schema
+    """Found by its type, since its name is private and even importing graph-quant needs it."""
+    return next(x for x in vars(op).values() if isinstance(x, torch.FunctionSchema))
 
 
 def overload_packet_name(op: OpOverload) -> tuple[str, str]:
-    namespace, _, name = op._schema.name.partition("::")
+    namespace, _, name = schema(op).name.partition("::")
     return namespace, name
+
+
+@functools.cache
+def size_arguments(op: OpOverload) -> frozenset[str]:
+    """The names of the arguments that a schema declares as `SymInt`, or as a list of them."""
+    declared = str(schema(op)).partition("(")[2].rpartition(") ->")[0].split(", ")
+    return frozenset(x.split()[1].partition("=")[0] for x in declared if x.startswith("SymInt"))
+
+
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`add` for `add_`. None if there is no such op."""
+    packet = getattr(torch.ops.aten, overload_packet_name(op)[1].removesuffix("_"), None)
+    return getattr(packet, schema(op).overload_name or "default", None)
 
 
 def written_arguments(op: OpOverload, given: Callable[[], dict[str, Any]]) -> list[Any]:
@@ -59,7 +74,7 @@ def split_arguments(op: OpOverload, given: dict[str, Any]) -> tuple[list[Any], d
     return positional, {x.name: given[x.name] for x in declared if x.kwarg_only}
 
 
-class OpWatcher(find("capture", "torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+class OpWatcher(torch_dispatch.TorchDispatchMode):
     """Shows each op to `see` before it runs."""
 
     supports_higher_order_operators = True
@@ -103,30 +118,12 @@ def make_storageless(
     dtype: torch.dtype,
     strides: Sequence[int] | None = None,
 ) -> Subclass:
-    return Tensor._make_wrapper_subclass(
+    tensor: Subclass = torch_dispatch.new_wrapper(
         cls, shape, strides, dtype=dtype, device=torch.device("cpu")
     )
-
-
-def without_subclass_functions() -> AbstractContextManager[object]:
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def is_watched() -> bool:
-    """Whether something traces the ops that this thread runs, or has a mode over them."""
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-        or is_transformed()
-    )
+    return tensor
 
 
 def is_traced() -> bool:
     """On this thread: torch's own flag is up while any thread compiles or exports."""
-    return torch.compiler.is_compiling() and is_watched()
-
-
-def with_whole_ops() -> AbstractContextManager[object]:
-    """A dispatch mode then sees `linear` and the like, and not what they are made of."""
-    return torch._C._AutoDispatchBelowAutograd()
+    return torch.compiler.is_compiling() and torch_dispatch.is_watched()

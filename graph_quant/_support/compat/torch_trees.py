@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from graph_quant._support.compat.versions import find
+from graph_quant._support.compat.versions import PrivateNames
 
-tree_flatten: Any = find("capture", "torch.utils._pytree:tree_flatten")
-tree_unflatten: Any = find("capture", "torch.utils._pytree:tree_unflatten")
+_names = PrivateNames("nested inputs and outputs")
+tree_flatten = _names.bind("torch.utils._pytree:tree_flatten")
+tree_unflatten = _names.bind("torch.utils._pytree:tree_unflatten")
 
 
 def tree_clone(tree: object) -> Any:

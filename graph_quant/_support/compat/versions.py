@@ -2,7 +2,8 @@
 
 import contextlib
 import importlib
-from typing import Any
+import operator
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,12 +20,35 @@ if TORCH_VERSION < OLDEST_TORCH:
 
 
 def find(purpose: str, *candidates: str) -> Any:
-    """The first of the `module:name` candidates that this torch has."""
+    """The first of the `module:name` candidates that this torch has. A name may have dots."""
     for candidate in candidates:
         module, _, name = candidate.partition(":")
         with contextlib.suppress(ImportError, AttributeError):
-            return getattr(importlib.import_module(module), name)
+            return operator.attrgetter(name)(importlib.import_module(module))
     raise GraphQuantError(
         f"torch {torch.__version__} lacks {candidates[0].replace(':', '.')}, which graph-quant "
         f"needs for {purpose}; install a torch version listed in its docs"
     )
+
+
+class PrivateNames:
+    """The private names of torch that one feature binds at import.
+
+    One that this torch lacks raises only when it is called, and `problem` says so beforehand.
+    """
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose = purpose
+        self.problem: str | None = None
+
+    def bind(self, candidate: str) -> Any:
+        try:
+            return find(self._purpose, candidate)
+        except GraphQuantError as error:
+            message = self.problem = str(error)
+
+        def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+            raise GraphQuantError(message)
+
+        # A class, so that it can also stand for a base class.
+        return type("Missing", (), {"__new__": refuse})

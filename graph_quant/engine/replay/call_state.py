@@ -84,6 +84,13 @@ class CallState:
         self.holders[place][self.keys[place]] = value
 
 
+def cache_addresses(kwargs: Kwargs) -> set[int]:
+    """The addresses of the keys and values in the call's KV cache."""
+    state = CallState([cache_in(kwargs)])
+    named = zip(state.keys, state.values, strict=True)
+    return {x.data_ptr() for key, x in named if key in CACHED and type(x) is Tensor}
+
+
 def _position_of(cache: object) -> int:
     for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
         length = layer.get_seq_length() if hasattr(layer, "get_seq_length") else None

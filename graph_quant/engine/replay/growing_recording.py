@@ -1,13 +1,13 @@
 """A recording that also works out how each of its sizes grows with the text."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant.engine.arguments import UnknownArgument, map_leaves, signature
-from graph_quant.engine.inputs import Inputs, KnownWeights, alias_of
+from graph_quant.engine.inputs import Inputs, KnownWeights
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.lifting import Call, lifted
 from graph_quant.engine.pending import NOT_NOTED, Pending
@@ -36,13 +36,14 @@ def _numbers_in(call: Call) -> list[int]:
 
 
 class TrackedInputs(Inputs):
-    """By their places, `slots` has those that the call has, and `constants` the model's own."""
+    """Inputs that also have, by their places, the `slots` of those that are not the model's own."""
 
-    def __init__(self, earlier: KnownWeights, used: KnownWeights, tracker: Tracker) -> None:
-        super().__init__(earlier, used)
+    def __init__(
+        self, earlier: KnownWeights, used: KnownWeights, uncopied: Collection[int], tracker: Tracker
+    ) -> None:
+        super().__init__(earlier, used, uncopied)
         self.tracker = tracker
         self.slots: dict[int, int] = {}
-        self.constants: dict[int, Tensor] = {}
         # Of the inputs and of the results, by their numbers.
         self.slopes: dict[int, Slopes] = {}
 
@@ -57,10 +58,9 @@ class TrackedInputs(Inputs):
         # Two slots that share their memory now may not at the next token.
         number = super().add_activation(x, layout, known and known.slot)
         if known is None:
-            self.constants[-number - 1] = alias_of(x)
             return number
         self.slots[-number - 1] = known.slot
-        # The call's arguments hold it anyway.
+        # A journal needs the whole step in one plan.
         self.are_too_large = False
         if known.slopes:
             self.slopes[number] = known.slopes
@@ -163,11 +163,10 @@ class GrowingRecording(Recording):
 
     def as_action(self, trace: Trace, bound: Bound, held: list[Pending]) -> Planned | None:
         """None if the call will not be replayed."""
-        sizes, tensors = self._growing_sizes(trace, bound), self.inputs.tensors
+        sizes, tensors = self._growing_sizes(trace, bound), self.inputs.originals
         outputs = [self._tracker.track(x, self._slopes.get(x.number)).slot for x in held]
         if self._tracker.horizon.reason:
             return None
-        known = self.inputs.constants | dict.fromkeys(self.inputs.slots)
-        inputs = [known.get(place, x) for place, x in enumerate(tensors)]
+        inputs = [None if place in self.inputs.slots else x for place, x in enumerate(tensors)]
         plan = bound.fused.plan.with_weights(tensors)
         return Planned(plan, bound.fused.equal_inputs, inputs, self.inputs.slots, sizes, outputs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.forks import cached_property
 from graph_quant.engine.arguments import leaves_of, map_leaves
 from graph_quant.engine.plan import Plan
 from graph_quant.engine.replay.call_state import CallState, members_of
@@ -124,12 +125,12 @@ class Called:
     # Whether it changes anything that outlives the call.
     has_effect: bool
 
-    @functools.cached_property
+    @cached_property
     def _templates(self) -> list[int]:
         """The places of the arguments that differ between calls."""
         return [place for place, x in enumerate(self.args) if _varies(x)]
 
-    @functools.cached_property
+    @cached_property
     def _has_template_keywords(self) -> bool:
         return _varies(self.kwargs)
 

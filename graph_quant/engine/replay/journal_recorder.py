@@ -1,6 +1,6 @@
 """Runs one call, and writes down all that it did, so that it can be replayed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -86,18 +86,19 @@ class _Mode(TorchFunctionMode):
 
 class JournalRecorder(Recorder):
     recording: GrowingRecording | None
-    # The barrier shows the ops that no function accounts for.
-    sees_every_op = True
+    # The barrier also shows the ops that no function accounts for.
+    always_has_barrier = True
 
     def __init__(
         self,
         plans: Plans,
-        returns_to_caller: bool,
-        grows_caches: bool,
+        *,
         has_cache: bool,
+        returns_to_caller: bool = False,
+        owned_cache: Collection[int] | None = None,
         farthest: int = FARTHEST,
     ) -> None:
-        super().__init__(plans, returns_to_caller, grows_caches)
+        super().__init__(plans, returns_to_caller=returns_to_caller, owned_cache=owned_cache)
         self.modes.insert(0, _Mode(self._see))
         self._has_cache = has_cache
         self.tracker = Tracker(farthest)
@@ -113,7 +114,7 @@ class JournalRecorder(Recorder):
         self._ops: list[_Op] | None = None
 
     def new_recording(self, rules: Rules) -> Recording:
-        inputs = TrackedInputs(self.plans.weights, self.weights, self.tracker)
+        inputs = TrackedInputs(self.plans.weights, self.weights, self.uncopied, self.tracker)
         return GrowingRecording(self._run, rules, inputs)
 
     def open_recording(self) -> Recording | None:

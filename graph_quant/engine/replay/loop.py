@@ -1,7 +1,7 @@
 """One `generate`. It owns its caches, so that they can grow in place until it returns."""
 
 import contextlib
-import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Iterator
@@ -10,22 +10,46 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support.calls import Kwargs
-from graph_quant.eager.libraries import has_users_hooks
+from graph_quant._support.calls import Args, Kwargs
+from graph_quant._support.compat import torch_modules
+from graph_quant._support.forks import cached_property
+from graph_quant.eager.libraries import has_users_hooks, library_of
 from graph_quant.engine.replay.call_state import CACHED, CallState, cache_in
+
+# The arguments of `generate` that bring in the user's own code.
+_CALLBACKS = (
+    "custom_generate logits_processor monitor_progress prefix_allowed_tokens_fn stopping_criteria "
+    "streamer"
+).split()
+
+
+def _is_users_code(given: object) -> bool:
+    """Whether an argument of `generate` is the user's code. One of the library's may hold some."""
+    if isinstance(given, list):
+        return any(map(_is_users_code, given))
+    if given is None:
+        return False
+    held = [*getattr(given, "__dict__", {}).values()]
+    if inspect.isfunction(given):
+        held += inspect.getclosurevars(given).nonlocals.values()
+    definition = given if inspect.isfunction(given) else type(given)
+    return library_of(definition) != "transformers" or any(map(inspect.isroutine, held))
 
 
 class Loop:
-    """`has_callbacks` says that the user's code runs between the steps."""
+    """One call of `generate`, with its arguments after the prompt."""
 
-    def __init__(self, model: nn.Module, has_callbacks: bool, was_given_a_cache: bool) -> None:
-        self.model, self.has_callbacks = model, has_callbacks
-        self.was_given_a_cache = was_given_a_cache
+    def __init__(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        self.model = model
+        self.was_given_a_cache = cache_in(kwargs) is not None
+        # Whether the user's code runs between the steps.
+        given = [*args, *map(kwargs.get, _CALLBACKS)]
+        self.has_callbacks = torch_modules.has_forward_hooks(model) or _is_users_code(given)
         # The surroundings that were checked in full at an earlier token.
         self.checked: object = None
         self._caches: list[weakref.ref[Any]] = []
 
-    @functools.cached_property
+    @cached_property
     def _has_hooks(self) -> bool:
         return has_users_hooks(self.model)
 

@@ -9,12 +9,20 @@ import torch
 from torch import nn
 
 from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.compat import torch_dispatch
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.eager.matrices import Matrix
 from graph_quant.engine.gradients import may_be_trained, record_watching_gradients
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.plans import Plans
-from graph_quant.engine.replay.call_state import CACHED, CallState, Growth, cache_in, kind_of_call
+from graph_quant.engine.replay.call_state import (
+    CACHED,
+    CallState,
+    Growth,
+    cache_addresses,
+    cache_in,
+    kind_of_call,
+)
 from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
 from graph_quant.engine.replay.journal import Diverged, Journal
 from graph_quant.engine.replay.journal_recorder import JournalRecorder
@@ -67,6 +75,10 @@ class Request(NamedTuple):
     def grows_caches(self) -> bool:
         return self.loop is not None and self.loop.may_grow(self.kwargs)
 
+    @property
+    def owned_cache(self) -> set[int] | None:
+        return cache_addresses(self.kwargs) if self.grows_caches else None
+
 
 class Replays:
     """Threads share it without a lock. At worst one of them loses a journal."""
@@ -91,6 +103,8 @@ class Replays:
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             torch.get_default_dtype(),
+            # A mode sets it, and asking costs more than counting those.
+            torch_dispatch.function_mode_count() and torch.get_default_device(),
         )
         kind = kind, modes, request.returns_to_caller, request.grows_caches
         backoff = self._backoffs.get(kind)
@@ -175,9 +189,9 @@ class Replays:
         watched = self._current() or (self._watch(None) if self._functions else None)
         recorder = JournalRecorder(
             self._plans,
-            request.returns_to_caller,
-            request.grows_caches,
-            cache_in(request.kwargs) is not None,
+            has_cache=cache_in(request.kwargs) is not None,
+            returns_to_caller=request.returns_to_caller,
+            owned_cache=request.owned_cache,
         )
         call = JournaledCall(recorder, state, growth)
         forward = functools.partial(request.forward, *request.args, **request.kwargs)

@@ -153,6 +153,8 @@ class _Search:
 
 class Surroundings:
     def __init__(self, model: nn.Module, functions: Functions) -> None:
+        if problem := torch_modules.replaying.problem:
+            raise Unwatchable(problem)
         self.functions, search = functions, _Search(functions)
         search.run(model, Tensor)
         self._empty_dicts = [x for x in search.dicts.values() if not x]
