@@ -1,6 +1,5 @@
 """A model of sentence-transformers: its transformers are quantized, and its small modules kept."""
 
-import functools
 import importlib
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError, required
+from graph_quant._support.forks import cached_property
 from graph_quant.cli.conversions import ADAPTER_CONFIG, merged_with_adapter
 from graph_quant.cli.hugging_face import Embed, Pretrained, load_in_float32
 from graph_quant.cli.repository import Repository
@@ -95,7 +95,7 @@ class SentenceModel(Pretrained):
         options = {"device": "cpu", "model_kwargs": {"dtype": torch.float32}, **repository.options}
         return self._kind(repository.name, **options).eval()
 
-    @functools.cached_property
+    @cached_property
     def tokenizer(self) -> Any:
         holder = self._whole.get_submodule(next(iter(self._towers)).rpartition(".")[0])
         return holder.tokenizer

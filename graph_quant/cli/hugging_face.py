@@ -1,7 +1,6 @@
 """Loads a Hugging Face model with what belongs to it, and saves them as a folder."""
 
 import contextlib
-import functools
 import importlib
 import logging
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from graph_quant._support.errors import GraphQuantError, first_few, first_line, required
+from graph_quant._support.forks import cached_property
 from graph_quant._support.version import transformers_problem
 from graph_quant.capture.call import named_tensors
 from graph_quant.cli.repository import Repository, refusing_unserved_files
@@ -136,7 +136,7 @@ class Pretrained:
                     f"{kind} cannot load from {source.name}: {first_line(error)}"
                 ) from error
 
-    @functools.cached_property
+    @cached_property
     def tokenizer(self) -> Any:
         is_needed = self.model.main_input_name == "input_ids"
         tokenizer = self._part("AutoTokenizer", TOKENIZER_FILES, is_needed)
@@ -148,12 +148,12 @@ class Pretrained:
             )
         return tokenizer
 
-    @functools.cached_property
+    @cached_property
     def image_processor(self) -> Any:
         is_needed = self.model.main_input_name == "pixel_values"
         return self._part("AutoImageProcessor", _PROCESSOR_FILES, is_needed)
 
-    @functools.cached_property
+    @cached_property
     def feature_extractor(self) -> Any:
         is_needed = self.model.main_input_name in ("input_features", "input_values")
         return self._part("AutoFeatureExtractor", _PROCESSOR_FILES, True) if is_needed else None

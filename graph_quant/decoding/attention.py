@@ -58,7 +58,11 @@ class Attention:
         is_one_layer = (keys.layer, keys.is_source) == (values.layer, values.is_source)
         is_grown = keys.is_source or (keys.added and values.added)
         refuse_unless(
-            is_one_layer and is_grown and keys.is_keys > values.is_keys and not given["causal"],
+            is_one_layer
+            and is_grown
+            and keys.is_keys
+            and not values.is_keys
+            and not given["causal"],
             "its attention does not read its cache as it is",
         )
         layer = (self._layers.source if keys.is_source else self._layers.own)[keys.layer]
@@ -68,7 +72,7 @@ class Attention:
             added = [self._rows.gathered(x.columns) for x in (keys.added, values.added)]
         if keys.is_source:
             self._note_source_mask(given["mask"], given["key"].shape[2])
-        mask = (None, 0, None) if keys.is_source else self._own_mask(given["mask"])
+        mask = (None, 0, None) if keys.is_source else self._own_mask(given["mask"], keys.layer)
         place = keys.is_source, layer.offset, layer.heads, layer.head_size
         # One token may have several queries in each head. Each then counts as a head of its own.
         by_head = (
@@ -86,7 +90,7 @@ class Attention:
         refuse_unless(self._rows.is_constant(sinks), "its attention's sinks are not fixed")
         return self._rows.held(sinks, sinks.expand(*queries[:3], 1).flatten())
 
-    def _own_mask(self, mask: Tensor | None) -> tuple[Input, int, Input | None]:
+    def _own_mask(self, mask: Tensor | None, layer: int) -> tuple[Input, int, Input | None]:
         """The table of first keys, this attention's column in it, and its bias."""
         recipe, window, bias = self._recipe, None, None
         if mask is not None:
@@ -100,6 +104,7 @@ class Attention:
             else:
                 window = value.slot
         recipe.windows.append(window)
+        recipe.attended_layers.append(layer)
         return FIRST_KEYS, len(recipe.windows) - 1, bias
 
     def _note_source_mask(self, mask: Tensor | None, length: int) -> None:

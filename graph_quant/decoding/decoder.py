@@ -1,7 +1,6 @@
 """One model's decoding program, with the tables that it reads and the callers that share it."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.errors import first_line
+from graph_quant._support.forks import Lock
 from graph_quant.config import Config
 from graph_quant.decoding.lowering import Lowered
 from graph_quant.decoding.positions import Tables
@@ -43,7 +43,7 @@ class Decoder:
         self.memory_size = lowered.memory_size
         self.vocabulary, self.readable_tokens = lowered.vocabulary, lowered.readable_tokens
         self._lowered, self._tables = lowered, Tables(lowered.recipe)
-        self._extending = threading.Lock()
+        self._extending = Lock()
         # Why the tables go no further, once that is known.
         self.limit = ""
         # A memory cannot go back to where two prompts part.
@@ -66,6 +66,17 @@ class Decoder:
                 while tables.count < positions and not self.limit:
                     self._add_position(lower_at)
         return min(tables.count, positions)
+
+    def reach_within(self, windows: Sequence[int | None], start: int) -> int:
+        """How many positions of the tables read no key that a cache with such windows has dropped.
+
+        `windows` has a length or None for each layer. The positions before `start` read none.
+        """
+        end, layers = self._tables.count, self._lowered.recipe.attended_layers
+        lengths = torch.tensor([windows[layer] or end for layer in layers], device="cpu")
+        first_kept = torch.arange(start, end, device="cpu")[:, None] + 1 - lengths
+        reads_dropped = (self._tables.first_keys()[start:end] < first_kept).any(1).nonzero()
+        return start + int(reads_dropped[0]) if len(reads_dropped) else end
 
     def _add_position(self, lower_at: Callable[[int], Lowered]) -> None:
         position = self._tables.count

@@ -56,6 +56,8 @@ class Recipe:
     rows: list[int] = field(default_factory=list)
     # For each attention, the mask that hides its early keys, if it has one.
     windows: list[int | None] = field(default_factory=list)
+    # For each attention, the layer of the cache that it reads.
+    attended_layers: list[int] = field(default_factory=list)
     biases: list[int] = field(default_factory=list)
 
     def at(self, position: int) -> AtPosition:
@@ -103,6 +105,10 @@ class Tables:
         first_keys = self._first_keys.new_tensor(found.first_keys)
         self._first_keys = _with_row(self._first_keys, index, first_keys)
         self._biases, self.count = found.biases, index + 1
+
+    def first_keys(self) -> Tensor:
+        """The first key that each attention reads, as (positions, attentions)."""
+        return self._first_keys
 
     def tensors(self) -> list[Tensor]:
         """In the order of the program's inputs."""

@@ -21,6 +21,8 @@ from graph_quant.decoding.text import Text
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.005
 # Python handles an interrupt only between calls of the op, and each call costs about a millisecond.
 _SECONDS_OF_A_CALL, _SECONDS_WHILE_STREAMING = 0.1, 0.04
+# Each call of the op reads all the waiting texts, though only some of them get a step.
+_MOST_TEXTS = 128
 
 
 @dataclass(eq=False)
@@ -65,6 +67,10 @@ class SharedSteps:
     def run(self, caller: Caller, texts: Sequence[Text]) -> None:
         """Returns when none of the texts wants a step, or sooner for a caller that streams.
         After an error the texts are of no more use."""
+        for first in range(0, len(texts), _MOST_TEXTS):
+            self._run_group(caller, texts[first : first + _MOST_TEXTS])
+
+    def _run_group(self, caller: Caller, texts: Sequence[Text]) -> None:
         try:
             self._arrive(caller, texts)
             while waiting := self._lead(caller):

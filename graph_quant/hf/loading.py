@@ -130,7 +130,7 @@ class FromQuantized(Loading):
             # What was saved is the derived weight, and not what `weight_norm` made it from.
             fix_weights(weight.module)
             _put(model, name, _stand_in(weight.tensor()))
-        for name in hidden.intersection(model._keys_to_ignore_on_save or ()):
+        for name in hidden.intersection(getattr(model, "_keys_to_ignore_on_save", None) or ()):
             checkpoint.restore_dropped_scheme(self._keys[name], self._dtype)
 
         def hide(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
@@ -138,7 +138,7 @@ class FromQuantized(Loading):
                 state.pop(prefix + name, None)
 
         self._hiding = model.register_state_dict_post_hook(hide)
-        self._ignored = model._keys_to_ignore_on_load_unexpected
+        self._ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None)
         keys = "|".join(map(re.escape, {x for name in hidden for x in (name, self._keys[name])}))
         pattern = rf"^(?:{keys})(?:\.(?:{'|'.join(PARTS)}))?$"
         model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), pattern}
@@ -188,7 +188,8 @@ class FromQuantized(Loading):
 
     def _dtype_after_cast(self, name: str) -> torch.dtype:
         """Where the caller has asked for another dtype, it is the one that a float weight gets."""
-        patterns = self.model._get_dtype_plan(self._dtype)
+        plan_for = getattr(self.model, "_get_dtype_plan", None)
+        patterns = plan_for(self._dtype) if plan_for else {}
         kept = (
             dtype for glob, dtype in patterns.items() if re.search(glob.replace("*", ".*"), name)
         )

@@ -26,7 +26,10 @@ def can_be_shared(model: PreTrainedModel) -> bool:
         return False
     # The native loop refuses a model that is changed by a step.
     prompt = torch.ones(1, 2, dtype=torch.int64)
-    model.generate(prompt, attention_mask=prompt, max_new_tokens=2, do_sample=False, num_beams=1)
+    # The model's own config may ask for what only a real request brings, such as a tokenizer.
+    plain = dict.fromkeys(["stop_strings", "token_healing", "max_length", "min_new_tokens"])
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    model.generate(prompt, attention_mask=prompt, max_new_tokens=2, **plain, **greedy)
     decoders: Decoders = vars(model)["forward"].attachment(Decoders)
     return decoders.has_any()
 

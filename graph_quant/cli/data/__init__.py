@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.forks import cached_property
 from graph_quant.capture.call import Arguments
 from graph_quant.cli.data import media, tables, tensors
 from graph_quant.cli.data.tables import Columns, Sample
@@ -73,7 +74,7 @@ class Data:
             return tables.read_delimited(file, self.columns)
         return (Sample((line,)) for _, line in file.filled_lines())
 
-    @functools.cached_property
+    @cached_property
     def samples(self) -> list[Sample]:
         """Every row is read. Whenever too many are held, every other one is dropped."""
         held: list[Sample] = []

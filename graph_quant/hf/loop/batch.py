@@ -1,5 +1,6 @@
 """The texts of one `generate`. Where the decoder can go no further, the model's `forward` does."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -31,13 +32,17 @@ class Batch:
         lowest, highest = min(int(prompts.min()), pad_token), max(int(prompts.max()), pad_token)
         is_readable = lowest >= 0 and highest < decoder.readable_tokens
         refuse_unless(is_readable, "a token is outside its vocabulary")
-        refuse_unless(self._reach(prompts.shape[1]) == prompts.shape[1], decoder.limit)
+        self._windows = caches.windows_of(request.cache, watched.builder.filled_cache)
+        # Up to this many positions, no window has been found that the decoder's masks lack.
+        self._checked_positions = min(filter(None, self._windows), default=sys.maxsize)
+        refuse_unless(self._reach(prompts.shape[1]) == prompts.shape[1], self._limit)
         self._past = caches.keys_and_values(request.cache)[0]
         if self._past:
             expected = [(len(prompts), x.heads, x.head_size) for x in decoder.layers.own]
             found = [(*keys.shape[:2], keys.shape[3]) for keys, _ in self._past]
             refuse_unless(found == expected, "its cache is of another model or batch")
         self._is_native = True
+        self._weights_version: object = None
         self._may_share_prompts = not (request.has_encoder or self._past)
         self._source: KeysAndValues = []
         self.texts: list[Text] = []
@@ -50,7 +55,7 @@ class Batch:
         repeats = max(request.config.num_beams or 1, request.config.num_return_sequences or 1)
         repeats = 1 if self._past else repeats
         self._source = self._encoded_source(kind, repeats)
-        decoder.prompts.drop_if_outdated()
+        self._weights_version = decoder.prompts.drop_if_outdated()
         for row in range(0, len(prompts), repeats):
             prompt = prompts[row, self.paddings[row] :]
             text = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
@@ -101,7 +106,15 @@ class Batch:
 
     def _reach(self, length: int) -> int:
         padding = min(self.paddings)
-        return self._watched.reach(length - padding) + padding
+        positions = self._watched.reach(length - padding)
+        if positions > self._checked_positions:
+            checked = self._checked_positions
+            self._checked_positions = self._decoder.reach_within(self._windows, checked)
+        return min(positions, self._checked_positions) + padding
+
+    @property
+    def _limit(self) -> str:
+        return self._decoder.limit or "its cache has a sliding window that its mask does not show"
 
     def set_tokens(self, input_ids: Tensor) -> None:
         rows = zip(self.texts, input_ids.long().numpy(), self.paddings, strict=True)
@@ -125,7 +138,7 @@ class Batch:
             self._may_share_prompts = False
             return False
         if self._reach(length) < length:
-            self._note(self._decoder.limit)
+            self._note(self._limit)
             return False
         return True
 
@@ -205,7 +218,9 @@ class Batch:
 
     def finish(self, input_ids: Tensor) -> None:
         if self._may_share_prompts:
-            for text in self.texts:
-                self._decoder.prompts.keep(text)
+            prompts = self._decoder.prompts
+            if self._request.has_callbacks:
+                prompts.drop_if_outdated()
+            prompts.keep(self.texts, self._weights_version)
         if self._request.needs_cache:
             self._fill_cache(input_ids)

@@ -44,6 +44,12 @@ def filled_layers(part: Cache) -> list[int]:
     return [i for i, x in enumerate(part.layers) if _has_keys(x) and x.get_seq_length()]
 
 
+def windows_of(cache: Cache, like: Cache) -> list[int | None]:
+    """For each layer that `like` has filled, how many positions `cache` keeps, or None for all."""
+    layers = dict(enumerate(parts_of(cache)[0].layers))
+    return [getattr(layers.get(index), "sliding_window", None) for index in filled_layers(like)]
+
+
 def keys_and_values(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
     own, source = (
         [(part.layers[i].keys, part.layers[i].values) for i in filled_layers(part)]

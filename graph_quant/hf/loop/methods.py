@@ -12,18 +12,21 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from graph_quant._support.compat import torch_dispatch, torch_modules
 from graph_quant.decoding.refusal import Refusal, refuse_unless
+from graph_quant.eager.libraries import note_own_loop, note_unknown_release
 from graph_quant.engine.compiled import CompiledForward
 from graph_quant.engine.recorder import is_inside_a_call
 from graph_quant.engine.replay import loop
 from graph_quant.engine.replay.other_code import is_other_code
 from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.beams import BeamSearch
+from graph_quant.hf.loop.building import Kind
 from graph_quant.hf.loop.decoders import Decoders
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.sampling import Sampler
@@ -56,6 +59,10 @@ def _check_model(model: PreTrainedModel) -> None:
     is_patched = "prepare_inputs_for_generation" in vars(model)
     refuse_unless(is_librarys and not is_patched, "it has its own prepare_inputs_for_generation")
     refuse_unless(not torch_dispatch.is_autocast_enabled(), "it runs under autocast")
+    has_other_device = (
+        torch_dispatch.function_mode_count() and torch.get_default_device().type != "cpu"
+    )
+    refuse_unless(not has_other_device, "the default device is not the CPU")
 
 
 def _check_method(name: str, request: Request, keywords: dict[str, Any]) -> None:
@@ -69,44 +76,46 @@ def _check_method(name: str, request: Request, keywords: dict[str, Any]) -> None
         refuse_unless(looks_up and not has_other_drafts, "another model drafts for it")
 
 
-def _note_own_loop(forward: CompiledForward, reason: object) -> None:
-    forward.plans.note(f"the library's own loop in generate, because {reason}")
+def _prepare(
+    name: str, request: Request, keywords: dict[str, Any], stack: contextlib.ExitStack
+) -> tuple[Batch, Kind]:
+    """Raises a Refusal before it has changed anything."""
+    model = request.model
+    forward: CompiledForward = vars(model)["forward"]
+    _check_model(model)
+    _check_method(name, request, keywords)
+    kind = request.kind()
+    longest = request.prompts.shape[1] - min(request.paddings)
+    watched = forward.attachment(Decoders).get(model, forward, kind, longest)
+    caller = stack.enter_context(watched.decoder.steps.joined())
+    return Batch(request, watched, caller, functools.partial(note_own_loop, model)), kind
 
 
-def _decode(name: str, input_ids: Tensor, keywords: dict[str, Any]) -> Tensor | ModelOutput | None:
+def _decode(
+    name: str, current: loop.Loop, input_ids: Tensor, keywords: dict[str, Any]
+) -> Tensor | ModelOutput | None:
     """None if the library's own method is to run."""
-    current = loop.thread.loop
-    assert current is not None
-    model: PreTrainedModel = current.model
-    forward = vars(model).get("forward")
-    is_disabled = os.environ.get("TORCH_COMPILE_DISABLE") == "1"
-    if not isinstance(forward, CompiledForward) or is_disabled or is_inside_a_call():
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1" or is_inside_a_call():
         return None
-
-    note = functools.partial(_note_own_loop, forward)
-    request = Request(
-        model=model,
-        prompts=input_ids,
-        processors=keywords["logits_processor"],
-        criteria=keywords["stopping_criteria"],
-        config=keywords["generation_config"],
-        streamer=keywords.get("streamer"),
-        arguments={key: x for key, x in keywords.items() if key not in _OWN_KEYWORDS},
-        has_callbacks=current.has_callbacks,
-        was_given_a_cache=current.was_given_a_cache,
-    )
     with contextlib.ExitStack() as stack:
         try:
-            _check_model(model)
-            _check_method(name, request, keywords)
-            kind = request.kind()
-            longest = input_ids.shape[1] - min(request.paddings)
-            watched = forward.attachment(Decoders).get(model, forward, kind, longest)
-            batch = Batch(
-                request, watched, stack.enter_context(watched.decoder.steps.joined()), note
+            request = Request(
+                model=current.model,
+                prompts=input_ids,
+                processors=keywords["logits_processor"],
+                criteria=keywords["stopping_criteria"],
+                config=keywords["generation_config"],
+                streamer=keywords.get("streamer"),
+                arguments={key: x for key, x in keywords.items() if key not in _OWN_KEYWORDS},
+                has_callbacks=current.has_callbacks,
+                was_given_a_cache=current.was_given_a_cache,
             )
+            batch, kind = _prepare(name, request, keywords, stack)
         except Refusal as refusal:
-            note(refusal)
+            note_own_loop(current.model, refusal)
+            return None
+        except (AttributeError, KeyError) as error:
+            note_unknown_release(current.model, error)
             return None
         batch.start(kind)
         if name == _BEAMS:
@@ -116,11 +125,23 @@ def _decode(name: str, input_ids: Tensor, keywords: dict[str, Any]) -> Tensor | 
 
 
 def _method(kind: type, name: str) -> Callable[..., object]:
+    stock = getattr(kind, name)
+
     # `generate` reads its signature.
-    @functools.wraps(getattr(kind, name))
+    @functools.wraps(stock)
     def method(twin: PreTrainedModel, input_ids: Tensor, **keywords: object) -> object:
-        result = _decode(name, input_ids, keywords)
-        return getattr(kind, name)(twin, input_ids, **keywords) if result is None else result
+        forward = vars(twin).get("forward")
+        if not isinstance(forward, CompiledForward):
+            return stock(twin, input_ids, **keywords)
+        # A subclass's `generate` may bring callbacks of its own, or get here after it has returned.
+        current = loop.Loop(forward.module, (), keywords)
+        outer = loop.thread.loop
+        if outer is not None and outer.model is current.model:
+            current.has_callbacks |= outer.has_callbacks
+            current.was_given_a_cache = outer.was_given_a_cache
+        with loop.decoding(current):
+            result = _decode(name, current, input_ids, keywords)
+            return stock(twin, input_ids, **keywords) if result is None else result
 
     return method
 
@@ -136,8 +157,10 @@ def with_native_loop(model: PreTrainedModel) -> PreTrainedModel:
     """What to call the class's `generate` on."""
     if torch_modules.has_forward_hooks(model) or any(torch_modules.global_forward_hooks()):
         # They must be given the model itself.
-        _note_own_loop(vars(model)["forward"], "it has hooks")
+        note_own_loop(model, "it has hooks")
         return model
+    if not hasattr(model, _SAMPLE):
+        note_unknown_release(model, AttributeError(_SAMPLE))
     kind: type = type(model)
     twin: PreTrainedModel = object.__new__(_twin_class(kind))
     object.__setattr__(twin, "__dict__", vars(model))

@@ -1,7 +1,7 @@
 """What `generate` hands to its decoding method, and whether the native loop can take it."""
 
-import functools
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from transformers import (
     LogitsProcessorList,
     PreTrainedModel,
     StoppingCriteriaList,
+    TextStreamer,
 )
 from transformers.generation import BaseStreamer
 
+from graph_quant._support.forks import cached_property
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.hf.loop.building import Kind
 from graph_quant.hf.loop.caches import is_plain, parts_of
@@ -26,6 +28,7 @@ _FOLLOWED = frozenset(
     "attention_mask decoder_attention_mask encoder_outputs logits_to_keep position_ids tokenizer "
     "use_cache".split()
 ).union(_CACHE_NAMES)
+_LENGTHS = ("max_length", "min_length", "begin_index", "prompt_lookup_num_tokens")
 
 
 @dataclass
@@ -63,12 +66,12 @@ class Request:
     def source_mask(self) -> Tensor | None:
         return self.arguments.get("attention_mask") if self.has_encoder else None
 
-    @property
+    @cached_property
     def pad_token(self) -> int | None:
         token = self.config._pad_token_tensor
         return None if token is None else int(token)
 
-    @property
+    @cached_property
     def end_tokens(self) -> list[int]:
         tokens = self.config._eos_token_tensor
         return [] if tokens is None else tokens.tolist()
@@ -77,13 +80,17 @@ class Request:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{what}"))
 
     @property
+    def _has_users_cache(self) -> bool:
+        return self.was_given_a_cache or getattr(self.cache, "_is_user_defined", False)
+
+    @property
     def needs_cache(self) -> bool:
-        is_users = self.was_given_a_cache or getattr(self.cache, "_is_user_defined", False)
-        return bool(self.config.return_dict_in_generate or is_users)
+        return bool(self.config.return_dict_in_generate or self._has_users_cache)
 
     def kind(self) -> Kind:
         """Raises a Refusal for a request of no kind that the loop takes."""
         self._check_arguments()
+        self._check_numbers()
         refuse_unless(len(self.paddings) == len(self.prompts), "its mask has other rows")
         given = self.arguments
         kind = Kind(
@@ -105,6 +112,8 @@ class Request:
         refuse_unless(is_usual, "its encoder gives more than one tensor")
         states = outputs["last_hidden_state"]
         refuse_unless(states.dim() == 3 and states.numel(), "its encoder gives no sequence")
+        source_rows = {len(states), len(states if mask is None else mask)}
+        refuse_unless(source_rows == {len(self.prompts)}, "its prompts share a source")
         refuse_unless(mask is None or (mask.dim() == 2 and mask.any(1).all()), "a source is empty")
         is_odd = mask is not None and mask.shape[1] != states.shape[1]
         return kind._replace(
@@ -124,6 +133,12 @@ class Request:
         refuse_unless(not self.config.is_assistant, "it drafts for another model")
         refuse_unless(self.arguments.get("use_cache") and self.cache is not None, "it has no cache")
         refuse_unless(is_plain(self.cache), "its cache is no DynamicCache of keys and values")
+        # The loop fills the cache only at its end. This streamer has no reader who could see that.
+        is_observed = self.has_callbacks or type(self.streamer) not in (type(None), TextStreamer)
+        refuse_unless(
+            not (is_observed and self._has_users_cache),
+            "a callback or a stream's reader may look at the cache that it was given",
+        )
         prompts = self.prompts
         is_usual = prompts.dim() == 2 and prompts.dtype in (torch.int64, torch.int32)
         refuse_unless(is_usual and prompts.numel() and prompts.is_cpu, "its prompt is not tokens")
@@ -135,7 +150,19 @@ class Request:
             refuse_unless(is_continued, "its prompt does not repeat the cache's tokens")
             refuse_unless((self.config.num_beams or 1) == 1, "its beams continue a cache")
 
-    @functools.cached_property
+    def _check_numbers(self) -> None:
+        """The library only compares lengths, and so takes floats and tensors for them too."""
+        limited = (self.config, *self.criteria, *self.processors)
+        numbers = [
+            *(getattr(x, name, None) for x in limited for name in _LENGTHS),
+            *self.end_tokens,
+            self.arguments.get("logits_to_keep"),
+        ]
+        are_whole = all(isinstance(x, Integral | None) for x in numbers)
+        refuse_unless(are_whole, "a length or logits_to_keep is no integer")
+        refuse_unless((numbers[-1] or 0) >= 0, "logits_to_keep is negative")
+
+    @cached_property
     def paddings(self) -> list[int]:
         """How many tokens come before each prompt. Leaving them out must change nothing."""
         mask, position_ids = self.arguments.get(self.mask_name), self.arguments.get("position_ids")

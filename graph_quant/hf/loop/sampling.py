@@ -72,9 +72,9 @@ class Sampler:
         for criterion in request.criteria if self._may_pick else ():
             if type(criterion) is MaxLengthCriteria:
                 criterion(self._input_ids[:, :-1], None)
+        batch.finish(self._input_ids)
         if request.streamer is not None:
             request.streamer.end()
-        batch.finish(self._input_ids)
         return self._output() if request.config.return_dict_in_generate else self._input_ids
 
     def _may_run_ahead(self) -> bool:

@@ -140,7 +140,7 @@ def test_a_given_cache_is_continued_and_grows():
     plain, fast = shared_pair("llama")
     first, logits = prompts(35, 6), []
     for model in (plain, fast):
-        cache, settings = hf.DynamicCache(), tokens(3) | {"logits_processor": [forced]}
+        cache, settings = hf.DynamicCache(), tokens(3) | {"sequence_bias": [[[9], 100.0]]}
         ids = model.generate(**first, **settings, past_key_values=cache)
         known = cache.layers[0].keys.clone()
         ids = torch.cat([ids, ids[:, -4:]], 1)
