@@ -34,7 +34,13 @@ from graph_quant.graph.module import CapturedModule, copy_graph, with_own_state
 from graph_quant.graph.weights import record_decisions
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
 from graph_quant.passes.insert_observers import fold_observers, insert_observers
-from graph_quant.passes.pipeline import finish, prepare, weight_table, with_skipped_padding
+from graph_quant.passes.pipeline import (
+    finish,
+    keep_raw_features_in_float,
+    prepare,
+    weight_table,
+    with_skipped_padding,
+)
 from graph_quant.quant.observers import MinMaxObserver
 from graph_quant.record import attach_summary, own_summary, summary
 
@@ -158,6 +164,7 @@ def calibrate(
     config = dataclasses.replace(config, rotate=False)
     module = prepare(captured.module, config)
     float_graph = copy_graph(module)
+    keep_raw_features_in_float(module, config)
     insert_choose_qparams(module, config)
     # The copy shares the observers, and the batches move only its own state on.
     observed = with_own_state(insert_observers(module, make))

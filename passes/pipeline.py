@@ -12,8 +12,8 @@ from graph_quant.config import Config
 from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import find, graph_pass, graphs_of, recompiling_once
 from graph_quant.graph.nodes import described, module_path, set_module_path
-from graph_quant.graph.origins import ORIGINS
-from graph_quant.graph.weights import NodeWeight, table_of
+from graph_quant.graph.origins import ORIGINS, tensors_by_source
+from graph_quant.graph.weights import NodeWeight, record_decisions, table_of
 from graph_quant.graph.writes import changing_constants
 from graph_quant.passes._linears import product_weights
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
@@ -40,6 +40,7 @@ from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode, rewrite_recurrent
 from graph_quant.passes.simplify import simplify
 from graph_quant.passes.skip_padding import zero_padding
+from graph_quant.quant.raw_features import leave_raw_features_in_float
 from graph_quant.quant.table import WeightTable
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
 
@@ -101,6 +102,13 @@ def weight_table(module: GraphModule, config: Config) -> WeightTable[NodeWeight]
         for node in find(graph, *RECURRENT_OPS):
             weights += RecurrentNode(node).weights(config, changing_constants(graph))
     return table_of(weights)
+
+
+def keep_raw_features_in_float(module: GraphModule, config: Config) -> None:
+    """Marks the layers of a prepared graph that the quantizing passes are to leave alone."""
+    table = weight_table(module, config)
+    leave_raw_features_in_float(tensors_by_source(module), table)
+    record_decisions(table)
 
 
 def fuse(module: GraphModule, /) -> GraphModule:

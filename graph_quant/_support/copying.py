@@ -3,13 +3,14 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
 from graph_quant._support.closures import Rebinder
-from graph_quant._support.compat import torch_dynamo, torch_ops
+from graph_quant._support.compat import torch_dispatch, torch_dynamo, torch_ops
 from graph_quant._support.tensors import storage_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -88,6 +89,10 @@ class Isolation:
     def watch(self) -> "Watch":
         return Watch(self._shared)
 
+    def guard(self) -> AbstractContextManager[object]:
+        """As `watch`, for a caller that does not ask what was written."""
+        return self.watch() if torch_dispatch.has_dispatch_modes() else torch.random.fork_rng([])
+
 
 class Watch(torch_ops.OpWatcher):
     """Notes the memory that ops write to, and whether any draws random numbers."""
@@ -118,14 +123,14 @@ def isolated(model: nn.Module, work: Callable[[Isolation], Result]) -> Result:
     """Runs `work` on copies that share the parameters. If it would write to one, as
     `nn.Embedding(max_norm=1)` does, starts again with whole copies."""
     try:
-        return work(Isolation(model, shares=True))
+        return work(Isolation(model, shares=torch_dispatch.has_dispatch_modes()))
     except _SharedWrite:
         return work(Isolation(model, shares=False))
 
 
 def eval_copy(model: Model, isolation: Isolation) -> Model:
     duplicate = isolation.copy(model)
-    with isolation.watch():
+    with isolation.guard():
         set_eval(duplicate)
     return duplicate
 

@@ -45,7 +45,8 @@ def refusing_unserved_files() -> Iterator[None]:
         for address, status in statuses.items():
             asked = _FILE_ADDRESS.search(address)
             if asked and status != HTTPStatus.NOT_FOUND:
-                _check_served(*map(unquote, asked.group("name", "revision", "file")), status)
+                name, revision, file = map(unquote, asked.group("name", "revision", "file"))
+                _check_served(name, revision, file, status)
 
 
 def _check_served(name: str, revision: str, file: str, status: int | None) -> None:

@@ -86,7 +86,7 @@ class _CannotWait(Exception):
 
 class _StandIn(Tensor):
     slot: Slot
-    __torch_function__ = torch_dispatch.PASS_FUNCTIONS_ON  # type: ignore[assignment]
+    __torch_function__ = torch_dispatch.PASS_FUNCTIONS_ON
 
     @classmethod
     def __torch_dispatch__(cls, *_: object) -> object:

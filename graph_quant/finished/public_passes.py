@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec
 from torch.fx import GraphModule
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.config import config_or_default
 from graph_quant.finished.float_graph import (
     float_graph_of,
     is_float,
@@ -17,6 +18,7 @@ from graph_quant.finished.float_graph import (
 from graph_quant.finished.module import finished
 from graph_quant.graph.editing import find
 from graph_quant.ops import ops
+from graph_quant.passes.pipeline import keep_raw_features_in_float
 from graph_quant.record import own_summary
 
 # The names of the passes that the user has run. Copies and pickles keep it.
@@ -33,8 +35,13 @@ def _is_missing(needed: Callable[..., GraphModule], module: GraphModule) -> bool
 def public_pass(
     bare: Callable[Concatenate[GraphModule, Options], GraphModule],
     needs: Callable[..., GraphModule] | None = None,
+    *,
+    picks_layers: bool = False,
 ) -> Callable[Concatenate[GraphModule, Options], GraphModule]:
-    """Without the pass that it `needs`, it would do nothing. That one then runs first."""
+    """Without the pass that it `needs`, it would do nothing. That one then runs first.
+
+    `picks_layers` says that it decides which of the graph's products are quantized.
+    """
 
     @functools.wraps(bare)
     def run(module: GraphModule, /, *args: Options.args, **kwargs: Options.kwargs) -> GraphModule:
@@ -47,6 +54,8 @@ def public_pass(
         if needs and _is_missing(needs, module):
             needs(module, given.get("config"))
         float_graph, was_kept = float_graph_of(module), keeps_float_graph(module)
+        if picks_layers:
+            keep_raw_features_in_float(module, config_or_default(given.get("config")))
         bare(module, *args, **kwargs)
         # Until it is quantized, a graph is its own float graph.
         if float_graph is not None and (was_kept or not is_float(module)):

@@ -129,6 +129,15 @@ def layer_name(source: str) -> str:
     return _WEIGHT_SUFFIX.sub("", source)
 
 
+def tensors_by_source(model: nn.Module) -> dict[str, Tensor]:
+    """A model's parameters and buffers. A graph's are named as in its source model."""
+    known: dict[str, Origin] = (
+        model.meta.get(ORIGINS, {}) if isinstance(model, fx.GraphModule) else {}
+    )
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {known[name].source if name in known else name: x for name, x in named}
+
+
 def origins_in(model: nn.Module) -> dict[str, Origin]:
     """By each name of each parameter, buffer and tensor attribute."""
     listed = set(model.state_dict(keep_vars=True))

@@ -16,7 +16,14 @@ from graph_quant.graph.layers import CHANGING, Site
 from graph_quant.graph.origins import Origin, layer_name
 from graph_quant.quant.rotation import rotation_for
 from graph_quant.quant.rounding import reason_to_stay_float
-from graph_quant.quant.table import TOO_SENSITIVE, Entry, LayerWeight, WeightTable, quantized_record
+from graph_quant.quant.table import (
+    RAW_FEATURES,
+    TOO_SENSITIVE,
+    Entry,
+    LayerWeight,
+    WeightTable,
+    quantized_record,
+)
 from graph_quant.quant.weight import QuantizedWeight
 from graph_quant.record import Layer
 
@@ -98,8 +105,8 @@ def record_decisions(table: WeightTable[NodeWeight]) -> None:
         outcome: QuantizedWeight | str
         if weight.entry and weight.entry.is_fitted:
             outcome = weight.own_rows(weight.entry.quantized())
-        elif weight.reason == TOO_SENSITIVE:
-            outcome = TOO_SENSITIVE
+        elif weight.reason in (TOO_SENSITIVE, RAW_FEATURES):
+            outcome = weight.reason
         else:
             continue
         # Other readers of the constant may store it otherwise, so this one gets a node of its own.

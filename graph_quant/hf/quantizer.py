@@ -56,7 +56,7 @@ class Quantizer(HfQuantizer):
             return
         files = given.get("checkpoint_files")
         if files:
-            stamp = vars(self.quantization_config).pop("stamp", None)
+            stamp = self.quantization_config.__dict__.pop("stamp", None)
             # The caller may have passed another folder's config on purpose.
             is_own_config = Path(self._config_source) in Path(files[0]).parents
             self._snapshot = Snapshot(
@@ -82,7 +82,8 @@ class Quantizer(HfQuantizer):
     ) -> PreTrainedModel:
         loading, self._loading = self._loading, None
         assert loading is not None
-        if snapshot := vars(self).pop("_snapshot", None):
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot:
             snapshot.check()
             check_again_in_an_embedder(model, snapshot)
         loading.complete()

@@ -22,6 +22,10 @@ Choice = Config | Scheme | None
 READ_IN_FLOAT = "the model also reads its table in float"
 ROUTER = "it is a router, and a small error in it would pick other experts"
 TOO_SENSITIVE = "it is small, and in int8 it would cause much of the model's error"
+RAW_FEATURES = (
+    "its inputs seem to differ widely in size or to lie far from zero, which 8 bits would lose; "
+    "an override that names it quantizes it"
+)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -210,7 +210,9 @@ def test_a_state_with_the_same_schemes_is_copied_into_the_graph_as_it_is(kind):
 def smoothed(spread, x):
     model = nn.Sequential(nn.Linear(128, 32))
     model[0].weight.data *= torch.logspace(-spread, spread, 128)
-    return gq.quantize(model, x, data=[x * torch.logspace(spread, -spread, 128)])
+    # Without an override, such a first layer would stay in float.
+    config = gq.Config(overrides={"0": {}})
+    return gq.quantize(model, x, config=config, data=[x * torch.logspace(spread, -spread, 128)])
 
 
 def calibrated(spread, x):

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from graph_quant._support.copying import Isolation, isolated
 from graph_quant.accuracy.fitting.measuring import Measured, measure_data, measure_probe
+from graph_quant.accuracy.fitting.outside_state import restoring_outside_state
 from graph_quant.accuracy.fitting.precision import sensitive_convolutions, widen
 from graph_quant.accuracy.fitting.running import FloatModel
 from graph_quant.accuracy.fitting.sequential import inputs_in_turn
@@ -18,8 +19,10 @@ from graph_quant.accuracy.fitting.statistics import InputStatistics, pooled_rms
 from graph_quant.accuracy.fitting.tables import rotate_if_it_has_outliers
 from graph_quant.capture.call import Arguments
 from graph_quant.config import SMALLEST_ROTATION, TABLE, Config
+from graph_quant.graph.origins import tensors_by_source
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.quant.compensation import bounded_feedback
+from graph_quant.quant.raw_features import leave_raw_features_in_float
 from graph_quant.quant.rotation import rotation_for
 from graph_quant.quant.smoothing import smoothing
 from graph_quant.quant.table import TOO_SENSITIVE, Entry, LayerWeight, WeightTable
@@ -139,6 +142,7 @@ class Fitter:
     @torch.no_grad()
     def fit(self, model: nn.Module, table: WeightTable[Weight]) -> list[str]:
         """The table must have been checked. Returns notes on where the inputs fell short."""
+        leave_raw_features_in_float(tensors_by_source(model), table)
         for entry in table.entries:
             if entry.scheme == TABLE and _wants_probe(entry):
                 rotate_if_it_has_outliers(entry)
@@ -152,7 +156,8 @@ class Fitter:
             with FloatModel(model, entries, isolation) as source:
                 return self._fit(source, table)
 
-        return isolated(model, fit_on_copies)
+        with restoring_outside_state(model):
+            return isolated(model, fit_on_copies)
 
     def _fit(self, model: FloatModel, table: WeightTable[Weight]) -> list[str]:
         data = measure_data(model, self._data) if self._data else Measured()

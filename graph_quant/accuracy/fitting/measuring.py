@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +14,18 @@ from tqdm.auto import tqdm
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.memory import HeapTrimmer
+from graph_quant.accuracy.fitting.limits import DoesNotFinish, limited
 from graph_quant.accuracy.fitting.running import FloatModel, without_cache
 from graph_quant.accuracy.fitting.statistics import InputStatistics
-from graph_quant.accuracy.fitting.synthetic import Example, Maker, declared_maker, guessed_maker
+from graph_quant.accuracy.fitting.synthetic import (
+    Example,
+    Maker,
+    colours_read_by,
+    declared_maker,
+    first_layer,
+    maker_of_pictures,
+    maker_of_tokens,
+)
 from graph_quant.accuracy.products import Lookup, Product, WeightUse
 from graph_quant.accuracy.watching import WeightWatcher
 from graph_quant.capture.call import Arguments
@@ -28,8 +38,11 @@ _MOST_ROWS_OF_A_PICTURE_BATCH = 4096
 # The probe ends when layers with this share of the weights have had this many rows.
 _ENOUGH_SHARE, _ENOUGH_ROWS = 0.75, 384
 _MOST_PROBE_CALLS = 8
+# Those of the pictures for a model that does not say which it takes.
+_SIDES, _MOST_BYTES_OF_A_VALUE = (224, 128, 64, 32), 2**26
 # An index that no position or token type starts with, and that nearly every table has.
 _MARKED_TOKEN = 3
+_UNKNOWN_INPUTS = "the model does not say which inputs it takes; pass batches of them as data="
 
 
 @dataclass
@@ -41,7 +54,10 @@ class Measured:
 
     def add(self, entries: list[Entry], product: Product, padding: Padding) -> None:
         # The modes that watch the model would double the time of these many small ops.
-        with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_function_modes():
+        with contextlib.ExitStack() as modes:
+            if not torch_dispatch.recording.problem:
+                modes.enter_context(torch_dispatch.without_dispatch_modes())
+                modes.enter_context(torch_dispatch.without_function_modes())
             if entries:
                 self._add(entries, product, padding)
 
@@ -113,6 +129,7 @@ def _probe_part(model: FloatModel, part: str, make: Maker) -> Measured:
                 contextlib.suppress(_ReachedTheHead),
                 model.guard(),
                 model.watching(duplicate, see),
+                limited(called),
             ):
                 call.run(called)
             measured.calls.append((part, call))
@@ -133,7 +150,12 @@ def _vocabulary(model: FloatModel, call: Arguments) -> int:
 
     with model.copy(keeps_hooks=False) as duplicate:
         tables = [(None, x) for x in (*duplicate.parameters(), *duplicate.buffers())]
-        with torch.no_grad(), model.guard(), WeightWatcher(duplicate, tables, see):
+        with (
+            torch.no_grad(),
+            model.guard(),
+            WeightWatcher(duplicate, tables, see),
+            limited(duplicate),
+        ):
             call.run(duplicate)
     return min(sizes, default=0)
 
@@ -158,14 +180,42 @@ def _example_maker(model: FloatModel, example: Example, shapes: list[tuple[int, 
     return make
 
 
+def _largest_value(model: FloatModel, make: Maker) -> int:
+    """The bytes of the largest tensor that the model makes on such input, before it may fail."""
+    call = make(torch.Generator().manual_seed(0))
+    with (
+        model.copy(keeps_hooks=False) as duplicate,
+        torch.no_grad(),
+        model.guard(),
+        limited(duplicate) as meter,
+        contextlib.suppress(Exception, SystemExit),
+    ):
+        call.run(duplicate)
+    return max(meter.largest_bytes, 1)
+
+
+def _picture_makers(model: FloatModel, colours: int) -> list[Maker]:
+    """The largest first, of the sizes at which no tensor is expected to take too much memory."""
+    source = model.for_reading
+    makers = {side: maker_of_pictures(source, (colours, side, side)) for side in _SIDES}
+    smallest, doubled = _SIDES[-1], _SIDES[-2]
+    first, second = (_largest_value(model, makers[side]) for side in (smallest, doubled))
+    # Attention over the pixels grows with the fourth power of the side.
+    exponent = max(math.log2(second / first), 2)
+    expected = {side: second * (side / doubled) ** exponent for side in _SIDES[:-1]}
+    return [x for side, x in makers.items() if expected.get(side, 0) <= _MOST_BYTES_OF_A_VALUE]
+
+
 def _makers_for_the_whole(
     model: FloatModel, source: nn.Module, example: Arguments | None
 ) -> Iterator[Maker]:
     if example is not None:
         shaped = Example(source, example)
         yield from (_example_maker(model, shaped, shapes) for shapes in shaped.shapes_to_try())
-    elif guess := guessed_maker(source):
-        yield guess
+    elif isinstance(first := first_layer(source), nn.Embedding):
+        yield maker_of_tokens(first)
+    elif colours := colours_read_by(first):
+        yield from _picture_makers(model, colours)
 
 
 def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measured, str]:
@@ -176,7 +226,7 @@ def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measure
     def attempt(part: str, make: Maker) -> bool:
         try:
             found = _probe_part(model, part, make)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failures.append(f"the model fails on synthetic input ({first_line(error)[:200]})")
             return False
         measured.inputs = found.inputs | measured.inputs
@@ -188,15 +238,18 @@ def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measure
         return any(f"{entry.owner.layer}.".startswith(prefix) for entry in entries)
 
     source = model.for_reading
-    with torch.device("cpu"):
-        # A wrapper, or a model of several kinds of input, has parts that say what they take.
-        for name, part in source.named_modules():
-            make = declared_maker(part)
-            if make and has_any(name, model.entries) and not has_any(name, measured.inputs):
-                attempt(name, make)
-        if not measured.inputs:
-            makers = _makers_for_the_whole(model, source, example)
-            any(attempt("", make) for make in makers)
+    try:
+        with torch.device("cpu"):
+            # A wrapper, or a model of several kinds of input, has parts that say what they take.
+            for name, part in source.named_modules():
+                make = declared_maker(part)
+                if make and has_any(name, model.entries) and not has_any(name, measured.inputs):
+                    attempt(name, make)
+            if not measured.inputs:
+                makers = _makers_for_the_whole(model, source, example)
+                any(attempt("", make) for make in makers)
+    except DoesNotFinish:
+        failures.insert(0, "the model does not finish on synthetic input")
     if measured.inputs:
         return measured, "synthetic input does not reach them"
-    return measured, failures[0] if failures else "the model does not say which inputs it takes"
+    return measured, failures[0] if failures else _UNKNOWN_INPUTS

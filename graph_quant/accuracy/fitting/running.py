@@ -70,7 +70,7 @@ class FloatModel:
     def __init__(self, model: nn.Module, entries: Iterable[Entry], isolation: Isolation) -> None:
         self.entries, self._isolation = list(entries), isolation
         self._model = inference_copy(model, isolation)
-        with isolation.watch():
+        with isolation.guard():
             for layer in list(self._model.modules()):
                 fix_weights(layer)
 
@@ -127,7 +127,7 @@ class FloatModel:
 
     def guard(self) -> contextlib.AbstractContextManager[object]:
         """Stops writes to the shared weights, and restores torch's random generator."""
-        return self._isolation.watch()
+        return self._isolation.guard()
 
 
 def _let_go(model: nn.Module) -> None:

@@ -21,6 +21,7 @@ Maker = Callable[[torch.Generator], Arguments]
 
 _SEQUENCES, _TOKENS = 8, 64
 _VECTORS = 128
+_MOST_FLOATS, _MOST_TOKENS = 2**19, 2**11
 _PICTURES, _SIDE, _MOST_COLOURS = 2, 224, 4
 _SAMPLES_OF_SOUND = 10 * 16000
 _FRAMES = 1024
@@ -125,7 +126,7 @@ def _maker_for_transformers(model: "PreTrainedModel") -> Maker | None:
     return make
 
 
-def _maker_of_pictures(model: nn.Module, shape: tuple[int, ...]) -> Maker:
+def maker_of_pictures(model: nn.Module, shape: tuple[int, ...]) -> Maker:
     dtype = _float_dtype(model)
     return lambda generator: Arguments((pictures(_PICTURES, shape, generator).to(dtype),), {})
 
@@ -136,24 +137,29 @@ def declared_maker(model: nn.Module) -> Maker | None:
         return _maker_for_transformers(model)
     settings = vars(model).get("pretrained_cfg")
     if isinstance(settings, dict) and "input_size" in settings:
-        return _maker_of_pictures(model, tuple(settings["input_size"]))
+        return maker_of_pictures(model, tuple(settings["input_size"]))
     return None
 
 
-def guessed_maker(model: nn.Module) -> Maker | None:
-    """For a model of one argument, whose first layer reads pixels or tokens."""
+def first_layer(model: nn.Module) -> nn.Module | None:
+    """The first layer with a weight matrix, in a model of one argument."""
     parameters = torch_dynamo.signature_of(model).parameters.values()
     named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
     if sum(x.default is inspect.Parameter.empty for x in named) > 1:
         return None
     with_matrices = (x for x in model.modules() if any(w.dim() > 1 for w in x.parameters(False)))
-    first = next(with_matrices, None)
-    if isinstance(first, nn.Conv2d) and first.in_channels <= _MOST_COLOURS:
-        return _maker_of_pictures(model, (first.in_channels, _SIDE, _SIDE))
-    if isinstance(first, nn.Embedding):
-        rows, shape = first.num_embeddings, (_SEQUENCES, _TOKENS // 2)
-        return lambda generator: Arguments((_tokens(rows, shape, generator),), {})
-    return None
+    return next(with_matrices, None)
+
+
+def colours_read_by(layer: nn.Module | None) -> int:
+    """Zero for a layer that reads no pixels."""
+    channels = layer.in_channels if isinstance(layer, nn.Conv2d) else 0
+    return channels if channels <= _MOST_COLOURS else 0
+
+
+def maker_of_tokens(table: nn.Embedding) -> Maker:
+    rows, shape = table.num_embeddings, (_SEQUENCES, _TOKENS // 2)
+    return lambda generator: Arguments((_tokens(rows, shape, generator),), {})
 
 
 def _is_picture(x: Tensor) -> bool:
@@ -190,10 +196,18 @@ class Example:
             return [exact]
         is_vectors = first.is_floating_point() and first.dim() == 2
         batch = _PICTURES if first.dim() > 3 else _VECTORS if is_vectors else _SEQUENCES
-        batched = [(batch, *shape[1:]) if shape[:1] == exact[0][:1] else shape for shape in exact]
+
+        def with_batch(size: int) -> list[tuple[int, ...]]:
+            return [(size, *shape[1:]) if shape[:1] == exact[0][:1] else shape for shape in exact]
+
+        # Large samples get no larger a batch than the example's, which the model is known to fit.
+        most_values = _MOST_FLOATS if first.is_floating_point() else _MOST_TOKENS
+        room = max(len(first), most_values // max(math.prod(exact[0][1:]), 1))
+        batched = with_batch(min(batch, room))
         if first.is_floating_point() or first.dim() != 2:
             return [batched, exact]
-        longer = [(batch, _TOKENS) if shape == batched[0] else shape for shape in batched]
+        whole = with_batch(batch)
+        longer = [(batch, _TOKENS) if shape == whole[0] else shape for shape in whole]
         return [longer, batched, exact]
 
     def call(

@@ -69,8 +69,8 @@ class Frozen:
         self._owners = {storage_of(x): name for name, x in reversed(tensors)}
         self._parameters = set(map(storage_of, own.parameters()))
         self._buffers = set(map(storage_of, own.buffers()))
-        # So that no other tensor gets their addresses.
-        self._tensors = tensors
+        # Holding them also keeps other tensors from getting their addresses.
+        self.source_tensors: dict[str, Tensor] = dict(tensors)
         called = torch_script.methods_called_by_forward(own)
         self.helpers = [name for name in self.methods if name.startswith("_") and name in called]
 

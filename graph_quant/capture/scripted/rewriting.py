@@ -12,7 +12,8 @@ from graph_quant.capture.scripted.layers import layer_for, weight_of
 from graph_quant.config import Config, matches
 from graph_quant.eager.convert import fill
 from graph_quant.eager.plan import plan
-from graph_quant.graph.origins import layer_name
+from graph_quant.graph.origins import layer_name, tensors_by_source
+from graph_quant.quant.raw_features import leave_raw_features_in_float
 from graph_quant.record import NOT_A_PARAMETER, Layer, Summary
 
 _NO_FORM = "this use of its weight has no int8 form in TorchScript; quantize the Python model"
@@ -23,7 +24,7 @@ def _config_for(name: str, layer: nn.Module, config: Config) -> Config | None:
         return None
     changes = [x for pattern, x in config.overrides.items() if matches(pattern, name)]
     merged = {key: value for one in changes for key, value in one.items()}
-    return dataclasses.replace(config, skip=(), overrides={"*": merged})
+    return dataclasses.replace(config, skip=(), overrides={"*": merged} if changes else {})
 
 
 class _Rewriter:
@@ -51,6 +52,8 @@ class _Rewriter:
         }
         planned = plan(self._layers, spec)
         planned.table.check()
+        tensors = self._frozen.source_tensors | tensors_by_source(self._layers)
+        leave_raw_features_in_float(tensors, planned.table)
         fill(planned)
         records = (layer.current_record() for layer in planned.layers)
         done = {record.name.partition(".")[0]: record for record in records}

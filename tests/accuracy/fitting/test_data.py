@@ -36,9 +36,10 @@ def convert(request):
 def test_smoothing_wins_where_weights_make_up_for_their_inputs(convert):
     model, x = mlp(128, 128, 32), skewed(64)
     model[0].weight.data /= torch.logspace(-1, 1, 128)
-    assert error(convert(model, x, [skewed(32)]), model, x) < 0.5 * error(
-        convert(model, x, probe=False), model, x
-    )
+    # Without an override, such a first layer would stay in float.
+    fitted = convert(model, x, [skewed(32)], overrides={"0": {}})
+    plain = convert(model, x, probe=False, overrides={"0": {}})
+    assert error(fitted, model, x) < 0.5 * error(plain, model, x)
 
 
 @pytest.mark.parametrize("weights", ["int8", "uint4"])
