@@ -1,5 +1,6 @@
 """Measures each architecture of the zoo. Run it to write the table in docs/architectures.md."""
 
+import copy
 import re
 from collections import Counter
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 import transformers
 from tabulate import tabulate
+from torch import nn
 from zoo import ZOO
 
 import graph_quant as gq
@@ -79,6 +81,37 @@ def of_one_call(architecture, model, fast):
     for _ in range(4):
         found = fast(**inputs)[name]
     return median_db(found, model(**inputs)[name]), "", ops_outside(lambda: fast(**inputs))
+
+
+def _rounded(x, axes):
+    step = x.abs().amax(axes, keepdim=True).clamp(min=1e-30) / 127
+    return (x / step).round() * step
+
+
+def in_textbook_int8(model):
+    """A copy with each weight row and each layer's input rounded to int8, in plain torch."""
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        is_convolution = isinstance(layer, nn.modules.conv._ConvNd)
+        for weight in (x for x in layer.parameters(recurse=False) if x.dim() > 1):
+            weight.data = _rounded(weight.data, [*range(1, weight.dim())] if is_convolution else -1)
+        if is_convolution or isinstance(layer, nn.Linear | transformers.Conv1D):
+            axis = 1 if is_convolution else -1
+            layer.register_forward_pre_hook(lambda _, x, axis=axis: (_rounded(x[0], axis), *x[1:]))
+    return model
+
+
+@torch.no_grad()
+def textbook_db(name):
+    """What `in_textbook_int8` keeps on one call. It uses none of our code."""
+    architecture = ZOO[name]
+    model, inputs = architecture.build(), architecture.inputs(2, 21)
+    models = in_textbook_int8(model), model
+    if not architecture.generates:
+        return median_db(*(x(**inputs)[architecture.outputs[0]] for x in models))
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    inputs = architecture.inputs(4, 21)
+    return median_db(*(x.generate(**inputs, **options).logits[0] for x in models))
 
 
 @torch.no_grad()

@@ -157,9 +157,13 @@ def test_a_state_of_another_convolution_is_refused():
 )
 def test_those_that_would_be_slower_stay_in_float(layer, reason):
     x = input_for(layer, [1], 20)
-    for q in (gq.quantize(layer, x), gq.quantize_dynamic(layer, gq.Config())):
+    fused, unfused = (gq.quantize(layer, x, config=gq.Config(fuse=f)) for f in (True, False))
+    drop_in = gq.quantize_dynamic(layer, gq.Config())
+    for q in (fused, unfused, drop_in):
         assert reason in gq.summary(q).left_in_float[0].reason
-        assert_close(q(x), layer(x), 1e-6)
+    assert_same_bits([unfused(x), drop_in(x)], [layer(x)] * 2)
+    # Fusing gives a depthwise convolution our float kernel, which sums in another order.
+    assert_close(fused(x), layer(x), 1e-6)
 
 
 def test_torch_aos_default_spec_leaves_them_alone():
@@ -258,3 +262,14 @@ def test_the_batch_is_not_limited_by_torchs_choice_of_a_back_end(example, other)
     model = nn.Sequential(nn.Conv2d(3, 32, 7, 2, 3), nn.ReLU(), nn.Conv2d(32, 32, 1)).eval()
     q, x = gq.quantize(model, torch.randn(example, 3, 16, 16)), torch.randn(other, 3, 16, 16)
     assert_close(q(x), model(x))
+
+
+@pytest.mark.parametrize("is_edited_first", [True, False])
+def test_a_layer_pads_by_its_own_edited_list(is_edited_first):
+    layer, x = nn.Conv1d(32, 32, 3, padding=1, padding_mode="reflect"), torch.randn(2, 32, 20)
+    q = gq.quantize_dynamic(nn.Sequential(layer), gq.Config())
+    # Some libraries make a convolution causal in this way.
+    layer._reversed_padding_repeated_twice = q[0]._reversed_padding_repeated_twice = [2, 0]
+    if is_edited_first:
+        q = gq.quantize_dynamic(nn.Sequential(layer), gq.Config())
+    assert_close(q(x), layer(x))

@@ -24,7 +24,7 @@ def test_the_op_tests_pass_under_address_and_undefined_behaviour_sanitizers(tmp_
     assert str(tmp_path) in run(sys.executable, "-m", "graph_quant", "info", **options).stdout
     # These go through torch's compiler stack, which is slow here and is not under test.
     left_out = "not opcheck and not baked and not switch_is_checked"
-    # The first is no native code, and the second shares all but one instruction with avx2.
-    left_out += " and not [reference and not avx_vnni"
+    # That is no native code.
+    left_out += " and not [reference"
     result = run(sys.executable, "-m", "pytest", "-qs", "tests/ops", "-k", left_out, **options)
     assert " passed" in result.stdout

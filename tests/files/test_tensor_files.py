@@ -46,7 +46,7 @@ def test_a_skeleton_on_any_device_gives_the_same_bits(entry_point, kind, config,
     assert_same_bits(skeleton.state_dict(), before)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "vit"])
+@pytest.mark.parametrize("name", ["bert", "llama", "t5", "vit"])
 @pytest.mark.slow
 def test_hugging_face_models(quantize, name, path):
     model, inputs = tiny(name)

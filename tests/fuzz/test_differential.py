@@ -41,7 +41,7 @@ def saved_forms(q, program, folder):
 
 
 # An example takes seconds, so shrinking one would take an hour.
-@settings(max_examples=EXAMPLES or 3, derandomize=not EXAMPLES, phases=[Phase.generate])
+@settings(max_examples=EXAMPLES or 5, derandomize=not EXAMPLES, phases=[Phase.generate])
 @given(programs, shapes, st.lists(shapes, min_size=3, max_size=3))
 @torch.no_grad()
 def test_every_form_agrees(tmp_path_factory, program, example, others):

@@ -65,7 +65,12 @@ def cases(draw):
 @given(cases())
 def test_every_path_gives_the_references_bits_and_is_close_to_torch(case):
     expected, results = case.expected(), on_every_path(case.found)
-    assert_close(results[0], expected, 0.025 if expected.numel() > 30 else math.inf)
+    # Each product has unit variance and an error of about 1%, whatever the sum comes to.
+    products = case.stored.form.in_features * math.prod(case.window.kernel)
+    torch.testing.assert_close(results[0], expected, rtol=0, atol=0.08 * math.sqrt(products))
+    # A few outputs may all be near zero by chance.
+    if expected.numel() > 30:
+        assert_close(results[0], expected, 0.025)
     for result in results:
         assert_same_bits(result, results[0])
 

@@ -82,8 +82,11 @@ def test_attention_is_that_of_floats(path, form):
     lengths = [1, 2, 35] if path == native.REFERENCE else [1, 2, 32, 33, 256, 257, 300]
     problem = Problem(max(lengths), **form)
     expected = torch.stack([problem.in_float(n - 1, n) for n in lengths])
-    for found, wanted in zip(problem.outputs(lengths), expected, strict=True):
-        assert_close(found, wanted, 0.02 if form.get("narrow") else 1e-3)
+    for found, wanted, length in zip(problem.outputs(lengths), expected, lengths, strict=True):
+        # The softmax weights of 256 keys share a 13-bit scale, so that their sums fit int32. That
+        # rounding grows with the root of the number of keys, to between 4e-4 and 7e-4 at 256.
+        tolerance = 8e-4 if length >= 256 else 5e-4
+        assert_close(found, wanted, 0.02 if form.get("narrow") else tolerance)
 
 
 @pytest.mark.parametrize("form", [{"heads": 6}, {"window": 70, "bias": True}, {"narrow": True}])
@@ -112,14 +115,14 @@ def test_every_native_path_gives_the_same_bits(narrow):
 def test_no_value_is_too_large_or_too_small_for_a_page(path, scale):
     problem = Problem(5)
     problem.k, problem.q, problem.v = problem.k * scale, problem.q / scale, problem.v * scale
-    assert_close(problem.outputs([5])[0], problem.in_float(4, 5), 1e-3)
+    assert_close(problem.outputs([5])[0], problem.in_float(4, 5), 5e-4)
 
 
 def test_the_largest_sums_do_not_overflow(path):
     problem = Problem(33, size=512, heads=1, key_heads=1)
     for x in (problem.q, problem.k, problem.v):
         x.fill_(1)
-    assert_close(problem.outputs([33]), torch.ones(1, 512), 1e-3)
+    assert_close(problem.outputs([33]), torch.ones(1, 512), 5e-4)
 
 
 @pytest.mark.parametrize("spoilt", ["q", "k", "v"])
@@ -135,7 +138,7 @@ def test_a_value_that_is_not_finite_shows_and_reaches_no_earlier_position(path, 
 
 @pytest.mark.parametrize("narrow", [False, True])
 def test_packed_pages_read_back_and_serve_as_a_source(path, narrow):
-    problem, tolerance = Problem(45, narrow=narrow), 0.02 if narrow else 1e-3
+    problem, tolerance = Problem(45, narrow=narrow), 0.02 if narrow else 5e-4
     keys, values = problem.by_head(problem.k), problem.by_head(problem.v)
     pages = ops.pack_pages([keys], [values], narrow)
     assert_close(problem.layer.read(pages.unbind(), 45), (keys, values), tolerance)

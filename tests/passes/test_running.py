@@ -42,7 +42,7 @@ def test_a_graph_and_its_file_run_their_layers_in_one_op():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mpnet", "llama"])
+@pytest.mark.parametrize("name", ["bert", "mpnet", "llama"])
 def test_skipped_padding_is_zero_and_changes_no_real_token(name, tmp_path):
     model, inputs = hidden_states(name)
     plain, q = (gq.quantize(model, (), inputs(2, 6), config=x) for x in (None, SKIPPING))

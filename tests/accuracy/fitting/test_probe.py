@@ -207,8 +207,10 @@ def test_a_table_with_an_outlier_is_rotated(quantize):
     for form in (reloaded(q), reloaded(q, portable=True)):
         assert relative_error(form(ids), q(ids)) < 1e-5
     plain.load_state_dict(q.state_dict())
-    # A graph's norm is ours, and the drop-in's is torch's.
+    # Fusing replaces torch's norm by ours, which sums in another order.
     assert relative_error(plain(ids), q(ids)) < 1e-6
+    unfused = gq.quantize(model, ids, config=gq.Config(fuse=False)) if quantize.is_graph else q
+    assert_same_bits(plain(ids), unfused(ids))
 
 
 def edge_filters():
