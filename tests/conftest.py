@@ -30,6 +30,33 @@ def _seeded():
     torch.manual_seed(0)
 
 
+class _Faults(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.errors = []
+
+    def emit(self, record):
+        if record.exc_info:
+            self.errors.append(record.exc_info[1])
+
+
+@pytest.fixture(autouse=True)
+def survived_faults():
+    """Fails a test in which compiling logged an error and fell back to a slower way.
+
+    Its results would still be right. A test that causes such an error takes it out of this list.
+    """
+    log, handler = logging.getLogger("graph_quant"), _Faults()
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)
+    yield handler.errors
+    log.removeHandler(handler)
+    log.setLevel(level)
+    if handler.errors:
+        raise AssertionError("compiling fell back after this error") from handler.errors[0]
+
+
 @pytest.fixture(params=native.available_paths())
 def path(request):
     """Runs the test on each kernel path, the reference included."""

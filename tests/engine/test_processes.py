@@ -1,7 +1,10 @@
 """A compiled call changes nothing beyond its own thread, and leaves that as it was."""
 
+import gc
+
 import pytest
 
+from graph_quant._support.memory import collector_paused
 from helpers import run_python
 
 MODELS = """
@@ -54,9 +57,44 @@ for has_gradients in (True, False):
         assert state() == before, (turn, state(), before)
         assert call().equal(expected[turn % 2])
 """
+FORK_WHILE_BUILDING = """
+import gc
+from graph_quant.hf.loop import decoders
+_, llama, _ = tiny_pair("llama")
+generate = lambda: llama.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2, min_new_tokens=2)
+attempt, has_begun, may_end = decoders._attempt, threading.Event(), threading.Event()
+
+def wait_for_the_fork(*args):
+    has_begun.set()
+    may_end.wait()
+    return attempt(*args)
+
+decoders._attempt = wait_for_the_fork
+threading.Thread(target=generate, daemon=True).start()
+has_begun.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    decoders._attempt = attempt
+    os._exit(not (gc.isenabled() and generate().shape == (1, 5)))
+os._exit(os.waitpid(child, 0)[1] != 0)
+"""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("code", [FORK, INTERRUPTS], ids=["fork", "interrupts"])
+@pytest.mark.parametrize(
+    "code",
+    [FORK, FORK_WHILE_BUILDING, INTERRUPTS],
+    ids=["fork", "early fork", "interrupts"],
+)
 def test_in_a_process_of_its_own(code):
     run_python(MODELS + code)
+
+
+def test_the_collector_is_off_until_the_last_of_two_overlapping_pauses_ends():
+    first, second = collector_paused(), collector_paused()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    was_enabled = gc.isenabled()
+    second.__exit__(None, None, None)
+    assert (was_enabled, gc.isenabled()) == (False, True)

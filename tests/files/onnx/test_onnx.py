@@ -235,3 +235,12 @@ def test_onnx_runtime_folds_a_residual_block_into_plain_convolutions(tmp_path):
     assert_close(torch.from_numpy(found), model(x))
     ops = [node.op_type for node in onnx.load(tmp_path / "folded.onnx").graph.node]
     assert (ops.count("Conv"), ops.count("Add"), ops.count("MatMul")) == (3, 1, 0)
+
+
+@pytest.mark.parametrize("embeddings", [True, False])
+def test_a_negative_index_is_an_error_as_in_torch(exported, embeddings):
+    model, ids = nn.Sequential(nn.Embedding(50, 32), mlp()).eval(), torch.tensor([[3, 49]])
+    session = exported(model, ids, config=gq.Config(embeddings=embeddings))
+    assert_like(session, model, ids)
+    with pytest.raises(Exception, match=r"out of (data )?bounds"):
+        session(torch.tensor([[3, -1]]))
