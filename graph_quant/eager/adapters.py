@@ -23,7 +23,7 @@ def _injection() -> tuple[nn.Module, Any] | None:
         is_pefts = frame.f_globals.get("__name__", "").startswith("peft.")
         if is_pefts and frame.f_code.co_name == "inject_adapter":
             given = frame.f_locals
-            if {"self", "model", "adapter_name"} <= given.keys():
+            if {"self", "model", "adapter_name"} <= set(given):
                 return given["model"], given["self"].peft_config.get(given["adapter_name"])
     return None
 

@@ -46,6 +46,8 @@ def under(context, function):
     return call
 
 
+# Compiled here, since from Python 3.13 on that keeps the calling frames and their tensors alive.
+TRANSPOSE = scripted("x.t()")
 READERS = {
     "item": lambda y: y * y.max().item(),
     "branch": lambda y: y if y.abs().sum() > 0 else -y,
@@ -64,7 +66,7 @@ READERS = {
     "named results": lambda y: y - y.max(1, keepdim=True).values,
     "no layout": lambda y: y.to_sparse().to_dense(),
     "TorchScript": lambda y: scripted("x.tanh() + x")(y),
-    "TorchScript's view": lambda y: scripted("x.t()")(y).t(),
+    "TorchScript's view": lambda y: TRANSPOSE(y).t(),
     "TorchScript's write": lambda y: scripted("x.mul_(2)")(y) + y,
     "thread": lambda y: on_another_thread(torch.sin, y),
     "TorchScript on a thread": lambda y: on_another_thread(scripted("x.tanh()"), y),
