@@ -234,3 +234,10 @@ def test_other_code_that_ran_once_does_not_hold_replays_back():
     with calls_of(modeling_bert, "apply_chunking_to_forward"):
         fast(**given)
     replayed(lambda: fast(**given))
+
+
+def test_setting_what_is_set_already_stops_no_replay():
+    """sentence-transformers calls `eval()` before each batch."""
+    _, fast, inputs = tiny_pair("bert")
+    given = inputs(1, 7)
+    assert_same_bits(replayed(lambda: fast.eval()(**given)), fast(**given))

@@ -7,6 +7,7 @@ call's functions name. So it needs no list of what matters, and holds more than 
 import collections
 import contextvars
 import gc
+import itertools
 import logging
 import operator
 import sys
@@ -151,6 +152,14 @@ class _Search:
         self._waiting += gc.get_referents(x)
 
 
+def _are_same(a: list[object], b: list[object]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+def _contents(members: dict[object, object]) -> list[object]:
+    return [*dict.keys(members), *dict.values(members)]
+
+
 class Surroundings:
     def __init__(self, model: nn.Module, functions: Functions) -> None:
         if problem := torch_modules.replaying.problem:
@@ -163,7 +172,8 @@ class Surroundings:
         self._tensors, self._stored_tensors = search.tensors, search.stored_tensors
         self._sized = [x for x in search.tensors if x.numel()]
         self._members, self._versions = self._read_members(), self._read_versions()
-        self._layouts = self._read_layouts()
+        self._contents = [*map(_contents, self._dicts)]
+        self._addresses, self._layouts = self._read_addresses(), self._read_layouts()
 
     def _read_members(self) -> list[object]:
         members = gc.get_referents(*self._objects)
@@ -173,8 +183,21 @@ class Surroundings:
 
     def _read_versions(self) -> list[int]:
         # A copy touches each dict in a tight loop, where the cache misses overlap.
-        versions = map(torch_modules.dict_version, self._dicts.copy())
-        return [*versions, *map(Tensor.data_ptr, self._sized)]
+        return [*map(torch_modules.dict_version, self._dicts.copy())]
+
+    def _has_same_dicts(self) -> bool:
+        versions = self._read_versions()
+        if versions != self._versions:
+            # On newer Pythons, writing the same value again, as `eval()` does, gives a new version.
+            was_written = map(operator.ne, versions, self._versions)
+            for index in itertools.compress(itertools.count(), was_written):
+                if not _are_same(_contents(self._dicts[index]), self._contents[index]):
+                    return False
+            self._versions = versions
+        return not any(self._empty_dicts)
+
+    def _read_addresses(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self._sized)]
 
     def _read_layouts(self) -> list[object]:
         stored = map(Tensor.data_ptr, self._stored_tensors)
@@ -182,12 +205,10 @@ class Surroundings:
 
     def has_same_members(self) -> bool:
         """Whether every object still holds what it held, and each float tensor its memory."""
-        members = self._read_members()
         return (
-            len(members) == len(self._members)
-            and all(map(operator.is_, members, self._members))
-            and not any(self._empty_dicts)
-            and self._read_versions() == self._versions
+            _are_same(self._read_members(), self._members)
+            and self._has_same_dicts()
+            and self._read_addresses() == self._addresses
         )
 
     def are_unchanged(self) -> bool:
