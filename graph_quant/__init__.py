@@ -1,6 +1,6 @@
 """Graph-mode dynamic quantization for PyTorch on CPUs. Importing it registers its ops."""
 
-from graph_quant import observers, passes
+from graph_quant import hf_hooks, observers, passes  # noqa: F401
 from graph_quant._support.errors import GraphQuantError
 
 # Saved pickles name it.
@@ -14,7 +14,7 @@ from graph_quant.config import Config
 from graph_quant.eager.summary import current_summary as summary
 from graph_quant.files.lowering import to_torchscript
 from graph_quant.files.save_load import load, save
-from graph_quant.legacy.pickles import provide_old_names
+from graph_quant.old_names import provide_old_names
 from graph_quant.ops.native import use_kernels
 from graph_quant.quant.qparams import choose_qparams, dequantize_tensor, quantize_tensor
 

@@ -16,20 +16,16 @@ from graph_quant._support.compat import torch_trees
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.fitting.fit import Fitter
-from graph_quant.accuracy.fitting.own_text import own_text
+from graph_quant.accuracy.fitting.synthetic import own_text
 from graph_quant.capture import Captured, capture_call
 from graph_quant.capture.call import Arguments, each_batch, split_batch
-from graph_quant.capture.floor import FLOOR_DB, check_floor_argument
-from graph_quant.capture.result_check import check_result
+from graph_quant.capture.result_check import FLOOR_DB, check_floor_argument, check_result
 from graph_quant.capture.scripted.entry import quantize_script
 from graph_quant.config import Config, config_or_default
-from graph_quant.eager.convert import quantize_layers
-from graph_quant.eager.requantizing import refuse_other_schemes
+from graph_quant.eager.convert import quantize_layers, refuse_other_schemes
 from graph_quant.eager.selection import Spec, with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
 from graph_quant.files.archives import load_float_script
-from graph_quant.finished.float_graph import keep_float_graph
-from graph_quant.finished.module import finished
 from graph_quant.graph.module import CapturedModule, copy_graph, with_own_state
 from graph_quant.graph.weights import record_decisions
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
@@ -42,6 +38,8 @@ from graph_quant.passes.pipeline import (
     with_skipped_padding,
 )
 from graph_quant.quant.observers import MinMaxObserver
+from graph_quant.quantized_graph.float_graph import keep_float_graph
+from graph_quant.quantized_graph.module import finished
 from graph_quant.record import attach_summary, own_summary, summary
 
 _QINT8 = getattr(torch, "qint8", torch.int8)

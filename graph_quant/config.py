@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, SupportsIndex
 
-from graph_quant._support.errors import GraphQuantError
-from graph_quant._support.nesting import MOST_LEVELS, check_depth, depth_of
+from graph_quant._support.errors import MOST_LEVELS, GraphQuantError, check_depth, depth_of
 from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.ops.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
 

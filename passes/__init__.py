@@ -4,7 +4,7 @@ docs/passes.md describes them. The names here are for users. The package itself 
 passes from their own modules, and those only edit the graph.
 """
 
-from graph_quant.finished.public_passes import public_pass
+from graph_quant.passes._public import public_pass
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.fuse_attention import fuse_attention
 from graph_quant.passes.fuse_norm import fuse_norm

@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node
 from graph_quant._support.compat import torch_ops
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, replace
+from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten, calls, is_op
-from graph_quant.graph.writes import changing_constants
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.experts import GROUPED_PRODUCTS
 

@@ -1,7 +1,8 @@
-"""Finds the float products to quantize, and reads the quantization of a product's input."""
+"""Finds and reads a graph's products, float or quantized, and the quantization of their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -11,14 +12,66 @@ from graph_quant._support.tensors import identity
 from graph_quant.config import Config
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find
-from graph_quant.graph.layers import Site, site_of
+from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
-from graph_quant.graph.weights import NodeWeight
-from graph_quant.graph.writes import changing_constants
+from graph_quant.graph.weights import LayerNodes, NodeWeight, Site, site_of
 from graph_quant.ops import ops, stock_ops
+from graph_quant.ops.geometry import Window
 from graph_quant.passes._grouped_products import routers_in
 from graph_quant.quant.table import ROUTER
+
+LINEARS = tuple(
+    getattr(ops, name).default
+    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
+)
+CONVOLUTIONS = (ops.convolution.default, ops.dynamic_convolution.default)
+_LAYER = ("weight", "weight_scale", "weight_blocks", "bias")
+
+
+def layers_in(linear: Node) -> list[LayerNodes]:
+    """One for each weight of a quantized op."""
+    given = arguments(linear)
+    flat = [*(given.get(name) for name in _LAYER), *(given.get("more") or ())]
+    return [LayerNodes._make(flat[first : first + 4]) for first in range(0, len(flat), 4)]
+
+
+def window_in(product: Node) -> tuple[Any, ...]:
+    """The arguments that make a Window. A linear has none."""
+    given = arguments(product)
+    return tuple(given[name] for name in Window._fields if "kernel" in given)
+
+
+def out_features(linear: Node) -> int:
+    _, scale, _ = layers_in(linear)[0].tensors()
+    return len(scale)
+
+
+def is_plain_linear(node: Argument) -> bool:
+    """A quantized linear with nothing in its output stage yet."""
+    if not calls(node, ops.linear.default):
+        return False
+    given = arguments(node)
+    return given["activation"] == "none" and given["residual"] is None and not given["norm"]
+
+
+def merge_key(node: Node) -> Hashable | None:
+    """Equal for linears that can be joined; None for one that cannot."""
+    if not is_plain_linear(node) or arguments(node)["more"]:
+        return None
+    given = arguments(node)
+    codes, scale, blocks, bias = (constant_of(given[name]) for name in _LAYER)
+    if codes is None or scale is None or blocks is None or (given["bias"] and bias is None):
+        return None
+    shared = (given[name] for name in ("codes", "scale", "zero_point", "group_size", "dtype"))
+    return *shared, codes.dtype, codes.shape[1:], blocks.shape[1:]
+
+
+def join(group: list[Node], builder: Builder, activation: str = "none") -> Node:
+    more = [x and builder.moved(x) for linear in group[1:] for x in layers_in(linear)[0]]
+    given = arguments(group[0]) | {"activation": activation, "more": more}
+    return builder.op(ops.linear.default, given)
+
 
 # What `normalize` leaves. Both begin with an input, a matrix and a bias.
 FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)

@@ -4,6 +4,7 @@ A pattern is written as the formula itself, over variables that bind the nodes t
 Casts between floats of 32 bits or fewer are looked through, as 16-bit models are full of them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -12,7 +13,19 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument, Target
 
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, op_of
+from graph_quant.graph.editing import Builder
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    input_of,
+    is_op,
+    op_of,
+    shape_of,
+)
+from graph_quant.ops import stock_ops
+from graph_quant.ops.output_stage import leaky_relu_name, slope_of
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 CASTS = (aten.to, aten.type_as, aten._to_copy)
@@ -109,3 +122,83 @@ def match(pattern: object, value: Argument, bound: Bindings | None = None) -> Bi
     if found is None and pattern.op in (MUL, ADD):
         return _match_each(pattern.operands[::-1], node.args, bound)
     return found
+
+
+_WITHOUT_SETTINGS = {
+    "relu": aten.relu.default,
+    "silu": aten.silu.default,
+    "quick_gelu": stock_ops.quick_gelu,
+    "relu6": aten.relu6.default,
+    "hardswish": aten.hardswish.default,
+    "hardsigmoid": aten.hardsigmoid.default,
+    "sigmoid": aten.sigmoid.default,
+    "tanh": aten.tanh.default,
+}
+_NAMES = {op: name for name, op in _WITHOUT_SETTINGS.items()}
+
+
+def activation_name(node: Argument) -> str | None:
+    """None if the node is no activation that the kernels have."""
+    if calls(node, aten.gelu.default):
+        return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu"
+    if calls(node, aten.hardtanh.default):
+        return "relu6" if [*arguments(node).values()][1:] == [0, 6] else None
+    if calls(node, aten.leaky_relu.default):
+        slope = arguments(node)["negative_slope"]
+        is_number = isinstance(slope, int | float) and math.isfinite(slope)
+        return leaky_relu_name(slope) if is_number else None
+    return _NAMES[node.target] if calls(node, *_NAMES) else None
+
+
+def stock_activation(builder: Builder, x: Node, name: str) -> Node:
+    if name in ("gelu", "gelu_tanh"):
+        return builder.call(aten.gelu.default, x, approximate="none" if name == "gelu" else "tanh")
+    if (slope := slope_of(name)) is not None:
+        return builder.call(aten.leaky_relu.default, x, slope)
+    return builder.call(_WITHOUT_SETTINGS[name], x)
+
+
+COPIES = (aten.contiguous.default, aten.clone.default)
+
+
+def swaps_heads_and_length(node: Argument) -> bool:
+    if calls(node, aten.permute.default):
+        return [axis % 4 for axis in arguments(node)["dims"]] == [0, 2, 1, 3]
+    if calls(node, aten.transpose.int):
+        return {arguments(node)["dim0"] % 4, arguments(node)["dim1"] % 4} == {1, 2}
+    return False
+
+
+def as_rows(builder: Builder, heads: Node) -> Node:
+    """(batch, heads, length, size) to (batch, length, heads * size)."""
+    heads = uncopied(heads)
+    if not swaps_heads_and_length(heads):
+        return builder.call(
+            aten.flatten.using_ints, builder.call(aten.transpose.int, heads, 1, 2), 2
+        )
+    split, shape = heads.args[0], shape_of(heads) or ()
+    if (
+        calls(split, aten.unflatten.int)
+        and split.args[1] == 2
+        and len(arguments(split)["sizes"]) == 2
+    ):
+        return split.all_input_nodes[0]
+    if calls(split, aten.reshape.default) and shape_of(split.args[0]) == (
+        shape[0],
+        shape[2],
+        shape[1] * shape[3],
+    ):
+        return input_of(split)
+    return builder.call(aten.flatten.using_ints, split, 2)
+
+
+def as_heads(builder: Builder, rows: Node, heads: int, size: int) -> Node:
+    return builder.call(
+        aten.transpose.int, builder.call(aten.unflatten.int, rows, 2, [heads, size]), 1, 2
+    )
+
+
+def uncopied(node: Node) -> Node:
+    while calls(node, *COPIES):
+        node = input_of(node)
+    return node

@@ -10,15 +10,14 @@ from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops
 from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
-from graph_quant.graph.layers import LayerNodes
 from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user, shape_of
+from graph_quant.graph.weights import LayerNodes
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
-from graph_quant.passes._activations import stock_activation
-from graph_quant.passes._linears import patches_of
-from graph_quant.passes._merging import layers_in, out_features
+from graph_quant.passes._linears import layers_in, out_features, patches_of
+from graph_quant.passes._patterns import stock_activation
 
 
 def _shaped_like(node: Node, other: Node) -> Node:

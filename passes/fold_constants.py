@@ -10,7 +10,13 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
 from graph_quant.graph.editing import Builder, graph_pass
-from graph_quant.graph.effects import exposed_values, is_functional, is_pure
+from graph_quant.graph.effects import (
+    changing_constants,
+    exposed_values,
+    is_functional,
+    is_pure,
+    reaching_writes,
+)
 from graph_quant.graph.nodes import (
     arguments,
     aten,
@@ -21,7 +27,6 @@ from graph_quant.graph.nodes import (
     module_path,
 )
 from graph_quant.graph.origins import Origin, Place, layer_name
-from graph_quant.graph.writes import changing_constants, reaching_writes
 
 # A larger tensor that is made from nothing, or by repetition, is cheaper to make than to store.
 _MOST_MADE_VALUES = 2**16

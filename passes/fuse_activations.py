@@ -5,8 +5,7 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.editing import Builder, functional_pass, replace
 from graph_quant.graph.nodes import dtype_of, is_contiguous, is_our_op
 from graph_quant.ops import ops
-from graph_quant.passes._activations import activation_name
-from graph_quant.passes._patterns import KERNEL_FLOATS
+from graph_quant.passes._patterns import KERNEL_FLOATS, activation_name
 
 
 @functional_pass

@@ -19,7 +19,7 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.ops import ops
-from graph_quant.passes._heads import COPIES, as_heads, as_rows, swaps_heads_and_length, uncopied
+from graph_quant.passes._patterns import COPIES, as_heads, as_rows, swaps_heads_and_length, uncopied
 
 
 def _before_repeat(node: Node) -> Node:

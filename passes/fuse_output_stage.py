@@ -23,8 +23,8 @@ from graph_quant.graph.nodes import (
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.layout import PANEL
 from graph_quant.ops.output_stage import GATE, LAST
-from graph_quant.passes._activations import activation_name
-from graph_quant.passes._merging import is_plain_linear, join, merge_key, out_features
+from graph_quant.passes._linears import is_plain_linear, join, merge_key, out_features
+from graph_quant.passes._patterns import activation_name
 
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 _STAGED = (ops.linear.default, ops.convolution.default, ops.float_convolution.default)

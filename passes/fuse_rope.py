@@ -16,8 +16,15 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.ops import ops
-from graph_quant.passes._heads import as_heads, as_rows
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, Variable, match, unwidened
+from graph_quant.passes._patterns import (
+    ADD,
+    KERNEL_FLOATS,
+    Variable,
+    as_heads,
+    as_rows,
+    match,
+    unwidened,
+)
 
 _ROPE = Variable("x") * Variable("cos") + Variable("turned") * Variable("sin")
 

@@ -6,8 +6,7 @@ from graph_quant.graph.editing import Builder, drop_dead_nodes, find, replace
 from graph_quant.graph.effects import exposed_values
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
 from graph_quant.ops import ops
-from graph_quant.passes._heads import COPIES, uncopied
-from graph_quant.passes._patterns import KERNEL_FLOATS
+from graph_quant.passes._patterns import COPIES, KERNEL_FLOATS, uncopied
 
 
 def grow_caches(module: GraphModule) -> None:

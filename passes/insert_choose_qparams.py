@@ -19,8 +19,8 @@ from graph_quant.passes._linears import (
     quantize_rows,
     read_rotation,
     read_round_trip,
+    window_in,
 )
-from graph_quant.passes._merging import window_in
 
 # On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
 FIXED = "graph_quant.fixed"

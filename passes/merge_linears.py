@@ -9,7 +9,7 @@ from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import STRIDE_READERS, exposed_values
 from graph_quant.graph.nodes import aten, calls
 from graph_quant.ops import ops
-from graph_quant.passes._merging import join, merge_key, out_features
+from graph_quant.passes._linears import join, merge_key, out_features
 
 
 @functional_pass

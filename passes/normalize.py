@@ -5,13 +5,12 @@ from torch.fx import GraphModule, Node
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.effects import is_functional, may_be_view
-from graph_quant.graph.layers import CHANGING, Site, site_of
+from graph_quant.graph.effects import changing_constants, is_functional, may_be_view
 from graph_quant.graph.nodes import aten, calls, is_op, only_user, op_of, shape_of
-from graph_quant.graph.writes import changing_constants
+from graph_quant.graph.weights import CHANGING, Site, site_of
 from graph_quant.ops import stock_ops
 from graph_quant.passes._grouped_products import respell_grouped_products
-from graph_quant.passes._products import RULES, Outcome
+from graph_quant.passes._respelling import RULES, Outcome
 from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS

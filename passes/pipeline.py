@@ -11,10 +11,10 @@ from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
 from graph_quant.graph.constants import origins
 from graph_quant.graph.editing import find, graph_pass, graphs_of, recompiling_once
+from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import described, module_path, set_module_path
 from graph_quant.graph.origins import ORIGINS, tensors_by_source
 from graph_quant.graph.weights import NodeWeight, record_decisions, table_of
-from graph_quant.graph.writes import changing_constants
 from graph_quant.passes._linears import product_weights
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_activations import fuse_activations

@@ -8,10 +8,9 @@ from graph_quant._support.tensors import identity
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.layers import site_of
+from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten, calls
-from graph_quant.graph.weights import NodeWeight, WeightBuffers, table_of
-from graph_quant.graph.writes import changing_constants
+from graph_quant.graph.weights import NodeWeight, WeightBuffers, site_of, table_of
 from graph_quant.ops import ops
 from graph_quant.quant.table import READ_IN_FLOAT
 from graph_quant.record import add_layers

@@ -4,9 +4,8 @@ from torch.fx import GraphModule
 
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.layers import site_of
 from graph_quant.graph.nodes import arguments
-from graph_quant.graph.weights import NodeWeight, WeightBuffers, table_of
+from graph_quant.graph.weights import NodeWeight, WeightBuffers, site_of, table_of
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.experts import reason_to_stay_float
 from graph_quant.passes.guard_gradients import guard_gradients

@@ -5,10 +5,9 @@ from torch.fx import GraphModule, Node
 from graph_quant.config import Config, config_or_default
 from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
-from graph_quant.graph.layers import Site, site_of
+from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten
-from graph_quant.graph.weights import NodeWeight, WeightBuffers, table_of
-from graph_quant.graph.writes import changing_constants
+from graph_quant.graph.weights import NodeWeight, Site, WeightBuffers, site_of, table_of
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes.guard_gradients import guard_gradients

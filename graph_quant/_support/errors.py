@@ -1,8 +1,8 @@
-"""The error that graph-quant raises."""
+"""The error that graph-quant raises, and the checks and messages that many parts share."""
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -55,3 +55,25 @@ def first_few(names: Sequence[str], most: int) -> str:
     """For a message, which must stay short."""
     listed = ", ".join(names[:most])
     return f"{listed} ..." if len(names) > most else listed
+
+
+MOST_LEVELS = 32
+
+
+def check_depth(depth: int, what: str) -> None:
+    if depth > MOST_LEVELS:
+        raise GraphQuantError(f"{what} is nested more than {MOST_LEVELS} levels deep; flatten it")
+
+
+def depth_of(value: object) -> int:
+    """Of its lists, tuples and dicts. Counts no further than the limit."""
+    level = [value]
+    for depth in range(MOST_LEVELS + 1):
+        containers = (
+            x.values() if isinstance(x, Mapping) else x
+            for x in level
+            if isinstance(x, Mapping | list | tuple)
+        )
+        if not (level := [item for container in containers for item in container]):
+            return depth
+    return MOST_LEVELS + 1

@@ -4,11 +4,11 @@ Whatever a pickle calls is registered here under a name. Those names must never 
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.hooks import Hook
 from graph_quant._support.version import FORMAT_VERSION, check_format_version
 
 Parameters = ParamSpec("Parameters")
@@ -21,11 +21,12 @@ _functions: dict[str, Callable[..., object]] = {}
 _classes: dict[str, type] = {}
 # Names with this prefix are registered by a subpackage that imports transformers.
 _OF_TRANSFORMERS = "hf."
+register_transformers_names: Hook[[], None] = Hook()
 
 
 def _registered(known: dict[str, Result], name: str) -> Result:
     if name.startswith(_OF_TRANSFORMERS):
-        importlib.import_module("graph_quant.hf.saving")
+        register_transformers_names()
     if name not in known:
         raise GraphQuantError(f"this pickle needs {name!r}; upgrade graph-quant")
     return known[name]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from graph_quant._support.turns import turn
+from graph_quant._support.locks import turn
 
 _local = threading.local()
 

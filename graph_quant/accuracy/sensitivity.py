@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from graph_quant.accuracy.metrics import may_be_logits
-from graph_quant.accuracy.products import Lookup, Product, WeightUse
-from graph_quant.accuracy.watching import WeightWatcher
+from graph_quant.accuracy.watching import Lookup, Product, WeightUse, WeightWatcher
 from graph_quant.capture.call import Arguments, named_tensors
 from graph_quant.capture.padding import Padding
 from graph_quant.config import Scheme

@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from graph_quant._support.compat import torch_dynamo, torch_shapes, torch_trees
 from graph_quant._support.copying import Isolation, eval_copy, isolated, script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.locks import expect_tracing
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import axis_order, is_dense
-from graph_quant._support.turns import expect_tracing
 from graph_quant.capture.assembly import Assembly
-from graph_quant.capture.call import Call
+from graph_quant.capture.call import Call, Outcome, agree, outcome, perturbed
 from graph_quant.capture.export import export
-from graph_quant.capture.growth import growable_groups, widened
-from graph_quant.capture.running import Outcome, agree, outcome, perturbed
 from graph_quant.capture.scripted.frozen import Frozen
 from graph_quant.capture.scripted.interpreter import Interpreted
 from graph_quant.capture.signature import (
@@ -26,6 +24,7 @@ from graph_quant.capture.signature import (
     example_inputs,
     ignore_keywords,
 )
+from graph_quant.capture.sizes import growable_groups, widened
 from graph_quant.capture.state import State, find_state
 from graph_quant.capture.variants import size_rules
 from graph_quant.eager.encoder import leave_fast_paths

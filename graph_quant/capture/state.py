@@ -19,8 +19,7 @@ from graph_quant._support.compat import torch_modules, torch_trees
 from graph_quant._support.copying import Isolation
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import storage_of
-from graph_quant.capture.call import Call
-from graph_quant.capture.running import Outcome, outcome, perturbed
+from graph_quant.capture.call import Call, Outcome, outcome, perturbed
 
 _MOST_LEVELS = 4
 _MOST_ITEMS = 4096

@@ -4,19 +4,241 @@
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
 
-from graph_quant._support.compat import torch_export, torch_shapes
+from graph_quant._support.compat import torch_export, torch_shapes, torch_trees
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.quiet import quietly
+from graph_quant._support.tensors import identity
 from graph_quant.capture.assembly import Assembly
-from graph_quant.capture.conditions import Conditions
-from graph_quant.capture.equivalence import Numbering, Value, is_same
-from graph_quant.capture.growth import Axis, resized
-from graph_quant.graph.nodes import shape_of
+from graph_quant.capture.sizes import Axis, Conditions, resized
+from graph_quant.graph.constants import constant_of, origin_of
+from graph_quant.graph.effects import is_pure
+from graph_quant.graph.nodes import arguments, aten, is_op, shape_of
+from graph_quant.graph.origins import Origin
 from graph_quant.graph.size_rules import Rule, axes_in, holds, joined
+
+# The graph is replayed on the fake inputs of an export at those sizes. Ops that are the same, on
+# operands that are the same, get one number. No input's value takes part, so no agreement is luck.
+
+
+if TYPE_CHECKING:
+    import sympy
+
+_SAME_ORDER = {
+    getattr(aten, name)
+    for name in (
+        "view _unsafe_view reshape flatten unflatten squeeze unsqueeze contiguous clone alias "
+        "detach lift_fresh_copy to _to_copy type_as expand slice select"
+    ).split()
+}
+_map: Any = fx.node.map_aggregate
+_MOVES = (aten.transpose.int, aten.permute.default, aten.t.default)
+# The operand that each op writes over a part of its first one.
+_WRITTEN = {
+    aten.copy.default: "src",
+    aten.slice_scatter.default: "src",
+    aten.select_scatter.default: "src",
+    aten.index_put.default: "values",
+}
+_MOST_EVALUATED = 2**22
+_MOST_COMPARED = 2**12
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. Equal ones are one object."""
+
+    fake: Any
+    # Gives the real tensor, at the example's sizes, if it depends on no input's values.
+    recipe: Any = None
+    # The tensor that this one is a reshape of.
+    base: "Value | None" = None
+    # Whether a dynamic size went into it.
+    is_sized: bool = False
+
+
+def _fakes(arguments: object) -> Any:
+    return _map(arguments, lambda x: x.fake if isinstance(x, Value) else x)
+
+
+def _key(arguments: object) -> str:
+    def name(item: object) -> object:
+        if isinstance(item, Value):
+            return ("value", id(item))
+        return torch_shapes.symbol_of(item) if isinstance(item, torch_shapes.SYMBOLIC) else item
+
+    return repr(_map(arguments, name))
+
+
+def _is_sized(arguments: object) -> bool:
+    items = torch_trees.tree_flatten(arguments)[0]
+    symbols = (torch_shapes.symbol_of(x) for x in items if isinstance(x, torch_shapes.SYMBOLIC))
+    return any(isinstance(x, Value) and x.is_sized for x in items) or not all(
+        isinstance(x, int | float) for x in symbols
+    )
+
+
+def _real(item: object) -> Any:
+    if isinstance(item, Value):
+        if callable(item.recipe):
+            item.recipe = item.recipe()
+        return item.recipe
+    return torch_shapes.example_size(item) if isinstance(item, torch_shapes.SYMBOLIC) else item
+
+
+def _is_all(item: object, number: float) -> bool:
+    if not isinstance(item, Value):
+        return isinstance(item, int | float) and item == number
+    if item.recipe is None or torch_shapes.example_size(item.fake.numel()) > _MOST_EVALUATED:
+        return False
+    with torch_shapes.real_tensors():
+        return bool((_real(item) == number).all())
+
+
+def _unchanged_operand(op: OpOverload, given: dict[str, Any]) -> object:
+    """The operand that a mask leaves as it is, as a causal one does a single token."""
+    packet, (x, other, *_) = op.overloadpacket, [*given.values(), None]
+    if packet in (aten.add, aten.sub, aten.mul) and given.get("alpha", 1) == 1:
+        neutral = int(packet is aten.mul)
+        if _is_all(other, neutral):
+            return x
+        return other if packet is not aten.sub and _is_all(x, neutral) else None
+    if packet is aten.where:
+        return given.get("self") if _is_all(x, 1) else given.get("other") if _is_all(x, 0) else None
+    is_dropout = packet is aten.dropout and not given["train"]
+    return x if is_dropout or (packet is aten.masked_fill and _is_all(other, 0)) else None
+
+
+def _plain_attention(given: dict[str, Any]) -> dict[str, Any]:
+    mask = given["attn_mask"]
+    if mask is not None and _is_all(mask, int(mask.fake.dtype == torch.bool)):
+        given["attn_mask"] = None
+    if torch_shapes.symbol_of(given["key"].fake.shape[-2]) == 1:
+        given["is_causal"] = False
+    return given
+
+
+def _sizes(fake: Tensor) -> list["sympy.Basic | int"]:
+    return [*map(torch_shapes.symbol_of, fake.shape)]
+
+
+def _is_alike(a: Tensor, b: Tensor) -> bool:
+    return _sizes(a) == _sizes(b) and a.dtype == b.dtype
+
+
+def _constant_key(tensor: Tensor, origin: Origin) -> Hashable:
+    """The model's own go by name, and those that its code makes by their values."""
+    if origin.place:
+        return origin.source
+    is_small = tensor.numel() <= _MOST_EVALUATED
+    return repr((tensor.dtype, tensor.tolist())) if is_small else identity(tensor)
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Any] = {}
+
+    def _reshaped(self, source: Value, fake: Tensor) -> Value:
+        base = source.base or source
+        if _sizes(base.fake) == _sizes(fake):
+            return base
+        shape = list(fake.shape)
+        recipe = None if base.recipe is None else lambda: _real(base).reshape([*map(_real, shape)])
+        return self._known.setdefault(
+            _key((base, shape)), Value(fake, recipe, base, _is_sized((base, shape)))
+        )
+
+    def _without_leading_ones(self, value: object) -> object:
+        """Assignment drops them from its right side, and broadcasting puts them back."""
+        if not isinstance(value, Value):
+            return value
+        fake = value.fake
+        with torch_shapes.fake_mode_of(fake):
+            while _sizes(fake)[:1] == [1]:
+                fake = fake.squeeze(0)
+        return self._reshaped(value, fake)
+
+    def _shortcut(self, op: OpOverload, given: dict[str, Any], fake: Tensor) -> Value | None:
+        source = next(iter(given.values()), None)
+        overwrites = given.get("src") if op in _WRITTEN else None
+        source = overwrites or source
+        kept = _unchanged_operand(op, given)
+        if isinstance(kept, Value) and _is_alike(kept.fake, fake):
+            return kept
+        if not isinstance(source, Value) or source.fake.dtype != fake.dtype:
+            return None
+        long = [[x for x in _sizes(one) if x != 1] for one in (source.fake, fake)]
+        keeps_order = op.overloadpacket in _SAME_ORDER or (op in _MOVES and len(long[0]) < 2)
+        keeps_order = keeps_order or overwrites is not None
+        before, after = (torch_shapes.symbol_of(one.numel()) for one in (source.fake, fake))
+        return self._reshaped(source, fake) if keeps_order and before == after else None
+
+    def _by_content(self, value: Value) -> Value:
+        """A small tensor that no input's size or value went into is known by what it holds."""
+        if value.recipe is None or value.is_sized or value.fake.numel() > _MOST_COMPARED:
+            return value
+        with torch_shapes.real_tensors():
+            content = repr((value.fake.dtype, value.fake.shape, _real(value).tolist()))
+        return self._known.setdefault(content, value)
+
+    def _call(self, node: Node, values: dict[Node, Any], fake: object) -> Any:
+        op: Any = node.target
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        operands = [x for x in torch_trees.tree_flatten((args, kwargs))[0] if isinstance(x, Value)]
+        if op is operator.getitem or not (is_op(node) or operands):
+            return op(*args)
+        given = dict(fx.map_arg(arguments(node), values.__getitem__))
+        if op is aten.slice.Tensor and given["start"] is None:
+            given["start"] = 0
+        if op is aten.scaled_dot_product_attention.default:
+            given = _plain_attention(given)
+        if op in _WRITTEN:
+            given[_WRITTEN[op]] = self._without_leading_ones(given[_WRITTEN[op]])
+        key = (op, _key(given))
+        if key not in self._known:
+            fake = op(*_fakes(args), **_fakes(kwargs)) if fake is None else fake
+
+            def recipe() -> Tensor:
+                return op(*_map(args, _real), **_map(kwargs, _real))
+
+            is_made = is_pure(node) and all(x.recipe is not None for x in operands)
+            if isinstance(fake, Tensor):
+                made = Value(fake, recipe if is_made else None, is_sized=_is_sized((args, kwargs)))
+                self._known[key] = self._shortcut(op, given, fake) or self._by_content(made)
+            else:
+                self._known[key] = _map(fake, lambda x: Value(x) if isinstance(x, Tensor) else x)
+        return self._known[key]
+
+    def run(self, module: fx.GraphModule, inputs: dict[Node, Any], mode: Any) -> dict[Node, Any]:
+        """Numbers the nodes after `inputs`. With no fake `mode`, takes their own values."""
+        values = dict(inputs)
+        for node in module.graph.nodes:
+            if node in values or not all(source in values for source in node.all_input_nodes):
+                continue
+            tensor, fake = constant_of(node), None if mode else node.meta.get("val")
+            if tensor is not None:
+                origin = origin_of(node)
+                key = _constant_key(tensor, origin)
+                fixed = None if origin.is_state or origin.is_parameter else tensor
+                fake = mode.from_tensor(tensor, static_shapes=True) if mode else fake
+                values[node] = self._known.setdefault(key, Value(fake, fixed))
+            elif node.op == "call_function" and not isinstance(node.target, type):
+                values[node] = self._call(node, values, fake)
+        return values
+
+
+def is_same(a: object, b: object) -> bool:
+    return _key(a) == _key(b)
+
 
 Sizes = frozenset[tuple[Axis, int]]
 _MOST_COMBINATIONS = 200

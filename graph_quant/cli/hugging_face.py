@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from graph_quant._support.errors import GraphQuantError, first_few, first_line, required
-from graph_quant._support.forks import cached_property
+from graph_quant._support.locks import cached_property
 from graph_quant._support.version import transformers_problem
 from graph_quant.capture.call import named_tensors
 from graph_quant.cli.repository import Repository, refusing_unserved_files

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.cli.data import Data
-from graph_quant.cli.data.tables import Columns
-from graph_quant.cli.data.text import read_text
-from graph_quant.cli.limits import EIGHT_BIT_LIMITS, FOUR_BIT_LIMITS, Limits
+from graph_quant.cli.data.tables import Columns, read_text
+from graph_quant.cli.result import EIGHT_BIT_LIMITS, FOUR_BIT_LIMITS, Limits
 from graph_quant.config import Config
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.compat import torch_ops
-from graph_quant.decoding.arithmetic import Arithmetic, Fixed
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.decoding.rows import Rows
-from graph_quant.engine.arguments import leaves_of, map_leaves
-from graph_quant.ops.activations import leaky_relu_name
+from graph_quant.decoding.rows import Arithmetic, Fixed, Rows
+from graph_quant.engine.layouts import leaves_of, map_leaves
 from graph_quant.ops.geometry import Window
+from graph_quant.ops.output_stage import leaky_relu_name
 from graph_quant.ops.row_steps import FUNCTIONS
 
 # An op's arguments, by name.

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.errors import first_line
-from graph_quant._support.forks import Lock
+from graph_quant._support.locks import Lock
 from graph_quant.config import Config
 from graph_quant.decoding.lowering import Lowered
 from graph_quant.decoding.positions import Tables
-from graph_quant.decoding.prompts import KeptPrompts
 from graph_quant.decoding.refusal import Refusal, refuse_unless
+from graph_quant.decoding.sequence import KeptPrompts, Text
 from graph_quant.decoding.sharing import SharedSteps
-from graph_quant.decoding.text import Text
 from graph_quant.ops import ops
 from graph_quant.ops.run import Held
 

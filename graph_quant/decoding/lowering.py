@@ -10,15 +10,21 @@ from torch import Tensor
 
 from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant.decoding.attention import Layers
-from graph_quant.decoding.dependence import Dependence, tensors_in
+from graph_quant.decoding.dependence import (
+    Cached,
+    Counter,
+    Dependence,
+    OfPosition,
+    OfSource,
+    OfToken,
+    tensors_in,
+)
 from graph_quant.decoding.positions import Recipe
 from graph_quant.decoding.program import READ_MEMORY, TOKENS, WRITE_MEMORY
 from graph_quant.decoding.refusal import refuse_unless
-from graph_quant.decoding.row_ops import RowOps
+from graph_quant.decoding.row_ops import Layers, RowOps
 from graph_quant.decoding.rows import Rows
-from graph_quant.decoding.values import Cached, Counter, OfPosition, OfSource, OfToken
-from graph_quant.engine.arguments import leaves_of
+from graph_quant.engine.layouts import leaves_of
 from graph_quant.engine.lifting import name_of
 from graph_quant.engine.plan import Plan, Run, Step
 from graph_quant.engine.replay.call_state import CallState

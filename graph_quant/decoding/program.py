@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant.engine.arguments import leaves_of, map_leaves
+from graph_quant.engine.layouts import leaves_of, map_leaves
 from graph_quant.ops.run import Slot, step_text
 
 ATTENTION, READ_MEMORY, WRITE_MEMORY = "paged_attention", "read_memory", "write_memory"

@@ -1,17 +1,122 @@
 """Turns each op on one token's tensors into steps that do the same to every row."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.decoding.aten_ops import AtenOps, Given
-from graph_quant.decoding.attention import Attention, Layers
-from graph_quant.decoding.program import TOKENS
+from graph_quant.decoding.dependence import Cached, Constant, OfPosition, OfSource, OfToken, Value
+from graph_quant.decoding.positions import hidden_keys, is_bias
+from graph_quant.decoding.program import ATTENTION, BIASES, FIRST_KEYS, TOKENS, Input, Operand
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.decoding.rows import TOKEN_COLUMN, Rows
-from graph_quant.engine.arguments import map_leaves
+from graph_quant.engine.layouts import map_leaves
+from graph_quant.ops.pages import PagedLayer
+
+
+class Layers(NamedTuple):
+    own: list[PagedLayer]
+    source: list[PagedLayer]
+
+
+def _is_upright_cache(value: Value) -> TypeGuard[Cached]:
+    return isinstance(value, Cached) and not value.is_transposed
+
+
+class Attention:
+    def __init__(self, rows: Rows, layers: Layers) -> None:
+        self._rows, self._layers = rows, layers
+        self._dependence, self._recipe = rows.dependence, rows.dependence.recipe
+        self.stored_layers: set[int] = set()
+        # For each attention to the source, the positions that it does not see.
+        self.hidden_sources: list[Tensor] = []
+
+    def append(self, given: Given, result: Tensor) -> None:
+        cache = self._dependence[given["cache"]]
+        if not _is_upright_cache(cache) or cache.added or cache.is_source:
+            raise Refusal("it grows a cache twice")
+        added = OfToken(self._rows.columns(given["added"]).clone())
+        self._dependence[result] = Cached(cache.layer, cache.is_keys, False, added)
+
+    def turns_a_cache(self, op: torch_ops.OpOverload, given: Given) -> bool:
+        if op is not torch.ops.aten.transpose.int:
+            return False
+        is_cache = isinstance(self._dependence[given["self"]], Cached)
+        return is_cache and {given["dim0"] % 4, given["dim1"] % 4} == {2, 3}
+
+    def turn(self, x: Tensor, result: Tensor) -> None:
+        cache = self._dependence[x]
+        assert isinstance(cache, Cached)
+        self._dependence[result] = replace(cache, is_transposed=not cache.is_transposed)
+
+    def attend(self, given: Given, result: Tensor) -> None:
+        keys, values = self._dependence[given["key"]], self._dependence[given["value"]]
+        if not (_is_upright_cache(keys) and _is_upright_cache(values)):
+            raise Refusal("its attention does not read its cache as it is")
+        is_one_layer = (keys.layer, keys.is_source) == (values.layer, values.is_source)
+        is_grown = keys.is_source or (keys.added and values.added)
+        refuse_unless(
+            is_one_layer
+            and is_grown
+            and keys.is_keys
+            and not values.is_keys
+            and not given["causal"],
+            "its attention does not read its cache as it is",
+        )
+        layer = (self._layers.source if keys.is_source else self._layers.own)[keys.layer]
+        added: list[Operand | None] = [None, None]
+        if keys.added and values.added and keys.layer not in self.stored_layers:
+            self.stored_layers.add(keys.layer)
+            added = [self._rows.gathered(x.columns) for x in (keys.added, values.added)]
+        if keys.is_source:
+            self._note_source_mask(given["mask"], given["key"].shape[2])
+        mask = (None, 0, None) if keys.is_source else self._own_mask(given["mask"], keys.layer)
+        place = keys.is_source, layer.offset, layer.heads, layer.head_size
+        # One token may have several queries in each head. Each then counts as a head of its own.
+        by_head = (
+            self._rows.columns(given["query"]).unflatten(2, (-1, layer.head_size)).transpose(1, 2)
+        )
+        query, scale = self._rows.gathered(by_head), float(given["scale"])
+        extras = float(given["cap"]), self._sinks(given["sinks"], by_head.shape)
+        operands = None, query, *added, *place, scale, *mask, *extras
+        columns = self._rows.step(by_head.shape, ATTENTION, *operands)
+        self._rows.define(result, columns.transpose(1, 2).flatten(2))
+
+    def _sinks(self, sinks: Tensor | None, queries: torch.Size) -> Input | None:
+        if sinks is None:
+            return None
+        refuse_unless(self._rows.is_constant(sinks), "its attention's sinks are not fixed")
+        return self._rows.held(sinks, sinks.expand(*queries[:3], 1).flatten())
+
+    def _own_mask(self, mask: Tensor | None, layer: int) -> tuple[Input, int, Input | None]:
+        """The table of first keys, this attention's column in it, and its bias."""
+        recipe, window, bias = self._recipe, None, None
+        if mask is not None:
+            value = self._dependence[mask]
+            if not isinstance(value, OfPosition):
+                raise Refusal("its mask depends on more than the position")
+            if is_bias(mask) and value.slot not in recipe.biases:
+                recipe.biases.append(value.slot)
+            if is_bias(mask):
+                bias = Input(BIASES, recipe.biases.index(value.slot))
+            else:
+                window = value.slot
+        recipe.windows.append(window)
+        recipe.attended_layers.append(layer)
+        return FIRST_KEYS, len(recipe.windows) - 1, bias
+
+    def _note_source_mask(self, mask: Tensor | None, length: int) -> None:
+        if mask is None:
+            mask = torch.ones(length, dtype=torch.bool, device="cpu")
+        else:
+            is_fixed = isinstance(self._dependence[mask], OfSource | Constant)
+            refuse_unless(is_fixed and not is_bias(mask), "it biases its attention to the source")
+        self.hidden_sources += hidden_keys(mask).reshape(-1, length)
+
 
 # These treat each stretch of the last axis alone.
 _OUR_ROW_OPS = frozenset(

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graph_quant.decoding.text import Text
+from graph_quant.decoding.sequence import Text
 
 # A step waits for a caller of the last one for this share of that one's time, and these seconds.
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.005

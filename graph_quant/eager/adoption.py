@@ -8,15 +8,19 @@ from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.pickling import pickled_as
+from graph_quant.eager import format1
 from graph_quant.eager.encoder import leave_fast_paths
-from graph_quant.eager.kinds import has_quantized_class, is_unbuilt
-from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.kinds import (
+    Matrices,
+    has_quantized_class,
+    is_unbuilt,
+    make_float,
+    make_quantized,
+)
+from graph_quant.eager.layers import QuantizedLayer, after_unpickling
 from graph_quant.eager.plan import ModuleWeight, joined, ties_of, weights_of
-from graph_quant.eager.swapping import Matrices, make_float, make_quantized
-from graph_quant.legacy import layer_states
-from graph_quant.quant.adoption import WAY_OUT, Adopter
 from graph_quant.quant.state import StateReader, Stored, check_keys, is_equal
-from graph_quant.quant.table import float_record, quantized_record
+from graph_quant.quant.table import WAY_OUT, Adopter, float_record, quantized_record
 from graph_quant.quant.weight import QuantizedWeight
 from graph_quant.record import (
     LOADED_IN_FLOAT,
@@ -32,6 +36,7 @@ _HAS_HOOK = "graph_quant_adopts_states"
 _DONE = "graph_quant_adopted"
 
 
+@after_unpickling.provide
 def adopt_states(module: nn.Module) -> None:
     if not vars(module).get(_HAS_HOOK):
         vars(module)[_HAS_HOOK] = True
@@ -96,7 +101,7 @@ class _Loader:
             if has_quantized_class(layer) and not is_unbuilt(layer):
                 weights = weights_of(name, layer, self._ties)
                 forms = {weight.attribute: weight.form for weight in weights}
-                layer_states.migrate(state, f"{prefix}{name}." if name else prefix, layer, forms)
+                format1.migrate(state, f"{prefix}{name}." if name else prefix, layer, forms)
                 self._layers[name] = layer, weights
         self._missing: list[str] = []
         # The weights of the layers that the state leaves out.

@@ -1,30 +1,31 @@
 """Quantizes layers where they stand, so the model keeps its class and code."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from graph_quant._support.copying import Model, eval_copy, isolated, set_eval
 from graph_quant._support.errors import GraphQuantError, is_out_of_memory
-from graph_quant._support.interrupts import uninterrupted
-from graph_quant._support.memory import HeapTrimmer
 from graph_quant._support.placement import guard_placement
-from graph_quant._support.tensors import is_dense, is_mapped
-from graph_quant.config import Config
+from graph_quant._support.tensors import HeapTrimmer, is_dense, is_mapped
+from graph_quant.config import Config, Scheme
 from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.gradients import FloatParameters
+from graph_quant.eager.kinds import Matrices, make_quantized
+from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.libraries import connect_libraries
-from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, plan
-from graph_quant.eager.requantizing import refuse_other_schemes
-from graph_quant.eager.selection import Spec
-from graph_quant.eager.swapping import Matrices, make_quantized
-from graph_quant.quant.table import WeightTable, quantized_record
+from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, joined, plan, weights_of
+from graph_quant.eager.selection import Spec, select
+from graph_quant.quant.table import Choice, WeightTable, quantized_record
 from graph_quant.record import (
     Summary,
     attach_summary,
@@ -33,6 +34,74 @@ from graph_quant.record import (
     own_summary,
     summary,
 )
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """The signal arrives when the block ends. Only the main thread gets signals."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
+def _refusal(name: str, stored: object) -> GraphQuantError:
+    return GraphQuantError(
+        f"the layer {name!r} is quantized already, as {stored}, and cannot get another scheme; "
+        "start from the float model"
+    )
+
+
+def _without_scaling(scheme: Scheme) -> Scheme:
+    """Fitting decides whether the inputs of a layer that is not rotated are scaled."""
+    return dataclasses.replace(scheme, rotation=scheme.rotation if scheme.rotation > 1 else 0)
+
+
+def _check_layer(name: str, layer: QuantizedLayer, choice: Choice) -> None:
+    for weight in weights_of(name, layer, {}):
+        asked, stored = choice, weight.form.scheme
+        if asked is None or weight.is_lookup or (isinstance(asked, Config) and asked.skips(name)):
+            continue
+        if isinstance(asked, Config):
+            asked = weight.asked_scheme(asked).fitted(weight.form.in_features)
+        if _without_scaling(asked) != _without_scaling(stored):
+            raise _refusal(name, stored)
+
+
+def _check_graph(name: str, graph: nn.Module, config: Config) -> None:
+    record = own_summary(graph)
+    earlier = Config(**record.config or {})
+    for layer in record.quantized:
+        path = joined(name, layer.name)
+        if not config.skips(path) and config.scheme_for(path) != earlier.scheme_for(layer.name):
+            raise _refusal(path, layer.scheme)
+
+
+def refuse_other_schemes(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> None:
+    """Raises if a layer of the model is quantized otherwise than the spec asks."""
+    if isinstance(spec, Config):
+        for name, part in model.named_modules():
+            if isinstance(part, fx.GraphModule | torch.jit.ScriptModule):
+                _check_graph(name, part, spec)
+    if not any(isinstance(part, QuantizedLayer) for part in model.modules()):
+        return
+    recorded = own_summary(model).config
+    earlier = Config(**recorded) if recorded else None
+    for name, layer, choice in select(model, spec, dtype):
+        # A head, and a layer that fitting has widened, have more bits than their config asks.
+        asked = choice.scheme_for(name) if isinstance(choice, Config) else choice
+        is_as_before = earlier is not None and earlier.scheme_for(name) == asked
+        if isinstance(layer, QuantizedLayer) and not is_as_before:
+            _check_layer(name, layer, choice)
+
 
 _STOPPED = "quantize_dynamic was stopped before this layer"
 # That of torch's own allocator, in bytes.

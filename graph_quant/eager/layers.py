@@ -1,6 +1,7 @@
 """Quantized linear and embedding layers. Each is a subclass of the layer that it replaces."""
 
 import functools
+import traceback
 from typing import Any, SupportsIndex
 
 import torch
@@ -8,14 +9,41 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.hooks import Hook
 from graph_quant._support.pickling import Reduced, class_named, name_of, pickled_as
 from graph_quant.config import Scheme
 from graph_quant.eager.deferral import with_later_ops_deferred
-from graph_quant.eager.float_saves import refuse_save_as_float
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
 from graph_quant.quant.state import entries_of
 from graph_quant.quant.weight import Form
+
+# A model of which only a part was given to `quantize_dynamic` has its stock `save_pretrained`. The
+# part does not know what holds it, so it finds out when it is asked for its state.
+
+
+_SAVER = ("transformers.modeling_utils", "save_pretrained")
+
+
+def saves_adapter_alone(model: nn.Module) -> bool:
+    """As `save_pretrained` does after `load_adapter` or `add_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def refuse_save_as_float() -> None:
+    for frame, _ in traceback.walk_stack(None):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) != _SAVER:
+            continue
+        model = frame.f_locals["self"]
+        if getattr(model, "hf_quantizer", None) is None and not saves_adapter_alone(model):
+            raise GraphQuantError(
+                f"no weights were saved, since only a part of this {type(model).__name__} was "
+                "given to quantize_dynamic, and the folder would not load. Pass the whole model "
+                'and name the part, as in gq.quantize_dynamic(model, {"encoder"})'
+            )
+
+
+after_unpickling: Hook[[nn.Module], None] = Hook()
 
 
 class QuantizedLayer(nn.Module):
@@ -88,10 +116,8 @@ class QuantizedLayer(nn.Module):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         nn.Module.__setstate__(self, state)
-        # Each layer can load a state by itself. That module imports this one.
-        from graph_quant.eager.adoption import adopt_states
-
-        adopt_states(self)
+        # Each layer can load a state by itself.
+        after_unpickling(self)
 
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if "weight" not in name or name not in self.weight_names(self):

@@ -1,10 +1,8 @@
 """Ties quantized models to the libraries that hold them, and imports none that is not in use."""
 
 import functools
-import importlib
-import logging
 import sys
-from types import ModuleType
+import traceback
 from typing import Any, NoReturn
 
 from torch import nn
@@ -12,14 +10,58 @@ from torch import nn
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
-from graph_quant._support.forks import import_without_forks
+from graph_quant._support.hooks import Hook
 from graph_quant._support.pickling import pickled_as
 from graph_quant._support.version import transformers_problem
-from graph_quant.eager.adapters import check_adapter_is_whole
 from graph_quant.eager.adoption import adopt_states
-from graph_quant.eager.kinds import has_quantized_class
+from graph_quant.eager.kinds import dequantize, has_quantized_class
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.swapping import dequantize
+
+# PEFT finds tied layers and the weights that `target_parameters` names through `named_parameters`,
+# which does not list a quantized weight.
+
+
+_WAY_OUT = (
+    "merge the adapter into the float model before you quantize, or leave that layer in float"
+)
+
+
+def _injection() -> tuple[nn.Module, Any] | None:
+    """The model and the config, if this thread is in PEFT's `inject_adapter`. No hook has them."""
+    for frame, _ in traceback.walk_stack(None):
+        is_pefts = frame.f_globals.get("__name__", "").startswith("peft.")
+        if is_pefts and frame.f_code.co_name == "inject_adapter":
+            given = frame.f_locals
+            if {"self", "model", "adapter_name"} <= set(given):
+                return given["model"], given["self"].peft_config.get(given["adapter_name"])
+    return None
+
+
+def _needs_ties(config: object) -> bool:
+    settings = ("trainable_token_indices", "token_indices", "ensure_weight_tying")
+    return any(getattr(config, name, None) for name in settings)
+
+
+def check_adapter_is_whole() -> None:
+    """Called as PEFT builds a wrapper, which for the first one is before the model has changed."""
+    model, config = _injection() or (nn.Module(), None)
+    targets = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
+    needs_ties = _needs_ties(config)
+    for name, layer in model.named_modules() if targets or needs_ties else ():
+        for part, matrix in layer.matrices().items() if isinstance(layer, QuantizedLayer) else ():
+            weight = f"{name.replace('.base_layer', '')}.{part}"
+            if f".{weight}".endswith(targets):
+                raise GraphQuantError(
+                    f"this adapter changes {weight} itself, which is quantized; {_WAY_OUT} with "
+                    f"Config(skip=['*{name.rpartition('.')[2]}'])"
+                )
+            if needs_ties and matrix.is_tied:
+                raise GraphQuantError(
+                    f"this adapter trains {weight} together with the layers that are tied to it, "
+                    f"which PEFT cannot find once they are quantized; {_WAY_OUT}, and those too, "
+                    "with Config(skip=[...])"
+                )
+
 
 _HOLDS_TRAINED_COPIES = "graph_quant_holds_trained_copies"
 # What PEFT's wrappers call the layer that they wrap.
@@ -30,6 +72,9 @@ _FLOAT_ONLY_SAVERS = ("diffusers", "huggingface_hub")
 # These modules of sentence-transformers load through `load_state_dict`, or hold ones that do.
 # The others hand the stored tensors to their constructors, or save a shared layer only in part.
 _ADOPTING_MODULES = ("Dense", "CNN", "LSTM", "Router")
+# These make a model's own method of saving keep its quantized weights.
+connect_pretrained: Hook[[nn.Module], None] = Hook()
+connect_embedder: Hook[[nn.Module], None] = Hook()
 
 
 def library_of(kind: object) -> str:
@@ -47,7 +92,7 @@ def _is_from(module: nn.Module, library: str) -> bool:
     return any(library_of(kind) == library for kind in type(module).__mro__)
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return isinstance(module, base)
 
@@ -63,7 +108,7 @@ def _has_quantized_layers(module: nn.Module) -> bool:
 
 def _saves_quantized_layers_itself(module: nn.Module) -> bool:
     """Those of a transformers model inside it are that model's to save."""
-    children = [child for child in module.children() if not _is_pretrained(child)]
+    children = [child for child in module.children() if not is_pretrained(child)]
     return isinstance(module, QuantizedLayer) or any(map(_saves_quantized_layers_itself, children))
 
 
@@ -81,14 +126,14 @@ def _refuse(module: nn.Module, method: str, why: str | None = None) -> None:
 
 
 def _connect(part: nn.Module) -> None:
-    if _is_pretrained(part):
+    if is_pretrained(part):
         if problem := transformers_problem():
             return _refuse(part, "save_pretrained", problem)
-        importlib.import_module("graph_quant.hf.saving").keep_quantized_when_saved(part)
+        connect_pretrained(part)
     elif is_embedder(part):
         if problem := transformers_problem():
             return _refuse(part, "save", problem)
-        importlib.import_module("graph_quant.hf.saving").save_embedder_in_one_step(part)
+        connect_embedder(part)
     elif _is_from(part, _EMBEDDERS):
         adopts = type(part).__name__ in _ADOPTING_MODULES
         if hasattr(type(part), "save") and not adopts and _saves_quantized_layers_itself(part):
@@ -97,41 +142,6 @@ def _connect(part: nn.Module) -> None:
         savers = (kind for kind in type(part).__mro__ if "save_pretrained" in vars(kind))
         if library_of(next(savers, None)) in _FLOAT_ONLY_SAVERS:
             _refuse(part, "save_pretrained")
-
-
-def note_own_loop(model: nn.Module, reason: object) -> None:
-    """Says in a compiled model's summary why `generate` does not take the native loop."""
-    vars(model)["forward"].plans.note(f"the library's own loop in generate, because {reason}")
-
-
-def note_unknown_release(model: nn.Module, error: Exception) -> None:
-    """As `note_own_loop`, for a name that the native loop expects of transformers."""
-    logging.getLogger("graph_quant").debug("transformers lacks a name here:", exc_info=error)
-    note_own_loop(model, f"this transformers lacks a name that the native one needs ({error})")
-
-
-def _part_of_the_loop(model: nn.Module, name: str) -> ModuleType | None:
-    if not _is_pretrained(model) or transformers_problem():
-        return None
-    try:
-        return import_without_forks(f"graph_quant.hf.loop.{name}")
-    except (ImportError, AttributeError) as error:
-        note_unknown_release(model, error)
-        return None
-
-
-def with_native_loop(model: nn.Module) -> nn.Module:
-    """What to call a compiled model's `generate` on."""
-    methods = _part_of_the_loop(model, "methods")
-    twin: nn.Module = methods.with_native_loop(model) if methods else model
-    return twin
-
-
-@pickled_as("generate_batch")
-def generate_batch(model: nn.Module, /, *args: object, **kwargs: object) -> object:
-    """That of a compiled model."""
-    owner: Any = _part_of_the_loop(model, "many_prompts") or type(model)
-    return owner.generate_batch(model, *args, **kwargs)
 
 
 def connect_libraries(model: Model) -> Model:

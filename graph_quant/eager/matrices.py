@@ -14,8 +14,8 @@ from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant._support.placement import check_device
 from graph_quant.config import HALF
 from graph_quant.eager.deferral import call_or_defer
+from graph_quant.eager.format1 import migrate_matrix
 from graph_quant.eager.gradients import wants_gradient, with_gradient, without_gradients
-from graph_quant.legacy.layer_pickles import migrate_matrix
 from graph_quant.ops import ops, stock_ops
 from graph_quant.quant.state import decode_form, encode_form
 from graph_quant.quant.weight import QuantizedWeight

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
 from graph_quant.eager.derived import has_derived_weights, refresh_weights
+from graph_quant.eager.experts import has_experts_interface
 from graph_quant.eager.kinds import (
     BARE_WEIGHTS,
     KINDS,
@@ -21,12 +22,30 @@ from graph_quant.eager.kinds import (
     replacement_for,
 )
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.routers import routers_in
 from graph_quant.eager.selection import Spec, select
 from graph_quant.quant.rounding import reason_to_stay_float
 from graph_quant.quant.table import ROUTER, Choice, LayerWeight, WeightTable, float_record
 from graph_quant.quant.weight import Form
 from graph_quant.record import Layer
+
+
+def _has_outputs(layer: nn.Module, count: int) -> bool:
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    return weight is not None and weight.dim() == 2 and len(weight) == count
+
+
+def routers_in(model: nn.Module) -> set[nn.Module]:
+    """A router lies beside its experts, has an output for each, and is its module's one matrix."""
+    routers = set()
+    for block in model.modules():
+        for mixture in filter(has_experts_interface, block.children()):
+            count = len(getattr(mixture, "down_proj", ()))
+            for neighbour in block.children():
+                matrices = [x for x in neighbour.parameters() if x.dim() > 1]
+                if len(matrices) == 1:
+                    routers |= {x for x in neighbour.modules() if _has_outputs(x, count)}
+    return routers
+
 
 _OTHER_PRODUCTS = (nn.ConvTranspose3d, nn.Bilinear)
 _OF_AN_ADAPTER = "it belongs to a PEFT adapter"

@@ -13,10 +13,10 @@ from graph_quant._support.pickling import (
     class_pickled_as,
     reduced,
 )
+from graph_quant.eager.format1 import migrate_biases
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import weight_of
 from graph_quant.eager.matrices import Matrix
-from graph_quant.legacy.layer_pickles import migrate_biases
 
 
 @class_pickled_as("Direction")

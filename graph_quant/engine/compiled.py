@@ -12,26 +12,54 @@ from torch import nn
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_modules
-from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
+from graph_quant._support.hooks import Hook
+from graph_quant._support.pickling import Reduced, class_pickled_as, pickled_as, reduced
 from graph_quant.config import Config
 from graph_quant.eager import deferral
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.libraries import generate_batch, with_native_loop
 from graph_quant.engine import pending
-from graph_quant.engine.costs import size_class
-from graph_quant.engine.gradients import NEEDS_GRADIENT, may_be_trained, record_watching_gradients
-from graph_quant.engine.plans import Plans
-from graph_quant.engine.recorder import Recorder, call_eagerly, can_record, is_inside_a_call
-from graph_quant.engine.replay import loop
+from graph_quant.engine.plans import Plans, size_class
+from graph_quant.engine.recorder import (
+    NEEDS_GRADIENT,
+    Recorder,
+    call_eagerly,
+    can_record,
+    is_inside_a_call,
+    may_be_trained,
+    record_watching_gradients,
+)
+from graph_quant.engine.replay import call_state
 from graph_quant.engine.replay.call_state import CallState, Growth, cache_addresses
 from graph_quant.engine.replay.journal import Journal
-from graph_quant.engine.replay.journal_recorder import JournalRecorder
-from graph_quant.engine.replay.journaled_call import JournaledCall
+from graph_quant.engine.replay.journal_recorder import JournaledCall, JournalRecorder
 from graph_quant.engine.replay.replays import NEVER, NOT_YET, Replays, Request
 
 Attachment = TypeVar("Attachment")
 # Libraries read these.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
+
+
+# Gives the object to call `generate` on: the model, or a twin of it that has the native loop.
+with_native_loop: Hook[[nn.Module], nn.Module] = Hook()
+# Gives the model's `generate_batch` function, on the native loop where there is one.
+batch_generator: Hook[[nn.Module], Function] = Hook()
+
+
+@pickled_as("generate_batch")
+def generate_batch(model: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Replaces the `generate_batch` method of a compiled model."""
+    return batch_generator(model)(model, *args, **kwargs)
+
+
+def note_own_loop(model: nn.Module, reason: object) -> None:
+    """Says in a compiled model's summary why `generate` does not take the native loop."""
+    vars(model)["forward"].plans.note(f"the library's own loop in generate, because {reason}")
+
+
+def note_unknown_release(model: nn.Module, error: Exception) -> None:
+    """Says in the summary that transformers lacks a name which the native loop needs."""
+    logging.getLogger("graph_quant").debug("transformers lacks a name here:", exc_info=error)
+    note_own_loop(model, f"this transformers lacks a name that the native one needs ({error})")
 
 
 @functools.lru_cache(256)
@@ -77,7 +105,7 @@ class CompiledGenerate(_Method):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if torch_dispatch.reason_not_to_compile():
             return self.__wrapped__(*args, **kwargs)
-        with loop.decoding(loop.Loop(self._module, args[1:], kwargs)):
+        with call_state.decoding(call_state.Loop(self._module, args[1:], kwargs)):
             return self.__wrapped__.__func__(with_native_loop(self._module), *args, **kwargs)
 
 
@@ -191,7 +219,7 @@ class CompiledForward(_Method):
             return call_eagerly(functools.partial(forward, *args, **kwargs))
         if self.plans.has_float_convolutions is None:
             self.plans.has_float_convolutions = _has_float_convolutions(self._module)
-        outer = loop.thread.loop
+        outer = call_state.thread.loop
         own_loop = outer if outer is not None and outer.model is self._module else None
         request = Request(forward, args, kwargs, self._may_zero_padding(), own_loop)
         result = self._replays.call(request)

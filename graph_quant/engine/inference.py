@@ -13,8 +13,7 @@ from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant.engine.arguments import leaves_of, map_leaves, signature
-from graph_quant.engine.layouts import Layout, layout_of
+from graph_quant.engine.layouts import Layout, layout_of, leaves_of, map_leaves, signature
 from graph_quant.engine.memo import Memo
 from graph_quant.ops import ops, stock_ops
 

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from graph_quant._support.calls import Args
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant.engine.arguments import UnknownArgument
 from graph_quant.engine.inference import PRODUCTS
-from graph_quant.engine.layouts import Layout, layout_of
+from graph_quant.engine.layouts import Layout, UnknownArgument, layout_of
 
 # The copies live until the recording has run.
 _MOST_BYTES, _MOST_LARGE_INPUTS = 2**28, 4

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant._support.forks import cached_property
-from graph_quant.engine.arguments import leaves_of, map_leaves, signature
+from graph_quant._support.locks import cached_property
 from graph_quant.engine.inference import INDEXING, can_wait, infer
-from graph_quant.engine.layouts import Layout
+from graph_quant.engine.layouts import Layout, leaves_of, map_leaves, signature
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.plan import Step
 from graph_quant.graph.nodes import aten

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
-from graph_quant._support.forks import cached_property
-from graph_quant.engine.arguments import leaves_of, map_leaves
+from graph_quant._support.locks import cached_property
+from graph_quant.engine.layouts import leaves_of, map_leaves
 from graph_quant.ops import ops
 from graph_quant.ops.run import Held, Slot
 

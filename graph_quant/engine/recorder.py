@@ -10,24 +10,74 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.calls import Args, Function, Kwargs
-from graph_quant._support.compat import torch_dispatch
+from graph_quant._support.compat import torch_dispatch, torch_ops, torch_trees
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.eager import deferral
+from graph_quant.eager.gradients import stayed_in_float
+from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine import pending
-from graph_quant.engine.barrier import Barrier, may_write_to
-from graph_quant.engine.costs import Estimate
 from graph_quant.engine.inputs import Inputs, KnownWeights, has_plain_memory
+from graph_quant.engine.layouts import leaves_of
 from graph_quant.engine.lifting import name_of
-from graph_quant.engine.pending import NOT_NOTED, Pending
-from graph_quant.engine.plans import Bound, Plans, unfused
+from graph_quant.engine.pending import NOT_NOTED, Pending, dispatch_now, has_gradient
+from graph_quant.engine.plans import Bound, Estimate, Plans, unfused
 from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
+
+# Most recordings copy their inputs, and need no barrier. A replay and a growing cache do not.
+
+
+# They change their running statistics, which their schemas do not say.
+_UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm)
+
+BeforeOp = Callable[[torch_ops.OpOverload, Args, Kwargs], None]
+
+
+def may_write_to(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
+    """None if there is no telling."""
+    if getattr(op, "namespace", None) not in ("aten", "prim", "graph_quant"):
+        return None
+    if op.overloadpacket in _UNDECLARED_WRITERS:
+        given = torch_ops.named_arguments(op, args, kwargs)
+        return None if given.get("training") or given.get("use_input_stats") else []
+    written = torch_ops.written_arguments(op, lambda: torch_ops.named_arguments(op, args, kwargs))
+    return [x for x in written if isinstance(x, Tensor)]
+
+
+class Barrier(torch_ops.OpWatcher):
+    """Calls `before_op` ahead of each op that runs at once."""
+
+    def __init__(self, before_op: BeforeOp) -> None:
+        self.before_op: BeforeOp | None = before_op
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A part of the model that is under `torch.compile` then runs as it is."""
+        return False
+
+    def __torch_dispatch__(
+        self,
+        op: torch_ops.OpOverload,
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        with torch_dispatch.without_function_modes():
+            if self.before_op:
+                self.before_op(op, args, kwargs)
+            return dispatch_now(op, args, kwargs) if Pending in types else op(*args, **kwargs)
+
+    def close(self) -> None:
+        torch_dispatch.pop_dispatch_mode(self)
+        self.before_op = None
+
 
 Result = TypeVar("Result")
 _READS_MEMORY = "native code in this model takes a tensor's memory without telling torch"
@@ -264,3 +314,51 @@ class Recorder:
             self.plans.note(
                 f"the plan breaks at {'native code' if is_question else name_of(reason)}"
             )
+
+
+NEEDS_GRADIENT = "calls that may need a gradient; use torch.no_grad()"
+
+
+def _wants_gradient(x: object) -> bool:
+    return isinstance(x, Tensor) and has_gradient(x) and not stayed_in_float(x)
+
+
+def may_be_trained(model: nn.Module, arguments: object) -> bool:
+    """Such a call is not recorded at all, so that the layers before the trained tensor get their
+    gradients too."""
+    given = torch_trees.tree_flatten(arguments)[0]
+    return has_users_hooks(model) or any(map(_wants_gradient, (*given, *model.parameters())))
+
+
+class _GradientWatch(TorchFunctionMode):
+    """Finds a trained tensor that comes from elsewhere, such as a global."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        func, kwargs, recorder = torch_dispatch.unpatched(func), kwargs or {}, self._recorder
+        tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
+        trained = [x for x in tensors if has_gradient(x)] if recorder.ignores_gradients else []
+        if not all(map(stayed_in_float, trained)):
+            recorder.ignores_gradients = False
+            if recorder.recording is not None:
+                recorder.recording.run()
+            recorder.plans.note(NEEDS_GRADIENT)
+        elif trained and torch.is_grad_enabled():
+            with torch.no_grad():
+                result = func(*args, **kwargs)
+            # A view of a parameter requires a gradient even so.
+            is_view = type(result) is Tensor and result.requires_grad
+            return result.detach() if is_view else result
+        return func(*args, **kwargs)
+
+
+def record_watching_gradients(recorder: Recorder, function: Callable[[], Result]) -> Result:
+    if torch.is_grad_enabled():
+        recorder.ignores_gradients = True
+        recorder.modes.append(_GradientWatch(recorder))
+    return recorder.call(function)

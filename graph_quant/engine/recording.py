@@ -17,9 +17,15 @@ from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.compat.torch_dispatch import dispatch_mode_count, is_autocast_enabled
-from graph_quant.engine.arguments import SELF_DESCRIBING, UnknownArgument, map_leaves, signature
 from graph_quant.engine.inputs import Inputs
-from graph_quant.engine.layouts import Layout, layout_of
+from graph_quant.engine.layouts import (
+    SELF_DESCRIBING,
+    Layout,
+    UnknownArgument,
+    layout_of,
+    map_leaves,
+    signature,
+)
 from graph_quant.engine.lifting import Call, lifted
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.pending import NOT_NOTED, Pending, deliver

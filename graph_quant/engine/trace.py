@@ -3,9 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from graph_quant._support.forks import cached_property
-from graph_quant.engine.arguments import map_leaves
-from graph_quant.engine.layouts import Layout
+from graph_quant._support.locks import cached_property
+from graph_quant.engine.layouts import Layout, map_leaves
 from graph_quant.engine.lifting import Call
 from graph_quant.engine.plan import Step
 from graph_quant.ops.run import Slot

@@ -1,6 +1,7 @@
 """TorchScript and .pt2 files, which are zip archives."""
 
 import contextlib
+import io
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,15 +16,48 @@ from graph_quant._support.compat import torch_script
 from graph_quant._support.errors import GraphQuantError, first_line, is_out_of_memory
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import storage_of
-from graph_quant.files.lowering import prepared, to_program, to_torchscript
-from graph_quant.files.lowering_check import check_lowered
-from graph_quant.files.program import module_of
-from graph_quant.files.screening.archive import screen_archive
-from graph_quant.files.script_files import write_script
+from graph_quant.files.exported import module_of
+from graph_quant.files.lowering import check_lowered, prepared, to_program, to_torchscript
+from graph_quant.files.screening import screen_archive
 from graph_quant.files.streams import File, is_path, is_utf8, name_of, opened, suffix_of
-from graph_quant.finished.fixed_schemes import fix_schemes
-from graph_quant.finished.script import ready
+from graph_quant.quantized_graph.script import fix_schemes, ready
 from graph_quant.record import ARCHIVE_RECORD, Summary, attach_summary, has_summary, summary
+
+# Writes a TorchScript archive a tensor at a time. Torch's own writer holds two more copies of the
+# whole file, and puts the paths of its source files in it.
+
+
+_PICKLES = ".data/ts_code/0/"
+
+
+def write_script(module: torch.jit.ScriptModule, stream: IO[bytes], extra: dict[str, str]) -> None:
+    tensors = [x for x in (*module.parameters(), *module.buffers()) if x.layout == torch.strided]
+    rest = io.BytesIO()
+    storages = torch_script.serialize_code(module, [x.untyped_storage() for x in tensors], rest)
+    with zipfile.ZipFile(rest) as archive:
+        small = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    writer = torch_script.archive_writer(stream)
+    for name, storage in storages.items():
+        writer.write_record(f"data/{name}", storage, storage.nbytes())
+    records = {f"extra/{name}": text.encode() for name, text in extra.items()}
+    # Under a lower one, the loader would give some ops their older meanings.
+    records[".data/version"] = f"{torch_script.newest_operator_version()}\n".encode()
+    for name, data in small.items():
+        if name.endswith(".storage"):
+            # A tensor attribute or a constant in the code. Each pickle has its own folder.
+            key = name.removeprefix(".data/")
+            users = (
+                x for x in ("data", "constants") if key.encode() in small[f"{_PICKLES}{x}.pkl"]
+            )
+            records.update({f"{folder}/{key}": data for folder in users})
+        elif name.startswith(("code/", _PICKLES)):
+            records.update(
+                {} if name.endswith(".debug_pkl") else {name.removeprefix(_PICKLES): data}
+            )
+    for name, data in records.items():
+        writer.write_record(name, data, len(data))
+    writer.write_end_of_file()
+
 
 PROGRAM = "exported program"
 _FOLDER = 0x10

@@ -1,26 +1,30 @@
-"""Lowers a quantized module to TorchScript or to an exported program."""
+"""Lowers a quantized module to TorchScript or an exported program, and checks the result."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from graph_quant._support.compat import (
     torch_dynamo,
     torch_modules,
     torch_script,
 )
-from graph_quant._support.copying import copy_model
+from graph_quant._support.copying import Isolation, copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant.capture.call import Call, is_close, outcome
+from graph_quant.capture.signature import example_inputs
 from graph_quant.eager.convolution import QuantizedConvolution
 from graph_quant.eager.summary import current_summary
 from graph_quant.engine.compiled import is_compiled
-from graph_quant.files.portable_graph import make_portable
-from graph_quant.files.portable_layers import portable_copy
-from graph_quant.files.program import export_graph
-from graph_quant.finished.recapturing import with_guards
-from graph_quant.finished.script import ready, script_graph
-from graph_quant.graph.module import CapturedModule
+from graph_quant.files.exported import export_graph
+from graph_quant.files.portable import make_portable, portable_copy
+from graph_quant.graph.constants import origins
+from graph_quant.graph.keywords import safe_keywords
+from graph_quant.graph.module import CapturedModule, with_own_state
+from graph_quant.quantized_graph.script import ready, script_graph, with_guards
 from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
 
 
@@ -104,3 +108,56 @@ def with_known_shapes(module: nn.Module, kind: str) -> CapturedModule:
 def to_program(module: nn.Module) -> torch.export.ExportedProgram:
     """`module` has been prepared."""
     return export_graph(with_known_shapes(module, "a .pt2 file"))
+
+
+def made_up_inputs(zeros: list[Tensor]) -> Iterator[list[Tensor]]:
+    """First values that tell the inputs apart, then ones that fewer models refuse."""
+    generator = torch.Generator().manual_seed(0)
+
+    def varied(x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return x.clone().copy_(torch.randn(x.shape, generator=generator))
+        # A vector may hold offsets, which torch does not check.
+        return x.clone().copy_(torch.randint(2, x.shape, generator=generator)) if x.dim() > 1 else x
+
+    yield [*map(varied, zeros)]
+    yield [*map(torch.ones_like, zeros)]
+
+
+@contextlib.contextmanager
+def _keeping_state(module: fx.GraphModule, lowered: nn.Module) -> Iterator[None]:
+    names = [name for name, x in origins(module).items() if x.is_state and hasattr(lowered, name)]
+    try:
+        yield
+    finally:
+        for name in names:
+            getattr(lowered, name).copy_(getattr(module, name))
+
+
+def check_lowered(module: fx.GraphModule, lowered: nn.Module, kind: str) -> None:
+    """Only a captured graph has an example to check on. The state is left as it was."""
+    example = own_summary(module).example
+    if example is None:
+        return
+    args, kwargs = example_inputs(example)
+    call, isolation = Call(module, args, safe_keywords(kwargs)), Isolation(module, shares=False)
+    for tensors in made_up_inputs(call.tensors):
+        expected = outcome(with_own_state(module), call, tensors, isolation)
+        if expected.error:
+            continue
+        with _keeping_state(module, lowered), torch_script.jit_unoptimized():
+            found = outcome(lowered, call, tensors, isolation)
+        pairs = zip(
+            (*expected.leaves, *expected.inputs), (*found.leaves, *found.inputs), strict=False
+        )
+        if (
+            not found.error
+            and len(found.leaves) == len(expected.leaves)
+            and all(is_close(*x) for x in pairs)
+        ):
+            return
+        what = f"fails ({first_line(found.error)})" if found.error else "gives other outputs"
+        raise GraphQuantError(
+            f"as {kind}, this module {what}, so nothing was saved; save it in another format, "
+            "such as .safetensors"
+        ) from found.error

@@ -16,13 +16,12 @@ from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops, torch_shapes, torch_trees
 from graph_quant._support.tensors import inverse
 from graph_quant.graph.constants import add_constant, constant_of, derived_origin, drop_unused
-from graph_quant.graph.effects import is_functional, is_pure
+from graph_quant.graph.effects import drop_unseen_writes, is_functional, is_pure
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import Branch
 from graph_quant.graph.nodes import aten, function_of, retarget, signature
 from graph_quant.graph.observed import Observed
 from graph_quant.graph.origins import Origin
-from graph_quant.graph.writes import drop_unseen_writes
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 Options = ParamSpec("Options")

@@ -6,13 +6,17 @@ initializing work as ever. Until then, the weights that are to be quantized take
 
 import abc
 import functools
+import mmap
 import re
+import tempfile
+from typing import IO
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant._support.tensors import is_mapped
 from graph_quant.accuracy.fitting.fit import Fitter
 from graph_quant.config import Config
 from graph_quant.eager.adoption import check_layer_takes
@@ -20,11 +24,41 @@ from graph_quant.eager.convert import fill, finish, quantize_layers
 from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.plan import plan
 from graph_quant.hf.checkpoint import Checkpoint
-from graph_quant.hf.spilling import SpilledTensors
-from graph_quant.quant.adoption import Adopter
 from graph_quant.quant.state import StateReader
+from graph_quant.quant.table import Adopter
 from graph_quant.quant.weight import PARTS
 from graph_quant.record import LOADED_IN_FLOAT
+
+
+class SpilledTensors:
+    """The file has no name, and goes when the last tensor in it does."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+
+    def mapped(self, tensor: Tensor) -> Tensor:
+        """A weight that was neither cast nor converted is still in the checkpoint's own file."""
+        if is_mapped(tensor):
+            return tensor
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            end = self._file.seek(0, 2)
+            offset = self._file.seek(end + -end % mmap.ALLOCATIONGRANULARITY)
+            self._file.write(tensor.detach().contiguous().view(torch.uint8).numpy().data)
+            self._file.flush()
+            number = self._file.fileno()
+            memory = mmap.mmap(number, tensor.nbytes, access=mmap.ACCESS_COPY, offset=offset)
+        except OSError as error:
+            raise GraphQuantError(
+                f"the float weights cannot be kept in a temporary file ({first_line(error)}); set "
+                "TMPDIR to a folder with more room, or load the model in its checkpoint's dtype"
+            ) from error
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
 
 
 def _put(model: PreTrainedModel, name: str, tensor: Tensor) -> None:

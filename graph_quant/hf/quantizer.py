@@ -11,11 +11,9 @@ from transformers.quantizers.auto import register_quantizer
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.eager.libraries import connect_libraries
-from graph_quant.hf.checkpoint import state_and_metadata
-from graph_quant.hf.config import METHOD
+from graph_quant.hf.checkpoint import Snapshot, check_again_in_an_embedder, state_and_metadata
+from graph_quant.hf.config import METHOD, without_notice
 from graph_quant.hf.loading import FromFloat, FromQuantized, Loading
-from graph_quant.hf.notice import without_notice
-from graph_quant.hf.snapshots import Snapshot, check_again_in_an_embedder
 
 
 @class_pickled_as("hf.Quantizer")

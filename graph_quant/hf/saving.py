@@ -19,11 +19,9 @@ from transformers import PreTrainedModel
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.pickling import pickled_as
 from graph_quant.config import Config
-from graph_quant.eager.float_saves import saves_adapter_alone
-from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.layers import QuantizedLayer, saves_adapter_alone
 from graph_quant.files.storage import folders
-from graph_quant.hf.config import QuantizationConfig
-from graph_quant.hf.notice import add_notice
+from graph_quant.hf.config import QuantizationConfig, add_notice
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
 

@@ -1,14 +1,105 @@
 """transformers' own server, on a quantized model that is compiled."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.utils import GenerateRunner
 
 from graph_quant import api
-from graph_quant.hf.serving_threads import SharingRunner, can_be_shared
+from graph_quant.hf.loop.decoders import Decoders
+
+# That server takes its requests in turn on one thread, and has no hook for more.
+
+
+_MOST_AT_ONCE = 8
+# At some length, these write new frequencies to the model.
+_CHANGING_ROPE = ("dynamic", "longrope")
+
+
+def can_be_shared(model: PreTrainedModel) -> bool:
+    """Whether no request leaves anything in the compiled model that another would read."""
+    rope_types = " ".join(str(getattr(module, "rope_type", "")) for module in model.modules())
+    if any(name in rope_types for name in _CHANGING_ROPE):
+        return False
+    # The native loop refuses a model that is changed by a step.
+    prompt = torch.ones(1, 2, dtype=torch.int64)
+    # The model's own config may ask for what only a real request brings, such as a tokenizer.
+    plain = dict.fromkeys(["stop_strings", "token_healing", "max_length", "min_new_tokens"])
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    model.generate(prompt, attention_mask=prompt, max_new_tokens=2, **plain, **greedy)
+    decoders: Decoders = vars(model)["forward"].attachment(Decoders)
+    return decoders.has_any()
+
+
+class _SharedModel:
+    """A seed is for the whole process, so a request that has one runs alone."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.whole, self.device = model, model.device
+        self._entrance = threading.Lock()
+        self._places = threading.Semaphore(_MOST_AT_ONCE)
+
+    @contextlib.contextmanager
+    def turn(self, is_alone: bool) -> Iterator[None]:
+        count = _MOST_AT_ONCE if is_alone else 1
+        with self._entrance:
+            for _ in range(count):
+                self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release(count)
+
+    def generate(self, own_seed: int | None = None, **arguments: object) -> Tensor:
+        with self.turn(is_alone=own_seed is not None):
+            if own_seed is not None:
+                torch.manual_seed(own_seed)
+            tokens: Tensor = self.whole.generate(**arguments)
+            return tokens
+
+
+class SharingRunner(GenerateRunner):
+    model: _SharedModel
+
+    def __init__(
+        self, model: PreTrainedModel, processor: object, send_results: Callable[..., None]
+    ) -> None:
+        super().__init__(_SharedModel(model), processor, send_results)
+        for _ in range(_MOST_AT_ONCE - 1):
+            threading.Thread(target=self._process_requests, daemon=True).start()
+
+    def generate(
+        self,
+        request_id: int,
+        inputs: dict[str, Tensor],
+        generation_kwargs: dict[str, object],
+        stream: bool,
+    ) -> None:
+        # The base would set the seed at once, while other requests draw from it.
+        generation_kwargs["own_seed"] = generation_kwargs.pop("seed", None)
+        super().generate(request_id, inputs, generation_kwargs, stream)
+
+    def submit(
+        self,
+        request_id: int,
+        function: Callable[..., object],
+        args: tuple[object, ...],
+        stream: bool,
+    ) -> None:
+        """It may do anything with the model."""
+
+        def run_alone(model: _SharedModel, *others: object, **keywords: object) -> object:
+            with model.turn(is_alone=True):
+                return function(model.whole, *others, **keywords)
+
+        super().submit(request_id, run_alone, args, stream)
 
 
 class CompilingLoader(ModelLoader):

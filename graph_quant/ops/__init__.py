@@ -16,19 +16,18 @@ from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 
 # Importing `native` loads the library, which defines the schemas itself.
-from graph_quant.ops import (  # noqa: F401
-    activations,
+from graph_quant.ops import (
     attention,
     cache,
     convolution,
     decode,
     embedding,
     experts,
-    float_convolution,
     gradient,
     linear,
-    native,
+    native,  # noqa: F401
     norm,
+    output_stage,
     padding,
     pages,
     pool,
@@ -43,13 +42,12 @@ from graph_quant.ops.autocast import AUTOCAST_KERNELS
 from graph_quant.ops.schemas import NATIVE_OPS, PYTHON_OPS
 
 _REFERENCES = (
-    activations,
+    output_stage,
     attention,
     cache,
     convolution,
     embedding,
     experts,
-    float_convolution,
     linear,
     norm,
     padding,

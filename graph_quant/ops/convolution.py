@@ -1,4 +1,4 @@
-"""References of the quantized convolution. docs/numerics.md describes it."""
+"""The convolution ops, quantized and float. Their inputs have the channels last."""
 
 import itertools
 import math
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.ops import qparams
+from graph_quant.ops import qparams, stock_ops
 from graph_quant.ops.checks import check_float, check_vector, check_zero_points, require
-from graph_quant.ops.geometry import MOST_CHANNELS, MOST_EXTENT, Window
+from graph_quant.ops.geometry import MOST_CHANNELS, MOST_EXTENT, Window, output_size
 from graph_quant.ops.layout import PackedWeight, unpack
 from graph_quant.ops.linear import check_codes, check_weight, totals
 from graph_quant.ops.output_stage import (
@@ -25,7 +25,6 @@ from graph_quant.ops.output_stage import (
     output_stage,
 )
 from graph_quant.ops.rotate import check_rotation, rotate
-from graph_quant.ops.windows import output_size
 
 _PER_POSITION = -1
 
@@ -170,3 +169,62 @@ def dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
     return convolution(
         *qparams.quantize_activation(rotate(x, rotation), _PER_POSITION), *layer, x.dtype
     )
+
+
+def describe_float_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    activation: str,
+    residual: Tensor | None,
+    norm: Norm,
+    eps: float,
+) -> Tensor:
+    check_float(x.dtype, "the input")
+    check_float(weight.dtype, "weight")
+    window = Window(kernel, stride, padding, dilation, groups, False)
+    check_window(window)
+    require(
+        x.dim() == len(kernel) + 2 and x.shape[-1] > 0 and x.shape[-1] % groups == 0,
+        f"the layer takes a batch, {len(kernel)} spatial axes and {groups} group(s) of channels",
+    )
+    sizes, inputs = output_sizes(window, x.shape[1:-1]), x.shape[-1] // groups
+    fits = weight.shape[1:] in ((inputs, *kernel), (inputs * math.prod(kernel),))
+    require(fits and weight.shape[0] % groups == 0, "weight does not fit the input and the kernel")
+    check_activation(activation)
+    require(not activation.endswith(GATE), "a convolution has no gated activation")
+    check_vector(bias, weight.shape[0], "bias")
+    check_norm(norm, weight.shape[0])
+    y = x.new_empty((x.shape[0], *sizes, weight.shape[0]))
+    check_residual(residual, y)
+    return y
+
+
+def float_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    activation: str,
+    residual: Tensor | None,
+    norm: Norm,
+    eps: float,
+) -> Tensor:
+    """`weight` is as torch holds it, and may be flattened to a matrix."""
+    window = stock_ops.by_axis(kernel, stride, padding, dilation)
+    patches = stock_ops.patches(x.float().movedim(-1, 1), window).unflatten(-1, (groups, 1, -1))
+    matrix = weight.float().flatten(1).unflatten(0, (groups, len(weight) // groups))
+    total = patches.new_zeros(*patches.shape[:-2], matrix.shape[1])
+    for k in range(matrix.shape[2]):
+        total = fma(patches[..., k], matrix[..., k], total)
+    y = fma(total.flatten(-2), *fold_norm(norm, eps, total.new_ones(len(weight)), bias))
+    return output_stage(y, activation, residual, x.dtype)

@@ -15,6 +15,7 @@ from graph_quant.ops.checks import (
     check_zero_points,
     require,
 )
+from graph_quant.ops.geometry import describe_patches
 from graph_quant.ops.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
 from graph_quant.ops.output_stage import (
     GATE,
@@ -27,7 +28,6 @@ from graph_quant.ops.output_stage import (
     output_stage,
 )
 from graph_quant.ops.rotate import check_rotation, rotate
-from graph_quant.ops.windows import describe_patches
 
 _MAX_SPAN = 32768
 _PER_TENSOR = 0

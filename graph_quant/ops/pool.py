@@ -4,8 +4,7 @@ from torch import Tensor
 
 from graph_quant.ops import stock_ops
 from graph_quant.ops.checks import check_float, require
-from graph_quant.ops.geometry import MOST_EXTENT
-from graph_quant.ops.windows import output_size
+from graph_quant.ops.geometry import MOST_EXTENT, output_size
 
 _KINDS = ("max", "mean", "mean_with_padding")
 

@@ -7,9 +7,9 @@ from torch import nn
 import graph_quant as gq
 from graph_quant import api
 from graph_quant._support.compat import torch_script
-from graph_quant.finished import script_source
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import aten
+from graph_quant.quantized_graph import script_source
 from helpers import Net, assert_close, holding, mlp
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from graph_quant.capture.floor import UnderFloor, check_floor
+from graph_quant.capture.result_check import UnderFloor, check_floor
 
 
 def test_only_an_offset_that_a_vocabulary_shares_is_passed_over():

@@ -12,7 +12,7 @@ import graph_quant as gq
 from graph_quant.accuracy.report import OutputRow
 from graph_quant.cli import tasks
 from graph_quant.cli.data.tables import Sample
-from graph_quant.cli.limits import EIGHT_BIT_LIMITS
+from graph_quant.cli.result import EIGHT_BIT_LIMITS
 from helpers import calls_of
 
 WORDS = "the a film was good bad café .".split()

@@ -137,7 +137,7 @@ def test_the_server_gets_a_compiled_model_and_listens_on_loopback(folder, comman
 
 @pytest.mark.parametrize("cause", ["dynamic RoPE", "the library's loop"])
 def test_a_model_that_requests_may_change_is_not_shared(cause):
-    from graph_quant.hf.serving_threads import can_be_shared
+    from graph_quant.hf.serving import can_be_shared
 
     config = tiny("llama")[0].config
     if cause == "dynamic RoPE":
@@ -149,7 +149,7 @@ def test_a_model_that_requests_may_change_is_not_shared(cause):
 
 
 def test_requests_run_together_unless_one_has_a_seed():
-    from graph_quant.hf.serving_threads import SharingRunner
+    from graph_quant.hf.serving import SharingRunner
 
     both_inside, running, company, finished = threading.Barrier(3), [], {}, queue.Queue()
 

@@ -9,7 +9,7 @@ from tiny_models import tiny
 
 import graph_quant as gq
 import graph_quant.hf
-from graph_quant.eager import convert, swapping
+from graph_quant.eager import convert, kinds
 from graph_quant.quant.table import LayerWeight
 from helpers import assert_close, assert_same_bits
 
@@ -47,7 +47,7 @@ def _pythons_own_handler():
         (LayerWeight, "rounded", no_memory, 3),
         (LayerWeight, "rounded", ctrl_c, 3),
         # The float weight is gone by then, and the quantized one is not yet in its place.
-        (swapping, "quantized_class", ctrl_c, 4),
+        (kinds, "quantized_class", ctrl_c, 4),
     ],
 )
 def test_it_runs_saves_and_can_be_finished(

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from graph_quant._support.memory import collector_paused
+from graph_quant._support.tensors import collector_paused
 from helpers import run_python
 
 MODELS = """

@@ -15,7 +15,7 @@ import torch
 from compiled_models import net_pair, pair, tiny_pair
 from torch import nn
 
-from graph_quant.engine.replay.other_code import is_other_code
+from graph_quant.engine.replay.model_guard import is_other_code
 from helpers import assert_close, eager_notes
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from graph_quant.decoding.text import Picking, Text
+from graph_quant.decoding.sequence import Picking, Text
 from graph_quant.ops import native
 from graph_quant.ops.decode import Field, Status
 from graph_quant.ops.pages import PagedLayer

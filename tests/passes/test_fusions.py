@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 import graph_quant as gq
 from graph_quant.capture import capture
-from graph_quant.finished.module import finished
 from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, is_op
 from graph_quant.passes.insert_choose_qparams import insert_choose_qparams
 from graph_quant.passes.pipeline import finish, prepare
+from graph_quant.quantized_graph.module import finished
 from helpers import Net, assert_close, count, ops, reloaded
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graph_quant as gq
-from graph_quant.finished.running import running_graph
+from graph_quant.quantized_graph.running import running_graph
 from helpers import (
     Net,
     assert_close,

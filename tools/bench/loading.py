@@ -17,8 +17,7 @@ import torch
 import transformers
 
 import graph_quant as gq
-from graph_quant.files.storage.manifest import MANIFEST
-from graph_quant.files.storage.ownership import tensor_metadata
+from graph_quant.files.storage.ownership import MANIFEST, tensor_metadata
 from graph_quant.hf import QuantizationConfig
 from graph_quant.record import RECORD_KEY
 from tools.common import SMOLLM_LARGE, markdown_table, pretrained

@@ -15,8 +15,8 @@ from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.torch_shapes import depends_on_values, symbol_of
 from graph_quant._support.compat.torch_trees import tree_unflatten
 from graph_quant._support.compat.versions import TORCH_VERSION, find
+from graph_quant._support.locks import expect_tracing, turn
 from graph_quant._support.quiet import quietly
-from graph_quant._support.turns import expect_tracing, turn
 
 
 def _exact_slice(

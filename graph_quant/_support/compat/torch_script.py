@@ -13,7 +13,7 @@ from torch import nn
 from graph_quant._support.compat.torch_modules import has_forward_hooks
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.versions import find
-from graph_quant._support.forks import Lock
+from graph_quant._support.locks import Lock
 from graph_quant._support.quiet import quietly
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.versions import find
-from graph_quant._support.turns import turn
+from graph_quant._support.locks import turn
 
 if TYPE_CHECKING:
     # Slow to import, and a saved model needs none of it.

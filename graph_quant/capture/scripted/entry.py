@@ -1,23 +1,200 @@
 """Quantizes a ScriptModule: as a fused graph if that loses nothing, and else where it stands."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from graph_quant._support.compat import torch_script, torch_trees
+from graph_quant._support.compat import torch_ops, torch_script, torch_trees
 from graph_quant._support.copying import script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.quiet import quietly
-from graph_quant.capture.call import Arguments
-from graph_quant.capture.floor import UnderFloor, check_floor
-from graph_quant.capture.running import is_close
-from graph_quant.capture.scripted.frozen import Frozen
+from graph_quant.capture.call import Arguments, is_close
+from graph_quant.capture.result_check import UnderFloor, check_floor
+from graph_quant.capture.scripted.frozen import Frozen, constant, is_constant, nodes_in
 from graph_quant.capture.scripted.interpreter import Interpreted
-from graph_quant.capture.scripted.rewriting import quantize_in_script
-from graph_quant.config import Config
-from graph_quant.record import METADATA, log_surprises
+from graph_quant.config import Config, matches
+from graph_quant.eager.convert import fill
+from graph_quant.eager.plan import plan
+from graph_quant.graph.origins import layer_name, tensors_by_source
+from graph_quant.quant.raw_features import leave_raw_features_in_float
+from graph_quant.record import METADATA, NOT_A_PARAMETER, Layer, Summary, log_surprises
+
+_CONVOLUTIONS: dict[bool, tuple[Callable[..., nn.Module], ...]] = {
+    False: (nn.Conv1d, nn.Conv2d),
+    True: (nn.ConvTranspose1d, nn.ConvTranspose2d),
+}
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding", "embedding_bag")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class _Recurrent(nn.Module):
+    """Takes and gives what the op does."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor, hx: Tensor) -> tuple[Tensor, Tensor]:
+        output, hidden = self.layer(x, hx)
+        return output, hidden
+
+
+class _LSTM(_Recurrent):
+    def forward(self, x: Tensor, hx: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+        output, (hidden, cell) = self.layer(x, (hx[0], hx[1]))
+        return output, hidden, cell
+
+
+def weight_of(node: "torch.Node") -> Tensor | None:
+    """The constant matrix that the node multiplies by or looks up in, if any."""
+    name = node.kind().removeprefix("aten::")
+    if name in _PRODUCTS or name.startswith(("conv", "_convolution", *_RECURRENT)):
+        for value in torch_trees.tree_flatten([*map(constant, node.inputs())])[0]:
+            if isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point():
+                return value
+    return None
+
+
+def _filled(layer: nn.Module, *tensors: Tensor | None) -> nn.Module:
+    names = [name for name, _ in layer.named_parameters()]
+    for name, tensor in zip(names, (x for x in tensors if x is not None), strict=True):
+        setattr(layer, name, nn.Parameter(tensor.detach(), requires_grad=False))
+    return layer
+
+
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module | None:
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    return _filled(nn.Linear(weight.shape[1], len(weight), bias is not None), weight, bias)
+
+
+def _convolution(given: dict[str, Any]) -> nn.Module | None:
+    weight, bias, groups = given["weight"], given["bias"], given["groups"]
+    transposed, rank = bool(given.get("transposed", "output_padding" in given)), weight.dim() - 2
+    if rank > 2:
+        return None
+    names = ["stride", "padding", "dilation"]
+    if transposed:
+        names.append("output_padding")
+    options = {
+        x: given[x] if isinstance(given[x], str) else (given[x] * rank)[:rank] for x in names
+    }
+    in_channels, out_channels = weight.shape[1] * groups, len(weight)
+    if transposed:
+        in_channels, out_channels = out_channels, in_channels
+    kind = _CONVOLUTIONS[transposed][rank - 1]
+    options |= {"groups": groups, "bias": bias is not None}
+    return _filled(kind(in_channels, out_channels, weight.shape[2:], **options), weight, bias)
+
+
+def _recurrent(name: str, given: dict[str, Any]) -> nn.Module | None:
+    weights = given["params"]
+    options = {key: given[key] for key in ("num_layers", "batch_first", "bidirectional")}
+    options["bias"] = given["has_biases"]
+    if name.startswith("rnn_"):
+        options["nonlinearity"] = name.removeprefix("rnn_")
+    kind = {"lstm": nn.LSTM, "gru": nn.GRU}.get(name, nn.RNN)
+    layer = kind(weights[0].shape[1], weights[1].shape[1], **options)
+    # An LSTM with a projection has more.
+    if len(weights) != len([*layer.parameters()]) or given["train"]:
+        return None
+    return (_LSTM if name == "lstm" else _Recurrent)(_filled(layer, *weights))
+
+
+def layer_for(node: "torch.Node") -> tuple[nn.Module | None, list[int]]:
+    """With the places of the node's inputs that it takes. All the others must be constants."""
+    name = node.kind().removeprefix("aten::")
+    names = [parameter.name for parameter in torch_ops.schema(torch_script.op_of(node)).arguments]
+    values = dict(zip(names, node.inputs(), strict=True))
+    # A recurrent op also takes its first state.
+    leading = names[:2] if name in _RECURRENT else names[:1]
+    flowing = {"embedding": ["indices"], "addmm": ["mat1"]}.get(name, leading)
+    if not all(is_constant(value) for key, value in values.items() if key not in flowing):
+        return None, []
+    given, layer = {key: constant(value) for key, value in values.items()}, None
+    with torch.device("meta"):
+        if name == "linear":
+            layer = _linear(given["weight"], given["bias"])
+        elif name in ("matmul", "mm") and given[names[1]].dim() == 2:
+            layer = _linear(given[names[1]].T, None)
+        elif name == "addmm" and given["alpha"] == given["beta"] == 1:
+            layer = _linear(given["mat2"].T, given["self"])
+        elif name == "embedding":
+            layer = _filled(nn.Embedding(*given["weight"].shape), given["weight"])
+        elif "groups" in given:
+            layer = _convolution(given)
+        elif name in _RECURRENT and "batch_first" in given:
+            layer = _recurrent(name, given)
+    return layer, [*map(names.index, flowing)]
+
+
+_NO_FORM = "this use of its weight has no int8 form in TorchScript; quantize the Python model"
+
+
+def _config_for(name: str, layer: nn.Module, config: Config) -> Config | None:
+    if config.skips(name) or (isinstance(layer, nn.Embedding) and not config.embeddings):
+        return None
+    changes = [x for pattern, x in config.overrides.items() if matches(pattern, name)]
+    merged = {key: value for one in changes for key, value in one.items()}
+    return dataclasses.replace(config, skip=(), overrides={"*": merged} if changes else {})
+
+
+class _Rewriter:
+    def __init__(self, frozen: Frozen, config: Config) -> None:
+        self._frozen, self._config = frozen, config
+        self._layers, self._names = nn.ModuleDict(), {}  # type: ignore[var-annotated]
+        self._sites: list[tuple[Any, Any, list[Any], str]] = []
+        self.records: list[Layer] = []
+
+    def add(self, graph: "torch.Graph", node: "torch.Node", weight: torch.Tensor) -> None:
+        name, (layer, places) = layer_name(self._frozen.name_of(weight)), layer_for(node)
+        is_named = self._config.names(name)
+        if layer is None or not (is_named or self._frozen.is_parameter(weight, node)):
+            kind, reason = node.kind().partition("::")[2], NOT_A_PARAMETER if layer else _NO_FORM
+            self.records.append(Layer(name, kind, weight.numel(), weight.nbytes, reason=reason))
+            return
+        # Names may not hold dots, and one weight may serve several calls.
+        key = f"{name.replace('.', '/')} ({len(self._layers)})"
+        self._layers[key], self._names[key] = layer.eval(), name
+        self._sites.append((graph, node, places, key))
+
+    def run(self) -> None:
+        spec = {
+            key: _config_for(self._names[key], x, self._config) for key, x in self._layers.items()
+        }
+        planned = plan(self._layers, spec)
+        planned.table.check()
+        tensors = self._frozen.source_tensors | tensors_by_source(self._layers)
+        leave_raw_features_in_float(tensors, planned.table)
+        fill(planned)
+        records = (layer.current_record() for layer in planned.layers)
+        done = {record.name.partition(".")[0]: record for record in records}
+        for graph, node, places, key in self._sites:
+            self.records.append(dataclasses.replace(done[key], name=self._names[key]))
+            if done[key].scheme:
+                _, methods = torch_script.jit_freeze(
+                    torch_script.jit_script(self._layers[key].eval()), False
+                )
+                torch_script.inline_in_place_of(node, graph, methods["forward"].graph, places)
+
+
+def quantize_in_script(frozen: Frozen, config: Config) -> tuple[torch.jit.ScriptModule, Summary]:
+    """Uses up `frozen`."""
+    rewriter, graphs = _Rewriter(frozen, config), [x.graph for x in frozen.methods.values()]
+    for graph in graphs:
+        for node in nodes_in(graph):
+            if (weight := weight_of(node)) is not None:
+                rewriter.add(graph, node, weight)
+    rewriter.run()
+    for graph in graphs:
+        torch_script.clean_script_graph(graph)
+    layers = {(layer.name, layer.kind, layer.outcome): layer for layer in rewriter.records}
+    return frozen.module, Summary([*layers.values()], dataclasses.asdict(config))
+
 
 _log = logging.getLogger("graph_quant")
 

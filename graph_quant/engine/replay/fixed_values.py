@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from graph_quant._support.tensors import storage_of
-from graph_quant.engine.arguments import leaves_of
 from graph_quant.engine.inputs import has_plain_memory
+from graph_quant.engine.layouts import leaves_of
 from graph_quant.engine.replay.copies import Copies, bytes_of
 from graph_quant.engine.replay.journal import Built, Called, Journal, Planned, slots_in
 from graph_quant.engine.replay.lengths import Growing

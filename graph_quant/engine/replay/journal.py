@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs
-from graph_quant._support.forks import cached_property
-from graph_quant.engine.arguments import leaves_of, map_leaves
+from graph_quant._support.locks import cached_property
+from graph_quant.engine.layouts import leaves_of, map_leaves
 from graph_quant.engine.plan import Plan
 from graph_quant.engine.replay.call_state import CallState, members_of
 from graph_quant.engine.replay.copies import Copies

@@ -9,23 +9,33 @@ from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant._support.tensors import storage_of
+from graph_quant._support.tensors import collector_paused, storage_of
 from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine import pending
-from graph_quant.engine.arguments import leaves_of, map_leaves
-from graph_quant.engine.barrier import may_write_to
-from graph_quant.engine.layouts import layout_of
+from graph_quant.engine.layouts import layout_of, leaves_of, map_leaves
 from graph_quant.engine.lifting import DESCRIPTIONS, name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import Bound, Plans
-from graph_quant.engine.recorder import Recorder
+from graph_quant.engine.recorder import Recorder, may_write_to
 from graph_quant.engine.recording import Recording, Rules
-from graph_quant.engine.replay.call_state import CONSTANTS
-from graph_quant.engine.replay.growing_recording import GrowingRecording, TrackedInputs
-from graph_quant.engine.replay.journal import Called, Planned
-from graph_quant.engine.replay.lengths import FARTHEST, Length, length_or_int
-from graph_quant.engine.replay.other_code import tracing
-from graph_quant.engine.replay.tracking import Slopes, Tracker, as_it_is_now, grown
+from graph_quant.engine.replay.call_state import (
+    CONSTANTS,
+    CallState,
+    Growth,
+    is_container,
+    members_of,
+)
+from graph_quant.engine.replay.growing_recording import (
+    GrowingRecording,
+    Slopes,
+    TrackedInputs,
+    Tracker,
+    as_it_is_now,
+    grown,
+)
+from graph_quant.engine.replay.journal import Built, Called, Given, Journal, Planned, Update
+from graph_quant.engine.replay.lengths import FARTHEST, Growing, Length, length_or_int
+from graph_quant.engine.replay.model_guard import Functions, function_tracer, tracing
 from graph_quant.graph.nodes import aten
 
 _SIZE_READERS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
@@ -270,3 +280,103 @@ class JournalRecorder(Recorder):
         if type(result) not in CONSTANTS:
             self.horizon.end(f"it turns a tensor into {type(result).__name__}")
         return result
+
+
+_ABSENT = object()
+
+
+def _items(holder: Any) -> list[tuple[Any, Any]]:
+    return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+
+
+class JournaledCall:
+    """The model's Python gets a Length for each size that will grow."""
+
+    def __init__(self, recorder: JournalRecorder, state: CallState, growth: Growth) -> None:
+        self._recorder, self.state, self._growth = recorder, state, growth
+        self._tracker, self.horizon = recorder.tracker, recorder.horizon
+        self.functions: Functions = {}
+        self.ran_other_code = False
+        self._holders = [*map(members_of, state.containers)]
+        self._before = [_items(holder) for holder in self._holders]
+        self._expected = [self._expect(place) for place in range(len(state.values))]
+        self._after = self._before
+        self._built: set[int] = set()
+
+    def _expect(self, place: int) -> object:
+        value, key = self.state.values[place], self.state.keys[place]
+        if isinstance(value, Tensor):
+            growing = self._growth.axis_of(value, key)
+            slopes = tuple(int(axis == growing) for axis in range(value.dim()))
+            return self._tracker.tracked(value) or self._tracker.track(value, slopes)
+        if self._growth.counts_tokens(value, key):
+            self.state.set(place, length_or_int(value, 1, self.horizon))
+            return Growing(value, 1)
+        return value
+
+    def _see_other_code(self, name: str) -> None:
+        self.ran_other_code = True
+        self.horizon.end(f"it calls {name}")
+
+    def run(self, record: Callable[[], object]) -> object:
+        tracer = function_tracer(self.functions, self._see_other_code)
+        try:
+            # The collector's callbacks and finalizers would count as the model's code.
+            with collector_paused(), tracing(tracer):
+                return record()
+        finally:
+            self._after = [_items(holder) for holder in self._holders]
+            for holder, items in zip(self._holders, self._after, strict=True):
+                for key, value in items:
+                    if type(value) is Length:
+                        holder[key] = value.growth.start
+
+    def undo(self) -> bool:
+        """Puts the cache back as it was. False if the call may have done more than change that."""
+        if self.ran_other_code or self._recorder.has_had_effect or not self._growth.position:
+            return False
+        for holder, before, after in zip(self._holders, self._before, self._after, strict=True):
+            if len(before) != len(after):
+                return False
+            for key, value in before:
+                if holder[key] is not value:
+                    holder[key] = value
+        return True
+
+    def _template(self, value: object) -> object:
+        kind: Any = type(value)
+        for index, container in enumerate(self.state.containers):
+            if value is container:
+                return Given(index)
+        is_output = isinstance(value, dict) and hasattr(kind, "__dataclass_fields__")
+        is_object = is_container(kind) and not isinstance(value, dict | list | tuple)
+        if is_object and id(value) in self._built:
+            self.horizon.end(f"it returns one {kind.__name__} in two places")
+        elif kind in (dict, list, tuple) or is_output or is_object:
+            self._built.add(id(value))
+            items = _items(members_of(value))
+            return Built(kind, {key: self._template(item) for key, item in items})
+        elif not (kind in CONSTANTS or kind is Length or isinstance(value, Tensor | type)):
+            self.horizon.end(f"it makes a {kind.__name__}")
+        return self._tracker.template_of(value)
+
+    def _updates(self) -> list[Update]:
+        updates = []
+        for index, holder in enumerate(self._holders):
+            before, after = dict(self._before[index]), dict(self._after[index])
+            keeps_keys = before.keys() <= after.keys()
+            if not keeps_keys or (isinstance(holder, list) and len(before) != len(after)):
+                self.horizon.end("it rebuilds one of its arguments")
+            changed = (key for key, x in after.items() if x is not before.get(key, _ABSENT))
+            updates += [Update(index, key, self._template(after[key])) for key in changed]
+        return updates
+
+    def as_journal(self, result: object) -> Journal | None:
+        """None if it cannot be replayed. The horizon then says why."""
+        if self.horizon.reason:
+            return None
+        updates, template = self._updates(), self._template(result)
+        if self.horizon.reason:
+            return None
+        actions, position = self._recorder.actions, self._growth.position
+        return Journal(position, self.horizon.tokens, self._expected, actions, updates, template)

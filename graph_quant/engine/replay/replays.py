@@ -12,24 +12,27 @@ from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.eager.matrices import Matrix
-from graph_quant.engine.gradients import may_be_trained, record_watching_gradients
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.plans import Plans
+from graph_quant.engine.recorder import may_be_trained, record_watching_gradients
 from graph_quant.engine.replay.call_state import (
     CACHED,
     CallState,
     Growth,
+    Loop,
     cache_addresses,
     cache_in,
     kind_of_call,
 )
 from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
 from graph_quant.engine.replay.journal import Diverged, Journal
-from graph_quant.engine.replay.journal_recorder import JournalRecorder
-from graph_quant.engine.replay.journaled_call import JournaledCall
-from graph_quant.engine.replay.loop import Loop
-from graph_quant.engine.replay.other_code import Functions, is_other_code
-from graph_quant.engine.replay.surroundings import Surroundings, Unwatchable
+from graph_quant.engine.replay.journal_recorder import JournaledCall, JournalRecorder
+from graph_quant.engine.replay.model_guard import (
+    Functions,
+    Surroundings,
+    Unwatchable,
+    is_other_code,
+)
 
 # What `call` gives if it has not made the call, and whether that will change for later ones.
 NOT_YET = object()

@@ -9,15 +9,15 @@ from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.files.onnx import operators
-from graph_quant.files.portable_graph import PortableRewriter
+from graph_quant.files.portable import PortableRewriter
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
-from graph_quant.graph.layers import LayerNodes, stored_rotation, stored_weight
 from graph_quant.graph.nodes import arguments, aten, calls, retarget, shape_of
 from graph_quant.graph.origins import Origin
+from graph_quant.graph.weights import LayerNodes, stored_rotation, stored_weight
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.layout import WeightCodes, split_blocks, unpack
-from graph_quant.passes._merging import window_in
+from graph_quant.passes._linears import window_in
 
 # A larger block is rotated in two steps.
 _INNER_BLOCK = 32

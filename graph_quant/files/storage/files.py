@@ -1,13 +1,147 @@
-"""Replaces one file in one step."""
+"""Replaces one file in one step, through a hidden scratch folder beside it."""
 
 import contextlib
 import errno
 import os
+import re
+import shutil
+import signal
+import socket
 import stat
+import sys
+import tempfile
+import threading
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from graph_quant.files.storage.scratch import scratch_folder
+if sys.platform != "win32":
+    import fcntl
+
+_LOCK, _SUFFIX = ".graph_quant_lock", ".partial"
+_OWNER = re.compile(r"\.graph_quant\.(?P<host>\d+)\.(?P<process>\d+)\.")
+# After so long, a save whose process cannot be looked up is taken to have been killed.
+_LONGEST_SAVE_SECONDS = 24 * 3600
+_STOPPING_SIGNALS = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
+
+
+def _is_still_at(path: Path, handle: int) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(handle), path.stat())
+    return False
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Locks a folder against other saves. Gives False if another holds the lock and `wait` is off.
+
+    It locks a file, since NFS keeps a folder's own lock within one host. Windows and some network
+    file systems have no locks, and the block then runs without one.
+    """
+    path, is_taken = folder / _LOCK, False
+    with contextlib.ExitStack() as stack:
+        try:
+            while sys.platform != "win32":
+                handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                stack.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # A child that was forked meanwhile would keep it otherwise.
+                stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)
+                # The holder before this one removes the file as it leaves.
+                if _is_still_at(path, handle):
+                    break
+                stack.close()
+        except OSError as error:
+            is_taken = isinstance(error, BlockingIOError)
+        if not is_taken:
+            stack.callback(_remove_lock, path)
+        yield not is_taken
+
+
+def _remove_lock(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+@contextlib.contextmanager
+def _unwinding_before_a_signal_ends_us() -> Iterator[None]:
+    """The process still dies of the signal. A handler of the program's own is left alone."""
+    received: list[int] = []
+
+    def unwind(number: int, _frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise SystemExit(128 + number)
+
+    numbers = []
+    if threading.current_thread() is threading.main_thread():
+        numbers = [x for x in _STOPPING_SIGNALS if signal.getsignal(x) == signal.SIG_DFL]
+    try:
+        for number in numbers:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _this_host() -> str:
+    return str(zlib.crc32(socket.gethostname().encode()))
+
+
+def _has_ended(process: int) -> bool:
+    try:
+        # On Windows, this call would end the process.
+        if sys.platform != "win32":
+            os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _has_lost_its_owner(folder: Path) -> bool:
+    owner = _OWNER.match(folder.name)
+    if owner and owner["host"] == _this_host() and _has_ended(int(owner["process"])):
+        return True
+    return time.time() - folder.stat().st_mtime > _LONGEST_SAVE_SECONDS
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Removes the scratch folders that killed saves have left directly below `parent`."""
+    for folder in parent.glob(f"*.graph_quant.*{_SUFFIX}"):
+        # Another save may be removing it too.
+        with contextlib.suppress(OSError):
+            if not _has_lost_its_owner(folder):
+                continue
+            # Containers may share a host's name, and not see each other's processes.
+            with locked(folder, wait=False) as is_unused:
+                if is_unused:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Gives an empty folder below `parent`, which can be renamed into place."""
+    remove_abandoned(parent)
+    prefix = f".graph_quant.{_this_host()}.{os.getpid()}."
+    with (
+        _unwinding_before_a_signal_ends_us(),
+        tempfile.TemporaryDirectory(_SUFFIX, prefix, parent) as private,
+        locked(Path(private)),
+    ):
+        # Unlike its parent, it has the permissions of any new folder.
+        folder = Path(private, "new")
+        folder.mkdir()
+        yield folder
+
+
+def files_in(folder: Path) -> list[str]:
+    """Their paths from the folder, with forward slashes."""
+    return sorted(x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file())
+
 
 # What a mount answers to a call that it does not have, or to an owner that it cannot map.
 _UNSUPPORTED = {

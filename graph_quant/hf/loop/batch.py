@@ -8,12 +8,11 @@ from torch import Tensor
 
 from graph_quant.decoding.lowering import KeysAndValues
 from graph_quant.decoding.refusal import refuse_unless
+from graph_quant.decoding.sequence import Picking, Text
 from graph_quant.decoding.sharing import Caller
-from graph_quant.decoding.text import Picking, Text
 from graph_quant.engine.recorder import call_eagerly
-from graph_quant.hf.loop import caches, states
-from graph_quant.hf.loop.building import Kind
-from graph_quant.hf.loop.decoders import WatchedDecoder
+from graph_quant.hf.loop import caches
+from graph_quant.hf.loop.decoders import Kind, WatchedDecoder
 from graph_quant.hf.loop.request import Request
 from graph_quant.ops.decode import Status
 
@@ -84,7 +83,7 @@ class Batch:
         cache = kind.new_cache()
         given = kind.arguments(tokens[None], cache)
         self._request.model(**given, **({"logits_to_keep": 1} if kind.has_logits_to_keep else {}))
-        text.memory = states.memory_of(cache)
+        text.memory = caches.memory_of(cache)
         text.set_past([], len(tokens))
         if past := caches.keys_and_values(cache)[0]:
             caches.add_past(text, past, 0, 0, self._decoder.is_narrow)

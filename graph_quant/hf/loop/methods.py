@@ -19,15 +19,13 @@ from transformers.utils import ModelOutput
 
 from graph_quant._support.compat import torch_dispatch, torch_modules
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.eager.libraries import note_own_loop, note_unknown_release
-from graph_quant.engine.compiled import CompiledForward
+from graph_quant.engine.compiled import CompiledForward, note_own_loop, note_unknown_release
 from graph_quant.engine.recorder import is_inside_a_call
-from graph_quant.engine.replay import loop
-from graph_quant.engine.replay.other_code import is_other_code
+from graph_quant.engine.replay import call_state
+from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.beams import BeamSearch
-from graph_quant.hf.loop.building import Kind
-from graph_quant.hf.loop.decoders import Decoders
+from graph_quant.hf.loop.decoders import Decoders, Kind
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.sampling import Sampler
 
@@ -92,7 +90,7 @@ def _prepare(
 
 
 def _decode(
-    name: str, current: loop.Loop, input_ids: Tensor, keywords: dict[str, Any]
+    name: str, current: call_state.Loop, input_ids: Tensor, keywords: dict[str, Any]
 ) -> Tensor | ModelOutput | None:
     """None if the library's own method is to run."""
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1" or is_inside_a_call():
@@ -134,12 +132,12 @@ def _method(kind: type, name: str) -> Callable[..., object]:
         if not isinstance(forward, CompiledForward):
             return stock(twin, input_ids, **keywords)
         # A subclass's `generate` may bring callbacks of its own, or get here after it has returned.
-        current = loop.Loop(forward.module, (), keywords)
-        outer = loop.thread.loop
+        current = call_state.Loop(forward.module, (), keywords)
+        outer = call_state.thread.loop
         if outer is not None and outer.model is current.model:
             current.has_callbacks |= outer.has_callbacks
             current.was_given_a_cache = outer.was_given_a_cache
-        with loop.decoding(current):
+        with call_state.decoding(current):
             result = _decode(name, current, input_ids, keywords)
             return stock(twin, input_ids, **keywords) if result is None else result
 

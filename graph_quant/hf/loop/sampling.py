@@ -8,8 +8,8 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from transformers.utils import ModelOutput
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.decoding.text import Picking
-from graph_quant.engine.replay.other_code import is_other_code
+from graph_quant.decoding.sequence import Picking
+from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.scoring import Rules, Scoring

@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from graph_quant._support.forks import cached_property
-from graph_quant.engine.replay.other_code import is_other_code
+from graph_quant._support.locks import cached_property
+from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.ops import ops
 
 _FOREVER = sys.maxsize // 2

@@ -11,11 +11,11 @@ from torch import nn
 from zoo import ZOO
 
 import graph_quant as gq
-from graph_quant.accuracy.fitting import running
-from graph_quant.accuracy.fitting.statistics import InputStatistics
+from graph_quant.accuracy.fitting import observing
+from graph_quant.accuracy.fitting.measuring import InputStatistics
 from graph_quant.accuracy.fitting.synthetic import pictures
 from graph_quant.hf import QuantizationConfig
-from graph_quant.quant.smoothing import smoothing
+from graph_quant.quant.rotation import smoothing
 from helpers import Net, assert_close, assert_same_bits, calls_of, mlp, relative_error, reloaded
 
 PLAIN = gq.Config(probe=False)
@@ -314,8 +314,8 @@ def test_large_products_take_a_quicker_way_to_the_same_factors(name, monkeypatch
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * (parameter.dim() == 1)
     expected = factors()
-    monkeypatch.setattr(running, "_PRODUCTS_FOR_A_CONVOLUTION", 0)
-    with calls_of(running, "_linear_as_convolution") as convolved:
+    monkeypatch.setattr(observing, "_PRODUCTS_FOR_A_CONVOLUTION", 0)
+    with calls_of(observing, "_linear_as_convolution") as convolved:
         assert_close(factors(), expected, 1e-3)
     assert convolved.called
     assert len(expected.abs().unique()) > 10

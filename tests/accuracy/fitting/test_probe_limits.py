@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from graph_quant.accuracy.fitting import limits
+from graph_quant.accuracy.fitting import containment
 from helpers import Net, assert_all_int8
 
 
@@ -45,7 +45,7 @@ def test_a_model_that_never_returns_is_stopped(calls_torch, monkeypatch):
             state = state.tanh() if calls_torch else state
         pytest.fail("it was not stopped")
 
-    monkeypatch.setattr(limits, "_MOST_IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(containment, "_MOST_IDLE_SECONDS", 0.2)
     q = gq.quantize_dynamic(token_model(forward))
     assert "does not finish on synthetic input" in notes_of(q)
     assert_all_int8(q)

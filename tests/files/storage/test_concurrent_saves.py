@@ -14,7 +14,7 @@ from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 import graph_quant.hf
-from graph_quant.files.storage import folders, scratch
+from graph_quant.files.storage import files, folders
 from graph_quant.hf import loading, saving
 from helpers import assert_same_bits
 
@@ -104,10 +104,10 @@ def test_a_host_that_sees_no_locks_leaves_a_running_save_alone(
 
 def test_another_hosts_scratch_folder_is_removed_after_a_day(tmp_path):
     (folder := tmp_path / ".graph_quant.1.1.abc.partial").mkdir()
-    scratch.remove_abandoned(tmp_path)
+    files.remove_abandoned(tmp_path)
     assert folder.exists()
     os.utime(folder, (0, time.time() - 25 * 3600))
-    scratch.remove_abandoned(tmp_path)
+    files.remove_abandoned(tmp_path)
     assert not folder.exists()
 
 
@@ -115,7 +115,7 @@ def test_the_lock_has_one_holder_at_a_time(tmp_path):
     holders, most = set(), []
 
     def hold(number):
-        with scratch.locked(tmp_path):
+        with files.locked(tmp_path):
             holders.add(number)
             time.sleep(0.001)
             most.append(len(holders))

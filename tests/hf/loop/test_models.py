@@ -22,8 +22,8 @@ from tiny_models import VOCABULARY, text
 
 import graph_quant as gq
 from graph_quant.engine import plans
-from graph_quant.hf.loop.building import Builder
 from graph_quant.hf.loop.caches import keys_and_values
+from graph_quant.hf.loop.decoders import Builder
 from helpers import assert_close, assert_same_bits, calls_of, eager_notes
 
 slow = pytest.mark.slow

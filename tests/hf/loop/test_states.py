@@ -10,7 +10,7 @@ from native_loop import SCORED, cache_of, logits_of, natively, prompts, tokens
 from zoo import ZOO
 
 import graph_quant as gq
-from graph_quant.hf.loop import states
+from graph_quant.hf.loop import caches
 from helpers import assert_close, assert_same_bits, eager_notes
 
 slow = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_the_returned_cache_can_be_continued(name):
     assert_close(torch.stack(output.logits, 1)[1], last_logits(plain, ids[1, 4:], 5))
     with torch.no_grad():
         expected = cache_of(plain(ids[:1, :-1], use_cache=True))
-    assert_close([x[:1] for x in states.states_of(cache)], states.states_of(expected))
+    assert_close([x[:1] for x in caches.states_of(cache)], caches.states_of(expected))
     assert cache.get_seq_length() == 11
 
     longer = {

@@ -1,0 +1,136 @@
+"""Runs a copy of the float model, and shows the products of the table's entries."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from graph_quant._support.compat import torch_dynamo, torch_modules
+from graph_quant._support.copying import Isolation
+from graph_quant.accuracy.watching import Product, WeightUse, WeightWatcher
+from graph_quant.capture import inference_copy
+from graph_quant.capture.call import Arguments
+from graph_quant.eager.derived import fix_weights
+from graph_quant.graph.constants import attribute
+from graph_quant.quant.table import Entry
+
+See = Callable[[list[Entry], Product], None]
+# oneDNN generates code for each new shape, which a smaller product does not make up for.
+_PRODUCTS_FOR_A_CONVOLUTION = 2**25
+
+
+def without_cache(model: nn.Module, call: Arguments) -> Arguments:
+    """A key-value cache would grow with the model's depth."""
+    with contextlib.suppress(TypeError, ValueError):
+        signature = torch_dynamo.signature_of(model)
+        given = signature.bind_partial(*call.args).arguments | call.kwargs
+        is_left_open = "use_cache" in signature.parameters and "use_cache" not in given
+        if is_left_open and all(given.get(name) is None for name in ("past_key_values", "cache")):
+            return Arguments(call.args, call.kwargs | {"use_cache": False})
+    return call
+
+
+def _is_product_of(entry: Entry, source: Tensor, product: Product) -> bool:
+    """A graph has an entry for each way in which it reads one tensor."""
+    form = entry.owner.form
+    if (product.in_features, product.taps) != (form.in_features, form.taps):
+        return False
+    is_square = product.window is None and source.shape == (form.in_features,) * 2
+    return not is_square or (product.weight.stride() != source.stride()) == form.transposed
+
+
+def _compute_quickly(product: Product) -> None:
+    """Where another way is quicker than the model's own call."""
+    if product.call is None:
+        return
+    x, weight = product.x, product.weight
+    is_large = x.numel() * len(weight) >= _PRODUCTS_FOR_A_CONVOLUTION
+    is_linear = type(product) is Product and product.call.name in ("linear", "addmm")
+    if is_linear and is_large and x.dtype == weight.dtype != torch.float64:
+        product.call.result = _linear_as_convolution(x, weight, product.bias)
+    elif weight.element_size() < 4:
+        # Many CPUs are tens of times slower in the 16-bit types.
+        product.call.result = product.to_call_layout(product.result())
+
+
+def _linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch gives convolutions to oneDNN and linears to MKL, which is half as fast on AMD CPUs."""
+    pixels = x.float().reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
+    y = functional.conv2d(pixels, weight.float()[:, :, None, None]).movedim(1, -1)
+    y = y.reshape(*x.shape[:-1], len(weight)).contiguous()
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+class FloatModel:
+    """Nothing that it does reaches the user's model."""
+
+    def __init__(self, model: nn.Module, entries: Iterable[Entry], isolation: Isolation) -> None:
+        self.entries, self._isolation = list(entries), isolation
+        self._model = inference_copy(model, isolation)
+        with isolation.guard():
+            for layer in list(self._model.modules()):
+                fix_weights(layer)
+
+    @property
+    def for_reading(self) -> nn.Module:
+        """It must not be called, since that could change what its copies start from."""
+        return self._model
+
+    @contextlib.contextmanager
+    def copy(self, *, keeps_hooks: bool = True) -> Iterator[nn.Module]:
+        """With a state of its own. The user's hooks may write anywhere, and so can be left out."""
+        duplicate = self._isolation.copy(self._model)
+        if not keeps_hooks:
+            for part in duplicate.modules():
+                torch_modules.remove_forward_hooks(part)
+        try:
+            yield duplicate
+        finally:
+            _let_go(duplicate)
+
+    def __enter__(self) -> "FloatModel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _let_go(self._model)
+
+    def sources(self, model: nn.Module) -> dict[Entry, Tensor]:
+        """In a copy. A weight that the model computes while it runs has none."""
+        found = {}
+        for entry in self.entries:
+            with contextlib.suppress(AttributeError):
+                found[entry] = attribute(model, entry.owner.attribute_path)
+        return found
+
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module, see: See) -> Iterator[None]:
+        """`model` is a copy. `see` may set the result of a product's call."""
+        sources = self.sources(model)
+        # The others are watched only to be computed in float32.
+        watched = [
+            *sources.items(),
+            *((None, x) for x in model.parameters() if x.element_size() < 4),
+        ]
+
+        def see_products(tags: list[Entry | None], use: WeightUse) -> None:
+            if isinstance(use, Product):
+                entries = [x for x in tags if x and _is_product_of(x, sources[x], use)]
+                see(entries, use)
+                if use.call and not use.call.has_result:
+                    _compute_quickly(use)
+
+        with torch.no_grad(), WeightWatcher(model, watched, see_products):
+            yield
+
+    def guard(self) -> contextlib.AbstractContextManager[object]:
+        """Stops writes to the shared weights, and restores torch's random generator."""
+        return self._isolation.guard()
+
+
+def _let_go(model: nn.Module) -> None:
+    """A copy may live on in a cycle, and must not keep alive the weights that are to be freed."""
+    for part in list(model.modules()):
+        torch_modules.own_parameters(part).clear()
+        torch_modules.forget_flat_weights(part)

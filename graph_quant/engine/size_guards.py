@@ -1,0 +1,112 @@
+"""What the passes assumed of one call's sizes, as data that another call is checked against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from graph_quant.engine.inference import infer
+from graph_quant.engine.layouts import Layout, leaves_of, map_leaves
+from graph_quant.engine.plan import Step
+from graph_quant.graph.nodes import aten, calls, function_of
+from graph_quant.graph.observed import Equalities, Observed, Shape, Size, Source
+from graph_quant.ops.run import Slot
+
+# By their places.
+Layouts = Sequence[Layout] | dict[int, Layout]
+
+
+def _number(source: Source | int, layouts: Layouts, sizes: Sequence[int]) -> int:
+    if isinstance(source, int):
+        return source
+    place, axis = source
+    return sizes[place] if axis is None else int(layouts[place].shape[axis])
+
+
+def _infer(step: Step, layouts: Layouts, sizes: Sequence[int]) -> tuple[Layout, ...] | None:
+    def filled(leaf: object) -> object:
+        if isinstance(leaf, Source):
+            return _number(leaf, layouts, sizes)
+        return layouts[leaf.index] if isinstance(leaf, Slot) else leaf
+
+    found = infer(step.function, *map_leaves(filled, (step.args, step.kwargs)))
+    return found and found.layouts
+
+
+@dataclass(frozen=True)
+class Conditions:
+    # The passes added these values, and then asked about their sizes.
+    added: list[Step]
+    equalities: list[tuple[Source, Source | int]]
+    # Where the plan's own sizes come from.
+    sources: list[Source]
+
+    def sizes_for(self, layouts: Sequence[Layout], sizes: Sequence[int]) -> list[int] | None:
+        """The plan's sizes for a trace with these layouts and sizes. None if it does not fit."""
+        known = dict(enumerate(layouts))
+        for step in self.added:
+            results = _infer(step, known, sizes)
+            if results is None or len(results) != len(step.results):
+                return None
+            known.update(zip(step.results, results, strict=True))
+        for a, b in self.equalities:
+            if _number(a, known, sizes) != _number(b, known, sizes):
+                return None
+        return [_number(source, known, sizes) for source in self.sources]
+
+
+class SizeObserver:
+    """Gives a graph's nodes their values, and collects what the passes find out about them."""
+
+    def __init__(self, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
+        self._layouts, self._sizes = list(layouts), sizes
+        self._equalities = Equalities()
+        self._added: list[Step] = []
+
+    def size(self, place: int) -> Size:
+        return Size(self._sizes[place], Source(place, None), self._equalities)
+
+    def value(self, place: int, is_fixed: bool = False) -> Observed:
+        layout = self._layouts[place]
+        shape = Shape(
+            size if is_fixed or not size else Size(size, Source(place, axis), self._equalities)
+            for axis, size in enumerate(layout.shape)
+        )
+        return Observed(shape, layout.dtype, layout.order if layout.is_dense else None, place, self)
+
+    def leader(self, size: Size) -> Source | int:
+        return self._equalities.leader(size.source)
+
+    def infer(self, node: Node) -> object:
+        def as_operand(leaf: object) -> object:
+            value = leaf.meta["val"] if isinstance(leaf, Node) else leaf
+            if isinstance(value, Observed):
+                return Slot(value.place)
+            return value.source if isinstance(value, Size) else value
+
+        if calls(node, aten.sym_size.int):
+            return node.all_input_nodes[0].meta["val"].shape[node.args[1]]
+        args, kwargs = map_leaves(as_operand, (node.args, node.kwargs))
+        layouts = _infer(Step(function_of(node), args, kwargs, ()), self._layouts, self._sizes)
+        if layouts is None:
+            return None
+        places = tuple(range(len(self._layouts), len(self._layouts) + len(layouts)))
+        self._layouts += layouts
+        self._added.append(Step(function_of(node), args, kwargs, places))
+        values = [*map(self.value, places)]
+        return (
+            values if len(values) > 1 or calls(node, aten.split_with_sizes.default) else values[0]
+        )
+
+    def conditions(self, sources: list[Source]) -> Conditions:
+        equalities = self._equalities.pairs()
+        mentioned = [*sources, *(x for pair in equalities for x in pair)]
+        needed = {x.place for x in mentioned if isinstance(x, Source) and x.axis is not None}
+        added: list[Step] = []
+        for step in reversed(self._added):
+            if needed.intersection(step.results):
+                added.append(step)
+                leaves = leaves_of((step.args, step.kwargs))
+                needed.update(step.reads())
+                needed.update(x.place for x in leaves if type(x) is Source and x.axis is not None)
+        return Conditions(added[::-1], equalities, sources)

@@ -1,0 +1,183 @@
+"""Rewrites a quantized graph or model in stock ATen ops. Its weights stay quantized."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+from torch.fx.node import Target
+
+from graph_quant._support.compat import torch_modules
+from graph_quant._support.copying import copy_model
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.eager.convolution import QuantizedConvolution
+from graph_quant.eager.matrices import Matrix, Table
+from graph_quant.eager.recurrent import Direction
+from graph_quant.files.portable_weight import PortableWeight, Use, portable_weight, prepared_weight
+from graph_quant.graph.constants import add_constant, origin_of
+from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
+from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.graph.origins import Origin
+from graph_quant.graph.weights import LayerNodes, stored_rotation
+from graph_quant.ops import stock_ops
+from graph_quant.passes._linears import layers_in, window_in
+from graph_quant.passes._unfusing import Unfuser
+from graph_quant.passes.guard_gradients import remove_gradient_guards
+
+
+class PortableRewriter(Unfuser):
+    """Decodes each weight where it is used, for formats that can run nothing as they load."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self._weights: dict[Target, PortableWeight] = {}
+        self._names: dict[tuple[Target, str], str] = {}
+
+    def run(self) -> None:
+        # Stock ops pass gradients on.
+        remove_gradient_guards(self.module.graph)
+        super().run()
+
+    def _portable(self, layer: LayerNodes, width: int) -> PortableWeight:
+        if layer.codes.target not in self._weights:
+            self._weights[layer.codes.target] = portable_weight(*layer.tensors(), width)
+        return self._weights[layer.codes.target]
+
+    def parts(self, node: Node, layer: LayerNodes, width: int) -> list[Node | int | None]:
+        """The arguments of `stock_ops.decode`."""
+        builder, weight = Builder(node), self._portable(layer, width)
+
+        def constant(part: str, tensor: Tensor | None) -> Node | None:
+            key = layer.codes.target, part
+            if tensor is not None and key not in self._names:
+                origin = Origin(f"{layer.codes.target}_portable_{part}")
+                self._names[key] = add_constant(self.module, tensor, origin)
+            return None if tensor is None else builder.attribute(self._names[key])
+
+        codes, scale = constant("codes", weight.codes), constant("scale", weight.scale)
+        return [codes, scale, constant("zero_point", weight.zero_point), width]
+
+    def rotation_of(self, node: Node, layer: LayerNodes) -> Node | None:
+        name = origin_of(layer.codes).rotation
+        return None if name is None else Builder(node).attribute(name)
+
+    def _unrotated(self, node: Node, layer: LayerNodes, rows: Node) -> Node:
+        rotation = self.rotation_of(node, layer)
+        return Builder(node).call(stock_ops.unrotate_weight, rows, rotation) if rotation else rows
+
+    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
+        rows = Builder(node).call(stock_ops.decode, *self.parts(node, layer, width))
+        return self._unrotated(node, layer, rows)
+
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
+        given, call = arguments(node), Builder(node).call
+        rows = call(stock_ops.decode, *self.parts(node, layer, given["in_features"]))
+        window = window_in(node)
+        function = stock_ops.rotated_convolution if window else stock_ops.linear
+        y = call(function, x, rows, layer.bias, *window, self.rotation_of(node, layer))
+        return y if given.get("dtype") is None else call(aten.to.dtype, y, given["dtype"])
+
+    def embedding(self, node: Node) -> None:
+        given, call, layer = arguments(node), Builder(node).call, layers_in(node)[0]
+        rows = call(stock_ops.lookup, given["indices"], *self.parts(node, layer, given["width"]))
+        rows = self._unrotated(node, layer, rows)
+        replace(node, call(aten.to.dtype, rows, given["dtype"] or torch.float32))
+
+    def attention(self, node: Node) -> None:
+        given, call = arguments(node), Builder(node).call
+        common = [given[name] for name in ("query", "key", "value", "mask", "head_size", "scale")]
+        if given["cap"] or given["sinks"]:
+            stock = call(stock_ops.spelled_out_attention, *common, given["cap"], given["sinks"])
+        else:
+            stock = call(stock_ops.attention, *common, given["causal"])
+        replace(node, stock)
+
+    def pool(self, node: Node) -> None:
+        replace(node, Builder(node).call(stock_ops.pool, *arguments(node).values()))
+
+    def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
+        return builder.call(stock_ops.norm, given["x"], given["weight"], None, given["eps"], False)
+
+    def rope(self, node: Node) -> None:
+        replace(node, Builder(node).call(stock_ops.rope, *arguments(node).values()))
+
+
+class _PreparingRewriter(PortableRewriter):
+    """For TorchScript. Each weight becomes a module, which is prepared as the file loads."""
+
+    def _prepared(self, node: Node, layer: LayerNodes, width: int, use: Use) -> Node:
+        name = f"{layer.codes.target}_for_{use.name.lower()}".replace(".", "_")
+        if not hasattr(self.module, name):
+            # A lookup in a tied table reads the same tensors, so the file holds them once.
+            weight = self._portable(layer, width)
+            self.module.add_module(name, prepared_weight(weight, stored_rotation(layer.codes), use))
+        return Builder(node).attribute(name)
+
+    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
+        return Builder(node).method("dense", self._prepared(node, layer, width, Use.FLOATS))
+
+    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
+        given, builder = arguments(node), Builder(node)
+        width, dtype = given["in_features"], given.get("dtype")
+        if window := window_in(node):
+            rows = self.float_weight(node, layer, width)
+            y = builder.call(stock_ops.rotated_convolution, x, rows, layer.bias, *window, None)
+        else:
+            y = builder.method(
+                "linear", self._prepared(node, layer, width, Use.LINEARS), x, layer.bias
+            )
+        return y if dtype is None else builder.call(aten.to.dtype, y, dtype)
+
+
+@graph_pass
+def make_portable(module: GraphModule, for_torchscript: bool) -> None:
+    (_PreparingRewriter if for_torchscript else PortableRewriter)(module).run()
+    tidy(module)
+    for node in filter(is_op, module.graph.nodes):
+        if not str(node.target).startswith("aten."):
+            raise GraphQuantError(
+                f"{node.target} is not a stock op, so this model has no portable form; "
+                "save it without portable=True"
+            )
+
+
+class PortableMatrix(Matrix):
+    def __init__(self, table: Table, use: Use) -> None:
+        super().__init__((table.out_features, table.in_features), table.like.dtype)
+        stored = portable_weight(table.codes, table.scale, table.blocks, table.in_features)
+        self.weight = prepared_weight(stored, table.rotation, use)
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        rows: Tensor = self.weight.lookup(indices)
+        return rows.to(self.like.dtype)
+
+    def dense(self) -> Tensor:
+        rows: Tensor = self.weight.dense()
+        return rows
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = self.weight.linear(x, bias)
+        return y
+
+
+def _use_by(owner: nn.Module) -> Use:
+    if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+        return Use.LOOKUPS
+    needs_floats = isinstance(owner, Direction | QuantizedConvolution | nn.RNNBase | nn.RNNCellBase)
+    # A mixture keeps its weights in a dict.
+    return Use.FLOATS if needs_floats or isinstance(owner, nn.ModuleDict) else Use.LINEARS
+
+
+def portable_copy(model: nn.Module) -> nn.Module:
+    model = copy_model(model)
+    places: dict[Table, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for owner in model.modules():
+        for name, member in torch_modules.members(owner).items():
+            if isinstance(member, Table):
+                places[member].append((owner, name))
+    for table, owners in places.items():
+        matrix = PortableMatrix(table, max(_use_by(owner) for owner, _ in owners))
+        for owner, name in owners:
+            setattr(owner, name, matrix)
+    return model

@@ -1,1 +1,0 @@
-"""Opens what earlier releases stored, by turning it into today's forms."""

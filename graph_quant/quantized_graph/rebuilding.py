@@ -1,0 +1,270 @@
+"""Runs the passes again on the float graph, for a state whose schemes are not the graph's own."""
+
+import dataclasses
+import glob
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from graph_quant._support.compat import torch_export, torch_modules
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.locks import cached_property
+from graph_quant.config import HALF, Config
+from graph_quant.graph.constants import add_constant, constant_of, origin_of, origins
+from graph_quant.graph.editing import Builder, graphs_of, tidy
+from graph_quant.graph.module import CapturedModule, copy_graph
+from graph_quant.graph.nodes import aten, calls
+from graph_quant.graph.weights import DECIDED, NodeWeight, Site
+from graph_quant.passes.insert_choose_qparams import FIXED, insert_choose_qparams
+from graph_quant.passes.normalize import normalize
+from graph_quant.passes.pipeline import convert, forget_capture, with_skipped_padding
+from graph_quant.quant.state import StateReader, Stored
+from graph_quant.quant.table import Adopter
+from graph_quant.quant.weight import QuantizedWeight
+from graph_quant.quantized_graph import state_keys
+from graph_quant.quantized_graph.float_graph import float_graph_of, keep_float_graph, settings_of
+from graph_quant.quantized_graph.format1 import Format1
+from graph_quant.quantized_graph.state_keys import (
+    float_constants,
+    source_entries,
+    use_by,
+    weight_sites,
+)
+from graph_quant.record import (
+    LOADED_IN_FLOAT,
+    NOT_A_PARAMETER,
+    SKIPPED,
+    Layer,
+    attach_summary,
+    own_summary,
+)
+
+
+class Format2:
+    def __init__(self, entries: StateReader) -> None:
+        self.entries, self._turns = entries, state_keys.UseCounter()
+        self._found: dict[state_keys.Use, Stored | None] = {}
+
+    def _read(self, use: state_keys.Use, like: Tensor | None) -> Stored | None:
+        if use not in self._found:
+            self._found[use] = value = state_keys.read(self.entries, use)
+            if isinstance(value, Tensor) and like is not None:
+                self.entries.check_float(use.place.names[0], value, like)
+        return self._found[use]
+
+    def next_use(self, use: state_keys.Use, like: Tensor | None = None) -> Stored | None:
+        """A layer that is called twice may have a weight for each call."""
+        return self._read(self._turns(use), like)
+
+    def weight(self, site: Site) -> Stored | None:
+        return self.next_use(use_by(site.node, site.weight_node), site.weight)
+
+    def tensor(self, node: Node) -> Tensor | None:
+        use = use_by(next(iter(node.users)), node)
+        value = self._read(use, constant_of(node))
+        if isinstance(value, QuantizedWeight):
+            value = self._read(dataclasses.replace(use, layer=None), constant_of(node))
+        assert not isinstance(value, QuantizedWeight)
+        return value
+
+
+Reader = Format1 | Format2
+
+
+@dataclass
+class Values:
+    """What a state gives one graph: the module itself, or a side of one of its branches."""
+
+    # By the buffers' names.
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+
+    def read_floats(self, module: GraphModule, reader: Reader, done: Collection[str] = ()) -> None:
+        order = {name: index for index, name in enumerate(origins(module))}
+        constants = float_constants(module)
+        for name in sorted(constants.keys() - done, key=lambda name: (order.get(name, -1), name)):
+            node = next((node for node in constants[name] if node.users), None)
+            if node is None:
+                continue
+            value, origin = reader.tensor(node), origin_of(node)
+            if value is not None:
+                self.buffers[name] = value
+            elif origin.listing == "required":
+                self.missing.append(origin.key)
+
+
+_EDITED = (
+    "this state needs other nodes than the graph has, as its schemes or rotations differ. The "
+    "graph was edited after it was quantized, and running the passes again would lose that edit. "
+    "The module is unchanged; load the state before you edit the graph, or build the graph with "
+    "the config that saved the state."
+)
+
+
+def _is_stored_in_float(layer: Layer, graph: GraphModule, reader: Reader) -> bool:
+    origin = origins(graph).get(layer.stored_in or "")
+    names = origin.place.names if origin and origin.place else ()
+    # Format 1 has other keys.
+    return isinstance(reader, Format2) and not any(map(reader.entries.is_quantized, names))
+
+
+def _respell_skipped(float_graph: GraphModule, readers: Sequence[Reader]) -> None:
+    """A skipped product is not a linear yet, and stays so if the state has it in float."""
+    graphs = graphs_of(float_graph)
+    records = [own_summary(graph) for graph in graphs]
+    is_float = {
+        layer.name: _is_stored_in_float(layer, graph, reader)
+        for graph, record, reader in zip(graphs, records, readers, strict=True)
+        for layer in record.layers
+        if layer.reason in (SKIPPED, NOT_A_PARAMETER)
+    }
+    if all(is_float.values()):
+        return
+    still_skipped = [glob.escape(name) for name in is_float if is_float[name]]
+    normalize(float_graph, Config(skip=still_skipped, overrides={"*": {}}))
+    for graph, record in zip(graphs, records, strict=True):
+        attach_summary(graph, record)
+
+
+def _weight_at(site: Site) -> NodeWeight:
+    kind = "embedding" if calls(site.node, aten.embedding.default) else "linear"
+    weight = NodeWeight.at(site, kind, None, ())
+    # Its tensor may be a stand-in, which cannot show what it is tied to.
+    return dataclasses.replace(weight, key=origin_of(site.weight_node).place, form=site.form)
+
+
+def _qparams(weight: NodeWeight, turn: int, entries: StateReader) -> tuple[float, int]:
+    assert weight.entry is not None
+    stored = weight.entry.quantized()
+    if turn >= len(stored.input_scale):
+        raise entries.refusal(weight.layer, f"it was calibrated for {turn} call(s), not more")
+    return float(stored.input_scale[turn]), int(stored.input_zero_point[turn])
+
+
+def _put_in_place(graph: GraphModule, weights: list[NodeWeight], entries: StateReader) -> set[str]:
+    """Each weight gets a node that says what the passes are to make of it. Returns their names."""
+    names: dict[int, str] = {}
+    turns: Counter[str] = Counter()
+    for weight in weights:
+        site = weight.site
+        stored = weight.entry.quantized() if weight.entry else weight.loaded
+        if id(stored) not in names:
+            constant = stored if isinstance(stored, Tensor) else site.weight.to("meta", copy=True)
+            names[id(stored)] = add_constant(graph, constant, origin_of(site.weight_node))
+        name = names[id(stored)]
+        node = Builder(site.node).attribute(name)
+        node.meta[DECIDED] = weight.reason or stored
+        site.node.replace_input_with(site.weight_node, node)
+        is_calibrated = isinstance(stored, QuantizedWeight) and stored.input_scale is not None
+        if is_calibrated and calls(site.node, aten.linear.default):
+            site.node.meta[FIXED] = _qparams(weight, turns[name], entries)
+            turns[name] += 1
+    tidy(graph)
+    return set(names.values())
+
+
+def _forget_decisions(module: GraphModule) -> None:
+    for graph in graphs_of(module):
+        for node in graph.graph.nodes:
+            node.meta.pop(DECIDED, None)
+            node.meta.pop(FIXED, None)
+
+
+def _take_over(module: GraphModule, rebuilt: GraphModule) -> None:
+    """Gives the module the other's nodes and constants. Its submodules stay."""
+    wanted = dict(rebuilt.named_buffers(recurse=False, remove_duplicate=False))
+    held = torch_modules.members(module)
+    for name in held.keys() & {*origins(module), *float_constants(module)}:
+        if held[name] is not wanted.get(name):
+            delattr(module, name)
+    for name, tensor in wanted.items():
+        if not hasattr(module, name):
+            module.register_buffer(name, tensor)
+    module.meta = rebuilt.meta
+    attach_summary(module, own_summary(rebuilt))
+    torch_export.replace_graph(module, rebuilt.graph)
+
+
+class Rebuilt:
+    """Making one does all that can fail, on a copy. Only `commit` changes the module.
+
+    `readers` and `values` have one item for the module and one for each side of its branches.
+    """
+
+    def __init__(self, module: GraphModule, readers: Sequence[Reader], assign: bool) -> None:
+        work = float_graph_of(module)
+        if work is None:
+            raise GraphQuantError(_EDITED)
+        self._module, self._work, self._assign = module, work, assign
+        _respell_skipped(work, readers)
+        self._graphs = graphs_of(work)
+        self._sites = [weight_sites(graph) for graph in self._graphs]
+        self.values = [Values() for _ in readers]
+        weights = [self._adopted(index, reader) for index, reader in enumerate(readers)]
+        placed = [
+            _put_in_place(graph, own, reader.entries)
+            for graph, own, reader in zip(self._graphs, weights, readers, strict=True)
+        ]
+        self._float_graph = copy_graph(work)
+        self._run_passes()
+        for index, reader in enumerate(readers):
+            self.values[index].read_floats(self._graphs[index], reader, done=placed[index])
+
+    @cached_property
+    def _held(self) -> list[list[Stored | None]]:
+        """The weight that the module now has for each site, unless a fusion has dropped it."""
+        reader = Format2(StateReader(source_entries(self._module, with_unlisted=True)))
+        return [[reader.weight(site) for site in sites] for sites in self._sites]
+
+    def _read(self, index: int, reader: Reader) -> list[Stored | None]:
+        sites = self._sites[index]
+        if not isinstance(reader, Format1):
+            return [reader.weight(site) for site in sites]
+        pairs = zip(sites, self._held[index], strict=True)
+        built = [x.form if isinstance(x, QuantizedWeight) else site.form for site, x in pairs]
+        return reader.weights(sites, built)
+
+    def _adopted(self, index: int, reader: Reader) -> list[NodeWeight]:
+        """The weights of one graph, each with the state's values or else with the module's own."""
+        weights = [_weight_at(site) for site in self._sites[index]]
+        record = own_summary(graphs_of(self._module)[index])
+        reasons = {layer.name: layer.reason for layer in record.left_in_float}
+        adopter = Adopter(reader.entries, self._assign)
+        for place, value in enumerate(self._read(index, reader)):
+            weight = weights[place]
+            origin = origin_of(weight.site.weight_node)
+            if value is None:
+                value = self._held[index][place]
+                is_listed = isinstance(value, QuantizedWeight) or origin.listing == "required"
+                if value is None:
+                    value = weight.site.weight
+                elif is_listed:
+                    self.values[index].missing.append(origin.key)
+            if isinstance(value, QuantizedWeight) and value.scheme == HALF:
+                value = value.dequantize()
+            reason = reasons.get(weight.layer) or LOADED_IN_FLOAT
+            adopter.adopt(weight, value, weight.form.dtype, reason)
+        # The passes list these layers anew.
+        adopted = {weight.layer for weight in weights}
+        unrewritten = own_summary(self._graphs[index]).layers
+        record.layers = [layer for layer in unrewritten if layer.name not in adopted]
+        attach_summary(self._graphs[index], record)
+        return weights
+
+    def _run_passes(self) -> None:
+        settings = settings_of(self._module)
+        convert(insert_choose_qparams(self._work, settings), settings)
+        if isinstance(self._module, CapturedModule):
+            for graph in self._graphs:
+                forget_capture(graph)
+        with_skipped_padding(self._work, settings)
+        _forget_decisions(self._work)
+        _forget_decisions(self._float_graph)
+
+    def commit(self) -> None:
+        for graph, rebuilt in zip(graphs_of(self._module), self._graphs, strict=True):
+            _take_over(graph, rebuilt)
+        keep_float_graph(self._module, self._float_graph)

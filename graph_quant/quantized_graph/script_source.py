@@ -1,0 +1,367 @@
+"""Writes an FX graph as TorchScript source.
+
+Tracing the graph would bake the example's sizes in, and scripting FX's own code loses its guards.
+"""
+
+import functools
+import json
+import math
+import operator
+import typing
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from graph_quant._support.compat import torch_ops, torch_shapes
+from graph_quant._support.errors import GraphQuantError
+from graph_quant.graph import guards
+from graph_quant.graph.keywords import safe_name
+from graph_quant.graph.module import Branch
+from graph_quant.graph.nodes import arguments, aten, is_op, op_of
+from graph_quant.graph.size_rules import text_of
+from graph_quant.quantized_graph.running import running_graph
+
+# Each gives (failing condition, message) pairs, as source.
+_Checks = list[tuple[str, str]]
+_Text = Callable[[Any], str]
+
+
+def _tensor_checks(
+    text: _Text, node: Node, name: str, dtype: torch.dtype, sizes: list[int]
+) -> _Checks:
+    x, message = text(node), guards.tensor_message(name, dtype, sizes)
+    wrong = [f"{x}.dim() != {len(sizes)}", f"{x}.dtype != {dtype}", f"not {x}.is_cpu"]
+    wrong += [f"{x}.size({axis}) != {size}" for axis, size in enumerate(sizes) if size >= 0]
+    found = f"{message + '; this one has shape '!r} + str({x}.shape) + {'. ' + guards.WAY_OUT!r}"
+    return [(f"not isinstance({x}, Tensor)", repr(message)), (" or ".join(wrong), found)]
+
+
+def _constant_checks(text: _Text, node: Node, name: str, expected: object) -> _Checks:
+    x, message = text(node), repr(guards.constant_message(name, expected))
+    if expected is None:
+        # TorchScript takes `is None` for false on a value of type Any.
+        return [(f"not isinstance({x}, NoneType)", message)]
+    kind = {torch.dtype: "int", torch.device: "torch.device"}.get(type(expected))
+    kind = kind or type(expected).__name__
+    return [(f"not isinstance({x}, {kind})", message), (f"{x} != {text(expected)}", message)]
+
+
+def _items_checks(text: _Text, node: Node, name: str, keys: list[Any]) -> _Checks:
+    x, message = text(node), repr(guards.items_message(name, keys))
+    wrong = [
+        f"len({x}) != {len(keys)}",
+        *(f"{key!r} not in {x}" for key in keys if isinstance(key, str)),
+    ]
+    return [(f"{x} is None", message), (" or ".join(wrong), message)]
+
+
+def _not_all_checks(
+    text: _Text, sizes: list[Node], value: int, unless: list[Node], condition: str
+) -> _Checks:
+    def all_equal(group: list[Node]) -> str:
+        return " and ".join(f"{text(size)} == {value}" for size in group) or "False"
+
+    fails = f"{all_equal(sizes)} and not ({all_equal(unless)})"
+    return [(fails, repr(guards.shape_message(condition)))]
+
+
+def _size_checks(text: _Text, inputs: list[Node], rule: str, condition: str) -> _Checks:
+    # TorchScript's `%` kills the process on a zero; its `//` raises.
+    holds = text_of(
+        json.loads(rule),
+        lambda i, axis: f"{text(inputs[i])}.size({axis})",
+        mod="({0} - {0} // {1} * {1})",
+    )
+    return [(f"not {holds}", text(guards.shape_message(condition)))]
+
+
+def _span(x: str, rank: int) -> tuple[str, str]:
+    """The bytes of its storage at which a tensor starts and ends."""
+    steps = "".join(f" + ({x}.size({axis}) - 1) * {x}.stride({axis})" for axis in range(rank))
+    offset, size = f"{x}.storage_offset()", f"{x}.element_size()"
+    return f"{offset} * {size}", f"({offset}{steps} + 1) * {size}"
+
+
+def _apart_checks(text: _Text, written: Node, others: list[Node], name: str) -> _Checks:
+    def overlaps(other: Node) -> str:
+        pair = [(text(node), len(arguments(node)["sizes"])) for node in (written, other)]
+        (start, end), (other_start, other_end) = (_span(*one) for one in pair)
+        storage, other_storage = (f"{x}.as_strided([0], [1], 0)" for x, _ in pair)
+        meets = f"{start} < {other_end} and {other_start} < {end}"
+        return f"{pair[1][0]}.numel() > 0 and {storage}.is_set_to({other_storage}) and {meets}"
+
+    message = text(guards.overlap_message(name))
+    return [(f"{text(written)}.numel() > 0 and {overlaps(other)}", message) for other in others]
+
+
+def gradient_guard(text: _Text, node: Node) -> list[str]:
+    """Its statements. Only a call that wants a gradient runs the op, which needs Python."""
+    result, inputs = text(node), [*map(text, arguments(node)["inputs"])]
+    is_wanted = " or ".join(f"{x}.requires_grad" for x in inputs)
+    call = f"torch.ops.graph_quant.forbid_gradient({result}, [{', '.join(inputs)}])"
+    return [
+        f"{result} = {text(node.args[0])}",
+        f"if isinstance({result}, Tensor) and ({is_wanted}): {result} = {call}",
+    ]
+
+
+GUARD_WRITERS: dict[Hashable, Callable[..., _Checks]] = {
+    guards.check_tensor: _tensor_checks,
+    guards.check_constant: _constant_checks,
+    guards.check_items: _items_checks,
+    guards.check_sizes: _size_checks,
+    guards.check_apart: _apart_checks,
+    guards.check_not_all: _not_all_checks,
+    guards.check_shapes: lambda text, holds, condition: [
+        (f"not {text(holds)}", repr(guards.shape_message(condition)))
+    ],
+    aten._assert_scalar.default: lambda text, holds, message: [
+        (f"not {text(holds)}", repr(message))
+    ],
+}
+
+
+_TEMPLATES: dict[Hashable, str] = {
+    **{
+        getattr(operator, name): f"{{}} {sign} {{}}"
+        for name, sign in {
+            "add": "+",
+            "sub": "-",
+            "mul": "*",
+            "truediv": "/",
+            "floordiv": "//",
+            "mod": "%",
+            "eq": "==",
+            "ne": "!=",
+            "lt": "<",
+            "le": "<=",
+            "gt": ">",
+            "ge": ">=",
+            "and_": "&",
+            "or_": "|",
+            "xor": "^",
+            "matmul": "@",
+            "pow": "**",
+        }.items()
+    },
+    operator.neg: "-{}",
+    operator.invert: "~{}",
+    operator.abs: "abs({})",
+    operator.getitem: "{}[{}]",
+    torch.sym_not: "not {}",
+    torch.sym_int: "int({})",
+    torch.sym_float: "float({})",
+    torch.sym_max: "max({}, {})",
+    torch.sym_min: "min({}, {})",
+    torch.sym_ite: "{1} if {0} else {2}",
+    torch.sym_sum: "sum({})",
+    math.trunc: "int({})",
+    round: "int(round(float({})))",
+    aten.sym_size.int: "{}.size({})",
+    aten.sym_stride.int: "{}.stride({})",
+    aten.sym_numel.default: "{}.numel()",
+    aten.sym_storage_offset.default: "{}.storage_offset()",
+    aten.lift_fresh_copy.default: "{}.clone()",
+}
+# TorchScript holds a dtype as an int, so it would take this for a view to a size.
+_UNLOWERABLE = (aten.view.dtype,)
+_HINTS = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
+
+
+def cannot_lower(what: object, why: str) -> GraphQuantError:
+    return GraphQuantError(
+        f"cannot lower {what} to TorchScript: {why}. "
+        "Run the quantized module as it is, or save it as .pt2."
+    )
+
+
+def _annotation(kind: object) -> str:
+    if kind is None or kind is Tensor:
+        return "Tensor"
+    if (origin := typing.get_origin(kind)) is None:
+        return "Any" if kind is Any else str(getattr(kind, "__name__", kind))
+    parts = [_annotation(part) for part in typing.get_args(kind) if part is not type(None)]
+    name = origin.__name__.capitalize() if origin in (list, tuple, dict) else "Optional"
+    return f"{name}[{', '.join(parts)}]"
+
+
+def _is_tensor(value: object) -> bool:
+    if not isinstance(value, Node) or isinstance(value.target, type):
+        return False
+    return value.target is not aten.sym_size.int and not isinstance(
+        value.meta.get("val"), torch_shapes.SYMBOLIC
+    )
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
+    make: Any = typing.NamedTuple
+    return make(name, [(field, Tensor) for field in fields])
+
+
+class Source:
+    """`lines` is the body of a module class, and `names` the globals that it needs."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self.names: dict[str, Any] = {
+            "torch": torch,
+            "Tensor": Tensor,
+            "NoneType": type(None),
+            "math": math,
+        }
+        self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
+        # Each line, with the node that it came from.
+        self.lines: list[tuple[str, Node | None]] = []
+        graph = running_graph(module)
+        self._is_captured = any(node.target is guards.check_tensor for node in graph.nodes)
+        placeholders = graph.find_nodes(op="placeholder")
+        parameters = ", ".join(["self", *map(self._parameter, placeholders)])
+        self.lines.append((f"def forward({parameters}):", None))
+        for node in graph.nodes:
+            self.lines += [(f"    {line}", node) for line in self._statements(node)]
+
+    def _parameter(self, node: Node) -> str:
+        kind = node.type
+        if kind is None and node.args:
+            kind = typing.Optional[Tensor] if node.args[0] is None else type(node.args[0])  # noqa: UP045
+        default = f" = {self._value(node.args[0])}" if node.args else ""
+        return f"{node.target}: {_annotation(kind)}{default}"
+
+    def _global(self, value: object, stem: str) -> str:
+        name = next(
+            (k for k, x in self.names.items() if x is value), f"gq_{stem}_{len(self.names)}"
+        )
+        self.names[name] = value
+        return name
+
+    def _value(self, value: object) -> str:
+        if isinstance(value, Node):
+            return str(value.target) if value.op == "placeholder" else f"gq_v_{value.name}"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')"
+        if isinstance(value, torch.device):
+            return f"torch.device({str(value)!r})"
+        if isinstance(value, tuple):
+            return f"({''.join(f'{self._value(item)}, ' for item in value)})"
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._value, value))}]"
+        if isinstance(value, Mapping):
+            return self._dict(value)
+        if value == -(2**63):
+            return f"({1 - 2**63} - 1)"
+        # Dtypes, layouts and memory formats print as their own names.
+        return repr(value)
+
+    def _dict(self, items: Mapping[Any, Any]) -> str:
+        text = ", ".join(f"{key!r}: {self._value(item)}" for key, item in items.items())
+        if all(map(_is_tensor, items.values())):
+            return f"{{{text}}}"
+        return f"torch.jit.annotate(Dict[{type(next(iter(items))).__name__}, Any], {{{text}}})"
+
+    def _index(self, index: object) -> str:
+        if isinstance(index, tuple):
+            return ", ".join(map(self._index, index))
+        if isinstance(index, slice):
+            parts = (index.start, index.stop, index.step)
+            return ":".join("" if part is None else self._value(part) for part in parts)
+        return "..." if index is Ellipsis else self._value(index)
+
+    def _typed(self, value: object, kind: str) -> str:
+        """A literal in the type that an op's schema gives it."""
+        if kind.startswith("Optional[") and value is not None:
+            kind = kind[len("Optional[") : -1]
+        if kind.startswith("List[") and isinstance(value, list | tuple):
+            items = f"[{', '.join(self._typed(item, kind[5:-1]) for item in value)}]"
+            is_plain = value and "Optional" not in kind
+            return items if is_plain else f"torch.jit.annotate({kind}, {items})"
+        if kind == "float" and value is not None and not isinstance(value, float):
+            return f"float({self._value(value)})"
+        return self._value(bool(value) if kind == "bool" and isinstance(value, int) else value)
+
+    def _arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+        keywords = (f"{name}={self._value(value)}" for name, value in kwargs.items())
+        return ", ".join([*map(self._value, args), *keywords])
+
+    def _op_call(self, node: Node) -> str:
+        if node.target in _UNLOWERABLE:
+            raise cannot_lower(node.target, "TorchScript has no such op")
+        kinds = {p.name: p.type.annotation_str for p in torch_ops.schema(op_of(node)).arguments}
+        given = [
+            self._typed(value, kind) for value, kind in zip(node.args, kinds.values(), strict=False)
+        ]
+        given += [
+            f"{name}={self._typed(value, kinds[name])}" for name, value in node.kwargs.items()
+        ]
+        return (
+            f"torch.ops.{'.'.join(torch_ops.overload_packet_name(op_of(node)))}({', '.join(given)})"
+        )
+
+    def _attribute(self, target: str) -> str:
+        path = "self"
+        for part in target.split("."):
+            path = f"{path}.{part}" if part.isidentifier() else f"getattr({path}, {part!r})"
+        return path
+
+    def _expression(self, node: Node) -> str:
+        target: Any = node.target
+        args, kwargs = node.args, node.kwargs
+        if node.op == "get_attr":
+            return self._attribute(target)
+        if node.op == "call_method":
+            return f"{self._value(args[0])}.{target}({self._arguments(args[1:], kwargs)})"
+        if node.op == "call_module":
+            layer = self._attribute(target)
+            if isinstance(self._module.get_submodule(target), Branch):
+                operands, condition = self._arguments(args[1:], {}), self._value(args[0])
+                sides = (f"{layer}.{side}({operands})" for side in ("then", "otherwise"))
+                return f" if bool({condition}) else ".join(sides)
+            return f"{layer}({self._arguments(args, kwargs)})"
+        if target is operator.getitem:
+            return f"{self._value(args[0])}[{self._index(args[1])}]"
+        if target is getattr:
+            return f"{self._value(args[0])}.{args[1]}"
+        if target is operator.mod and self._is_captured and isinstance(args[1], Node):
+            # TorchScript's `%` kills the process on a zero; its `//` raises.
+            return "{0} - {0} // {1} * {1}".format(*map(self._value, args))
+        if target in _TEMPLATES:
+            text = _TEMPLATES[target].format(*(f"({self._value(arg)})" for arg in args))
+            # A captured graph applies Python's operators to sizes only, and these must stay ints.
+            is_int_power = target is operator.pow and self._is_captured and isinstance(args[1], int)
+            return f"int({text})" if is_int_power and args[1] >= 0 else text  # type: ignore[operator]
+        if is_op(node):
+            return self._op_call(node)
+        if isinstance(target, type):
+            return self._record(target, kwargs)
+        return f"{self._global(target, 'function')}({self._arguments(args, kwargs)})"
+
+    def _record(self, kind: type, fields: Mapping[str, object]) -> str:
+        """The model's output class may not exist where the file is loaded."""
+        if not issubclass(kind, tuple):
+            return self._dict(fields)
+        is_plain = all(safe_name(name) == name for name in (kind.__name__, *fields))
+        if not (is_plain and all(map(_is_tensor, fields.values()))):
+            return self._value(tuple(fields.values()))
+        named = _named_tuple(kind.__name__, tuple(fields))
+        return f"{self._global(named, 'record')}({self._arguments((), fields)})"
+
+    def _statements(self, node: Node) -> list[str]:
+        if node.op == "placeholder" or node.target in _HINTS:
+            return []
+        if node.op == "output":
+            return [f"return {self._value(node.args[0])}"]
+        if node.target is operator.setitem:
+            where, index, value = node.args
+            return [f"{self._value(where)}[{self._index(index)}] = {self._value(value)}"]
+        if node.target is guards.without_gradient:
+            return gradient_guard(self._value, node)
+        if node.op == "call_function" and (write := GUARD_WRITERS.get(node.target)):
+            checks = write(self._value, *node.args)
+            lines = [f"if {fails}: raise RuntimeError({message})" for fails, message in checks]
+            result = [f"{self._value(node)} = {self._value(node.args[0])}"] if node.users else []
+            return lines + result
+        expression = self._expression(node)
+        return [f"{self._value(node)} = {expression}" if node.users else expression]

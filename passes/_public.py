@@ -1,0 +1,60 @@
+"""Makes a pass work by itself on a user's graph."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Concatenate, ParamSpec
+
+from torch.fx import GraphModule
+
+from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.hooks import Hook
+from graph_quant.config import config_or_default
+from graph_quant.graph.editing import find
+from graph_quant.ops import ops
+from graph_quant.passes.pipeline import keep_raw_features_in_float
+from graph_quant.record import own_summary
+
+# The names of the passes that the user has run. Copies and pickles keep it.
+_HISTORY = "graph_quant_passes"
+Options = ParamSpec("Options")
+# Surrounds each pass, and leaves the graph with the source model's `state_dict` keys.
+finishing: Hook[[GraphModule], AbstractContextManager[None]] = Hook()
+
+
+def _is_missing(needed: Callable[..., GraphModule], module: GraphModule) -> bool:
+    """To run it again would undo a `skip` that it was given, or add to the user's own nodes."""
+    is_past_it = own_summary(module).config is not None or find(module, ops.quantize.default)
+    return not is_past_it and needed.__name__ not in vars(module).get(_HISTORY, ())
+
+
+def public_pass(
+    bare: Callable[Concatenate[GraphModule, Options], GraphModule],
+    needs: Callable[..., GraphModule] | None = None,
+    *,
+    picks_layers: bool = False,
+) -> Callable[Concatenate[GraphModule, Options], GraphModule]:
+    """Without the pass that it `needs`, it would do nothing. That one then runs first.
+
+    `picks_layers` says that it decides which of the graph's products are quantized.
+    """
+
+    @functools.wraps(bare)
+    def run(module: GraphModule, /, *args: Options.args, **kwargs: Options.kwargs) -> GraphModule:
+        if not isinstance(module, GraphModule):
+            raise GraphQuantError(
+                f"a pass takes a torch.fx.GraphModule, not {type(module).__name__}; "
+                "trace or export the model first, or call graph_quant.quantize"
+            )
+        given = inspect.signature(bare).bind(module, *args, **kwargs).arguments
+        if needs and _is_missing(needs, module):
+            needs(module, given.get("config"))
+        with finishing(module):
+            if picks_layers:
+                keep_raw_features_in_float(module, config_or_default(given.get("config")))
+            bare(module, *args, **kwargs)
+            vars(module)[_HISTORY] = (*vars(module).get(_HISTORY, ()), bare.__name__)
+        return module
+
+    return run
