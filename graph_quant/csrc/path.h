@@ -280,43 +280,13 @@ struct Path {
   // The tile takes codes less 128, since Arm's dot product wants equal signs.
   bool signed_codes;
   const BlockProduct* block_product;  // may be null
-  Range (*scan)(const float* x, int64_t count);
-  void (*quantize)(const float* x, int64_t count, QParams qparams, int32_t quant_min,
-                   int32_t quant_max, uint8_t* codes);
-  // `y` may be `x`, and the factors may be null.
-  void (*rotate)(const float* x, int64_t count, Rotation, float* y);
-  void (*quantize_rows)(const FloatRows&, int64_t group_size, const CodeRows&);
-  void (*sum_blocks)(const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
-                     int64_t terms_stride);
-  void (*linear_strip)(const Rows&, const Output&, const Strip&);
-  // The strip's weight gives only a last scale and a bias for each channel.
-  void (*convolution_strip)(const Rows&, const Taps&, const Output&, const Strip&);
-  void (*normalize)(const float* x, int64_t count, const Norm&, float* y);
-  void (*transpose_keys)(const float* keys, int64_t count, int64_t size, int64_t stride,
-                         int64_t padded_keys, float* transposed);
   void (*attend)(const Head&, const Queries&, float* scores);
   // Attention on words of two bfloat16 values; null on a path that has no such product. A key
   // pairs its two halves, and a block of values its first and second half of rows.
   void (*pair_up)(const float* low, const float* high, int64_t count, float* words);
   void (*attend_pairs)(const Head&, const Queries&, float* scores);
-  void (*step_cell)(Cell, const float* input_gates, const float* hidden_gates, int64_t size,
-                    float* hidden, float* cell);
-  void (*activate)(Activation, float slope, const float* x, int64_t count, float* y);
-  // Returns the codes' scale.
-  float (*round_query)(const float* x, int64_t size, int16_t* codes);
-  void (*store_in_page)(const float* key, const float* value, HeadFormat, int64_t slot,
-                        uint8_t* head);
-  void (*attend_to_segment)(const Segment&, const QueryTile&, float* partials);
-  // factor * x + y, where `y` may be null.
-  void (*scale_and_add)(const float* x, int64_t count, float factor, const float* y, float* result);
-  // NaN if any is.
-  float (*highest_score)(const float* scores, int64_t count);
-  // Returns their sum.
-  float (*softmax_numerators)(const float* scores, int64_t count, float highest, float* numerators);
-  // As `convolution_strip`.
-  void (*float_strip)(const Stencil&, const Output&, const Strip&);
-  void (*pool)(const PoolWindow&, float* result);
-  float (*sum)(const float* x, int64_t count);
+#define GQ_KERNEL(result, name, parameters) result(*name) parameters;
+#include "kernels.inc"
 };
 
 }  // namespace gq

@@ -19,5 +19,6 @@ Tensor activate(Tensor& x, std::string& activation) {
   });
   return converted(std::move(result), dtype);
 }
+GQ_DEFINE_STEP_OP(activate)
 
 }  // namespace gq::ops

@@ -88,5 +88,6 @@ Tensor append(Tensor& cache, Tensor& added) {
   result.narrowed(2, length, added.size(2)).copy_from(added);
   return result;
 }
+GQ_DEFINE_STEP_OP(append)
 
 }  // namespace gq::ops

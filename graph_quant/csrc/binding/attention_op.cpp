@@ -93,5 +93,6 @@ Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask
   }
   return converted(std::move(output), dtype);
 }
+GQ_DEFINE_STEP_OP(attention)
 
 }  // namespace gq::ops

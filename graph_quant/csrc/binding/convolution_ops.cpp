@@ -3,6 +3,11 @@
 #include "output_stage.h"
 #include "windows.h"
 
+#define GQ_CONVOLUTION_PARAMETERS                                                          \
+  GQ_WEIGHT_PARAMETERS, int64_t in_features, Shape &kernel, Shape &stride, Shape &padding, \
+      Shape &dilation, int64_t groups, bool transposed, std::string &activation,           \
+      OptionalTensor &residual, TensorList &norm, double eps
+
 namespace gq::ops {
 namespace {
 
@@ -65,6 +70,7 @@ Tensor convolution(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_CONVOLUT
                     return read_quantized_input(codes, scale, zero_point, -1, packed);
                   });
 }
+GQ_DEFINE_STEP_OP(convolution)
 
 Tensor dynamic_convolution(Tensor& x, GQ_CONVOLUTION_PARAMETERS, OptionalTensor& rotation) {
   check_float(x, "the input");
@@ -74,6 +80,7 @@ Tensor dynamic_convolution(Tensor& x, GQ_CONVOLUTION_PARAMETERS, OptionalTensor&
     return input;
   });
 }
+GQ_DEFINE_STEP_OP(dynamic_convolution)
 
 Tensor float_convolution(Tensor& x, Tensor& weight, OptionalTensor& bias, Shape& kernel,
                          Shape& stride, Shape& padding, Shape& dilation, int64_t groups,
@@ -111,5 +118,6 @@ Tensor float_convolution(Tensor& x, Tensor& weight, OptionalTensor& bias, Shape&
   gq::float_convolution(x.dense<float>(), in_features, shape, weight.dense<float>(), out);
   return result.take();
 }
+GQ_DEFINE_STEP_OP(float_convolution)
 
 }  // namespace gq::ops

@@ -127,5 +127,6 @@ Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_
   trim_arena();
   return {};
 }
+GQ_DEFINE_OP(decode)
 
 }  // namespace gq::ops

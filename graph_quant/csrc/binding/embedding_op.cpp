@@ -41,5 +41,6 @@ Tensor embedding(Tensor& indices, Tensor& weight, Tensor& weight_scale,
   gq::embedding(rows, indices.numel(), table, read_rotation(rotation, width), result.data<float>());
   return converted(std::move(result), result_dtype);
 }
+GQ_DEFINE_STEP_OP(embedding)
 
 }  // namespace gq::ops

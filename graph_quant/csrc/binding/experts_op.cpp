@@ -48,5 +48,6 @@ Tensor experts(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t gro
   gq::experts(input, routing, packed, out);
   return result.take();
 }
+GQ_DEFINE_STEP_OP(experts)
 
 }  // namespace gq::ops

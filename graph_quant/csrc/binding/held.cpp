@@ -46,7 +46,9 @@ void release_held(int64_t number) {
   registry.lists.erase(number);
 }
 
-Tensors ops::hold(Tensors& tensors, int64_t number) {
+namespace ops {
+
+Tensors hold(Tensors& tensors, int64_t number) {
   // The first only leads the dispatcher here, since the rest may be none.
   GQ_CHECK(!tensors.empty(), "it needs a tensor");
   auto list = std::make_shared<const Tensors>(tensors.begin() + 1, tensors.end());
@@ -54,5 +56,8 @@ Tensors ops::hold(Tensors& tensors, int64_t number) {
   list.swap(registry.lists[number]);
   return {};
 }
+GQ_DEFINE_OP(hold)
+
+}  // namespace ops
 
 }  // namespace gq

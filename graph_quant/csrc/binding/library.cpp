@@ -26,13 +26,8 @@ void define_schemas() {
 void register_kernels() {
   succeed(api.aoti_torch_library_init_impl(kNamespace, "CPU", __FILE__, __LINE__, &kernels),
           "open the op namespace");
-#define GQ_OP(name, signature)                               \
-  succeed(api.torch_library_impl(                            \
-              kernels, #name,                                \
-              [](Boxed* stack, uint64_t inputs, uint64_t) {  \
-                call_boxed(#name, ops::name, stack, inputs); \
-              },                                             \
-              kAbiVersion),                                  \
+#define GQ_OP(name, signature)                                                    \
+  succeed(api.torch_library_impl(kernels, #name, ops::name##_boxed, kAbiVersion), \
           "register " #name);
 #define GQ_STEP_OP GQ_OP
 #define GQ_PYTHON_OP(name, signature)
@@ -79,7 +74,8 @@ GQ_EXPORT const char* graph_quant_paths_not_built() { return GQ_NOT_BUILT; }
 
 GQ_EXPORT const char* graph_quant_path() { return gq::kernels ? gq::path_name() : gq::kReference; }
 
-GQ_EXPORT void graph_quant_release(int64_t number) { gq::release_held(number); }
+// Python calls it as a weak reference's callback, which gets that reference too.
+GQ_EXPORT void graph_quant_release(int64_t number, void*) { gq::release_held(number); }
 
 // Returns 0, and changes nothing, if the path is not available. No op may be running.
 GQ_EXPORT int graph_quant_select_path(const char* name) {

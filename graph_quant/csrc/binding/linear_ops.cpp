@@ -5,6 +5,10 @@
 #include "windows.h"
 
 namespace gq::ops {
+
+// In rotate_op.cpp.
+Tensor rotate(Tensor& x, Tensor& rotation, bool inverse, OptionalDType dtype);
+
 namespace {
 
 // `more` has the codes, scale, blocks and bias of each further weight.
@@ -62,6 +66,7 @@ Tensor linear(Tensor& codes, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAME
       codes.shape(), packed, activation, residual, norm, eps, dtype.value_or(DType::float32),
       [&] { return read_quantized_input(codes, scale, zero_point, group_size, packed[0]); });
 }
+GQ_DEFINE_STEP_OP(linear)
 
 std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale, Tensor& zero_point,
                                                    GQ_WEIGHT_PARAMETERS, int64_t in_features,
@@ -81,6 +86,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_quantize(Tensor& codes, Tensor& scale,
   gq::linear(input, packed, out);
   return {std::move(result.codes), std::move(result.scale), std::move(result.zero_point)};
 }
+GQ_DEFINE_STEP_OP(linear_quantize)
 
 Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int64_t group_size,
                       std::string& activation, OptionalTensor& residual, TensorList& more,
@@ -117,6 +123,7 @@ Tensor dynamic_linear(Tensor& x, GQ_WEIGHT_PARAMETERS, int64_t in_features, int6
     return input;
   });
 }
+GQ_DEFINE_STEP_OP(dynamic_linear)
 
 Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PARAMETERS,
                      int64_t in_features, std::string& activation, OptionalTensor& residual,
@@ -132,5 +139,6 @@ Tensor static_linear(Tensor& x, Tensor& scale, Tensor& zero_point, GQ_WEIGHT_PAR
     return LinearInput{count_rows(x, packed[0]), in_features, x.dense<float>(), &fixed};
   });
 }
+GQ_DEFINE_STEP_OP(static_linear)
 
 }  // namespace gq::ops

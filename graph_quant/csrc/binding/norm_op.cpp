@@ -24,6 +24,7 @@ Tensor norm(Tensor& x, OptionalTensor& weight, OptionalTensor& bias, double eps,
   gq::norm(rows, x.numel() / x.size(-1), x.size(-1), norm, y.data<float>());
   return converted(std::move(y), dtype);
 }
+GQ_DEFINE_STEP_OP(norm)
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTensor& weight,
                                                          OptionalTensor& bias, double eps,
@@ -46,5 +47,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> norm_quantize(Tensor& x, OptionalTens
   return {std::move(result.codes), std::move(result.scale), std::move(result.zero_point),
           converted(std::move(values), dtype)};
 }
+GQ_DEFINE_STEP_OP(norm_quantize)
 
 }  // namespace gq::ops

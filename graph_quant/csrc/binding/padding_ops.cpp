@@ -29,6 +29,7 @@ Tensor pack_rows(Tensor& x, Tensor& real) {
            });
   return packed;
 }
+GQ_DEFINE_STEP_OP(pack_rows)
 
 Tensor unpack_rows(Tensor& x, Tensor& real) {
   const std::vector<Span> spans = read_spans(real);
@@ -49,5 +50,6 @@ Tensor unpack_rows(Tensor& x, Tensor& real) {
   });
   return result;
 }
+GQ_DEFINE_STEP_OP(unpack_rows)
 
 }  // namespace gq::ops

@@ -75,7 +75,9 @@ Tensor steps::paged_attention(const Batch*& batch, Tensor& query, OptionalTensor
   return output;
 }
 
-Tensor ops::pack_pages(Tensors& keys, Tensors& values, bool narrow) {
+namespace ops {
+
+Tensor pack_pages(Tensors& keys, Tensors& values, bool narrow) {
   GQ_CHECK(!keys.empty() && keys.size() == values.size(),
            "it needs keys and values for each layer");
   std::vector<PagedLayer> layers;
@@ -108,5 +110,8 @@ Tensor ops::pack_pages(Tensors& keys, Tensors& values, bool narrow) {
   }
   return result;
 }
+GQ_DEFINE_OP(pack_pages)
+
+}  // namespace ops
 
 }  // namespace gq

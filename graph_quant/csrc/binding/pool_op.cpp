@@ -42,5 +42,6 @@ Tensor pool(Tensor& x, std::string& kind, Shape& kernel, Shape& stride, Shape& p
   if (result.numel()) gq::pool(x.dense<float>(), shape, result.data<float>());
   return converted(std::move(result), dtype);
 }
+GQ_DEFINE_STEP_OP(pool)
 
 }  // namespace gq::ops

@@ -138,6 +138,7 @@ std::tuple<Tensor, Tensor> choose_qparams(Tensor& x, Shape& block_size, int64_t 
            "; use a wider scale_dtype, with float64 input if float32 is too narrow");
   return {converted(std::move(scale), dtype), std::move(zero_point)};
 }
+GQ_DEFINE_STEP_OP(choose_qparams)
 
 std::tuple<double, int64_t> choose_qparams_per_tensor(Tensor& x, bool reduce_range) {
   check_numeric(x, "x");
@@ -147,6 +148,7 @@ std::tuple<double, int64_t> choose_qparams_per_tensor(Tensor& x, bool reduce_ran
            "x holds NaN or an infinity (as float32), so it has no finite range");
   return torch_compatible_qparams(range, reduce_range);
 }
+GQ_DEFINE_OP(choose_qparams_per_tensor)
 
 Tensor quantize(Tensor& x, Tensor& scale, Tensor& zero_point, Shape& block_size, int64_t quant_min,
                 int64_t quant_max, OptionalDType dtype) {
@@ -162,6 +164,7 @@ Tensor quantize(Tensor& x, Tensor& scale, Tensor& zero_point, Shape& block_size,
                                      read_zero_points(zero_point, quant_min, quant_max),
                                      int32_t(quant_min), int32_t(quant_max), code_dtype);
 }
+GQ_DEFINE_STEP_OP(quantize)
 
 Tensor dequantize(Tensor& codes, Tensor& scale, Tensor& zero_point, Shape& block_size,
                   OptionalDType dtype) {
@@ -176,5 +179,6 @@ Tensor dequantize(Tensor& codes, Tensor& scale, Tensor& zero_point, Shape& block
                : dequantize_in<float>)(codes, blocks, scale,
                                        read_zero_points(zero_point, lowest, highest), value_dtype);
 }
+GQ_DEFINE_OP(dequantize)
 
 }  // namespace gq::ops

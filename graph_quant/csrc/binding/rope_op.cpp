@@ -33,5 +33,6 @@ Tensor rope(Tensor& x, Tensor& cos, Tensor& sin) {
   });
   return converted(std::move(result), dtype);
 }
+GQ_DEFINE_STEP_OP(rope)
 
 }  // namespace gq::ops

@@ -16,5 +16,6 @@ Tensor rotate(Tensor& x, Tensor& rotation, bool inverse, OptionalDType dtype) {
   gq::rotate(rows, x.numel() / width, width, checked, inverse, y.data<float>());
   return converted(std::move(y), result_dtype);
 }
+GQ_DEFINE_STEP_OP(rotate)
 
 }  // namespace gq::ops

@@ -27,5 +27,6 @@ Tensors run(std::string& steps, Tensors& inputs, Shape& sizes, int64_t held) {
   trim_arena();
   return outputs;
 }
+GQ_DEFINE_OP(run)
 
 }  // namespace gq::ops

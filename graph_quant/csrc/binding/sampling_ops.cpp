@@ -30,7 +30,9 @@ ScoreRules read_score_rules(Tensor& settings, Tensor& hidden) {
           given[4]};
 }
 
-Tensor ops::adjust_scores(Tensor& scores, Tensor& texts, Tensor& settings, Tensor& hidden) {
+namespace ops {
+
+Tensor adjust_scores(Tensor& scores, Tensor& texts, Tensor& settings, Tensor& hidden) {
   check_scores(scores);
   const int64_t rows = scores.size(0), width = scores.size(1);
   GQ_CHECK(texts.dtype() == DType::int64 && texts.dim() == 2 && texts.size(0) == rows,
@@ -46,8 +48,9 @@ Tensor ops::adjust_scores(Tensor& scores, Tensor& texts, Tensor& settings, Tenso
   });
   return result;
 }
+GQ_DEFINE_OP(adjust_scores)
 
-Tensor ops::draw_tokens(Tensor& scores, Tensor& seeds, Tensor& positions) {
+Tensor draw_tokens(Tensor& scores, Tensor& seeds, Tensor& positions) {
   check_scores(scores);
   const int64_t rows = scores.size(0), width = scores.size(1);
   for (Tensor* numbers : {&seeds, &positions}) {
@@ -64,5 +67,8 @@ Tensor ops::draw_tokens(Tensor& scores, Tensor& seeds, Tensor& positions) {
   });
   return tokens;
 }
+GQ_DEFINE_OP(draw_tokens)
+
+}  // namespace ops
 
 }  // namespace gq

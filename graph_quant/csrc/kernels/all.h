@@ -18,29 +18,13 @@
 namespace gq {
 
 extern const Path GQ_PATH;
-const Path GQ_PATH = {kSignedCodes,
-                      GQ_BLOCK_PRODUCT,
-                      scan,
-                      quantize,
-                      rotate,
-                      quantize_rows,
-                      sum_blocks,
-                      linear_strip,
-                      convolution_strip,
-                      normalize,
-                      transpose_keys,
-                      attend<InFloats>,
-                      GQ_PAIR_KERNELS,
-                      step_cell,
-                      activate,
-                      round_query,
-                      store_in_page,
-                      attend_to_segment,
-                      scale_and_add,
-                      highest_score,
-                      softmax_numerators,
-                      float_strip,
-                      pool,
-                      sum};
+const Path GQ_PATH = {
+    kSignedCodes,
+    GQ_BLOCK_PRODUCT,
+    attend<InFloats>,
+    GQ_PAIR_KERNELS,
+#define GQ_KERNEL(result, name, parameters) name,
+#include "../kernels.inc"
+};
 
 }  // namespace gq
