@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, SupportsIndex
 
+from graph_quant import formats
 from graph_quant._support.errors import MOST_LEVELS, GraphQuantError, check_depth, depth_of
 from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
-from graph_quant.ops.layout import BLOCK_SIZES, TWO_LEVEL_BLOCK, can_be_two_level
+from graph_quant.formats.base import BLOCK_SIZES, Grouping, WeightFormat
+from graph_quant.formats.four_bit import TWO_LEVEL_BLOCK
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "weights": ("int8", "uint8", "int4", "uint4"),
@@ -79,13 +81,23 @@ class Scheme:
         reads_pixels = len(source_shape) > 3 and source_shape[1] <= _MOST_COLOURS
         return dataclasses.replace(self, rotation=0) if reads_pixels else self
 
-    def is_two_level(self, width: int) -> bool:
-        """Whether the 4-bit groups' scales are whole multiples of one for the channel."""
-        return (
-            (self.bits, self.activation_group, self.weight_group) == (4, -1, TWO_LEVEL_BLOCK)
+    def format(self, width: int) -> WeightFormat:
+        """Returns the format that stores a weight of this scheme, with rows of that width."""
+        if self.activations == "none":
+            return formats.HALF if self.bits == 16 else formats.TABLE
+        if self.bits == 8:
+            return formats.INT8 if self.weights == "int8" else formats.UINT8
+        is_two_level = (
+            (self.activation_group, self.weight_group) == (-1, TWO_LEVEL_BLOCK)
             and self.rotation >= SMALLEST_ROTATION
-            and can_be_two_level(width)
+            and formats.TWO_LEVEL.takes(width)
         )
+        return formats.TWO_LEVEL if is_two_level else formats.FOUR_BIT
+
+    @property
+    def grouping(self) -> Grouping:
+        is_symmetric = self.weights in ("int8", "int4")
+        return Grouping(self.weight_group or -1, self.block_size, is_symmetric)
 
     @property
     def bits(self) -> int:

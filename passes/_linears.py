@@ -10,22 +10,16 @@ from torch.fx.node import Argument
 
 from graph_quant._support.tensors import identity
 from graph_quant.config import Config
-from graph_quant.graph.constants import constant_of
+from graph_quant.graph.constants import constant_of, source_of
 from graph_quant.graph.editing import Builder, find
 from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
-from graph_quant.graph.weights import LayerNodes, NodeWeight, Site, site_of
+from graph_quant.graph.weights import LayerNodes, NodeWeight, site_of
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.geometry import Window
-from graph_quant.passes._grouped_products import routers_in
-from graph_quant.quant.table import ROUTER
+from graph_quant.quant.table import ROUTER, find_routers, mark_heads
 
-LINEARS = tuple(
-    getattr(ops, name).default
-    for name in ("linear", "linear_quantize", "dynamic_linear", "static_linear")
-)
-CONVOLUTIONS = (ops.convolution.default, ops.dynamic_convolution.default)
 _LAYER = ("weight", "weight_scale", "weight_blocks", "bias")
 
 
@@ -78,31 +72,24 @@ FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)
 _UINT8 = {"quant_min": 0, "quant_max": 255}
 
 
-def _heads(module: GraphModule, sites: list[Site]) -> set[Node]:
-    """In a model with an embedding: the linears tied to one, and those that feed no other."""
-    lookups = find(module, aten.embedding.default, ops.embedding.default)
-    if not lookups:
-        return set()
-    tables = {identity(t) for node in lookups if (t := constant_of(node.args[0])) is not None}
-    linears, feeds_one = {site.node for site in sites}, set()
-    for node in reversed(module.graph.nodes):
-        if any(user in linears or user in feeds_one for user in node.users):
-            feeds_one.add(node)
-    return {s.node for s in sites if s.node not in feeds_one or identity(s.weight) in tables}
-
-
 def product_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
     """Those of the float linears and convolutions."""
     found = (site_of(node, arguments(node)["weight"]) for node in find(module, *FLOAT_PRODUCTS))
     sites = [site for site in found if site and site.weight.dim() == 2]
-    changing, heads, weights = changing_constants(module), _heads(module, sites), []
-    routers = routers_in(module)
-    for site in sites:
-        kind = "convolution" if site.form.taps else "linear"
-        weights.append(NodeWeight.at(site, kind, config, changing))
-        weights[-1].is_head = site.node in heads
-        if site.node in routers:
-            weights[-1].obstacle = ROUTER
+    changing = changing_constants(module)
+    weights = [
+        NodeWeight.at(x, "convolution" if x.form.taps else "linear", config, changing)
+        for x in sites
+    ]
+    lookups = map(arguments, find(module, aten.embedding.default, ops.embedding.default))
+    tables = (constant_of(given["weight"]) for given in lookups)
+    mark_heads(weights, {identity(table) for table in tables if table is not None})
+    mixtures = map(arguments, find(module, stock_ops.experts, ops.experts.default))
+    counts = {source_of(given["weight"]): given["count"] for given in mixtures}
+    routers = find_routers({weight.source: weight.tensor() for weight in weights}, counts)
+    for weight in weights:
+        if weight.source in routers:
+            weight.obstacle = ROUTER
     return weights
 
 

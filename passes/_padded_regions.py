@@ -19,11 +19,19 @@ from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.effects import is_pure
 from graph_quant.graph.guards import without_gradient
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_op, op_of, shape_of
-from graph_quant.ops import ops
-from graph_quant.passes._linears import LINEARS
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    is_op,
+    op_of,
+    shape_of,
+    spec_of,
+)
+from graph_quant.ops import LINEARS, ops, ops_where
 from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
-from graph_quant.passes._steps import is_size
+from graph_quant.passes.lower_to_program import is_size
 
 # Pooling by a mask, picking a token and attending from a decoder read only some. Any op that is not
 # known here may read them all.
@@ -141,10 +149,7 @@ _READERS = (
 )
 
 
-_OURS = (
-    *LINEARS,
-    *(getattr(ops, name).default for name in ("norm", "norm_quantize", "rope", "rotate")),
-)
+_OURS = (*ops_where(lambda spec: spec.row_arguments), ops.attention.default)
 _ALONG_AN_AXIS = (
     aten.split_with_sizes.default,
     aten.split.Tensor,
@@ -152,7 +157,6 @@ _ALONG_AN_AXIS = (
     aten.slice.Tensor,
     aten.cat.default,
 )
-_ROW_ARGUMENTS = ("x", "codes", "residual", "cos", "sin", "query", "key", "value")
 
 
 def _row_inputs(node: Node) -> list[Node] | None:
@@ -163,14 +167,12 @@ def _row_inputs(node: Node) -> list[Node] | None:
         return None
     given = arguments(node)
     target = op_of(node)
-    if calls(node, *_OURS, ops.attention.default):
-        names = (*_ROW_ARGUMENTS, *(("scale", "zero_point") if "codes" in given else ()))
-        rows = [given[name] for name in names if given.get(name) is not None]
+    if (spec := spec_of(node)) and calls(node, *_OURS):
+        names = spec.row_arguments or ("query", "key", "value")
+        rows = [given[name] for name in names if given[name] is not None]
         # After a state is loaded, values between our ops have no shapes. A region's edges do.
         is_rows = shape_of(rows[0]) is None or len(shape_of(rows[0]) or ()) == 3
-        return (
-            rows if is_rows and given.get("group_size") != 0 and not given.get("window") else None
-        )
+        return rows if is_rows and not spec.why_rows_mix() else None
     if calls(node, aten.layer_norm.default, aten.rms_norm.default):
         rows = [given["input"]] if len(given["normalized_shape"]) == 1 else []
     elif calls(node, aten.linear.default):
@@ -182,7 +184,7 @@ def _row_inputs(node: Node) -> list[Node] | None:
     elif (
         torch.Tag.pointwise in target.tags
         or is_float_cast(node)
-        or calls(node, aten.contiguous.default, ops.activate.default)
+        or calls(node, aten.contiguous.default)
     ):
         rows = [x for x in node.all_input_nodes if len(shape_of(x) or ()) > 1]
     else:
@@ -302,7 +304,7 @@ def padded_regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> Iterat
     # What comes before the first of our ops, such as a sum of embeddings, costs little.
     members: dict[Node, list[Node]] = {}
     for node, rows in rowwise.items():
-        if calls(node, *_OURS, ops.attention.default) or any(x in members for x in rows):
+        if calls(node, *_OURS) or any(x in members for x in rows):
             members[node] = rows
     while seeds:
         found, waiting = {seeds[0]}, [seeds[0]]

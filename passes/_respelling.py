@@ -11,16 +11,28 @@ import string
 from collections.abc import Callable, Hashable
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
+from graph_quant._support.compat import torch_ops
 from graph_quant.graph.constants import constant_of, derived_origin, origin_of
-from graph_quant.graph.editing import Builder
-from graph_quant.graph.nodes import arguments, aten, dtype_of, op_of, order_at, shape_of
+from graph_quant.graph.editing import Builder, replace
+from graph_quant.graph.effects import changing_constants
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    is_op,
+    op_of,
+    order_at,
+    shape_of,
+)
 from graph_quant.ops import stock_ops
+from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
 from graph_quant.passes._linears import patches_of
-from graph_quant.quant.rounding import reason_to_stay_float
+from graph_quant.quant.weight import reason_to_stay_float
 
 Outcome = Node | str | None
 _BATCHED = "its weight is a batch of matrices"
@@ -298,3 +310,40 @@ RULES: dict[Hashable, Callable[[Node], Outcome]] = {
     aten.baddbmm: _refuse(_BATCHED),
     aten.bilinear: _refuse("bilinear layers are not quantized"),
 }
+
+
+def _stored_weight(operand: Node) -> tuple[Node, bool]:
+    """With whether it holds its inputs first, as the product takes them."""
+    if calls(operand, aten.transpose.int):
+        given = arguments(operand)
+        if {given["dim0"] % 3, given["dim1"] % 3} == {1, 2}:
+            return operand.all_input_nodes[0], False
+    return operand, True
+
+
+def _respelled(node: Node, changing: set[Node]) -> Node | None:
+    x, operand, ends, *others = arguments(node).values()
+    source, is_transposed = _stored_weight(operand)
+    weight = constant_of(source)
+    if weight is None or weight.dim() != 3 or ends is None or any(others) or source in changing:
+        return None
+    origin, builder, count = origin_of(source), Builder(node), len(weight)
+    if origin.place is None or origin.place.shape != weight.shape:
+        return None
+    place = dataclasses.replace(origin.place, transposed=is_transposed, experts=count)
+    matrix = (weight.mT if is_transposed else weight).flatten(0, 1)
+    constant = builder.constant(matrix, dataclasses.replace(origin, place=place))
+    call = builder.call
+    # The rows are sorted by expert, and `ends` says where those of each end.
+    rows = call(aten.arange.default, call(aten.sym_size.int, x, 0))
+    is_past_end = call(aten.ge.Tensor, call(aten.unsqueeze.default, rows, 1), ends)
+    indices = call(aten.sum.dim_IntList, is_past_end, [1], True)
+    y = call(stock_ops.experts, call(aten.unsqueeze.default, x, 1), constant, None, count, indices)
+    return call(aten.select.int, y, 1, 0)
+
+
+def respell_grouped_products(module: GraphModule) -> None:
+    for node in list(filter(is_op, module.graph.nodes)):
+        is_grouped = torch_ops.overload_packet_name(node.target)[1] in GROUPED_PRODUCTS
+        if is_grouped and (product := _respelled(node, changing_constants(module))) is not None:
+            replace(node, product)

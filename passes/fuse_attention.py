@@ -128,7 +128,7 @@ def fuse_attention(module: GraphModule) -> None:
 
 
 @graph_pass
-def narrow_attention(module: GraphModule, config: Config) -> None:
+def set_attention_precision(module: GraphModule, config: Config) -> None:
     """Lets fused attention multiply in the type that the config names."""
     flag = {"bfloat16": "bfloat16", "int8": "integers"}.get(config.attention)
     for node in find(module, ops.attention.default) if flag else ():

@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument
 
+from graph_quant.formats.base import PANEL
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
 from graph_quant.graph.nodes import (
     arguments,
@@ -20,14 +21,13 @@ from graph_quant.graph.nodes import (
     same_shape_and_dtype,
     shape_of,
 )
-from graph_quant.ops import ops, stock_ops
-from graph_quant.ops.layout import PANEL
+from graph_quant.ops import ops, ops_where, stock_ops
 from graph_quant.ops.output_stage import GATE, LAST
 from graph_quant.passes._linears import is_plain_linear, join, merge_key, out_features
 from graph_quant.passes._patterns import activation_name
 
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
-_STAGED = (ops.linear.default, ops.convolution.default, ops.float_convolution.default)
+_STAGED = ops_where(lambda spec: spec.takes_output_stage)
 
 
 def _gated_pair(product: Node) -> list[Node] | None:

@@ -20,10 +20,10 @@ from graph_quant.graph.nodes import (
     same_shape_and_dtype,
     shape_of,
 )
-from graph_quant.ops import ops, stock_ops
-from graph_quant.passes._linears import CONVOLUTIONS, FLOAT_PRODUCTS, LINEARS
+from graph_quant.ops import CONVOLUTIONS, LINEARS, ops, stock_ops
+from graph_quant.passes._linears import FLOAT_PRODUCTS
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, activation_name
-from graph_quant.passes._steps import pads_with_zeros
+from graph_quant.passes.lower_to_program import pads_with_zeros
 
 
 class Pooling(NamedTuple):

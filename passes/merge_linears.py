@@ -8,8 +8,15 @@ from torch.fx import GraphModule, Node
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import STRIDE_READERS, exposed_values
 from graph_quant.graph.nodes import aten, calls
-from graph_quant.ops import ops
+from graph_quant.ops import ops_where
 from graph_quant.passes._linears import join, merge_key, out_features
+
+_VIEWS = (aten.reshape.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor)
+_READ_ANY_STRIDES = (
+    *ops_where(lambda spec: spec.reads_any_strides),
+    *(aten.contiguous.default, aten.rms_norm.default, aten.cat.default),
+    *(aten.mul.Tensor, aten.neg.default, aten.matmul.default),
+)
 
 
 @functional_pass
@@ -36,20 +43,6 @@ def merge_linears(module: GraphModule) -> None:
 
 
 def _takes_any_strides(user: Node) -> bool:
-    if calls(
-        user, aten.reshape.default, aten.transpose.int, aten.permute.default, aten.slice.Tensor
-    ):
+    if calls(user, *_VIEWS):
         return all(map(_takes_any_strides, user.users))
-    return calls(
-        user,
-        aten.contiguous.default,
-        ops.attention.default,
-        ops.rope.default,
-        ops.append.default,
-        ops.norm.default,
-        aten.rms_norm.default,
-        aten.mul.Tensor,
-        aten.neg.default,
-        aten.cat.default,
-        aten.matmul.default,
-    )
+    return calls(user, *_READ_ANY_STRIDES)

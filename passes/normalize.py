@@ -9,8 +9,7 @@ from graph_quant.graph.effects import changing_constants, is_functional, may_be_
 from graph_quant.graph.nodes import aten, calls, is_op, only_user, op_of, shape_of
 from graph_quant.graph.weights import CHANGING, Site, site_of
 from graph_quant.ops import stock_ops
-from graph_quant.passes._grouped_products import respell_grouped_products
-from graph_quant.passes._respelling import RULES, Outcome
+from graph_quant.passes._respelling import RULES, Outcome, respell_grouped_products
 from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS

@@ -18,7 +18,7 @@ from graph_quant.graph.weights import NodeWeight, record_decisions, table_of
 from graph_quant.passes._linears import product_weights
 from graph_quant.passes.expand_dynamic_linears import expand_dynamic_linears
 from graph_quant.passes.fuse_activations import fuse_activations
-from graph_quant.passes.fuse_attention import fuse_attention, narrow_attention
+from graph_quant.passes.fuse_attention import fuse_attention, set_attention_precision
 from graph_quant.passes.fuse_float_convolutions import (
     fuse_float_convolutions,
     fuse_unquantizable_convolutions,
@@ -123,7 +123,7 @@ def convert(module: GraphModule, config: Config) -> GraphModule:
         run_passes(module, QUANTIZE_WEIGHTS, config)
         if config.fuse:
             fuse(module)
-        return narrow_attention(module, config)
+        return set_attention_precision(module, config)
 
 
 def finish(module: GraphModule, config: Config) -> GraphModule:

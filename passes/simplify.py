@@ -19,14 +19,14 @@ from graph_quant.graph.nodes import (
     same_shape_and_dtype,
     shape_of,
 )
-from graph_quant.ops import ops
+from graph_quant.ops import ops_where
 
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)
 _CASTS = (aten.to, aten.type_as, aten._to_copy, aten.clone)
 # These return their input whenever shape and dtype are unchanged.
 _RESHAPERS = (aten.reshape, aten.expand, aten.flatten, aten.alias, aten.detach, aten.view_as)
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
-_CONTIGUOUS_PRODUCTS = (ops.convolution.default, ops.float_convolution.default, ops.linear.default)
+_CONTIGUOUS_PRODUCTS = ops_where(lambda spec: spec.takes_output_stage)
 _WHOLE_AXIS = 2**63 - 1
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import graph_quant as gq
 from graph_quant._support.version import FORMAT_VERSION
-from graph_quant.ops.schemas import NATIVE_OPS
+from graph_quant.ops.spec import SPECS
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 IDS = torch.arange(12).view(3, 4)
@@ -133,7 +133,7 @@ def main() -> None:
     torch.save(forms["graph"], folder / "graph.pickle")
     expected["portable"] = gq.load(folder / "portable.pt")(IDS)
     safetensors.torch.save_file(expected, folder / "expected.safetensors")
-    schemas = (f"graph_quant::{name}{signature}\n" for name, signature in NATIVE_OPS.items())
+    schemas = (f"graph_quant::{x.name}{x.signature}\n" for x in SPECS.values() if x.is_native)
     (folder / "schemas.txt").write_text("".join(schemas))
     write_states(folder)
     write_pretrained(folder)

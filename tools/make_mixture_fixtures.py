@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import graph_quant as gq
 import graph_quant.hf
 from graph_quant._support.version import FORMAT_VERSION
-from graph_quant.ops.schemas import NATIVE_OPS
+from graph_quant.ops.spec import SPECS
 from tools.make_feature_fixtures import TEXTS
 from tools.make_fixtures import FIXTURES, IDS
 
@@ -126,7 +126,7 @@ def main() -> None:
     outputs = {name: x.contiguous().clone() for name, x in expected.items()}
     safetensors.torch.save_file(outputs, folder / "expected.safetensors")
     (folder / "config.json").write_text(EVERY_SETTING.to_json() + "\n")
-    schemas = (f"graph_quant::{name}{signature}\n" for name, signature in NATIVE_OPS.items())
+    schemas = (f"graph_quant::{x.name}{x.signature}\n" for x in SPECS.values() if x.is_native)
     (folder / "schemas.txt").write_text("".join(schemas))
 
 

@@ -77,3 +77,8 @@ def depth_of(value: object) -> int:
         if not (level := [item for container in containers for item in container]):
             return depth
     return MOST_LEVELS + 1
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise GraphQuantError(message)

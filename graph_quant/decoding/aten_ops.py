@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import leaves_of, map_leaves
 from graph_quant._support.compat import torch_ops
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.decoding.rows import Arithmetic, Fixed, Rows
-from graph_quant.engine.layouts import leaves_of, map_leaves
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.output_stage import leaky_relu_name
-from graph_quant.ops.row_steps import FUNCTIONS
+from graph_quant.program.native_steps import FUNCTIONS
 
 # An op's arguments, by name.
 Given = dict[str, Any]

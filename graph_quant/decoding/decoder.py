@@ -13,10 +13,11 @@ from graph_quant.config import Config
 from graph_quant.decoding.lowering import Lowered
 from graph_quant.decoding.positions import Tables
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.decoding.sequence import KeptPrompts, Text
+from graph_quant.decoding.sequence import KeptPrompts, TokenSequence
 from graph_quant.decoding.sharing import SharedSteps
 from graph_quant.ops import ops
-from graph_quant.ops.run import Held
+from graph_quant.program.running import Held
+from graph_quant.program.text import to_text
 
 
 def _take_steps(
@@ -24,34 +25,35 @@ def _take_steps(
     tables: Tables,
     held: Held,
     narrow: bool,
-    texts: Sequence[Text],
+    texts: Sequence[TokenSequence],
     signal: Tensor,
     seconds: float,
 ) -> None:
     tensors = [x for text in texts for x in text.tensors()]
     page_counts = [len(text.pages) for text in texts]
     ops.decode.default(
-        program, tables.tensors(), held.ready(), tensors, page_counts, narrow, signal, seconds
+        program, tables.tensors, held.ready(), tensors, page_counts, narrow, signal, seconds
     )
 
 
 class Decoder:
     def __init__(self, lowered: Lowered, config: Config, weights: Sequence[Tensor]) -> None:
         """`weights` are the model's own tensors. The program's aliases of them count no writes."""
-        self.layers, self.is_narrow = lowered.layers, config.attention == "int8"
+        self.layers, self.is_int8 = lowered.layers, config.attention == "int8"
         self.memory_size = lowered.memory_size
         self.vocabulary, self.readable_tokens = lowered.vocabulary, lowered.readable_tokens
-        self._lowered, self._tables = lowered, Tables(lowered.recipe)
+        self._lowered, self._tables = lowered, Tables()
         self._extending = Lock()
         # Why the tables go no further, once that is known.
         self.limit = ""
         # A memory cannot go back to where two prompts part.
         self.prompts = KeptPrompts(0 if self.memory_size else config.reuse_prompts, weights)
-        given = lowered.program, self._tables, Held(lowered.held), self.is_narrow
+        self._text = to_text(lowered.program)
+        given = self._text, self._tables, Held(lowered.weights), self.is_int8
         self.steps = SharedSteps(functools.partial(_take_steps, *given))
 
-    def new_text(self) -> Text:
-        text = Text(self.layers.own[-1].end if self.layers.own else 0)
+    def new_sequence(self) -> TokenSequence:
+        text = TokenSequence(self.layers.own[-1].end if self.layers.own else 0)
         if self.memory_size:
             text.memory = torch.zeros(self.memory_size, dtype=torch.float32, device="cpu")
         return text
@@ -71,27 +73,27 @@ class Decoder:
 
         `windows` has a length or None for each layer. The positions before `start` read none.
         """
-        end, layers = self._tables.count, self._lowered.recipe.attended_layers
+        end, layers = self._tables.count, self._lowered.attended_layers
         lengths = torch.tensor([windows[layer] or end for layer in layers], device="cpu")
         first_kept = torch.arange(start, end, device="cpu")[:, None] + 1 - lengths
-        reads_dropped = (self._tables.first_keys()[start:end] < first_kept).any(1).nonzero()
+        reads_dropped = (self._tables.tensors[0][start:end] < first_kept).any(1).nonzero()
         return start + int(reads_dropped[0]) if len(reads_dropped) else end
 
     def _add_position(self, lower_at: Callable[[int], Lowered]) -> None:
         position = self._tables.count
         try:
-            if position == self._lowered.recipe.end:
+            if position == self._lowered.positions.end:
                 later = lower_at(position)
                 refuse_unless(self._is_same_step(later), "it takes another kind of step")
                 self._lowered = later
-            self._tables.add_position(self._lowered.recipe)
+            self._tables.add_position(self._lowered.positions)
         except Refusal as refusal:
             self.limit = f"at position {position} {refusal}"
         except (RuntimeError, IndexError) as error:
             self.limit = f"its Python does something else at {position}: {first_line(error)}"
 
     def _is_same_step(self, other: Lowered) -> bool:
-        pairs = zip(other.held, self._lowered.held, strict=False)
-        return other.program == self._lowered.program and all(
+        pairs = zip(other.weights, self._lowered.weights, strict=False)
+        return to_text(other.program) == self._text and all(
             a.data_ptr() == b.data_ptr() or torch.equal(a, b) for a, b in pairs
         )

@@ -1,18 +1,15 @@
 """Follows what the tensors of one token's step depend on."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from graph_quant._support.calls import leaves_of, map_leaves
 from graph_quant._support.tensors import identity
-from graph_quant.decoding.positions import Recipe
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.engine.layouts import leaves_of, map_leaves
-from graph_quant.engine.replay.copies import Copies
-from graph_quant.engine.replay.journal import Called, Frame
-from graph_quant.engine.replay.lengths import Growing
-from graph_quant.ops.run import Slot
+from graph_quant.engine.replay.journal import Copies
+from graph_quant.program.program import ProgramBuilder, Slot, Step, Values, filled
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +21,9 @@ class Constant:
 
 @dataclass(frozen=True)
 class OfPosition:
-    """It depends on the position alone, and has this slot in the journal."""
+    """A tensor that depends on the position alone, with its slot in the position program."""
 
-    slot: int
+    slot: Slot
 
 
 @dataclass(frozen=True)
@@ -61,20 +58,6 @@ class Counter:
 Value = Constant | Counter | OfPosition | OfSource | OfToken | Cached
 
 
-@dataclass(frozen=True)
-class _PositionOp:
-    """An op from inside a plan, whose inputs depend on the position alone."""
-
-    op: Callable[..., Tensor]
-    args: Sequence[object]
-    kwargs: dict[str, object]
-    slot: int
-
-    def __call__(self, frame: Frame) -> None:
-        args, kwargs = map_leaves(frame.fill, (self.args, self.kwargs))
-        frame.tensors[self.slot] = self.op(*args, **kwargs)
-
-
 def tensors_in(tree: object) -> list[Tensor]:
     return [x for x in leaves_of([tree]) if isinstance(x, Tensor)]
 
@@ -84,10 +67,17 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Dependence:
-    """What depends on the position alone goes into the recipe."""
+    """Knows what each tensor depends on, and builds the program of those of the position alone."""
 
-    def __init__(self, recipe: Recipe, copies: Copies) -> None:
-        self.recipe, self._copies = recipe, copies
+    def __init__(self, copies: Copies) -> None:
+        self._copies = copies
+        self.positions = ProgramBuilder()
+        self.position = self.positions.add_input("position", is_size=True)
+        self.position_weights: list[Tensor] = []
+        # Whether a table is filled from any of that program's values yet.
+        self.has_tables = False
+        # For the journal's sizes and Python values that vary: their slots in that program.
+        self.varying: dict[Slot, Slot] = {}
         # By the tensors' ids, which stay theirs while they are held here.
         self._known: dict[int, tuple[Tensor, Value]] = {}
 
@@ -123,59 +113,59 @@ class Dependence:
         has_source = any(isinstance(self[x], OfSource) for x in operands)
         return OfSource() if has_source else Constant(self._origins(operands))
 
-    def _add_to_recipe(self, action: Callable[[Frame], None], operands: Sequence[Tensor]) -> None:
-        has_source = any(isinstance(self[x], OfSource) for x in operands)
-        refuse_unless(not has_source, "it mixes the position with the encoder's output")
-        self._copies.add(self._origins(operands))
-        self.recipe.actions.append(action)
+    def _position_operand(self, leaf: object) -> object:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        value = self[leaf]
+        if isinstance(value, OfPosition):
+            return value.slot
+        refuse_unless(
+            not isinstance(value, OfSource), "it mixes the position with the encoder's output"
+        )
+        self._copies.add(self._origins([leaf]))
+        self.position_weights.append(leaf)
+        return self.positions.add_weight(f"weight_{len(self.positions.weights)}")
 
-    def _has_position(self, operands: Sequence[Tensor]) -> bool:
-        return any(isinstance(self[x], OfPosition) for x in operands)
+    def follow(self, step: Step, results: Sequence[object]) -> tuple[Slot, ...]:
+        """Notes what the results of a call depend on, which has run and needs no token.
 
-    def follow_call(self, call: Called, frame: Frame, result_slots: list[int]) -> None:
-        """Replays one of the journal's functions that needs no token."""
-        templates = leaves_of((call.args, call.kwargs))
-        operands = tensors_in([*map(frame.fill, templates)])
-        # The recipe repeats a write to a tensor of positions, but a table has only its last values.
-        may_be_written = () if self.recipe.rows or self.recipe.windows else OfPosition
-        fixed = [x for x in operands if not isinstance(self[x], may_be_written)]
-        versions = _versions(fixed)
-        call.replay(frame)
-        refuse_unless(versions == _versions(fixed), "it writes to a tensor in place")
-
-        varies = self._has_position(operands) or Growing in map(type, templates)
-        if varies:
-            self._add_to_recipe(call.replay, operands)
-            slots = (x.index for x in templates if type(x) is Slot)
-            constants = (x for x in slots if isinstance(self[frame.tensors[x]], Constant))
-            self.recipe.fixed.update({slot: frame.tensors[slot] for slot in constants})
-        for slot in result_slots:
-            self[frame.tensors[slot]] = (
-                OfPosition(slot) if varies else self._without_position(operands)
-            )
-
-    def follow_op(
-        self,
-        op: Callable[..., Tensor],
-        args: Sequence[object],
-        kwargs: dict[str, object],
-        result: object,
-    ) -> None:
-        """Of an op that has run, and needs no token."""
-        operands = tensors_in((args, kwargs))
-        if not self._has_position(operands):
-            for x in tensors_in(result):
+        The step has real tensors as its arguments, and slots for the numbers that vary. Returns the
+        results' slots if the position program has got the call.
+        """
+        operands = tensors_in((step.args, step.kwargs))
+        if not (step.reads or any(isinstance(self[x], OfPosition) for x in operands)):
+            for x in tensors_in(results):
                 self[x] = self._without_position(operands)
-            return
-        if not isinstance(result, Tensor):
-            raise Refusal("it splits a tensor of positions")
+            return ()
+        args, kwargs = map_leaves(self._position_operand, (step.args, step.kwargs))
+        slots = tuple(self.positions.new_slot(is_size=type(x) is int) for x in results)
+        self.positions.steps.append(replace(step, args=args, kwargs=kwargs, results=slots))
+        for result, slot in zip(results, slots, strict=True):
+            if isinstance(result, Tensor):
+                self[result] = OfPosition(slot)
+        return slots
 
-        def as_template(x: object) -> object:
-            value = self[x] if isinstance(x, Tensor) else None
-            return Slot(value.slot) if isinstance(value, OfPosition) else x
+    def run_and_follow(self, step: Step, values: Values) -> None:
+        """Runs a step of the journal that needs no token."""
 
-        # The journal's own slots are not negative.
-        slot = -1 - len(self.recipe.actions)
-        templates = map_leaves(as_template, (args, kwargs))
-        self._add_to_recipe(_PositionOp(op, templates[0], templates[1], slot), operands)
-        self[result] = OfPosition(slot)
+        def known(leaf: object) -> object:
+            return self.varying.get(leaf) or filled(leaf, values) if type(leaf) is Slot else leaf
+
+        args, kwargs = map_leaves(known, (step.args, step.kwargs))
+        # A write to a tensor of positions is repeated, but a table has only its last values.
+        may_be_written = () if self.has_tables else OfPosition
+        fixed = [x for x in tensors_in((args, kwargs)) if not isinstance(self[x], may_be_written)]
+        versions = _versions(fixed)
+        step.run(values)
+        refuse_unless(versions == _versions(fixed), "it writes to a tensor in place")
+        results = filled(step.results, values)
+        slots = self.follow(replace(step, args=args, kwargs=kwargs), results)
+        for own, slot, result in zip(step.results, slots, results, strict=False):
+            if not isinstance(result, Tensor):
+                self.varying[own] = slot
+
+    def varies(self, slot: Slot, values: Values) -> bool:
+        value = values[slot.key]
+        return slot in self.varying or (
+            isinstance(value, Tensor) and isinstance(self[value], OfPosition)
+        )

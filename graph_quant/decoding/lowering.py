@@ -1,6 +1,7 @@
-"""From the journal of one token's step, to a program that takes that step for any rows."""
+"""Lowers the program of one token's step to a program that takes that step for any rows."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant._support.calls import Args, Kwargs
+from graph_quant._support.calls import Args, Kwargs, leaves_of
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.decoding.dependence import (
     Cached,
@@ -19,26 +20,25 @@ from graph_quant.decoding.dependence import (
     OfToken,
     tensors_in,
 )
-from graph_quant.decoding.positions import Recipe
-from graph_quant.decoding.program import READ_MEMORY, TOKENS, WRITE_MEMORY
-from graph_quant.decoding.refusal import refuse_unless
+from graph_quant.decoding.positions import PositionProgram, mask_of_ones, position_ids
+from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.decoding.row_ops import Layers, RowOps
-from graph_quant.decoding.rows import Rows
-from graph_quant.engine.layouts import leaves_of
+from graph_quant.decoding.rows import READ_MEMORY, TOKENS, WRITE_MEMORY, Rows
 from graph_quant.engine.lifting import name_of
-from graph_quant.engine.plan import Plan, Run, Step
+from graph_quant.engine.replay import journal as journals
 from graph_quant.engine.replay.call_state import CallState
-from graph_quant.engine.replay.copies import Copies
-from graph_quant.engine.replay.journal import Called, Frame, Journal, Planned, slots_in
-from graph_quant.engine.replay.lengths import Growing
+from graph_quant.engine.replay.journal import Copies, Journal
 from graph_quant.ops.pages import LARGEST_HEAD, paged_layers
-from graph_quant.ops.run import Slot, interpret
+from graph_quant.program.native_steps import with_references
+from graph_quant.program.program import Program, Slot, Step, Values, filled
+from graph_quant.program.running import BoundProgram
 
+_READS_VALUES = "its Python reads values that a token gives"
 KeysAndValues = list[tuple[Tensor, Tensor]]
 
 
 class StepInputs(NamedTuple):
-    """Those of the journaled call. Any other tensor among its arguments is the encoder's."""
+    """The journaled call's tensors. Any other tensor among its arguments is the encoder's."""
 
     token: Tensor
     position_ids: Tensor | None
@@ -53,9 +53,13 @@ class StepInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowered:
-    program: str
-    held: list[Tensor]
-    recipe: Recipe
+    """A program for the `decode` op, with its weights and the source of its tables."""
+
+    program: Program
+    weights: list[Tensor]
+    positions: PositionProgram
+    # For each attention, the layer of the cache that it reads.
+    attended_layers: list[int]
     layers: Layers
     # How many values the states of recurrent layers have in all.
     memory_size: int
@@ -89,71 +93,82 @@ class _Follower(torch_ops.OpWatcher):
         refuse_unless(is_own, "it writes to a tensor in place")
         result = op(*args, **kwargs)
         if needs_token:
-            refuse_unless(tensors_in(result), "its Python reads values that a token gives")
+            refuse_unless(tensors_in(result), _READS_VALUES)
             self._row_ops.lower(op, given, tensors_in(result))
         else:
-            self._dependence.follow_op(op, args, kwargs, result)
+            gives_list = isinstance(result, list | tuple)
+            step = Step(op, args, kwargs, gives_list=gives_list)
+            self._dependence.follow(step, result if gives_list else [result])
         return result
 
-    def follow(self, action: Callable[[Frame], None], frame: Frame) -> None:
+    def _run(self, step: Step, values: Values) -> None:
         try:
             torch_dispatch.push_dispatch_mode(self)
-            action(frame)
+            step.run(values)
         finally:
             torch_dispatch.pop_dispatch_mode(self)
 
+    def _follow_plan(self, step: Step, plan: BoundProgram, values: Values) -> None:
+        inputs = zip(plan.program.inputs, step.args, strict=True)
+        growing = {slot for slot, given in inputs if slot.is_size and type(given) is Slot}
+        reads_length = any(growing.intersection(inner.reads) for inner in plan.program.steps)
+        refuse_unless(not reads_length, "an op outside its attention needs the cache's length")
+        self._dependence.add_constants([*plan.weights])
+        args = (*step.args, *plan.weights)
+        self._run(replace(step, op=with_references(plan.program).run, args=args), values)
 
-def _op_by_op(planned: Planned) -> Planned:
-    """Its runs go through their reference, so that each of their steps shows."""
+    def _follow_guard(self, step: Step, values: Values) -> None:
+        """Gives the position program each guard on what it computes."""
+        checked = [slot for slot in step.reads if not slot.is_size]
+        has_token = self._dependence.needs_token(tensors_in(filled(checked, values)))
+        if not has_token and any(self._dependence.varies(slot, values) for slot in checked):
+            return self._dependence.run_and_follow(step, values)
+        try:
+            step.run(values)
+        except RuntimeError:
+            raise Refusal("it changes its inputs") from None
 
-    def opened(step: Step | Run) -> Step:
-        if isinstance(step, Step):
-            return step
-        tensors = [*map(Slot, step.tensors), *(step.held.tensors if step.held else ())]
-        return Step(interpret, (step.program, tensors, step.sizes, 0, {}), {}, step.results, True)
-
-    plan = planned.plan
-    steps = [*map(opened, plan.steps)]
-    sizes = (x for step in steps for x in leaves_of(step.args) if type(x) is Slot and x.is_size)
-    grows = any(planned.sizes[size.index].slope for size in sizes)
-    refuse_unless(not grows, "an op outside its attention needs the cache's length")
-    return replace(planned, plan=Plan(plan.input_count, steps, plan.outputs))
-
-
-def _replay_call(call: Called, frame: Frame, dependence: Dependence, follower: _Follower) -> None:
-    templates, results = leaves_of((call.args, call.kwargs)), slots_in(call.expected)
-    dependence.add_constants(templates)
-    operands = tensors_in([*map(frame.fill, templates)])
-    if any(isinstance(dependence[x], Counter) for x in operands):
-        counts_one = name_of(call.function) == "add_" and templates[1:] == [1]
-        refuse_unless(counts_one, "it reads how many tokens a recurrent layer has taken")
-        return
-    if not dependence.needs_token(operands):
-        refuse_unless(not call.has_effect, "it writes to a tensor, or draws random numbers")
-        dependence.follow_call(call, frame, results)
-        return
-    refuse_unless(results or call.expected is None, "its Python reads values that a token gives")
-    refuse_unless(Growing not in map(type, templates), "it mixes a token with the cache's length")
-    follower.follow(call.replay, frame)
+    def follow(self, step: Step, values: Values) -> None:
+        """Runs one step of the journal on its example, and lowers it."""
+        dependence, templates = self._dependence, leaves_of((step.args, step.kwargs))
+        dependence.add_constants(templates)
+        if step.is_guard:
+            return self._follow_guard(step, values)
+        if isinstance(step.op, BoundProgram):
+            return self._follow_plan(step, step.op, values)
+        if step.op in (journals.given_container, journals.new_container):
+            return step.run(values)
+        operands = tensors_in(filled(templates, values))
+        if any(isinstance(dependence[x], Counter) for x in operands):
+            counts_one = name_of(step.op) == "add_" and templates[1:] == [1]
+            refuse_unless(counts_one, "it reads how many tokens a recurrent layer has taken")
+            values[step.results[0].key] = operands[0]
+        elif dependence.needs_token(operands):
+            reads_length = any(slot.is_size for slot in step.reads)
+            refuse_unless(not reads_length, "it mixes a token with the cache's length")
+            self._run(step, values)
+            results = filled(step.results, values)
+            refuse_unless(tensors_in(results) or results[0] is None, _READS_VALUES)
+        else:
+            refuse_unless(not step.has_effect, "it writes to a tensor, or draws random numbers")
+            dependence.run_and_follow(step, values)
 
 
-def _layers_of(inputs: StepInputs, is_narrow: bool) -> Layers:
+def _layers_of(inputs: StepInputs, is_int8: bool) -> Layers:
     for keys, values in inputs.own_cache + inputs.source_cache:
         fits = keys.shape == values.shape and keys.shape[-1] <= LARGEST_HEAD
         refuse_unless(fits, f"its keys are wider than its values, or than {LARGEST_HEAD}")
     own, source = ([keys for keys, _ in x] for x in (inputs.own_cache, inputs.source_cache))
-    return Layers(paged_layers(own, is_narrow), paged_layers(source, is_narrow))
+    return Layers(paged_layers(own, is_int8), paged_layers(source, is_int8))
 
 
-def _describe_inputs(inputs: StepInputs, frame: Frame, rows: Rows) -> None:
+def _describe_inputs(inputs: StepInputs, state: CallState, rows: Rows) -> None:
     dependence = rows.dependence
-    for slot, x in frame.tensors.items():
-        is_of_position = x is inputs.position_ids or x is inputs.mask
-        dependence[x] = OfPosition(slot) if is_of_position else OfSource()
-        if x is inputs.mask:
-            dependence.recipe.mask = slot
-        if x is inputs.position_ids:
-            dependence.recipe.position_ids = slot
+    for x in tensors_in(state.values):
+        dependence[x] = OfSource()
+    for given, make in ((inputs.position_ids, position_ids), (inputs.mask, mask_of_ones)):
+        if given is not None:
+            dependence[given] = OfPosition(dependence.positions.call(make, dependence.position))
     rows.define(inputs.token, rows.writer.columns_of(TOKENS, inputs.token.shape))
     for counter in inputs.counters:
         dependence[counter] = Counter()
@@ -164,46 +179,66 @@ def _describe_inputs(inputs: StepInputs, frame: Frame, rows: Rows) -> None:
 
 
 def _offsets(states: list[Tensor]) -> list[int]:
-    """In a text's memory. The last is its size."""
+    """Returns where each state lies in a sequence's memory, and then that memory's size."""
     return [0, *itertools.accumulate(x.numel() for x in states)]
 
 
+def _position_program(rows: Rows, windows: list[Slot | None], end: int) -> PositionProgram:
+    builder = rows.dependence.positions
+    outputs = windows, [table.slot for table in rows.tables]
+    # No step is dropped, since one may write to the result of another.
+    program = Program(builder.inputs, builder.weights, tuple(builder.steps), outputs)
+    are_biases = [table.is_bias for table in rows.tables]
+    return PositionProgram(program, rows.dependence.position_weights, are_biases, end)
+
+
 def lower(
-    journal: Journal, state: CallState, inputs: StepInputs, is_narrow: bool, copies: Copies
+    journal: Journal,
+    state: CallState,
+    inputs: StepInputs,
+    copies: Copies,
+    *,
+    is_int8: bool,
+    position_guard: Callable[[int], None] | None,
 ) -> Lowered:
-    """`state` has the arguments that the journal was made with."""
-    frame, layers = Frame(state, 0), _layers_of(inputs, is_narrow)
-    refuse_unless(all(map(frame.accept, journal.expected, state.values)), "it changes its inputs")
-    recipe = Recipe(journal.position, journal.position + journal.horizon + 1)
-    dependence = Dependence(recipe, copies)
+    """Lowers a journal's program. `state` has the arguments that the journal was made with.
+
+    Each step runs on those, which shows its ATen ops and the shapes of their results. `copies` gets
+    the model's tensors whose values the result relies on.
+    """
+    program, layers = journal.program, _layers_of(inputs, is_int8)
+    copies.add(journal.relied_on)
+    dependence = Dependence(copies)
+    tokens_since = dependence.positions.call(
+        operator.sub, dependence.position, journal.position, is_size=True
+    )
+    dependence.varying[next(iter(program.inputs))] = tokens_since
+    if position_guard:
+        dependence.positions.guard(position_guard, dependence.position)
     rows = Rows(dependence)
     row_ops = RowOps(rows, layers)
     follower = _Follower(dependence, row_ops)
-    _describe_inputs(inputs, frame, rows)
+    _describe_inputs(inputs, state, rows)
     *offsets, memory_size = _offsets(inputs.states)
     for x, offset in zip(inputs.states, offsets, strict=True):
         rows.define(x, rows.step(x.shape, READ_MEMORY, None, offset, x.numel()))
 
-    for action in journal.actions:
-        if isinstance(action, Called):
-            _replay_call(action, frame, dependence, follower)
-            continue
-        opened = _op_by_op(action)
-        runs = (step for step in action.plan.steps if isinstance(step, Run))
-        dependence.add_constants([action.inputs, *(run.held.tensors for run in runs if run.held)])
-        copies.add([action.inputs[place] for pair in action.equal_inputs for place in pair])
-        follower.follow(opened.replay, frame)
-
+    values = program.start(0, state.containers, *state.values)
+    stored: list[Tensor] = []
+    for step in program.steps:
+        if step.op is journals.store:
+            stored += tensors_in(filled(step.args[-1], values))
+        else:
+            follower.follow(step, values)
     for x, offset in zip(inputs.states, offsets, strict=True):
         rows.writer.add(WRITE_MEMORY, None, rows.gathered(rows.columns(x)), offset)
-    stored = tensors_in([frame.fill(update.value) for update in journal.updates])
     only_grows = all(isinstance(dependence[x], Cached) for x in stored)
     refuse_unless(
         only_grows
         and len(stored) == 2 * len(row_ops.attention.stored_layers) == 2 * len(layers.own),
         "its cache holds more than keys and values that attention reads",
     )
-    logits = frame.fill(journal.result)["logits"]
+    logits = filled(program.outputs, values)["logits"]
     refuse_unless(logits.dtype != torch.float64, "it is in float64")
     refuse_unless(
         logits.numel() == logits.shape[-1] <= min(row_ops.vocabularies, default=0),
@@ -211,9 +246,12 @@ def lower(
     )
     output = rows.gathered(rows.columns(logits))
     return Lowered(
-        program=rows.writer.text(output, len(recipe.rows), len(recipe.biases)),
-        held=rows.writer.held,
-        recipe=recipe,
+        program=rows.writer.finish(output),
+        weights=rows.writer.held,
+        positions=_position_program(
+            rows, row_ops.attention.windows, journal.position + journal.horizon + 1
+        ),
+        attended_layers=row_ops.attention.attended_layers,
         layers=layers,
         memory_size=memory_size,
         vocabulary=logits.numel(),

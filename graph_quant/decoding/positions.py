@@ -3,16 +3,13 @@
 The model's own small ops compute these, one position at a time, and tables keep them.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from graph_quant.decoding.refusal import refuse_unless
-from graph_quant.engine.replay.call_state import CallState
-from graph_quant.engine.replay.journal import Frame
+from graph_quant.program.program import Program, Slot
 
 _ODD_MASK = "its mask is neither a window nor a bias by distance"
 
@@ -34,82 +31,74 @@ def _first_key(mask: Tensor, length: int) -> int:
     return first
 
 
-class AtPosition(NamedTuple):
-    rows: list[Tensor]
-    # For each attention.
-    first_keys: list[int]
-    # Each is (heads, position + 1).
-    biases: list[Tensor]
+def position_ids(position: int) -> Tensor:
+    return torch.full((1, 1), position, device="cpu")
 
 
-@dataclass
-class Recipe:
-    """The part of a journal that depends on the position. Tensors go by their slots there."""
+def mask_of_ones(position: int) -> Tensor:
+    return torch.ones(1, position + 1, dtype=torch.int64, device="cpu")
 
-    # Where the journal was made, and the first position at which it is no longer right.
-    position: int
+
+class TableSource(NamedTuple):
+    """The value of a position program that fills one table."""
+
+    slot: Slot
+    # A bias has a value for each head and distance. Any other table has a row for each position.
+    is_bias: bool
+
+
+class PositionProgram(NamedTuple):
+    """The part of a step that depends on the position alone, which is its program's one input.
+
+    The outputs are a list with each attention's window mask or None, and one with a value for each
+    table.
+    """
+
+    program: Program
+    weights: list[Tensor]
+    are_biases: list[bool]
+    # The first position at which it is no longer right.
     end: int
-    position_ids: int | None = None
-    mask: int | None = None
-    fixed: dict[int, Tensor] = field(default_factory=dict)
-    actions: list[Callable[[Frame], None]] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
-    # For each attention, the mask that hides its early keys, if it has one.
-    windows: list[int | None] = field(default_factory=list)
-    # For each attention, the layer of the cache that it reads.
-    attended_layers: list[int] = field(default_factory=list)
-    biases: list[int] = field(default_factory=list)
-
-    def at(self, position: int) -> AtPosition:
-        frame = Frame(CallState(()), position - self.position)
-        tensors = frame.tensors
-        tensors.update(self.fixed)
-        if self.position_ids is not None:
-            tensors[self.position_ids] = torch.full((1, 1), position, device="cpu")
-        if self.mask is not None:
-            tensors[self.mask] = torch.ones(1, position + 1, dtype=torch.int64, device="cpu")
-        for action in self.actions:
-            action(frame)
-        masks = {x for x in self.windows if x is not None}
-        firsts: dict[int | None, int] = {x: _first_key(tensors[x], position + 1) for x in masks}
-        return AtPosition(
-            [tensors[slot].reshape(1, -1) for slot in self.rows],
-            [firsts.get(slot, 0) for slot in self.windows],
-            [tensors[slot].reshape(-1, position + 1).float() for slot in self.biases],
-        )
 
 
-def _with_row(table: Tensor, index: int, row: Tensor) -> Tensor:
+def _with_row(table: Tensor | None, index: int, row: Tensor) -> Tensor:
+    if table is None:
+        return row[None].clone()
     if index == len(table):
         table = torch.cat([table, torch.zeros_like(table)])
     table[index] = row
     return table
 
 
+def _longer_bias(known: Tensor | None, longer: Tensor) -> Tensor:
+    """Returns the longer bias, once it has checked that only the distance decides it."""
+    refuse_unless(known is None or torch.equal(longer[:, 1:], known), _ODD_MASK)
+    return longer
+
+
 class Tables:
-    """Of the first `count` positions. A step may read those while later ones are added."""
+    """The tables of the first `count` positions. A step may read those while more are added."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        first = recipe.at(0)
-        self.count = 1
-        self._rows = [x[None].to(torch.float32, copy=True) for x in first.rows]
-        self._first_keys = torch.tensor([first.first_keys], dtype=torch.int32, device="cpu")
-        self._biases = first.biases
+    def __init__(self) -> None:
+        self.count = 0
+        # In the order of the decoding program's inputs. The first has the first key that each
+        # attention reads, as (positions, attentions).
+        self.tensors: list[Tensor] = []
 
-    def add_position(self, recipe: Recipe) -> None:
-        index, found = self.count, recipe.at(self.count)
-        for known, longer in zip(self._biases, found.biases, strict=True):
-            refuse_unless(torch.equal(longer[:, -index:], known[:, -index:]), _ODD_MASK)
-        pairs = zip(self._rows, found.rows, strict=True)
-        self._rows = [_with_row(table, index, row) for table, row in pairs]
-        first_keys = self._first_keys.new_tensor(found.first_keys)
-        self._first_keys = _with_row(self._first_keys, index, first_keys)
-        self._biases, self.count = found.biases, index + 1
-
-    def first_keys(self) -> Tensor:
-        """The first key that each attention reads, as (positions, attentions)."""
-        return self._first_keys
-
-    def tensors(self) -> list[Tensor]:
-        """In the order of the program's inputs."""
-        return [self._first_keys, *self._rows, *self._biases]
+    def add_position(self, source: PositionProgram) -> None:
+        position = self.count
+        masks, values = source.program.run(position, *source.weights)
+        # Many layers share a mask.
+        firsts = {mask: _first_key(mask, position + 1) for mask in set(masks) - {None}}
+        first_keys = torch.tensor(
+            [firsts.get(mask, 0) for mask in masks], dtype=torch.int32, device="cpu"
+        )
+        known = iter(self.tensors)
+        tables = [_with_row(next(known, None), position, first_keys)]
+        for value, is_a_bias in zip(values, source.are_biases, strict=True):
+            table = next(known, None)
+            if is_a_bias:
+                tables.append(_longer_bias(table, value.reshape(-1, position + 1).float()))
+            else:
+                tables.append(_with_row(table, position, value.reshape(1, -1).float()))
+        self.tensors, self.count = tables, position + 1

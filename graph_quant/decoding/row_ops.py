@@ -7,15 +7,16 @@ from typing import NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.decoding.aten_ops import AtenOps, Given
 from graph_quant.decoding.dependence import Cached, Constant, OfPosition, OfSource, OfToken, Value
 from graph_quant.decoding.positions import hidden_keys, is_bias
-from graph_quant.decoding.program import ATTENTION, BIASES, FIRST_KEYS, TOKENS, Input, Operand
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.decoding.rows import TOKEN_COLUMN, Rows
-from graph_quant.engine.layouts import map_leaves
+from graph_quant.decoding.rows import ATTENTION, FIRST_KEYS, TOKEN_COLUMN, TOKENS, Rows
 from graph_quant.ops.pages import PagedLayer
+from graph_quant.ops.spec import SPECS
+from graph_quant.program.program import Slot
 
 
 class Layers(NamedTuple):
@@ -30,7 +31,10 @@ def _is_upright_cache(value: Value) -> TypeGuard[Cached]:
 class Attention:
     def __init__(self, rows: Rows, layers: Layers) -> None:
         self._rows, self._layers = rows, layers
-        self._dependence, self._recipe = rows.dependence, rows.dependence.recipe
+        self._dependence = rows.dependence
+        # For each attention: any mask that hides its early keys, and the layer that it reads.
+        self.windows: list[Slot | None] = []
+        self.attended_layers: list[int] = []
         self.stored_layers: set[int] = set()
         # For each attention to the source, the positions that it does not see.
         self.hidden_sources: list[Tensor] = []
@@ -68,7 +72,7 @@ class Attention:
             "its attention does not read its cache as it is",
         )
         layer = (self._layers.source if keys.is_source else self._layers.own)[keys.layer]
-        added: list[Operand | None] = [None, None]
+        added: list[Slot | None] = [None, None]
         if keys.added and values.added and keys.layer not in self.stored_layers:
             self.stored_layers.add(keys.layer)
             added = [self._rows.gathered(x.columns) for x in (keys.added, values.added)]
@@ -86,28 +90,27 @@ class Attention:
         columns = self._rows.step(by_head.shape, ATTENTION, *operands)
         self._rows.define(result, columns.transpose(1, 2).flatten(2))
 
-    def _sinks(self, sinks: Tensor | None, queries: torch.Size) -> Input | None:
+    def _sinks(self, sinks: Tensor | None, queries: torch.Size) -> Slot | None:
         if sinks is None:
             return None
         refuse_unless(self._rows.is_constant(sinks), "its attention's sinks are not fixed")
         return self._rows.held(sinks, sinks.expand(*queries[:3], 1).flatten())
 
-    def _own_mask(self, mask: Tensor | None, layer: int) -> tuple[Input, int, Input | None]:
+    def _own_mask(self, mask: Tensor | None, layer: int) -> tuple[Slot, int, Slot | None]:
         """The table of first keys, this attention's column in it, and its bias."""
-        recipe, window, bias = self._recipe, None, None
+        window = bias = None
         if mask is not None:
             value = self._dependence[mask]
             if not isinstance(value, OfPosition):
                 raise Refusal("its mask depends on more than the position")
-            if is_bias(mask) and value.slot not in recipe.biases:
-                recipe.biases.append(value.slot)
             if is_bias(mask):
-                bias = Input(BIASES, recipe.biases.index(value.slot))
+                bias = self._rows.table(value.slot, is_bias=True)
             else:
                 window = value.slot
-        recipe.windows.append(window)
-        recipe.attended_layers.append(layer)
-        return FIRST_KEYS, len(recipe.windows) - 1, bias
+        self._dependence.has_tables = True
+        self.windows.append(window)
+        self.attended_layers.append(layer)
+        return FIRST_KEYS, len(self.windows) - 1, bias
 
     def _note_source_mask(self, mask: Tensor | None, length: int) -> None:
         if mask is None:
@@ -118,11 +121,6 @@ class Attention:
         self.hidden_sources += hidden_keys(mask).reshape(-1, length)
 
 
-# These treat each stretch of the last axis alone.
-_OUR_ROW_OPS = frozenset(
-    "activate choose_qparams dynamic_linear linear linear_quantize norm norm_quantize quantize "
-    "rope rotate static_linear".split()
-)
 _CONVOLUTION = "it has a convolution that has no native step"
 
 
@@ -181,10 +179,9 @@ class RowOps:
             is_usual = len(shapes[0]) == 3 and shapes[0][0] == 1
             refuse_unless(is_usual and self._rows.is_constant(given["weight"]), _CONVOLUTION)
         else:
-            refuse_unless(name in _OUR_ROW_OPS, f"it has no native step for {name}")
-            shares_scales = given.get("group_size") == 0 or len(given.get("block_size", [0])) != 1
-            refuse_unless(not shares_scales, "its activations have one scale for all tokens")
-            refuse_unless(not given.get("window"), _CONVOLUTION)
+            refuse_unless(SPECS[name].row_arguments, f"it has no native step for {name}")
+            if reason := SPECS[name](**given).why_rows_mix():
+                raise Refusal(reason)
         return self._rows.op(name, [*given.values()], shapes)
 
     def _note_lookup(self, indices: Tensor, vocabulary: int) -> None:

@@ -1,16 +1,97 @@
-"""The tensors of one token's step, as columns of the program's values."""
+"""Writes a program for the `decode` op, in which one token's tensors are columns of rows."""
 
+import bisect
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from graph_quant._support.calls import map_leaves
 from graph_quant.decoding.dependence import Cached, Constant, Dependence, OfPosition, OfToken
-from graph_quant.decoding.program import POSITIONS, TABLES, Input, Operand, ProgramWriter, Result
+from graph_quant.decoding.positions import TableSource
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.engine.layouts import map_leaves
+from graph_quant.program.program import Program, ProgramBuilder, Slot, Step, needed_steps
+
+ATTENTION, READ_MEMORY, WRITE_MEMORY = "paged_attention", "read_memory", "write_memory"
+
+
+# The first inputs. The rows that need logits are `SCORED`.
+TOKENS, POSITIONS, SCORED, FIRST_KEYS = map(Slot, range(4))
+
+
+class ProgramWriter(ProgramBuilder):
+    """Builds a program whose values are (rows, 1, columns).
+
+    The columns of all the values are numbered in one sequence.
+    So one token's tensor can be described by a tensor of column numbers. A view, a slice or a
+    concatenation then only rearranges those numbers, and costs no step until something reads it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("tokens", "positions", "scored", "first_keys"):
+            self.add_input(name)
+        self.held: list[Tensor] = []
+        # The values that have columns, and the first column of each and of the next.
+        self._values: list[Slot] = []
+        self._starts = [0]
+
+    def hold(self, constant: Tensor) -> Slot:
+        self.held.append(constant)
+        return self.add_weight(f"weight_{len(self.weights)}")
+
+    def add(self, name: str, *operands: object) -> Slot:
+        return self.call(name, *operands, has_effect=name in (ATTENTION, WRITE_MEMORY))
+
+    def columns_of(self, value: Slot, shape: torch.Size) -> Tensor:
+        start = self._starts[-1]
+        self._values.append(value)
+        self._starts.append(start + shape.numel())
+        return torch.arange(start, self._starts[-1], device="cpu").view(shape)
+
+    def gathered(self, columns: Tensor) -> Slot:
+        """A value that has these columns, in their order."""
+        flat = columns.flatten()
+        first, last = int(flat[0]), int(flat[-1])
+        owner = bisect.bisect_right(self._starts, first) - 1
+        start, end = self._starts[owner : owner + 2]
+        if last < end and bool((flat.diff() == 1).all()):
+            if (first, last + 1) == (start, end):
+                return self._values[owner]
+            return self.add("slice", self._values[owner], 2, first - start, last + 1 - start)
+
+        owners = torch.bucketize(flat.contiguous(), flat.new_tensor(self._starts), right=True) - 1
+        parts, indices, width = [], flat.clone(), 0
+        for owner in owners.unique().tolist():
+            parts.append(self._values[owner])
+            indices[owners == owner] += width - self._starts[owner]
+            width += self._starts[owner + 1] - self._starts[owner]
+        joined = parts[0] if len(parts) == 1 else self.add("cat", parts, 2)
+        return self.add("take_columns", joined, self.hold(indices))
+
+    def finish(self, logits: Slot) -> Program:
+        """Returns the program. After its last store, it computes only the rows that need logits."""
+        steps = needed_steps(self.steps, logits)
+        count = max((index + 1 for index, step in enumerate(steps) if step.has_effect), default=0)
+        self.steps, later_steps = list(steps[:count]), steps[count:]
+        with_all_rows = {TOKENS, POSITIONS, *(x for step in self.steps for x in step.results)}
+        scored: dict[Slot, Slot] = {}
+
+        def with_scored_rows(x: object) -> object:
+            if not (isinstance(x, Slot) and x in with_all_rows):
+                return x
+            if x not in scored:
+                scored[x] = self.add("take_rows", x, SCORED)
+            return scored[x]
+
+        for step in later_steps:
+            args = map_leaves(with_scored_rows, step.args)
+            self.steps.append(replace(step, args=args))
+        return self.build([with_scored_rows(logits)])
+
 
 # The tokens themselves are the program's first value, and the only one that is not float32.
 TOKEN_COLUMN = 0
@@ -22,23 +103,33 @@ class Rows:
 
     def __init__(self, dependence: Dependence) -> None:
         self.writer, self.dependence = ProgramWriter(), dependence
-        self._table_columns: dict[int, Tensor] = {}
+        self._table_columns: dict[Slot, Tensor] = {}
+        # For each input after the first ones, what fills it from the position.
+        self.tables: list[TableSource] = []
 
     def is_constant(self, x: Tensor) -> bool:
         return isinstance(self.dependence[x], Constant)
 
     def columns(self, x: Tensor) -> Tensor:
-        value, recipe = self.dependence[x], self.dependence.recipe
+        value = self.dependence[x]
         if isinstance(value, OfToken):
             return value.columns
         refuse_unless(not isinstance(value, Cached), "no fused attention reads its cache")
         if not isinstance(value, OfPosition):
             raise Refusal("it mixes a token's values with others in a way that has no native step")
         if value.slot not in self._table_columns:
-            rows = self.writer.add("take_rows", Input(TABLES, len(recipe.rows)), POSITIONS)
+            rows = self.writer.add("take_rows", self.table(value.slot, is_bias=False), POSITIONS)
             self._table_columns[value.slot] = self.writer.columns_of(rows, x.shape)
-            recipe.rows.append(value.slot)
         return self._table_columns[value.slot]
+
+    def table(self, source: Slot, *, is_bias: bool) -> Slot:
+        """Returns the input that has a value of the position program, for every position."""
+        entry = TableSource(source, is_bias)
+        if entry not in self.tables:
+            self.tables.append(entry)
+            self.writer.add_input(f"table_{len(self.tables)}")
+        self.dependence.has_tables = True
+        return [*self.writer.inputs][self.tables.index(entry) - len(self.tables)]
 
     def define(self, x: Tensor, columns: Tensor) -> None:
         """For a tensor with memory of its own."""
@@ -54,7 +145,7 @@ class Rows:
         refuse_unless(isinstance(self.dependence[x], OfToken), "it writes to a tensor in place")
         self.columns(x).copy_(columns.clone())
 
-    def gathered(self, columns: Tensor) -> Operand:
+    def gathered(self, columns: Tensor) -> Slot:
         """As (rows, 1, columns)."""
         refuse_unless(columns.numel(), "it computes with an empty tensor")
         refuse_unless(int(columns.min()) != TOKEN_COLUMN, "it computes with the tokens' numbers")
@@ -64,13 +155,13 @@ class Rows:
         """Adds a step that gives (rows, 1, columns), and returns those columns in that shape."""
         return self.writer.columns_of(self.writer.add(name, *operands), torch.Size(shape))
 
-    def held(self, x: Tensor, form: Tensor | None = None) -> Input:
+    def held(self, x: Tensor, form: Tensor | None = None) -> Slot:
         """A constant, in float32 if it is a float. `form` is what the step needs in its place."""
         form = x if form is None else form
         form = form.float() if form.is_floating_point() else form
         return self.writer.hold(self.dependence.kept(x, form))
 
-    def in_stretches(self, columns: Tensor) -> Operand:
+    def in_stretches(self, columns: Tensor) -> Slot:
         """As (rows, stretches, last axis)."""
         width, flat = columns.shape[-1], self.gathered(columns)
         stretches = columns.numel() // width
@@ -86,10 +177,11 @@ class Rows:
 
     def op(self, name: str, operands: list[object], shapes: Sequence[torch.Size]) -> list[Tensor]:
         """Adds one of our ops, and returns the columns of its results."""
-        first = self.writer.add(name, *map_leaves(self.operand, operands), result_count=len(shapes))
+        args = tuple(map_leaves(self.operand, operands))
+        results = tuple(self.writer.new_slot() for _ in shapes)
+        self.writer.steps.append(Step(name, args, results=results))
         found = []
-        for item, shape in enumerate(shapes):
-            value = Result(first.step, item)
+        for value, shape in zip(results, shapes, strict=True):
             if shape.numel() > shape[-1]:
                 value = self.writer.add("reshape", value, [-1, 1, shape.numel()])
             found.append(self.writer.columns_of(value, shape))
@@ -139,7 +231,7 @@ class Arithmetic:
         is_flat = all(x.shape == shape or x.numel() == 1 for x in compact)
         axes = [axis for axis, size in enumerate(shape) if size > 1]
 
-        def as_operand(term: Tensor | Fixed, own: Tensor) -> Operand:
+        def as_operand(term: Tensor | Fixed, own: Tensor) -> Slot:
             sizes = [-1] if is_flat else [own.shape[axis] for axis in axes]
             if isinstance(term, Fixed):
                 return self._rows.held(term.values, own.reshape(sizes).float())

@@ -13,9 +13,9 @@ from torch import Tensor
 from graph_quant._support.locks import Lock
 from graph_quant._support.tensors import memory_of
 from graph_quant.engine.inputs import has_plain_memory
-from graph_quant.ops.decode import GREEDY, Field, Status, TextTensors, wants_a_step
-from graph_quant.ops.layout import ceil_div
+from graph_quant.formats.base import ceil_div
 from graph_quant.ops.pages import PAGE
+from graph_quant.program.decode_op import GREEDY, Field, SequenceTensors, Status, wants_a_step
 
 Tokens = np.ndarray[tuple[int], np.dtype[np.int64]]
 
@@ -39,7 +39,7 @@ _NO_PICKING = Picking(
 )
 
 
-class Text:
+class TokenSequence:
     """Full pages never change, so texts share them. Each owns its last, unfinished one."""
 
     def __init__(self, page_bytes: int) -> None:
@@ -76,7 +76,7 @@ class Text:
         """They must begin with those that are cached."""
         self._tokens, self._state[Field.LENGTH] = tokens.copy(), len(tokens)
 
-    def beginning(self, cached: int) -> "Text":
+    def beginning(self, cached: int) -> "TokenSequence":
         """Its first tokens, with their keys and values. The result may only be forked."""
         twin = copy.copy(self)
         twin._state = self._state.copy()
@@ -86,7 +86,7 @@ class Text:
         twin.set_tokens(self._tokens[:cached])
         return twin
 
-    def fork(self, cached: int) -> "Text":
+    def fork(self, cached: int) -> "TokenSequence":
         """A text that can go on from its first tokens in another way."""
         twin = self.beginning(cached)
         if self.memory.numel():
@@ -123,7 +123,7 @@ class Text:
         """For the `decode` op."""
         state, tokens = torch.from_numpy(self._state), torch.from_numpy(self._tokens)
         settings, hidden, stops = self._picking[:3]
-        fixed = TextTensors(
+        fixed = SequenceTensors(
             state, tokens, settings, hidden, stops, self._logits, self._source, self.memory
         )
         return [*fixed, *self.pages]
@@ -150,7 +150,7 @@ class KeptPrompts:
 
     def _clear(self) -> None:
         # By their tokens' bytes, the least recently kept first.
-        self._texts: dict[bytes, Text] = {}
+        self._texts: dict[bytes, TokenSequence] = {}
         # In this order, the text that shares most with a prompt lies beside that prompt's place.
         self._sorted: list[bytes] = []
         self._page_count = 0
@@ -171,7 +171,7 @@ class KeptPrompts:
         place = bisect.bisect_left(self._sorted, key)
         return self._sorted[max(place - 1, 0) : place + 1]
 
-    def beginning_of(self, prompt: Tokens) -> Text | None:
+    def beginning_of(self, prompt: Tokens) -> TokenSequence | None:
         """A text with the prompt's longest known beginning, short of the prompt's last token."""
         with self._lock:
             texts = [self._texts[key] for key in self._neighbours(prompt[:-1].tobytes())]
@@ -179,18 +179,18 @@ class KeptPrompts:
         best = max(lengths, key=lengths.__getitem__, default=None)
         return best.fork(lengths[best]) if best and lengths[best] else None
 
-    def _add(self, key: bytes, text: Text) -> None:
+    def _add(self, key: bytes, text: TokenSequence) -> None:
         self._texts[key] = text
         self._page_count += len(text.pages)
         bisect.insort(self._sorted, key)
 
-    def _remove(self, key: bytes) -> Text:
+    def _remove(self, key: bytes) -> TokenSequence:
         del self._sorted[bisect.bisect_left(self._sorted, key)]
         text = self._texts.pop(key)
         self._page_count -= len(text.pages)
         return text
 
-    def _keep_one(self, text: Text) -> None:
+    def _keep_one(self, text: TokenSequence) -> None:
         key = text.tokens.tobytes()
         for other in self._neighbours(key):
             if other.startswith(key):
@@ -201,7 +201,7 @@ class KeptPrompts:
         while self._page_count > ceil_div(self._most_tokens, PAGE):
             self._remove(next(iter(self._texts)))
 
-    def keep(self, texts: Sequence[Text], version: object) -> None:
+    def keep(self, texts: Sequence[TokenSequence], version: object) -> None:
         """`version` is that of the weights which the texts were computed with."""
         with self._lock:
             if self._most_tokens and version == self._version:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graph_quant.decoding.sequence import Text
+from graph_quant.decoding.sequence import TokenSequence
 
 # A step waits for a caller of the last one for this share of that one's time, and these seconds.
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.005
@@ -36,7 +36,9 @@ class Caller:
 
 
 class SharedSteps:
-    def __init__(self, take_steps: Callable[[Sequence[Text], Tensor, float], None]) -> None:
+    def __init__(
+        self, take_steps: Callable[[Sequence[TokenSequence], Tensor, float], None]
+    ) -> None:
         """`take_steps` must return soon after its tensor becomes 1, or after those seconds."""
         self._take_steps = take_steps
         self._reset()
@@ -44,7 +46,7 @@ class SharedSteps:
     def _reset(self) -> None:
         self._process = os.getpid()
         self._changed = threading.Condition()
-        self._waiting: dict[Caller, Sequence[Text]] = {}
+        self._waiting: dict[Caller, Sequence[TokenSequence]] = {}
         self._leader: Caller | None = None
         self._has_newcomer = np.zeros(1, np.int64)
         # Those that the next step waits for, until the deadline.
@@ -64,13 +66,13 @@ class SharedSteps:
                 self._expected.discard(caller)
                 self._changed.notify_all()
 
-    def run(self, caller: Caller, texts: Sequence[Text]) -> None:
+    def run(self, caller: Caller, texts: Sequence[TokenSequence]) -> None:
         """Returns when none of the texts wants a step, or sooner for a caller that streams.
         After an error the texts are of no more use."""
         for first in range(0, len(texts), _MOST_TEXTS):
             self._run_group(caller, texts[first : first + _MOST_TEXTS])
 
-    def _run_group(self, caller: Caller, texts: Sequence[Text]) -> None:
+    def _run_group(self, caller: Caller, texts: Sequence[TokenSequence]) -> None:
         try:
             self._arrive(caller, texts)
             while waiting := self._lead(caller):
@@ -87,7 +89,7 @@ class SharedSteps:
                     self._leader = None
                     self._changed.notify_all()
 
-    def _arrive(self, caller: Caller, texts: Sequence[Text]) -> None:
+    def _arrive(self, caller: Caller, texts: Sequence[TokenSequence]) -> None:
         with self._changed:
             if caller.served_at:
                 caller.is_punctual = time.monotonic() - caller.served_at < self._patience
@@ -96,7 +98,7 @@ class SharedSteps:
             self._has_newcomer[0] = 1
             self._changed.notify_all()
 
-    def _lead(self, caller: Caller) -> dict[Caller, Sequence[Text]]:
+    def _lead(self, caller: Caller) -> dict[Caller, Sequence[TokenSequence]]:
         """Those to take steps for. Empty once this caller has been served."""
         with self._changed:
             self._changed.wait_for(
@@ -110,7 +112,9 @@ class SharedSteps:
             self._has_newcomer[0] = 0
             return dict(self._waiting)
 
-    def _release_served(self, callers: dict[Caller, Sequence[Text]], seconds: float) -> None:
+    def _release_served(
+        self, callers: dict[Caller, Sequence[TokenSequence]], seconds: float
+    ) -> None:
         with self._changed:
             now = time.monotonic()
             self._patience = min(_PATIENCE * seconds, _LONGEST_WAIT)

@@ -14,7 +14,8 @@ from graph_quant.eager.lazy_weight import ReadOnly, is_traced
 from graph_quant.eager.matrices import Geometry
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.geometry import Window
-from graph_quant.ops.run import Slot, step_text
+from graph_quant.program.program import Slot
+from graph_quant.program.text import step_text
 from graph_quant.quant.weight import Form
 
 _FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}

@@ -23,28 +23,29 @@ from graph_quant.eager.kinds import (
 )
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.selection import Spec, select
-from graph_quant.quant.rounding import reason_to_stay_float
-from graph_quant.quant.table import ROUTER, Choice, LayerWeight, WeightTable, float_record
-from graph_quant.quant.weight import Form
+from graph_quant.quant.table import (
+    ROUTER,
+    Choice,
+    LayerWeight,
+    WeightTable,
+    find_routers,
+    float_record,
+    mark_heads,
+)
+from graph_quant.quant.weight import Form, reason_to_stay_float
 from graph_quant.record import Layer
 
 
-def _has_outputs(layer: nn.Module, count: int) -> bool:
-    weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    return weight is not None and weight.dim() == 2 and len(weight) == count
-
-
-def routers_in(model: nn.Module) -> set[nn.Module]:
-    """A router lies beside its experts, has an output for each, and is its module's one matrix."""
-    routers = set()
-    for block in model.modules():
-        for mixture in filter(has_experts_interface, block.children()):
-            count = len(getattr(mixture, "down_proj", ()))
-            for neighbour in block.children():
-                matrices = [x for x in neighbour.parameters() if x.dim() > 1]
-                if len(matrices) == 1:
-                    routers |= {x for x in neighbour.modules() if _has_outputs(x, count)}
-    return routers
+def _routers_in(model: nn.Module) -> list[nn.Module]:
+    mixtures = {name: x for name, x in model.named_modules() if has_experts_interface(x)}
+    counts = {name: len(getattr(x, "down_proj", ())) for name, x in mixtures.items()}
+    matrices = {
+        name: x
+        for name, x in model.named_parameters()
+        if not nn.parameter.is_lazy(x) and x.dim() == 2
+    }
+    names = find_routers(matrices, counts)
+    return [model.get_submodule(name.rpartition(".")[0]) for name in names]
 
 
 _OTHER_PRODUCTS = (nn.ConvTranspose3d, nn.Bilinear)
@@ -191,14 +192,6 @@ def adapters_in(model: nn.Module) -> set[nn.Module]:
     }
 
 
-def _mark_heads(weights: list[ModuleWeight]) -> None:
-    """In a model with an embedding: the linears that are tied to one, and the last linear."""
-    tables = {weight.key for weight in weights if weight.is_lookup}
-    linears = [weight for weight in weights if weight.kind == "linear"]
-    for weight in linears if tables else ():
-        weight.is_head = weight is linears[-1] or weight.key in tables
-
-
 def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
     if any(choice and isinstance(layer, QuantizedLayer) for _, layer, choice in selected):
         raise GraphQuantError("these layers are quantized already; use the model as it is")
@@ -214,7 +207,7 @@ def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
 @torch.no_grad()
 def plan(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> ModelPlan:
     selected = list(select(model, spec, dtype))
-    obstacles = dict.fromkeys(routers_in(model), ROUTER)
+    obstacles = dict.fromkeys(_routers_in(model), ROUTER)
     obstacles |= dict.fromkeys(adapters_in(model), _OF_AN_ADAPTER)
     found = (
         _planned(name, layer, choice, obstacles.get(layer)) for name, layer, choice in selected
@@ -223,7 +216,7 @@ def plan(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> Model
     weights = [weight for layer in layers for weight in layer.weights]
     if not any(weight.choice for weight in weights):
         _refuse_unsupported(selected)
-    _mark_heads(weights)
+    mark_heads(weights, {weight.key for weight in weights if weight.is_lookup})
     return ModelPlan(layers, WeightTable(weights), ties_of(model))
 
 

@@ -13,10 +13,10 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import config_or_default
 from graph_quant.eager.deferral import call_or_defer
 from graph_quant.eager.gradients import stayed_in_float
-from graph_quant.engine.inference import PRODUCTS
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import Recorder, can_record, is_inside_a_call
 from graph_quant.graph.nodes import retarget
+from graph_quant.ops import LAYER_OPS
 
 
 def _is_of_a_float_model(module: fx.GraphModule, inputs: Sequence[object]) -> bool:
@@ -65,7 +65,7 @@ def graph_quant(
         return _refuse_float_model
     if _needs_gradient(module, inputs):
         return module.forward
-    for node in [node for node in module.graph.nodes if node.target in PRODUCTS]:
+    for node in [node for node in module.graph.nodes if node.target in LAYER_OPS]:
         node.args = (node.target, *node.args)
         retarget(node, call_or_defer)
     module.recompile()

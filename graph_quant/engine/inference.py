@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant.engine.layouts import Layout, layout_of, leaves_of, map_leaves, signature
+from graph_quant.engine.layouts import Layout, layout_of, signature
 from graph_quant.engine.memo import Memo
-from graph_quant.ops import ops, stock_ops
+from graph_quant.ops import LAYER_OPS, stock_ops
 
-PRODUCTS = (ops.dynamic_linear.default, ops.dynamic_convolution.default, ops.experts.default)
 _VIEWS = frozenset(
     "alias chunk detach expand expand_as flatten mT movedim narrow numpy_T permute reshape "
     "reshape_as select slice split split_with_sizes squeeze swapaxes t transpose unbind unflatten "
@@ -60,7 +59,7 @@ def _name(op: Function) -> str:
 def can_wait(op: torch_ops.OpOverload, given: dict[str, Any]) -> bool:
     """Whether the op only computes its result, and fails on no values."""
     if op.namespace != "aten":
-        return op in PRODUCTS
+        return op in LAYER_OPS
     if op is torch.ops.aten.view.dtype or torch_ops.draws_random_numbers(op, lambda: given):
         return False
     if op in INDEXING:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from graph_quant._support.calls import Args
 from graph_quant._support.compat import torch_dispatch, torch_ops
-from graph_quant.engine.inference import PRODUCTS
 from graph_quant.engine.layouts import Layout, UnknownArgument, layout_of
+from graph_quant.ops import LAYER_OPS
 
 # The copies live until the recording has run.
 _MOST_BYTES, _MOST_LARGE_INPUTS = 2**28, 4
@@ -23,7 +23,7 @@ _LARGEST_PARAMETER_BYTES = 2**22
 # Among a layer's tensors.
 _BIAS_INDEX = 3
 _ROTATION = {
-    id(op): [x.name for x in torch_ops.schema(op).arguments].index("rotation") for op in PRODUCTS
+    id(op): [x.name for x in torch_ops.schema(op).arguments].index("rotation") for op in LAYER_OPS
 }
 
 

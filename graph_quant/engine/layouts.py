@@ -81,25 +81,6 @@ class UnknownArgument(Exception):
     """No signature can stand for it."""
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    kind = type(value)
-    if kind is tuple or kind is torch.Size:
-        return tuple([map_leaves(change, item) for item in value])
-    if isinstance(value, list):
-        return [map_leaves(change, item) for item in value]
-    if isinstance(value, dict):
-        return {name: map_leaves(change, item) for name, item in value.items()}
-    if kind is slice:
-        return slice(*map_leaves(change, (value.start, value.stop, value.step)))
-    return change(value)
-
-
-def leaves_of(value: object) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, value)
-    return found
-
-
 def _as_it_is(value: object) -> Hashable:
     if isinstance(value, Layout):
         return value

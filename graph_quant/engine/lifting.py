@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.locks import cached_property
 from graph_quant.engine.inference import INDEXING, can_wait, infer
-from graph_quant.engine.layouts import Layout, leaves_of, map_leaves, signature
+from graph_quant.engine.layouts import Layout, signature
 from graph_quant.engine.memo import Memo
-from graph_quant.engine.plan import Step
 from graph_quant.graph.nodes import aten
-from graph_quant.ops.run import Slot
+from graph_quant.program.program import Slot, Step
 
 # These read no values.
 DESCRIPTIONS = frozenset(
@@ -60,7 +59,7 @@ class Call:
     @cached_property
     def outline(self) -> Hashable:
         """Equal for calls that differ only in their sizes. As text, which keeps its hash."""
-        steps = [(x.function, x.args, x.kwargs, x.results) for x in self.steps]
+        steps = [(x.op, x.args, x.kwargs, x.results) for x in self.steps]
         return repr((steps, [layout.outline for layout in self.layouts]))
 
     @cached_property
@@ -76,7 +75,7 @@ class Call:
 
     @cached_property
     def has_indices(self) -> bool:
-        return any(step.function in INDEXING for step in self.steps)
+        return any(step.op in INDEXING for step in self.steps)
 
 
 class _CannotWait(Exception):
@@ -156,7 +155,9 @@ class _Lifter(torch_ops.OpWatcher):
                 map_leaves(self._size_slot, x) if name in sizes else x
                 for name, x in zip(names, args, strict=False)
             )
-        self.steps.append(Step(op, args, kwargs, tuple(x.slot.index for x in results), is_list))
+        self.steps.append(
+            Step(op, args, kwargs, tuple(x.slot for x in results), gives_list=is_list)
+        )
 
     def _write(self, op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
         """x.add_(y)  ->  x + y, where that has the same shape and dtype."""

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.eager.lazy_weight import ReadOnly
-from graph_quant.engine.layouts import Layout, leaves_of, map_leaves
+from graph_quant.engine.layouts import Layout
 
 # What `note` gives for a call that must run now. None may be a call's own result.
 NOT_NOTED: Any = object()

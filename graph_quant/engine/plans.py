@@ -8,19 +8,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from graph_quant._support.calls import leaves_of
 from graph_quant._support.errors import first_line
 from graph_quant._support.tensors import collector_paused
 from graph_quant.config import Config
-from graph_quant.engine.fusing import Fused, fuse
-from graph_quant.engine.inference import PRODUCTS
+from graph_quant.engine.fusing import Plan, fuse, unfused
 from graph_quant.engine.inputs import KnownWeights
-from graph_quant.engine.layouts import leaves_of
 from graph_quant.engine.memo import Memo
-from graph_quant.engine.plan import Plan, Step
-from graph_quant.engine.size_guards import Conditions
 from graph_quant.engine.trace import Trace
-from graph_quant.graph.observed import Source
-from graph_quant.ops import ops
+from graph_quant.ops import LAYER_OPS, ops
+from graph_quant.program.program import Program
 
 # It goes by counts and not by a clock, so that a model decides the same way each time it is run.
 
@@ -48,20 +45,20 @@ class Estimate(NamedTuple):
         return loss > max(_LEAST_LOSS, _LEAST_LOST_SHARE * self.uncompiled)
 
 
-def estimate(trace: Trace, plan: Plan) -> Estimate:
+def estimate(trace: Trace, program: Program) -> Estimate:
     products = others = 0.0
     for call in trace.calls:
         result = call.layouts[-1]
-        if call.steps[0].function in PRODUCTS:
+        if call.steps[0].op in LAYER_OPS:
             rows = result.shape.numel() // max(result.shape[-1], 1)
-            experts = call.steps[0].args[-2] if call.steps[0].function is ops.experts.default else 1
+            experts = call.steps[0].args[-2] if call.steps[0].op is ops.experts.default else 1
             products += max(rows, _LEAST_ROWS) * call.layouts[1].nbytes / experts * _TO_MULTIPLY
         elif not call.views:
             others += result.nbytes * _TO_WRITE_A_BYTE
     eager_ops = _TO_CALL_AN_OP * len(trace.calls) + others
-    unfused = sum(isinstance(step, Step) for step in plan.steps)
+    in_python = sum(not step.is_native for step in program.steps)
     recording = _TO_RUN_A_RECORDING + _TO_NOTE_A_CALL * len(trace.calls)
-    left = eager_ops * min(unfused / len(trace.calls), 1) + _TO_TAKE_A_STEP * unfused
+    left = eager_ops * min(in_python / len(trace.calls), 1) + _TO_TAKE_A_STEP * in_python
     return Estimate(products + eager_ops, products + recording + left)
 
 
@@ -78,17 +75,12 @@ _CALLS_TO_REST = 16
 _log = logging.getLogger("graph_quant")
 
 
-class Bound(NamedTuple):
-    fused: Fused
+class SizedPlan(NamedTuple):
+    """A plan, with the sizes that one trace gives it."""
+
+    plan: Plan
     sizes: list[int]
     cost: Estimate = Estimate()
-
-
-def unfused(trace: Trace) -> Bound:
-    """The ops as they were called."""
-    plan = Plan(len(trace.inputs), trace.steps, trace.outputs)
-    sources = [Source(place, None) for place in range(len(trace.sizes))]
-    return Bound(Fused(plan, Conditions([], [], sources), [], []), trace.sizes)
 
 
 class Plans:
@@ -104,8 +96,8 @@ class Plans:
         self.losing_sizes: set[int] = set()
         # Those that the last call used.
         self.weights: KnownWeights = {}
-        self._by_outline: Memo[Hashable, list[Fused]] = Memo(_MOST_OUTLINES)
-        self._by_trace: Memo[Trace, Bound] = Memo(_MOST_TRACES)
+        self._by_outline: Memo[Hashable, list[Plan]] = Memo(_MOST_OUTLINES)
+        self._by_trace: Memo[Trace, SizedPlan] = Memo(_MOST_TRACES)
         self._calls_fused = self._calls_run = self._longest_trace = 0
 
     def note(self, *notes: str) -> None:
@@ -130,46 +122,46 @@ class Plans:
         earned = self._calls_run // _RUNS_FOR_EACH_FUSING
         return self._calls_fused < _FREE_CALLS + _FREE_PLANS * self._longest_trace + earned
 
-    def _fuse(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound:
+    def _fuse(self, trace: Trace, inputs: Sequence[Tensor]) -> SizedPlan:
         self._calls_fused += len(trace.calls)
         try:
             with collector_paused():
-                fused = fuse(trace, inputs, self.config)
-            sizes = fused.conditions.sizes_for(trace.layouts, trace.sizes)
+                plan = fuse(trace, inputs, self.config)
+            sizes = plan.size_guards.sizes_for(trace.layouts, trace.sizes)
             assert sizes is not None, "a plan does not fit the call that it was made for"
         except Exception as error:
             why = f"of a fault in graph-quant: {first_line(error)}"
             _log.warning("A part of this model runs unfused, because %s.", why)
             _log.debug("It was raised here:", exc_info=True)
             self.note(f"a whole graph, because {why}")
-            return unfused(trace)
-        self.note(*fused.notes)
-        return Bound(fused, sizes)
+            return SizedPlan(unfused(trace), trace.sizes)
+        self.note(*plan.notes)
+        return SizedPlan(plan, sizes)
 
-    def _bind(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound | None:
+    def _bind(self, trace: Trace, inputs: Sequence[Tensor]) -> SizedPlan | None:
         outline = trace.outline()
         known = self._by_outline.get(outline, [])
-        for fused in known:
-            sizes = fused.conditions.sizes_for(trace.layouts, trace.sizes)
-            if sizes is not None and fused.takes(inputs):
-                return Bound(fused, sizes)
+        for plan in known:
+            sizes = plan.size_guards.sizes_for(trace.layouts, trace.sizes)
+            if sizes is not None and plan.takes(inputs):
+                return SizedPlan(plan, sizes)
         if not self._can_afford(trace):
             return None
         bound = self._fuse(trace, inputs)
-        self._by_outline.keep(outline, [bound.fused, *known][:_MOST_PLANS_OF_ONE])
+        self._by_outline.keep(outline, [bound.plan, *known][:_MOST_PLANS_OF_ONE])
         return bound
 
-    def plan_for(self, trace: Trace, inputs: Sequence[Tensor]) -> Bound:
+    def plan_for(self, trace: Trace, inputs: Sequence[Tensor]) -> SizedPlan:
         self._calls_run += len(trace.calls)
         bound = self._by_trace.get(trace)
-        if bound is not None and bound.fused.takes(inputs):
+        if bound is not None and bound.plan.takes(inputs):
             return bound
         bound = self._bind(trace, inputs)
         if bound is None:
             self.note("most calls, because the model keeps calling other ops or other numbers")
             self._calls_to_rest = _CALLS_TO_REST
             self._calls_run += _CALLS_TO_REST * len(trace.calls)
-            return unfused(trace)
-        bound = bound._replace(cost=estimate(trace, bound.fused.plan))
+            return SizedPlan(unfused(trace), trace.sizes)
+        bound = bound._replace(cost=estimate(trace, bound.plan.program))
         # A copy, without the lists that the trace has worked out meanwhile.
         return self._by_trace.keep(replace(trace), bound)

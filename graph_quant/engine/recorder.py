@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, leaves_of
 from graph_quant._support.compat import torch_dispatch, torch_ops, torch_trees
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.errors import GraphQuantError
@@ -21,11 +21,11 @@ from graph_quant.eager import deferral
 from graph_quant.eager.gradients import stayed_in_float
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine import pending
+from graph_quant.engine.fusing import unfused
 from graph_quant.engine.inputs import Inputs, KnownWeights, has_plain_memory
-from graph_quant.engine.layouts import leaves_of
 from graph_quant.engine.lifting import name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending, dispatch_now, has_gradient
-from graph_quant.engine.plans import Bound, Estimate, Plans, unfused
+from graph_quant.engine.plans import Estimate, Plans, SizedPlan
 from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
@@ -284,7 +284,7 @@ class Recorder:
         is_last = self._has_ended and self._returns_to_caller
         return recording.trace(held, is_last, self._has_ended and self._grows_caches)
 
-    def plan_for(self, recording: Recording, held: list[Pending]) -> Bound:
+    def plan_for(self, recording: Recording, held: list[Pending]) -> SizedPlan:
         return self.plans.plan_for(self.trace_of(recording, held), recording.inputs.tensors)
 
     def after_run(self, held: list[Pending]) -> None:
@@ -301,11 +301,12 @@ class Recorder:
             held, values = recording.held_tensors(), []
             if held:
                 if self._is_interrupted:
-                    bound = unfused(self.trace_of(recording, held))
+                    trace = self.trace_of(recording, held)
+                    bound = SizedPlan(unfused(trace), trace.sizes)
                 else:
                     bound = self.plan_for(recording, held)
                 self.cost = self.cost.plus(bound.cost)
-                values = bound.fused.plan.run(recording.inputs.tensors, bound.sizes)
+                values = bound.plan.run(recording.inputs.tensors, bound.sizes)
             recording.finish(held, values)
             self.recording = None
             self.after_run(held)

@@ -14,7 +14,7 @@ from weakref import getweakrefcount
 
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, map_leaves
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.compat.torch_dispatch import dispatch_mode_count, is_autocast_enabled
 from graph_quant.engine.inputs import Inputs
@@ -23,7 +23,6 @@ from graph_quant.engine.layouts import (
     Layout,
     UnknownArgument,
     layout_of,
-    map_leaves,
     signature,
 )
 from graph_quant.engine.lifting import Call, lifted
@@ -31,7 +30,7 @@ from graph_quant.engine.memo import Memo
 from graph_quant.engine.pending import NOT_NOTED, Pending, deliver
 from graph_quant.engine.trace import Trace
 from graph_quant.ops import ops
-from graph_quant.ops.run import Slot
+from graph_quant.program.program import Slot
 
 _EXPERTS = ops.experts.default
 _MOST_CALLS = 20_000

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from graph_quant._support.calls import leaves_of, map_leaves
 from graph_quant.engine.inference import infer
-from graph_quant.engine.layouts import Layout, leaves_of, map_leaves
-from graph_quant.engine.plan import Step
+from graph_quant.engine.layouts import Layout
 from graph_quant.graph.nodes import aten, calls, function_of
 from graph_quant.graph.observed import Equalities, Observed, Shape, Size, Source
-from graph_quant.ops.run import Slot
+from graph_quant.program.program import Slot, Step
 
 # By their places.
 Layouts = Sequence[Layout] | dict[int, Layout]
@@ -29,12 +29,13 @@ def _infer(step: Step, layouts: Layouts, sizes: Sequence[int]) -> tuple[Layout, 
             return _number(leaf, layouts, sizes)
         return layouts[leaf.index] if isinstance(leaf, Slot) else leaf
 
-    found = infer(step.function, *map_leaves(filled, (step.args, step.kwargs)))
+    assert callable(step.op)
+    found = infer(step.op, *map_leaves(filled, (step.args, step.kwargs)))
     return found and found.layouts
 
 
 @dataclass(frozen=True)
-class Conditions:
+class SizeGuards:
     # The passes added these values, and then asked about their sizes.
     added: list[Step]
     equalities: list[tuple[Source, Source | int]]
@@ -48,7 +49,7 @@ class Conditions:
             results = _infer(step, known, sizes)
             if results is None or len(results) != len(step.results):
                 return None
-            known.update(zip(step.results, results, strict=True))
+            known.update(zip((slot.index for slot in step.results), results, strict=True))
         for a, b in self.equalities:
             if _number(a, known, sizes) != _number(b, known, sizes):
                 return None
@@ -87,26 +88,26 @@ class SizeObserver:
         if calls(node, aten.sym_size.int):
             return node.all_input_nodes[0].meta["val"].shape[node.args[1]]
         args, kwargs = map_leaves(as_operand, (node.args, node.kwargs))
-        layouts = _infer(Step(function_of(node), args, kwargs, ()), self._layouts, self._sizes)
+        layouts = _infer(Step(function_of(node), args, kwargs), self._layouts, self._sizes)
         if layouts is None:
             return None
         places = tuple(range(len(self._layouts), len(self._layouts) + len(layouts)))
         self._layouts += layouts
-        self._added.append(Step(function_of(node), args, kwargs, places))
+        self._added.append(Step(function_of(node), args, kwargs, tuple(map(Slot, places))))
         values = [*map(self.value, places)]
         return (
             values if len(values) > 1 or calls(node, aten.split_with_sizes.default) else values[0]
         )
 
-    def conditions(self, sources: list[Source]) -> Conditions:
+    def guards(self, sources: list[Source]) -> SizeGuards:
         equalities = self._equalities.pairs()
         mentioned = [*sources, *(x for pair in equalities for x in pair)]
         needed = {x.place for x in mentioned if isinstance(x, Source) and x.axis is not None}
         added: list[Step] = []
         for step in reversed(self._added):
-            if needed.intersection(step.results):
+            if needed.intersection(slot.index for slot in step.results):
                 added.append(step)
                 leaves = leaves_of((step.args, step.kwargs))
-                needed.update(step.reads())
+                needed.update(slot.index for slot in step.reads)
                 needed.update(x.place for x in leaves if type(x) is Source and x.axis is not None)
-        return Conditions(added[::-1], equalities, sources)
+        return SizeGuards(added[::-1], equalities, sources)

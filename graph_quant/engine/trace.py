@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from graph_quant._support.calls import map_leaves
 from graph_quant._support.locks import cached_property
-from graph_quant.engine.layouts import Layout, map_leaves
+from graph_quant.engine.layouts import Layout
 from graph_quant.engine.lifting import Call
-from graph_quant.engine.plan import Step
-from graph_quant.ops.run import Slot
+from graph_quant.program.program import Slot, Step
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,11 @@ def _renumbered(step: Step, places: list[int], first_size: int) -> Step:
     def moved(leaf: object) -> object:
         if not isinstance(leaf, Slot):
             return leaf
-        return Slot(first_size + leaf.index, True) if leaf.is_size else Slot(places[leaf.index])
+        return (
+            Slot(first_size + leaf.index, is_size=True)
+            if leaf.is_size
+            else Slot(places[leaf.index])
+        )
 
     args, kwargs = map_leaves(moved, (step.args, step.kwargs))
-    return replace(step, args=args, kwargs=kwargs, results=tuple(places[x] for x in step.results))
+    return replace(step, args=args, kwargs=kwargs, results=map_leaves(moved, step.results))

@@ -17,7 +17,7 @@ from graph_quant.eager.recurrent import Direction
 from graph_quant.files.portable_weight import PortableWeight, Use, portable_weight, prepared_weight
 from graph_quant.graph.constants import add_constant, origin_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
-from graph_quant.graph.nodes import arguments, aten, is_op
+from graph_quant.graph.nodes import arguments, aten, is_op, spec_of
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.weights import LayerNodes, stored_rotation
 from graph_quant.ops import stock_ops
@@ -38,6 +38,9 @@ class PortableRewriter(Unfuser):
         # Stock ops pass gradients on.
         remove_gradient_guards(self.module.graph)
         super().run()
+        for node in list(self.module.graph.nodes):
+            if (spec := spec_of(node)) and (stock_form := type(spec).stock_form):
+                replace(node, Builder(node).call(stock_form, *arguments(node).values()))
 
     def _portable(self, layer: LayerNodes, width: int) -> PortableWeight:
         if layer.codes.target not in self._weights:
@@ -62,9 +65,16 @@ class PortableRewriter(Unfuser):
         name = origin_of(layer.codes).rotation
         return None if name is None else Builder(node).attribute(name)
 
+    def hadamard_matrices(self, node: Node, layer: LayerNodes) -> list[Node] | None:
+        """Returns the `matrices` of `stock_ops.rotate`. With None, each call makes its own."""
+        return None
+
     def _unrotated(self, node: Node, layer: LayerNodes, rows: Node) -> Node:
         rotation = self.rotation_of(node, layer)
-        return Builder(node).call(stock_ops.unrotate_weight, rows, rotation) if rotation else rows
+        if rotation is None:
+            return rows
+        matrices = self.hadamard_matrices(node, layer)
+        return Builder(node).call(stock_ops.unrotate_weight, rows, rotation, matrices)
 
     def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
         rows = Builder(node).call(stock_ops.decode, *self.parts(node, layer, width))
@@ -93,14 +103,8 @@ class PortableRewriter(Unfuser):
             stock = call(stock_ops.attention, *common, given["causal"])
         replace(node, stock)
 
-    def pool(self, node: Node) -> None:
-        replace(node, Builder(node).call(stock_ops.pool, *arguments(node).values()))
-
     def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
         return builder.call(stock_ops.norm, given["x"], given["weight"], None, given["eps"], False)
-
-    def rope(self, node: Node) -> None:
-        replace(node, Builder(node).call(stock_ops.rope, *arguments(node).values()))
 
 
 class _PreparingRewriter(PortableRewriter):

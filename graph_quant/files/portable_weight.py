@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_script
 from graph_quant._support.quiet import quietly
+from graph_quant.formats import unpack
+from graph_quant.formats.base import PackedWeight, split_blocks
 from graph_quant.ops import stock_ops
-from graph_quant.ops.layout import PackedWeight, split_blocks, unpack
 
 
 class PortableWeight(NamedTuple):
@@ -140,9 +141,7 @@ class PreparedWeight(nn.Module):
         self.zeros = torch.zeros_like(self.channel_scale, dtype=torch.int64)
         # Given the input's zero point, oneDNN would add these sums up at each call.
         self.offset = -128 * codes.sum(1, dtype=torch.int32) * self.channel_scale
-        block = self.rotation.size(1)
-        identity = torch.eye(block, dtype=torch.float32, device=codes.device)
-        self.hadamard = stock_ops.hadamard(identity, block)
+        self.hadamard = stock_ops.hadamard_matrix(self.rotation.size(1))
 
     def _is_current(self) -> bool:
         """Not after `load_state_dict`. The scales show a change that has no version to count it."""
@@ -167,9 +166,7 @@ class PreparedWeight(nn.Module):
         return self.floats if self.floats.numel() > 0 and self._is_current() else self._decoded()
 
     def _integer_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        scaled = x.reshape(-1, self.width).float() * self.rotation.flatten()
-        rows = torch.mm(scaled.reshape(-1, self.hadamard.size(0)), self.hadamard)
-        rows = rows.float().view(-1, self.width)
+        rows = stock_ops.rotate(x.reshape(-1, self.width), self.rotation, [self.hadamard]).float()
         # Symmetric, since the product takes one zero point for all rows. It carries a NaN.
         row_scale = rows.abs().amax(1, True).mul_(1 / 127).clamp_min_(1e-37)
         # The cast drops the fraction, so the half rounds.

@@ -123,9 +123,12 @@ def may_be_view(node: Node) -> bool:
     """Whether its result may share memory with an input."""
     if not is_op(node):
         return not calls(node, *_RESPELLINGS)
-    target = op_of(node)
-    declared = any(parameter.alias_info for parameter in torch_ops.schema(target).arguments)
-    return declared or target.overloadpacket in _UNDECLARED_VIEWS
+    return may_return_view(op_of(node))
+
+
+def may_return_view(op: torch_ops.OpOverload) -> bool:
+    declared = any(parameter.alias_info for parameter in torch_ops.schema(op).arguments)
+    return declared or op.overloadpacket in _UNDECLARED_VIEWS
 
 
 def exposed_values(graph: fx.Graph) -> set[Node]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_modules, torch_ops
 from graph_quant.graph.constants import origins
 from graph_quant.graph.keywords import accept_keywords
@@ -40,15 +39,6 @@ class Branch(nn.Module):
         if torch_ops.is_traced():
             return torch.cond(condition, self.then, self.otherwise, operands)
         return self.then(*operands) if condition else self.otherwise(*operands)
-
-
-def as_function(graph: fx.Graph) -> Function:
-    """It takes the holder of the graph's attributes first."""
-    code = graph.python_code("self")
-    scope = dict(code.globals)
-    exec(compile(code.src, "<graph_quant graph>", "exec"), scope)
-    function: Function = scope["forward"]
-    return function
 
 
 def own_attributes(module: nn.Module) -> dict[str, object]:

@@ -14,6 +14,7 @@ from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_ops, torch_shapes
 from graph_quant._support.tensors import axis_order, is_dense
 from graph_quant.graph.observed import Observed, Size
+from graph_quant.ops.spec import SPECS, OpSpec
 
 aten: Any = torch.ops.aten
 
@@ -54,6 +55,14 @@ def arguments(node: Node) -> dict[str, Any]:
         bound.apply_defaults()
         return dict(bound.arguments)
     return torch_ops.named_arguments(op_of(node), node.args, node.kwargs)
+
+
+def spec_of(node: Node) -> OpSpec | None:
+    """Returns a call of one of our ops as its spec, whose attributes are the node's arguments."""
+    if not is_our_op(node):
+        return None
+    _, name = torch_ops.overload_packet_name(op_of(node))
+    return SPECS[name](**arguments(node))
 
 
 def only_user(node: Node) -> Node | None:

@@ -17,7 +17,6 @@ from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import module_path
 from graph_quant.graph.origins import Origin, layer_name
 from graph_quant.quant.rotation import rotation_for
-from graph_quant.quant.rounding import reason_to_stay_float
 from graph_quant.quant.table import (
     RAW_FEATURES,
     TOO_SENSITIVE,
@@ -27,7 +26,7 @@ from graph_quant.quant.table import (
     float_record,
     quantized_record,
 )
-from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.quant.weight import Form, QuantizedWeight, reason_to_stay_float
 from graph_quant.record import Layer
 
 CHANGING = "the model changes its weight while it runs"

@@ -1,26 +1,39 @@
-"""Reference of growing a (batch, heads, length, size) key-value cache."""
+"""The op that grows a KV cache."""
 
 import torch
 from torch import Tensor
 
-from graph_quant.ops.checks import check_float, require
+from graph_quant._support.errors import require
+from graph_quant.ops.checks import check_float
+from graph_quant.ops.spec import OpSpec
 
 
-def describe_append(cache: Tensor, added: Tensor) -> Tensor:
-    check_float(added.dtype, "added")
-    is_new = cache.shape == (0,)
-    require(
-        added.dim() == 4
-        and cache.dtype == added.dtype
-        and (
-            is_new or (cache.dim() == 4 and all(cache.size(i) == added.size(i) for i in (0, 1, 3)))
-        ),
-        "added does not fit the cache",
-    )
-    batch, heads, length, size = added.shape
-    return added.new_empty(batch, heads, length if is_new else length + cache.shape[2], size)
+class Append(OpSpec, op="append"):
+    """Adds positions to a (batch, heads, length, size) KV cache.
 
+    The kernel returns a view of a larger buffer, which it grows in place.
+    """
 
-def append(cache: Tensor, added: Tensor) -> Tensor:
-    """The kernel gives the same values as a view of a larger buffer, which it grows in place."""
-    return torch.cat([cache, added], 2)
+    reads_any_strides = True
+
+    cache: Tensor
+    added: Tensor
+
+    def describe(self) -> Tensor:
+        cache, added = self.cache, self.added
+        check_float(added.dtype, "added")
+        is_new = cache.shape == (0,)
+        require(
+            added.dim() == 4
+            and cache.dtype == added.dtype
+            and (
+                is_new
+                or (cache.dim() == 4 and all(cache.size(i) == added.size(i) for i in (0, 1, 3)))
+            ),
+            "added does not fit the cache",
+        )
+        batch, heads, length, size = added.shape
+        return added.new_empty(batch, heads, length if is_new else length + cache.shape[2], size)
+
+    def reference(self) -> Tensor:
+        return torch.cat([self.cache, self.added], 2)

@@ -3,14 +3,9 @@
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import require
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise GraphQuantError(message)
 
 
 def check_float(dtype: torch.dtype | None, name: str) -> None:

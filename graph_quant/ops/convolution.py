@@ -3,27 +3,17 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, require
+from graph_quant.formats import INT8, format_of, unpack
 from graph_quant.ops import qparams, stock_ops
-from graph_quant.ops.checks import check_float, check_vector, check_zero_points, require
+from graph_quant.ops.checks import check_float, check_vector, check_zero_points
 from graph_quant.ops.geometry import MOST_CHANNELS, MOST_EXTENT, Window, output_size
-from graph_quant.ops.layout import PackedWeight, unpack
-from graph_quant.ops.linear import check_codes, check_weight, totals
-from graph_quant.ops.output_stage import (
-    GATE,
-    Norm,
-    check_activation,
-    check_norm,
-    check_residual,
-    fma,
-    fold_norm,
-    output_stage,
-)
+from graph_quant.ops.linear import WeightedOp, check_codes, check_weight, totals
+from graph_quant.ops.output_stage import WithOutputStage, fma
 from graph_quant.ops.rotate import check_rotation, rotate
 
 _PER_POSITION = -1
@@ -52,85 +42,10 @@ def _first_axis(x: Tensor, window: Window) -> int:
     return x.dim() - len(window.kernel) - 1 - (window.groups > 1)
 
 
-class _Layer(NamedTuple):
-    """The arguments that both ops have, after their input and before their last one."""
-
-    weight: Tensor
-    weight_scale: Tensor
-    weight_blocks: Tensor
-    bias: Tensor | None
-    in_features: int
-    kernel: list[int]
-    stride: list[int]
-    padding: list[int]
-    dilation: list[int]
-    groups: int
-    transposed: bool
-    activation: str
-    residual: Tensor | None
-    norm: Norm
-    eps: float
-
-    @property
-    def packed(self) -> PackedWeight:
-        return PackedWeight(self.weight, self.weight_scale, self.weight_blocks)
-
-    @property
-    def window(self) -> Window:
-        return Window._make(getattr(self, name) for name in Window._fields)
-
-
-def _describe(x: Tensor, layer: _Layer, rotation: Tensor | None) -> Tensor:
-    packed, window, in_features = layer.packed, layer.window, layer.in_features
-    check_float(x.dtype, "the input")
-    check_window(window)
-    check_weight(packed, None, in_features, _PER_POSITION)
-    require(
-        (packed.codes.dtype, packed.codes.dim(), packed.blocks.shape[2]) == (torch.int8, 4, 1)
-        and in_features <= MOST_CHANNELS,
-        "a convolution takes int8 weights with one scale a row, "
-        f"and up to {MOST_CHANNELS} channels",
-    )
-    first, rank = _first_axis(x, window), len(window.kernel)
-    channel_axes = (window.groups, in_features) if window.groups > 1 else (in_features,)
-    if first < 0 or x.shape[first + rank :] != channel_axes:
-        raise GraphQuantError(
-            f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
-            f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
-        )
-    sizes = output_sizes(window, x.shape[first : first + rank])
-    rows, taps = packed.scale.shape[0], math.prod(window.kernel)
-    require(
-        rows % (taps * window.groups) == 0,
-        f"the weight's {rows} rows do not divide among its taps and groups",
-    )
-    check_activation(layer.activation)
-    require(not layer.activation.endswith(GATE), "a convolution has no gated activation")
-    check_vector(layer.bias, rows // taps, "bias")
-    check_norm(layer.norm, rows // taps)
-    check_rotation(rotation, in_features)
-    y = x.new_empty((*x.shape[:first], *sizes, rows // taps))
-    check_residual(layer.residual, y)
-    return y
-
-
-def describe_dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
-    *layer, rotation = rest
-    return _describe(x, _Layer(*layer), rotation)
-
-
-def describe_convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *layer, dtype = rest
-    check_float(dtype, "dtype")
-    y = _describe(codes.new_empty(codes.shape, dtype=dtype or torch.float32), _Layer(*layer), None)
-    check_codes(codes, scale, zero_point, _PER_POSITION)
-    return y
-
-
-def _seen_by(place: tuple[int, ...], values: Tensor, window: Window, first: int) -> Tensor:
-    """For each output position, the values at the input position that this tap reads, or zero."""
-    for axis, size in enumerate(output_sizes(window, values.shape[first : first + len(place)])):
-        shift = place[axis] * window.dilation[axis] - window.padding[2 * axis]
+def _seen_by(tap: tuple[int, ...], values: Tensor, window: Window, first: int) -> Tensor:
+    """Returns the input that one tap reads for each output position, or zero in the padding."""
+    for axis, size in enumerate(output_sizes(window, values.shape[first : first + len(tap)])):
+        shift = tap[axis] * window.dilation[axis] - window.padding[2 * axis]
         outputs = torch.arange(size)
         stride, length = window.stride[axis], values.shape[first + axis]
         at = (outputs - shift) // stride if window.transposed else outputs * stride + shift
@@ -142,89 +57,147 @@ def _seen_by(place: tuple[int, ...], values: Tensor, window: Window, first: int)
     return values
 
 
-def convolution(codes: Tensor, scale: Tensor, zero_point: Tensor, *rest: Any) -> Tensor:
-    *shared, dtype = rest
-    layer = _Layer(*shared)
-    window, in_features = layer.window, layer.in_features
-    check_zero_points(zero_point, 0, 255)
-    weight, first = unpack(layer.packed, in_features), _first_axis(codes, window)
-    inputs = [x if window.groups > 1 else x.unsqueeze(-2) for x in (codes, scale, zero_point)]
-    channels = len(weight.scale) // math.prod(window.kernel)
-    each, total = channels // window.groups, torch.zeros(channels, dtype=torch.float32)
-    for tap, place in enumerate(itertools.product(*map(range, window.kernel))):
-        products = []
-        for group in range(window.groups):
-            rows = slice(tap * channels + group * each, tap * channels + (group + 1) * each)
-            own = weight._replace(codes=weight.codes[rows], scale=weight.scale[rows])
-            its_codes, its_scale, its_zero_point = (x.select(-2, group) for x in inputs)
-            products.append(totals(its_codes, its_scale, its_zero_point, own, in_features))
-        seen = _seen_by(place, torch.cat(products, -1), window, first)
-        total = fma(seen, weight.scale[tap * channels : (tap + 1) * channels], total)
-    y = fma(total, *fold_norm(layer.norm, layer.eps, total.new_ones(channels), layer.bias))
-    return output_stage(y, layer.activation, layer.residual, dtype)
+class _ConvolutionOp(WithOutputStage):
+    follows_autocast = True
+
+    x: Tensor
+    bias: Tensor | None
+    kernel: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+    transposed: bool = False
+
+    @property
+    def window(self) -> Window:
+        return Window._make(getattr(self, name) for name in Window._fields)
+
+    def checked_result(self, y: Tensor) -> Tensor:
+        require(not self.is_gated, "a convolution has no gated activation")
+        check_vector(self.bias, y.shape[-1], "bias")
+        self.check_output_stage(y.shape[-1], y)
+        return y
 
 
-def dynamic_convolution(x: Tensor, *rest: Any) -> Tensor:
-    *layer, rotation = rest
-    return convolution(
-        *qparams.quantize_activation(rotate(x, rotation), _PER_POSITION), *layer, x.dtype
-    )
+class QuantizedConvolutionOp(_ConvolutionOp, WeightedOp):
+    """A convolution whose weight has a row for each tap and output channel."""
+
+    def describe_product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        window, in_features = self.window, self.in_features
+        check_window(window)
+        check_weight(self.packed, None, in_features, _PER_POSITION)
+        has_row_scales = format_of(self.packed) is INT8 and self.weight_blocks.shape[2] == 1
+        require(
+            has_row_scales and in_features <= MOST_CHANNELS,
+            "a convolution takes int8 weights with one scale a row, "
+            f"and up to {MOST_CHANNELS} channels",
+        )
+        first, rank = _first_axis(x, window), len(window.kernel)
+        channel_axes = (window.groups, in_features) if window.groups > 1 else (in_features,)
+        if first < 0 or x.shape[first + rank :] != channel_axes:
+            raise GraphQuantError(
+                f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
+                f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
+            )
+        sizes = output_sizes(window, x.shape[first : first + rank])
+        rows, taps = self.weight_scale.shape[0], math.prod(window.kernel)
+        require(
+            rows % (taps * window.groups) == 0,
+            f"the weight's {rows} rows do not divide among its taps and groups",
+        )
+        check_rotation(self.rotation, in_features)
+        return self.checked_result(
+            x.new_empty((*x.shape[:first], *sizes, rows // taps), dtype=dtype)
+        )
+
+    def product(
+        self, codes: Tensor, scale: Tensor, zero_point: Tensor, dtype: torch.dtype | None
+    ) -> Tensor:
+        check_zero_points(zero_point, 0, 255)
+        weight = unpack(self.packed, self.in_features)
+        first_axis = _first_axis(codes, self.window)
+        inputs = [x if self.groups > 1 else x.unsqueeze(-2) for x in (codes, scale, zero_point)]
+        channels = len(weight.scale) // math.prod(self.kernel)
+        each = channels // self.groups
+        total = torch.zeros(channels, dtype=torch.float32)
+        for index, tap in enumerate(itertools.product(*map(range, self.kernel))):
+            first_row, products = index * channels, []
+            for group in range(self.groups):
+                rows = slice(first_row + group * each, first_row + (group + 1) * each)
+                own = weight._replace(codes=weight.codes[rows], scale=weight.scale[rows])
+                its_codes, its_scale, its_zero_point = (x.select(-2, group) for x in inputs)
+                products.append(totals(its_codes, its_scale, its_zero_point, own, self.in_features))
+            seen = _seen_by(tap, torch.cat(products, -1), self.window, first_axis)
+            total = fma(seen, weight.scale[first_row : first_row + channels], total)
+        return self.finished(self.scaled(total, total.new_ones(channels), self.bias), dtype)
 
 
-def describe_float_convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-    activation: str,
-    residual: Tensor | None,
-    norm: Norm,
-    eps: float,
-) -> Tensor:
-    check_float(x.dtype, "the input")
-    check_float(weight.dtype, "weight")
-    window = Window(kernel, stride, padding, dilation, groups, False)
-    check_window(window)
-    require(
-        x.dim() == len(kernel) + 2 and x.shape[-1] > 0 and x.shape[-1] % groups == 0,
-        f"the layer takes a batch, {len(kernel)} spatial axes and {groups} group(s) of channels",
-    )
-    sizes, inputs = output_sizes(window, x.shape[1:-1]), x.shape[-1] // groups
-    fits = weight.shape[1:] in ((inputs, *kernel), (inputs * math.prod(kernel),))
-    require(fits and weight.shape[0] % groups == 0, "weight does not fit the input and the kernel")
-    check_activation(activation)
-    require(not activation.endswith(GATE), "a convolution has no gated activation")
-    check_vector(bias, weight.shape[0], "bias")
-    check_norm(norm, weight.shape[0])
-    y = x.new_empty((x.shape[0], *sizes, weight.shape[0]))
-    check_residual(residual, y)
-    return y
+class Convolution(QuantizedConvolutionOp, op="convolution"):
+    """Convolves an input that is quantized already, with one scale for each position."""
+
+    takes_output_stage = True
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    dtype: torch.dtype | None
+
+    def describe(self) -> Tensor:
+        check_float(self.dtype, "dtype")
+        y = self.describe_product(self.codes, self.dtype or torch.float32)
+        check_codes(self.codes, self.scale, self.zero_point, _PER_POSITION)
+        return y
+
+    def reference(self) -> Tensor:
+        return self.product(self.codes, self.scale, self.zero_point, self.dtype)
 
 
-def float_convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-    activation: str,
-    residual: Tensor | None,
-    norm: Norm,
-    eps: float,
-) -> Tensor:
-    """`weight` is as torch holds it, and may be flattened to a matrix."""
-    window = stock_ops.by_axis(kernel, stride, padding, dilation)
-    patches = stock_ops.patches(x.float().movedim(-1, 1), window).unflatten(-1, (groups, 1, -1))
-    matrix = weight.float().flatten(1).unflatten(0, (groups, len(weight) // groups))
-    total = patches.new_zeros(*patches.shape[:-2], matrix.shape[1])
-    for k in range(matrix.shape[2]):
-        total = fma(patches[..., k], matrix[..., k], total)
-    y = fma(total.flatten(-2), *fold_norm(norm, eps, total.new_ones(len(weight)), bias))
-    return output_stage(y, activation, residual, x.dtype)
+class DynamicConvolution(QuantizedConvolutionOp, op="dynamic_convolution"):
+    """Rotates and quantizes each position of a float input, and convolves it."""
+
+    is_layer = True
+
+    def describe(self) -> Tensor:
+        check_float(self.x.dtype, "the input")
+        return self.describe_product(self.x, self.x.dtype)
+
+    def reference(self) -> Tensor:
+        quantized = qparams.quantize_activation(rotate(self.x, self.rotation), _PER_POSITION)
+        return self.product(*quantized, self.x.dtype)
+
+
+class FloatConvolution(_ConvolutionOp, op="float_convolution"):
+    """Convolves in float. The weight is as torch holds it, or is flattened to a matrix."""
+
+    takes_output_stage = True
+
+    weight: Tensor
+
+    def describe(self) -> Tensor:
+        x, weight, kernel, groups = self.x, self.weight, self.kernel, self.groups
+        check_float(x.dtype, "the input")
+        check_float(weight.dtype, "weight")
+        check_window(self.window)
+        require(
+            x.dim() == len(kernel) + 2 and x.shape[-1] > 0 and x.shape[-1] % groups == 0,
+            f"the layer takes a batch, {len(kernel)} spatial axes "
+            f"and {groups} group(s) of channels",
+        )
+        sizes, inputs = output_sizes(self.window, x.shape[1:-1]), x.shape[-1] // groups
+        fits = weight.shape[1:] in ((inputs, *kernel), (inputs * math.prod(kernel),))
+        require(
+            fits and weight.shape[0] % groups == 0, "weight does not fit the input and the kernel"
+        )
+        return self.checked_result(x.new_empty((x.shape[0], *sizes, weight.shape[0])))
+
+    def reference(self) -> Tensor:
+        channels = len(self.weight)
+        patches = stock_ops.patches(self.x.float().movedim(-1, 1), self.window.by_axis)
+        patches = patches.unflatten(-1, (self.groups, 1, -1))
+        matrix = self.weight.float().flatten(1).unflatten(0, (self.groups, channels // self.groups))
+        total = patches.new_zeros(*patches.shape[:-2], matrix.shape[1])
+        for k in range(matrix.shape[2]):
+            total = fma(patches[..., k], matrix[..., k], total)
+        y = self.scaled(total.flatten(-2), total.new_ones(channels), self.bias)
+        return self.finished(y, self.x.dtype)

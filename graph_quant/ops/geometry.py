@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, require
 from graph_quant.ops import stock_ops
-from graph_quant.ops.checks import require
 
 # One integer sum holds a position's channels.
 MOST_CHANNELS = 32768

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from graph_quant._support.errors import GraphQuantError
+from graph_quant.ops.spec import OpSpec
 
 NO_GRADIENT = (
     "no gradient can pass a quantized graph, a saved model or a quantized recurrent layer, so "
@@ -27,8 +28,19 @@ class _WithoutGradient(torch.autograd.Function):
 
 
 def forbid_gradient(result: Tensor, inputs: list[Tensor]) -> Tensor:
-    """`result`, with an error in place of its gradient towards any of the inputs."""
+    """Returns `result`, with an error in place of its gradient towards any of the inputs."""
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
         return result
     guarded: Tensor = _WithoutGradient.apply(result, *inputs)
     return guarded
+
+
+class ForbidGradient(OpSpec, op="forbid_gradient"):
+    """The form of `forbid_gradient` that exported and scripted graphs call."""
+
+    result: Tensor
+    inputs: list[Tensor]
+
+    @classmethod
+    def register(cls) -> None:
+        cls.implement("CompositeImplicitAutograd", lambda call: forbid_gradient(**vars(call)))

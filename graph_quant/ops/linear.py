@@ -1,4 +1,4 @@
-"""References of the quantized linear and its fused forms."""
+"""The quantized linear ops. docs/numerics.md describes their arithmetic."""
 
 import math
 from collections.abc import Sequence
@@ -6,35 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.errors import GraphQuantError, require
+from graph_quant.formats import TWO_LEVEL, block_size_of, format_of, unpack
+from graph_quant.formats.base import PANEL, PackedWeight, WeightCodes
 from graph_quant.ops import qparams, stock_ops
 from graph_quant.ops.checks import (
     check_float,
     check_qparams_dtypes,
     check_vector,
     check_zero_points,
-    require,
 )
 from graph_quant.ops.geometry import describe_patches
-from graph_quant.ops.layout import PANEL, PackedWeight, WeightCodes, block_size_of, unpack
-from graph_quant.ops.output_stage import (
-    GATE,
-    Norm,
-    check_activation,
-    check_norm,
-    check_residual,
-    fma,
-    fold_norm,
-    output_stage,
-)
+from graph_quant.ops.output_stage import WithOutputStage, fma
+from graph_quant.ops.qparams import ONE_SCALE
 from graph_quant.ops.rotate import check_rotation, rotate
+from graph_quant.ops.spec import OpSpec, ops
 
 _MAX_SPAN = 32768
 _PER_TENSOR = 0
-# The codes, scale, blocks and bias of each weight after the first.
-More = Sequence[Tensor | None] | None
-# One of an op's weights, and its bias.
-Layer = tuple[PackedWeight, Tensor | None]
 
 
 def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, group: int) -> None:
@@ -42,105 +31,13 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
     check_vector(bias, packed.scale.shape[0], "bias")
     require(group >= -1, f"group_size must be positive, -1 (token) or 0 (tensor), not {group}")
     require(
-        not (0 < group < in_features and packed.is_two_level),
+        not (0 < group < in_features and format_of(packed) is TWO_LEVEL),
         f"a two-level weight takes one scale for a row, not group_size {group}",
     )
     require(
         not 0 < group < in_features or group % block_size == 0,
         f"group_size {group} is not a multiple of the weight's block size, {block_size}",
     )
-
-
-def layers_of(
-    weight: Tensor, weight_scale: Tensor, weight_blocks: Tensor, bias: Tensor | None, more: More
-) -> list[Layer]:
-    flat = [weight, weight_scale, weight_blocks, bias, *(more or ())]
-    require(len(flat) % 4 == 0, "more must hold a weight, scale, blocks and bias for each weight")
-    layers = []
-    for first in range(0, len(flat), 4):
-        codes, scale, blocks, its_bias = flat[first : first + 4]
-        if codes is None or scale is None or blocks is None:
-            raise GraphQuantError("in more, only a bias may be None")
-        layers.append((PackedWeight(codes, scale, blocks), its_bias))
-    return layers
-
-
-def _output_width(layers: list[Layer], activation: str) -> int:
-    forms = [(one.codes.dtype, one.codes.dim(), *one.blocks.shape[1:]) for one, _ in layers]
-    require(
-        all(form == forms[0] for form in forms),
-        "the weights of one linear must have the same scheme",
-    )
-    check_activation(activation)
-    widths = [one.scale.shape[0] for one, _ in layers]
-    if not activation.endswith(GATE):
-        return sum(widths)
-    require(
-        widths[0] % (2 * PANEL) == 0 if len(widths) == 1 else widths == widths[:1] * 2,
-        "a gated activation needs two weights of one size, or one with a multiple of 32 channels",
-    )
-    return sum(widths) // 2
-
-
-def describe_dynamic_linear(
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    group_size: int,
-    activation: str,
-    residual: Tensor | None,
-    more: More,
-    rotation: Tensor | None,
-    norm: Norm,
-    eps: float,
-    window: Sequence[int] = (),
-) -> Tensor:
-    check_float(x.dtype, "the input")
-    layers = layers_of(weight, weight_scale, weight_blocks, bias, more)
-    for layer in layers:
-        check_weight(*layer, in_features, group_size)
-    if window:
-        require(group_size != _PER_TENSOR, "patches take no group_size of 0")
-        x = describe_patches(x, window, in_features)
-    if x.dim() == 0 or x.shape[-1] != in_features:
-        raise GraphQuantError(
-            f"the input has shape {list(x.shape)}, "
-            f"but the layer takes a last dimension (in_features) of {in_features}"
-        )
-    check_rotation(rotation, in_features)
-    y = x.new_empty((*x.shape[:-1], _output_width(layers, activation)))
-    require(not norm or len(layers) == 1, "a linear with a norm takes one weight")
-    check_norm(norm, weight_scale.shape[0])
-    check_residual(residual, y)
-    return y
-
-
-def describe_linear(
-    codes: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    group_size: int,
-    activation: str,
-    residual: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-    more: More = None,
-    norm: Norm = None,
-    eps: float = 0.0,
-) -> Tensor:
-    check_float(dtype, "dtype")
-    x = codes.new_empty(codes.shape, dtype=dtype or torch.float32)
-    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
-    y = describe_dynamic_linear(x, *layer, activation, residual, more, None, norm, eps)
-    check_codes(codes, scale, zero_point, group_size)
-    return y
 
 
 def check_codes(codes: Tensor, scale: Tensor, zero_point: Tensor, group_size: int) -> None:
@@ -160,7 +57,7 @@ def check_codes(codes: Tensor, scale: Tensor, zero_point: Tensor, group_size: in
 def totals(
     codes: Tensor, scale: Tensor, zero_point: Tensor, weight: WeightCodes, group: int
 ) -> Tensor:
-    """The product, before the scales of the weight's rows."""
+    """Multiplies quantized rows by a weight, but not yet by the scales of the weight's rows."""
     centered, in_features = weight.centered(), codes.shape[-1]
     span = _MAX_SPAN if weight.block_scale is None else weight.block_size
     total = scale.new_zeros((*codes.shape[:-1], len(weight.scale)), dtype=torch.float32)
@@ -177,149 +74,197 @@ def totals(
     return total
 
 
-def linear(
-    codes: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    group_size: int,
-    activation: str = "none",
-    residual: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-    more: More = None,
-    norm: Norm = None,
-    eps: float = 0.0,
-) -> Tensor:
-    check_zero_points(zero_point, 0, 255)
-    group = group_size if group_size > 0 else in_features
-    if group_size == 0:
-        scale, zero_point = scale.reshape(1), zero_point.reshape(1)
-    products = [
-        fma(
-            totals(codes, scale, zero_point, unpack(packed, in_features), group),
-            *fold_norm(norm, eps, packed.scale, its_bias),
+class WeightedOp(OpSpec):
+    """An op that multiplies by a packed weight."""
+
+    has_quantized_weight = True
+
+    weight: Tensor
+    weight_scale: Tensor
+    weight_blocks: Tensor
+    bias: Tensor | None
+    in_features: int
+    # How many activations share a scale. -1 is a token, and 0 the whole tensor.
+    group_size: int = _PER_TENSOR
+    rotation: Tensor | None = None
+
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.weight, self.weight_scale, self.weight_blocks)
+
+
+class LinearOp(WeightedOp, WithOutputStage):
+    """A product with one weight, or with several whose results lie side by side."""
+
+    follows_autocast = True
+
+    # The codes, scale, blocks and bias of each weight after the first.
+    more: Sequence[Tensor | None] | None
+    # The input, as floats or as codes, and the qparams of all but a dynamic linear.
+    x: Tensor
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+    def why_rows_mix(self) -> str | None:
+        return ONE_SCALE if self.group_size == _PER_TENSOR else None
+
+    def _layers(self) -> list[tuple[PackedWeight, Tensor | None]]:
+        """Returns each weight with its bias."""
+        flat = [*self.packed, self.bias, *(self.more or ())]
+        require(
+            len(flat) % 4 == 0, "more must hold a weight, scale, blocks and bias for each weight"
         )
-        for packed, its_bias in layers_of(weight, weight_scale, weight_blocks, bias, more)
-    ]
-    return output_stage(torch.cat(products, -1), activation, residual, dtype)
+        layers = []
+        for first in range(0, len(flat), 4):
+            codes, scale, blocks, bias = flat[first : first + 4]
+            if codes is None or scale is None or blocks is None:
+                raise GraphQuantError("in more, only a bias may be None")
+            layers.append((PackedWeight(codes, scale, blocks), bias))
+        return layers
+
+    def _output_width(self) -> int:
+        weights = []
+        for weight, bias in self._layers():
+            check_weight(weight, bias, self.in_features, self.group_size)
+            weights.append(weight)
+        layouts = [(format_of(weight), *weight.blocks.shape[1:]) for weight in weights]
+        require(
+            all(x == layouts[0] for x in layouts),
+            "the weights of one linear must have the same scheme",
+        )
+        require(not self.norm or len(weights) == 1, "a linear with a norm takes one weight")
+        widths = [weight.scale.shape[0] for weight in weights]
+        if not self.is_gated:
+            return sum(widths)
+        require(
+            widths[0] % (2 * PANEL) == 0 if len(widths) == 1 else widths == widths[:1] * 2,
+            "a gated activation needs two weights of one size, "
+            "or one with a multiple of 32 channels",
+        )
+        return sum(widths) // 2
+
+    def describe_product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        width = self._output_width()
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise GraphQuantError(
+                f"the input has shape {list(x.shape)}, "
+                f"but the layer takes a last dimension (in_features) of {self.in_features}"
+            )
+        check_rotation(self.rotation, self.in_features)
+        y = x.new_empty((*x.shape[:-1], width), dtype=dtype)
+        self.check_output_stage(self.weight_scale.shape[0], y)
+        return y
+
+    def product(
+        self, codes: Tensor, scale: Tensor, zero_point: Tensor, dtype: torch.dtype | None
+    ) -> Tensor:
+        check_zero_points(zero_point, 0, 255)
+        group = self.group_size if self.group_size > 0 else self.in_features
+        if self.group_size == _PER_TENSOR:
+            scale, zero_point = scale.reshape(1), zero_point.reshape(1)
+        products = []
+        for weight, bias in self._layers():
+            total = totals(codes, scale, zero_point, unpack(weight, self.in_features), group)
+            products.append(self.scaled(total, weight.scale, bias))
+        return self.finished(torch.cat(products, -1), dtype)
 
 
-def dynamic_linear(
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    group_size: int,
-    activation: str,
-    residual: Tensor | None,
-    more: More,
-    rotation: Tensor | None,
-    norm: Norm,
-    eps: float,
-    window: Sequence[int],
-) -> Tensor:
-    rows = stock_ops.patches(x, [*window]) if window else x
-    codes, scale, zero_point = qparams.quantize_activation(rotate(rows, rotation), group_size)
-    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
-    return linear(codes, scale, zero_point, *layer, activation, residual, x.dtype, more, norm, eps)
+class Linear(LinearOp, op="linear"):
+    """Multiplies an input that is quantized already."""
+
+    takes_output_stage = True
+    row_arguments = ("codes", "scale", "zero_point", "residual")
+
+    dtype: torch.dtype | None
+
+    def describe(self) -> Tensor:
+        check_float(self.dtype, "dtype")
+        y = self.describe_product(self.codes, self.dtype or torch.float32)
+        check_codes(self.codes, self.scale, self.zero_point, self.group_size)
+        return y
+
+    def reference(self) -> Tensor:
+        return self.product(self.codes, self.scale, self.zero_point, self.dtype)
 
 
-def describe_static_linear(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    activation: str,
-    residual: Tensor | None,
-    more: More,
-    norm: Norm,
-    eps: float,
-) -> Tensor:
-    check_qparams_dtypes(scale, zero_point)
-    require(
-        scale.numel() == 1 and zero_point.shape == scale.shape,
-        f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} "
-        "must each hold one value",
-    )
-    layer = weight, weight_scale, weight_blocks, bias, in_features, _PER_TENSOR
-    return describe_dynamic_linear(x, *layer, activation, residual, more, None, norm, eps)
+class LinearQuantize(LinearOp, op="linear_quantize"):
+    """Multiplies a quantized input, and gives the result's codes, scale and zero point."""
+
+    follows_autocast = False
+    row_arguments = ("codes", "scale", "zero_point")
+
+    out_group_size: int
+    out_rotation: Tensor | None
+
+    def describe(self) -> tuple[Tensor, Tensor, Tensor]:
+        require(
+            self.out_group_size > 0 and 128 % self.out_group_size == 0,
+            f"out_group_size must divide 128, not be {self.out_group_size}",
+        )
+        require(
+            self.is_gated or not self.more,
+            "only a gated linear may quantize the output of several weights",
+        )
+        y = self.describe_product(self.codes, torch.float32)
+        check_codes(self.codes, self.scale, self.zero_point, self.group_size)
+        check_rotation(self.out_rotation, y.shape[-1])
+        return qparams.describe_quantized_activation(y, self.out_group_size)
+
+    def reference(self) -> tuple[Tensor, Tensor, Tensor]:
+        y = self.product(self.codes, self.scale, self.zero_point, torch.float32)
+        return qparams.quantize_activation(rotate(y, self.out_rotation), self.out_group_size)
 
 
-def static_linear(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    activation: str,
-    residual: Tensor | None,
-    more: More,
-    norm: Norm,
-    eps: float,
-) -> Tensor:
-    codes = qparams.quantize(x.float(), scale.float(), zero_point, [])
-    layer = weight, weight_scale, weight_blocks, bias, in_features, _PER_TENSOR
-    y = linear(codes, scale, zero_point, *layer, activation, residual, x.dtype, more, norm, eps)
-    return y.masked_fill(~x.float().isfinite().all(-1, keepdim=True), math.nan)
+class DynamicLinear(LinearOp, op="dynamic_linear"):
+    """Rotates and quantizes a float input, or the patches of its `window`, and multiplies it."""
+
+    is_layer = True
+    row_arguments = ("x", "residual")
+
+    window: list[int]
+
+    def why_rows_mix(self) -> str | None:
+        return (
+            "it has a convolution that has no native step"
+            if self.window
+            else super().why_rows_mix()
+        )
+
+    def describe(self) -> Tensor:
+        x = self.x
+        check_float(x.dtype, "the input")
+        if self.window:
+            require(self.group_size != _PER_TENSOR, "patches take no group_size of 0")
+            x = describe_patches(x, self.window, self.in_features)
+        return self.describe_product(x, x.dtype)
+
+    def reference(self) -> Tensor:
+        rows = stock_ops.patches(self.x, self.window) if self.window else self.x
+        quantized = qparams.quantize_activation(rotate(rows, self.rotation), self.group_size)
+        return self.product(*quantized, self.x.dtype)
 
 
-def describe_linear_quantize(
-    codes: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    group_size: int,
-    activation: str,
-    out_group_size: int,
-    more: More,
-    out_rotation: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    require(
-        out_group_size > 0 and 128 % out_group_size == 0,
-        f"out_group_size must divide 128, not be {out_group_size}",
-    )
-    require(
-        activation.endswith(GATE) or not more,
-        "only a gated linear may quantize the output of several weights",
-    )
-    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
-    y = describe_linear(codes, scale, zero_point, *layer, activation, more=more)
-    check_rotation(out_rotation, y.shape[-1])
-    return qparams.describe_quantized_activation(y, out_group_size)
+class StaticLinear(LinearOp, op="static_linear"):
+    """Quantizes a float input with a calibrated scale and zero point, and multiplies it."""
 
+    row_arguments = ("x", "residual")
 
-def linear_quantize(
-    codes: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    weight_blocks: Tensor,
-    bias: Tensor | None,
-    in_features: int,
-    group_size: int,
-    activation: str,
-    out_group_size: int,
-    more: More,
-    out_rotation: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    layer = weight, weight_scale, weight_blocks, bias, in_features, group_size
-    y = linear(codes, scale, zero_point, *layer, activation, more=more)
-    return qparams.quantize_activation(rotate(y, out_rotation), out_group_size)
+    def why_rows_mix(self) -> None:
+        return None
+
+    def describe(self) -> Tensor:
+        check_qparams_dtypes(self.scale, self.zero_point)
+        require(
+            self.scale.numel() == 1 and self.zero_point.shape == self.scale.shape,
+            f"scale {list(self.scale.shape)} and zero_point {list(self.zero_point.shape)} "
+            "must each hold one value",
+        )
+        check_float(self.x.dtype, "the input")
+        return self.describe_product(self.x, self.x.dtype)
+
+    def reference(self) -> Tensor:
+        x = self.x.float()
+        codes = ops.quantize(x, self.scale.float(), self.zero_point, [])
+        y = self.product(codes, self.scale, self.zero_point, self.x.dtype)
+        return y.masked_fill(~x.isfinite().all(-1, keepdim=True), math.nan)

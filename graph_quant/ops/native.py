@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch  # noqa: F401  (the library resolves its functions from the loaded libtorch)
@@ -40,7 +41,7 @@ def _load() -> tuple[ctypes.CDLL | None, Path | None]:
         library = ctypes.CDLL(str(file))
         for name in ("load_error", "available_paths", "path", "paths_not_built"):
             getattr(library, f"graph_quant_{name}").restype = ctypes.c_char_p
-        library.graph_quant_release.argtypes = [ctypes.c_int64]
+        library.graph_quant_release.argtypes = [ctypes.c_int64, ctypes.py_object]
         if problem := library.graph_quant_load_error():
             raise OSError(problem.decode())
     except OSError as error:
@@ -71,10 +72,9 @@ def current_path() -> str:
     return REFERENCE if _library is None else str(_library.graph_quant_path().decode())
 
 
-def release(number: int) -> None:
-    """Drops what the `hold` op keeps under that number."""
-    if _library is not None:
-        _library.graph_quant_release(number)
+def releaser(number: int) -> Callable[[object], object] | None:
+    """Returns a callback that drops what the `hold` op keeps under that number."""
+    return None if _library is None else functools.partial(_library.graph_quant_release, number)
 
 
 def _select(name: str) -> None:

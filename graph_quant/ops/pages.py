@@ -1,4 +1,4 @@
-"""Reference of the pages in which the decoding loop keeps keys and values.
+"""The pages in which the decoding loop keeps its KV cache.
 
 A page holds 32 positions of every layer and head. Each head has, in this order:
 
@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graph_quant.ops.checks import check_float, require
-from graph_quant.ops.layout import ceil_div
+from graph_quant._support.errors import require
+from graph_quant.formats.base import ceil_div
+from graph_quant.ops.checks import check_float
+from graph_quant.ops.spec import OpSpec
 from graph_quant.ops.stock_ops import hadamard
 
 PAGE = 32
@@ -41,7 +43,7 @@ class PagedLayer:
     offset: int
     heads: int
     head_size: int
-    is_narrow: bool
+    is_int8: bool
 
     @property
     def _size(self) -> int:
@@ -49,11 +51,11 @@ class PagedLayer:
 
     @property
     def _code_dtype(self) -> torch.dtype:
-        return torch.int8 if self.is_narrow else torch.int16
+        return torch.int8 if self.is_int8 else torch.int16
 
     @property
     def _rotation_block(self) -> int:
-        return min(self._size & -self._size, 128) if self.is_narrow else 1
+        return min(self._size & -self._size, 128) if self.is_int8 else 1
 
     @property
     def end(self) -> int:
@@ -74,8 +76,8 @@ class PagedLayer:
         padded = (functional.pad(x.float(), (0, self._size - self.head_size)) for x in (key, value))
         key, value = (hadamard(x, self._rotation_block) for x in padded)
         narrow_limits = _LARGEST_NARROW_CODE, _LARGEST_NARROW_CODE
-        key_limit, value_limit = narrow_limits if self.is_narrow else (_LONGEST_KEY, _LARGEST_VALUE)
-        key_extent = key.abs().amax(-1) if self.is_narrow else key.norm(dim=-1)
+        key_limit, value_limit = narrow_limits if self.is_int8 else (_LONGEST_KEY, _LARGEST_VALUE)
+        key_extent = key.abs().amax(-1) if self.is_int8 else key.norm(dim=-1)
         key_scales, value_scales, keys, values = self._views(page)
         key_codes, key_scales[:, slot] = _rounded(key, key_extent, key_limit)
         value_codes, value_scales[:, slot] = _rounded(value, value.abs().amax(-1), value_limit)
@@ -84,7 +86,7 @@ class PagedLayer:
 
     def read(self, pages: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
         """The keys and the values, as (heads, length, head_size)."""
-        own_part = PagedLayer(0, self.heads, self.head_size, self.is_narrow)
+        own_part = PagedLayer(0, self.heads, self.head_size, self.is_int8)
         stacked = torch.stack([page[self.offset : self.end] for page in pages])
         key_scales, value_scales, keys, values = own_part._views(stacked)
 
@@ -96,37 +98,46 @@ class PagedLayer:
         return decoded(keys.flatten(-2), key_scales), decoded(values.flatten(2, 3), value_scales)
 
 
-def paged_layers(keys: Sequence[Tensor], is_narrow: bool) -> list[PagedLayer]:
+def paged_layers(keys: Sequence[Tensor], is_int8: bool) -> list[PagedLayer]:
     """For each layer's keys, whose last axes are (heads, length, head_size)."""
     layers: list[PagedLayer] = []
     for x in keys:
         offset = layers[-1].end if layers else 0
-        layers.append(PagedLayer(offset, x.shape[-3], x.shape[-1], is_narrow))
+        layers.append(PagedLayer(offset, x.shape[-3], x.shape[-1], is_int8))
     return layers
 
 
-def describe_pack_pages(keys: list[Tensor], values: list[Tensor], narrow: bool) -> Tensor:
-    require(len(keys) == len(values) > 0, "it needs keys and values for each layer")
-    for key, value in zip(keys, values, strict=True):
-        check_float(key.dtype, "keys")
-        check_float(value.dtype, "values")
-        require(
-            key.dim() == 3 and key.shape == value.shape and key.shape[1] == keys[0].shape[1],
-            "keys and values must have shape [heads, length, head_size], with one length for "
-            "all layers",
-        )
-        require(
-            key.shape[0] > 0 and 0 < key.shape[2] <= LARGEST_HEAD,
-            f"pages take heads of 1 to {LARGEST_HEAD} values",
-        )
-    shape = ceil_div(keys[0].shape[1], PAGE), paged_layers(keys, narrow)[-1].end
-    return keys[0].new_empty(shape, dtype=torch.uint8)
+class PackPages(OpSpec, op="pack_pages"):
+    """Stores each layer's (heads, length, head_size) keys and values in pages."""
 
+    keys: list[Tensor]
+    values: list[Tensor]
+    narrow: bool
 
-def pack_pages(keys: list[Tensor], values: list[Tensor], narrow: bool) -> Tensor:
-    pages = describe_pack_pages(keys, values, narrow).zero_()
-    for layer, key, value in zip(paged_layers(keys, narrow), keys, values, strict=True):
-        for position in range(key.shape[1]):
-            page, slot = divmod(position, PAGE)
-            layer.store(pages[page], slot, key[:, position], value[:, position])
-    return pages
+    def describe(self) -> Tensor:
+        keys = self.keys
+        require(len(keys) == len(self.values) > 0, "it needs keys and values for each layer")
+        for key, value in zip(keys, self.values, strict=True):
+            check_float(key.dtype, "keys")
+            check_float(value.dtype, "values")
+            require(
+                key.dim() == 3 and key.shape == value.shape and key.shape[1] == keys[0].shape[1],
+                "keys and values must have shape [heads, length, head_size], with one length for "
+                "all layers",
+            )
+            require(
+                key.shape[0] > 0 and 0 < key.shape[2] <= LARGEST_HEAD,
+                f"pages take heads of 1 to {LARGEST_HEAD} values",
+            )
+        shape = ceil_div(keys[0].shape[1], PAGE), paged_layers(keys, self.narrow)[-1].end
+        return keys[0].new_empty(shape, dtype=torch.uint8)
+
+    def reference(self) -> Tensor:
+        pages = self.describe().zero_()
+        for layer, key, value in zip(
+            paged_layers(self.keys, self.narrow), self.keys, self.values, strict=True
+        ):
+            for position in range(key.shape[1]):
+                page, slot = divmod(position, PAGE)
+                layer.store(pages[page], slot, key[:, position], value[:, position])
+        return pages

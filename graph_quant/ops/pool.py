@@ -1,10 +1,12 @@
-"""Reference of pooling on (batch, height, width, channels) tensors."""
+"""The pooling op."""
 
 from torch import Tensor
 
+from graph_quant._support.errors import require
 from graph_quant.ops import stock_ops
-from graph_quant.ops.checks import check_float, require
+from graph_quant.ops.checks import check_float
 from graph_quant.ops.geometry import MOST_EXTENT, output_size
+from graph_quant.ops.spec import OpSpec
 
 _KINDS = ("max", "mean", "mean_with_padding")
 
@@ -19,29 +21,37 @@ def _pooled_size(size: int, kernel: int, stride: int, padding: int, ceil_mode: b
     return output_size(size, [kernel, stride, padding, after, 1], False)
 
 
-def describe_pool(
-    x: Tensor, kind: str, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
-) -> Tensor:
-    """An empty kernel covers the whole picture."""
-    check_float(x.dtype, "the input")
-    require(kind in _KINDS, f"unknown kind '{kind}'")
-    require(
-        x.dim() == 4 and x.shape[1] > 0 and x.shape[2] > 0,
-        "the input must have shape [batch, height, width, channels]",
-    )
-    require(
-        len(kernel) in (0, 2) and len(stride) == len(padding) == len(kernel),
-        "kernel, stride and padding must all have two entries, or none",
-    )
-    axes = zip(x.shape[1:3], kernel, stride, padding, strict=False)
-    sizes = [_pooled_size(*axis, ceil_mode) for axis in axes] or [1, 1]
-    return x.new_empty((x.shape[0], *sizes, x.shape[3]))
+class Pool(OpSpec, op="pool"):
+    """Pools a (batch, height, width, channels) tensor. An empty kernel covers the whole picture."""
 
+    stock_form = stock_ops.pool
 
-def pool(
-    x: Tensor, kind: str, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
-) -> Tensor:
-    if x.numel() == 0:
-        return describe_pool(x, kind, kernel, stride, padding, ceil_mode)
-    pooled = stock_ops.pool(x.float().contiguous(), kind, kernel, stride, padding, ceil_mode)
-    return pooled.to(x.dtype)
+    x: Tensor
+    kind: str
+    kernel: list[int]
+    stride: list[int]
+    padding: list[int]
+    ceil_mode: bool
+
+    def describe(self) -> Tensor:
+        x = self.x
+        check_float(x.dtype, "the input")
+        require(self.kind in _KINDS, f"unknown kind '{self.kind}'")
+        require(
+            x.dim() == 4 and x.shape[1] > 0 and x.shape[2] > 0,
+            "the input must have shape [batch, height, width, channels]",
+        )
+        require(
+            len(self.kernel) in (0, 2)
+            and len(self.stride) == len(self.padding) == len(self.kernel),
+            "kernel, stride and padding must all have two entries, or none",
+        )
+        axes = zip(x.shape[1:3], self.kernel, self.stride, self.padding, strict=False)
+        sizes = [_pooled_size(*axis, self.ceil_mode) for axis in axes] or [1, 1]
+        return x.new_empty((x.shape[0], *sizes, x.shape[3]))
+
+    def reference(self) -> Tensor:
+        if self.x.numel() == 0:
+            return self.describe()
+        settings = self.kind, self.kernel, self.stride, self.padding, self.ceil_mode
+        return stock_ops.pool(self.x.float().contiguous(), *settings).to(self.x.dtype)

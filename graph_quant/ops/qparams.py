@@ -1,4 +1,4 @@
-"""References of choose_qparams, quantize and dequantize. docs/numerics.md has the formulas."""
+"""The ops that choose qparams, quantize and dequantize. docs/numerics.md has the formulas."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from graph_quant._support.compat import torch_shapes
-from graph_quant._support.errors import GraphQuantError
-from graph_quant.ops.checks import check_float, check_qparams_dtypes, check_zero_points, require
-from graph_quant.ops.layout import ceil_div
+from graph_quant._support.errors import GraphQuantError, require
+from graph_quant.formats.base import ceil_div
+from graph_quant.ops.checks import check_float, check_qparams_dtypes, check_zero_points
+from graph_quant.ops.spec import OpSpec, ops
 
+ONE_SCALE = "its activations have one scale for all tokens"
 CODE_LIMITS = {
     torch.uint8: (0, 255),
     torch.int8: (-128, 127),
@@ -114,155 +116,171 @@ def _cast_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return cast
 
 
-def describe_choose_qparams(
-    x: Tensor,
-    block_size: Sequence[int],
-    quant_min: int,
-    quant_max: int,
-    symmetric: bool,
-    eps: float,
-    scale_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
-    _check_numeric(x)
-    check_code_range(quant_min, quant_max, CODE_LIMITS[torch.int32])
-    check_float(scale_dtype, "scale_dtype")
-    require(0 <= eps < math.inf, f"eps must be finite and not negative, not {eps}")
-    shape = qparams_shape(x, block_size)
-    scale = x.new_empty(shape, dtype=scale_dtype or torch.float32)
-    return scale, x.new_empty(shape, dtype=torch.int32)
+class ChooseQparams(OpSpec, op="choose_qparams"):
+    """Gives each block of `x` the scale and zero point that cover its range."""
 
+    row_arguments = ("x",)
 
-def choose_qparams(
-    x: Tensor,
-    block_size: Sequence[int],
-    quant_min: int = 0,
-    quant_max: int = 255,
-    symmetric: bool = False,
-    eps: float = 0.0,
-    scale_dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor]:
-    dtype, arithmetic = scale_dtype or torch.float32, _arithmetic_dtype(x.dtype)
-    low, high = (bound.double() for bound in _block_ranges(x.to(arithmetic), block_size))
-    half_span = torch.maximum(-low, high) if symmetric else high / 2 - low / 2
-    # Zero for a finite range and NaN otherwise. Dividing by a tensor is a true division.
-    poison = (low - low) + (high - high)
-    exact = half_span / (poison + (quant_max - quant_min) / 2)
-    exact = exact.clamp(min=max(_SCALE_FLOORS[dtype], _SCALE_FLOORS[arithmetic], eps))
-    require(
-        not (exact > min(torch.finfo(dtype).max, torch.finfo(arithmetic).max)).any(),
-        f"the range (or eps) is too wide for scale_dtype {dtype}; "
-        "use a wider scale_dtype, with float64 input if float32 is too narrow",
-    )
-    scale = _cast_scale(exact, dtype)
-    if symmetric:
-        zero_point = torch.full_like(low, (quant_min + quant_max + 1) // 2)
-    else:
-        zero_point = quant_min - (low / scale).round().nan_to_num(0)
-    return scale.contiguous(), zero_point.clamp(quant_min, quant_max).int().contiguous()
+    x: Tensor
+    block_size: Sequence[int]
+    quant_min: int
+    quant_max: int
+    symmetric: bool
+    eps: float
+    scale_dtype: torch.dtype | None
 
+    def describe(self) -> tuple[Tensor, Tensor]:
+        x = self.x
+        _check_numeric(x)
+        check_code_range(self.quant_min, self.quant_max, CODE_LIMITS[torch.int32])
+        check_float(self.scale_dtype, "scale_dtype")
+        require(0 <= self.eps < math.inf, f"eps must be finite and not negative, not {self.eps}")
+        shape = qparams_shape(x, self.block_size)
+        scale = x.new_empty(shape, dtype=self.scale_dtype or torch.float32)
+        return scale, x.new_empty(shape, dtype=torch.int32)
 
-def describe_choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> None:
-    _check_numeric(x)
-    # Any stand-in for these Python numbers would be baked into a traced graph.
-    if x.is_meta or torch_shapes.fake_mode_of(x):
-        raise torch_shapes.depends_on_data(torch.ops.graph_quant.choose_qparams_per_tensor.default)
-
-
-def choose_qparams_per_tensor(x: Tensor, reduce_range: bool) -> tuple[float, int]:
-    low, high = (bound.reshape(()) for bound in _block_ranges(x.float(), []))
-    require(
-        bool(low.isfinite() and high.isfinite()),
-        "x holds NaN or an infinity (as float32), so it has no finite range",
-    )
-    # The tensors are float32 and the numbers doubles: each step rounds where torch's does.
-    top, floor = 127 if reduce_range else 255, low.new_tensor(6.1e-5)
-    scale = (high.item() - low.item()) / top
-    if low.new_tensor(scale).item() < _SCALE_FLOORS[torch.float32]:
-        scale = 0.1
-    if scale < floor.item():
-        if low == 0:
-            high = floor * top
-        elif high == 0:
-            low = -floor * top
+    def reference(self) -> tuple[Tensor, Tensor]:
+        quant_min = self.quant_min
+        dtype, arithmetic = self.scale_dtype or torch.float32, _arithmetic_dtype(self.x.dtype)
+        low, high = (
+            bound.double() for bound in _block_ranges(self.x.to(arithmetic), self.block_size)
+        )
+        half_span = torch.maximum(-low, high) if self.symmetric else high / 2 - low / 2
+        # Zero for a finite range and NaN otherwise. Dividing by a tensor is a true division.
+        poison = (low - low) + (high - high)
+        exact = half_span / (poison + (self.quant_max - quant_min) / 2)
+        exact = exact.clamp(min=max(_SCALE_FLOORS[dtype], _SCALE_FLOORS[arithmetic], self.eps))
+        require(
+            not (exact > min(torch.finfo(dtype).max, torch.finfo(arithmetic).max)).any(),
+            f"the range (or eps) is too wide for scale_dtype {dtype}; "
+            "use a wider scale_dtype, with float64 input if float32 is too narrow",
+        )
+        scale = _cast_scale(exact, dtype)
+        if self.symmetric:
+            zero_point = torch.full_like(low, (quant_min + self.quant_max + 1) // 2)
         else:
-            stretch = floor / low.new_tensor(scale)
-            low, high = low * stretch, high * stretch
-        scale = floor.item()
-    below, above = -low.item() / scale, high.item() / scale
-    zero_point = below if -below < top - above else top - above
-    return scale, round(min(max(zero_point, 0), top))
+            zero_point = quant_min - (low / scale).round().nan_to_num(0)
+        return scale.contiguous(), zero_point.clamp(quant_min, self.quant_max).int().contiguous()
+
+    def why_rows_mix(self) -> str | None:
+        return None if len(self.block_size) == 1 else ONE_SCALE
 
 
-def describe_quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    block_size: Sequence[int],
-    quant_min: int,
-    quant_max: int,
-    dtype: torch.dtype | None,
-) -> Tensor:
-    _check_numeric(x)
-    check_code_range(quant_min, quant_max, _code_limits(dtype or torch.uint8))
-    _check_qparams(x, scale, zero_point, block_size)
-    return x.new_empty(x.shape, dtype=dtype or torch.uint8)
+class ChooseQparamsPerTensor(OpSpec, op="choose_qparams_per_tensor"):
+    """Gives torch's own dynamic scale and zero point for a whole tensor, as Python numbers."""
+
+    x: Tensor
+    reduce_range: bool
+
+    def describe(self) -> None:
+        _check_numeric(self.x)
+        # Any stand-in for these Python numbers would be baked into a traced graph.
+        if self.x.is_meta or torch_shapes.fake_mode_of(self.x):
+            raise torch_shapes.depends_on_data(
+                torch.ops.graph_quant.choose_qparams_per_tensor.default
+            )
+
+    def reference(self) -> tuple[float, int]:
+        low, high = (bound.reshape(()) for bound in _block_ranges(self.x.float(), []))
+        require(
+            bool(low.isfinite() and high.isfinite()),
+            "x holds NaN or an infinity (as float32), so it has no finite range",
+        )
+        # The tensors are float32 and the numbers doubles: each step rounds where torch's does.
+        top, floor = 127 if self.reduce_range else 255, low.new_tensor(6.1e-5)
+        scale = (high.item() - low.item()) / top
+        if low.new_tensor(scale).item() < _SCALE_FLOORS[torch.float32]:
+            scale = 0.1
+        if scale < floor.item():
+            if low == 0:
+                high = floor * top
+            elif high == 0:
+                low = -floor * top
+            else:
+                stretch = floor / low.new_tensor(scale)
+                low, high = low * stretch, high * stretch
+            scale = floor.item()
+        below, above = -low.item() / scale, high.item() / scale
+        zero_point = below if -below < top - above else top - above
+        return scale, round(min(max(zero_point, 0), top))
 
 
-def quantize(
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    block_size: Sequence[int],
-    quant_min: int = 0,
-    quant_max: int = 255,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    check_zero_points(zero_point, quant_min, quant_max)
-    dtype, arithmetic = dtype or torch.uint8, _arithmetic_dtype(x.dtype, scale.dtype)
-    steps = x.to(arithmetic) * _per_value(scale.to(arithmetic).reciprocal(), x, block_size)
-    if not dtype.is_floating_point:
-        steps = steps.round().nan_to_num(-math.inf)
-    codes = steps.double() + _per_value(zero_point.double(), x, block_size)
-    return codes.clamp(quant_min, quant_max).to(dtype).contiguous()
+class Quantize(OpSpec, op="quantize"):
+    """Rounds `x` to codes."""
+
+    row_arguments = ("x", "scale", "zero_point")
+
+    x: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    block_size: Sequence[int]
+    quant_min: int
+    quant_max: int
+    dtype: torch.dtype | None
+
+    def describe(self) -> Tensor:
+        x = self.x
+        _check_numeric(x)
+        check_code_range(self.quant_min, self.quant_max, _code_limits(self.dtype or torch.uint8))
+        _check_qparams(x, self.scale, self.zero_point, self.block_size)
+        return x.new_empty(x.shape, dtype=self.dtype or torch.uint8)
+
+    def reference(self) -> Tensor:
+        x, dtype = self.x, self.dtype
+        check_zero_points(self.zero_point, self.quant_min, self.quant_max)
+        dtype, arithmetic = dtype or torch.uint8, _arithmetic_dtype(x.dtype, self.scale.dtype)
+        steps = x.to(arithmetic) * _per_value(
+            self.scale.to(arithmetic).reciprocal(), x, self.block_size
+        )
+        if not dtype.is_floating_point:
+            steps = steps.round().nan_to_num(-math.inf)
+        codes = steps.double() + _per_value(self.zero_point.double(), x, self.block_size)
+        return codes.clamp(self.quant_min, self.quant_max).to(dtype).contiguous()
+
+    def why_rows_mix(self) -> str | None:
+        return None if len(self.block_size) == 1 else ONE_SCALE
 
 
-def describe_dequantize(
-    codes: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    block_size: Sequence[int],
-    dtype: torch.dtype | None,
-) -> Tensor:
-    _code_limits(codes.dtype)
-    check_float(dtype, "dtype")
-    _check_qparams(codes, scale, zero_point, block_size)
-    return codes.new_empty(codes.shape, dtype=dtype or torch.float32)
+class Dequantize(OpSpec, op="dequantize"):
+    """Computes (codes - zero_point) * scale."""
 
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    block_size: Sequence[int]
+    dtype: torch.dtype | None
 
-def dequantize(
-    codes: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    block_size: Sequence[int],
-    dtype: torch.dtype | None,
-) -> Tensor:
-    check_zero_points(zero_point, *_code_limits(codes.dtype))
-    dtype = dtype or torch.float32
-    arithmetic, limit = _arithmetic_dtype(codes.dtype, scale.dtype, dtype), torch.finfo(dtype).max
-    steps = codes.to(arithmetic) - _per_value(zero_point.to(arithmetic), codes, block_size)
-    values = steps * _per_value(scale.to(arithmetic), codes, block_size)
-    return values.clamp(-limit, limit).to(dtype).contiguous()
+    def describe(self) -> Tensor:
+        codes = self.codes
+        _code_limits(codes.dtype)
+        check_float(self.dtype, "dtype")
+        _check_qparams(codes, self.scale, self.zero_point, self.block_size)
+        return codes.new_empty(codes.shape, dtype=self.dtype or torch.float32)
+
+    def reference(self) -> Tensor:
+        codes, dtype = self.codes, self.dtype
+        check_zero_points(self.zero_point, *_code_limits(codes.dtype))
+        dtype = dtype or torch.float32
+        arithmetic, limit = (
+            _arithmetic_dtype(codes.dtype, self.scale.dtype, dtype),
+            torch.finfo(dtype).max,
+        )
+        steps = codes.to(arithmetic) - _per_value(
+            self.zero_point.to(arithmetic), codes, self.block_size
+        )
+        values = steps * _per_value(self.scale.to(arithmetic), codes, self.block_size)
+        return values.clamp(-limit, limit).to(dtype).contiguous()
 
 
 def activation_block(group_size: int) -> list[int]:
-    """The block of a linear op's `group_size`: -1 is a token and 0 the tensor."""
+    """Returns the `block_size` for a linear op's `group_size`: -1 is a token, 0 the tensor."""
     return [group_size] if group_size else []
 
 
 def quantize_activation(x: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
     block_size = activation_block(group_size)
-    scale, zero_point = choose_qparams(x.float(), block_size)
-    return quantize(x.float(), scale, zero_point, block_size), scale, zero_point
+    scale, zero_point = ops.choose_qparams(x.float(), block_size)
+    return ops.quantize(x.float(), scale, zero_point, block_size), scale, zero_point
 
 
 def describe_quantized_activation(x: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Reference of the rotation that spreads a row's outliers before it is quantized."""
+"""The rotation that spreads a row's outliers before the row is quantized."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops import stock_ops
 from graph_quant.ops.checks import check_float
+from graph_quant.ops.spec import OpSpec
 
 
 def check_rotation(rotation: Tensor | None, width: int) -> None:
@@ -19,20 +20,6 @@ def check_rotation(rotation: Tensor | None, width: int) -> None:
         )
 
 
-def describe_rotate(
-    x: Tensor, rotation: Tensor, inverse: bool, dtype: torch.dtype | None
-) -> Tensor:
-    check_float(x.dtype, "the input")
-    check_float(dtype, "dtype")
-    if x.dim() == 0 or not rotation.numel() or x.shape[-1] != rotation.numel():
-        raise GraphQuantError(
-            f"the input has shape {list(x.shape)}, "
-            f"but the layer takes a last dimension (in_features) of {rotation.numel()}"
-        )
-    check_rotation(rotation, rotation.numel())
-    return x.new_empty(x.shape, dtype=dtype or torch.float32)
-
-
 def rotate(
     x: Tensor, rotation: Tensor | None, inverse: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -42,3 +29,29 @@ def rotate(
     elif rotation is not None:
         y = stock_ops.hadamard(y * rotation.flatten(), rotation.shape[1])
     return y.to(dtype or torch.float32).contiguous()
+
+
+class Rotate(OpSpec, op="rotate"):
+    """Multiplies each row by factors, and then its blocks by a Hadamard matrix."""
+
+    row_arguments = ("x",)
+
+    x: Tensor
+    rotation: Tensor
+    inverse: bool
+    dtype: torch.dtype | None
+
+    def describe(self) -> Tensor:
+        x, rotation = self.x, self.rotation
+        check_float(x.dtype, "the input")
+        check_float(self.dtype, "dtype")
+        if x.dim() == 0 or not rotation.numel() or x.shape[-1] != rotation.numel():
+            raise GraphQuantError(
+                f"the input has shape {list(x.shape)}, "
+                f"but the layer takes a last dimension (in_features) of {rotation.numel()}"
+            )
+        check_rotation(rotation, rotation.numel())
+        return x.new_empty(x.shape, dtype=self.dtype or torch.float32)
+
+    def reference(self) -> Tensor:
+        return rotate(self.x, self.rotation, self.inverse, self.dtype)

@@ -1,11 +1,12 @@
-"""References of the ops that take logits to a token."""
+"""The ops that take logits to a token."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from graph_quant.ops.checks import require
+from graph_quant._support.errors import require
+from graph_quant.ops.spec import OpSpec
 
 _LONGEST_MATCH = 8
 _64_BITS = 2**64 - 1
@@ -18,27 +19,59 @@ def _check_scores(scores: Tensor) -> None:
     )
 
 
-def describe_adjust_scores(
-    scores: Tensor, texts: Tensor, settings: Tensor, hidden: Tensor
-) -> Tensor:
-    _check_scores(scores)
-    require(
-        texts.dtype == torch.int64 and texts.dim() == 2 and texts.shape[0] == scores.shape[0],
-        "texts must be int64 with a row for each of the scores'",
-    )
-    require(
-        settings.dtype == torch.float64 and settings.shape == (5,),
-        "settings must be 5 float64 values",
-    )
-    require(
-        hidden.dtype == torch.int64 and hidden.dim() == 2 and hidden.shape[1] == 3,
-        "hidden must be int64 of shape [count, 3]",
-    )
-    return scores.new_empty(scores.shape)
+class AdjustScores(OpSpec, op="adjust_scores"):
+    """Applies the sampling options to each row of scores.
+
+    `settings` is the repetition penalty, the temperature, top-k, top-p and min-p. A row of `hidden`
+    is a token, and the lengths of the sequence from which and until which it is hidden.
+    """
+
+    scores: Tensor
+    texts: Tensor
+    settings: Tensor
+    hidden: Tensor
+
+    def describe(self) -> Tensor:
+        scores = self.scores
+        _check_scores(scores)
+        require(
+            self.texts.dtype == torch.int64
+            and self.texts.dim() == 2
+            and self.texts.shape[0] == scores.shape[0],
+            "texts must be int64 with a row for each of the scores'",
+        )
+        require(
+            self.settings.dtype == torch.float64 and self.settings.shape == (5,),
+            "settings must be 5 float64 values",
+        )
+        require(
+            self.hidden.dtype == torch.int64
+            and self.hidden.dim() == 2
+            and self.hidden.shape[1] == 3,
+            "hidden must be int64 of shape [count, 3]",
+        )
+        return scores.new_empty(scores.shape)
+
+    def reference(self) -> Tensor:
+        penalty, temperature, top_k, top_p, min_p = self.settings.tolist()
+        length, vocabulary = self.texts.shape[1], self.scores.shape[1]
+        applies = (self.hidden[:, 1] <= length) & (length < self.hidden[:, 2])
+
+        def in_vocabulary(tokens: Tensor) -> Tensor:
+            return tokens[(tokens >= 0) & (tokens < vocabulary)]
+
+        result = self.scores.clone(memory_format=torch.contiguous_format)
+        for row, text in zip(result, self.texts, strict=True):
+            seen = in_vocabulary(text)
+            row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+            row[in_vocabulary(self.hidden[applies, 0])] = -math.inf
+            row /= temperature
+            _keep_likeliest(row, top_k, top_p, min_p)
+        return result
 
 
 def _keep_likeliest(row: Tensor, top_k: float, top_p: float, min_p: float) -> None:
-    """A score that ties with one that stays, stays too."""
+    """Hides all but the likeliest tokens. A score that ties with one that stays, stays too."""
     ranked = row.sort(descending=True).values
     if not ranked[0].isfinite():
         return
@@ -53,37 +86,32 @@ def _keep_likeliest(row: Tensor, top_k: float, top_p: float, min_p: float) -> No
     row[row < floor] = -math.inf
 
 
-def adjust_scores(scores: Tensor, texts: Tensor, settings: Tensor, hidden: Tensor) -> Tensor:
-    """`settings` is the repetition penalty, the temperature, top-k, top-p and min-p. A row of
-    `hidden` is a token, and the lengths of the text from which and until which it is hidden."""
-    penalty, temperature, top_k, top_p, min_p = settings.tolist()
-    length, vocabulary = texts.shape[1], scores.shape[1]
-    applies = (hidden[:, 1] <= length) & (length < hidden[:, 2])
+class DrawTokens(OpSpec, op="draw_tokens"):
+    """Samples a token from each row of scores, by its seed and position."""
 
-    def in_vocabulary(tokens: Tensor) -> Tensor:
-        return tokens[(tokens >= 0) & (tokens < vocabulary)]
+    scores: Tensor
+    seeds: Tensor
+    positions: Tensor
 
-    result = scores.clone(memory_format=torch.contiguous_format)
-    for row, text in zip(result, texts, strict=True):
-        seen = in_vocabulary(text)
-        row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
-        row[in_vocabulary(hidden[applies, 0])] = -math.inf
-        row /= temperature
-        _keep_likeliest(row, top_k, top_p, min_p)
-    return result
+    def describe(self) -> Tensor:
+        _check_scores(self.scores)
+        require(
+            all(
+                x.dtype == torch.int64 and x.shape == self.scores.shape[:1]
+                for x in (self.seeds, self.positions)
+            ),
+            "seeds and positions must be int64 with a value for each row",
+        )
+        return self.seeds.new_empty(self.seeds.shape)
 
-
-def describe_draw_tokens(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    _check_scores(scores)
-    require(
-        all(x.dtype == torch.int64 and x.shape == scores.shape[:1] for x in (seeds, positions)),
-        "seeds and positions must be int64 with a value for each row",
-    )
-    return seeds.new_empty(seeds.shape)
+    def reference(self) -> Tensor:
+        return self.seeds.new_tensor(
+            [*map(draw_token, self.scores, self.seeds.tolist(), self.positions.tolist())]
+        )
 
 
 def _uniform_at(seed: int, position: int) -> float:
-    """SplitMix64's output at that position, in [0, 1)."""
+    """Returns SplitMix64's output at that position, in [0, 1)."""
     bits = (seed + position * 0x9E3779B97F4A7C15) & _64_BITS
     bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _64_BITS
     bits = ((bits ^ bits >> 27) * 0x94D049BB133111EB) & _64_BITS
@@ -91,19 +119,15 @@ def _uniform_at(seed: int, position: int) -> float:
 
 
 def draw_token(scores: Tensor, seed: int, position: int) -> int:
-    """-1 if the scores give no distribution."""
+    """Samples a token. Returns -1 if the scores give no distribution."""
     if not scores.max().isfinite():
         return -1
     totals = scores.double().softmax(0).cumsum(0)
     return int((totals <= _uniform_at(seed, position) * totals[-1]).sum())
 
 
-def draw_tokens(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    return seeds.new_tensor([*map(draw_token, scores, seeds.tolist(), positions.tolist())])
-
-
 def draft_from_text(text: list[int], most: int) -> list[int]:
-    """What followed the longest earlier match of the text's end. A short match drafts little."""
+    """Drafts what followed the longest earlier match of the end. A short match drafts little."""
     for match in range(_LONGEST_MATCH, 0, -1):
         starts = [x for x in range(match, len(text)) if text[x - match : x] == text[-match:]]
         if starts and match == _LONGEST_MATCH:

@@ -28,20 +28,40 @@ def hadamard(x: Tensor, block: int) -> Tensor:
     return x
 
 
-def _mixed(x: Tensor, block: int) -> Tensor:
-    """As `hadamard`, in one product, which stock ops do much faster."""
-    matrix = hadamard(torch.eye(block, dtype=torch.float32), block)
-    return torch.matmul(x.unflatten(-1, [-1, block]), matrix).flatten(-2)
+def hadamard_matrix(size: int) -> Tensor:
+    return hadamard(torch.eye(size, dtype=torch.float32, device="cpu"), size)
 
 
-def rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
+def _mixed(x: Tensor, block: int, matrices: list[Tensor] | None) -> Tensor:
+    """Does the work of `hadamard` in matrix products, which stock ops run much faster.
+
+    The block's matrix is the Kronecker product of the one or two `matrices`, if they are given.
+    """
+    if block == 1:
+        return x
+    if matrices is None:
+        matrices = [hadamard_matrix(block)]
+    size = matrices[-1].size(0)
+    if len(matrices) == 1:
+        mixed = x.reshape(-1, size) @ matrices[0]
+    else:
+        inner = x.reshape(-1, block // size, size) @ matrices[1]
+        mixed = torch.conv1d(inner, matrices[0].unsqueeze(-1))
+    return mixed.reshape(x.shape)
+
+
+def rotate(x: Tensor, rotation: Tensor | None, matrices: list[Tensor] | None = None) -> Tensor:
     x = x.to(torch.float32)
-    return x if rotation is None else _mixed(x * rotation.flatten(), rotation.size(1))
+    return x if rotation is None else _mixed(x * rotation.flatten(), rotation.size(1), matrices)
 
 
-def unrotate_weight(rows: Tensor, rotation: Tensor | None) -> Tensor:
-    """The rows that would multiply an input which is not rotated."""
-    return rows if rotation is None else _mixed(rows, rotation.size(1)) * rotation.flatten()
+def unrotate_weight(
+    rows: Tensor, rotation: Tensor | None, matrices: list[Tensor] | None = None
+) -> Tensor:
+    """Returns the rows that multiply an input which is not rotated."""
+    if rotation is None:
+        return rows
+    return _mixed(rows, rotation.size(1), matrices) * rotation.flatten()
 
 
 def linear(

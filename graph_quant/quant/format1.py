@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from graph_quant.config import HALF, TABLE, Scheme
-from graph_quant.ops.layout import PackedWeight, block_size_of
+from graph_quant.formats import block_size_of
+from graph_quant.formats.base import PackedWeight
 from graph_quant.quant.state import checking
 from graph_quant.quant.weight import Form, QuantizedWeight
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, first_line
+from graph_quant.formats.base import LEAST_SCALE
 from graph_quant.ops import ops
-from graph_quant.ops.layout import LEAST_SCALE
 from graph_quant.ops.qparams import CODE_LIMITS, check_code_range, qparams_shape
 
 # The results of `choose_qparams` remember their block, which their shape seldom tells.

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from graph_quant.ops.layout import row_chunks
+from graph_quant.formats.base import row_chunks
 from graph_quant.quant.table import RAW_FEATURES, LayerWeight, WeightTable
 
 Weight = TypeVar("Weight", bound=LayerWeight)

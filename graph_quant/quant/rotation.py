@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from graph_quant.config import Scheme
+from graph_quant.formats.base import row_chunks
 from graph_quant.ops import ops
-from graph_quant.ops.layout import row_chunks
 
 # No channel is scaled by less than this, relative to the one that is scaled most.
 LEAST_SCALING = 2.0**-12

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError, first_few
+from graph_quant._support.errors import GraphQuantError, first_few, require
 from graph_quant._support.version import FORMAT_VERSION, check_format_version
 from graph_quant.config import HALF, TABLE, Scheme
-from graph_quant.ops.checks import FLOAT_DTYPES, require
-from graph_quant.ops.layout import BLOCK_SIZES
+from graph_quant.formats.base import BLOCK_SIZES
+from graph_quant.ops.checks import FLOAT_DTYPES
 from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
 
 Stored = Tensor | QuantizedWeight

@@ -4,8 +4,10 @@ The layers of `quantize_dynamic` and the nodes of a graph only say which weights
 """
 
 import abc
+import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -14,9 +16,8 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import HALF, TABLE, Config, Scheme
-from graph_quant.quant.rounding import check_weight
 from graph_quant.quant.state import StateReader, Stored, is_equal
-from graph_quant.quant.weight import Form, QuantizedWeight
+from graph_quant.quant.weight import Form, QuantizedWeight, check_weight
 from graph_quant.record import LOADED_IN_FLOAT, NOT_A_PARAMETER, SKIPPED, Layer, byte_count
 
 # What the user has asked for a layer. None leaves it in float.
@@ -216,6 +217,35 @@ def _reason_to_stay_float(weight: LayerWeight) -> str | None:
     # A fixed matrix, such as a mel filter bank, often meets values of a far wider range.
     is_wanted = weight.is_parameter or (weight.can_be_named and weight.is_overridden)
     return weight.obstacle or (None if is_wanted else NOT_A_PARAMETER)
+
+
+def mark_heads(weights: Sequence[LayerWeight], table_keys: Collection[Hashable]) -> None:
+    """Marks the output heads of a model that has embeddings: their tied linears, and the last."""
+    linears = [weight for weight in weights if weight.kind == "linear"]
+    for weight in linears if table_keys else ():
+        weight.is_head = weight is linears[-1] or weight.key in table_keys
+
+
+def _shared_depth(name: str, other: str) -> int:
+    are_equal = map(operator.eq, name.split("."), other.split("."))
+    return sum(itertools.takewhile(bool, are_equal))
+
+
+def find_routers(matrices: Mapping[str, Tensor], expert_counts: Mapping[str, int]) -> set[str]:
+    """Returns the names of the matrices that pick the experts of the named mixtures.
+
+    A router has a row for each expert. Of such matrices, it is the nearest in the module tree,
+    and then the one that has the fewest other matrices in its own branch.
+    """
+    routers: set[str] = set()
+    for mixture, count in expert_counts.items():
+        ranks = {}
+        for name, matrix in matrices.items():
+            if len(matrix) == count and not name.startswith(f"{mixture}."):
+                depth = _shared_depth(name, mixture)
+                ranks[name] = depth, -sum(_shared_depth(name, other) > depth for other in matrices)
+        routers.update(name for name in ranks if ranks[name] == max(ranks.values()))
+    return routers
 
 
 def float_record(name: str, kind: str, weights: Sequence[Tensor], reason: str | None) -> Layer:

@@ -9,25 +9,82 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
-from graph_quant.config import HALF, TABLE, Scheme
-from graph_quant.ops import ops
-from graph_quant.ops.checks import require
-from graph_quant.ops.layout import (
+from graph_quant import formats
+from graph_quant._support.errors import GraphQuantError, require
+from graph_quant.config import HALF, Scheme
+from graph_quant.formats import unpack
+from graph_quant.formats.base import (
+    MAX_IN_FEATURES,
     PANEL,
     PackedWeight,
     WeightCodes,
-    are_valid_scales,
+    WeightFormat,
     ceil_div,
-    check_packed,
-    pack,
-    unpack,
+    check_scale,
+    check_tensor,
+    row_chunks,
 )
+from graph_quant.ops import ops
+from graph_quant.ops.checks import FLOAT_DTYPES
 from graph_quant.ops.stock_ops import kernel_of
-from graph_quant.quant import rounding
-from graph_quant.quant.rotation import rotation_for
+from graph_quant.quant.rotation import rotate_weight, rotation_for
 
 PARTS = ("codes", "scale", "blocks", "rotation", "input_scale", "input_zero_point")
+
+
+# Rotating and scaling multiply a weight by 2**19 at most.
+_LARGEST_ROTATED = 2.0**100
+
+
+def reason_to_stay_float(weight: Tensor) -> str | None:
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if weight.layout != torch.strided or type(weight.detach()) is not Tensor:
+        return "its weight is not a plain dense tensor"
+    if weight.numel() == 0:
+        return "its weight is empty"
+    if weight.shape[-1] > MAX_IN_FEATURES:
+        return f"its rows are longer than {MAX_IN_FEATURES}"
+    return None
+
+
+def check_weight(weight: Tensor, name: str, scheme: Scheme) -> None:
+    if weight.device.type != "cpu":
+        raise GraphQuantError(
+            f"{name} is on the device '{weight.device}'; graph-quant runs on the CPU, "
+            "so load the model there, or fill it from a file with graph_quant.load"
+        )
+    largest = torch.stack(torch.aminmax(weight.detach())).float().abs().max()
+    if not largest.isfinite():
+        raise GraphQuantError(
+            f"{name} holds NaN or an infinity (as float32); repair the weight or skip its layer"
+        )
+    if scheme.rotation and largest > _LARGEST_ROTATED:
+        raise GraphQuantError(
+            f"{name} holds {largest:.3g}, which is too large to rotate; pass Config(rotate=False)"
+        )
+
+
+def quantize_weight(
+    weight: Tensor, scheme: Scheme, rotation: Tensor | None = None, feedback: Tensor | None = None
+) -> list[Tensor]:
+    """Returns the parts of the scheme's format. No temporary is as large as the weight."""
+    rows, width = weight.shape
+    # Compensation goes column by column, so it takes all the rows at once.
+    chunks = row_chunks(weight) if feedback is None else [weight.detach().float().contiguous()]
+    parts: list[Tensor] = []
+    done = 0
+    for chunk in chunks:
+        rotated = rotate_weight(chunk, rotation)
+        pieces = scheme.format(width).quantize(rotated, scheme.grouping, feedback)
+        for index, piece in enumerate(pieces):
+            if done == 0:
+                length = rows if len(piece) == len(chunk) else ceil_div(rows, PANEL)
+                parts.append(piece.new_empty(length, *piece.shape[1:]))
+            start = done if len(parts[index]) == rows else done // PANEL
+            parts[index][start : start + len(piece)] = piece
+        done += len(chunk)
+    return parts
 
 
 @dataclass(frozen=True)
@@ -76,10 +133,15 @@ class Form:
         return is_reshaped or tuple(shape) == self.source_shape
 
     @property
+    def format(self) -> WeightFormat:
+        return self.scheme.format(self.in_features)
+
+    @property
     def parts(self) -> tuple[str, ...]:
+        """The names of the tensors that a weight of this form has."""
         if self.scheme.activations == "calibrated":
-            return *PARTS[:3], *PARTS[4:]
-        return PARTS[: {HALF: 1, TABLE: 2}.get(self.scheme, 4 if self.scheme.rotation else 3)]
+            return *self.format.parts, "input_scale", "input_zero_point"
+        return (*self.format.parts, "rotation") if self.scheme.rotation else self.format.parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,14 +167,10 @@ class QuantizedWeight:
     ) -> "QuantizedWeight":
         """From a checked (out_features, in_features) weight, and a scheme that is fitted to it."""
         form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype)
-        if scheme == HALF:
-            dense = torch.contiguous_format
-            return cls(form, weight.detach().to(torch.float16, copy=True, memory_format=dense))
-        if scheme == TABLE:
-            return cls(form, *rounding.quantize_table(weight))
-        rotation = rotation_for(weight, scheme) if rotation is None else rotation
-        packed = rounding.quantize_weight(weight, scheme, rotation, feedback)
-        return cls(form, *packed, rotation)
+        if rotation is None:
+            rotation = rotation_for(weight, scheme)
+        parts = quantize_weight(weight, scheme, rotation, feedback)
+        return cls(form, rotation=rotation, **dict(zip(form.format.parts, parts, strict=True)))
 
     @property
     def scheme(self) -> Scheme:
@@ -167,44 +225,17 @@ class QuantizedWeight:
     def check(self) -> None:
         """Refuses parts that do not belong to the form or to each other."""
         scheme, shape = self.scheme, self.form.shape
-        if scheme in (HALF, TABLE):
-            _check_part("codes", self.codes, torch.int8 if scheme == TABLE else torch.half, shape)
-        if scheme == HALF:
-            return require(bool(self.codes.isfinite().all()), "it holds NaN or an infinity")
-        _check_scale("scale", self.scale, shape[:1])
-        if scheme != TABLE:
-            check_packed(self.packed, shape[1])
-            is_two_level = scheme.is_two_level(shape[1])
-            dtype = torch.int8 if scheme.weights == "int8" or is_two_level else torch.uint8
-            words = 2 if scheme.bits == 8 and scheme.weight_group else 1
-            require(
-                (self.codes.dtype, self.codes.dim() == 3, self.blocks.shape[2])
-                == (dtype, scheme.bits == 4, words)
-                and (is_two_level or self.blocks.shape[1] == ceil_div(shape[1], scheme.block_size)),
-                f"its tensors are not those of its scheme, {scheme}",
-            )
+        parts = [getattr(self, name) for name in self.form.format.parts]
+        self.form.format.check(parts, shape, scheme.grouping)
         if scheme.rotation:
             blocks = (shape[1] // scheme.rotation, scheme.rotation)
             require(shape[1] % scheme.rotation == 0, "its scheme is damaged")
-            _check_scale("rotation", self.rotation.abs(), blocks)
+            check_scale("rotation", self.rotation.abs(), blocks)
         if self.input_scale is not None:
             calls = (self.input_scale.numel(),)
-            _check_scale("input_scale", self.input_scale, calls)
-            _check_part("input_zero_point", self.input_zero_point, torch.int32, calls)
+            check_scale("input_scale", self.input_scale, calls)
+            check_tensor("input_zero_point", self.input_zero_point, torch.int32, calls)
             require(not (self.input_zero_point >> 8).any(), "input_zero_point is not a uint8 code")
-
-
-def _check_part(name: str, part: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-    if (part.dtype, part.shape) != (dtype, shape):
-        raise GraphQuantError(
-            f"{name} must be {dtype} of shape {list(shape)}, "
-            f"not {part.dtype} of shape {list(part.shape)}"
-        )
-
-
-def _check_scale(name: str, scale: Tensor, shape: tuple[int, ...]) -> None:
-    _check_part(name, scale, torch.float32, shape)
-    require(are_valid_scales(scale), f"{name} is not positive and finite")
 
 
 def is_same_rotation(a: Tensor | None, b: Tensor | None) -> bool:
@@ -231,7 +262,8 @@ def join(weights: Sequence[QuantizedWeight], kept: slice = slice(None)) -> Quant
     cut = first.with_form(out_features=stop - start)
     if first.blocks is not None and any(n % PANEL for n in (start, stop, *counts)):
         rows = [unpack(one.packed, first.form.in_features) for one in weights]
-        return dataclasses.replace(cut, **pack(_joined_codes(rows, kept))._asdict())
+        packed = formats.format_of(first.packed).pack(_joined_codes(rows, kept))
+        return dataclasses.replace(cut, **packed._asdict())
     # Packed tensors have a row for each panel.
     panels = kept if first.blocks is None else slice(start // PANEL, stop // PANEL)
     return dataclasses.replace(

@@ -14,7 +14,7 @@ from graph_quant._support.pickling import Reduced
 from graph_quant.config import Config
 from graph_quant.graph.editing import find, graphs_of
 from graph_quant.graph.module import CapturedModule, copy_graph
-from graph_quant.ops import ops
+from graph_quant.ops import WEIGHTED_OPS, ops
 from graph_quant.passes.pipeline import FUSE_WHILE_SHAPES_ARE_KNOWN, run_passes
 from graph_quant.quantized_graph.pickles import (
     PlainGraph,
@@ -22,7 +22,7 @@ from graph_quant.quantized_graph.pickles import (
     recovered_float_graph,
     to_plain,
 )
-from graph_quant.quantized_graph.state_keys import WEIGHTED_OPS, weight_sites
+from graph_quant.quantized_graph.state_keys import weight_sites
 from graph_quant.record import own_summary
 
 # In the module's `meta`.

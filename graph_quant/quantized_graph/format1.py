@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Scheme
+from graph_quant.formats.base import PANEL
 from graph_quant.graph.constants import (
     attribute,
     buffer_stem,
@@ -25,7 +26,6 @@ from graph_quant.graph.constants import (
 )
 from graph_quant.graph.nodes import arguments, aten, calls, module_path, only_user
 from graph_quant.graph.weights import Site
-from graph_quant.ops.layout import PANEL
 from graph_quant.quant.format1 import read_weight
 from graph_quant.quant.state import StateReader, Stored, checking
 from graph_quant.quant.weight import Form, QuantizedWeight

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import operator
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -9,14 +11,14 @@ import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 
-from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.pickling import Reduced, pickled_as, reduced_graph
 from graph_quant.graph.guards import check_sizes
-from graph_quant.graph.module import CapturedModule, as_function
+from graph_quant.graph.module import CapturedModule
 from graph_quant.graph.nodes import is_op
 from graph_quant.passes._public import finishing
+from graph_quant.program.running import bundled
 from graph_quant.quantized_graph.float_graph import (
     add_to_pickle,
     float_graph_of,
@@ -27,13 +29,13 @@ from graph_quant.quantized_graph.float_graph import (
 )
 from graph_quant.quantized_graph.loading import WithSourceKeys
 from graph_quant.quantized_graph.pickles import PlainGraph, from_plain, to_plain
-from graph_quant.quantized_graph.running import running_graph
 from graph_quant.quantized_graph.script import (
     fix_schemes,
     scriptable,
     stand_in_while_scripted,
     with_guards,
 )
+from graph_quant.quantized_graph.script_source import program_of
 
 # Set on a graph whose `state_dict` has the source model's keys. Unlike the class, FX pickles it.
 HAS_KEYS = "graph_quant_has_keys"
@@ -54,6 +56,22 @@ def _refuse_frozen_numbers(graph: fx.Graph) -> None:
             )
 
 
+class _RunningProgram:
+    """A graph's program as a function, which reads the weights from the module at each call."""
+
+    def __init__(self, module: fx.GraphModule, signature: inspect.Signature) -> None:
+        self.program = program_of(module)
+        self._runnable, self._signature = bundled(self.program), signature
+        self._getters = [*map(operator.attrgetter, self.program.weights.values())]
+
+    def __call__(self, module: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
+        if kwargs or len(args) != len(self.program.inputs):
+            bound = self._signature.bind(module, *args, **kwargs)
+            bound.apply_defaults()
+            args = bound.args[1:]
+        return self._runnable.run(*args, *[get(module) for get in self._getters])
+
+
 class _Running(CapturedModule):
     def __reduce__(self) -> Reduced:
         plain = to_plain(self)
@@ -62,21 +80,21 @@ class _Running(CapturedModule):
         return reduced_graph(plain)
 
     def recompile(self) -> PythonCode:
-        """A call runs the graph with its ops bundled. Whatever traces or watches it sees them."""
+        """Makes a call run the graph's program. Whatever traces or watches it sees the nodes."""
         code = super().recompile()
-        unbundled = type(self).forward
+        node_by_node = type(self).forward
         # Made at the first call, since every edit of the graph recompiles it.
-        bundled: Function | None = None
+        running: _RunningProgram | None = None
 
-        @functools.wraps(unbundled)
+        @functools.wraps(node_by_node)
         def forward(self: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
-            nonlocal bundled
+            nonlocal running
             if torch_dispatch.is_watched():
                 if torch.jit.is_tracing():
                     _refuse_frozen_numbers(self.graph)
-                return unbundled(self, *args, **kwargs)
-            bundled = bundled or as_function(running_graph(self))
-            return bundled(self, *args, **kwargs)
+                return node_by_node(self, *args, **kwargs)
+            running = running or _RunningProgram(self, inspect.signature(node_by_node))
+            return running(self, *args, **kwargs)
 
         type(self).forward = forward
         return code

@@ -149,9 +149,8 @@ def _compiled(holder: nn.Module, source: Source, file: str) -> torch.jit.ScriptM
         return torch_script.jit_script(holder)
     except Exception as error:
         place = re.search(rf'{re.escape(file)}", line (\d+)', str(error))
-        node = source.lines[int(place[1]) - 2][1] if place else None
-        target = node.target if node else None
-        what = "the graph" if node is None else getattr(target, "__qualname__", target)
+        target = source.lines[int(place[1]) - 2][1] if place else None
+        what = "the graph" if target is None else getattr(target, "__qualname__", target)
         raise cannot_lower(
             target if isinstance(target, torch_ops.OpOverload) else what,
             first_line(error).rstrip(":."),

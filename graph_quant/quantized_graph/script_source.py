@@ -1,4 +1,4 @@
-"""Writes an FX graph as TorchScript source.
+"""Writes a graph's program as TorchScript source.
 
 Tracing the graph would bake the example's sizes in, and scripting FX's own code loses its guards.
 """
@@ -15,14 +15,18 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from graph_quant._support.compat import torch_ops, torch_shapes
+from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph import guards
 from graph_quant.graph.keywords import safe_name
-from graph_quant.graph.module import Branch
-from graph_quant.graph.nodes import arguments, aten, is_op, op_of
+from graph_quant.graph.module import Branch, copy_graph
+from graph_quant.graph.nodes import aten
 from graph_quant.graph.size_rules import text_of
-from graph_quant.quantized_graph.running import running_graph
+from graph_quant.passes.lower_to_program import call_method, call_module, lower_to_program
+from graph_quant.passes.skip_padding import pack_padding
+from graph_quant.program.program import Program, Slot, Step
+from graph_quant.program.running import bundled
+from graph_quant.record import own_summary
 
 # Each gives (failing condition, message) pairs, as source.
 _Checks = list[tuple[str, str]]
@@ -30,17 +34,17 @@ _Text = Callable[[Any], str]
 
 
 def _tensor_checks(
-    text: _Text, node: Node, name: str, dtype: torch.dtype, sizes: list[int]
+    text: _Text, value: Slot, name: str, dtype: torch.dtype, sizes: list[int]
 ) -> _Checks:
-    x, message = text(node), guards.tensor_message(name, dtype, sizes)
+    x, message = text(value), guards.tensor_message(name, dtype, sizes)
     wrong = [f"{x}.dim() != {len(sizes)}", f"{x}.dtype != {dtype}", f"not {x}.is_cpu"]
     wrong += [f"{x}.size({axis}) != {size}" for axis, size in enumerate(sizes) if size >= 0]
     found = f"{message + '; this one has shape '!r} + str({x}.shape) + {'. ' + guards.WAY_OUT!r}"
     return [(f"not isinstance({x}, Tensor)", repr(message)), (" or ".join(wrong), found)]
 
 
-def _constant_checks(text: _Text, node: Node, name: str, expected: object) -> _Checks:
-    x, message = text(node), repr(guards.constant_message(name, expected))
+def _constant_checks(text: _Text, value: Slot, name: str, expected: object) -> _Checks:
+    x, message = text(value), repr(guards.constant_message(name, expected))
     if expected is None:
         # TorchScript takes `is None` for false on a value of type Any.
         return [(f"not isinstance({x}, NoneType)", message)]
@@ -49,8 +53,8 @@ def _constant_checks(text: _Text, node: Node, name: str, expected: object) -> _C
     return [(f"not isinstance({x}, {kind})", message), (f"{x} != {text(expected)}", message)]
 
 
-def _items_checks(text: _Text, node: Node, name: str, keys: list[Any]) -> _Checks:
-    x, message = text(node), repr(guards.items_message(name, keys))
+def _items_checks(text: _Text, value: Slot, name: str, keys: list[Any]) -> _Checks:
+    x, message = text(value), repr(guards.items_message(name, keys))
     wrong = [
         f"len({x}) != {len(keys)}",
         *(f"{key!r} not in {x}" for key in keys if isinstance(key, str)),
@@ -59,16 +63,16 @@ def _items_checks(text: _Text, node: Node, name: str, keys: list[Any]) -> _Check
 
 
 def _not_all_checks(
-    text: _Text, sizes: list[Node], value: int, unless: list[Node], condition: str
+    text: _Text, sizes: list[Slot], value: int, unless: list[Slot], condition: str
 ) -> _Checks:
-    def all_equal(group: list[Node]) -> str:
+    def all_equal(group: list[Slot]) -> str:
         return " and ".join(f"{text(size)} == {value}" for size in group) or "False"
 
     fails = f"{all_equal(sizes)} and not ({all_equal(unless)})"
     return [(fails, repr(guards.shape_message(condition)))]
 
 
-def _size_checks(text: _Text, inputs: list[Node], rule: str, condition: str) -> _Checks:
+def _size_checks(text: _Text, inputs: list[Slot], rule: str, condition: str) -> _Checks:
     # TorchScript's `%` kills the process on a zero; its `//` raises.
     holds = text_of(
         json.loads(rule),
@@ -78,37 +82,36 @@ def _size_checks(text: _Text, inputs: list[Node], rule: str, condition: str) -> 
     return [(f"not {holds}", text(guards.shape_message(condition)))]
 
 
-def _span(x: str, rank: int) -> tuple[str, str]:
-    """The bytes of its storage at which a tensor starts and ends."""
-    steps = "".join(f" + ({x}.size({axis}) - 1) * {x}.stride({axis})" for axis in range(rank))
+def _span(x: str) -> tuple[str, str]:
+    """Returns the source of the bytes of its storage at which a tensor starts and ends."""
+    steps = f"sum([({x}.size(axis) - 1) * {x}.stride(axis) for axis in range({x}.dim())])"
     offset, size = f"{x}.storage_offset()", f"{x}.element_size()"
-    return f"{offset} * {size}", f"({offset}{steps} + 1) * {size}"
+    return f"{offset} * {size}", f"({offset} + {steps} + 1) * {size}"
 
 
-def _apart_checks(text: _Text, written: Node, others: list[Node], name: str) -> _Checks:
-    def overlaps(other: Node) -> str:
-        pair = [(text(node), len(arguments(node)["sizes"])) for node in (written, other)]
-        (start, end), (other_start, other_end) = (_span(*one) for one in pair)
-        storage, other_storage = (f"{x}.as_strided([0], [1], 0)" for x, _ in pair)
+def _apart_checks(text: _Text, written: Slot, others: list[Slot], name: str) -> _Checks:
+    def overlaps(other: Slot) -> str:
+        (start, end), (other_start, other_end) = _span(text(written)), _span(text(other))
+        storage, other_storage = (f"{text(x)}.as_strided([0], [1], 0)" for x in (written, other))
         meets = f"{start} < {other_end} and {other_start} < {end}"
-        return f"{pair[1][0]}.numel() > 0 and {storage}.is_set_to({other_storage}) and {meets}"
+        return f"{text(other)}.numel() > 0 and {storage}.is_set_to({other_storage}) and {meets}"
 
     message = text(guards.overlap_message(name))
     return [(f"{text(written)}.numel() > 0 and {overlaps(other)}", message) for other in others]
 
 
-def gradient_guard(text: _Text, node: Node) -> list[str]:
-    """Its statements. Only a call that wants a gradient runs the op, which needs Python."""
-    result, inputs = text(node), [*map(text, arguments(node)["inputs"])]
+def _gradient_guard(text: _Text, step: Step) -> list[str]:
+    """Returns the guard's statements. Only a call that wants a gradient runs its Python op."""
+    result, inputs = text(step.results[0]), [*map(text, step.args[1])]
     is_wanted = " or ".join(f"{x}.requires_grad" for x in inputs)
     call = f"torch.ops.graph_quant.forbid_gradient({result}, [{', '.join(inputs)}])"
     return [
-        f"{result} = {text(node.args[0])}",
+        f"{result} = {text(step.args[0])}",
         f"if isinstance({result}, Tensor) and ({is_wanted}): {result} = {call}",
     ]
 
 
-GUARD_WRITERS: dict[Hashable, Callable[..., _Checks]] = {
+_GUARD_WRITERS: dict[Hashable, Callable[..., _Checks]] = {
     guards.check_tensor: _tensor_checks,
     guards.check_constant: _constant_checks,
     guards.check_items: _items_checks,
@@ -188,12 +191,13 @@ def _annotation(kind: object) -> str:
     return f"{name}[{', '.join(parts)}]"
 
 
-def _is_tensor(value: object) -> bool:
-    if not isinstance(value, Node) or isinstance(value.target, type):
-        return False
-    return value.target is not aten.sym_size.int and not isinstance(
-        value.meta.get("val"), torch_shapes.SYMBOLIC
-    )
+def program_of(module: fx.GraphModule) -> Program:
+    """Returns the program that a call of the graph runs. Its weights are the graph's attributes."""
+    settings = own_summary(module).config or {}
+    if settings.get("fuse") and settings.get("skip_padding"):
+        module = copy_graph(module)
+        pack_padding(module.graph)
+    return lower_to_program(module.graph, native_steps=bool(settings.get("fuse")))
 
 
 @functools.cache
@@ -214,15 +218,26 @@ class Source:
             "math": math,
         }
         self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
-        # Each line, with the node that it came from.
-        self.lines: list[tuple[str, Node | None]] = []
-        graph = running_graph(module)
-        self._is_captured = any(node.target is guards.check_tensor for node in graph.nodes)
-        placeholders = graph.find_nodes(op="placeholder")
+        self._program = bundled(program_of(module))
+        self._is_captured = any(step.op is guards.check_tensor for step in self._program.guards)
+        self._records = {
+            x for step in self._program.steps if isinstance(step.op, type) for x in step.results
+        }
+        placeholders = module.graph.find_nodes(op="placeholder")
         parameters = ", ".join(["self", *map(self._parameter, placeholders)])
-        self.lines.append((f"def forward({parameters}):", None))
-        for node in graph.nodes:
-            self.lines += [(f"    {line}", node) for line in self._statements(node)]
+        # Each line, with the op that it came from.
+        self.lines: list[tuple[str, object]] = [(f"def forward({parameters}):", None)]
+        for step in self._program.steps:
+            self.lines += [(f"    {line}", step.op) for line in self._statements(step)]
+        self.lines.append((f"    return {self._value(self._program.outputs)}", None))
+
+    def _is_tensor(self, value: object) -> bool:
+        return isinstance(value, Slot) and not value.is_size and value not in self._records
+
+    def _variable(self, slot: Slot) -> str:
+        if slot in self._program.weights:
+            return self._attribute(self._program.weights[slot])
+        return self._program.inputs.get(slot, f"gq_v_{slot.index}")
 
     def _parameter(self, node: Node) -> str:
         kind = node.type
@@ -239,8 +254,8 @@ class Source:
         return name
 
     def _value(self, value: object) -> str:
-        if isinstance(value, Node):
-            return str(value.target) if value.op == "placeholder" else f"gq_v_{value.name}"
+        if isinstance(value, Slot):
+            return self._variable(value)
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
         if isinstance(value, torch.device):
@@ -258,7 +273,7 @@ class Source:
 
     def _dict(self, items: Mapping[Any, Any]) -> str:
         text = ", ".join(f"{key!r}: {self._value(item)}" for key, item in items.items())
-        if all(map(_is_tensor, items.values())):
+        if all(map(self._is_tensor, items.values())):
             return f"{{{text}}}"
         return f"torch.jit.annotate(Dict[{type(next(iter(items))).__name__}, Any], {{{text}}})"
 
@@ -286,19 +301,13 @@ class Source:
         keywords = (f"{name}={self._value(value)}" for name, value in kwargs.items())
         return ", ".join([*map(self._value, args), *keywords])
 
-    def _op_call(self, node: Node) -> str:
-        if node.target in _UNLOWERABLE:
-            raise cannot_lower(node.target, "TorchScript has no such op")
-        kinds = {p.name: p.type.annotation_str for p in torch_ops.schema(op_of(node)).arguments}
-        given = [
-            self._typed(value, kind) for value, kind in zip(node.args, kinds.values(), strict=False)
-        ]
-        given += [
-            f"{name}={self._typed(value, kinds[name])}" for name, value in node.kwargs.items()
-        ]
-        return (
-            f"torch.ops.{'.'.join(torch_ops.overload_packet_name(op_of(node)))}({', '.join(given)})"
-        )
+    def _op_call(self, op: torch_ops.OpOverload, step: Step) -> str:
+        if op in _UNLOWERABLE:
+            raise cannot_lower(op, "TorchScript has no such op")
+        kinds = {x.name: x.type.annotation_str for x in torch_ops.schema(op).arguments}
+        given = [*map(self._typed, step.args, kinds.values())]
+        given += [f"{name}={self._typed(x, kinds[name])}" for name, x in step.kwargs.items()]
+        return f"torch.ops.{'.'.join(torch_ops.overload_packet_name(op))}({', '.join(given)})"
 
     def _attribute(self, target: str) -> str:
         path = "self"
@@ -306,34 +315,31 @@ class Source:
             path = f"{path}.{part}" if part.isidentifier() else f"getattr({path}, {part!r})"
         return path
 
-    def _expression(self, node: Node) -> str:
-        target: Any = node.target
-        args, kwargs = node.args, node.kwargs
-        if node.op == "get_attr":
-            return self._attribute(target)
-        if node.op == "call_method":
-            return f"{self._value(args[0])}.{target}({self._arguments(args[1:], kwargs)})"
-        if node.op == "call_module":
-            layer = self._attribute(target)
-            if isinstance(self._module.get_submodule(target), Branch):
+    def _expression(self, step: Step) -> str:
+        target, args, kwargs = step.op, step.args, step.kwargs
+        if target is call_method:
+            return f"{self._value(args[1])}.{args[0]}({self._arguments(args[2:], kwargs)})"
+        if target is call_module:
+            layer, args = args[0], args[1:]
+            if isinstance(self._module.get_submodule(self._program.weights[layer]), Branch):
                 operands, condition = self._arguments(args[1:], {}), self._value(args[0])
-                sides = (f"{layer}.{side}({operands})" for side in ("then", "otherwise"))
+                sides = (f"{self._value(layer)}.{x}({operands})" for x in ("then", "otherwise"))
                 return f" if bool({condition}) else ".join(sides)
-            return f"{layer}({self._arguments(args, kwargs)})"
+            return f"{self._value(layer)}({self._arguments(args, kwargs)})"
         if target is operator.getitem:
             return f"{self._value(args[0])}[{self._index(args[1])}]"
         if target is getattr:
             return f"{self._value(args[0])}.{args[1]}"
-        if target is operator.mod and self._is_captured and isinstance(args[1], Node):
+        if target is operator.mod and self._is_captured and isinstance(args[1], Slot):
             # TorchScript's `%` kills the process on a zero; its `//` raises.
             return "{0} - {0} // {1} * {1}".format(*map(self._value, args))
         if target in _TEMPLATES:
             text = _TEMPLATES[target].format(*(f"({self._value(arg)})" for arg in args))
             # A captured graph applies Python's operators to sizes only, and these must stay ints.
             is_int_power = target is operator.pow and self._is_captured and isinstance(args[1], int)
-            return f"int({text})" if is_int_power and args[1] >= 0 else text  # type: ignore[operator]
-        if is_op(node):
-            return self._op_call(node)
+            return f"int({text})" if is_int_power and args[1] >= 0 else text
+        if isinstance(target, torch_ops.OpOverload):
+            return self._op_call(target, step)
         if isinstance(target, type):
             return self._record(target, kwargs)
         return f"{self._global(target, 'function')}({self._arguments(args, kwargs)})"
@@ -343,25 +349,25 @@ class Source:
         if not issubclass(kind, tuple):
             return self._dict(fields)
         is_plain = all(safe_name(name) == name for name in (kind.__name__, *fields))
-        if not (is_plain and all(map(_is_tensor, fields.values()))):
+        if not (is_plain and all(map(self._is_tensor, fields.values()))):
             return self._value(tuple(fields.values()))
         named = _named_tuple(kind.__name__, tuple(fields))
         return f"{self._global(named, 'record')}({self._arguments((), fields)})"
 
-    def _statements(self, node: Node) -> list[str]:
-        if node.op == "placeholder" or node.target in _HINTS:
+    def _statements(self, step: Step) -> list[str]:
+        results = [*map(self._value, step.results)]
+        if step.op in _HINTS:
             return []
-        if node.op == "output":
-            return [f"return {self._value(node.args[0])}"]
-        if node.target is operator.setitem:
-            where, index, value = node.args
+        if step.op is operator.setitem:
+            where, index, value = step.args
             return [f"{self._value(where)}[{self._index(index)}] = {self._value(value)}"]
-        if node.target is guards.without_gradient:
-            return gradient_guard(self._value, node)
-        if node.op == "call_function" and (write := GUARD_WRITERS.get(node.target)):
-            checks = write(self._value, *node.args)
+        if step.op is guards.without_gradient:
+            return _gradient_guard(self._value, step)
+        if write := _GUARD_WRITERS.get(step.op):
+            checks = write(self._value, *step.args)
             lines = [f"if {fails}: raise RuntimeError({message})" for fails, message in checks]
-            result = [f"{self._value(node)} = {self._value(node.args[0])}"] if node.users else []
-            return lines + result
-        expression = self._expression(node)
-        return [f"{self._value(node)} = {expression}" if node.users else expression]
+            return lines + [f"{result} = {self._value(step.args[0])}" for result in results]
+        expression = self._expression(step)
+        if step.gives_list and results:
+            return [f"{', '.join(results)}, = {expression}"]
+        return [f"{results[0]} = {expression}" if results else expression]

@@ -22,8 +22,8 @@ from graph_quant.graph.nodes import (
 )
 from graph_quant.graph.origins import Place
 from graph_quant.graph.weights import LayerNodes, Site, layer_at, site_of, stored_weight
-from graph_quant.ops import ops, stock_ops
-from graph_quant.passes._linears import CONVOLUTIONS, FLOAT_PRODUCTS, LINEARS, layers_in
+from graph_quant.ops import WEIGHTED_OPS, ops, stock_ops
+from graph_quant.passes._linears import FLOAT_PRODUCTS, layers_in
 from graph_quant.passes._respelling import RULES
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode
 from graph_quant.quant.state import StateReader, Stored, entries_of
@@ -175,13 +175,6 @@ def read(entries: StateReader, use: Use) -> Stored | None:
     return place.from_source(_dequantized(entries, key, value, place.part_shape), use.shape)
 
 
-WEIGHTED_OPS = (
-    *LINEARS,
-    *CONVOLUTIONS,
-    ops.embedding.default,
-    ops.experts.default,
-    ops.recurrent.default,
-)
 WITH_ONE_WEIGHT = (*FLOAT_PRODUCTS, aten.embedding.default, stock_ops.experts)
 
 

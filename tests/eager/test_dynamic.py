@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from graph_quant.quant import rounding
+from graph_quant.quant import weight as stored_weight
 from helpers import assert_close, assert_same_bits, mlp, reloaded
 
 
@@ -129,13 +129,13 @@ def test_in_place_and_again():
 def test_in_place_frees_each_float_weight_before_the_next_layer(monkeypatch):
     model, alive = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), []
     weights = [weakref.ref(layer.weight) for layer in model]
-    quantize_weight = rounding.quantize_weight
+    quantize_weight = stored_weight.quantize_weight
 
     def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
         return quantize_weight(*arguments)
 
-    monkeypatch.setattr(rounding, "quantize_weight", counting)
+    monkeypatch.setattr(stored_weight, "quantize_weight", counting)
     gq.quantize_dynamic(model, inplace=True)
     assert alive == [4, 3, 2, 1]
 

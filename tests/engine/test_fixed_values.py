@@ -8,8 +8,8 @@ from zoo import ZOO
 
 import graph_quant as gq
 from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
-from graph_quant.engine.replay.journal import Called, Journal, TensorAt
-from graph_quant.ops.run import Slot
+from graph_quant.engine.replay.journal import Journal
+from graph_quant.program.program import Program, Slot, Step
 from helpers import assert_close, calls_of
 
 
@@ -20,10 +20,10 @@ def test_rotary_tables_are_kept_until_their_angles_change():
     fast, given = gq.compile(copy.deepcopy(plain)), architecture.inputs(1, 9)
     for _ in range(4):
         before = fast(**given).last_hidden_state
-    with calls_of(Called, "replay") as replayed, calls_of(Journal, "replay") as journals:
+    with calls_of(Step, "run") as replayed, calls_of(Journal, "replay") as journals:
         assert fast(**given).last_hidden_state.equal(before)
     assert journals.called
-    assert not {call.args[0].function for call in replayed.call_args_list} & {torch.cos, torch.sin}
+    assert not {call.args[0].op for call in replayed.call_args_list} & {torch.cos, torch.sin}
     for model in (plain, fast):
         next(x for name, x in model.named_buffers() if "inv_freq" in name).data.mul_(5)
     assert_close(fast(**given).last_hidden_state, plain(**given).last_hidden_state)
@@ -31,7 +31,7 @@ def test_rotary_tables_are_kept_until_their_angles_change():
 
 
 def call(function, result, *args):
-    return Called(function, args, {}, TensorAt(result, (3,), None, torch.float32), False)
+    return Step(function, args, results=(Slot(result),))
 
 
 INPUT, TABLE, SUM = Slot(0), Slot(1), Slot(2)
@@ -49,6 +49,10 @@ JOURNALS = {
 @pytest.mark.parametrize("name", JOURNALS)
 def test_a_table_is_kept_only_if_nothing_can_change_it(name):
     actions, writer, result, left = JOURNALS[name]
-    tensors = [torch.ones(3) for _ in range(3)]
-    seen = Seen(tensors, {writer: {tensors[1].data_ptr()}})
-    assert len(with_fixed_values(Journal(0, 0, [], actions, [], result), seen).actions) == left
+    tensors = {slot: torch.ones(3) for slot in (INPUT, TABLE, SUM)}
+    writes = {
+        step: {tensors[TABLE].data_ptr()} if index == writer else set()
+        for index, step in enumerate(actions)
+    }
+    journal = Journal(Program({INPUT: "x"}, {}, tuple(actions), result), 0, 0, [])
+    assert len(with_fixed_values(journal, Seen(tensors, writes)).program.steps) == left

@@ -15,7 +15,7 @@ from graph_quant.engine.recorder import Recorder
 from graph_quant.engine.replay.call_state import CallState
 from graph_quant.engine.replay.journal import Journal
 from graph_quant.hf.loop import methods
-from graph_quant.passes import bundle_runs
+from graph_quant.program import running
 from helpers import assert_close, assert_same_bits, calls_of, eager_notes
 
 slow = pytest.mark.slow
@@ -260,8 +260,10 @@ def test_a_copy_generates_with_its_own_weights():
 
 @slow
 def test_keys_and_values_go_into_a_cache_without_another_copy(monkeypatch):
-    names, step_text = [], bundle_runs.step_text
-    monkeypatch.setattr(bundle_runs, "step_text", lambda *x: names.append(x[1]) or step_text(*x))
+    names, to_text = [], running.to_text
+    monkeypatch.setattr(
+        running, "to_text", lambda x: names.extend(y.op for y in x.steps) or to_text(x)
+    )
     plain, fast, inputs = tiny_pair("whisper")
     assert_same_steps(plain, fast, prompt_of(inputs, 2, 7))
     assert "append" in names

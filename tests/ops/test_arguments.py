@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import graph_quant as gq
 from graph_quant._support.compat import torch_ops
-from graph_quant.config import Scheme
-from graph_quant.ops.schemas import NATIVE_OPS
-from graph_quant.quant.rounding import quantize_table, quantize_weight
+from graph_quant.config import TABLE, Scheme
+from graph_quant.ops.spec import SPECS
+from graph_quant.quant.weight import quantize_weight
 from helpers import assert_close, assert_same_bits, on_every_path, ops, run_python
 
 
@@ -58,7 +58,13 @@ def examples():
         "linear_quantize": (*codes, *layer, 32, "relu_gate", 16, more),
         "dynamic_linear": (x, *layer, 32, "relu_gate", residual, more),
         "static_linear": (x, *fixed, *layer, "relu", None, more),
-        "embedding": (torch.tensor([[1, 4]]), *quantize_table(torch.randn(5, 9)), None, 9, None),
+        "embedding": (
+            torch.tensor([[1, 4]]),
+            *quantize_weight(torch.randn(5, 9), TABLE),
+            None,
+            9,
+            None,
+        ),
         "norm_quantize": (x, torch.randn(40), torch.randn(40), 1e-5, True, 32, True),
         "norm": (x, torch.randn(40), torch.randn(40), 1e-5, True),
         "rotate": (x, torch.rand(5, 8) + 1, False, torch.float32),
@@ -113,7 +119,9 @@ UNTRACED = {"choose_qparams_per_tensor", "append", "decode", "hold", "pack_rows"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(NATIVE_OPS.keys() - UNTRACED))
+@pytest.mark.parametrize(
+    "name", sorted({name for name, x in SPECS.items() if x.is_native} - UNTRACED)
+)
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(ops, name).default, EXAMPLES[name])
     assert set(results.values()) == {"SUCCESS"}

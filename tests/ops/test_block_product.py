@@ -5,14 +5,15 @@ import itertools
 import pytest
 import torch
 
-from graph_quant.ops.layout import WeightCodes, pack
+from graph_quant.formats import INT8
+from graph_quant.formats.base import WeightCodes
 from helpers import assert_same_bits, ops
 
 ROWS, WIDTH, CHANNELS = 17, 272, 21
 
 
 def assert_exact(codes, zero_points, weight):
-    packed = pack(WeightCodes(weight.char(), torch.ones(len(weight)), None, None, 128, 8))
+    packed = INT8.pack(WeightCodes(weight.char(), torch.ones(len(weight)), None, None, 128, 8))
     scale = torch.ones(len(codes), 1)
     found = ops.linear(codes.byte(), scale, zero_points.int(), *packed, None, codes.shape[1], -1)
     assert_same_bits(found, ((codes - zero_points).double() @ weight.double().T).float())

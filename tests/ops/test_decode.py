@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from graph_quant.decoding.sequence import Picking, Text
+from graph_quant.decoding.sequence import Picking, TokenSequence
 from graph_quant.ops import native
-from graph_quant.ops.decode import Field, Status
 from graph_quant.ops.pages import PagedLayer
-from graph_quant.ops.run import Slot, step_text
+from graph_quant.program.decode_op import Field, Status
+from graph_quant.program.program import Slot
+from graph_quant.program.text import step_text
 from helpers import assert_close, assert_same_bits, on_every_path, ops, threads
 
 POSITIONS, SCORED = Slot(1), Slot(2)
@@ -47,13 +48,13 @@ class Problem:
 
     def outputs(self, lengths, texts=None, reads_source=False):
         """Of the last position of a text of each length."""
-        texts = texts or [Text(self.layer.end) for _ in lengths]
+        texts = texts or [TokenSequence(self.layer.end) for _ in lengths]
         found = torch.empty(len(lengths), self.q.shape[-1])
         for text, length, row in zip(texts, lengths, found, strict=True):
             text.set_tokens(np.zeros(length, np.int64))
             text.ask_for_logits(row)
         tables = [self.q, self.k, self.v, self.first_keys[:, None], self.bias]
-        finish(self.program(reads_source), tables, texts, self.layer.is_narrow)
+        finish(self.program(reads_source), tables, texts, self.layer.is_int8)
         return found
 
     def by_head(self, x):
@@ -96,7 +97,7 @@ def test_a_position_has_the_same_bits_however_it_is_reached(form):
     for count in (1, 3):
         with threads(count):
             assert_same_bits(problem.outputs([40, length, 7])[1:2], expected)
-            text = Text(problem.layer.end)
+            text = TokenSequence(problem.layer.end)
             for part in (3, 255, 260, 526, 529):
                 problem.outputs([part], [text])
             assert_same_bits(problem.outputs([length], [text.fork(529)]), expected)
@@ -131,7 +132,7 @@ def test_a_value_that_is_not_finite_shows_and_reaches_no_earlier_position(path, 
     problem = Problem(6)
     expected = problem.outputs([4])
     getattr(problem, spoilt)[4, 0, 0] = value
-    text = Text(problem.layer.end)
+    text = TokenSequence(problem.layer.end)
     assert not problem.outputs([5], [text]).isfinite().all()
     assert_same_bits(problem.outputs([4], [text.fork(3)]), expected)
 
@@ -142,7 +143,7 @@ def test_packed_pages_read_back_and_serve_as_a_source(path, narrow):
     keys, values = problem.by_head(problem.k), problem.by_head(problem.v)
     pages = ops.pack_pages([keys], [values], narrow)
     assert_close(problem.layer.read(pages.unbind(), 45), (keys, values), tolerance)
-    texts = [Text(64) for _ in range(3)]
+    texts = [TokenSequence(64) for _ in range(3)]
     for text, length in zip(texts, (45, 45, 20), strict=True):
         text.set_source(pages, length)
     expected = torch.stack([problem.in_float(*x) for x in ((0, 45), (2, 45), (1, 20))])
@@ -157,7 +158,7 @@ def counting(next_tokens):
 
 
 def picking_text(prompt, end, stops=(), **more):
-    text = Text(64)
+    text = TokenSequence(64)
     text.set_tokens(np.array(prompt))
     settings = torch.tensor([1, 1, 0, 1, 0], dtype=torch.float64)
     picking = Picking(settings, torch.empty(0, 3).long(), torch.tensor(stops).long(), **more)
@@ -200,7 +201,7 @@ def test_the_kernel_refuses_a_state_that_leaves_its_tensors(field, value):
 def test_the_kernel_refuses_pages_and_tables_that_are_too_small():
     problem = Problem(40)
     with pytest.raises(RuntimeError, match="the pages have 64 bytes"):
-        problem.outputs([3], [Text(64)])
+        problem.outputs([3], [TokenSequence(64)])
     with pytest.raises(RuntimeError, match="the pages have 0 bytes"):
         problem.outputs([3], reads_source=True)
     with pytest.raises(RuntimeError, match="out of range"):

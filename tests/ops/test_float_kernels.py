@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from graph_quant.config import Scheme
 from graph_quant.ops.recurrent import GATE_COUNTS
-from graph_quant.quant.rounding import quantize_weight
+from graph_quant.quant.weight import quantize_weight
 from helpers import assert_close, assert_same_bits, on_every_path, ops, threads
 
 seeds = st.integers(0, 2**31)

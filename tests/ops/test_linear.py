@@ -4,9 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graph_quant as gq
+from graph_quant import formats
 from graph_quant.config import Scheme
-from graph_quant.ops.layout import WeightCodes, check_packed, pack, unpack
-from graph_quant.quant.rounding import quantize_weight
+from graph_quant.formats import unpack
+from graph_quant.formats.base import PackedWeight, WeightCodes
+from graph_quant.quant.weight import quantize_weight
 from helpers import assert_same_bits, on_every_path, ops, relative_error, threads
 
 schemes = st.builds(
@@ -56,7 +58,8 @@ def test_several_weights_give_the_bits_of_each_alone(rows, outs, scheme, seed):
 
 
 def integer_product(codes, zero_point, weight):
-    packed, width = pack(weight), codes.shape[1]
+    form = formats.INT8 if weight.zero_point is None else formats.UINT8
+    packed, width = form.pack(weight), codes.shape[1]
     ones = torch.ones(len(codes), 1)
     expected = (codes.long() - zero_point) @ weight.centered().long().T
     return on_every_path(
@@ -154,10 +157,10 @@ def test_static_linear_clips_and_keeps_nan(path):
 def test_weights_round_trip(out, width, scheme, seed):
     torch.manual_seed(seed)
     weight = torch.randn(out, width) + 2 * torch.randn(out, 1)
-    packed = quantize_weight(weight, scheme)
+    packed = PackedWeight(*quantize_weight(weight, scheme))
     codes = unpack(packed, width)
-    assert_same_bits(pack(codes), packed)
-    check_packed(packed, width)
+    assert_same_bits(scheme.format(width).pack(codes), packed)
+    scheme.format(width).check(packed, (out, width), scheme.grouping)
     assert relative_error(codes.dequantize(), weight) < (0.02 if scheme.bits == 8 else 0.2)
     for rows in on_every_path(lambda: ops.embedding(torch.arange(out), *packed, width)):
         assert_same_bits(rows, codes.dequantize())
@@ -166,13 +169,15 @@ def test_weights_round_trip(out, width, scheme, seed):
 @pytest.mark.parametrize("size", [1e-42, 1e-38, 1e-3, 1.0, 3e38])
 def test_weights_are_pair_safe_at_any_size(size):
     weight = (torch.rand(500, 64) * 0.01 + 0.99) * size
-    codes = unpack(quantize_weight(weight, Scheme()), 64).codes
+    codes = unpack(PackedWeight(*quantize_weight(weight, Scheme())), 64).codes
     assert codes.int().unflatten(1, (-1, 2)).sum(-1).abs().max() <= 128
 
 
 def test_packing_refuses_codes_that_would_saturate():
     with pytest.raises(gq.GraphQuantError, match="overflow"):
-        pack(WeightCodes(torch.tensor([[127, 2]]).char(), torch.ones(1), None, None, 128, 8))
+        formats.INT8.pack(
+            WeightCodes(torch.tensor([[127, 2]]).char(), torch.ones(1), None, None, 128, 8)
+        )
 
 
 @pytest.mark.parametrize("weights", ["uint8", "uint4"])
@@ -180,7 +185,7 @@ def test_asymmetric_weights_keep_zero_and_beat_symmetric_on_one_sign(weights):
     weight = torch.rand(16, 64) + 1
     weight[:, 5] = 0
     found, symmetric = (
-        unpack(quantize_weight(weight, Scheme(name)), 64).dequantize()
+        unpack(PackedWeight(*quantize_weight(weight, Scheme(name))), 64).dequantize()
         for name in (weights, weights[1:])
     )
     assert (found[:, 5] == 0).all()
@@ -191,5 +196,5 @@ def test_the_four_bit_search_beats_min_and_max():
     weight = torch.randn(64, 256)
     qparams = gq.choose_qparams(weight, (1, 32), dtype=torch.uint4)
     plain = gq.dequantize_tensor(gq.quantize_tensor(weight, *qparams, dtype=torch.uint4), *qparams)
-    searched = unpack(quantize_weight(weight, Scheme("uint4")), 256).dequantize()
+    searched = unpack(PackedWeight(*quantize_weight(weight, Scheme("uint4"))), 256).dequantize()
     assert relative_error(searched, weight) < 0.97 * relative_error(plain, weight)

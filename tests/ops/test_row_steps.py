@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from graph_quant.ops.row_steps import FUNCTIONS, ROW_STEPS
-from graph_quant.ops.run import Slot, step_text
+from graph_quant.program.native_steps import FUNCTIONS, ROW_STEPS
+from graph_quant.program.program import Slot
+from graph_quant.program.text import step_text
 from helpers import ops
 
 X, INDICES, MASK = Slot(0), Slot(1), Slot(2)

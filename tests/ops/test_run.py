@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graph_quant.config import Scheme
-from graph_quant.ops.run import Held, Slot, step_text
-from graph_quant.quant.rounding import quantize_weight
+from graph_quant.program.program import Slot
+from graph_quant.program.running import Held
+from graph_quant.program.text import step_text
+from graph_quant.quant.weight import quantize_weight
 from helpers import assert_same_bits, on_every_path, ops, threads
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]

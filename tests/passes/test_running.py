@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graph_quant as gq
-from graph_quant.quantized_graph.running import running_graph
+from graph_quant.quantized_graph.script_source import program_of
 from helpers import (
     Net,
     assert_close,
@@ -46,7 +46,7 @@ def test_a_graph_and_its_file_run_their_layers_in_one_op():
 def test_skipped_padding_is_zero_and_changes_no_real_token(name, tmp_path):
     model, inputs = hidden_states(name)
     plain, q = (gq.quantize(model, (), inputs(2, 6), config=x) for x in (None, SKIPPING))
-    assert "pack_rows" in running_graph(q).python_code("self").src
+    assert "pack_rows" in str(program_of(q))
     gq.save(q, tmp_path / "model.safetensors")
     adopted = copy.deepcopy(q)
     adopted.load_state_dict(

@@ -28,8 +28,8 @@ from graph_quant.accuracy.sensitivity import Trial, add_noise_estimates, diverge
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.padding import Padding
 from graph_quant.config import LARGEST_ROTATION, SMALLEST_ROTATION, TABLE, Config, Scheme
+from graph_quant.formats.base import ceil_div, row_chunks
 from graph_quant.graph.origins import tensors_by_source
-from graph_quant.ops.layout import ceil_div, row_chunks
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.quant.compensation import bounded_feedback
 from graph_quant.quant.raw_features import leave_raw_features_in_float

@@ -13,8 +13,8 @@ from graph_quant.accuracy.fitting.observing import FloatModel
 from graph_quant.accuracy.watching import Product
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.padding import Padding
+from graph_quant.formats.base import ceil_div
 from graph_quant.ops import ops
-from graph_quant.ops.layout import ceil_div
 from graph_quant.quant.compensation import Moments
 from graph_quant.quant.table import Entry
 

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from graph_quant._support.calls import leaves_of
 from graph_quant._support.tensors import storage_of
 from graph_quant.engine.inputs import has_plain_memory
-from graph_quant.engine.layouts import leaves_of
-from graph_quant.engine.replay.copies import Copies, bytes_of
-from graph_quant.engine.replay.journal import Built, Called, Journal, Planned, slots_in
-from graph_quant.engine.replay.lengths import Growing
-from graph_quant.ops.run import Slot
+from graph_quant.engine.replay.journal import Copies, Journal, bytes_of, new_container, store
+from graph_quant.program.program import Slot, Step, slots_in
 
 # A model has a journal for each size of input, and each keeps its own values.
 _MOST_KEPT_BYTES = 2**20
@@ -23,56 +21,47 @@ _MOST_COMPARED_BYTES = 2**22
 class Seen:
     """What the journaled call made and did."""
 
-    # By their slots.
-    tensors: list[Tensor]
-    # By the places of the actions, the storages that each wrote to.
-    writes: dict[int, set[int]]
+    tensors: dict[Slot, Tensor]
+    # For each step that calls one of torch's functions, the storages that it wrote to.
+    writes: dict[Step, set[int]]
 
+    def tensors_at(self, slots: Iterable[Slot]) -> list[Tensor]:
+        return [self.tensors[slot] for slot in slots if slot in self.tensors]
 
-def _read_slots(action: Called | Planned) -> list[int]:
-    if isinstance(action, Planned):
-        return [*action.slots.values()]
-    return [x.index for x in leaves_of((action.args, action.kwargs)) if type(x) is Slot]
-
-
-def _returned_slots(template: object) -> list[int]:
-    if isinstance(template, Built):
-        return [slot for item in template.items.values() for slot in _returned_slots(item)]
-    return [template.index] if isinstance(template, Slot) else []
+    def storages(self, slots: Iterable[Slot]) -> set[int]:
+        return {storage_of(x) for x in self.tensors_at(slots) if has_plain_memory(x)}
 
 
 class _Folding:
-    """One pass over the actions. It leaves alone the storages that are `changing`."""
+    """One pass over the steps. It leaves alone the storages that are `changing`."""
 
-    def __init__(self, journal: Journal, seen: Seen, changing: set[int]) -> None:
+    def __init__(self, steps: Iterable[Step], seen: Seen, changing: set[int]) -> None:
         self._seen, self._changing = seen, changing
-        self.fixed: set[int] = set()
-        # The storages that the fixed actions have made.
+        self.fixed: set[Slot] = set()
+        # The storages that the fixed steps have made.
         self.made: set[int] = set()
         self.origins: list[Tensor] = []
-        self.actions: list[Called | Planned] = []
+        self.steps: list[Step] = []
         self.changed: set[int] = set()
         self._kept_bytes = self._compared_bytes = 0
         read_by_others: set[int] = set()
-        for place, action in enumerate(journal.actions):
-            written = seen.writes.get(place, set())
+        for step in steps:
+            checked = [slot for slot in step.reads if not slot.is_size]
+            if step.is_guard and self.fixed.issuperset(checked):
+                continue
+            written = seen.writes.get(step, set())
             is_private = written <= self.made - read_by_others
-            if not (isinstance(action, Called) and is_private and self._fold(action)):
-                self.actions.append(action)
+            if not (step in seen.writes and is_private and self._fold(step)):
+                self.steps.append(step)
                 self.changed |= written
-                read_by_others |= self.storages(_read_slots(action))
+                read_by_others |= seen.storages(step.reads)
 
-    def storages(self, slots: Iterable[int]) -> set[int]:
-        tensors = (self._seen.tensors[slot] for slot in slots)
-        return {storage_of(x) for x in tensors if has_plain_memory(x)}
-
-    def _fold(self, call: Called) -> bool:
-        leaves, slots = leaves_of((call.args, call.kwargs)), _read_slots(call)
-        if call.has_effect or Growing in map(type, leaves) or not self.fixed.issuperset(slots):
+    def _fold(self, step: Step) -> bool:
+        if step.has_effect or not self.fixed.issuperset(step.reads):
             return False
-        operands = [x for x in leaves if isinstance(x, Tensor)]
-        operands += [self._seen.tensors[slot] for slot in slots]
-        results = [self._seen.tensors[slot] for slot in slots_in(call.expected)]
+        operands = [x for x in leaves_of((step.args, step.kwargs)) if isinstance(x, Tensor)]
+        operands += self._seen.tensors_at(step.reads)
+        results = self._seen.tensors_at(step.results)
         if not all(has_plain_memory(x) and x.is_cpu for x in operands + results):
             return False
         if self._changing.intersection(map(storage_of, operands + results)):
@@ -86,29 +75,29 @@ class _Folding:
         if kept > _MOST_KEPT_BYTES or compared > _MOST_COMPARED_BYTES:
             return False
         self._kept_bytes, self._compared_bytes = kept, compared
-        self.fixed.update(slots_in(call.expected))
+        self.fixed.update(step.results)
         self.made.update(map(storage_of, new))
         self.origins += origins
         return True
 
 
 def with_fixed_values(journal: Journal, seen: Seen) -> Journal:
-    templates = [journal.result, *(update.value for update in journal.updates)]
-    returned = [slot for template in templates for slot in _returned_slots(template)]
+    """Returns a journal whose program has those values as weights."""
+    program = journal.program
+    handing_over = [step for step in program.steps if step.op in (new_container, store)]
+    returned = slots_in([program.outputs, *(step.args for step in handing_over)])
     changing: set[int] = set()
     while True:
-        folding = _Folding(journal, seen, changing)
+        folding = _Folding(program.steps, seen, changing)
         # The caller may write to what it gets.
-        changed = folding.changed | folding.storages(returned)
+        changed = folding.changed | seen.storages(returned)
         if changed <= changing:
             break
         changing |= changed
-
-    copies, actions = Copies(), folding.actions
-    copies.add(folding.origins)
-    for plan in (action for action in actions if isinstance(action, Planned)):
-        copies.add(plan.inputs[place] for pair in plan.equal_inputs for place in pair)
+    copies = Copies()
+    copies.add(folding.origins + journal.relied_on)
     copies.take()
-    needed = {slot for action in actions for slot in _read_slots(action)}
-    fixed = {slot: seen.tensors[slot] for slot in needed & folding.fixed}
-    return replace(journal, actions=actions, fixed=fixed, copies=copies)
+    reads = (slot for step in folding.steps for slot in step.reads)
+    names = {slot: f"fixed_{slot.index}" for slot in reads if slot in folding.fixed}
+    folded = replace(program, weights=names, steps=tuple(folding.steps))
+    return replace(journal, program=folded, weights=seen.tensors_at(names), copies=copies)

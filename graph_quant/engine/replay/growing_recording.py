@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, map_leaves
 from graph_quant.engine.inputs import Inputs, KnownWeights
-from graph_quant.engine.layouts import Layout, UnknownArgument, map_leaves, signature
+from graph_quant.engine.layouts import Layout, UnknownArgument, signature
 from graph_quant.engine.lifting import Call, lifted
 from graph_quant.engine.pending import NOT_NOTED, Pending
-from graph_quant.engine.plans import Bound
+from graph_quant.engine.plans import SizedPlan
 from graph_quant.engine.recording import Recording, Rules, as_layout
-from graph_quant.engine.replay.journal import Planned, TensorAt, grown_shape
+from graph_quant.engine.replay.journal import Expected, TensorLike, expect, grown_shape, grown_size
 from graph_quant.engine.replay.lengths import Growing, Horizon, Length
 from graph_quant.engine.trace import Trace
-from graph_quant.ops.run import Slot
+from graph_quant.program.program import ProgramBuilder, Slot, Step
 
 # By how much each axis grows with a token.
 Slopes = tuple[int, ...]
@@ -31,39 +31,62 @@ def as_it_is_now(leaf: object) -> object:
     return leaf.growth.start if type(leaf) is Length else leaf
 
 
-class Tracker:
-    """Each such tensor has a slot. Any other is the model's own."""
+class Tracked(NamedTuple):
+    slot: Slot
+    like: TensorLike
+
+
+class Tracker(ProgramBuilder):
+    """Builds a journal's program, in which each tensor that the call gets or makes has a slot.
+
+    Any other tensor is the model's own, and stands in the program as it is.
+    """
 
     def __init__(self, farthest: int) -> None:
+        super().__init__()
         self.horizon = Horizon(farthest)
-        # By the tensors' ids, which stay theirs while `tensors` holds them.
-        self._tracked: dict[int, TensorAt] = {}
-        # By their slots.
-        self.tensors: list[Tensor] = []
+        self.tokens = self.add_input("tokens", is_size=True)
+        self.containers = self.add_input("containers")
+        # What each slot held in the journaled call.
+        self.tensors: dict[Slot, Tensor] = {}
+        self.relied_on: list[Tensor] = []
+        # By the tensors' ids, which stay theirs while they are held here.
+        self._tracked: dict[int, tuple[Tensor, Tracked]] = {}
+        self._sizes: dict[Growing, Slot] = {}
 
-    def track(self, x: Tensor, slopes: Slopes | None) -> TensorAt:
-        shape = x.known.shape if type(x) is Pending else x.shape
-        dtype = x.known.dtype if type(x) is Pending else x.dtype
-        slopes = slopes if slopes and any(slopes) else None
-        self._tracked[id(x)] = TensorAt(len(self.tensors), tuple(shape), slopes, dtype)
-        self.tensors.append(x)
-        return self._tracked[id(x)]
+    def track(self, x: Tensor, slopes: Slopes | None, slot: Slot | None = None) -> Tracked:
+        known = x.known if type(x) is Pending else x
+        like = TensorLike(
+            tuple(known.shape), slopes if slopes and any(slopes) else None, known.dtype
+        )
+        tracked = Tracked(slot or self.new_slot(), like)
+        self.tensors[tracked.slot] = x
+        self.track_as(x, tracked)
+        return tracked
 
-    def track_as(self, x: Tensor, twin: TensorAt) -> None:
-        self._tracked[id(x)] = twin
-        self.tensors.append(x)
+    def track_as(self, x: Tensor, twin: Tracked) -> None:
+        self._tracked[id(x)] = x, twin
 
-    def tracked(self, x: object) -> TensorAt | None:
-        return self._tracked.get(id(x))
+    def tracked(self, x: object) -> Tracked | None:
+        known = self._tracked.get(id(x))
+        return known and known[1]
 
     def slopes_of(self, x: object) -> Slopes | None:
-        known = self._tracked.get(id(x))
-        return known and known.slopes
+        known = self.tracked(x)
+        return known and known.like.slopes
+
+    def size(self, growth: Growing) -> Slot | int:
+        if growth.slope and growth not in self._sizes:
+            self._sizes[growth] = self.call(grown_size, *growth, self.tokens, is_size=True)
+        return self._sizes.get(growth, growth.start)
 
     def template_of(self, leaf: object) -> object:
         if type(leaf) is Length:
-            return leaf.growth
-        return Slot(known.slot) if (known := self.tracked(leaf)) else leaf
+            return self.size(leaf.growth)
+        return known.slot if (known := self.tracked(leaf)) else leaf
+
+    def expect(self, slots: Sequence[Slot], expected: list[object]) -> None:
+        self.guard(expect, list(slots), Expected(expected), self.tokens)
 
     def even_slopes(
         self, now: Sequence[int], numbers_after: Callable[[int], Sequence[int] | None]
@@ -108,7 +131,7 @@ class TrackedInputs(Inputs):
     ) -> None:
         super().__init__(earlier, used, uncopied)
         self.tracker = tracker
-        self.slots: dict[int, int] = {}
+        self.slots: dict[int, Slot] = {}
         # Of the inputs and of the results, by their numbers.
         self.slopes: dict[int, Slopes] = {}
 
@@ -127,8 +150,8 @@ class TrackedInputs(Inputs):
         self.slots[-number - 1] = known.slot
         # A journal needs the whole step in one plan.
         self.are_too_large = False
-        if known.slopes:
-            self.slopes[number] = known.slopes
+        if known.like.slopes:
+            self.slopes[number] = known.like.slopes
         return number
 
 
@@ -211,7 +234,7 @@ class GrowingRecording(Recording):
             if any(its_slopes := tuple(next(rest) for _ in layout.shape)):
                 self._slopes[number] = its_slopes
 
-    def _growing_sizes(self, trace: Trace, bound: Bound) -> list[Growing]:
+    def _growing_sizes(self, trace: Trace, bound: SizedPlan) -> list[Growing]:
         def sizes_after(tokens: int) -> list[int] | None:
             layouts, sizes = list(trace.layouts), list(trace.sizes)
             for number, slopes in self._slopes.items():
@@ -219,19 +242,23 @@ class GrowingRecording(Recording):
                 layouts[place] = grown(layouts[place], slopes, tokens)
             for place, slope in self._size_slopes.items():
                 sizes[place] += slope * tokens
-            return bound.fused.conditions.sizes_for(layouts, sizes)
+            return bound.plan.size_guards.sizes_for(layouts, sizes)
 
         slopes = [0] * len(bound.sizes)
         if self._slopes or self._size_slopes:
             slopes = self._tracker.even_slopes(bound.sizes, sizes_after)
         return [*map(Growing, bound.sizes, slopes)]
 
-    def as_action(self, trace: Trace, bound: Bound, held: list[Pending]) -> Planned | None:
-        """None if the call will not be replayed."""
-        sizes, tensors = self._growing_sizes(trace, bound), self.inputs.originals
-        outputs = [self._tracker.track(x, self._slopes.get(x.number)).slot for x in held]
-        if self._tracker.horizon.reason:
-            return None
-        inputs = [None if place in self.inputs.slots else x for place, x in enumerate(tensors)]
-        plan = bound.fused.plan.with_weights(tensors)
-        return Planned(plan, bound.fused.equal_inputs, inputs, self.inputs.slots, sizes, outputs)
+    def add_to_journal(self, trace: Trace, bound: SizedPlan, held: list[Pending]) -> None:
+        """Adds a step that runs the recording's plan."""
+        tracker, plan, tensors = self._tracker, bound.plan, self.inputs.originals
+        sizes = [*map(tracker.size, self._growing_sizes(trace, bound))]
+        results = tuple(tracker.track(x, self._slopes.get(x.number)).slot for x in held)
+        if tracker.horizon.reason:
+            return
+        operands = [self.inputs.slots.get(index, x) for index, x in enumerate(tensors)]
+        inputs = tuple(plan.inputs_among(operands, sizes))
+        tracker.steps.append(
+            Step(plan.with_weights(tensors), inputs, results=results, gives_list=True)
+        )
+        tracker.relied_on += [tensors[index] for pair in plan.equal_inputs for index in pair]

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.tensors import collector_paused, storage_of
 from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine import pending
-from graph_quant.engine.layouts import layout_of, leaves_of, map_leaves
+from graph_quant.engine.layouts import layout_of
 from graph_quant.engine.lifting import DESCRIPTIONS, name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending
-from graph_quant.engine.plans import Bound, Plans
+from graph_quant.engine.plans import Plans, SizedPlan
 from graph_quant.engine.recorder import Recorder, may_write_to
 from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.replay.call_state import (
@@ -28,15 +28,23 @@ from graph_quant.engine.replay.call_state import (
 from graph_quant.engine.replay.growing_recording import (
     GrowingRecording,
     Slopes,
+    Tracked,
     TrackedInputs,
     Tracker,
     as_it_is_now,
     grown,
 )
-from graph_quant.engine.replay.journal import Built, Called, Given, Journal, Planned, Update
+from graph_quant.engine.replay.journal import (
+    Journal,
+    expect_same,
+    given_container,
+    new_container,
+    store,
+)
 from graph_quant.engine.replay.lengths import FARTHEST, Growing, Length, length_or_int
 from graph_quant.engine.replay.model_guard import Functions, function_tracer, tracing
 from graph_quant.graph.nodes import aten
+from graph_quant.program.program import Slot, Step
 
 _SIZE_READERS = frozenset({"shape", "size", "numel", "nelement", "__len__"})
 # A cache's strides change as it grows.
@@ -113,13 +121,12 @@ class JournalRecorder(Recorder):
         self._has_cache = has_cache
         self.tracker = Tracker(farthest)
         self.horizon = self.tracker.horizon
-        self.actions: list[Called | Planned] = []
-        # By the places of the actions, the storages that each wrote to.
-        self.writes: dict[int, set[int]] = {}
+        # For each function that ran at once, the storages that it wrote to.
+        self.writes: dict[Step, set[int]] = {}
         self.has_had_effect = False
         # Those that the call has made.
         self._own_storages: set[int | None] = set()
-        self._views: dict[object, Any] = {}
+        self._views: dict[object, Tracked] = {}
         # The ops of the function that is running at once.
         self._ops: list[_Op] | None = None
 
@@ -160,12 +167,11 @@ class JournalRecorder(Recorder):
             count = count * size
         return count
 
-    def plan_for(self, recording: Any, held: list[Pending]) -> Bound:
+    def plan_for(self, recording: Any, held: list[Pending]) -> SizedPlan:
         trace = self.trace_of(recording, held)
         with tracing(None):
             bound = self.plans.plan_for(trace, recording.inputs.tensors)
-            if action := recording.as_action(trace, bound, held):
-                self.actions.append(action)
+            recording.add_to_journal(trace, bound, held)
         return bound
 
     def after_run(self, held: list[Pending]) -> None:
@@ -220,12 +226,21 @@ class JournalRecorder(Recorder):
             self.tracker.track_as(result, self._views[key])
             return result
         slopes = self._result_slopes(function, args, kwargs, made, has_effect)
-        expected = self._expected(result, iter(slopes))
-        written = (x for op in ops for x in may_write_to(*op) or ())
-        self.writes[len(self.actions)] = {*map(storage_of, written)}
-        self.actions.append(Called(function, templates[0], templates[1], expected, has_effect))
-        if is_view:
-            self._views[key] = expected
+        args, kwargs = templates
+        gives_list = isinstance(result, list | tuple) and bool(made)
+        items = list(result) if gives_list else [result]
+        slots = tuple(self.tracker.new_slot() for _ in items)
+        step = Step(
+            function, args, kwargs, results=slots, gives_list=gives_list, has_effect=has_effect
+        )
+        self.writes[step] = {storage_of(x) for op in ops for x in may_write_to(*op) or ()}
+        self.tracker.steps.append(step)
+        axes = iter(slopes)
+        self.tracker.expect(
+            slots, [self._expected(x, slot, axes) for x, slot in zip(items, slots, strict=True)]
+        )
+        if is_view and (tracked := self.tracker.tracked(result)):
+            self._views[key] = tracked
         return result
 
     def _check(self, ops: list[_Op], has_effect: bool, gives_values: bool) -> None:
@@ -272,14 +287,15 @@ class JournalRecorder(Recorder):
 
         return self.tracker.even_slopes(now, numbers_after) if now else []
 
-    def _expected(self, result: object, slopes: Iterator[int]) -> object:
-        if isinstance(result, Tensor):
-            return self.tracker.track(result, tuple(next(slopes) for _ in result.shape))
-        if isinstance(result, list | tuple):
-            return [self._expected(item, slopes) for item in result]
-        if type(result) not in CONSTANTS:
-            self.horizon.end(f"it turns a tensor into {type(result).__name__}")
-        return result
+    def _expected(self, value: object, slot: Slot, slopes: Iterator[int]) -> object:
+        """Returns what a replay must find in that slot."""
+        if isinstance(value, Tensor):
+            return self.tracker.track(value, tuple(next(slopes) for _ in value.shape), slot).like
+        for leaf in leaves_of(value):
+            if type(leaf) not in CONSTANTS:
+                self.horizon.end(f"it turns a tensor into {type(leaf).__name__}")
+        # The model may go on to change a list.
+        return map_leaves(lambda leaf: leaf, value) if type(value) is list else value
 
 
 _ABSENT = object()
@@ -299,18 +315,25 @@ class JournaledCall:
         self.ran_other_code = False
         self._holders = [*map(members_of, state.containers)]
         self._before = [_items(holder) for holder in self._holders]
-        self._expected = [self._expect(place) for place in range(len(state.values))]
+        slots = [self._tracker.add_input(str(key)) for key in state.keys]
+        self._tracker.expect(
+            slots, [self._expected(index, slot) for index, slot in enumerate(slots)]
+        )
         self._after = self._before
         self._built: set[int] = set()
 
-    def _expect(self, place: int) -> object:
-        value, key = self.state.values[place], self.state.keys[place]
+    def _expected(self, index: int, slot: Slot) -> object:
+        """Returns what a replay must find as that value of the call's state."""
+        value, key = self.state.values[index], self.state.keys[index]
+        if twin := self._tracker.tracked(value):
+            self._tracker.guard(expect_same, slot, twin.slot)
+            return twin.like
         if isinstance(value, Tensor):
             growing = self._growth.axis_of(value, key)
             slopes = tuple(int(axis == growing) for axis in range(value.dim()))
-            return self._tracker.tracked(value) or self._tracker.track(value, slopes)
+            return self._tracker.track(value, slopes, slot).like
         if self._growth.counts_tokens(value, key):
-            self.state.set(place, length_or_int(value, 1, self.horizon))
+            self.state.set(index, length_or_int(value, 1, self.horizon))
             return Growing(value, 1)
         return value
 
@@ -347,7 +370,7 @@ class JournaledCall:
         kind: Any = type(value)
         for index, container in enumerate(self.state.containers):
             if value is container:
-                return Given(index)
+                return self._tracker.call(given_container, self._tracker.containers, index)
         is_output = isinstance(value, dict) and hasattr(kind, "__dataclass_fields__")
         is_object = is_container(kind) and not isinstance(value, dict | list | tuple)
         if is_object and id(value) in self._built:
@@ -355,28 +378,32 @@ class JournaledCall:
         elif kind in (dict, list, tuple) or is_output or is_object:
             self._built.add(id(value))
             items = _items(members_of(value))
-            return Built(kind, {key: self._template(item) for key, item in items})
+            templates = {key: self._template(item) for key, item in items}
+            return self._tracker.call(new_container, kind, templates)
         elif not (kind in CONSTANTS or kind is Length or isinstance(value, Tensor | type)):
             self.horizon.end(f"it makes a {kind.__name__}")
         return self._tracker.template_of(value)
 
-    def _updates(self) -> list[Update]:
-        updates = []
+    def _store_changes(self) -> None:
+        """Adds a step for each value that the call has put into a container that it was given."""
         for index, holder in enumerate(self._holders):
             before, after = dict(self._before[index]), dict(self._after[index])
             keeps_keys = before.keys() <= after.keys()
             if not keeps_keys or (isinstance(holder, list) and len(before) != len(after)):
                 self.horizon.end("it rebuilds one of its arguments")
-            changed = (key for key, x in after.items() if x is not before.get(key, _ABSENT))
-            updates += [Update(index, key, self._template(after[key])) for key in changed]
-        return updates
+            for key in (key for key, x in after.items() if x is not before.get(key, _ABSENT)):
+                value = self._template(after[key])
+                self._tracker.call(
+                    store, self._tracker.containers, index, key, value, has_effect=True
+                )
 
     def as_journal(self, result: object) -> Journal | None:
         """None if it cannot be replayed. The horizon then says why."""
         if self.horizon.reason:
             return None
-        updates, template = self._updates(), self._template(result)
+        self._store_changes()
+        outputs = self._template(result)
         if self.horizon.reason:
             return None
-        actions, position = self._recorder.actions, self._growth.position
-        return Journal(position, self.horizon.tokens, self._expected, actions, updates, template)
+        program = self._tracker.build(outputs)
+        return Journal(program, self._growth.position, self.horizon.tokens, self._tracker.relied_on)

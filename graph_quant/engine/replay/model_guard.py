@@ -43,7 +43,7 @@ _HELPER_PACKAGES = ("packaging", "typing_extensions")
 # The recorder itself, and the dispatcher's machinery that it calls.
 _INTERNALS = (
     "graph_quant.engine graph_quant.eager.deferral graph_quant._support graph_quant.ops "
-    "torch._ torch.overrides torch.utils._p"
+    "graph_quant.formats graph_quant.program torch._ torch.overrides torch.utils._p"
 ).split()
 # Unlike the rest of the standard library, these give other results at each call.
 _STATEFUL = ("random", "unittest")
@@ -267,7 +267,7 @@ def _contents(members: dict[object, object]) -> list[object]:
     return [*dict.keys(members), *dict.values(members)]
 
 
-class Surroundings:
+class ModelGuard:
     def __init__(self, model: nn.Module, functions: Functions) -> None:
         if problem := torch_modules.replaying.problem:
             raise Unwatchable(problem)

@@ -29,7 +29,7 @@ from graph_quant.engine.replay.journal import Diverged, Journal
 from graph_quant.engine.replay.journal_recorder import JournaledCall, JournalRecorder
 from graph_quant.engine.replay.model_guard import (
     Functions,
-    Surroundings,
+    ModelGuard,
     Unwatchable,
     is_other_code,
 )
@@ -62,7 +62,7 @@ class _Backoff:
 class _Watched:
     """Journals, and the surroundings in which they are right."""
 
-    surroundings: Surroundings
+    guard: ModelGuard
     journals: Memo[Hashable, list[Journal]] = field(default_factory=lambda: Memo(_MOST_KINDS))
 
 
@@ -132,9 +132,9 @@ class Replays:
         if watched is None:
             return None
         if loop is None or loop.checked is not watched:
-            is_unchanged = watched.surroundings.are_unchanged()
+            is_unchanged = watched.guard.are_unchanged()
         else:
-            is_unchanged = not loop.has_callbacks or watched.surroundings.has_same_members()
+            is_unchanged = not loop.has_callbacks or watched.guard.has_same_members()
         if not is_unchanged:
             self._watched = None
             self._backoff.fail()
@@ -168,7 +168,7 @@ class Replays:
 
     def _watch(self, earlier: _Watched | None) -> _Watched | None:
         try:
-            watched = _Watched(Surroundings(self._model, self._functions))
+            watched = _Watched(ModelGuard(self._model, self._functions))
         except Unwatchable as error:
             self._give_up(self._backoff, str(error))
             watched = None
@@ -216,7 +216,7 @@ class Replays:
             self._give_up(backoff, call.horizon.reason)
         elif watched is not None and self._current() is not watched:
             self._explain(backoff, "it changes the model")
-        elif watched is None or not call.functions.keys() <= watched.surroundings.functions.keys():
+        elif watched is None or not call.functions.keys() <= watched.guard.functions.keys():
             # What these functions can reach was not watched while they ran.
             self._functions = self._functions | call.functions
             self._watch(watched)

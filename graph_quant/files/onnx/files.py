@@ -31,7 +31,8 @@ from graph_quant.graph.keywords import safe_keywords
 from graph_quant.graph.module import CapturedModule
 from graph_quant.graph.nodes import arguments
 from graph_quant.graph.weights import stored_weight
-from graph_quant.passes._linears import LINEARS, layers_in
+from graph_quant.ops import LINEARS
+from graph_quant.passes._linears import layers_in
 from graph_quant.record import RECORD_KEY, Summary, attach_summary, summary
 
 

@@ -24,18 +24,6 @@ def _node(name: str, inputs: Any, dtype: torch.dtype, shape: Any, **attributes: 
     )
 
 
-def rotated(x: Tensor, factors: Tensor | None, hadamards: list[Tensor]) -> Tensor:
-    """The block's matrix is the Kronecker product of `hadamards`, which cost less in turn."""
-    rows = x.float() if factors is None else x.float() * factors.flatten()
-    if not hadamards:
-        return rows
-    *outer, inner = hadamards
-    mixed = rows.reshape(-1, len(outer[0]) if outer else 1, len(inner)) @ inner
-    if outer:
-        mixed = torch.conv1d(mixed, outer[0][..., None])
-    return mixed.reshape(x.shape)
-
-
 def _nan_unless_finite(rows: Tensor) -> Tensor:
     """Zero for the other rows. Codes cannot hold NaN, and a maximum may pass over it."""
     return rows @ torch.zeros(rows.shape[-1], 1, dtype=torch.float32)

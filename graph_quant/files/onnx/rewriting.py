@@ -10,13 +10,14 @@ from torch.fx import GraphModule, Node
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.files.onnx import operators
 from graph_quant.files.portable import PortableRewriter
+from graph_quant.formats import unpack
+from graph_quant.formats.base import WeightCodes, split_blocks
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.nodes import arguments, aten, calls, retarget, shape_of
 from graph_quant.graph.origins import Origin
 from graph_quant.graph.weights import LayerNodes, stored_rotation, stored_weight
 from graph_quant.ops import ops, stock_ops
-from graph_quant.ops.layout import WeightCodes, split_blocks, unpack
 from graph_quant.passes._linears import window_in
 
 # A larger block is rotated in two steps.
@@ -66,25 +67,21 @@ class _Rewriter(PortableRewriter):
             self._made[key] = make()
         return self._made[key]
 
-    def _rotated(self, builder: Builder, x: Node, rotation: Node | None, block: int) -> Node:
-        def hadamards() -> list[Node]:
-            sizes = [block // _INNER_BLOCK, min(block, _INNER_BLOCK)]
-            matrices = (stock_ops.hadamard(torch.eye(n).float(), n) for n in sizes if n > 1)
-            return [builder.constant(matrix, Origin("hadamard")) for matrix in matrices]
+    def hadamard_matrices(self, node: Node, layer: LayerNodes) -> list[Node] | None:
+        """Returns constants that all the weights share, which keeps the export short."""
+        rotation = stored_rotation(layer.codes)
+        block = 1 if rotation is None else rotation.shape[1]
+        sizes = [size for size in (block // _INNER_BLOCK, min(block, _INNER_BLOCK)) if size > 1]
+        matrices = map(stock_ops.hadamard_matrix, sizes)
+        return self._once(
+            block, lambda: [Builder(node).constant(x, Origin("hadamard")) for x in matrices]
+        )
 
-        def rotate() -> list[Node]:
-            return [builder.call(operators.rotated, x, rotation, self._once(block, hadamards))]
-
-        return self._once((x, rotation and rotation.target), rotate)[0]
-
-    def _unrotated(self, node: Node, layer: LayerNodes, rows: Node) -> Node:
-        """With one Hadamard matrix for all the weights, which keeps the export short."""
-        builder, rotation = Builder(node, infers=False), stored_rotation(layer.codes)
-        if rotation is None:
-            return rows
-        mixed = self._rotated(builder, rows, None, rotation.shape[1])
-        factors = builder.call(aten.flatten.using_ints, self.rotation_of(node, layer))
-        return builder.call(aten.mul.Tensor, mixed, factors)
+    def _rotated(self, node: Node, x: Node, layer: LayerNodes) -> Node:
+        rotation = self.rotation_of(node, layer)
+        operands = x, rotation, self.hadamard_matrices(node, layer)
+        builder, key = Builder(node, infers=False), (x, rotation and rotation.target)
+        return self._once(key, lambda: [builder.call(stock_ops.rotate, *operands)])[0]
 
     def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
         given, builder = arguments(node), Builder(node, infers=False)
@@ -102,7 +99,7 @@ class _Rewriter(PortableRewriter):
             matrix = self.float_weight(node, layer, width)
             return builder.call(operators.over_positions, x, matrix, layer.bias)
         scheme = stored.scheme
-        rows = self._rotated(builder, x, self.rotation_of(node, layer), scheme.rotation)
+        rows = self._rotated(node, x, layer)
         if scheme.weights == "int8" and not scheme.weight_group and scheme.rotation > 1:
             (quantized,) = self._once(rows, lambda: [builder.call(operators.quantized_rows, rows)])
             y = builder.call(

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from graph_quant.decoding.lowering import KeysAndValues
 from graph_quant.decoding.refusal import refuse_unless
-from graph_quant.decoding.sequence import Picking, Text
+from graph_quant.decoding.sequence import Picking, TokenSequence
 from graph_quant.decoding.sharing import Caller
 from graph_quant.engine.recorder import call_eagerly
 from graph_quant.hf.loop import caches
 from graph_quant.hf.loop.decoders import Kind, WatchedDecoder
 from graph_quant.hf.loop.request import Request
-from graph_quant.ops.decode import Status
+from graph_quant.program.decode_op import Status
 
 
 class Batch:
@@ -44,7 +44,7 @@ class Batch:
         self._weights_version: object = None
         self._may_share_prompts = not (request.has_encoder or self._past)
         self._source: KeysAndValues = []
-        self.texts: list[Text] = []
+        self.texts: list[TokenSequence] = []
 
     def start(self, kind: Kind) -> None:
         """Gives each prompt a text, with as much of its past as is known."""
@@ -58,13 +58,13 @@ class Batch:
         for row in range(0, len(prompts), repeats):
             prompt = prompts[row, self.paddings[row] :]
             text = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
-            text = text or decoder.new_text()
+            text = text or decoder.new_sequence()
             if self._past:
-                caches.add_past(text, self._past, row, self.paddings[row], decoder.is_narrow)
+                caches.add_past(text, self._past, row, self.paddings[row], decoder.is_int8)
             if self._source:
                 mask = request.source_mask if self._watched.builder.masks_source else None
                 seen = None if mask is None else mask[row] != 0
-                caches.add_source(text, self._source, row // repeats, seen, decoder.is_narrow)
+                caches.add_source(text, self._source, row // repeats, seen, decoder.is_int8)
             if decoder.memory_size and len(prompt) > 1:
                 self._take_prompt(kind, text, request.prompts[row, self.paddings[row] : -1])
             text.set_tokens(prompt[:-1] if repeats > 1 else prompt)
@@ -77,7 +77,7 @@ class Batch:
         # They are large, and only a cache needs them again.
         self._source = self._source if request.needs_cache else []
 
-    def _take_prompt(self, kind: Kind, text: Text, tokens: Tensor) -> None:
+    def _take_prompt(self, kind: Kind, text: TokenSequence, tokens: Tensor) -> None:
         """The decoder would take it a token at a time, where the model's `forward` takes chunks.
         Each prompt goes alone, so that no other can change its bits."""
         cache = kind.new_cache()
@@ -86,7 +86,7 @@ class Batch:
         text.memory = caches.memory_of(cache)
         text.set_past([], len(tokens))
         if past := caches.keys_and_values(cache)[0]:
-            caches.add_past(text, past, 0, 0, self._decoder.is_narrow)
+            caches.add_past(text, past, 0, 0, self._decoder.is_int8)
 
     def _encoded_source(self, kind: Kind, repeats: int) -> KeysAndValues:
         """Only the model's first step computes the keys and values of the encoder's output."""

@@ -10,7 +10,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from graph_quant.decoding.lowering import KeysAndValues
-from graph_quant.decoding.sequence import Text
+from graph_quant.decoding.sequence import TokenSequence
 from graph_quant.ops import ops
 from graph_quant.ops.pages import PagedLayer
 
@@ -115,24 +115,26 @@ def keys_and_values(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
     return own, source
 
 
-def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, is_narrow: bool) -> Tensor:
+def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, is_int8: bool) -> Tensor:
     keys = [x[row][:, positions] for x, _ in cache]
     values = [x[row][:, positions] for _, x in cache]
-    pages: Tensor = ops.pack_pages(keys, values, is_narrow)
+    pages: Tensor = ops.pack_pages(keys, values, is_int8)
     return pages
 
 
 def add_source(
-    text: Text, cache: KeysAndValues, row: int, seen: Tensor | None, is_narrow: bool
+    text: TokenSequence, cache: KeysAndValues, row: int, seen: Tensor | None, is_int8: bool
 ) -> None:
     """The text gets that row's positions, or those of them that are `seen`."""
-    pages = _packed(cache, row, slice(None) if seen is None else seen, is_narrow)
+    pages = _packed(cache, row, slice(None) if seen is None else seen, is_int8)
     length = cache[0][0].shape[2] if seen is None else int(seen.sum())
     text.set_source(pages, length)
 
 
-def add_past(text: Text, cache: KeysAndValues, row: int, padding: int, is_narrow: bool) -> None:
-    pages = _packed(cache, row, slice(padding, None), is_narrow)
+def add_past(
+    text: TokenSequence, cache: KeysAndValues, row: int, padding: int, is_int8: bool
+) -> None:
+    pages = _packed(cache, row, slice(padding, None), is_int8)
     text.set_past(pages.unbind(), max(cache[0][0].shape[2] - padding, 0))
 
 
@@ -140,7 +142,7 @@ def extend_cache(
     cache: Cache,
     like: Cache,
     layers: Sequence[PagedLayer],
-    texts: Sequence[Text],
+    texts: Sequence[TokenSequence],
     paddings: Sequence[int],
 ) -> None:
     """By the positions that it lacks. Those of the padding get zeros. `like` is a filled one."""

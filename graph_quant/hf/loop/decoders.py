@@ -22,10 +22,9 @@ from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine.compiled import CompiledForward
 from graph_quant.engine.recorder import call_eagerly
-from graph_quant.engine.replay.copies import Copies
-from graph_quant.engine.replay.journal import Journal
+from graph_quant.engine.replay.journal import Copies, Journal
 from graph_quant.engine.replay.journal_recorder import JournaledCall
-from graph_quant.engine.replay.model_guard import Functions, Surroundings, Unwatchable
+from graph_quant.engine.replay.model_guard import Functions, ModelGuard, Unwatchable
 from graph_quant.engine.replay.replays import is_training
 from graph_quant.hf.loop import caches
 from graph_quant.hf.loop.caches import add_source, filled_layers, keys_and_values, parts_of
@@ -201,13 +200,11 @@ class Builder:
             call, journal, inputs = self._journal(position)
         if journal is None:
             raise Refusal(call.horizon.reason)
-        is_narrow = self._forward.plans.config.attention == "int8"
-        lowered = lower(journal, call.state, inputs, is_narrow, self.copies)
-        if has_own_preparation(self._model):
-            lowered.recipe.actions.append(
-                lambda frame: self._check_preparation(position + frame.tokens)
-            )
-        return lowered
+        is_int8 = self._forward.plans.config.attention == "int8"
+        guard = self._check_preparation if has_own_preparation(self._model) else None
+        return lower(
+            journal, call.state, inputs, self.copies, is_int8=is_int8, position_guard=guard
+        )
 
     @_plainly
     def build(self, expected: Tensor) -> Decoder:
@@ -227,11 +224,11 @@ class Builder:
         """The journal was made after these positions, and of one token at a time."""
         prompt = self._prompts[0].numpy()
         refuse_unless(decoder.reach(len(prompt), self.lower_at) == len(prompt), decoder.limit)
-        texts, found = [decoder.new_text() for _ in prompt], torch.empty_like(expected)
+        texts, found = [decoder.new_sequence() for _ in prompt], torch.empty_like(expected)
         for index, text in enumerate(texts):
             if self._kind.source:
                 seen = self._source_mask()[0] == 1 if self.masks_source else None
-                add_source(text, self._source_cache, 0, seen, decoder.is_narrow)
+                add_source(text, self._source_cache, 0, seen, decoder.is_int8)
             text.set_tokens(prompt[: index + 1])
             text.ask_for_logits(found[index])
         with decoder.steps.joined() as caller:
@@ -268,16 +265,16 @@ class WatchedDecoder:
         self._model, self.builder = model, builder
         # A prompt may reset what an earlier text has left in the model, as dynamic RoPE does.
         expected = builder.run_prompts()
-        self._surroundings = Surroundings(model, {})
+        self._guard = ModelGuard(model, {})
         self.decoder: Decoder = builder.build(expected)
         self._watch_functions()
 
     def _watch_functions(self) -> None:
         copies = self.builder.copies
-        is_unchanged = self._surroundings.are_unchanged() and copies.are_unchanged()
+        is_unchanged = self._guard.are_unchanged() and copies.are_unchanged()
         refuse_unless(is_unchanged, "a step changes the model")
         copies.take()
-        self._surroundings = Surroundings(self._model, self.builder.functions)
+        self._guard = ModelGuard(self._model, self.builder.functions)
 
     def _lower_at(self, position: int) -> Lowered:
         attributes = _Attributes(self._model)
@@ -293,11 +290,11 @@ class WatchedDecoder:
         return self.decoder.reach(positions, self._lower_at)
 
     def is_current(self) -> bool:
-        return self._surroundings.are_unchanged() and self.builder.copies.are_unchanged()
+        return self._guard.are_unchanged() and self.builder.copies.are_unchanged()
 
     def seems_current(self) -> bool:
         """It is quicker, and misses only a tensor whose shape or strides were changed in place."""
-        return self._surroundings.has_same_members() and self.builder.copies.are_unchanged()
+        return self._guard.has_same_members() and self.builder.copies.are_unchanged()
 
 
 @dataclass(frozen=True)
@@ -305,10 +302,10 @@ class _Refused:
     reason: str
     count: int
     # None if a change would make no difference.
-    surroundings: Surroundings | None
+    guard: ModelGuard | None
 
     def is_current(self) -> bool:
-        return self.surroundings is None or self.surroundings.are_unchanged()
+        return self.guard is None or self.guard.are_unchanged()
 
 
 class Decoders:
@@ -357,6 +354,6 @@ def _attempt(
     count = earlier.count + 1 if isinstance(earlier, _Refused) else 1
     try:
         is_final = count >= _MOST_REFUSALS
-        return _Refused(reason, count, None if is_final else Surroundings(model, builder.functions))
+        return _Refused(reason, count, None if is_final else ModelGuard(model, builder.functions))
     except Unwatchable:
         return _Refused(reason, count, None)

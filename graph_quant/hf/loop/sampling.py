@@ -14,8 +14,8 @@ from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.scoring import Rules, Scoring
 from graph_quant.ops import ops
-from graph_quant.ops.decode import GREEDY, Status
 from graph_quant.ops.pages import PAGE
+from graph_quant.program.decode_op import GREEDY, Status
 
 _NATIVE_CRITERIA = (EosTokenCriteria, MaxLengthCriteria)
 _NO_DISTRIBUTION = (

@@ -90,12 +90,14 @@ def test_a_folder_from_before_there_were_manifests_is_replaced(tmp_path):
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
-    from graph_quant.files.storage import folders, manifest
+    from graph_quant.files.storage import folders, ownership
 
     (tmp_path / "mine.txt").write_text("mine")
     (folder := tmp_path / "model").mkdir()
-    checksum = manifest.file_checksum(tmp_path / "mine.txt")
-    manifest.write_manifest(folder, {"../mine.txt": checksum, str(tmp_path / "mine.txt"): checksum})
+    checksum = ownership.file_checksum(tmp_path / "mine.txt")
+    ownership.write_manifest(
+        folder, {"../mine.txt": checksum, str(tmp_path / "mine.txt"): checksum}
+    )
     with folders.staging(folder) as staged:
         (staged / "new.txt").write_text("new")
         folders.commit(staged, folder)

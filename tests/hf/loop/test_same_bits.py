@@ -19,7 +19,7 @@ from native_loop import (
 )
 from tiny_models import text
 
-from graph_quant.decoding.sequence import Text
+from graph_quant.decoding.sequence import TokenSequence
 from helpers import assert_same_bits, calls_of, ops, threads
 
 
@@ -49,8 +49,8 @@ def test_as_a_prompt_as_generated_tokens_and_as_a_beam(attention):
 
 def fed_tokens(work):
     """The most tokens that the decoder is asked to compute at once."""
-    counts, ask = [], Text.ask_for_logits
-    with calls_of(Text, "ask_for_logits") as asked:
+    counts, ask = [], TokenSequence.ask_for_logits
+    with calls_of(TokenSequence, "ask_for_logits") as asked:
         asked.side_effect = lambda x, row: counts.append(x.length - x.cached) or ask(x, row)
         return work(), max(counts)
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant.ops import sampling
+from graph_quant.ops import ops, sampling
 from graph_quant.ops.pages import PAGE, PagedLayer
-from graph_quant.ops.row_steps import ROW_STEPS
-from graph_quant.ops.run import interpret
 from graph_quant.ops.stock_ops import attention_weights
+from graph_quant.program.native_steps import ROW_STEPS
+from graph_quant.program.running import ProgramOp, interpret
 
 GREEDY = -1
 
@@ -47,7 +47,7 @@ class Status(enum.IntEnum):
     NO_DISTRIBUTION = 2
 
 
-class TextTensors(NamedTuple):
+class SequenceTensors(NamedTuple):
     """In the op's `texts`, the text's pages follow these."""
 
     state: Tensor
@@ -66,7 +66,7 @@ class TextTensors(NamedTuple):
 
 
 class _Row(NamedTuple):
-    text: TextTensors
+    text: SequenceTensors
     pages: Sequence[Tensor]
     position: int
 
@@ -127,14 +127,14 @@ def _write_memory(rows: list[_Row], _batch: None, x: Tensor, offset: int) -> Ten
 
 def _texts(
     tensors: Sequence[Tensor], page_counts: Sequence[int]
-) -> Iterator[tuple[TextTensors, Sequence[Tensor]]]:
-    fixed = len(TextTensors._fields)
+) -> Iterator[tuple[SequenceTensors, Sequence[Tensor]]]:
+    fixed = len(SequenceTensors._fields)
     for count in page_counts:
-        yield TextTensors(*tensors[:fixed]), tensors[fixed : fixed + count]
+        yield SequenceTensors(*tensors[:fixed]), tensors[fixed : fixed + count]
         tensors = tensors[fixed + count :]
 
 
-def _write_draft(text: TextTensors) -> int:
+def _write_draft(text: SequenceTensors) -> int:
     """After the known tokens. Returns its length."""
     state = text.state.tolist()
     length = state[Field.LENGTH]
@@ -146,13 +146,13 @@ def _write_draft(text: TextTensors) -> int:
     return len(draft)
 
 
-def _add_tokens(text: TextTensors, logits: Tensor) -> None:
+def _add_tokens(text: SequenceTensors, logits: Tensor) -> None:
     """One for each row of logits, for as long as they are the drafted ones."""
     state, seed = text.state, int(text.state[Field.SEED])
     for row in logits:
         length = int(state[Field.LENGTH])
         known = text.tokens[None, :length]
-        scores = sampling.adjust_scores(row[None], known, text.settings, text.hidden)[0]
+        scores = ops.adjust_scores(row[None], known, text.settings, text.hidden)[0]
         is_greedy = seed == GREEDY
         token = int(scores.argmax()) if is_greedy else sampling.draw_token(scores, seed, length)
         if token < 0:
@@ -167,50 +167,53 @@ def _add_tokens(text: TextTensors, logits: Tensor) -> None:
     state[Field.CACHED] = state[Field.LENGTH] - 1
 
 
-@torch.inference_mode()
-def decode(
-    steps: str,
-    tables: Sequence[Tensor],
-    held: int,
-    texts: Sequence[Tensor],
-    page_counts: Sequence[int],
-    narrow: bool,
-    signal: Tensor,
-    seconds: float,
-) -> list[Tensor]:
-    rows: list[_Row] = []
-    scored: list[int] = []
-    shares: list[tuple[TextTensors, int]] = []
-    for text, pages in _texts(texts, page_counts):
-        state = text.state.tolist()
-        if wants_a_step(state, bool(text.logits.numel())):
-            drafted, cached = _write_draft(text), state[Field.CACHED]
-            end = cached + 1 if text.memory.numel() else state[Field.LENGTH] + drafted
-            rows += [_Row(text, pages, position) for position in range(cached, end)]
-            scored += range(len(rows) - drafted - 1, len(rows))
-            shares.append((text, drafted + 1))
-    if not rows:
-        return []
+class Decode(ProgramOp, op="decode"):
+    """Advances many sequences by one program."""
 
-    inputs = [
-        torch.stack([row.text.tokens[row.position] for row in rows])[:, None],
-        signal.new_tensor([row.position for row in rows]),
-        signal.new_tensor(scored),
-    ]
-    own_steps: dict[str, Callable[..., Tensor]] = {
-        **ROW_STEPS,
-        "paged_attention": functools.partial(_paged_attention, rows, narrow),
-        "read_memory": functools.partial(_read_memory, rows),
-        "write_memory": functools.partial(_write_memory, rows),
-    }
-    (logits,) = interpret(steps, [*inputs, *tables], [], held, own_steps)
-    counts = [count for _, count in shares]
-    for (text, _), own_logits in zip(shares, logits[:, 0].split(counts), strict=True):
-        if text.memory.numel() and text.state[Field.CACHED] + 1 < text.state[Field.LENGTH]:
-            text.state[Field.CACHED] += 1
-        elif text.logits.numel():
-            text.logits.copy_(own_logits[0])
-            text.state[Field.CACHED] = text.state[Field.LENGTH]
-        else:
-            _add_tokens(text, own_logits)
-    return []
+    steps: str
+    tables: list[Tensor]
+    held: int
+    texts: list[Tensor]
+    page_counts: list[int]
+    # Whether the KV cache is in int8.
+    narrow: bool
+    signal: Tensor
+
+    @torch.inference_mode()
+    def reference(self) -> list[Tensor]:
+        rows: list[_Row] = []
+        scored: list[int] = []
+        shares: list[tuple[SequenceTensors, int]] = []
+        for text, pages in _texts(self.texts, self.page_counts):
+            state = text.state.tolist()
+            if wants_a_step(state, bool(text.logits.numel())):
+                drafted, cached = _write_draft(text), state[Field.CACHED]
+                end = cached + 1 if text.memory.numel() else state[Field.LENGTH] + drafted
+                rows += [_Row(text, pages, position) for position in range(cached, end)]
+                scored += range(len(rows) - drafted - 1, len(rows))
+                shares.append((text, drafted + 1))
+        if not rows:
+            return []
+
+        inputs = [
+            torch.stack([row.text.tokens[row.position] for row in rows])[:, None],
+            self.signal.new_tensor([row.position for row in rows]),
+            self.signal.new_tensor(scored),
+        ]
+        own_steps: dict[str, Callable[..., Tensor]] = {
+            **ROW_STEPS,
+            "paged_attention": functools.partial(_paged_attention, rows, self.narrow),
+            "read_memory": functools.partial(_read_memory, rows),
+            "write_memory": functools.partial(_write_memory, rows),
+        }
+        (logits,) = interpret(self.steps, [*inputs, *self.tables], [], self.held, own_steps)
+        counts = [count for _, count in shares]
+        for (text, _), own_logits in zip(shares, logits[:, 0].split(counts), strict=True):
+            if text.memory.numel() and text.state[Field.CACHED] + 1 < text.state[Field.LENGTH]:
+                text.state[Field.CACHED] += 1
+            elif text.logits.numel():
+                text.logits.copy_(own_logits[0])
+                text.state[Field.CACHED] = text.state[Field.LENGTH]
+            else:
+                _add_tokens(text, own_logits)
+        return []

@@ -1,0 +1,162 @@
+"""Runs a program's native steps: each stretch of them becomes one call of the `run` op.
+
+That call has one parallel region and one arena of memory.
+"""
+
+import atexit
+import functools
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_quant._support.calls import Function
+from graph_quant._support.errors import require
+from graph_quant.ops import native, ops
+from graph_quant.ops.spec import OpSpec
+from graph_quant.program.native_steps import with_references
+from graph_quant.program.program import Program, Slot, Step, slots_in
+from graph_quant.program.text import from_text, to_text
+
+_numbers = itertools.count(1)
+# By their numbers. The second reference is there for its callback.
+_held: dict[int, tuple[weakref.ref["Held"], weakref.ref["Held"]]] = {}
+# No callback may run once torch is being torn down.
+atexit.register(_held.clear)
+
+
+class Held:
+    """Weights that the kernels check once, and keep for as long as this object lives."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors, self.number, self._is_native = tensors, next(_numbers), False
+        # Neither callback is Python code, since an interrupt that landed in one would be lost.
+        forget = functools.partial(_held.pop, self.number)
+        _held[self.number] = (
+            weakref.ref(self, forget),
+            weakref.ref(self, native.releaser(self.number)),
+        )
+
+    def ready(self) -> int:
+        """Returns the `held` argument of an op, whose inputs these tensors then follow."""
+        if not self._is_native and native.current_path() != native.REFERENCE:
+            torch.ops.graph_quant.hold([torch.empty(0, device="cpu"), *self.tensors], self.number)
+            self._is_native = True
+        return self.number
+
+
+_parsed = functools.lru_cache(64)(from_text)
+
+
+def interpret(
+    text: str,
+    inputs: Sequence[Tensor],
+    sizes: Sequence[int],
+    held: int,
+    more_steps: Mapping[str, Function] | None = None,
+) -> list[Tensor]:
+    """Runs a program's text one step at a time, from Python."""
+    holder = _held[held][0]() if held in _held else None
+    require(not held or holder is not None, f"no tensors are held under the number {held}")
+    weights = holder.tensors if holder else []
+    program = with_references(_parsed(text, len(sizes)), more_steps)
+    outputs: list[Tensor] = program.run(*inputs, *weights, *sizes)
+    return outputs
+
+
+class ProgramOp(OpSpec):
+    """An op whose steps check their own arguments, and each meet autocast as they would alone."""
+
+    def describe(self) -> Any:
+        return self.reference()
+
+    @classmethod
+    def register(cls) -> None:
+        cls.implement("CompositeExplicitAutograd", cls.reference)
+        cls.implement("AutocastCPU", cls.reference)
+        cls.register_for_tracing()
+
+
+class Run(ProgramOp, op="run"):
+    """Runs a program of native steps."""
+
+    steps: str
+    inputs: list[Tensor]
+    sizes: list[int]
+    held: int
+
+    def reference(self) -> list[Tensor]:
+        return interpret(self.steps, self.inputs, self.sizes, self.held)
+
+
+class Hold(ProgramOp, op="hold"):
+    """Gives the kernels a `Held` list of tensors. The reference needs no copy of it."""
+
+    def reference(self) -> list[Tensor]:
+        return []
+
+
+def _as_one_call(
+    steps: list[Step], weights: Mapping[Slot, str], read_later: set[Slot]
+) -> list[Step]:
+    made = [slot for step in steps for slot in step.results]
+    read = dict.fromkeys(slot for step in steps for slot in step.reads)
+    for slot in made:
+        read.pop(slot, None)
+    sizes = [slot for slot in read if slot.is_size]
+    # The weights come last, where `BoundProgram` can take them off.
+    tensors = sorted((slot for slot in read if not slot.is_size), key=weights.__contains__)
+    # The op returns only tensors, so a size that is needed later is read from its tensor again.
+    size_steps = [x for x in steps if x.op == "sym_size" and x.results[0] in read_later]
+    measured = {step.args[0] for step in size_steps}
+    outputs = [x for x in made if x in measured or (x in read_later and not x.is_size)]
+    text = to_text(Program(dict.fromkeys(tensors + sizes, ""), {}, tuple(steps), outputs))
+    call = Step(ops.run.default, (text, tensors, sizes), results=tuple(outputs), gives_list=True)
+    return [call, *(replace(step, op=torch.ops.aten.sym_size.int) for step in size_steps)]
+
+
+def bundled(program: Program) -> Program:
+    """Returns the same program with one call of `run` for each stretch of native steps."""
+    read_later = set(slots_in(program.outputs))
+    stretches: list[list[Step]] = []
+    for is_native, backwards in itertools.groupby(reversed(program.steps), lambda x: x.is_native):
+        steps = list(backwards)[::-1]
+        stretches.append(_as_one_call(steps, program.weights, read_later) if is_native else steps)
+        read_later.update(slot for step in steps for slot in step.reads)
+    return program.with_steps(step for steps in reversed(stretches) for step in steps)
+
+
+def _run_with_held(held: Held, text: str, tensors: list[Tensor], sizes: list[int]) -> Any:
+    return ops.run.default(text, tensors, sizes, held.ready())
+
+
+class BoundProgram:
+    """A program with its weights, as a function of its inputs. It suits many calls.
+
+    `runnable` is the result of `bundled`, which callers keep since it takes time to make.
+    """
+
+    def __init__(self, program: Program, runnable: Program, weights: Sequence[Tensor]) -> None:
+        self.program, self.weights = program, weights
+        by_slot = dict(zip(program.weights, weights, strict=True))
+
+        def holding_weights(step: Step) -> Step:
+            if step.op is not ops.run.default:
+                return step
+            text, tensors, sizes = step.args
+            # The dispatcher needs one tensor to find the kernel by.
+            passed = max(1, sum(slot not in by_slot for slot in tensors))
+            held = Held([by_slot[slot] for slot in tensors[passed:]])
+            return replace(step, op=_run_with_held, args=(held, text, tensors[:passed], sizes))
+
+        self._runnable = runnable.with_steps(map(holding_weights, runnable.steps))
+
+    def __call__(self, *inputs: object) -> Any:
+        return self._runnable.run(*inputs, *self.weights)
+
+    def __repr__(self) -> str:
+        return f"<a program of {len(self.program.steps)} steps>"
