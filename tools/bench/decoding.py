@@ -1,9 +1,7 @@
 """The native decoding loop on 2 threads: against llama.cpp, against a plain read, and in use."""
 
 import functools
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,19 +11,14 @@ from torch import Tensor
 
 import graph_quant as gq
 from tools.bench import llama_cpp
+from tools.bench.turns import in_turns, median_ms, seconds_of
 from tools.bench.worker import Worker
 from tools.common import SMOLLM, SMOLLM_LARGE, markdown_table, pretrained
 
-_THREADS, _PAUSE, _PROMPT, _NEW_TOKENS, _DEPTH = 2, 0.25, 32, 64, 2048
+_THREADS, _PROMPT, _NEW_TOKENS, _DEPTH = 2, 32, 64, 2048
 _CALLERS, _CHAT_LENGTH, _TURN_LENGTH = 4, 700, 24
 # Each gives the seconds that it took.
 Timed = Callable[[], float]
-
-
-def _timed(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 class _Jobs:
@@ -40,7 +33,7 @@ class _Jobs:
 
     def _generate(self, prompt: Tensor, tokens: int = _NEW_TOKENS, **settings: object) -> float:
         settings = {"min_new_tokens": tokens, "max_new_tokens": tokens} | settings
-        return _timed(lambda: self._model.generate(prompt, **settings))
+        return seconds_of(lambda: self._model.generate(prompt, **settings))
 
     def _keep_prompts(self, tokens: int) -> None:
         gq.compile(self._model, gq.Config(reuse_prompts=tokens))
@@ -48,7 +41,7 @@ class _Jobs:
 
     def read(self) -> float:
         """As many bytes as the int8 weights have, once for each token."""
-        return _timed(lambda: [self._memory.sum() for _ in range(_NEW_TOKENS)])
+        return seconds_of(lambda: [self._memory.sum() for _ in range(_NEW_TOKENS)])
 
     def short(self) -> float:
         return self._generate(self._ids[:, :_PROMPT])
@@ -60,7 +53,7 @@ class _Jobs:
         """For one caller's share of the tokens."""
         prompts = self._ids[:, : _CALLERS * _PROMPT].split(_PROMPT, 1)
         with ThreadPoolExecutor(_CALLERS) as pool:
-            return _timed(lambda: [*pool.map(self._generate, prompts)]) / _CALLERS
+            return seconds_of(lambda: [*pool.map(self._generate, prompts)]) / _CALLERS
 
     def _quote(self, **settings: object) -> float:
         """The prompt has a passage and then its beginning, which the model goes on with."""
@@ -91,16 +84,6 @@ class _Jobs:
         return self._generate(torch.cat([self._ids[:, :_CHAT_LENGTH], self._new_turn()], 1), 1)
 
 
-def _in_turns(calls: dict[str, Timed], rounds: int) -> dict[str, float]:
-    """Median milliseconds."""
-    turns: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            time.sleep(_PAUSE)
-            turns[name].append(call())
-    return {name: 1e3 * statistics.median(seconds) for name, seconds in turns.items()}
-
-
 def _peers(file: Path, prefix: str, depth: int = 0) -> dict[str, Timed]:
     calls: dict[str, Timed] = {}
     for build in llama_cpp.available():
@@ -125,14 +108,14 @@ def _measure(name: str, rounds: int, data: Path, folder: Path) -> dict[str, floa
     short = jobs("read", "short", "sampled", "threads", "quote", "quote_with_lookup")
     short["uint4"] = functools.partial(four.ask, "short")
     peers = _peers(files["Q8_0"], "short") | _peers(files["Q4_0"], "uint4")
-    results = _in_turns(short | peers, rounds)
+    turns = in_turns(short | peers, rounds)
     eight.ask("start_reusing")
-    results |= _in_turns(jobs("turn_alone", "turn_in_a_chat"), 3 * rounds)
+    turns |= in_turns(jobs("turn_alone", "turn_in_a_chat"), 3 * rounds)
     # The peers compute the whole prompt at each turn.
-    results |= _in_turns(jobs("deep") | _peers(files["Q8_0"], "deep", _DEPTH), min(rounds, 3))
+    turns |= in_turns(jobs("deep") | _peers(files["Q8_0"], "deep", _DEPTH), min(rounds, 3))
     eight.close()
     four.close()
-    return results
+    return median_ms(turns)
 
 
 def run(rounds: int, data: Path | None) -> dict[str, dict[str, float]]:

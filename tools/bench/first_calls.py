@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.bench.jobs import AO, COMPILED, DROP_IN, WHISPER, converted, sentences_of
+from tools.bench.turns import in_turns, median_ms, seconds_of
 from tools.bench.worker import Worker
 from tools.common import MINILM, SMOLLM, markdown_table, pretrained, speech
 
@@ -67,39 +68,38 @@ def transcribe(contender: str, data: Path) -> Calls:
     }
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 class _Served:
     def __init__(self, job: Callable[[str, Path], Calls], contender: str, data: Path) -> None:
         self._calls = job(contender, data)
-        self._first = {label: _seconds(call) for label, call in [*self._calls.items()][:1]}
+        self._first = {label: seconds_of(call) for label, call in [*self._calls.items()][:1]}
 
     def excess(self) -> dict[str, float]:
         """For each call, the seconds that its first runs take in all above as many warm ones."""
-        first = {label: _seconds(x) for label, x in self._calls.items() if label not in self._first}
+        first = {
+            label: seconds_of(x) for label, x in self._calls.items() if label not in self._first
+        }
         found = {}
         for label, seconds in (self._first | first).items():
-            later = [_seconds(self._calls[label]) for _ in range(_LATER_RUNS)]
+            later = [seconds_of(self._calls[label]) for _ in range(_LATER_RUNS)]
             warm = statistics.median(later[-3:])
             found[label] = seconds - warm + max(sum(later[:2]) - 2 * warm, 0)
         return found
 
 
 def _measure(job: Callable[[str, Path], Calls], data: Path, rounds: int) -> dict[str, Any]:
-    starts: dict[str, list[float]] = {AO: [], COMPILED: []}
     excesses = []
-    for _ in range(rounds):
-        for contender, seconds in starts.items():
-            start = time.perf_counter()
-            worker = Worker(_Served, job, contender, data)
-            seconds.append(time.perf_counter() - start)
-            if contender == COMPILED:
-                excesses.append(worker.ask("excess"))
-            worker.close()
+
+    def seconds_to_first_result(contender: str) -> float:
+        start = time.perf_counter()
+        worker = Worker(_Served, job, contender, data)
+        seconds = time.perf_counter() - start
+        if contender == COMPILED:
+            excesses.append(worker.ask("excess"))
+        worker.close()
+        return seconds
+
+    calls = {name: functools.partial(seconds_to_first_result, name) for name in (AO, COMPILED)}
+    starts = in_turns(calls, rounds, pause=0)
     results: dict[str, Any] = {
         label: {"excess_s": statistics.median(one[label] for one in excesses)}
         for label in excesses[0]
@@ -116,13 +116,14 @@ def _short_call(rounds: int) -> dict[str, float]:
     ids = torch.randint(1000, 2000, (1, 16))
     given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     models = {name: converted(pretrained(MINILM)[0], name) for name in (DROP_IN, COMPILED)}
-    turns: dict[str, list[float]] = {name: [] for name in models}
+
+    def median_call(name: str) -> float:
+        call = functools.partial(models[name], **given)
+        return statistics.median(seconds_of(call) for _ in range(_SHORT_CALLS))
+
+    calls = {name: functools.partial(median_call, name) for name in models}
     with torch.no_grad():
-        for _ in range(10 * rounds):
-            for name, model in models.items():
-                call = functools.partial(model, **given)
-                turns[name].append(statistics.median(_seconds(call) for _ in range(_SHORT_CALLS)))
-    return {name: statistics.median(seconds) * 1e3 for name, seconds in turns.items()}
+        return median_ms(in_turns(calls, 10 * rounds, pause=0))
 
 
 def run(rounds: int, data: Path | None) -> dict[str, Any]:

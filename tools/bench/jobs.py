@@ -2,7 +2,6 @@
 
 import csv
 import functools
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tools.bench.turns import in_turns, median_ms
 from tools.bench.worker import Worker
 from tools.common import MINILM, SMOLLM, markdown_table, pretrained, speech, torch_ao
 
@@ -20,7 +20,7 @@ NARROW, FOUR_BIT = "compiled, bfloat16 attention", "compiled, uint4"
 ONNX, CT2 = "ONNX Runtime", "CTranslate2"
 _GENERATING = ("`generate`, SmolLM2-135M, 64 tokens after 32", "a prompt of 512 tokens")
 Runs = dict[str, Callable[[], Any]]
-_THREADS, _PAUSE, _NEW_TOKENS = 2, 0.25, 64
+_THREADS, _NEW_TOKENS = 2, 64
 
 
 def converted(model: Any, contender: str, **settings: Any) -> Any:
@@ -154,14 +154,15 @@ def _measure(workers: dict[str, Worker], label: str, rounds: int) -> dict[str, A
     for name in (x for x in workers if x.startswith(COMPILED)):
         # Its second call writes the journals.
         workers[name].ask("run", label)
-    turns: dict[str, list[float]] = {name: [] for name in workers}
-    for turn in range(rounds):
-        # Float is far behind, and would only make the run long.
-        for name in (x for x in workers if x != FLOAT or turn == 0):
-            time.sleep(_PAUSE)
-            turns[name].append(workers[name].ask("run", label)[0])
+
+    def seconds(name: str) -> float:
+        return workers[name].ask("run", label)[0]
+
+    calls = {name: functools.partial(seconds, name) for name in workers}
+    # Float is far behind, and would only make the run long.
+    ms = median_ms(in_turns(calls, rounds, continues=lambda name, _: name != FLOAT))
     return {
-        name: {"ms": statistics.median(turns[name]) * 1e3}
+        name: {"ms": ms[name]}
         | ({} if text is None else {"has_floats_text": text == first[FLOAT][1]})
         for name, (_, text) in first.items()
     }

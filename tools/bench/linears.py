@@ -13,6 +13,7 @@ import graph_quant as gq
 from graph_quant._support.timing import median_seconds
 from graph_quant.ops import native
 from tools.bench.contenders import CONTENDERS, FLOAT, OURS, Source
+from tools.bench.turns import in_turns
 from tools.common import markdown_table
 from tools.native_build import Toolchain
 
@@ -61,16 +62,23 @@ def port_share(rounds: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     x, results = torch.randn(128, 768), {}
     run = functools.partial(gq.to_torchscript(gq.quantize(torch.nn.Linear(768, 3072), (x,))), x)
+
+    def limit_gmacs(program: Path, path: str) -> float:
+        return float(subprocess.check_output([program, path]))
+
+    def our_gmacs(path: str) -> float:
+        with gq.use_kernels(path):
+            return 128 * 768 * 3072 / median_seconds({path: run}, rounds=1)[path] / 1e9
+
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch, "port_limit")
         Toolchain().run(Path(__file__).with_name("port_limit.cpp"), "-o", program)
         for path in sorted(_PATHS_WITH_A_LIMIT.intersection(native.available_paths())):
-            limits, rates = [], []
-            for _ in range(3 * rounds):
-                limits.append(float(subprocess.check_output([program, path])))
-                with gq.use_kernels(path):
-                    seconds = median_seconds({path: run}, rounds=1)[path]
-                rates.append(128 * 768 * 3072 / seconds / 1e9)
+            calls = {
+                "limit": functools.partial(limit_gmacs, program, path),
+                "ours": functools.partial(our_gmacs, path),
+            }
+            limits, rates = in_turns(calls, 3 * rounds, pause=0).values()
             results[path] = {
                 "limit_gmacs": max(limits),
                 "median_gmacs": statistics.median(rates),

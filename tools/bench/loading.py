@@ -1,5 +1,6 @@
 """Peak anonymous memory and time of loading a language model, each way in a process of its own."""
 
+import functools
 import json
 import shutil
 import statistics
@@ -20,6 +21,7 @@ import graph_quant as gq
 from graph_quant.files.storage.ownership import MANIFEST, tensor_metadata
 from graph_quant.hf import QuantizationConfig
 from graph_quant.record import RECORD_KEY
+from tools.bench.turns import in_turns
 from tools.common import SMOLLM_LARGE, markdown_table, pretrained
 
 _Model = transformers.LlamaForCausalLM
@@ -82,6 +84,10 @@ def _measure_here(way: str, folder: Path) -> dict[str, float]:
     return {"peak": peak, "load_s": loaded - start, "first_output_s": time.perf_counter() - start}
 
 
+def _measure_in_new_process(way: str, folder: str) -> dict[str, float]:
+    return json.loads(subprocess.check_output([sys.executable, "-m", __name__, way, folder]))
+
+
 def _copy_without_checksums(source: Path, target: Path) -> None:
     shutil.copytree(source, target, ignore=shutil.ignore_patterns(MANIFEST, "*.safetensors"))
     weights = source / "model.safetensors"
@@ -100,11 +106,8 @@ def run(rounds: int) -> dict[str, Any]:
         model.bfloat16().save_pretrained(folder / "bfloat16")
         del model, q
         sizes = {x: (folder / x / "model.safetensors").stat().st_size for x in ("int8", "float32")}
-        turns: dict[str, list[Any]] = {way: [] for way in WAYS}
-        for _ in range(min(rounds, 5)):
-            for way in WAYS:
-                command = [sys.executable, "-m", __name__, way, scratch]
-                turns[way].append(json.loads(subprocess.check_output(command)))
+        calls = {way: functools.partial(_measure_in_new_process, way, scratch) for way in WAYS}
+        turns = in_turns(calls, min(rounds, 5), pause=0)
     medians = {
         way: {key: statistics.median(turn[key] for turn in found) for key in found[0]}
         for way, found in turns.items()

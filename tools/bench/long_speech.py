@@ -1,6 +1,6 @@
 """Whisper-base on a minute of speech: transformers' `pipeline` against faster-whisper."""
 
-import statistics
+import functools
 import tempfile
 import time
 from collections import Counter
@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from tools.bench.jobs import COMPILED, CT2, FLOAT, WHISPER, converted
+from tools.bench.turns import in_turns, median_ms
 from tools.bench.worker import Worker
 from tools.common import markdown_table, speech
 
-_RATE, _SECONDS, _THREADS, _PAUSE = 16000, 60, 2, 0.25
+_RATE, _SECONDS, _THREADS = 16000, 60, 2
 _BEAMS = {"greedy": 1, "5 beams": 5}
 # Takes the number of beams.
 Transcribe = Callable[[int], str]
@@ -68,17 +69,17 @@ class _Served:
 def _measure(workers: dict[str, Worker], beams: int, rounds: int) -> dict[str, dict[str, float]]:
     # As bags, since an alignment may pair one repetition of the speech with another.
     words = {name: Counter(worker.ask("run", beams)[1].split()) for name, worker in workers.items()}
-    turns: dict[str, list[float]] = {COMPILED: [], CT2: []}
-    for _ in range(rounds):
-        for name, seconds in turns.items():
-            time.sleep(_PAUSE)
-            seconds.append(workers[name].ask("run", beams)[0])
+
+    def seconds(name: str) -> float:
+        return workers[name].ask("run", beams)[0]
+
+    turns = in_turns({name: functools.partial(seconds, name) for name in (COMPILED, CT2)}, rounds)
     return {
         name: {
-            "ms": 1e3 * statistics.median(seconds),
+            "ms": ms,
             "agreement": (words[FLOAT] & words[name]).total() / words[FLOAT].total(),
         }
-        for name, seconds in turns.items()
+        for name, ms in median_ms(turns).items()
     }
 
 

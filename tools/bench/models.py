@@ -1,10 +1,10 @@
 """Encoder workloads against every peer."""
 
+import functools
 import itertools
 import math
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from tools.bench.contenders import CALIBRATED, CONTENDERS, FLOAT, OURS, Source
 from tools.bench.encoder import LastHiddenState
 from tools.bench.served_encoder import ServedEncoder
+from tools.bench.turns import in_turns, median_ms
 from tools.bench.worker import Worker
 from tools.common import BERT, MINILM, markdown_table, pretrained, sqnr_db, sst2
 
@@ -21,7 +22,6 @@ WORKLOADS = {
     "MiniLM": (MINILM, [(1, 16), (1, 128), (16, 64), (4, 512)]),
     "BERT-base": (BERT, [(1, 16), (1, 128), (8, 128)]),
 }
-_PAUSE = 0.25
 _FALLBACK_TEXT = Path(__file__).parents[2] / "LICENSE"
 
 
@@ -39,6 +39,11 @@ def _key(shape: tuple[int, int], in_thread: bool) -> str:
     return "{}x{} ms".format(*shape) + " in a thread" * in_thread
 
 
+def _is_near_the_fastest(name: str, seconds: dict[str, float]) -> bool:
+    """More turns of a contender that is far behind would only make the run long."""
+    return seconds[name] < 3 * min(seconds.values())
+
+
 def _measure(
     workers: dict[str, Worker], shapes: list[Any], text: Any, rounds: int, places: list[bool]
 ) -> Any:
@@ -48,16 +53,12 @@ def _measure(
     for name, worker in workers.items():
         results[name]["sqnr_db"] = sqnr_db(expected, worker.ask("output", text)[tokens])
     for shape, in_thread in itertools.product(shapes, places):
-        turns: dict[str, list[float]] = {name: [] for name in workers}
-        for turn in range(rounds):
-            fastest = min((times[0] for times in turns.values() if times), default=0)
-            for name, worker in workers.items():
-                # Those far behind would only make the run long.
-                if turn < 1 or turns[name][0] < 3 * fastest:
-                    time.sleep(_PAUSE)
-                    turns[name].append(worker.ask("seconds", _random_tokens(shape), in_thread))
-        for name, times in turns.items():
-            results[name][_key(shape, in_thread)] = statistics.median(times) * 1e3
+        calls = {
+            name: functools.partial(worker.ask, "seconds", _random_tokens(shape), in_thread)
+            for name, worker in workers.items()
+        }
+        for name, ms in median_ms(in_turns(calls, rounds, continues=_is_near_the_fastest)).items():
+            results[name][_key(shape, in_thread)] = ms
     return results
 
 

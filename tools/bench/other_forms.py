@@ -177,7 +177,8 @@ def run_convolutions(rounds: int) -> dict[str, Any]:
 def run_long_inputs(rounds: int) -> dict[str, Any]:
     torch.set_num_threads(_THREADS)
     model, tokenizer = pretrained(MODERNBERT)
-    text = (DOCS / "api.md").read_text() * 2
+    # It is repeated so that the batch is full however short the page is.
+    text = (DOCS / "api.md").read_text() * 4
     ids = tokenizer(text, return_tensors="pt").input_ids[0, : 8 * 512].view(8, 512)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     example = {name: x[:2, :160].clone() for name, x in batch.items()}
