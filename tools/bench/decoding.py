@@ -139,22 +139,22 @@ def _against_peers(job: str, ms: dict[str, float]) -> str:
 
 _ROWS: dict[str, Callable[[dict[str, float]], str]] = {
     "int8 against Q8_0, 64 tokens after 32": functools.partial(_against_peers, "short"),
-    "reading the int8 weights 64 times, and its share of that": lambda ms: (
+    "reading the int8 weights 64 times (share of the int8 time)": lambda ms: (
         f"{ms['read']:.0f} ({ms['read'] / ms['short']:.0%})"
     ),
     "`uint4` against Q4_0": functools.partial(_against_peers, "uint4"),
     "int8 against Q8_0, 64 tokens at depth 2048": functools.partial(_against_peers, "deep"),
-    "sampling with `top_p=0.9` and no `top_k`, and its time over greedy": lambda ms: (
+    "sampling with `top_p=0.9` and no `top_k` (time relative to greedy)": lambda ms: (
         f"{ms['sampled']:.0f} ({ms['sampled'] / ms['short']:.2f})"
     ),
-    "four threads, and their tokens a second over one's": lambda ms: (
+    "four concurrent callers (throughput relative to one)": lambda ms: (
         f"{_CALLERS * ms['threads']:.0f} ({ms['short'] / ms['threads']:.2f}x)"
     ),
     "quoting 96 tokens of a 144-token prompt, without and with prompt lookup": lambda ms: (
         f"{ms['quote']:.0f}; {ms['quote_with_lookup']:.0f} "
         f"({ms['quote'] / ms['quote_with_lookup']:.2f}x)"
     ),
-    "the first token for 24 new ones, alone and after 700 reused ones": lambda ms: (
+    "first token of a 24-token prompt, alone and after 700 reused tokens": lambda ms: (
         f"{ms['turn_alone']:.0f}; {ms['turn_in_a_chat']:.0f}"
     ),
 }
@@ -163,4 +163,4 @@ _ROWS: dict[str, Callable[[dict[str, float]], str]] = {
 def table(results: dict[str, dict[str, float]]) -> str:
     names = [name.partition("/")[2] for name in results]
     rows = [[label, *map(cell, results.values())] for label, cell in _ROWS.items()]
-    return markdown_table(["ms (our speed over theirs)", *names], rows)
+    return markdown_table(["ms (speed-up over the peer)", *names], rows)

@@ -151,9 +151,9 @@ def table(results: dict[str, Any]) -> str:
     ]
     heading = [
         "seconds",
-        "torch.ao, from the start",
-        "compiled, from the start",
-        "above warm calls",
+        "first result, torch.ao",
+        "first result, compiled",
+        "warm-up, compiled",
     ]
     short = results[_SHORT]["ms"]
     return (

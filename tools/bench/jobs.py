@@ -201,4 +201,4 @@ def table(results: dict[str, Any]) -> str:
         ]
         for label, job in results.items()
     ]
-    return markdown_table(["ms (times torch.ao's speed)", *main, "others"], rows)
+    return markdown_table(["ms (speed-up over torch.ao)", *main, "others"], rows)

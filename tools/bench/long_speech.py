@@ -101,4 +101,4 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         ]
         for label, job in results.items()
     ]
-    return markdown_table(["ms (words shared with float)", COMPILED, CT2, "lead"], rows)
+    return markdown_table(["ms (words shared with float)", COMPILED, CT2, "speed-up"], rows)

@@ -115,8 +115,8 @@ def _speed_table(results: dict[str, Any], threads: str, in_thread: bool) -> str:
     header = [
         f"ms, {threads} thread(s)" + ", called from a worker thread" * in_thread,
         *best,
-        "lead, no calibration",
-        "lead, all",
+        "speed-up over the best uncalibrated peer",
+        "speed-up over the best peer",
     ]
     return markdown_table(header, rows)
 

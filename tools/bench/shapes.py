@@ -127,8 +127,8 @@ def table(results: dict[str, dict[str, float]]) -> str:
     headings = [
         "",
         "folder, MB (of float32)",
-        "peak over that, loading it and quantizing while loading",
-        "ms a token",
-        "reading its weights, and that share",
+        "peak memory / folder size: loading; quantizing while loading",
+        "ms per token",
+        "ms to read the weights (share of a token)",
     ]
     return markdown_table(headings, rows)
