@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor, fx, nn
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.metrics import (
     Error,
+    OutputPairs,
     add_output_errors,
     check_something_was_compared,
+    paired,
 )
 from graph_quant.accuracy.report import LayerRow, OutputRow, Report
 from graph_quant.accuracy.subjects import EagerSubject, GraphSubject, Subject
@@ -32,7 +34,7 @@ from graph_quant.record import Layer, Summary, has_summary
 
 
 @dataclass
-class Measures:
+class _Measures:
     """`own` is the layer's error on the float model's input; `carried`, in the whole model."""
 
     own: Error | None = None
@@ -90,7 +92,7 @@ def _weights_of_layers(q: nn.Module, record: Summary) -> Iterator[tuple[_Stored,
             yield from ((_Stored(name, None), x) for x in part.parameters(recurse=False))
 
 
-class LayerErrors:
+class _LayerErrors:
     """Runs the float model and keeps each layer's input, for the same layer of the other."""
 
     def __init__(self, subject: Subject, q: nn.Module, record: Summary) -> None:
@@ -105,26 +107,27 @@ class LayerErrors:
             modules = dict(self._model.named_modules(remove_duplicate=False))
             if missing := {stored.layer for stored, _ in self._stored} - modules.keys():
                 raise GraphQuantError(f"the model has no layer {min(missing)}; is q made from it?")
-        self.measures: dict[str, Measures] = defaultdict(Measures)
+        self.measures: dict[str, _Measures] = defaultdict(_Measures)
         self._waiting: list[_FloatUse] = []
         # A quantized recurrent layer multiplies all its inputs before it has a hidden state.
         self._open_recurrences: list[tuple[str, Tensor]] = []
         self._padding = Padding()
 
-    def run(self, call: Arguments, padding: Padding) -> tuple[object, object]:
-        """The outputs of the float model and of the quantized one."""
-        self._waiting, self._padding = [], padding
+    def run(self, call: Arguments, padding: Padding) -> OutputPairs:
+        self._waiting.clear()
+        self._padding = padding
         with WeightWatcher(self._model, self._float_weights, self._keep):
             expected = call.run(self._model)
         with WeightWatcher(self._q, self._stored, self._measure):
-            return expected, call.run(self._q)
+            found = call.run(self._q)
+        return paired(named_tensors(expected), found)
 
     def _keep(self, layers: list[str], use: WeightUse) -> None:
         kept = use.detached() if isinstance(use, Product | Lookup) else use
         self._waiting.append(_FloatUse(layers, kept, kept.result().clone()))
 
     def _take(
-        self, weights: list[_Stored], is_lookup: bool
+        self, weights: list[_Stored], *, is_lookup: bool
     ) -> tuple[_FloatUse, list[_Stored]] | None:
         """The earliest use of one of these layers. Tied layers cannot be told apart."""
         for waiting in self._waiting:
@@ -135,7 +138,7 @@ class LayerErrors:
         return None
 
     def _measure(self, weights: list[_Stored], found: WeightUse) -> None:
-        taken = self._take(weights, isinstance(found, Lookup))
+        taken = self._take(weights, is_lookup=isinstance(found, Lookup))
         if taken is None:
             return
         waiting, weights = taken
@@ -167,34 +170,26 @@ class LayerErrors:
     def _measure_carried(self, layer: str, expected: Tensor, found: Tensor) -> None:
         # Control flow, such as routing to experts, may give the two models other rows.
         if found.numel() == expected.numel():
-            pair = (
-                self._padding.leave_out(layer, x) for x in (expected, found.reshape_as(expected))
-            )
-            self.measures[layer].add_carried(*pair)
+            real = functools.partial(self._padding.leave_out, layer)
+            self.measures[layer].add_carried(real(expected), real(found.reshape_as(expected)))
 
 
-# Makes one call of the float model and of the quantized one, and returns both outputs.
-_RunBoth = Callable[[Arguments, Padding], tuple[object, object]]
-
-
-def _outputs_only(source: nn.Module, q: nn.Module) -> _RunBoth:
-    def run(call: Arguments, _: Padding) -> tuple[object, object]:
-        with NoFastPaths():
-            return call.run(source), call.run(q)
-
-    return run
+def run_both(source: nn.Module, q: nn.Module, call: Arguments) -> OutputPairs:
+    """Calls a `runnable_copy` of the float model, and then the quantized model."""
+    with torch.no_grad(), NoFastPaths():
+        return paired(named_tensors(call.run(source)), call.run(q))
 
 
 def _layer_errors(
     source: nn.Module, q: nn.Module, record: Summary, call: Arguments
-) -> LayerErrors | None:
+) -> _LayerErrors | None:
     """A loaded file cannot be watched from inside."""
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         return None
     if isinstance(q, fx.GraphModule):
         subject = GraphSubject(source, call, Config(**record.config or {}))
-        return LayerErrors(subject, with_own_state(q), record)
-    return LayerErrors(EagerSubject(source), q, record)
+        return _LayerErrors(subject, with_own_state(q), record)
+    return _LayerErrors(EagerSubject(source), q, record)
 
 
 def output_row(name: str, error: Error) -> OutputRow:
@@ -202,7 +197,7 @@ def output_row(name: str, error: Error) -> OutputRow:
     return OutputRow(name, error.sqnr_db, error.cosine, agreement, error.kl)
 
 
-def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
+def _layer_row(layer: Layer, measures: _Measures) -> LayerRow:
     row = LayerRow(layer.name, layer.kind, layer.scheme, layer.reason, layer.bytes)
     row.own_sqnr_db = measures.own.sqnr_db if measures.own else None
     row.carried_sqnr_db = measures.carried.sqnr_db if measures.carried else None
@@ -211,19 +206,6 @@ def _layer_row(layer: Layer, measures: Measures) -> LayerRow:
         row.outlier_ratio = float(peaks.max() / peaks[peaks > 0].median())
         row.outlier_channel = int(peaks.argmax())
     return row
-
-
-@torch.no_grad()
-def _output_errors(
-    source: nn.Module, calls: Iterable[Arguments], run: _RunBoth
-) -> dict[str, Error]:
-    errors: dict[str, Error] = {}
-    for call in calls:
-        padding = Padding.of(source, *call)
-        expected, found = run(call, padding)
-        add_output_errors(errors, named_tensors(expected), found, padding)
-    check_something_was_compared(errors)
-    return errors
 
 
 def compare(model: nn.Module, q: nn.Module, batches: Iterable[object]) -> Report:
@@ -235,17 +217,17 @@ def compare(model: nn.Module, q: nn.Module, batches: Iterable[object]) -> Report
     first = next(calls)
     source = runnable_copy(model, *first)
     layers = _layer_errors(source, q, record, first)
-    run = layers.run if layers else _outputs_only(source, q)
-    errors = _output_errors(source, itertools.chain([first], calls), run)
+    errors: dict[str, Error] = {}
+    with torch.no_grad():
+        for call in itertools.chain([first], calls):
+            padding = Padding.of(source, *call)
+            outputs = layers.run(call, padding) if layers else run_both(source, q, call)
+            add_output_errors(errors, outputs, padding)
+    check_something_was_compared(errors)
     measures = layers.measures if layers else {}
-    turns = {name: turn for turn, name in enumerate(measures)}
-    record.layers.sort(key=lambda layer: turns.get(layer.name, len(turns)))
+    order = {name: index for index, name in enumerate(measures)}
+    record.layers.sort(key=lambda layer: order.get(layer.name, len(order)))
     return Report(
         [output_row(name, error) for name, error in errors.items()],
-        [_layer_row(layer, measures.get(layer.name, Measures())) for layer in record.layers],
+        [_layer_row(layer, measures.get(layer.name, _Measures())) for layer in record.layers],
     )
-
-
-def compare_outputs(source: nn.Module, q: nn.Module, calls: list[Arguments]) -> dict[str, Error]:
-    """`source` is a `runnable_copy` of the float model."""
-    return _output_errors(source, calls, _outputs_only(source, q))

@@ -13,6 +13,9 @@ from graph_quant.capture.padding import Padding
 
 _ROWS_AT_ONCE = 64
 
+# By an output's name, its values from the float model and from the quantized one.
+OutputPairs = dict[str, tuple[Tensor, Tensor]]
+
 
 @dataclass
 class Error:
@@ -25,6 +28,7 @@ class Error:
     # How many values were compared, and how many were left out since both models gave NaN.
     values: int = 0
     nans: int = 0
+    is_float: bool = True
 
     def add_logits(self, expected: Tensor, found: Tensor) -> None:
         if not (expected.is_floating_point() and expected.numel() and expected.shape[-1:] > (1,)):
@@ -44,7 +48,8 @@ class Error:
         return math.inf if math.isnan(self.divergence) else max(self.divergence, 0.0) / self.rows
 
     def add(self, expected: Tensor, found: Tensor) -> None:
-        if not expected.is_floating_point():
+        self.is_float = expected.is_floating_point()
+        if not self.is_float:
             expected, found = expected.double(), found.double()
         # Masked logits are huge or infinite in both, and say nothing about the error.
         masked = (expected.abs() >= torch.finfo(expected.dtype).max / 2) & (expected == found)
@@ -68,11 +73,9 @@ class Error:
     @property
     def cosine(self) -> float:
         norms = math.sqrt(self.signal * self.found_power)
-        return (
-            (self.signal + self.found_power - self.noise) / 2 / norms
-            if norms
-            else float(not self.noise)
-        )
+        if not norms:
+            return float(not self.noise)
+        return (self.signal + self.found_power - self.noise) / 2 / norms
 
 
 def _power(x: Tensor) -> float:
@@ -84,14 +87,17 @@ def may_be_logits(name: str) -> bool:
     return "logit" in name or name.startswith("output")
 
 
-def add_output_errors(
-    errors: dict[str, Error], expected: Mapping[str, Tensor], output: object, padding: Padding
-) -> None:
+def paired(expected: Mapping[str, Tensor], output: object) -> OutputPairs:
+    """Pairs the outputs by position, since a saved file may have lost their names."""
     found = list(named_tensors(output).values())
     if [x.shape for x in found] != [x.shape for x in expected.values()]:
         raise GraphQuantError("the two models' outputs differ in shape; is q made from this model?")
-    for (name, wanted), given in zip(expected.items(), found, strict=True):
-        pair = [padding.leave_out(name, x) for x in (wanted, given)]
+    return {name: (expected[name], y) for name, y in zip(expected, found, strict=True)}
+
+
+def add_output_errors(errors: dict[str, Error], outputs: OutputPairs, padding: Padding) -> None:
+    for name, padded in outputs.items():
+        pair = [padding.leave_out(name, x) for x in padded]
         errors.setdefault(name, Error()).add(*pair)
         if may_be_logits(name):
             errors[name].add_logits(*pair)

@@ -9,9 +9,6 @@ from typing import Any
 
 from tabulate import tabulate
 
-# (layer name, own dB, carried dB)
-Point = tuple[str, float | None, float | None]
-
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 300, 56, 30, 36
 _OWN, _CARRIED = "#d95f02", "#1f78b4"
 # Scoped, since a notebook shares the page.
@@ -24,9 +21,17 @@ _STYLE = """
 }
 .graph-quant svg { width: 100%; max-width: 900px; fill: currentColor; font-size: 12px; }
 """
+_OUTPUT_HEADER = ["output", "SQNR dB", "cosine", "top-1", "KL"]
+_LAYER_HEADER = ["layer", "own dB", "carried dB", "input outliers", "bytes", "scheme"]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def _format(value: float | None, form: str = ".1f") -> str:
+    if value is None:
+        return "-"
+    return "exact" if value == math.inf else format(value, form)
+
+
+def _html_table(rows: Sequence[Sequence[str]]) -> str:
     def row(cells: Sequence[str], tag: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
@@ -34,21 +39,23 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
-def _plot(points: Sequence[Point]) -> str:
-    own = [(index, name, db) for index, (name, db, _) in enumerate(points)]
-    carried = [(index, name, db) for index, (name, _, db) in enumerate(points)]
-    series = [
-        [(index, name, db) for index, name, db in one if db is not None and math.isfinite(db)]
-        for one in (own, carried)
-    ]
-    values = [db for one in series for _, _, db in one]
+def _plot(layers: Sequence["LayerRow"]) -> str:
+    """Draws each layer's own and carried ratio as SVG."""
+
+    def points(ratios: list[float | None]) -> list[tuple[int, float]]:
+        return [(i, db) for i, db in enumerate(ratios) if db is not None and math.isfinite(db)]
+
+    own = points([layer.own_sqnr_db for layer in layers])
+    carried = points([layer.carried_sqnr_db for layer in layers])
+    values = [db for _, db in own + carried]
     if not values:
         return "<p>No layer was measured.</p>"
     step = 10 * math.ceil((max(values) - min(values) + 1) / 80)
-    low, high = step * math.floor(min(values) / step), step * (math.floor(max(values) / step) + 1)
+    low = step * math.floor(min(values) / step)
+    high = step * (math.floor(max(values) / step) + 1)
 
     def x(index: int) -> float:
-        return round(_LEFT + (index + 0.5) / len(points) * (_WIDTH - _LEFT), 1)
+        return round(_LEFT + (index + 0.5) / len(layers) * (_WIDTH - _LEFT), 1)
 
     def y(db: float) -> float:
         return round(_TOP + (high - db) / (high - low) * (_HEIGHT - _TOP - _BOTTOM), 1)
@@ -57,19 +64,16 @@ def _plot(points: Sequence[Point]) -> str:
     for db in range(low, high + 1, step):
         parts.append(f'<path d="M{_LEFT} {y(db)}H{_WIDTH}" stroke="#8884"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(db) + 4}" text-anchor="end">{db} dB</text>')
-    line = " ".join(f"{x(index)},{y(db)}" for index, _, db in series[1])
+    line = " ".join(f"{x(index)},{y(db)}" for index, db in carried)
     parts.append(f'<polyline points="{line}" fill="none" stroke="{_CARRIED}"/>')
-    labels = ("own error", "carried so far")
-    for place, (one, colour, label) in enumerate(
-        zip(series, (_OWN, _CARRIED), labels, strict=True)
-    ):
-        parts.append(
-            f'<text x="{_LEFT + 110 * place}" y="14" fill="{colour}">&#9679; {label}</text>'
-        )
+    series = [(own, _OWN, "own error"), (carried, _CARRIED, "carried so far")]
+    for number, (one, colour, label) in enumerate(series):
+        left = _LEFT + 110 * number
+        parts.append(f'<text x="{left}" y="14" fill="{colour}">&#9679; {label}</text>')
         parts += [
             f'<circle cx="{x(index)}" cy="{y(db)}" r="3.5" fill="{colour}">'
-            f"<title>{escape(name)}: {label} {db:.1f} dB</title></circle>"
-            for index, name, db in one
+            f"<title>{escape(layers[index].name)}: {label} {db:.1f} dB</title></circle>"
+            for index, db in one
         ]
     parts.append(
         f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 10}" text-anchor="middle">'
@@ -77,28 +81,6 @@ def _plot(points: Sequence[Point]) -> str:
     )
     about = 'role="img" aria-label="Signal-to-noise ratio of each layer"'
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {about}>{"".join(parts)}</svg>'
-
-
-def body(
-    outputs: Sequence[Sequence[str]], layers: Sequence[Sequence[str]], points: Sequence[Point]
-) -> str:
-    return (
-        f'<div class="graph-quant"><style>{_STYLE}</style>'
-        f"<h2>Outputs against float</h2>{_table(outputs)}"
-        "<h2>Layers</h2><p>Higher is better. <b>Own</b> is a layer's signal-to-noise ratio on the "
-        "float model's input, and <b>carried</b> its ratio inside the quantized model. "
-        "<b>Input outliers</b> is the largest channel's peak over the median channel's.</p>"
-        f"{_plot(points)}<h3>Worst first</h3>{_table(layers)}</div>"
-    )
-
-
-def document(content: str) -> str:
-    return (
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta name="color-scheme" content="light dark"><title>graph-quant report</title></head>'
-        f"<body>{content}</body></html>\n"
-    )
 
 
 @dataclass
@@ -110,14 +92,8 @@ class OutputRow:
     kl: float | None = None
 
     def cells(self) -> list[str]:
-        agreement = _format(self.top1_agreement, ".1%")
-        return [
-            self.name,
-            _format(self.sqnr_db),
-            _format(self.cosine, ".5f"),
-            agreement,
-            _format(self.kl, ".2g"),
-        ]
+        errors = _format(self.sqnr_db), _format(self.cosine, ".5f")
+        return [self.name, *errors, _format(self.top1_agreement, ".1%"), _format(self.kl, ".2g")]
 
 
 @dataclass
@@ -143,14 +119,6 @@ class LayerRow:
         return [self.name or "(the model)", *errors, outliers, f"{self.bytes:,}", outcome]
 
 
-def _format(value: float | None, form: str = ".1f") -> str:
-    return "-" if value is None else "exact" if value == math.inf else format(value, form)
-
-
-def _text_table(rows: list[list[str]]) -> str:
-    return tabulate(rows, tablefmt="plain", disable_numparse=True)
-
-
 def plain_row(row: OutputRow | LayerRow) -> dict[str, Any]:
     """JSON has no infinity, so those figures are the strings "inf" and "-inf"."""
     return {
@@ -169,19 +137,13 @@ class Report:
         )
 
     def _tables(self) -> list[list[list[str]]]:
-        return [
-            [
-                ["output", "SQNR dB", "cosine", "top-1", "KL"],
-                *(row.cells() for row in self.outputs),
-            ],
-            [
-                ["layer", "own dB", "carried dB", "input outliers", "bytes", "scheme"],
-                *(row.cells() for row in self.layers),
-            ],
-        ]
+        outputs = [_OUTPUT_HEADER, *(row.cells() for row in self.outputs)]
+        layers = [_LAYER_HEADER, *(row.cells() for row in self.layers)]
+        return [outputs, layers]
 
     def __str__(self) -> str:
-        return "\n\n".join(map(_text_table, self._tables()))
+        tables = (tabulate(x, tablefmt="plain", disable_numparse=True) for x in self._tables())
+        return "\n\n".join(tables)
 
     __repr__ = __str__
 
@@ -193,10 +155,21 @@ class Report:
         return json.dumps(content, indent=2)
 
     def _repr_html_(self) -> str:
-        points = [(x.name, x.own_sqnr_db, x.carried_sqnr_db) for x in self._in_model_order]
-        outputs, layers = self._tables()
-        return body(outputs, layers, points)
+        outputs, layers = map(_html_table, self._tables())
+        return (
+            f'<div class="graph-quant"><style>{_STYLE}</style>'
+            f"<h2>Outputs against float</h2>{outputs}"
+            "<h2>Layers</h2><p>Higher is better. <b>Own</b> is a layer's signal-to-noise ratio on "
+            "the float model's input, and <b>carried</b> its ratio inside the quantized model. "
+            "<b>Input outliers</b> is the largest channel's peak over the median channel's.</p>"
+            f"{_plot(self._in_model_order)}<h3>Worst first</h3>{layers}</div>"
+        )
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
-        return document(self._repr_html_())
+        """Returns one page that needs no other file."""
+        return (
+            '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            '<meta name="color-scheme" content="light dark"><title>graph-quant report</title>'
+            f"</head><body>{self._repr_html_()}</body></html>\n"
+        )

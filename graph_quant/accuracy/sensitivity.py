@@ -21,7 +21,7 @@ from graph_quant.quant.weight import QuantizedWeight
 
 Key = TypeVar("Key", bound=Hashable)
 # From a model's outputs by name to their sums along random directions.
-Objective = Callable[[dict[str, Tensor]], list[Tensor]]
+_Objective = Callable[[dict[str, Tensor]], list[Tensor]]
 
 
 @dataclass
@@ -55,7 +55,7 @@ def _logit_projection(logits: Tensor, generator: torch.Generator) -> Tensor:
     return (logits.where(shares > 0, 0) * direction).sum()
 
 
-def divergence_of(padding: Padding, seed: int) -> Objective:
+def divergence_of(padding: Padding, seed: int) -> _Objective:
     """On the first float output: KL if it is logits, and else the relative error."""
 
     def objective(outputs: dict[str, Tensor]) -> list[Tensor]:
@@ -89,7 +89,7 @@ def _tapped(keys: list[Key], use: Product | Lookup) -> _Tap[Key] | None:
     return _Tap(keys, use.detached(), result.detach(), probe)
 
 
-def _noise_along(gradient: Tensor, error: Tensor, is_convolution: bool) -> Tensor:
+def _noise_along(gradient: Tensor, error: Tensor, *, is_convolution: bool) -> Tensor:
     """Tokens err independently. Over a picture's flat areas, a channel's errors add up."""
     along = error * gradient
     if is_convolution and along.dim() > 2:
@@ -102,7 +102,7 @@ def add_noise_estimates(
     call: Arguments,
     watched: Iterable[tuple[Key, Tensor]],
     trials: Mapping[Key, Sequence[Trial]],
-    objective: Objective,
+    objective: _Objective,
 ) -> None:
     """Makes one call, and adds to the `noise` of each trial. `watched` has the float weights."""
     taps: list[_Tap[Key]] = []
@@ -112,7 +112,7 @@ def add_noise_estimates(
         if keys and isinstance(use, Product | Lookup) and (tap := _tapped(keys, use)):
             taps.append(tap)
 
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(mode=False), torch.enable_grad():
         with WeightWatcher(model, watched, see):
             outputs = named_tensors(call.run(model))
         sums = [x for x in objective(outputs) if x.requires_grad]
@@ -123,7 +123,8 @@ def add_noise_estimates(
             gradients = torch.autograd.grad(sums, probes, materialize_grads=True)
 
     for tap, gradient in zip(taps, gradients, strict=True):
-        use, expected = tap.use, tap.use.with_features_last(tap.expected).float()
+        use = tap.use
+        expected = use.with_features_last(tap.expected).float()
         # A graph spells a convolution over patches as a linear.
         is_convolution = isinstance(use, Product) and (bool(use.window) or expected.dim() > 3)
         for trial in (trial for key in tap.keys for trial in trials[key]):
@@ -132,7 +133,8 @@ def add_noise_estimates(
                 continue
             error = trial.error_in(use, expected)
             if gradient is not None and gradient.isfinite().all():
-                noise = _noise_along(use.with_features_last(gradient), error, is_convolution)
+                direction = use.with_features_last(gradient)
+                noise = _noise_along(direction, error, is_convolution=is_convolution)
             else:
                 noise = error.square().sum() / expected.square().sum()
             trial.noise += float(noise.nan_to_num(0))

@@ -9,6 +9,7 @@ from torch import nn
 from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.fitting.fit import Fitter
+from graph_quant.accuracy.fitting.measuring import CachedProbe
 from graph_quant.capture import capture_call, runnable_copy
 from graph_quant.capture.call import Arguments
 from graph_quant.config import Config
@@ -35,11 +36,8 @@ class Subject(abc.ABC):
     def weights(self) -> Sequence[LayerWeight]: ...
 
     @abc.abstractmethod
-    def fitted_weights(self, config: Config) -> Sequence[LayerWeight]:
-        """With the entries that quantizing would give them."""
-
-    @abc.abstractmethod
-    def quantized(self, config: Config) -> nn.Module: ...
+    def quantized(self, config: Config) -> tuple[nn.Module, Sequence[LayerWeight]]:
+        """Returns a quantized copy, and its weights with the entries that fitting gave them."""
 
 
 class GraphSubject(Subject):
@@ -48,7 +46,8 @@ class GraphSubject(Subject):
     def __init__(self, model: nn.Module, call: Arguments, base: Config) -> None:
         captured = capture_call(model, *call)
         self.model = self._graph = prepare(captured.module, base)
-        self._source, self._fitter = captured.model, Fitter(example=call)
+        self._source = captured.model
+        self._fitter = Fitter(example=call, probe=CachedProbe())
 
     def fresh(self) -> nn.Module:
         return with_own_state(self._graph)
@@ -56,23 +55,19 @@ class GraphSubject(Subject):
     def weights(self) -> Sequence[LayerWeight]:
         return weight_table(self._graph, _NOTHING).weights
 
-    def fitted_weights(self, config: Config) -> Sequence[LayerWeight]:
-        table = weight_table(self._graph, config)
-        self._fitter.fit(self._source, table)
-        return table.weights
-
-    def quantized(self, config: Config) -> nn.Module:
+    def quantized(self, config: Config) -> tuple[nn.Module, Sequence[LayerWeight]]:
         graph = with_own_state(self._graph)
         table = weight_table(graph, config)
         self._fitter.fit(self._source, table)
         record_decisions(table)
-        return convert(insert_choose_qparams(graph, config), config)
+        return convert(insert_choose_qparams(graph, config), config), table.weights
 
 
 class EagerSubject(Subject):
     def __init__(self, model: nn.Module) -> None:
         """Takes over a `runnable_copy`."""
-        self.model, self._fitter = model.requires_grad_(False), Fitter()
+        self.model = model.requires_grad_(False)
+        self._fitter = Fitter(probe=CachedProbe())
         for layer in list(model.modules()):
             fix_weights(layer)
 
@@ -82,19 +77,14 @@ class EagerSubject(Subject):
     def weights(self) -> Sequence[LayerWeight]:
         return plan(self.model, _NOTHING).table.weights
 
-    def fitted_weights(self, config: Config) -> Sequence[LayerWeight]:
-        table = plan(self.model, config).table
-        self._fitter.fit(self.model, table)
-        return table.weights
-
-    def quantized(self, config: Config) -> nn.Module:
+    def quantized(self, config: Config) -> tuple[nn.Module, Sequence[LayerWeight]]:
         q = self.fresh()
         planned = plan(q, config)
         planned.table.check()
         self._fitter.fit(q, planned.table)
         fill(planned)
         record_layers(q, planned)
-        return q
+        return q, planned.table.weights
 
 
 def subject_for(model: nn.Module, call: Arguments, base: Config) -> Subject:

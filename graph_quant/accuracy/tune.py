@@ -6,16 +6,22 @@ import glob
 import heapq
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.accuracy.metrics import Error, add_output_errors, check_something_was_compared
+from graph_quant.accuracy.metrics import (
+    Error,
+    OutputPairs,
+    add_output_errors,
+    check_something_was_compared,
+    paired,
+)
 from graph_quant.accuracy.sensitivity import Trial, add_noise_estimates, relative_projection
 from graph_quant.accuracy.subjects import subject_for
 from graph_quant.capture.call import Arguments, each_batch, named_tensors
@@ -29,6 +35,17 @@ from graph_quant.record import summary
 _STANDARD_ERRORS = 2 * math.sqrt(2)
 # Fewer say too little about their spread.
 _LEAST_SAMPLES = 4
+# Rough times for one weight, relative to the default scheme.
+_FLOAT_COST = 4.0
+_BLOCK_COSTS = {128: 1.1, 64: 1.18, 32: 1.3, 16: 1.65}
+_GROUPED_WEIGHTS_COST = 1.15
+_FOUR_BIT_COST = 0.5
+# A float table costs only size.
+_FLOAT_TABLE_COST = 0.3
+_MOST_TRIMS = 8
+
+# Each layer's index in its ladder: its list of levels, from the cheapest up to float.
+_Rungs = dict[str, int]
 
 
 def _is_held_out(batch: int, y: Tensor) -> Tensor:
@@ -36,22 +53,21 @@ def _is_held_out(batch: int, y: Tensor) -> Tensor:
     return (torch.arange(len(y) if y.dim() > 1 else 1) + batch) % 2 == 1
 
 
-def ranking_part(batch: int, name: str, y: Tensor, padding: Padding) -> Tensor:
+def _ranking_part(batch: int, name: str, y: Tensor, padding: Padding) -> Tensor:
     """The values of an output that may rank the layers."""
-    real, ranks = padding.mask_for(name, y), ~_is_held_out(batch, y)
+    real = padding.mask_for(name, y)
+    ranks = ~_is_held_out(batch, y)
     if real is not None:
         return y[real & ranks[:, None]]
     return (y if y.dim() > 1 else y[None])[ranks]
 
 
-class HeldOut:
+class _HeldOut:
     def __init__(self) -> None:
         self._samples: dict[str, list[Error]] = {}
 
-    def add(
-        self, batch: int, expected: Mapping[str, Tensor], found: list[Tensor], padding: Padding
-    ) -> None:
-        for (name, wanted), given in zip(expected.items(), found, strict=True):
+    def add(self, batch: int, outputs: OutputPairs, padding: Padding) -> None:
+        for name, (wanted, given) in outputs.items():
             real = padding.mask_for(name, wanted)
             for index in _is_held_out(batch, wanted).nonzero().flatten().tolist():
                 pair = [y[index] if y.dim() > 1 else y for y in (wanted, given)]
@@ -67,19 +83,6 @@ class HeldOut:
                 spread = sum((x.noise - x.signal * noise / signal) ** 2 for x in samples)
                 noise += _STANDARD_ERRORS * math.sqrt(spread * len(samples) / (len(samples) - 1))
             yield Error(signal, noise).sqnr_db
-
-
-# Rough times for one weight, relative to the default scheme.
-_FLOAT_COST = 4.0
-_BLOCK_COSTS = {128: 1.1, 64: 1.18, 32: 1.3, 16: 1.65}
-_GROUPED_WEIGHTS_COST = 1.15
-_FOUR_BIT_COST = 0.5
-# A float table costs only size.
-_FLOAT_TABLE_COST = 0.3
-_MOST_TRIMS = 8
-
-# Each layer's place on its ladder.
-Rungs = dict[str, int]
 
 
 @dataclass
@@ -106,14 +109,16 @@ def _cost(scheme: Scheme) -> float:
 def _product_ladder(base: Config, weight: LayerWeight, size: int) -> list[_Level]:
     """8 bits, then smaller activation groups, then finer weight scales, then float."""
     first = base.scheme_for(weight.layer, is_head=weight.is_head)
-    wide: dict[str, object] = {}
+    eight_bits: dict[str, object] = {}
     if first.bits == 4:
-        wide = {"weights": "int8", "weight_group_size": None}
+        eight_bits = {"weights": "int8", "weight_group_size": None}
     start = first.group_size if first.activations in ("auto", "group") else 128
-    groups = [wide | {"activations": "group", "group_size": min(n, start)} for n in (128, 64, 32)]
+    groups = [
+        eight_bits | {"activations": "group", "group_size": min(n, start)} for n in (128, 64, 32)
+    ]
     finest = groups[-1] | {"weight_group_size": min(32, first.weight_group or 32)}
     levels: dict[Scheme, _Level] = {}
-    for changes in ({}, wide, *groups, finest):
+    for changes in ({}, eight_bits, *groups, finest):
         config = dataclasses.replace(base, overrides={**base.overrides, "**": changes})
         scheme = weight.asked_scheme(config).fitted(weight.form.in_features)
         # The ladder keeps the smoothing that the probe has chosen.
@@ -137,13 +142,23 @@ def _upgrades(ladders: dict[str, list[_Level]]) -> list[tuple[str, int]]:
             if higher > rung
         )
 
-    steps, heap = [], sorted(best_step(name, 0) for name in ladders)
+    steps = []
+    heap = sorted(best_step(name, 0) for name in ladders)
     while heap:
         _, name, rung = heapq.heappop(heap)
         steps.append((name, rung))
         if rung + 1 < len(ladders[name]):
             heapq.heappush(heap, best_step(name, rung))
     return steps
+
+
+class _Score(NamedTuple):
+    """What one config has given."""
+
+    # Of the worst float output: on all samples, or as the held-out ones bound it.
+    sqnr_db: float
+    description: str
+    quantizes_products: bool
 
 
 class _Search:
@@ -157,12 +172,13 @@ class _Search:
             self.expected = [named_tensors(call.run(source)) for call in calls]
         self.paddings = [Padding.of(source, *call) for call in calls]
         self.ladders: dict[str, list[_Level]] = {}
-        self.last = ""
+        self._scores: dict[tuple[tuple[str, int], ...], _Score] = {}
 
-    def config(self, rungs: Rungs) -> Config:
+    def config(self, rungs: _Rungs) -> Config:
         skip, overrides = list(self.base.skip), dict(self.base.overrides)
         for name, rung in rungs.items():
-            level, pattern = self.ladders[name][rung], glob.escape(name)
+            level = self.ladders[name][rung]
+            pattern = glob.escape(name)
             if level.trial is None:
                 skip.append(pattern)
             elif rung:
@@ -170,36 +186,51 @@ class _Search:
                 overrides[pattern] = {**overrides.pop(pattern, {}), **level.changes}
         return dataclasses.replace(self.base, skip=skip, overrides=overrides)
 
-    def quantized(self, rungs: Rungs) -> nn.Module:
-        return self.subject.quantized(self.config(rungs))
+    def score(self, rungs: _Rungs) -> _Score:
+        """Quantizes and measures a config, unless the search has tried it before."""
+        key = tuple((name, rung) for name, rung in rungs.items() if rung)
+        if key not in self._scores:
+            q, _ = self.subject.quantized(self.config(rungs))
+            self._scores[key] = self._measure(q)
+        return self._scores[key]
 
-    def measure(self, q: nn.Module) -> float:
-        """The ratio of the worst float output: on all samples, or as the held-out ones bound it."""
+    @torch.no_grad()
+    def _measure(self, q: nn.Module) -> _Score:
         errors: dict[str, Error] = {}
-        held_out = HeldOut()
-        with torch.no_grad():
-            for index, call in enumerate(self.calls):
-                expected, padding = self.expected[index], self.paddings[index]
-                found = call.run(q)
-                add_output_errors(errors, expected, found, padding)
-                held_out.add(index, expected, list(named_tensors(found).values()), padding)
+        held_out = _HeldOut()
+        for index, call in enumerate(self.calls):
+            outputs = paired(self.expected[index], call.run(q))
+            add_output_errors(errors, outputs, self.paddings[index])
+            held_out.add(index, outputs, self.paddings[index])
         check_something_was_compared(errors)
-        floats = [name for name, y in self.expected[0].items() if y.is_floating_point()]
+        floats = [name for name, error in errors.items() if error.is_float]
         ratios = [errors[name].sqnr_db for name in floats or errors]
         worst = min([*ratios, *held_out.bounds(floats)], default=math.inf)
         kls = [f", KL {errors[name].kl:.2g}" for name in floats if errors[name].kl is not None]
-        self.last = f"{worst:.1f} dB{''.join(kls[:1])}"
-        self.progress.set_postfix_str(f"tried {self.last}", refresh=False)
+        description = f"{worst:.1f} dB{''.join(kls[:1])}"
+        self.progress.set_postfix_str(f"tried {description}", refresh=False)
         self.progress.update()
-        return worst
+        quantizes_products = any(layer.kind != "embedding" for layer in summary(q).quantized)
+        return _Score(worst, description, quantizes_products)
+
+    def start(self, target: float) -> _Score:
+        """Scores the base config, and builds the ladders if it misses the target."""
+        q, weights = self.subject.quantized(self.base)
+        if not summary(q).quantized:
+            raise GraphQuantError(
+                "there is nothing to tune: with this config, no layer is quantized"
+            )
+        self._scores[()] = score = self._measure(q)
+        if score.sqnr_db < target:
+            self._build_ladders(q, weights)
+        return score
 
     def _ranking_sums(self, index: int, outputs: dict[str, Tensor]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(index)
-        parts = (ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items())
+        parts = (_ranking_part(index, name, y, self.paddings[index]) for name, y in outputs.items())
         return [relative_projection(y, generator) for y in parts if y.requires_grad and y.numel()]
 
-    def build_ladders(self, q: nn.Module) -> None:
-        weights = self.subject.fitted_weights(self.base)
+    def _build_ladders(self, q: nn.Module, weights: Sequence[LayerWeight]) -> None:
         products = {x.layer: x for x in weights if x.kind in ("linear", "convolution")}
         entries = {x.layer: x.entry for x in weights if x.is_lookup}
         for layer in summary(q).quantized:
@@ -217,7 +248,8 @@ class _Search:
             name: [level.trial for level in ladder if level.trial]
             for name, ladder in self.ladders.items()
         }
-        watched = [(x.layer, x.tensor()) for x in weights if x.is_lookup or x.layer in products]
+        in_float = self.subject.weights()
+        watched = [(x.layer, x.tensor()) for x in in_float if x.is_lookup or x.layer in products]
         for index, call in enumerate(self.calls):
             objective = functools.partial(self._ranking_sums, index)
             add_noise_estimates(self.subject.fresh(), call, watched, trials, objective)
@@ -225,27 +257,24 @@ class _Search:
         for trial in (trial for of_layer in trials.values() for trial in of_layer):
             trial.stored = None
 
-    def noise(self, rungs: Rungs) -> float:
+    def noise(self, rungs: _Rungs) -> float:
         return sum(ladder[rungs.get(name, 0)].noise for name, ladder in self.ladders.items())
 
-    def trim(self, rungs: Rungs, reached: float, target: float) -> Rungs:
+    def trim(self, rungs: _Rungs, target: float) -> _Rungs:
         """Takes back, dearest first, the steps that the estimates say are not needed."""
-        trials = 0
+        tries = 0
         for name in sorted(rungs, key=lambda name: -self.ladders[name][rungs[name]].cost):
+            spare_db = min(self.score(rungs).sqnr_db - target, 100)
+            allowed = self.noise(rungs) * 10 ** (spare_db / 10)
             for rung in range(rungs[name]):
-                trial = {**rungs, name: rung}
-                allowed = self.noise(rungs) * 10 ** (min(reached - target, 100) / 10)
-                if trials == _MOST_TRIMS or self.noise(trial) > allowed:
+                lower = {**rungs, name: rung}
+                if tries == _MOST_TRIMS or self.noise(lower) > allowed:
                     continue
-                trials += 1
-                if (measured := self.measure(self.quantized(trial))) >= target:
-                    rungs, reached = trial, measured
+                tries += 1
+                if self.score(lower).sqnr_db >= target:
+                    rungs = lower
                     break
         return rungs
-
-
-def _has_int8_products(q: nn.Module) -> bool:
-    return any(layer.kind != "embedding" for layer in summary(q).quantized)
 
 
 def tune(
@@ -260,33 +289,27 @@ def tune(
     calls = list(each_batch(batches))
     with tqdm(desc="tuning", unit="step") as progress:
         search = _Search(model, calls, base, progress)
-        q = search.quantized({})
-        if not summary(q).quantized:
-            raise GraphQuantError(
-                "there is nothing to tune: with this config, no layer is quantized"
-            )
-        best = search.measure(q)
-        if best >= min_sqnr_db:
+        first = search.start(min_sqnr_db)
+        if first.sqnr_db >= min_sqnr_db:
             return base
-        search.build_ladders(q)
-        had_products = _has_int8_products(q)
         steps = _upgrades(search.ladders)
+        best = first.sqnr_db
         # Taking `low` steps is too few. Taking all leaves nothing quantized.
-        low, high, reached = 0, len(steps), math.inf
+        low, high = 0, len(steps)
         while high - low > 1:
             middle = (low + high) // 2
-            q = search.quantized(dict(steps[:middle]))
-            measured = search.measure(q)
+            measured = search.score(dict(steps[:middle])).sqnr_db
             if measured >= min_sqnr_db:
-                high, reached = middle, measured
+                high = middle
             else:
-                low, best = middle, max(best, measured)
-        rungs = search.trim(dict(steps[:high]), reached, min_sqnr_db) if high < len(steps) else None
-        if rungs is None or _has_int8_products(q := search.quantized(rungs)) != had_products:
+                low = middle
+                best = max(best, measured)
+        rungs = search.trim(dict(steps[:high]), min_sqnr_db) if high < len(steps) else None
+        if rungs is None or search.score(rungs).quantizes_products != first.quantizes_products:
             raise GraphQuantError(
                 f"{min_sqnr_db:g} dB cannot be reached with any layer quantized; the best found "
                 f"is {best:.1f} dB. Ask for less, or keep the float model."
             )
-        search.measure(q)
-        logging.getLogger("graph_quant").info("The tuned config gives %s.", search.last)
+        description = search.score(rungs).description
+        logging.getLogger("graph_quant").info("The tuned config gives %s.", description)
         return search.config(rungs)

@@ -40,10 +40,13 @@ _CONVOLUTIONS = {
 }
 # By each function's name, the number of its operands. The last is the right-hand one.
 _MATRIX_PRODUCTS = {"matmul": 2, "__matmul__": 2, "mm": 2, "addmm": 3}
+_CASTS = ("to", "float", "type_as")
+
+Tag = TypeVar("Tag")
 
 
 @dataclass
-class OpCall:
+class _OpCall:
     function: Function
     args: Args
     kwargs: Kwargs
@@ -74,7 +77,7 @@ class Product:
     x: Tensor
     bias: Tensor | None
     # Absent where the call computes more than this product.
-    call: OpCall | None
+    call: _OpCall | None
     window: Window | None = None
 
     @property
@@ -119,7 +122,8 @@ class Product:
         """What a quantized weight makes of the same input."""
         if stored.scheme.activations == "none":
             return self._in_float(stored.dequantize())
-        x, layer = self.rows, (*stored.packed, self.bias, stored.form.in_features)
+        x = self.rows
+        layer = *stored.packed, self.bias, stored.form.in_features
         y: Tensor
         if self.window and self.taps:
             y = ops.dynamic_convolution(x, *layer, *self.window, rotation=stored.rotation)
@@ -138,7 +142,7 @@ class Product:
 
 
 @dataclass
-class GroupedProduct(Product):
+class _GroupedProduct(Product):
     """Of a mixture. Its weight is (experts, out_features, in_features)."""
 
     # Each row's expert, as (rows, 1).
@@ -147,13 +151,14 @@ class GroupedProduct(Product):
     def _matrix_of(self, weight: Tensor) -> Tensor:
         return weight.flatten(0, 1)
 
-    def detached(self) -> "GroupedProduct":
+    def detached(self) -> "_GroupedProduct":
         x = self.x.detach().clone()
-        return GroupedProduct(self.weight.detach(), x, None, None, indices=self.indices)
+        return _GroupedProduct(self.weight.detach(), x, None, None, indices=self.indices)
 
     def _in_float(self, matrix: Tensor) -> Tensor:
-        x, count = self.x[:, None], len(self.weight)
-        return stock_ops.experts(x, matrix, None, count, self.indices)[:, 0]
+        return stock_ops.experts(self.x[:, None], matrix, None, len(self.weight), self.indices)[
+            :, 0
+        ]
 
     def result(self) -> Tensor:
         return self._in_float(self.weight)
@@ -174,7 +179,7 @@ class Lookup:
     weight: Tensor
     indices: Tensor
     # Absent where the call goes on to sum the rows.
-    call: OpCall | None
+    call: _OpCall | None
 
     def result(self) -> Tensor:
         return self.call.result if self.call else self.weight[self.indices]
@@ -204,7 +209,7 @@ class Recurrence:
 
 
 @dataclass
-class QuantizedProduct:
+class _QuantizedProduct:
     """One weight of one of our ops. `given` has all that op's arguments."""
 
     weight: Tensor
@@ -237,10 +242,10 @@ class QuantizedProduct:
         return y
 
 
-WeightUse = Product | Lookup | Recurrence | QuantizedProduct
+WeightUse = Product | Lookup | Recurrence | _QuantizedProduct
 
 
-def _of_our_op(call: OpCall) -> Iterator[WeightUse]:
+def _uses_in_our_op(call: _OpCall) -> Iterator[WeightUse]:
     given = torch_ops.named_arguments(getattr(ops, call.name).default, call.args, call.kwargs)
     if call.name == "embedding":
         yield Lookup(given["weight"], given["indices"], call)
@@ -251,10 +256,10 @@ def _of_our_op(call: OpCall) -> Iterator[WeightUse]:
         tensors = [*first, *(given.get("more") or ())]
         for start in range(0, len(tensors), len(first)):
             codes, scale, blocks, bias = tensors[start : start + len(first)]
-            yield QuantizedProduct(codes, scale, blocks, bias, given)
+            yield _QuantizedProduct(codes, scale, blocks, bias, given)
 
 
-def _of_attention(call: OpCall) -> Iterator[Product]:
+def _uses_in_attention(call: _OpCall) -> Iterator[Product]:
     """torch hides the calls inside this function from a mode. Its inputs have the length first."""
     given = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
     if given.get("use_separate_proj_weight"):
@@ -270,7 +275,7 @@ def _of_attention(call: OpCall) -> Iterator[Product]:
     yield Product(weight, call.function(**given | plain)[0], given["out_proj_bias"], None)
 
 
-def _of_recurrent_layer(call: OpCall) -> Iterator[Recurrence]:
+def _uses_in_recurrent_layer(call: _OpCall) -> Iterator[Recurrence]:
     is_packed = not isinstance(call.args[3], bool)
     weights = [x for x in call.args[3 if is_packed else 2] if x.dim() == 2]
     hidden = call.result[1]
@@ -278,7 +283,7 @@ def _of_recurrent_layer(call: OpCall) -> Iterator[Recurrence]:
         yield Recurrence(weight, hidden[index * len(hidden) // len(weights)])
 
 
-def _of_matrix_product(call: OpCall) -> Iterator[Product]:
+def _uses_in_matrix_product(call: _OpCall) -> Iterator[Product]:
     *biases, x, right = call.args
     is_plain = not call.kwargs and all(bias.dim() == 1 for bias in biases)
     if isinstance(right, Tensor) and right.dim() == 2 and x.shape[-1:] == right.shape[:1]:
@@ -286,36 +291,38 @@ def _of_matrix_product(call: OpCall) -> Iterator[Product]:
         yield Product(right.T, x, bias, call if is_plain else None)
 
 
-def _of_grouped_product(call: OpCall) -> Iterator[Product]:
+def _uses_in_grouped_product(call: _OpCall) -> Iterator[Product]:
     given = call.named("x", "weight", "offs")
     x, weight, ends = given.get("x"), given.get("weight"), given.get("offs")
     if x is not None and weight is not None and ends is not None and weight.dim() == 3:
         indices = (torch.arange(len(x))[:, None] >= ends).sum(1, keepdim=True)
-        yield GroupedProduct(weight.mT, x, None, call, indices=indices)
+        yield _GroupedProduct(weight.mT, x, None, call, indices=indices)
 
 
-def weight_uses(call: OpCall) -> Iterator[WeightUse]:
+def _weight_uses(call: _OpCall) -> Iterator[WeightUse]:
     """Each operand that may be a weight, with what the call does with it."""
-    name, is_op = call.name, isinstance(call.function, torch_ops.OPERATORS)
+    name = call.name
+    is_op = isinstance(call.function, torch_ops.OPERATORS)
     if is_op and str(call.function).startswith("graph_quant."):
-        yield from _of_our_op(call)
+        yield from _uses_in_our_op(call)
     elif name == "linear":
         given = call.named("input", "weight", "bias")
         x, weight = given["input"], given["weight"]
         if weight.dim() == 2 and not x.is_nested and x.shape[-1:] == weight.shape[1:]:
             yield Product(weight, x, given.get("bias"), call)
     elif name in _MATRIX_PRODUCTS and len(call.args) == _MATRIX_PRODUCTS[name]:
-        yield from _of_matrix_product(call)
+        yield from _uses_in_matrix_product(call)
     elif name in GROUPED_PRODUCTS:
-        yield from _of_grouped_product(call)
+        yield from _uses_in_grouped_product(call)
     elif call.function is stock_ops.experts:
         x, matrix, _, count, indices = call.args
-        rows, weight = x.expand(*indices.shape, -1).flatten(0, 1), matrix.unflatten(0, (count, -1))
-        yield GroupedProduct(weight, rows, None, None, indices=indices.reshape(-1, 1))
+        rows = x.expand(*indices.shape, -1).flatten(0, 1)
+        weight = matrix.unflatten(0, (count, -1))
+        yield _GroupedProduct(weight, rows, None, None, indices=indices.reshape(-1, 1))
     elif name in _CONVOLUTIONS:
         given = call.named(*_CONVOLUTIONS[name])
         is_transposed = bool(given.get("transposed", "transpose" in name))
-        window = Window.of(given["weight"].shape[2:], given, is_transposed)
+        window = Window.of(given["weight"].shape[2:], given, transposed=is_transposed)
         yield Product(given["weight"], given["input"], given.get("bias"), call, window)
     elif call.function is functional.embedding:
         given = call.named("input", "weight")
@@ -327,16 +334,12 @@ def weight_uses(call: OpCall) -> Iterator[WeightUse]:
         given = call.named("weight", "indices")
         yield Lookup(given["weight"], given["indices"], call)
     elif call.function is functional.multi_head_attention_forward:
-        yield from _of_attention(call)
+        yield from _uses_in_attention(call)
     elif name in GATE_COUNTS and len(call.args) > 3:
-        yield from _of_recurrent_layer(call)
+        yield from _uses_in_recurrent_layer(call)
     elif name.endswith("_cell") and name.removesuffix("_cell") in GATE_COUNTS:
         hidden = call.result if isinstance(call.result, Tensor) else call.result[0]
         yield from (Recurrence(weight, hidden) for weight in call.args[2:4])
-
-
-Tag = TypeVar("Tag")
-_CASTS = ("to", "float", "type_as")
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -380,7 +383,7 @@ class WeightWatcher(TorchFunctionMode, Generic[Tag]):
         own = span_of(x)
         return [tag for tag, span in spans if span.start <= own.start and own.stop <= span.stop]
 
-    def _was_made_length_first(self, call: OpCall) -> bool:
+    def _was_made_length_first(self, call: _OpCall) -> bool:
         """A batch-first attention layer transposes its inputs for torch's function."""
         if call.name != "multi_head_attention_forward" or call.args[0].dim() != 3:
             return False
@@ -393,12 +396,12 @@ class WeightWatcher(TorchFunctionMode, Generic[Tag]):
         args: Args = (),
         kwargs: Kwargs | None = None,
     ) -> object:
-        call = OpCall(func, args, kwargs or {})
+        call = _OpCall(func, args, kwargs or {})
         tags = self._tags_of(args[0]) if args and call.name in _CASTS else []
         if tags and _has_memory(call.result) and call.result.data_ptr() != args[0].data_ptr():
             self._last_cast = tags, call.result
         is_transposed = self._was_made_length_first(call)
-        for use in weight_uses(call):
+        for use in _weight_uses(call):
             if is_transposed and isinstance(use, Product):
                 use.x = use.x.transpose(0, 1)
             if tags := self._tags_of(use.weight):

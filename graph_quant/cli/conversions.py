@@ -43,7 +43,7 @@ def _trial_output(model: "PreTrainedModel") -> torch.Tensor:
     return output
 
 
-def base_of(adapter: Repository) -> Repository:
+def _base_of(adapter: Repository) -> Repository:
     if adapter.file("config.json"):
         return adapter
     settings = adapter.json(ADAPTER_CONFIG)
@@ -53,7 +53,7 @@ def base_of(adapter: Repository) -> Repository:
             f"its {ADAPTER_CONFIG}"
         )
     name = settings["base_model_name_or_path"]
-    return Repository(name, settings.get("revision"), adapter.trust_code)
+    return Repository(name, settings.get("revision"), trust_code=adapter.trust_code)
 
 
 def merged_with_adapter(
@@ -64,7 +64,7 @@ def merged_with_adapter(
     It also returns the weights that neither has. `vocabulary` is that of the adapter's tokenizer.
     """
     peft = required("peft", f"the adapter in {adapter.name}", "convert")
-    base, mismatch = load_in_float32(kind, base_of(adapter))
+    base, mismatch = load_in_float32(kind, _base_of(adapter))
     try:
         if vocabulary and vocabulary > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(vocabulary)
@@ -91,22 +91,20 @@ class AdaptedModel(Pretrained):
     """A base model with an adapter merged into it."""
 
     def _load(self, transformers: ModuleType) -> tuple["PreTrainedModel", list[str]]:
-        adapter, base = self.repository, base_of(self.repository)
-        config = float_config(base)
+        adapter = self.repository
+        config = float_config(_base_of(adapter))
         settings = adapter.json(ADAPTER_CONFIG)
         trained_as = (settings.get("auto_mapping") or {}).get("base_model_class", "")
         loader = getattr(transformers, _LOADERS.get(settings.get("task_type"), trained_as), None)
-        kind = loader or self._class_of(config, transformers) or transformers.AutoModel
+        self._kind = loader or self._class_of(config, transformers) or transformers.AutoModel
         vocabulary = 0
         if adapter.has_any(TOKENIZER_FILES):
             words = transformers.AutoTokenizer.from_pretrained(adapter.name, **adapter.options)
             vocabulary = len(words)
-        model, missing = merged_with_adapter(kind, adapter, vocabulary)
-        self._kind = kind
-        return model, missing
+        return merged_with_adapter(self._kind, adapter, vocabulary)
 
     def _source_of(self, files: tuple[str, ...]) -> Repository:
-        return self.repository if self.repository.has_any(files) else base_of(self.repository)
+        return self.repository if self.repository.has_any(files) else _base_of(self.repository)
 
 
 class GgufModel(Pretrained):
@@ -116,8 +114,8 @@ class GgufModel(Pretrained):
         for package in ("gguf", "accelerate"):
             required(package, "a GGUF file", "convert")
         config = transformers.AutoConfig.from_pretrained(self.name, **self.repository.options)
-        is_translator = config.is_encoder_decoder
-        loader = getattr(transformers, f"AutoModelFor{'Seq2Seq' if is_translator else 'Causal'}LM")
+        task = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+        loader = getattr(transformers, _LOADERS[task])
         # An older transformers always dequantizes.
         options = {}
         if hasattr(transformers, "GgufConfig"):

@@ -9,7 +9,6 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.version import FORMAT_VERSION, __version__
 from graph_quant.files.save_load import examine
 from graph_quant.ops import native
-from graph_quant.record import InputRecord
 
 _SHOWN_LABELS = 20
 _FOR_SCRIPTS = "format_version library_version portable source inputs ignored labels config layers"
@@ -25,11 +24,6 @@ def info(_: argparse.Namespace) -> None:
     print(f"library: {native.library_file or 'none'}")
 
 
-def _input_line(one: InputRecord) -> str:
-    sizes = ", ".join("*" if size is None else str(size) for size in one["shape"])
-    return f"  {one['name']}: {one['dtype']} ({sizes})"
-
-
 def inspect(options: argparse.Namespace) -> None:
     contents = examine(options.file)
     record = contents.summary
@@ -40,11 +34,8 @@ def inspect(options: argparse.Namespace) -> None:
     if options.json:
         fields = json.loads(record.to_json())
         shown = {name: fields[name] for name in _FOR_SCRIPTS.split()}
-        return print(
-            json.dumps(
-                {"kind": contents.kind, **shown, "changed_files": contents.changed_files}, indent=2
-            )
-        )
+        shown = {"kind": contents.kind, **shown, "changed_files": contents.changed_files}
+        return print(json.dumps(shown, indent=2))
     print(f"file: {contents.kind}, {'portable' if record.portable else 'native'}")
     print(f"format version: {record.format_version}")
     print(f"written by: graph-quant {record.library_version}")
@@ -53,7 +44,8 @@ def inspect(options: argparse.Namespace) -> None:
     print(f"source: {record.source or 'none recorded'}")
     print("inputs (* is dynamic):" if record.inputs else "inputs: none recorded")
     for one in record.inputs:
-        print(_input_line(one))
+        sizes = ", ".join("*" if size is None else str(size) for size in one["shape"])
+        print(f"  {one['name']}: {one['dtype']} ({sizes})")
     more = f", ... ({len(record.labels)} in all)" if len(record.labels) > _SHOWN_LABELS else ""
     labels = (f"{index}={label}" for index, label in enumerate(record.labels[:_SHOWN_LABELS]))
     print(f"labels: {', '.join(labels) or 'none'}{more}")

@@ -12,7 +12,7 @@ import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError, required
 from graph_quant._support.locks import cached_property
 from graph_quant.cli.conversions import ADAPTER_CONFIG, merged_with_adapter
-from graph_quant.cli.hugging_face import Embed, Pretrained, load_in_float32
+from graph_quant.cli.hugging_face import Embed, Embeddings, Pretrained, load_in_float32
 from graph_quant.cli.repository import Repository
 from graph_quant.eager.layers import saves_adapter_alone
 from graph_quant.record import Layer, Summary, byte_count, joined_summaries
@@ -29,7 +29,8 @@ def is_embedder(repository: Repository) -> bool:
 
 
 def _is_original_colbert(repository: Repository) -> bool:
-    return _ORIGINAL_COLBERT in ((repository.json("config.json") or {}).get("architectures") or ())
+    config = repository.json("config.json") or {}
+    return _ORIGINAL_COLBERT in (config.get("architectures") or ())
 
 
 def _vectors(model: Any, texts: list[str], task: str | None) -> list[Tensor]:
@@ -57,7 +58,8 @@ class SentenceModel(Pretrained):
         return getattr(library, _CLASSES.get(kind, kind))
 
     def _load(self, transformers: ModuleType) -> tuple[nn.Module, list[str]]:
-        repository, self._kind = self.repository, self._class()
+        repository = self.repository
+        self._kind = self._class()
         # The library finds some modules' files through a listing, and takes a failed one for empty.
         for module in repository.json("modules.json") or ():
             for name in ("config.json", "sentence_bert_config.json", "tokenizer_config.json"):
@@ -66,6 +68,7 @@ class SentenceModel(Pretrained):
         if "quantization_config" in (config or {}):
             raise GraphQuantError(f"{self.name} is quantized already; start from the float model")
         self._whole = self._open(repository)
+        self.embeds = hasattr(self._whole, "encode")
         self._towers: dict[str, nn.Module] = {}
         for path, module in self._whole.named_modules():
             is_inside_one = path.startswith(tuple(f"{tower}." for tower in self._towers))
@@ -79,7 +82,9 @@ class SentenceModel(Pretrained):
         model = self._towers[first]
         if config is None:
             return model, []
-        return model, load_in_float32(type(model), repository, config=model.config)[1].missing
+        # The library does not say which weights were missing, so transformers is asked.
+        _, mismatch = load_in_float32(type(model), repository, config=model.config)
+        return model, mismatch.missing
 
     def _merge_adapter(self, tower: str) -> tuple[nn.Module, list[str]]:
         if len(self._towers) > 1 or not self.repository.file(ADAPTER_CONFIG):
@@ -104,10 +109,6 @@ class SentenceModel(Pretrained):
     def whole(self) -> nn.Module:
         model: nn.Module = self._whole
         return model
-
-    @property
-    def embeds(self) -> bool:
-        return hasattr(self._whole, "encode")
 
     def _used_outputs(self, batch: dict[str, object]) -> list[torch.Tensor]:
         return super()._used_outputs(batch)[:1]
@@ -148,7 +149,7 @@ class SentenceModel(Pretrained):
         importlib.import_module("graph_quant.hf")
         saved = self._open(Repository(str(folder), trust_code=self.repository.trust_code))
 
-        def embed(texts: list[str]) -> dict[str, tuple[list[Tensor], list[Tensor]]]:
+        def embed(texts: list[str]) -> Embeddings:
             return {
                 f"{task or 'sentence'}_embedding": (
                     _vectors(self._whole, texts, task),

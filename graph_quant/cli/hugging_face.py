@@ -26,8 +26,9 @@ _PROCESSOR_FILES = ("*processor_config.json",)
 _TRUST = "if you trust its author, pass --trust-code"
 _NAME_THE_CLASS = "name the right class under architectures in its config.json"
 
-# From texts to an embedder's float and quantized vectors, by a name for each kind of them.
-Embed = Callable[[list[str]], dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]]]
+# An embedder's float and quantized vectors, by a name for each kind of them.
+Embeddings = dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]]
+Embed = Callable[[list[str]], Embeddings]
 
 
 def _transformers() -> ModuleType:
@@ -64,8 +65,12 @@ def load_in_float32(
 class Pretrained:
     """A model of the class that its checkpoint was saved from."""
 
+    # Whether `reload` also gives a way to embed texts.
+    embeds = False
+
     def __init__(self, repository: Repository) -> None:
-        self.repository, self.name, transformers = repository, repository.name, _transformers()
+        self.repository, self.name = repository, repository.name
+        transformers = _transformers()
         with refusing_unserved_files():
             self.model, self._missing = self._load(transformers)
 
@@ -77,7 +82,7 @@ class Pretrained:
             return None
         wanted = config.architectures[0]
         own_code = getattr(config, "auto_map", {}).items()
-        loaders = [auto for auto, place in own_code if str(place).endswith(f".{wanted}")]
+        loaders = [auto for auto, path in own_code if str(path).endswith(f".{wanted}")]
         if loaders and self.repository.trust_code:
             return getattr(transformers, loaders[0])
         if hasattr(transformers, wanted):
@@ -103,11 +108,6 @@ class Pretrained:
         return model
 
     @property
-    def embeds(self) -> bool:
-        """Whether `reload` also gives a way to embed texts."""
-        return False
-
-    @property
     def has_classes(self) -> bool:
         """Whether its logits, if it has any, are one distribution's."""
         task = getattr(self.model.config, "problem_type", None)
@@ -117,7 +117,7 @@ class Pretrained:
         """Where to load the tokenizer or the processor that has such files from."""
         return self.repository
 
-    def _part(self, kind: str, files: tuple[str, ...], is_needed: bool) -> Any:
+    def _part(self, kind: str, files: tuple[str, ...], *, is_needed: bool) -> Any:
         """transformers makes an empty tokenizer for a folder that has none."""
         source = self._source_of(files)
         # On the Hub, an old tokenizer has a vocabulary and no settings.
@@ -139,10 +139,10 @@ class Pretrained:
     @cached_property
     def tokenizer(self) -> Any:
         is_needed = self.model.main_input_name == "input_ids"
-        tokenizer = self._part("AutoTokenizer", TOKENIZER_FILES, is_needed)
-        if tokenizer is not None and tokenizer.get_vocab().keys() <= {
-            *tokenizer.all_special_tokens
-        }:
+        tokenizer = self._part("AutoTokenizer", TOKENIZER_FILES, is_needed=is_needed)
+        if tokenizer is not None and set(tokenizer.get_vocab()) <= set(
+            tokenizer.all_special_tokens
+        ):
             raise GraphQuantError(
                 f"the tokenizer of {self.name} knows no word; add its tokenizer.json or vocabulary"
             )
@@ -151,12 +151,13 @@ class Pretrained:
     @cached_property
     def image_processor(self) -> Any:
         is_needed = self.model.main_input_name == "pixel_values"
-        return self._part("AutoImageProcessor", _PROCESSOR_FILES, is_needed)
+        return self._part("AutoImageProcessor", _PROCESSOR_FILES, is_needed=is_needed)
 
     @cached_property
     def feature_extractor(self) -> Any:
-        is_needed = self.model.main_input_name in ("input_features", "input_values")
-        return self._part("AutoFeatureExtractor", _PROCESSOR_FILES, True) if is_needed else None
+        if self.model.main_input_name not in ("input_features", "input_values"):
+            return None
+        return self._part("AutoFeatureExtractor", _PROCESSOR_FILES, is_needed=True)
 
     def drop_cache(self) -> None:
         """For a graph, which would return it."""
@@ -178,7 +179,10 @@ class Pretrained:
             expected = self._used_outputs(batch)
             for x in {state[name].data_ptr(): state[name] for name in self._missing}.values():
                 undo.callback(x.copy_, x.nan_to_num())
-                x.fill_(torch.nan) if x.is_floating_point() else x.bitwise_not_()
+                if x.is_floating_point():
+                    x.fill_(torch.nan)
+                else:
+                    x.bitwise_not_()
             with contextlib.suppress(IndexError, RuntimeError):
                 return not idle and all(map(torch.equal, expected, self._used_outputs(batch)))
         return False
@@ -196,19 +200,15 @@ class Pretrained:
     def save(self, q: "PreTrainedModel", folder: Path) -> Summary:
         """Gives the summary of all that it saved."""
         q.save_pretrained(folder)
-        has_images = self.model.main_input_name == "pixel_values" or hasattr(
-            q.config, "vision_config"
-        )
-        found = (
-            self.tokenizer,
-            self.feature_extractor,
-            self.image_processor if has_images else None,
-        )
-        parts = [part for part in found if part is not None]
+        parts = [self.tokenizer, self.feature_extractor]
+        if self.model.main_input_name == "pixel_values" or hasattr(q.config, "vision_config"):
+            parts.append(self.image_processor)
         # A processor joins its parts, and may have settings of its own.
-        joined = self._part("AutoProcessor", _PROCESSOR_FILES, False) if len(parts) > 1 else None
-        for part in parts if joined is None else [*parts, joined]:
-            part.save_pretrained(folder)
+        if sum(part is not None for part in parts) > 1:
+            parts.append(self._part("AutoProcessor", _PROCESSOR_FILES, is_needed=False))
+        for part in parts:
+            if part is not None:
+                part.save_pretrained(folder)
         return current_summary(q)
 
     def reload(self, folder: Path) -> tuple["PreTrainedModel", Embed | None]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from transformers import PreTrainedModel
 
-Batch = dict[str, Any]
+_Batch = dict[str, Any]
 
 _PAIRS = [
     (
@@ -73,15 +73,11 @@ def _token_limit(pretrained: Pretrained) -> int:
     return min([_MOST_TOKENS, *(limit for limit in limits if limit and limit > 0)])
 
 
-def _encoded(pretrained: Pretrained, texts: list[Texts]) -> Batch:
+def _encoded(pretrained: Pretrained, texts: list[Texts]) -> _Batch:
     """Where only some have a second text, it is left out."""
     columns = [[*column] for column in zip(*texts, strict=False)]
-    options = {
-        "truncation": True,
-        "max_length": _token_limit(pretrained),
-        "padding": len(texts) > 1,
-    }
-    return dict(pretrained.tokenizer(*columns, return_tensors="pt", **options))
+    options = {"truncation": True, "max_length": _token_limit(pretrained), "return_tensors": "pt"}
+    return dict(pretrained.tokenizer(*columns, padding=len(texts) > 1, **options))
 
 
 def _built_in_texts(model: "PreTrainedModel") -> list[Texts]:
@@ -90,7 +86,7 @@ def _built_in_texts(model: "PreTrainedModel") -> list[Texts]:
     return [pair if is_ranker or "QuestionAnswering" in kind else pair[1:] for pair in _PAIRS]
 
 
-def _noise(pretrained: Pretrained, name: str) -> Batch:
+def _noise(pretrained: Pretrained, name: str) -> _Batch:
     config = pretrained.model.config
     if name == "input_ids":
         length = min(16, _token_limit(pretrained) // 2)
@@ -99,17 +95,15 @@ def _noise(pretrained: Pretrained, name: str) -> Batch:
     if name == "pixel_values":
         if pretrained.image_processor:
             pixels = torch.randint(256, (256, 256, 3), dtype=torch.uint8).numpy()
-            return _pictured(
-                pretrained, required("PIL.Image", "an image", "media").fromarray(pixels)
-            )
+            image = required("PIL.Image", "an image", "media").fromarray(pixels)
+            return _image_batch(pretrained, image)
         config = getattr(config, "vision_config", config)
         size = getattr(config, "image_size", 224)
         sides = (size, size) if isinstance(size, int) else size
         return {name: torch.randn(1, getattr(config, "num_channels", 3), *sides)}
     if name in _KINDS and pretrained.feature_extractor:
-        return _heard(
-            pretrained, torch.randn(2 * pretrained.feature_extractor.sampling_rate).numpy() / 8
-        )
+        two_seconds = torch.randn(2 * pretrained.feature_extractor.sampling_rate)
+        return _audio_batch(pretrained, two_seconds.numpy() / 8)
     if name == "input_features" and hasattr(config, "max_source_positions"):
         return {name: torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions) / 2}
     if name == "input_values":
@@ -119,18 +113,18 @@ def _noise(pretrained: Pretrained, name: str) -> Batch:
     )
 
 
-def _pictured(pretrained: Pretrained, image: "Image") -> Batch:
+def _image_batch(pretrained: Pretrained, image: "Image") -> _Batch:
     if getattr(pretrained.model.config, "num_channels", 3) == 1:
         image = image.convert("L")
     return dict(pretrained.image_processor(image, return_tensors="pt"))
 
 
-def _heard(pretrained: Pretrained, samples: np.ndarray) -> Batch:
+def _audio_batch(pretrained: Pretrained, samples: np.ndarray) -> _Batch:
     extract = pretrained.feature_extractor
     return dict(extract(samples, sampling_rate=extract.sampling_rate, return_tensors="pt"))
 
 
-def _decoder_ids(model: "PreTrainedModel", batch: Batch, is_noise: bool) -> Tensor:
+def _decoder_ids(model: "PreTrainedModel", batch: _Batch, *, is_noise: bool) -> Tensor:
     """For speech and images, what the float model writes."""
     if "input_ids" not in batch and not is_noise and model.can_generate():
         options = {"do_sample": False, "num_beams": 1, "use_cache": True}
@@ -144,12 +138,10 @@ def _decoder_ids(model: "PreTrainedModel", batch: Batch, is_noise: bool) -> Tens
     return torch.cat([ids.new_full((len(ids), 1), start), ids], 1)
 
 
-def _is_passed_over(model: "PreTrainedModel", batch: Batch, name: str) -> bool:
+def _is_passed_over(model: "PreTrainedModel", batch: _Batch, name: str) -> bool:
     without = {key: x for key, x in batch.items() if key != name}
-    outputs = [
-        named_tensors(model(**x)).values()
-        for x in (without, batch, {**batch, name: batch[name] * 0})
-    ]
+    zeroed = {**batch, name: batch[name] * 0}
+    outputs = [named_tensors(model(**x)).values() for x in (without, batch, zeroed)]
     return all(a.equal(b) and a.equal(c) for a, b, c in zip(*outputs, strict=True))
 
 
@@ -167,8 +159,9 @@ class _Maker:
                 f"--data gives {' or '.join(data.kinds)}, but {pretrained.name} takes {kinds[0]}"
             )
 
-    def _batches(self, name: str) -> list[Batch]:
-        kind, pretrained = _KINDS.get(name), self.pretrained
+    def _batches(self, name: str) -> list[_Batch]:
+        kind = _KINDS.get(name)
+        pretrained = self.pretrained
         data = self.data if self.data and kind in self.data.kinds else None
         needs = {"text": "tokenizer", "images": "image_processor", "audio": "feature_extractor"}
         part: Any = getattr(pretrained, needs[kind]) if kind else None
@@ -184,13 +177,13 @@ class _Maker:
             self.inputs.samples = [sample for sample, _ in encoded]
             return [batch for _, batch in encoded]
         if data and kind == "images":
-            return [_pictured(pretrained, image) for image in data.images()]
+            return [_image_batch(pretrained, image) for image in data.images()]
         if data:
-            return [_heard(pretrained, samples) for samples in data.audio(part.sampling_rate)]
+            return [_audio_batch(pretrained, samples) for samples in data.audio(part.sampling_rate)]
         self.inputs.is_noise = True
         return [_noise(pretrained, name)]
 
-    def _completed(self, batch: Batch) -> Batch:
+    def _completed(self, batch: _Batch) -> _Batch:
         """Without what the model cannot take, and with what it needs besides."""
         is_open = any(x.kind == x.VAR_KEYWORD for x in self.parameters.values())
         batch = {
@@ -200,36 +193,36 @@ class _Maker:
             if key not in self.inputs.ignored
         }
         if "decoder_input_ids" in self.parameters and "decoder_input_ids" not in batch:
-            batch["decoder_input_ids"] = _decoder_ids(self.model, batch, self.inputs.is_noise)
+            batch["decoder_input_ids"] = _decoder_ids(
+                self.model, batch, is_noise=self.inputs.is_noise
+            )
         configs = (getattr(part, "config", None) for part in self.model.modules())
         has_cache = any(getattr(config, "use_cache", False) for config in configs)
         return batch | ({"use_cache": False} if has_cache else {})
 
-    def _samples(self) -> list[Batch]:
+    def _samples(self) -> list[_Batch]:
         if self.data and self.data.kinds == ["tensors"]:
             name = self.names[0]
-            like = (
-                Arguments((), {name: _noise(self.pretrained, name)[name]})
-                if name in _KINDS
-                else None
-            )
+            like = None
+            if name in _KINDS:
+                like = Arguments((), {name: _noise(self.pretrained, name)[name]})
             calls = self.data.calls(self.model, like)
-            return [
-                dict(zip(self.parameters, args, strict=False)) | kwargs for args, kwargs in calls
-            ]
+            return [dict(zip(self.parameters, x.args, strict=False)) | x.kwargs for x in calls]
         first, *others = sorted(map(self._batches, self.names), key=len, reverse=True)
         return [x | y for x, y in zip(first, itertools.cycle(others[0] if others else [{}]))]
 
     def make(self) -> Inputs:
-        inputs, samples = self.inputs, self._samples()
+        inputs = self.inputs
+        samples = self._samples()
         if not samples:
             raise GraphQuantError("the tokenizer finds no token in any sample")
         first = self._completed(samples[0])
         self.pretrained.check_weights(first)
         unnamed = [name for name in first if name not in (*self.parameters, "use_cache")]
         inputs.ignored = [name for name in unnamed if _is_passed_over(self.model, first, name)]
-        # The first again, now without what is ignored.
-        inputs.calls = [Arguments((), self._completed(batch)) for batch in samples]
+        first = {name: x for name, x in first.items() if name not in inputs.ignored}
+        batches = [first, *map(self._completed, samples[1:])]
+        inputs.calls = [Arguments((), batch) for batch in batches]
         if len(inputs.samples) > 1 and len(self.names) == 1 and self.pretrained.tokenizer.pad_token:
             texts = [sample.texts for sample in inputs.samples[:_PADDED_TOGETHER]]
             batch = _encoded(self.pretrained, texts)

@@ -94,8 +94,8 @@ def _add_limits(add: Callable[..., object]) -> None:
         ("--min-cosine", "min_cosine", "X", "for embeddings and hidden states"),
         ("--floor", "floor_db", "DB", "for other outputs; if given, for all without a limit given"),
     ):
-        usual, narrow = getattr(EIGHT_BIT_LIMITS, name), getattr(FOUR_BIT_LIMITS, name)
-        add(flag, metavar=metavar, type=_finite, help=f"{what} ({usual}; at 4 bits {narrow})")
+        defaults = f"{getattr(EIGHT_BIT_LIMITS, name)}; at 4 bits {getattr(FOUR_BIT_LIMITS, name)}"
+        add(flag, metavar=metavar, type=_finite, help=f"{what} ({defaults})")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -156,7 +156,7 @@ def data_from(options: argparse.Namespace) -> Data | None:
         if options.fit or options.samples or columns != Columns():
             raise GraphQuantError("--fit, --samples and the column flags need --data")
         return None
-    data = Data(options.data, columns, options.samples, bool(options.fit))
+    data = Data(options.data, columns, options.samples, is_for_fitting=bool(options.fit))
     if data.kinds == ["text"]:
         # So that a fault in it shows before the model loads.
         _ = data.samples

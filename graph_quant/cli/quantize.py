@@ -20,19 +20,13 @@ from graph_quant.accuracy.fitting.synthetic import writes_text
 from graph_quant.api import Data
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.signature import ignore_keywords
-from graph_quant.cli.checking import (
-    Check,
-    advice,
-    calls_to_check,
-    check,
-    probed_inputs,
-    timed,
-)
+from graph_quant.cli.checking import Check, advice, check, probed_inputs
+from graph_quant.cli.hugging_face import Embed
 from graph_quant.cli.model_inputs import Inputs
 from graph_quant.cli.options import config_from, data_from, limits_from
 from graph_quant.cli.result import Result
 from graph_quant.cli.sources import Source, factory_file, load_source
-from graph_quant.cli.tasks import check_labels, task_figures
+from graph_quant.cli.tasks import check_labels
 from graph_quant.files.onnx.files import Session, move_in_with_data
 from graph_quant.files.storage import folders
 from graph_quant.files.storage.files import (
@@ -48,9 +42,15 @@ from graph_quant.record import Summary, attach_summary, byte_count, own_summary
 
 # Beside a config.json, transformers would read these in place of the model's own weights.
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+_HELD_OUT_ONE_IN, _LEAST_TO_HOLD_OUT = 4, 8
+_SAMPLES_FOR_BLAME = 8
+_STEP_UP_DB = 3
+# How a report starts as text, as JSON and as HTML.
+_EARLIER_REPORT = re.compile(rb'\Aoutput +SQNR dB|\A{\s*"outputs": \[|<title>graph-quant report<')
+_REPORT_START_BYTES = 1000
 
 
-def check_writable(path: Path) -> None:
+def _check_writable(path: Path) -> None:
     with naming_write_errors(path):
         target = real_path(path)
         if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
@@ -58,22 +58,22 @@ def check_writable(path: Path) -> None:
         check_not_read_only(target)
 
 
-class Destination:
+class _Destination:
     def __init__(self, name: str) -> None:
         self.path = Path(name)
         self.is_folder = name.endswith(("/", os.sep)) or self.path.is_dir()
         self.form = "folder" if self.is_folder else suffix_of(name)
 
-    def check(self, is_portable: bool) -> None:
+    def check(self, *, is_portable: bool) -> None:
         """Before the slow work."""
         if is_portable and self.form in ("folder", ".safetensors"):
             raise GraphQuantError(f"{self.path} would hold no ops, so it has no portable form")
         if self.path.is_dir():
-            check_writable(self.path / "config.json")
+            _check_writable(self.path / "config.json")
             return folders.check_folder_is_replaceable(self.path)
         if self.path.exists() and (self.is_folder or not is_replaceable(self.path)):
             raise GraphQuantError(f"cannot write {self.path}: something else has that name")
-        check_writable(self.path)
+        _check_writable(self.path)
         check_file_is_replaceable(self.path)
         is_in_a_model = self.path.with_name("config.json").exists() and any(
             self.path.parent.glob("*model*.index.json")
@@ -110,14 +110,6 @@ class Destination:
             staged.replace(real_path(self.path))
 
 
-_HELD_OUT_ONE_IN, _LEAST_TO_HOLD_OUT = 4, 8
-_SAMPLES_FOR_BLAME = 8
-_STEP_UP_DB = 3
-# How one starts as text, as JSON and as HTML.
-_EARLIER_REPORT = re.compile(rb'\Aoutput +SQNR dB|\A{\s*"outputs": \[|<title>graph-quant report<')
-_REPORT_START_BYTES = 1000
-
-
 def _report_writer(path: Path) -> Callable[[gq.Report], str]:
     writers: dict[str | None, Callable[[gq.Report], str]] = {
         "application/json": gq.Report.to_json,
@@ -132,7 +124,7 @@ def _report_writer(path: Path) -> Callable[[gq.Report], str]:
 def _check_report(path: Path) -> None:
     if path.is_dir():
         raise GraphQuantError(f"cannot write {path}: it is a folder; name a file")
-    check_writable(path)
+    _check_writable(path)
     _report_writer(path)
     if path.is_file():
         with path.open("rb") as stream:
@@ -141,7 +133,7 @@ def _check_report(path: Path) -> None:
             raise not_ours(path)
 
 
-def _check_paths(options: argparse.Namespace, destination: Destination) -> None:
+def _check_paths(options: argparse.Namespace, destination: _Destination) -> None:
     """Before the slow work."""
     inputs = (options.model, factory_file(options.model), options.config, options.data)
     taken = {os.path.realpath(path) for path in inputs if path}
@@ -151,7 +143,7 @@ def _check_paths(options: argparse.Namespace, destination: Destination) -> None:
                 f"{path} is named twice, and would be overwritten; choose another"
             )
         taken.add(os.path.realpath(path))
-    destination.check(options.portable)
+    destination.check(is_portable=options.portable)
     if options.report:
         _check_report(options.report)
 
@@ -203,33 +195,17 @@ def _quantized(source: Source, config: gq.Config, data: Data) -> nn.Module:
     return q
 
 
-def _saved_and_checked(
-    q: nn.Module,
-    source: Source,
-    inputs: Inputs,
-    path: Path,
-    destination: Destination,
-    portable: bool,
-) -> tuple[Summary, Check]:
-    _progress(f"saving {destination.path}")
-    if source.pretrained and destination.is_folder:
+def _saved_and_reloaded(
+    q: nn.Module, source: Source, path: Path, form: str, *, portable: bool
+) -> tuple[Summary, nn.Module, Embed | None]:
+    """Returns the summary of what was saved, the reloaded model, and any way to embed texts."""
+    if source.pretrained and form == "folder":
         record = source.pretrained.save(q, path)
-        saved, embed = source.pretrained.reload(path)
-    else:
-        gq.save(q, path, portable=portable)
-        record, embed = gq.summary(q), None
-        skeleton = source.model if destination.form == ".safetensors" else None
-        is_onnx = destination.form == ".onnx"
-        saved = Session(path) if is_onnx else gq.load(path, model=skeleton, trust_code=True)
-    _progress("checking what was saved")
-    calls = calls_to_check(source.model, q, inputs)
-    found = check(source.model, saved, calls, inputs, embed)
-    if source.pretrained:
-        found.task = task_figures(source.pretrained, saved, inputs, embed)
-    found.seconds = timed(
-        source.model, gq.compile(saved) if source.keeps_class else saved, calls[0]
-    )
-    return record, found
+        return record, *source.pretrained.reload(path)
+    gq.save(q, path, portable=portable)
+    skeleton = source.model if form == ".safetensors" else None
+    saved = Session(path) if form == ".onnx" else gq.load(path, model=skeleton, trust_code=True)
+    return gq.summary(q), saved, None
 
 
 def _notes_on_the_check(source: Source, found: Check) -> list[str]:
@@ -241,7 +217,7 @@ def _notes_on_the_check(source: Source, found: Check) -> list[str]:
     return notes
 
 
-def _notes_on_using_it(source: Source, destination: Destination) -> list[str]:
+def _notes_on_using_it(source: Source, destination: _Destination) -> list[str]:
     pretrained = source.pretrained
     if pretrained and destination.is_folder:
         return [
@@ -256,8 +232,9 @@ def _notes_on_using_it(source: Source, destination: Destination) -> list[str]:
 def _judge(
     result: Result, source: Source, q: nn.Module, config: gq.Config, options: argparse.Namespace
 ) -> None:
-    calls, has_classes = result.check.calls, not source.pretrained or source.pretrained.has_classes
-    fault = result.limits.first_fault(result.check.judged, has_classes)
+    calls = result.check.calls
+    has_classes = not source.pretrained or source.pretrained.has_classes
+    fault = result.limits.first_fault(result.check.judged, are_logits_classes=has_classes)
     if not options.report and not fault:
         return
     _progress("measuring the layers")
@@ -270,18 +247,19 @@ def _judge(
         # For --min-sqnr: the floor, or else a step up from where the result is.
         reached = min(row.sqnr_db for row in result.check.judged)
         target = math.ceil(max(result.limits.floor_db, reached + _STEP_UP_DB))
-        steps = advice(result.layers, config, target, bool(options.fit))
+        steps = advice(result.layers, config, target, is_fitted=bool(options.fit))
         result.error = f"{fault}, so {options.output} was not written. {steps}"
         if result.is_noise:
             result.error += " That is on noise; with real inputs in --data it may pass."
 
 
 def _quantize(options: argparse.Namespace) -> Result:
-    destination = Destination(options.output)
+    destination = _Destination(options.output)
     _check_paths(options, destination)
-    config, data = config_from(options), data_from(options)
+    config = config_from(options)
+    data = data_from(options)
     source = load_source(
-        options.model, data, destination.form, options.revision, options.trust_code
+        options.model, data, destination.form, options.revision, trust_code=options.trust_code
     )
     if options.label_column and source.pretrained:
         check_labels(source.pretrained, source.inputs)
@@ -298,15 +276,22 @@ def _quantize(options: argparse.Namespace) -> Result:
     _progress("quantizing")
     q = _quantized(source, config, fitted_on)
     with destination.staged() as path:
-        record, found = _saved_and_checked(q, source, inputs, path, destination, options.portable)
+        _progress(f"saving {destination.path}")
+        record, saved, embed = _saved_and_reloaded(
+            q, source, path, destination.form, portable=options.portable
+        )
+        _progress("checking what was saved")
+        found = check(source, q, saved, inputs, embed)
+        # A reloaded model may map its files, which are about to be moved.
+        del saved, embed
         result = Result(
-            options.output,
-            record,
-            found,
-            limits_from(options, config),
-            inputs.is_noise,
-            _float_bytes(source, options.model),
-            destination.size_of(path),
+            output=options.output,
+            record=record,
+            check=found,
+            limits=limits_from(options, config),
+            is_noise=inputs.is_noise,
+            float_bytes=_float_bytes(source, options.model),
+            saved_bytes=destination.size_of(path),
             notes=[*(data.notes if data else ()), *_notes_on_the_check(source, found)],
         )
         _judge(result, source, q, config, options)

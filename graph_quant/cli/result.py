@@ -21,7 +21,7 @@ class Limits:
     max_kl: float | None
     min_cosine: float | None
 
-    def fault_of(self, row: OutputRow, are_logits_classes: bool) -> str | None:
+    def _fault_of(self, row: OutputRow, *, are_logits_classes: bool) -> str | None:
         """NaN passes no limit."""
         is_distribution = are_logits_classes and "logit" in row.name
         if self.max_kl is not None and is_distribution and row.kl is not None:
@@ -35,12 +35,12 @@ class Limits:
         fault = f"is at {row.sqnr_db:.1f} dB against float, under the floor of {self.floor_db:g} dB"
         return None if row.sqnr_db >= self.floor_db else f"{fault} (--floor)"
 
-    def first_fault(self, rows: list[OutputRow], are_logits_classes: bool) -> str | None:
+    def first_fault(self, rows: list[OutputRow], *, are_logits_classes: bool) -> str | None:
         # Where a model gives logits or an embedding, its hidden states are only a by-product.
         if any("logit" in row.name or "embed" in row.name for row in rows):
             rows = [row for row in rows if _HIDDEN_STATE not in row.name]
         for row in sorted(rows, key=lambda row: row.sqnr_db):
-            if fault := self.fault_of(row, are_logits_classes):
+            if fault := self._fault_of(row, are_logits_classes=are_logits_classes):
                 return f"{row.name} {fault}"
         return None
 
@@ -73,23 +73,21 @@ class Result:
     error: str | None = None
 
     def __str__(self) -> str:
-        before, after, seconds = self.float_bytes, self.saved_bytes, self.check.seconds
+        before, after = self.float_bytes, self.saved_bytes
+        share = f" ({after / before:.0%})" if before else ""
+        kind = " of noise" if self.is_noise else ""
+        slow, fast = self.check.seconds.values()
         lines = [
             str(self.record),
-            f"size: {before / 1e6:.2f} MB before, {after / 1e6:.2f} MB after"
-            + (f" ({after / before:.0%})" if before else ""),
+            f"size: {before / 1e6:.2f} MB before, {after / 1e6:.2f} MB after{share}",
+            f"error against float, on {self.check.samples} sample(s){kind}:",
+            *map(_describe, self.check.outputs),
+            *map(str, self.check.task),
+            f"speed-up: {slow / fast:.2f}x ({slow * 1e3:.3g} ms to {fast * 1e3:.3g} ms on the "
+            f"first sample, {torch.get_num_threads()} threads)",
+            *(f"note: {note}" for note in self.notes),
         ]
-        if seconds:
-            kind = " of noise" if self.is_noise else ""
-            slow, fast = seconds.values()
-            lines += [
-                f"error against float, on {self.check.samples} sample(s){kind}:",
-                *map(_describe, self.check.outputs),
-                *map(str, self.check.task),
-                f"speed-up: {slow / fast:.2f}x ({slow * 1e3:.3g} ms to {fast * 1e3:.3g} ms on the "
-                f"first sample, {torch.get_num_threads()} threads)",
-            ]
-        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+        return "\n".join(lines)
 
     def to_json(self) -> str:
         measured = {row.name: plain_row(row) for row in self.layers}

@@ -49,33 +49,33 @@ def _from_program(program: torch.export.ExportedProgram) -> _Loaded:
         return program.module(), Arguments(*program.example_inputs)
 
 
-def _from_file(path: Path, trust_code: bool) -> _Loaded:
+def _from_file(path: Path, *, trust_code: bool) -> _Loaded:
     if not path.is_file():
         raise GraphQuantError(f"cannot read {path}: there is no such file")
     if path.suffix.lower() == ".pt2":
-        return _from_program(load_float_program(path, trust_code))
-    return load_float_script(path, trust_code), None
+        return _from_program(load_float_program(path, trust_code=trust_code))
+    return load_float_script(path, trust_code=trust_code), None
 
 
-def _imported(place: str) -> ModuleType:
+def _imported(location: str) -> ModuleType:
     """As with `python FILE` and `python -m`, it may import what lies beside it."""
-    if not place.endswith(".py"):
+    if not location.endswith(".py"):
         sys.path.insert(0, os.getcwd())
-        return importlib.import_module(place)
-    sys.path.insert(0, str(Path(place).resolve().parent))
+        return importlib.import_module(location)
+    sys.path.insert(0, str(Path(location).resolve().parent))
     # Its own name may be that of a module which is in use.
-    spec: Any = importlib.util.spec_from_file_location("graph_quant_factory", place)
+    spec: Any = importlib.util.spec_from_file_location("graph_quant_factory", location)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _from_factory(place: str, function: str) -> _Loaded:
+def _from_factory(location: str, function: str) -> _Loaded:
     try:
-        made = getattr(_imported(place), function)()
+        made = getattr(_imported(location), function)()
     except Exception as error:
         raise GraphQuantError(
-            f"{place}:{function} failed: {type(error).__name__}: {first_line(error)}"
+            f"{location}:{function} failed: {type(error).__name__}: {first_line(error)}"
         ) from error
     match made:
         case torch.export.ExportedProgram():
@@ -85,7 +85,7 @@ def _from_factory(place: str, function: str) -> _Loaded:
         case (nn.Module() as model, example, Mapping() as keywords):
             return model, Arguments(split_batch(example).args, dict(keywords))
     raise GraphQuantError(
-        f"{place}:{function} must return (model, example_args) or (model, example_args, "
+        f"{location}:{function} must return (model, example_args) or (model, example_args, "
         f"example_kwargs), not {type(made).__name__}"
     )
 
@@ -105,7 +105,9 @@ def _from_hub(repository: Repository, data: Data | None, form: str) -> Source:
     if not keeps_class:
         pretrained.drop_cache()
     inputs = inputs_for(pretrained, data)
-    return Source(pretrained.model, inputs, pretrained, repository.gguf_file, keeps_class)
+    return Source(
+        pretrained.model, inputs, pretrained, repository.gguf_file, keeps_class=keeps_class
+    )
 
 
 def factory_file(name: str) -> Path | None:
@@ -114,7 +116,7 @@ def factory_file(name: str) -> Path | None:
 
 
 def load_source(
-    name: str, data: Data | None, form: str, revision: str | None, trust_code: bool
+    name: str, data: Data | None, form: str, revision: str | None, *, trust_code: bool
 ) -> Source:
     """`form` is that of the output: "folder", or a file's ending."""
     path = Path(name)
@@ -126,9 +128,10 @@ def load_source(
     if path.suffix.lower() == ".gguf" and not path.is_dir():
         if not path.is_file():
             raise GraphQuantError(f"cannot read {path}: there is no such file")
-        return _from_hub(Repository(str(path.parent), None, trust_code, path.name), data, form)
+        repository = Repository(str(path.parent), trust_code=trust_code, gguf_file=path.name)
+        return _from_hub(repository, data, form)
     if not (factory or path.is_file() or (name.lower().endswith(_FILES) and not path.is_dir())):
-        return _from_hub(Repository(name, revision, trust_code), data, form)
+        return _from_hub(Repository(name, revision, trust_code=trust_code), data, form)
     if form == "folder":
         raise GraphQuantError("a folder needs a Hugging Face model; name a file, such as model.pt")
     if data and data.kinds != ["tensors"]:
@@ -136,7 +139,10 @@ def load_source(
             f"--data gives {' or '.join(data.kinds)}, so it needs a Hugging Face model and its "
             "tokenizer or processor; for this model, give saved tensors"
         )
-    model, example = _from_factory(*factory.groups()) if factory else _from_file(path, trust_code)
+    if factory:
+        model, example = _from_factory(*factory.groups())
+    else:
+        model, example = _from_file(path, trust_code=trust_code)
     if data:
         return Source(model, Inputs(data.calls(model, example)), name=path.name)
     if example is None:

@@ -1,17 +1,17 @@
 """Measures a result by its task: accuracy on labels, and the overlap of rankings."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError, first_few
-from graph_quant.capture.call import Arguments, named_tensors
+from graph_quant.capture.call import named_tensors
 from graph_quant.cli.data.tables import Sample
-from graph_quant.cli.hugging_face import Embed, Pretrained
+from graph_quant.cli.hugging_face import Embed, Embeddings, Pretrained
 from graph_quant.cli.model_inputs import Inputs
 
 _TOP = 10
@@ -32,11 +32,12 @@ class TaskFigure:
     after: float
 
     def __str__(self) -> str:
-        before = "" if self.before is None else f"{self.before:.1%} before, "
-        return f"{self.description}: {before}{self.after:.1%}{' after' if before else ''}"
+        if self.before is None:
+            return f"{self.description}: {self.after:.1%}"
+        return f"{self.description}: {self.before:.1%} before, {self.after:.1%} after"
 
 
-def class_indices(samples: Sequence[Sample], names: Mapping[int, str]) -> Tensor:
+def _class_indices(samples: Sequence[Sample], names: Mapping[int, str]) -> Tensor:
     """A label is a class's name, in any case, or its index."""
     known = {str(index): index for index in names}
     known |= {name.casefold(): index for index, name in names.items()}
@@ -51,7 +52,7 @@ def class_indices(samples: Sequence[Sample], names: Mapping[int, str]) -> Tensor
     return torch.tensor([known[label] for label in labels])
 
 
-def numeric_labels(samples: Sequence[Sample]) -> Tensor:
+def _numeric_labels(samples: Sequence[Sample]) -> Tensor:
     try:
         return torch.tensor([float(str(sample.label)) for sample in samples])
     except ValueError as error:
@@ -60,20 +61,19 @@ def numeric_labels(samples: Sequence[Sample]) -> Tensor:
         ) from None
 
 
+def _are_pairs(samples: Sequence[Sample]) -> bool:
+    return all(len(sample.texts) == 2 for sample in samples)
+
+
 def _share(are_right: Tensor) -> float:
     return float(are_right.double().mean())
 
 
 def _accuracy(description: str, are_right: Sequence[Tensor]) -> list[TaskFigure]:
     before, after = are_right
-    return (
-        [TaskFigure("accuracy", description, _share(before), _share(after))] if len(before) else []
-    )
-
-
-def classifier_figures(logits: Both, classes: Tensor) -> list[TaskFigure]:
-    are_right = [x.argmax(1) == classes for x in logits]
-    return _accuracy(f"accuracy on {len(classes)} labels", are_right)
+    if not len(before):
+        return []
+    return [TaskFigure("accuracy", description, _share(before), _share(after))]
 
 
 def _kept_in_top(scores: Both, candidates: int) -> Tensor:
@@ -90,7 +90,8 @@ def _order_accuracy(scores: Both, labels: Tensor) -> list[TaskFigure]:
 
 def ranker_figures(scores: Both, samples: Sequence[Sample]) -> list[TaskFigure]:
     """Each query's candidates are ranked, or all the samples if no query has enough."""
-    by_query, everything = defaultdict(list), list(range(len(samples)))
+    by_query = defaultdict(list)
+    everything = list(range(len(samples)))
     for index, sample in enumerate(samples):
         by_query[sample.texts[0]].append(index)
     lists = [x for x in by_query.values() if len(x) >= _LEAST_CANDIDATES] or [everything]
@@ -100,8 +101,28 @@ def ranker_figures(scores: Both, samples: Sequence[Sample]) -> list[TaskFigure]:
         description = f"overlap of the best candidates, in {len(lists)} ranking(s)"
         figures.append(TaskFigure(_OVERLAP, description, None, _share(torch.cat(kept))))
     if samples[0].label is not None:
-        figures += _order_accuracy(scores, numeric_labels(samples))
+        figures += _order_accuracy(scores, _numeric_labels(samples))
     return figures
+
+
+def logit_figures(
+    logits: list[Both], samples: Sequence[Sample], pretrained: Pretrained
+) -> list[TaskFigure]:
+    """Returns the figures of a reranker or a classifier, from each sample's row of logits."""
+    before, after = (torch.cat(rows) for rows in zip(*logits, strict=True))
+    if before.shape[1] == 1:
+        return ranker_figures((before[:, 0], after[:, 0]), samples)
+    if samples[0].label is None:
+        return []
+    classes = _class_indices(samples, pretrained.model.config.id2label)
+    are_right = [x.argmax(1) == classes for x in (before, after)]
+    return _accuracy(f"accuracy on {len(classes)} labels", are_right)
+
+
+def _stacked(embeddings: Embeddings) -> Both | None:
+    """Stacks the first kind of vectors, or returns None if the model gives one for each token."""
+    before, after = next(iter(embeddings.values()))
+    return (torch.stack(before), torch.stack(after)) if before[0].dim() == 1 else None
 
 
 def _similarities(vectors: Tensor) -> Tensor:
@@ -110,10 +131,14 @@ def _similarities(vectors: Tensor) -> Tensor:
 
 
 def embedder_figures(
-    vectors: Both, samples: Sequence[Sample], second: Both | None
+    embeddings: Embeddings, samples: Sequence[Sample], embed: Embed
 ) -> list[TaskFigure]:
-    """Each sample ranks the others. `second` has the vectors of the pairs' second texts."""
-    others, figures = len(samples) - 1, []
+    """Returns an embedder's figures: each sample ranks the others by its first text's vector."""
+    vectors = _stacked(embeddings)
+    if vectors is None:
+        return []
+    others = len(samples) - 1
+    figures = []
     similarities = _similarities(vectors[0]), _similarities(vectors[1])
     if others >= _LEAST_CANDIDATES:
         description = f"overlap of each sample's {min(_TOP, others // 2)} nearest others"
@@ -122,69 +147,30 @@ def embedder_figures(
         )
     if samples[0].label is None or not others:
         return figures
-    if second:
+    if _are_pairs(samples) and (second := _stacked(embed([x.texts[1] for x in samples]))):
         before, after = map(functional.cosine_similarity, vectors, second)
-        return figures + _order_accuracy((before, after), numeric_labels(samples))
+        return figures + _order_accuracy((before, after), _numeric_labels(samples))
     numbers = {label: index for index, label in enumerate({sample.label for sample in samples})}
     classes = torch.tensor([numbers[sample.label] for sample in samples])
     are_right = [classes[x.argmax(1)] == classes for x in similarities]
     return figures + _accuracy("samples whose nearest other one has their label", are_right)
 
 
-def _outputs(model: Callable[..., object], call: Arguments) -> dict[str, Tensor]:
-    with torch.no_grad():
-        return named_tensors(call.run(model))
-
-
-def _logit_count(pretrained: Pretrained, inputs: Inputs) -> int | None:
-    """For a model that gives one row of logits for a sample."""
-    logits = _outputs(pretrained.model, inputs.calls[0]).get("logits")
-    return logits.shape[1] if logits is not None and logits.dim() == 2 else None
-
-
 def check_labels(pretrained: Pretrained, inputs: Inputs) -> None:
     """Before the slow work."""
     if pretrained.embeds:
-        if all(len(sample.texts) == 2 for sample in inputs.samples):
-            numeric_labels(inputs.samples)
+        if _are_pairs(inputs.samples):
+            _numeric_labels(inputs.samples)
         return
-    count = _logit_count(pretrained, inputs)
+    with torch.no_grad():
+        logits = named_tensors(inputs.calls[0].run(pretrained.model)).get("logits")
+    count = logits.shape[1] if logits is not None and logits.dim() == 2 else None
     if count == 1:
-        numeric_labels(inputs.samples)
+        _numeric_labels(inputs.samples)
     elif count and pretrained.has_classes:
-        class_indices(inputs.samples, pretrained.model.config.id2label)
+        _class_indices(inputs.samples, pretrained.model.config.id2label)
     else:
         raise GraphQuantError(
             "--label-column is for a model that puts a text in one class, for a reranker, or for "
             f"a sentence embedder with -o FOLDER/; this is a {type(pretrained.model).__name__}"
         )
-
-
-def _vectors(embed: Embed, texts: list[str]) -> Both | None:
-    """None for a model that gives each text a vector for each token."""
-    before, after = next(iter(embed(texts).values()))
-    return (torch.stack(before), torch.stack(after)) if before[0].dim() == 1 else None
-
-
-def task_figures(
-    pretrained: Pretrained, saved: nn.Module, inputs: Inputs, embed: Embed | None
-) -> list[TaskFigure]:
-    samples = inputs.samples
-    if not samples:
-        return []
-    if embed:
-        has_pairs = samples[0].label is not None and all(len(x.texts) == 2 for x in samples)
-        vectors = _vectors(embed, [sample.texts[0] for sample in samples])
-        second = _vectors(embed, [sample.texts[1] for sample in samples]) if has_pairs else None
-        return embedder_figures(vectors, samples, second) if vectors else []
-    count = _logit_count(pretrained, inputs)
-    if count is None or (count > 1 and samples[0].label is None):
-        return []
-    before, after = (
-        torch.cat([_outputs(model, call)["logits"] for call in inputs.calls])
-        for model in (pretrained.model, saved)
-    )
-    if count == 1:
-        return ranker_figures((before[:, 0], after[:, 0]), samples)
-    classes = class_indices(samples, pretrained.model.config.id2label)
-    return classifier_figures((before, after), classes)

@@ -10,7 +10,7 @@ from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 from graph_quant.accuracy.report import OutputRow
-from graph_quant.cli import tasks
+from graph_quant.cli import checking, embedders, model_inputs, tasks
 from graph_quant.cli.data.tables import Sample
 from graph_quant.cli.result import EIGHT_BIT_LIMITS
 from helpers import calls_of
@@ -142,3 +142,31 @@ def test_a_language_model_in_four_bits_is_fitted_on_its_own_text(command, flags,
     with calls_of(gq.api, "own_text") as writing:
         assert command(f"quantize llama -o out/ {flags}")[0] == 0
     assert writing.call_count == writes
+
+
+def test_each_sample_is_prepared_once_and_runs_once_in_each_model(command, tmp_path):
+    kind = type(classifier("ab"))
+    (tmp_path / "data.csv").write_text("text,label\n" + "".join(f"{x},a\n" for x in texts(6)))
+    with (
+        calls_of(model_inputs._Maker, "_completed") as preparing,
+        calls_of(checking, "runnable_copy") as copying,
+        calls_of(kind, "__call__") as running,
+    ):
+        status, out, _ = command("quantize model -o out/ --data data.csv --label-column label")
+    assert (status, "accuracy on 6 labels" in out) == (0, True)
+    # The samples, and one padded batch.
+    assert (preparing.call_count, copying.call_count) == (7, 1)
+    last = tokenizer()(texts(6)[-1])["input_ids"]
+    given = [call.kwargs["input_ids"].tolist() for call in running.call_args_list]
+    assert given.count([last]) == 2
+
+
+def test_an_embedder_encodes_the_samples_once_in_each_model(command):
+    from sentence_transformers import SentenceTransformer
+
+    tiny("bert")[0].bert.save_pretrained("bert")
+    tokenizer().save_pretrained("bert")
+    SentenceTransformer("bert", device="cpu").save("model", create_model_card=False)
+    with calls_of(embedders, "_vectors") as encoding:
+        assert command("quantize model -o out/")[0] == 0
+    assert encoding.call_count == 2

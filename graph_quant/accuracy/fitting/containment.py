@@ -27,18 +27,22 @@ from graph_quant.engine.replay.model_guard import is_other_code
 _FREE_CALLS, _CALLS_FOR_EACH_MODULE = 10_000, 1000
 # For a loop that calls nothing of torch's.
 _MOST_IDLE_SECONDS = 3.0
+# How far a snapshot goes from a class, and the largest container and array that it copies.
+_MOST_STEPS, _MOST_ITEMS, _MOST_BYTES = 6, 100_000, 2**24
+_ABSENT = object()
 
 
 class DoesNotFinish(BaseException):
     """Not an Exception, which the model's own code might catch."""
 
 
-class Meter(TorchFunctionMode):
+class _Meter(TorchFunctionMode):
     """Counts the torch functions that one call of a model makes, and sizes their results."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.calls, self.is_in_a_call, self.largest_bytes = 0, False, 0
+        self.calls = self.largest_bytes = 0
+        self.is_in_a_call = False
         self._most_calls = _FREE_CALLS + _CALLS_FOR_EACH_MODULE * sum(1 for _ in model.modules())
 
     def __torch_function__(
@@ -64,7 +68,7 @@ def _import_depth(thread: int) -> int:
     return sum(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in frames)
 
 
-def _stop_when_idle(meter: Meter, thread: int, has_ended: threading.Event) -> None:
+def _stop_when_idle(meter: _Meter, thread: int, has_ended: threading.Event) -> None:
     """An import that the model begins may be slow, and must not be left half done."""
     calls, imports = meter.calls, _import_depth(thread)
     while not has_ended.wait(_MOST_IDLE_SECONDS):
@@ -75,9 +79,10 @@ def _stop_when_idle(meter: Meter, thread: int, has_ended: threading.Event) -> No
 
 
 @contextlib.contextmanager
-def limited(model: nn.Module) -> Iterator[Meter]:
+def limited(model: nn.Module) -> Iterator[_Meter]:
     """Raises DoesNotFinish in the block, if a call of the model goes on for too long."""
-    meter, has_ended = Meter(model), threading.Event()
+    meter = _Meter(model)
+    has_ended = threading.Event()
     watchdog = threading.Thread(
         target=_stop_when_idle, args=(meter, threading.get_ident(), has_ended), daemon=True
     )
@@ -90,22 +95,14 @@ def limited(model: nn.Module) -> Iterator[Meter]:
         watchdog.join()
 
 
-# That is the global random generators, and what the model's own code keeps in its classes and in
-# the globals that it names.
-
-
-# How far the search goes from a class, and the largest container and array that it copies.
-_MOST_STEPS, _MOST_ITEMS, _MOST_BYTES = 6, 100_000, 2**24
-_ABSENT = object()
-
-
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names_in(inner) if isinstance(inner, types.CodeType) else ()
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)
 
 
-def _is_users(kind: type) -> bool:
+def _is_user_class(kind: type) -> bool:
     return any(inspect.isfunction(x) and is_other_code(x) for x in vars(kind).values())
 
 
@@ -128,7 +125,7 @@ class _Snapshot:
         """Notes how to restore the value, and returns what it leads to."""
         kind = type(value)
         if issubclass(kind, type):
-            return self._save_class(value) if _is_users(value) else []
+            return self._save_class(value) if _is_user_class(value) else []
         if kind is types.FunctionType:
             return self._save_globals(value) if is_other_code(value) else []
         if kind in (staticmethod, classmethod):
@@ -142,7 +139,7 @@ class _Snapshot:
             )
         self._save_numbers(value)
         # A module that the code names may be the model itself, of which only a copy runs.
-        is_plain_object = not issubclass(kind, nn.Module) and _is_users(kind)
+        is_plain_object = not issubclass(kind, nn.Module) and _is_user_class(kind)
         is_plain_object = is_plain_object or kind is types.SimpleNamespace
         return [getattr(value, "__dict__", None)] if is_plain_object else []
 
@@ -183,13 +180,14 @@ class _Snapshot:
         def members() -> list[object]:
             return [*container, *(container.values() if is_dict else ())]
 
-        before, items = members(), [*(container.items() if is_dict else container)]
+        before = members()
+        items = dict(container.items()) if is_dict else list(container)
 
         def restore() -> None:
             if not _are_same(members(), before):
                 container.clear()
                 refill = getattr(container, "extend", None) or container.update
-                refill(dict(items) if is_dict else items)
+                refill(items)
 
         self.restorers.append(restore)
         return before

@@ -6,7 +6,7 @@ import logging
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 import torch
@@ -45,6 +45,16 @@ _TIMES_THE_MEDIAN, _LEAST_SHARE, _LEAST_CONVOLUTIONS = 8, 0.04, 8
 _TIME_BUDGET = 0.02
 # Quantizing an input, or scaling an output, takes as long as int8 saves on this many products.
 _PRODUCTS_TO_A_VALUE = 16
+# A row's largest value over its rms. In a table of normal values it stays under 6.
+_OUTLIER = 8
+# A lookup multiplies nothing, so its codes need not be pair-safe.
+_ROTATED_TABLE = Scheme("uint8", "token", rotation=LARGEST_ROTATION)
+_ROWS_TO_COMPENSATE = 128
+_RECURRENT_KINDS = (*GATE_COUNTS, "rnn")
+
+Weight = TypeVar("Weight", bound=LayerWeight)
+# Measures a model on synthetic input, as `measure_probe` does.
+_Probe = Callable[[FloatModel, Arguments | None], tuple[Measured, str]]
 
 
 def _noise_of(
@@ -69,7 +79,7 @@ def _saving(entry: Entry, rows: int) -> float:
     return rows * max(form.size - _PRODUCTS_TO_A_VALUE * values, 0)
 
 
-def sensitive_convolutions(model: FloatModel, measured: Measured) -> list[Entry]:
+def _sensitive_convolutions(model: FloatModel, measured: Measured) -> list[Entry]:
     """Those that cause much of the error and cost little in float, unless they are overridden."""
     convolutions = [entry for entry in measured.inputs if entry.owner.is_convolution]
     if len(convolutions) < _LEAST_CONVOLUTIONS:
@@ -79,7 +89,8 @@ def sensitive_convolutions(model: FloatModel, measured: Measured) -> list[Entry]
         _TIMES_THE_MEDIAN * statistics.median(noise.values()), _LEAST_SHARE * sum(noise.values())
     )
     savings = {entry: _saving(entry, seen.all_rows) for entry, seen in measured.inputs.items()}
-    budget, chosen = _TIME_BUDGET * sum(savings.values()), []
+    budget = _TIME_BUDGET * sum(savings.values())
+    chosen = []
     for entry in sorted(convolutions, key=lambda entry: -noise[entry] / (savings[entry] + 1)):
         if noise[entry] > least and savings[entry] <= budget and not entry.owner.is_overridden:
             budget -= savings[entry]
@@ -100,7 +111,7 @@ def _size_of(unit: list[Entry]) -> int:
     return sum(entry.owner.form.size for entry in unit)
 
 
-def widen(model: FloatModel, measured: Measured, groups: list[list[Entry]]) -> None:
+def _widen(model: FloatModel, measured: Measured, groups: list[list[Entry]]) -> None:
     """Moves 4-bit weights to 8 bits, those first that remove the most noise for their size."""
     budgets: dict[Config, float] = defaultdict(float)
     units: list[tuple[Config, list[Entry]]] = []
@@ -120,18 +131,9 @@ def widen(model: FloatModel, measured: Measured, groups: list[list[Entry]]) -> N
         if _size_of(unit) <= budgets[config]:
             budgets[config] -= _size_of(unit)
             for entry in unit:
-                changes = {"weights": "int8", "weight_group_size": None}
-                entry.scheme = dataclasses.replace(entry.scheme, **changes)  # type: ignore[arg-type]
-
-
-# One scale for such a row leaves few codes for its other values. The rows of special tokens and of
-# token types are often like that, and they are in every input.
-
-
-# A row's largest value over its rms. In a table of normal values it stays under 6.
-_OUTLIER = 8
-# A lookup multiplies nothing, so its codes need not be pair-safe.
-_ROTATED_TABLE = Scheme("uint8", "token", rotation=LARGEST_ROTATION)
+                entry.scheme = dataclasses.replace(
+                    entry.scheme, weights="int8", weight_group_size=None
+                )
 
 
 def _has_outlier(rows: Tensor) -> bool:
@@ -139,7 +141,7 @@ def _has_outlier(rows: Tensor) -> bool:
     return bool((rows.abs().amax(1) > _OUTLIER * rms).any())
 
 
-def rotate_if_it_has_outliers(entry: Entry) -> None:
+def _rotate_if_it_has_outliers(entry: Entry) -> None:
     table = entry.owner.matrix()
     scheme = _ROTATED_TABLE.fitted(table.shape[1])
     if scheme.rotation >= SMALLEST_ROTATION and any(map(_has_outlier, row_chunks(table))):
@@ -147,15 +149,10 @@ def rotate_if_it_has_outliers(entry: Entry) -> None:
         entry.check()
 
 
-_ROWS_TO_COMPENSATE = 128
-_RECURRENT_KINDS = (*GATE_COUNTS, "rnn")
-
-Weight = TypeVar("Weight", bound=LayerWeight)
-
-
 def _wants_probe(entry: Entry) -> bool:
     """`rotate=False` asks for inputs that are left as they are."""
-    config, owner = entry.owner.choice, entry.owner
+    owner = entry.owner
+    config = owner.choice
     if not isinstance(config, Config) or owner.kind in _RECURRENT_KINDS:
         return False
     # So few channels hide no outlier, and scaling them would cost as much as their product.
@@ -180,7 +177,9 @@ def _groups(sizes: dict[Entry, Tensor]) -> list[list[Entry]]:
 def _smooth(group: list[Entry], input_rms: Tensor) -> None:
     matrices = [entry.owner.matrix() for entry in group]
     scaling = smoothing(input_rms, matrices, min(entry.scheme.bits for entry in group))
-    for entry in group if scaling is not None else ():
+    if scaling is None:
+        return
+    for entry in group:
         entry.scheme = entry.smoothed_scheme
         entry.rotation = rotation_for(matrices[0], entry.scheme, scaling)
 
@@ -201,107 +200,108 @@ def _compensate_convolution(entry: Entry, seen: list[InputStatistics]) -> None:
         entry.rotation = rotation
 
 
-class _Fitting:
-    def __init__(self, model: FloatModel, probe: Measured, data: Measured) -> None:
-        self.model, self.probe, self.data = model, probe, data
-        self.notes: list[str] = []
+def _smooth_all(probe: Measured, data: Measured) -> list[list[Entry]]:
+    """Smooths every measured entry, and returns them in groups that share an input.
 
-    def smooth(self) -> list[list[Entry]]:
-        """The probe counts beside the data, which may lack a kind of input that it has."""
-        seen = {}
-        for entry in dict.fromkeys([*self.data.inputs, *self.probe.inputs]):
-            sources = [self.data, self.probe] if _wants_probe(entry) else [self.data]
-            if usable := [x for source in sources if (x := _usable(source, entry))]:
-                seen[entry] = usable
-        sizes = {entry: pooled_rms(usable) for entry, usable in seen.items()}
-        groups = _groups(sizes)
-        for group in groups:
-            _smooth(group, sizes[group[0]])
-        for entry, usable in seen.items():
-            _compensate_convolution(entry, usable)
-        return groups
-
-    def _narrow(self, groups: list[list[Entry]]) -> list[list[Entry]]:
-        of_each = (
-            [x for x in group if x.scheme.bits == 4 and _usable(self.data, x)] for group in groups
-        )
-        return [group for group in of_each if group]
-
-    def round_narrow_weights(self, groups: list[list[Entry]]) -> None:
-        narrow = self._narrow(groups)
-        if not narrow:
-            return
-        widen(self.model, self.data, narrow)
-        still_narrow = self._narrow(narrow)
-        calls = [call for _, call in self.data.calls]
-        turns = inputs_in_turn(self.model, calls, still_narrow)
-        for group, inputs in tqdm(turns, "rounding", len(still_narrow), unit="layer"):
-            feedback = inputs.feedback() if inputs.rows >= _ROWS_TO_COMPENSATE else None
-            for entry in group:
-                entry.values = entry.owner.rounded(entry.scheme, entry.rotation, feedback)
-                if feedback is None:
-                    why = f"the data gives it only {inputs.rows} rows of input"
-                    self.notes.append(f"{entry.owner.label}: no error compensation, as {why}")
-
-    def note_what_the_data_misses(self) -> None:
-        for entry in self.model.entries:
-            if flaw := self.data.inputs.get(entry, InputStatistics()).flaw:
-                is_probed = _wants_probe(entry) and _usable(self.probe, entry)
-                outcome = "only the probe counts" if is_probed else "plain rounding"
-                self.notes.append(f"{entry.owner.label}: {outcome}, as {flaw}")
+    The probe counts beside the data, which may lack a kind of input that it has.
+    """
+    seen = {}
+    for entry in dict.fromkeys([*data.inputs, *probe.inputs]):
+        sources = [data, probe] if _wants_probe(entry) else [data]
+        if usable := [x for source in sources if (x := _usable(source, entry))]:
+            seen[entry] = usable
+    sizes = {entry: pooled_rms(usable) for entry, usable in seen.items()}
+    groups = _groups(sizes)
+    for group in groups:
+        _smooth(group, sizes[group[0]])
+    for entry, usable in seen.items():
+        _compensate_convolution(entry, usable)
+    return groups
 
 
+def _four_bit_groups(groups: list[list[Entry]], data: Measured) -> list[list[Entry]]:
+    kept = ([x for x in group if x.scheme.bits == 4 and _usable(data, x)] for group in groups)
+    return [group for group in kept if group]
+
+
+def _round_four_bits(model: FloatModel, data: Measured, groups: list[list[Entry]]) -> list[str]:
+    """Rounds the 4-bit weights with error compensation. Returns notes on those that got none."""
+    groups = _four_bit_groups(groups, data)
+    if not groups:
+        return []
+    _widen(model, data, groups)
+    groups = _four_bit_groups(groups, data)
+    turns = inputs_in_turn(model, [call for _, call in data.calls], groups)
+    notes = []
+    for group, inputs in tqdm(turns, "rounding", len(groups), unit="layer"):
+        feedback = inputs.feedback() if inputs.rows >= _ROWS_TO_COMPENSATE else None
+        for entry in group:
+            entry.values = entry.owner.rounded(entry.scheme, entry.rotation, feedback)
+            if feedback is None:
+                why = f"the data gives it only {inputs.rows} rows of input"
+                notes.append(f"{entry.owner.label}: no error compensation, as {why}")
+    return notes
+
+
+def _notes_on_the_data(entries: list[Entry], probe: Measured, data: Measured) -> Iterator[str]:
+    for entry in entries:
+        if flaw := data.inputs.get(entry, InputStatistics()).flaw:
+            is_probed = _wants_probe(entry) and _usable(probe, entry)
+            outcome = "only the probe counts" if is_probed else "plain rounding"
+            yield f"{entry.owner.label}: {outcome}, as {flaw}"
+
+
+@dataclasses.dataclass
 class Fitter:
-    """Leaves the model as it was. `example` gives the probe its shapes."""
+    """The step that refines a weight table. It leaves the model as it was."""
 
-    def __init__(
-        self, data: list[Arguments] | None = None, example: Arguments | None = None
-    ) -> None:
-        self._data, self._example = data, example
+    data: list[Arguments] | None = None
+    # Gives the probe its shapes.
+    example: Arguments | None = None
+    probe: _Probe = measure_probe
 
     @torch.no_grad()
     def fit(self, model: nn.Module, table: WeightTable[Weight]) -> list[str]:
-        """The table must have been checked. Returns notes on where the inputs fell short."""
+        """Refines a table that has been checked. Returns notes on where the inputs fell short."""
         leave_raw_features_in_float(tensors_by_source(model), table)
         for entry in table.entries:
             if entry.scheme == TABLE and _wants_probe(entry):
-                rotate_if_it_has_outliers(entry)
+                _rotate_if_it_has_outliers(entry)
         entries = [entry for entry in table.entries if entry.is_product and entry.values is None]
-        if not self._data:
+        if not self.data:
             entries = [entry for entry in entries if _wants_probe(entry)]
         if not entries:
             return []
 
         def fit_on_copies(isolation: Isolation) -> list[str]:
-            with FloatModel(model, entries, isolation) as source:
+            with contextlib.closing(FloatModel(model, entries, isolation)) as source:
                 return self._fit(source, table)
 
         with restoring_outside_state(model):
             return isolated(model, fit_on_copies)
 
     def _fit(self, model: FloatModel, table: WeightTable[Weight]) -> list[str]:
-        data = measure_data(model, self._data) if self._data else Measured()
+        data = measure_data(model, self.data) if self.data else Measured()
         probe, why = Measured(), ""
         if any(map(_wants_probe, model.entries)):
-            probe, why = measure_probe(model, self._example or next(iter(self._data or ()), None))
-        fitting = _Fitting(model, probe, data)
-        groups = fitting.smooth()
-        fitting.round_narrow_weights(groups)
-        for entry in sensitive_convolutions(model, probe if probe.inputs else data):
+            probe, why = self.probe(model, self.example or next(iter(self.data or ()), None))
+        groups = _smooth_all(probe, data)
+        notes = _round_four_bits(model, data, groups)
+        for entry in _sensitive_convolutions(model, probe if probe.inputs else data):
             table.leave_in_float(entry, TOO_SENSITIVE)
 
-        if not self._data:
+        if not self.data:
             missed = [entry.owner.label for entry in model.entries if entry not in probe.inputs]
             if not missed:
                 return []
             layers = f"{len(missed)} layer(s), such as {missed[0] or 'the model'}"
             return [f"{layers}: plain rounding without the probe, as {why}"]
-        fitting.note_what_the_data_misses()
-        if fitting.notes:
+        notes += _notes_on_the_data(model.entries, probe, data)
+        if notes:
             logging.getLogger("graph_quant").warning(
                 "The data falls short for %d layer(s), such as %s. "
                 "graph_quant.summary(q) lists them.",
-                len(fitting.notes),
-                fitting.notes[0],
+                len(notes),
+                notes[0],
             )
-        return fitting.notes
+        return notes

@@ -5,8 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -35,6 +34,20 @@ from graph_quant.quant.table import Entry
 _ROWS_TO_SMOOTH = 8
 # As a multiple of the median row's length.
 _LARGEST_ROW = 4
+# Convolutions up to this width also get their inputs' second moments measured.
+_MOST_COMPENSATED_WIDTH = 256
+_MOST_ROWS_OF_A_PICTURE_BATCH = 4096
+# The probe ends when layers with this share of the weights have had this many rows.
+_ENOUGH_SHARE, _ENOUGH_ROWS = 0.75, 384
+_MOST_PROBE_CALLS = 8
+# Those of the pictures for a model that does not say which it takes.
+_SIDES, _MOST_BYTES_OF_A_VALUE = (224, 128, 64, 32), 2**26
+# An index that no position or token type starts with, and that nearly every table has.
+_MARKED_TOKEN = 3
+_UNKNOWN_INPUTS = "the model does not say which inputs it takes; pass batches of them as data="
+
+# Each call with the name of the submodule that takes it.
+_Calls = list[tuple[str, Arguments]]
 
 
 class _TamedBatch:
@@ -86,7 +99,7 @@ class InputStatistics:
     # By the binary exponent of a batch's median row length. A batch may be an outlier as a whole.
     _sums: dict[int, _Sums] = field(default_factory=dict)
 
-    def add(self, rows: Tensor, all_rows: int, with_moments: bool) -> None:
+    def add(self, rows: Tensor, all_rows: int, *, with_moments: bool) -> None:
         if not len(rows):
             return
         rows = rows.float()
@@ -146,24 +159,10 @@ def pooled_rms(sources: list[InputStatistics]) -> Tensor:
     return torch.stack([rms / rms[rms > 0].median() for rms in sizes]).amax(0)
 
 
-# Convolutions up to this width also get their inputs' second moments measured.
-MOST_COMPENSATED_WIDTH = 256
-_MOST_ROWS_OF_A_PICTURE_BATCH = 4096
-# The probe ends when layers with this share of the weights have had this many rows.
-_ENOUGH_SHARE, _ENOUGH_ROWS = 0.75, 384
-_MOST_PROBE_CALLS = 8
-# Those of the pictures for a model that does not say which it takes.
-_SIDES, _MOST_BYTES_OF_A_VALUE = (224, 128, 64, 32), 2**26
-# An index that no position or token type starts with, and that nearly every table has.
-_MARKED_TOKEN = 3
-_UNKNOWN_INPUTS = "the model does not say which inputs it takes; pass batches of them as data="
-
-
 @dataclass
 class Measured:
     inputs: dict[Entry, InputStatistics] = field(default_factory=dict)
-    # Each with the name of the part of the model that takes it.
-    calls: list[tuple[str, Arguments]] = field(default_factory=list)
+    calls: _Calls = field(default_factory=list)
     _trimmer: HeapTrimmer = field(default_factory=HeapTrimmer)
 
     def add(self, entries: list[Entry], product: Product, padding: Padding) -> None:
@@ -181,18 +180,17 @@ class Measured:
         if product.window:
             # An odd step visits every column of a picture.
             rows = rows[:: count // _MOST_ROWS_OF_A_PICTURE_BATCH | 1]
-        is_narrow = product.window is not None and rows.shape[1] <= MOST_COMPENSATED_WIDTH
+        with_moments = product.window is not None and rows.shape[1] <= _MOST_COMPENSATED_WIDTH
         for entry in entries:
             if entry not in self.inputs:
                 self.inputs[entry] = InputStatistics()
                 self._trimmer.after(entry.owner.form.size)
-            self.inputs[entry].add(rows, count, is_narrow)
+            self.inputs[entry].add(rows, count, with_moments=with_moments)
 
     def has_enough(self) -> bool:
-        sizes: dict[bool, int] = defaultdict(int)
-        for entry, seen in self.inputs.items():
-            sizes[seen.rows >= _ENOUGH_ROWS] += entry.owner.form.size
-        return sizes[True] >= _ENOUGH_SHARE * sum(sizes.values())
+        sizes = {entry: entry.owner.form.size for entry in self.inputs}
+        covered = sum(sizes[x] for x, seen in self.inputs.items() if seen.rows >= _ENOUGH_ROWS)
+        return covered >= _ENOUGH_SHARE * sum(sizes.values())
 
     def not_finite(self) -> Entry | None:
         return next((entry for entry, seen in self.inputs.items() if not seen.is_finite), None)
@@ -320,9 +318,8 @@ def _picture_makers(model: FloatModel, colours: int) -> list[Maker]:
     return [x for side, x in makers.items() if expected.get(side, 0) <= _MOST_BYTES_OF_A_VALUE]
 
 
-def _makers_for_the_whole(
-    model: FloatModel, source: nn.Module, example: Arguments | None
-) -> Iterator[Maker]:
+def _makers_for_the_whole(model: FloatModel, example: Arguments | None) -> Iterator[Maker]:
+    source = model.for_reading
     if example is not None:
         shaped = Example(source, example)
         yield from (_example_maker(model, shaped, shapes) for shapes in shaped.shapes_to_try())
@@ -351,19 +348,43 @@ def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measure
         prefix = f"{part}." if part else ""
         return any(f"{entry.owner.layer}.".startswith(prefix) for entry in entries)
 
-    source = model.for_reading
     try:
         with torch.device("cpu"):
             # A wrapper, or a model of several kinds of input, has parts that say what they take.
-            for name, part in source.named_modules():
+            for name, part in model.for_reading.named_modules():
                 make = declared_maker(part)
                 if make and has_any(name, model.entries) and not has_any(name, measured.inputs):
                     attempt(name, make)
             if not measured.inputs:
-                makers = _makers_for_the_whole(model, source, example)
-                any(attempt("", make) for make in makers)
+                for make in _makers_for_the_whole(model, example):
+                    if attempt("", make):
+                        break
     except DoesNotFinish:
         failures.insert(0, "the model does not finish on synthetic input")
     if measured.inputs:
         return measured, "synthetic input does not reach them"
     return measured, failures[0] if failures else _UNKNOWN_INPUTS
+
+
+class CachedProbe:
+    """`measure_probe` for many configs of one model and example.
+
+    A result depends on which weights are watched, and not on their schemes.
+    """
+
+    def __init__(self) -> None:
+        # Entries would keep their rounded weights alive, so the inputs go by an entry's index.
+        self._results: dict[Hashable, tuple[dict[int, InputStatistics], _Calls, str]] = {}
+
+    def __call__(self, model: FloatModel, example: Arguments | None) -> tuple[Measured, str]:
+        entries = model.entries
+        key = tuple((x.owner.layer, x.owner.source, x.owner.form) for x in entries)
+        if key not in self._results:
+            # To bound the memory, only the first result and the latest are kept.
+            if len(self._results) > 1:
+                self._results.popitem()
+            measured, why = measure_probe(model, example)
+            inputs = {entries.index(entry): seen for entry, seen in measured.inputs.items()}
+            self._results[key] = inputs, measured.calls, why
+        inputs, calls, why = self._results[key]
+        return Measured({entries[index]: seen for index, seen in inputs.items()}, calls), why

@@ -1,7 +1,7 @@
 """Runs a copy of the float model, and shows the products of the table's entries."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from graph_quant.eager.derived import fix_weights
 from graph_quant.graph.constants import attribute
 from graph_quant.quant.table import Entry
 
-See = Callable[[list[Entry], Product], None]
+_See = Callable[[list[Entry], Product], None]
 # oneDNN generates code for each new shape, which a smaller product does not make up for.
 _PRODUCTS_FOR_A_CONVOLUTION = 2**25
 
@@ -66,22 +66,18 @@ def _linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 class FloatModel:
     """Nothing that it does reaches the user's model."""
 
-    def __init__(self, model: nn.Module, entries: Iterable[Entry], isolation: Isolation) -> None:
-        self.entries, self._isolation = list(entries), isolation
-        self._model = inference_copy(model, isolation)
+    def __init__(self, model: nn.Module, entries: list[Entry], isolation: Isolation) -> None:
+        self.entries, self._isolation = entries, isolation
+        # It must not be called, since that could change what its copies start from.
+        self.for_reading = inference_copy(model, isolation)
         with isolation.guard():
-            for layer in list(self._model.modules()):
+            for layer in list(self.for_reading.modules()):
                 fix_weights(layer)
-
-    @property
-    def for_reading(self) -> nn.Module:
-        """It must not be called, since that could change what its copies start from."""
-        return self._model
 
     @contextlib.contextmanager
     def copy(self, *, keeps_hooks: bool = True) -> Iterator[nn.Module]:
         """With a state of its own. The user's hooks may write anywhere, and so can be left out."""
-        duplicate = self._isolation.copy(self._model)
+        duplicate = self._isolation.copy(self.for_reading)
         if not keeps_hooks:
             for part in duplicate.modules():
                 torch_modules.remove_forward_hooks(part)
@@ -90,11 +86,8 @@ class FloatModel:
         finally:
             _let_go(duplicate)
 
-    def __enter__(self) -> "FloatModel":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _let_go(self._model)
+    def close(self) -> None:
+        _let_go(self.for_reading)
 
     def sources(self, model: nn.Module) -> dict[Entry, Tensor]:
         """In a copy. A weight that the model computes while it runs has none."""
@@ -105,7 +98,7 @@ class FloatModel:
         return found
 
     @contextlib.contextmanager
-    def watching(self, model: nn.Module, see: See) -> Iterator[None]:
+    def watching(self, model: nn.Module, see: _See) -> Iterator[None]:
         """`model` is a copy. `see` may set the result of a product's call."""
         sources = self.sources(model)
         # The others are watched only to be computed in float32.

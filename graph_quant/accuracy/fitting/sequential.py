@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -18,26 +16,28 @@ from graph_quant.ops import ops
 from graph_quant.quant.compensation import Moments
 from graph_quant.quant.table import Entry
 
-Value = TypeVar("Value")
+# Each holds a thread and one layer's activations.
+_MOST_CALLS = 256
 
 
 class _Stopped(BaseException):
     """Not an Exception, which the model's own code might catch."""
 
 
-class PausedCall(Generic[Value]):
-    """`work` gets a function that hands a value out and waits for the next `resume`.
+class _PausedCall:
+    """One call of the model, which pauses at the input of each entry that is still `waiting`.
 
     The thread only holds the call's frames: it never runs beside its owner.
     """
 
-    def __init__(self, work: Callable[[Callable[[Value], None]], None]) -> None:
-        # What the call has handed out; None before its start and after its end.
-        self.value: Value | None = None
+    def __init__(self, model: FloatModel, call: Arguments, waiting: set[Entry]) -> None:
+        self._waiting = waiting
+        # The entries at which it has paused, with their input. None while it runs, and at its end.
+        self._paused_at: tuple[list[Entry], Tensor] | None = None
         self._may_run, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
         self._is_stopped = False
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(model, call), daemon=True)
         self._thread.start()
 
     def _wait(self) -> None:
@@ -45,17 +45,24 @@ class PausedCall(Generic[Value]):
         if self._is_stopped:
             raise _Stopped
 
-    def _pause(self, value: Value) -> None:
-        if self._is_stopped:
-            raise _Stopped
-        self.value = value
-        self._has_paused.release()
-        self._wait()
+    def _see(self, padding: Padding, entries: list[Entry], product: Product) -> None:
+        if self._waiting.intersection(entries):
+            if self._is_stopped:
+                raise _Stopped
+            self._paused_at = entries, padding.real_rows(product.rows)
+            self._has_paused.release()
+            self._wait()
+        stored = entries[0].values if entries else None
+        if stored and product.call and stored.form.size == product.weight.numel():
+            product.call.result = product.to_call_layout(product.result_with(stored))
 
-    def _run(self, work: Callable[[Callable[[Value], None]], None]) -> None:
+    def _run(self, model: FloatModel, call: Arguments) -> None:
         try:
             self._wait()
-            work(self._pause)
+            with model.copy() as duplicate:
+                see = functools.partial(self._see, Padding.of(duplicate, *call))
+                with model.watching(duplicate, see):
+                    call.run(duplicate)
         except _Stopped:
             pass
         except BaseException as error:
@@ -63,7 +70,7 @@ class PausedCall(Generic[Value]):
         self._has_paused.release()
 
     def resume(self) -> None:
-        self.value = None
+        self._paused_at = None
         self._may_run.release()
         self._has_paused.acquire()
         if self._error:
@@ -74,68 +81,37 @@ class PausedCall(Generic[Value]):
         self._may_run.release()
         self._thread.join()
 
-
-# Each holds a thread and one layer's activations.
-_MOST_CALLS = 256
-
-
-@dataclass
-class _Input:
-    entries: list[Entry]
-    rows: Tensor
-
-
-class _Runs:
-    """Holds every call at one group's input, so only that group's moments ever exist."""
-
-    def __init__(self, model: FloatModel, waiting: set[Entry]) -> None:
-        self._model, self.waiting = model, waiting
-
-    def _run(self, call: Arguments, pause: Callable[[_Input], None]) -> None:
-        with self._model.copy() as duplicate:
-            padding = Padding.of(duplicate, *call)
-
-            def see(entries: list[Entry], product: Product) -> None:
-                if self.waiting.intersection(entries):
-                    pause(_Input(entries, padding.real_rows(product.rows)))
-                stored = entries[0].values if entries else None
-                if stored and product.call and stored.form.size == product.weight.numel():
-                    product.call.result = product.to_call_layout(product.result_with(stored))
-
-            with self._model.watching(duplicate, see):
-                call.run(duplicate)
-
-    @contextlib.contextmanager
-    def paused(self, call: Arguments) -> Iterator[PausedCall[_Input]]:
-        run = PausedCall(functools.partial(self._run, call))
-        try:
-            run.resume()
-            yield run
-        finally:
-            run.stop()
-
-    def input_of(self, run: PausedCall[_Input], group: list[Entry]) -> Tensor | None:
-        """Rotated. None if this call does not reach the group."""
-        if run.value and not self.waiting.intersection(run.value.entries):
-            run.resume()
-        if not (run.value and set(group).intersection(run.value.entries)):
+    def input_of(self, group: list[Entry]) -> Tensor | None:
+        """Returns the group's rotated input, or None if this call does not reach the group."""
+        if self._paused_at and self._waiting.isdisjoint(self._paused_at[0]):
+            self.resume()
+        if not self._paused_at or set(group).isdisjoint(self._paused_at[0]):
             return None
-        rows: Tensor = ops.rotate(run.value.rows, group[0].rotation)
+        rows: Tensor = ops.rotate(self._paused_at[1], group[0].rotation)
         return rows
 
 
 def inputs_in_turn(
     model: FloatModel, calls: list[Arguments], groups: list[list[Entry]]
 ) -> Iterator[tuple[list[Entry], Moments]]:
-    """The caller rounds each group's weights before it asks for the next. A group has one input."""
-    runs = _Runs(model, {entry for group in groups for entry in group})
+    """Yields each group with the moments of its input, which its entries share.
+
+    The caller rounds a group's weights before it asks for the next. Every call is held at one
+    group's input, so only that group's moments ever exist.
+    """
+    waiting = {entry for group in groups for entry in group}
     step = ceil_div(len(calls), _MOST_CALLS)
     with contextlib.ExitStack() as stack:
-        paused = [stack.enter_context(runs.paused(call)) for call in calls[::step]]
+        runs = []
+        for call in calls[::step]:
+            run = _PausedCall(model, call, waiting)
+            stack.callback(run.stop)
+            run.resume()
+            runs.append(run)
         for group in groups:
             inputs = Moments()
-            for run in paused:
-                if (rows := runs.input_of(run, group)) is not None:
+            for run in runs:
+                if (rows := run.input_of(group)) is not None:
                     inputs.add(rows)
             yield group, inputs
-            runs.waiting.difference_update(group)
+            waiting.difference_update(group)

@@ -37,6 +37,9 @@ _COLOURFULNESS = 0.4
 # The spread and the reach of a photograph's values, after the usual normalization.
 _PIXEL_RMS, _PIXEL_LIMIT = 1.2, 2.4
 _SPEECH_RMS = _SPECTRUM_RMS = 0.5
+# For data="self".
+_WRITTEN_SEQUENCES, _WRITTEN_TOKENS = 32, 128
+_SEQUENCES_TO_A_CALL = 4
 
 
 def _detailed(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -67,28 +70,24 @@ def _sound(count: int, generator: torch.Generator) -> Tensor:
     return _SPEECH_RMS * loudness * (hum + torch.randn(1, count, generator=generator) / 4)
 
 
-def _tokens(vocabulary: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    return torch.randint(vocabulary, shape, generator=generator)
-
-
 def _float_dtype(model: nn.Module) -> torch.dtype:
     return next((x.dtype for x in model.parameters() if x.is_floating_point()), torch.float32)
 
 
-def _text_of(
+def _tokens_for(
     config: "PretrainedConfig", generator: torch.Generator, *, is_decoder: bool = False
 ) -> Tensor:
     text = config.get_text_config(decoder=True) if is_decoder else config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or 0
     # RoBERTa's first two positions are not for tokens.
     length = min(_TOKENS, positions - 2) if positions > 2 else _TOKENS
-    return _tokens(text.vocab_size, (_SEQUENCES, length), generator)
+    return torch.randint(text.vocab_size, (_SEQUENCES, length), generator=generator)
 
 
 def _main_input(model: "PreTrainedModel", name: str, generator: torch.Generator) -> Tensor | None:
     config = model.config
     if name == "input_ids":
-        return _text_of(config, generator)
+        return _tokens_for(config, generator)
     config = getattr(config, "encoder", None) or config
     if name == "pixel_values":
         config = getattr(config, "vision_config", config)
@@ -109,7 +108,8 @@ def _main_input(model: "PreTrainedModel", name: str, generator: torch.Generator)
 
 
 def _maker_for_transformers(model: "PreTrainedModel") -> Maker | None:
-    name, parameters = str(model.main_input_name), torch_dynamo.signature_of(model).parameters
+    name = str(model.main_input_name)
+    parameters = torch_dynamo.signature_of(model).parameters
     if name not in parameters:
         return None
 
@@ -121,7 +121,7 @@ def _maker_for_transformers(model: "PreTrainedModel") -> Maker | None:
         if name == "input_ids" and "attention_mask" in parameters:
             batch["attention_mask"] = torch.ones_like(main)
         if "decoder_input_ids" in parameters:
-            decoded = _text_of(model.config, generator, is_decoder=True)
+            decoded = _tokens_for(model.config, generator, is_decoder=True)
             # One picture or recording gets as many tokens as the decoder has room for.
             room = getattr(model.config, "max_target_positions", None) or _TOKENS
             batch["decoder_input_ids"] = decoded.view(len(main), -1)[:, :room]
@@ -151,8 +151,10 @@ def first_layer(model: nn.Module) -> nn.Module | None:
     named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
     if sum(x.default is inspect.Parameter.empty for x in named) > 1:
         return None
-    with_matrices = (x for x in model.modules() if any(w.dim() > 1 for w in x.parameters(False)))
-    return next(with_matrices, None)
+    for layer in model.modules():
+        if any(weight.dim() > 1 for weight in layer.parameters(recurse=False)):
+            return layer
+    return None
 
 
 def colours_read_by(layer: nn.Module | None) -> int:
@@ -162,8 +164,9 @@ def colours_read_by(layer: nn.Module | None) -> int:
 
 
 def maker_of_tokens(table: nn.Embedding) -> Maker:
-    rows, shape = table.num_embeddings, (_SEQUENCES, _TOKENS // 2)
-    return lambda generator: Arguments((_tokens(rows, shape, generator),), {})
+    rows = table.num_embeddings
+    shape = (_SEQUENCES, _TOKENS // 2)
+    return lambda generator: Arguments((torch.randint(rows, shape, generator=generator),), {})
 
 
 def _is_picture(x: Tensor) -> bool:
@@ -199,7 +202,9 @@ class Example:
         if first.dim() < 2:
             return [exact]
         is_vectors = first.is_floating_point() and first.dim() == 2
-        batch = _PICTURES if first.dim() > 3 else _VECTORS if is_vectors else _SEQUENCES
+        batch = _VECTORS if is_vectors else _SEQUENCES
+        if first.dim() > 3:
+            batch = _PICTURES
 
         def with_batch(size: int) -> list[tuple[int, ...]]:
             return [(size, *shape[1:]) if shape[:1] == exact[0][:1] else shape for shape in exact]
@@ -234,13 +239,6 @@ class Example:
         return made
 
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-_TEXTS, _WRITTEN_TOKENS = 32, 128
-_TEXTS_TO_A_CALL = 4
-
-
 def writes_text(model: nn.Module) -> bool:
     """Whether it is a transformers model that continues a text from its tokens alone."""
     can_generate = getattr(model, "can_generate", None)
@@ -262,8 +260,8 @@ def _sampled(source: FloatModel, model: "PreTrainedModel") -> Tensor:
     length = min(
         _WRITTEN_TOKENS, getattr(config, "max_position_embeddings", None) or _WRITTEN_TOKENS
     )
-    # Each text starts from another token, so that they differ in subject.
-    first = torch.randint(config.vocab_size, (_TEXTS, 1), generator=generator)
+    # Each sequence starts from another token, so that they differ in subject.
+    first = torch.randint(config.vocab_size, (_WRITTEN_SEQUENCES, 1), generator=generator)
     # Without the model's own settings for sampling and stopping.
     for part in model.modules():
         if "generation_config" in vars(part):
@@ -271,16 +269,16 @@ def _sampled(source: FloatModel, model: "PreTrainedModel") -> Tensor:
     # The guard would slow every step, and one call shows whether the model writes to a weight.
     with source.guard():
         model(input_ids=first[:1])
-    is_narrow = model.dtype.itemsize < 4
-    with source.watching(model, lambda *_: None) if is_narrow else contextlib.nullcontext():
-        texts: Tensor = model.generate(
+    is_16_bit = model.dtype.itemsize < 4
+    with source.watching(model, lambda *_: None) if is_16_bit else contextlib.nullcontext():
+        sequences: Tensor = model.generate(
             input_ids=first,
             attention_mask=torch.ones_like(first),
             max_length=length,
             use_cache=True,
             logits_processor=[add_gumbel_noise],
         )
-    return texts
+    return sequences
 
 
 @torch.no_grad()
@@ -292,14 +290,15 @@ def own_text(model: object) -> list[Arguments]:
         )
 
     def write(isolation: Isolation) -> Tensor:
-        with FloatModel(model, (), isolation) as source, source.copy() as duplicate:
+        source = FloatModel(model, [], isolation)
+        with contextlib.closing(source), source.copy() as duplicate:
             return _sampled(source, duplicate)
 
     try:
-        texts = isolated(model, write)
+        sequences = isolated(model, write)
     except Exception as error:
         raise GraphQuantError(
             f'data="self" failed, since the model cannot generate ({first_line(error)}); give '
             "batches of real inputs, or leave data out"
         ) from error
-    return [Arguments((), {"input_ids": part}) for part in texts.split(_TEXTS_TO_A_CALL)]
+    return [Arguments((), {"input_ids": part}) for part in sequences.split(_SEQUENCES_TO_A_CALL)]

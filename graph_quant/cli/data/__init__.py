@@ -77,7 +77,9 @@ class Data:
     def samples(self) -> list[Sample]:
         """Every row is read. Whenever too many are held, every other one is dropped."""
         held: list[Sample] = []
-        most_held, step, filled, empty = _HELD_FOR_EACH_SAMPLE * self._most("text"), 1, 0, 0
+        most_held = _HELD_FOR_EACH_SAMPLE * self._most("text")
+        step = 1
+        filled = empty = 0
         with open_text(self.path) as file:
             for row in self._rows(file):
                 if not row.texts or row.label == "":
@@ -87,7 +89,8 @@ class Data:
                     held.append(row)
                 filled += 1
                 if len(held) == most_held:
-                    held, step = held[::2], 2 * step
+                    held = held[::2]
+                    step *= 2
         if not held and self.columns.label:
             raise GraphQuantError(f"{self.path} has no row with both a text and a label")
         if not held:
@@ -121,11 +124,8 @@ class Data:
                 self.notes.append(f"passed over {file}, which cannot be read: {why}")
         if not samples:
             known = " ".join(media.SUFFIXES[kind])
-            raise GraphQuantError(
-                "; ".join(
-                    [f"{self.path} holds no {kind} that can be read ({known})", *self.notes[:3]]
-                )
-            )
+            lack = f"{self.path} holds no {kind} that can be read ({known})"
+            raise GraphQuantError("; ".join([lack, *self.notes[:3]]))
         return samples
 
     def images(self) -> "list[Image]":

@@ -22,6 +22,13 @@ _SAMPLE_BYTES = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Any few bytes pass for these. Real text has NULs in its spaces and line ends.
 _UNMARKED_WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_DELIMITERS = ",\t;|"
+# For a file of one column, whose commas need no quotes.
+_NO_DELIMITER = "\x1f"
+_MOST_TITLE_ROWS = 50
+
+# A text, or a pair. It is empty where the row has no text.
+Texts = tuple[str, ...]
 
 
 def _sample_of(stream: IO[bytes]) -> bytes:
@@ -110,22 +117,13 @@ def read_text(path: Path) -> str:
     return text
 
 
-# A text, or a pair. It is empty where the row has no text.
-Texts = tuple[str, ...]
-
-_DELIMITERS = ",\t;|"
-# For a file of one column, whose commas need no quotes.
-_NO_DELIMITER = "\x1f"
-_MOST_TITLE_ROWS = 50
-
-
 class Sample(NamedTuple):
     texts: Texts
     # None without `--label-column`, and empty where the row has no label.
     label: str | None = None
 
 
-class Row(NamedTuple):
+class _Row(NamedTuple):
     line: int
     cells: list[str]
     delimiter: str
@@ -156,22 +154,25 @@ class Columns:
         return all(x.isdecimal() and int(x) > 0 for x in self._given)
 
     @property
-    def numbered_places(self) -> list[int]:
+    def numbered_indices(self) -> list[int]:
         return [int(column) - 1 for column in self._given]
 
     def sample(self, cells: Sequence[str]) -> Sample:
-        """From the cells at its places."""
-        return (
-            Sample(_texts(cells[:-1]), cells[-1].strip()) if self.label else Sample(_texts(cells))
-        )
+        """From the cells at its indices."""
+        if self.label:
+            return Sample(_texts(cells[:-1]), cells[-1].strip())
+        return Sample(_texts(cells))
 
     def is_header(self, cells: Sequence[str]) -> bool:
         return _plain(self.text) in map(_plain, cells)
 
-    def places(self, names: Sequence[str], file: TextFile, line: int) -> list[int]:
-        plain, places = [*map(_plain, names)], []
+    def indices(self, names: Sequence[str], file: TextFile, line: int) -> list[int]:
+        plain = [*map(_plain, names)]
+        indices = []
         flags = [(self.text, "--text-column"), (self.pair, "--pair-column")]
-        for wanted, flag in [*flags, (self.label, "--label-column")] if self.label else flags:
+        if self.label:
+            flags.append((self.label, "--label-column"))
+        for wanted, flag in flags:
             name = _plain(wanted or "text_pair")
             if plain.count(name) > 1:
                 raise file.refusal(line, f"two columns are named {name!r}; rename one")
@@ -183,8 +184,8 @@ class Columns:
                     "or its number if the file has no header",
                 )
             if name in plain:
-                places.append(plain.index(name))
-        return places
+                indices.append(plain.index(name))
+        return indices
 
 
 def _texts(cells: Sequence[str]) -> Texts:
@@ -192,7 +193,7 @@ def _texts(cells: Sequence[str]) -> Texts:
     return tuple(filter(None, stripped)) if stripped[0] else ()
 
 
-def _rows(file: TextFile, first: int, delimiter: str, has_quotes: bool = True) -> Iterator[Row]:
+def _rows(file: TextFile, first: int, delimiter: str, *, has_quotes: bool = True) -> Iterator[_Row]:
     """Those that are not empty, from that line on."""
     reader = csv.reader(
         itertools.islice(file.lines(), first - 1, None),
@@ -205,7 +206,7 @@ def _rows(file: TextFile, first: int, delimiter: str, has_quotes: bool = True) -
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield Row(line, cells, delimiter)
+                yield _Row(line, cells, delimiter)
             line = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
@@ -215,7 +216,7 @@ def _rows(file: TextFile, first: int, delimiter: str, has_quotes: bool = True) -
         ) from None
 
 
-def _first_rows(file: TextFile) -> list[Row]:
+def _first_rows(file: TextFile) -> list[_Row]:
     """The first lines, as each delimiter would split them."""
     filled = (x for x in enumerate(file.lines(), 1) if x[1].strip(f'{_DELIMITERS} "\n'))
     rows = []
@@ -223,7 +224,7 @@ def _first_rows(file: TextFile) -> list[Row]:
         for delimiter in _DELIMITERS:
             with contextlib.suppress(csv.Error):
                 reader = csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True)
-                rows.append(Row(number, next(reader), delimiter))
+                rows.append(_Row(number, next(reader), delimiter))
     return rows
 
 
@@ -239,13 +240,13 @@ def has_tabbed_header(file: TextFile, columns: Columns) -> bool:
     return False
 
 
-def _heads_a_table(header: Row, rows: Iterable[Row]) -> bool:
+def _heads_a_table(header: _Row, rows: Iterable[_Row]) -> bool:
     """Whether most of the rows below it have several cells too."""
     below = [row for row in rows if row.line > header.line and row.delimiter == header.delimiter]
     return header.filled > 1 and 2 * sum(len(row.cells) > 1 for row in below) > len(below)
 
 
-def _header(rows: list[Row], columns: Columns) -> Row | None:
+def _header(rows: list[_Row], columns: Columns) -> _Row | None:
     """The first row that names the column. A later one may only hold that word in a cell."""
     named = [row for row in rows if columns.is_header(row.cells)]
     if not named:
@@ -257,7 +258,7 @@ def _header(rows: list[Row], columns: Columns) -> Row | None:
     return first
 
 
-def _first_of_the_commonest_width(rows: list[Row]) -> Row:
+def _first_of_the_commonest_width(rows: list[_Row]) -> _Row:
     shapes = [(row.delimiter, len(row.cells)) for row in rows]
     lines = len({row.line for row in rows})
 
@@ -285,14 +286,14 @@ def read_delimited(file: TextFile, columns: Columns) -> Iterator[Sample]:
     first = header or _first_of_the_commonest_width(rows)
     width = len(first.cells)
     if columns.are_numbers:
-        places = columns.numbered_places
-        if max(places) >= width:
+        indices = columns.numbered_indices
+        if max(indices) >= width:
             raise file.refusal(first.line, f"there are only {width} column(s)")
     else:
-        places = columns.places(first.cells, file, first.line)
+        indices = columns.indices(first.cells, file, first.line)
     delimiter = first.delimiter if width > 1 else _NO_DELIMITER
     has_quotes = not (delimiter == "\t" and _has_bare_quotes(file, first.line))
-    for line, cells, _ in _rows(file, first.line, delimiter, has_quotes):
+    for line, cells, _ in _rows(file, first.line, delimiter, has_quotes=has_quotes):
         if any(map(str.strip, cells[width:])):
             raise file.refusal(
                 line,
@@ -301,18 +302,17 @@ def read_delimited(file: TextFile, columns: Columns) -> Iterator[Sample]:
             )
         # Files that were joined repeat the header.
         if columns.are_numbers or cells != first.cells:
-            yield columns.sample([cells[place] if place < len(cells) else "" for place in places])
+            yield columns.sample([cells[index] if index < len(cells) else "" for index in indices])
 
 
 def _from_json(value: object, columns: Columns, file: TextFile, line: int) -> Sample:
     if isinstance(value, dict):
-        value = [[*value.values()][place] for place in columns.places([*value], file, line)]
+        value = [[*value.values()][index] for index in columns.indices([*value], file, line)]
     elif columns.label:
         raise file.refusal(line, f'a sample must be like {{"text": "...", "{columns.label}": 0}}')
     cells = value if isinstance(value, list) else [value]
-    if not 0 < len(cells) <= (3 if columns.label else 2) or any(
-        isinstance(x, list | dict) for x in cells
-    ):
+    most_cells = 3 if columns.label else 2
+    if not 0 < len(cells) <= most_cells or any(isinstance(x, list | dict) for x in cells):
         raise file.refusal(line, 'a sample must be like {"text": "..."}')
     return columns.sample(["" if x is None else str(x) for x in cells])
 

@@ -38,7 +38,8 @@ def _as_example(call: Arguments, example: Arguments, model: nn.Module) -> Argume
     names = [*map(str, range(len(example.args))), *example.kwargs]
     parameters = torch_dynamo.signature_of(model).parameters.values()
     declared = [x.name for x in parameters if x.kind == inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    names[: len(declared[: len(example.args)])] = declared[: len(example.args)]
+    positional = declared[: len(example.args)]
+    names[: len(positional)] = positional
     given = dict(zip(names, call.args, strict=False)) | call.kwargs
     if len(given) == len(names) == 1:
         given = dict(zip(names, given.values(), strict=True))
@@ -93,7 +94,8 @@ def read_calls(
     lengths = {x.shape[:1] for x in calls[0].tensors()}
     sizes = {x.shape[:1] for x in example.tensors()} if example else set()
     if not isinstance(loaded, list) and len(lengths) == len(sizes) == 1 and () not in lengths:
-        whole, (length,), (size,) = calls[0], *lengths, *sizes
+        whole = calls[0]
+        length, size = lengths.pop()[0], sizes.pop()[0]
         starts = pick(range(0, max(length - size + 1, 1), max(size, 1)))
         calls = [whole.changed(lambda x, i=i: x[i : i + size]) for i in starts]
     return [(_cast(call, example) if example else call).changed(torch.clone) for call in calls]

@@ -325,6 +325,6 @@ def test_large_products_take_a_quicker_way_to_the_same_factors(name, monkeypatch
 def test_channels_are_measured_at_any_scale_and_beside_rows_of_zeros(scale):
     rows, seen = torch.randn(4000, 8).sign() * torch.arange(1, 9), InputStatistics()
     rows[::7] = 0
-    seen.add(rows * scale, len(rows), True)
+    seen.add(rows * scale, len(rows), with_moments=True)
     assert_close(seen.rms, torch.arange(1, 9) / 8, 1e-5)
     assert_close(seen.moments / seen.moments.trace(), rows.T @ rows / rows.square().sum(), 1e-4)
