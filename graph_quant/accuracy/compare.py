@@ -35,7 +35,7 @@ from graph_quant.record import Layer, Summary, has_summary
 
 @dataclass
 class _Measures:
-    """`own` is the layer's error on the float model's input; `carried`, in the whole model."""
+    """One layer's errors: `own` on the float model's input, and `carried` in the whole model."""
 
     own: Error | None = None
     carried: Error | None = None
@@ -93,7 +93,7 @@ def _weights_of_layers(q: nn.Module, record: Summary) -> Iterator[tuple[_Stored,
 
 
 class _LayerErrors:
-    """Runs the float model and keeps each layer's input, for the same layer of the other."""
+    """The errors of each layer. It keeps the float model's inputs for the quantized layers."""
 
     def __init__(self, subject: Subject, q: nn.Module, record: Summary) -> None:
         self._model, self._q = subject.model, q
@@ -129,7 +129,7 @@ class _LayerErrors:
     def _take(
         self, weights: list[_Stored], *, is_lookup: bool
     ) -> tuple[_FloatUse, list[_Stored]] | None:
-        """The earliest use of one of these layers. Tied layers cannot be told apart."""
+        """Removes and returns the earliest use of these layers, since tied ones look alike."""
         for waiting in self._waiting:
             shared = [stored for stored in weights if stored.layer in waiting.layers]
             if shared and isinstance(waiting.use, Lookup) == is_lookup:
@@ -183,7 +183,7 @@ def run_both(source: nn.Module, q: nn.Module, call: Arguments) -> OutputPairs:
 def _layer_errors(
     source: nn.Module, q: nn.Module, record: Summary, call: Arguments
 ) -> _LayerErrors | None:
-    """A loaded file cannot be watched from inside."""
+    """Returns a watcher of the layers, or None for a loaded file, which cannot be watched."""
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         return None
     if isinstance(q, fx.GraphModule):
@@ -209,7 +209,7 @@ def _layer_row(layer: Layer, measures: _Measures) -> LayerRow:
 
 
 def compare(model: nn.Module, q: nn.Module, batches: Iterable[object]) -> Report:
-    """Runs both models on `batches`: tuples of arguments, or dicts of keywords."""
+    """Measures `q` against `model` on `batches`: tuples of arguments, or dicts of keywords."""
     if not isinstance(q, nn.Module) or not has_summary(q):
         raise GraphQuantError("compare takes the float model first, then graph-quant's result")
     record = current_summary(q)

@@ -42,7 +42,7 @@ class Error:
 
     @property
     def kl(self) -> float | None:
-        """From the float model's distribution, in nats a row."""
+        """The KL divergence from the float model's distribution, in nats a row."""
         if not self.rows:
             return None
         return math.inf if math.isnan(self.divergence) else max(self.divergence, 0.0) / self.rows
@@ -83,7 +83,7 @@ def _power(x: Tensor) -> float:
 
 
 def may_be_logits(name: str) -> bool:
-    """An output without a name of its own may well be."""
+    """Whether an output may be logits, as one without a name of its own may well be."""
     return "logit" in name or name.startswith("output")
 
 

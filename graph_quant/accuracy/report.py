@@ -98,7 +98,7 @@ class OutputRow:
 
 @dataclass
 class LayerRow:
-    """A figure is None where the layer could not be watched, and infinite where it is exact."""
+    """One layer's figures: None where it could not be watched, and infinite where it is exact."""
 
     name: str
     kind: str
@@ -120,7 +120,7 @@ class LayerRow:
 
 
 def plain_row(row: OutputRow | LayerRow) -> dict[str, Any]:
-    """JSON has no infinity, so those figures are the strings "inf" and "-inf"."""
+    """Returns the row for JSON, which has no infinity: that becomes the string "inf" or "-inf"."""
     return {
         name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in asdict(row).items()
@@ -128,7 +128,7 @@ def plain_row(row: OutputRow | LayerRow) -> dict[str, Any]:
 
 
 class Report:
-    """`layers` has the worst first, by their own error."""
+    """The errors of outputs and layers. `layers` has the worst first, by their own error."""
 
     def __init__(self, outputs: list[OutputRow], layers: list[LayerRow]) -> None:
         self.outputs, self._in_model_order = outputs, layers

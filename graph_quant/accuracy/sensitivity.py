@@ -20,7 +20,7 @@ from graph_quant.config import Scheme
 from graph_quant.quant.weight import QuantizedWeight
 
 Key = TypeVar("Key", bound=Hashable)
-# From a model's outputs by name to their sums along random directions.
+# Maps a model's outputs, by name, to their sums along random directions.
 _Objective = Callable[[dict[str, Tensor]], list[Tensor]]
 
 
@@ -42,13 +42,16 @@ class Trial:
 
 
 def relative_projection(y: Tensor, generator: torch.Generator) -> Tensor:
-    """Its noise is that of `y` over the signal."""
+    """Sums `y` along a random direction, so that the sum's noise is that of `y` over its signal."""
     direction = torch.randn(y.shape, generator=generator)
     return (y * direction).sum() / y.detach().norm().clamp(min=1e-30)
 
 
 def _logit_projection(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Its noise is twice the KL divergence: the direction has the Fisher matrix as covariance."""
+    """Sums logits along a random direction, so that the sum's noise is twice the KL divergence.
+
+    The direction has the Fisher matrix as its covariance.
+    """
     shares = logits.detach().float().softmax(-1)
     direction = torch.randn(shares.shape, generator=generator).mul_(shares.sqrt())
     direction -= shares * direction.sum(-1, keepdim=True)
@@ -56,7 +59,7 @@ def _logit_projection(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def divergence_of(padding: Padding, seed: int) -> _Objective:
-    """On the first float output: KL if it is logits, and else the relative error."""
+    """Returns an objective on the first float output: KL for logits, else the relative error."""
 
     def objective(outputs: dict[str, Tensor]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(seed)
@@ -90,7 +93,10 @@ def _tapped(keys: list[Key], use: Product | Lookup) -> _Tap[Key] | None:
 
 
 def _noise_along(gradient: Tensor, error: Tensor, *, is_convolution: bool) -> Tensor:
-    """Tokens err independently. Over a picture's flat areas, a channel's errors add up."""
+    """Returns the squared error along the gradient.
+
+    Tokens err independently. Over a picture's flat areas, a channel's errors add up.
+    """
     along = error * gradient
     if is_convolution and along.dim() > 2:
         return along.flatten(1, -2).sum(1).square().sum()

@@ -30,7 +30,7 @@ class Subject(abc.ABC):
 
     @abc.abstractmethod
     def fresh(self) -> nn.Module:
-        """A copy over the same weights, with a state of its own."""
+        """Returns a copy over the same weights, with a state of its own."""
 
     @abc.abstractmethod
     def weights(self) -> Sequence[LayerWeight]: ...
@@ -41,7 +41,7 @@ class Subject(abc.ABC):
 
 
 class GraphSubject(Subject):
-    """It has more products than the model's own layers, such as those of an `einsum`."""
+    """The captured graph, which has more products than the model has layers, as in `einsum`."""
 
     def __init__(self, model: nn.Module, call: Arguments, base: Config) -> None:
         captured = capture_call(model, *call)

@@ -33,7 +33,7 @@ from graph_quant.record import summary
 
 # Two standard errors of the difference between these samples and as many others.
 _STANDARD_ERRORS = 2 * math.sqrt(2)
-# Fewer say too little about their spread.
+# Fewer samples say too little about their spread.
 _LEAST_SAMPLES = 4
 # Rough times for one weight, relative to the default scheme.
 _FLOAT_COST = 4.0
@@ -49,12 +49,12 @@ _Rungs = dict[str, int]
 
 
 def _is_held_out(batch: int, y: Tensor) -> Tensor:
-    """For each sample, which is an item of the first axis."""
+    """Whether each sample, which is an item of the first axis, is held out of the ranking."""
     return (torch.arange(len(y) if y.dim() > 1 else 1) + batch) % 2 == 1
 
 
 def _ranking_part(batch: int, name: str, y: Tensor, padding: Padding) -> Tensor:
-    """The values of an output that may rank the layers."""
+    """Returns the values of an output that may rank the layers."""
     real = padding.mask_for(name, y)
     ranks = ~_is_held_out(batch, y)
     if real is not None:
@@ -76,7 +76,7 @@ class _HeldOut:
                 self._samples.setdefault(name, []).append(error)
 
     def bounds(self, names: list[str]) -> Iterator[float]:
-        """The dB that other samples of the same kind are likely to reach."""
+        """Yields, for each output, the dB that other samples of the same kind will likely reach."""
         for samples in filter(None, map(self._samples.get, names)):
             signal, noise = sum(x.signal for x in samples), sum(x.noise for x in samples)
             if signal and len(samples) >= _LEAST_SAMPLES:
@@ -107,7 +107,7 @@ def _cost(scheme: Scheme) -> float:
 
 
 def _product_ladder(base: Config, weight: LayerWeight, size: int) -> list[_Level]:
-    """8 bits, then smaller activation groups, then finer weight scales, then float."""
+    """Returns a product's levels: 8 bits, smaller activation groups, finer weight scales, float."""
     first = base.scheme_for(weight.layer, is_head=weight.is_head)
     eight_bits: dict[str, object] = {}
     if first.bits == 4:
@@ -132,7 +132,7 @@ def _product_ladder(base: Config, weight: LayerWeight, size: int) -> list[_Level
 
 
 def _upgrades(ladders: dict[str, list[_Level]]) -> list[tuple[str, int]]:
-    """Every step up to all-float, those that remove the most noise for their cost first."""
+    """Returns every step up to all-float, those first that remove the most noise for their cost."""
 
     def best_step(name: str, rung: int) -> tuple[float, str, int]:
         now = ladders[name][rung]
@@ -280,9 +280,11 @@ class _Search:
 def tune(
     model: nn.Module, batches: Iterable[object], *, min_sqnr_db: float, config: Config | None = None
 ) -> Config:
-    """Returns `config` with precision raised on the layers that matter, so that every float
-    output reaches `min_sqnr_db` on `batches`, and on their held-out half with a margin for its
-    spread. Raises if only a model all in float would."""
+    """Returns `config` with precision raised on the layers that matter.
+
+    Every float output then reaches `min_sqnr_db` on `batches`, and on their held-out half with a
+    margin for its spread. Raises if only a model all in float would.
+    """
     base = with_opt_outs(config_or_default(config), model)
     if not isinstance(min_sqnr_db, int | float) or not math.isfinite(min_sqnr_db):
         raise GraphQuantError(f"min_sqnr_db must be a finite number, not {min_sqnr_db!r}")

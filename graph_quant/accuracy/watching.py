@@ -26,7 +26,7 @@ from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.quant.weight import QuantizedWeight
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding")
-# By each function's name, those of its arguments.
+# The names of the arguments, by the function's name.
 _CONVOLUTIONS = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), (*_CONVOLUTION, "dilation", "groups")),
     **dict.fromkeys(
@@ -53,12 +53,12 @@ class _OpCall:
 
     @property
     def name(self) -> str:
-        """The same for a function, a method and an ATen op."""
+        """The function's name, which is the same for a function, a method and an ATen op."""
         return str(getattr(self.function, "__name__", "")).partition(".")[0]
 
     @cached_property
     def result(self) -> Any:
-        """A watcher may set it, and the function is then not called."""
+        """The call's result. A watcher may set it, and the function is then not called."""
         return self.function(*self.args, **self.kwargs)
 
     @property
@@ -95,7 +95,7 @@ class Product:
         return self._matrix_of(self.weight)
 
     def detached(self) -> "Product":
-        """With a copy of the input, which the model may go on to change."""
+        """Returns it with a copy of the input, which the model may go on to change."""
         bias = None if self.bias is None else self.bias.detach()
         return Product(self.weight.detach(), self.x.detach().clone(), bias, None, self.window)
 
@@ -115,11 +115,11 @@ class Product:
         return stock_ops.linear(self.rows, matrix, self.bias)
 
     def result(self) -> Tensor:
-        """With its features last. It is computed in float32."""
+        """Computes the product in float32, with its features last."""
         return self._in_float(self.matrix().float())
 
     def result_with(self, stored: QuantizedWeight) -> Tensor:
-        """What a quantized weight makes of the same input."""
+        """Computes what a quantized weight makes of the same input."""
         if stored.scheme.activations == "none":
             return self._in_float(stored.dequantize())
         x = self.rows
@@ -143,7 +143,7 @@ class Product:
 
 @dataclass
 class _GroupedProduct(Product):
-    """Of a mixture. Its weight is (experts, out_features, in_features)."""
+    """A product of a mixture of experts. Its weight is (experts, out_features, in_features)."""
 
     # Each row's expert, as (rows, 1).
     indices: Tensor = field(kw_only=True)
@@ -219,7 +219,7 @@ class _QuantizedProduct:
     given: dict[str, Any]
 
     def result(self) -> Tensor:
-        """Without the stages that have been fused into the op."""
+        """Computes the product without the stages that have been fused into the op."""
         given = self.given
         layer = self.weight, self.scale, self.blocks, self.bias, given["in_features"]
         window = [given[name] for name in Window._fields if "kernel" in given]
@@ -260,7 +260,7 @@ def _uses_in_our_op(call: _OpCall) -> Iterator[WeightUse]:
 
 
 def _uses_in_attention(call: _OpCall) -> Iterator[Product]:
-    """torch hides the calls inside this function from a mode. Its inputs have the length first."""
+    """Yields the projections, which torch hides from a mode. Their inputs have the length first."""
     given = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
     if given.get("use_separate_proj_weight"):
         weights = [given[f"{name}_proj_weight"] for name in "qkv"]
@@ -300,7 +300,7 @@ def _uses_in_grouped_product(call: _OpCall) -> Iterator[Product]:
 
 
 def _weight_uses(call: _OpCall) -> Iterator[WeightUse]:
-    """Each operand that may be a weight, with what the call does with it."""
+    """Yields each operand that may be a weight, with what the call does with it."""
     name = call.name
     is_op = isinstance(call.function, torch_ops.OPERATORS)
     if is_op and str(call.function).startswith("graph_quant."):
@@ -347,8 +347,11 @@ def _has_memory(x: Tensor) -> bool:
 
 
 class WeightWatcher(TorchFunctionMode, Generic[Tag]):
-    """Calls `see` with each use of a watched tensor or of a view of one, and with the tags of all
-    that it may stand for. As under any mode, stock attention takes the route that export sees."""
+    """A mode that calls `see` with each use of a watched tensor, or of a view of one.
+
+    `see` also gets the tags of all that the tensor may stand for. As under any mode, stock
+    attention takes the route that export sees.
+    """
 
     def __init__(
         self,
@@ -384,7 +387,7 @@ class WeightWatcher(TorchFunctionMode, Generic[Tag]):
         return [tag for tag, span in spans if span.start <= own.start and own.stop <= span.stop]
 
     def _was_made_length_first(self, call: _OpCall) -> bool:
-        """A batch-first attention layer transposes its inputs for torch's function."""
+        """Whether a batch-first attention layer has transposed this call's inputs."""
         if call.name != "multi_head_attention_forward" or call.args[0].dim() != 3:
             return False
         return any(type(x) is nn.Parameter and x.data_ptr() in self._batch_first for x in call.args)

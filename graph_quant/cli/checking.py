@@ -60,7 +60,7 @@ def _run(model: nn.Module, call: Arguments) -> object:
 
 
 def _resized(call: Arguments, axis: int, old: int, new: int) -> Arguments:
-    """Each tensor that has the old size there is repeated or cut."""
+    """Repeats or cuts each tensor that has the old size on that axis."""
 
     def resize(x: Tensor) -> Tensor:
         is_alike = x.shape[axis : axis + 1] == (old,)
@@ -80,7 +80,10 @@ def _takes(model: nn.Module, call: Arguments) -> bool:
 
 
 def probed_inputs(model: nn.Module, example: Arguments) -> list[InputRecord]:
-    """For a module that keeps its code. A size is dynamic if the model takes half or twice it."""
+    """Describes the inputs of a module that keeps its code.
+
+    A size is dynamic if the model takes half or twice it.
+    """
 
     @functools.cache
     def is_dynamic(axis: int, size: int) -> bool:
@@ -96,7 +99,7 @@ def probed_inputs(model: nn.Module, example: Arguments) -> list[InputRecord]:
 
 
 def _calls_at_another_shape(model: nn.Module, q: nn.Module, inputs: Inputs) -> list[Arguments]:
-    """The samples, and a padded batch or the first sample with a size doubled that both allow."""
+    """Returns a padded batch, or the first sample with a size doubled that both models allow."""
     if inputs.padded:
         return inputs.padded
     first = inputs.calls[0]
@@ -188,7 +191,7 @@ def check(
 
 
 def advice(layers: list[LayerRow], config: Config, floor: float, *, is_fitted: bool) -> str:
-    """`layers` has the worst first."""
+    """Says what to try after a result has missed a limit. `layers` has the worst first."""
     measured = [x for x in layers if x.scheme and x.own_sqnr_db not in (None, math.inf)]
     worst = measured[:_NAMED_LAYERS]
     steps = []

@@ -25,7 +25,7 @@ _MOST_MERGING_ERROR = 1e-3
 
 
 def _untie_if_changed(model: "PreTrainedModel") -> None:
-    """An adapter may have trained one of the two tied weights, which must then both be saved."""
+    """Unties the head from the table if an adapter has trained one, so that both are saved."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if head is not None and head.weight.data_ptr() != table.weight.data_ptr():
         model.config.get_text_config(decoder=True).tie_word_embeddings = False
@@ -35,7 +35,7 @@ def _untie_if_changed(model: "PreTrainedModel") -> None:
 
 @torch.no_grad()
 def _trial_output(model: "PreTrainedModel") -> torch.Tensor:
-    """The first output on a few tokens, or zero for a model that reads something else."""
+    """Returns the first output on a few tokens, or zero for a model that reads something else."""
     if model.main_input_name != "input_ids":
         return torch.zeros(())
     names = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]

@@ -34,7 +34,7 @@ def _is_original_colbert(repository: Repository) -> bool:
 
 
 def _vectors(model: Any, texts: list[str], task: str | None) -> list[Tensor]:
-    """A late-interaction model gives a matrix for each text."""
+    """Encodes texts. A late-interaction model gives a matrix for each."""
     options: dict[str, object] = {"task": task} if task else {}
     if type(model).__name__ != _CLASSES["ColBERT"]:
         options["convert_to_tensor"] = True
@@ -43,7 +43,7 @@ def _vectors(model: Any, texts: list[str], task: str | None) -> list[Tensor]:
 
 
 class SentenceModel(Pretrained):
-    """`model` is the first transformer. A Router has more, which take the same settings."""
+    """An embedder. `model` is its first transformer; a Router's others take the same settings."""
 
     def _class(self) -> type:
         library = required("sentence_transformers", f"a folder of {self.name}", "hf")
@@ -139,7 +139,7 @@ class SentenceModel(Pretrained):
         return record
 
     def _tasks(self) -> list[str | None]:
-        """Those that run other layers or other tokens."""
+        """Returns the tasks that run other layers or other tokens."""
         routers = [x for x in self._whole.modules() if hasattr(x, "sub_modules")]
         if routers:
             return [*dict.fromkeys(route for router in routers for route in router.sub_modules)]

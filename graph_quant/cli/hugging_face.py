@@ -77,7 +77,7 @@ class Pretrained:
     def _class_of(
         self, config: "PretrainedConfig", transformers: ModuleType
     ) -> "type[PreTrainedModel] | None":
-        """None if the config names no class."""
+        """Returns the class that the config names, if it names one."""
         if not config.architectures:
             return None
         wanted = config.architectures[0]
@@ -114,11 +114,11 @@ class Pretrained:
         return task not in ("regression", "multi_label_classification")
 
     def _source_of(self, files: tuple[str, ...]) -> Repository:
-        """Where to load the tokenizer or the processor that has such files from."""
+        """Returns the repository of the tokenizer or the processor that has such files."""
         return self.repository
 
     def _part(self, kind: str, files: tuple[str, ...], *, is_needed: bool) -> Any:
-        """transformers makes an empty tokenizer for a folder that has none."""
+        """Loads a tokenizer or processor that has files. transformers would make an empty one."""
         source = self._source_of(files)
         # On the Hub, an old tokenizer has a vocabulary and no settings.
         may_exist = is_needed and (source.gguf_file or not source.is_local)
@@ -160,7 +160,7 @@ class Pretrained:
         return self._part("AutoFeatureExtractor", _PROCESSOR_FILES, is_needed=True)
 
     def drop_cache(self) -> None:
-        """For a graph, which would return it."""
+        """Turns off the KV cache, which a graph would return."""
         for module in self.model.modules():
             if hasattr(getattr(module, "config", None), "use_cache"):
                 module.config.use_cache = False
@@ -198,7 +198,7 @@ class Pretrained:
         logging.getLogger("graph_quant").warning("%s. They do not change its outputs.", lack)
 
     def save(self, q: "PreTrainedModel", folder: Path) -> Summary:
-        """Gives the summary of all that it saved."""
+        """Saves `q` with its tokenizer and processors, and returns the summary of all it saved."""
         q.save_pretrained(folder)
         parts = [self.tokenizer, self.feature_extractor]
         if self.model.main_input_name == "pixel_values" or hasattr(q.config, "vision_config"):

@@ -52,7 +52,7 @@ _KINDS = {
 
 @dataclass
 class Inputs:
-    """One sample to a call, so that the first is a cheap example."""
+    """The calls of a model. Each has one sample, so that the first is a cheap example."""
 
     calls: list[Arguments]
     is_noise: bool = False
@@ -65,7 +65,7 @@ class Inputs:
 
 
 def _token_limit(pretrained: Pretrained) -> int:
-    """A model without a limit may give -1."""
+    """Returns the most tokens of a sample. A model without a limit may give -1 for its own."""
     limits = (
         getattr(pretrained.model.config.get_text_config(), "max_position_embeddings", 0),
         getattr(pretrained.tokenizer, "model_max_length", 0),
@@ -74,7 +74,7 @@ def _token_limit(pretrained: Pretrained) -> int:
 
 
 def _encoded(pretrained: Pretrained, texts: list[Texts]) -> _Batch:
-    """Where only some have a second text, it is left out."""
+    """Tokenizes texts or pairs as one batch. Where only some have a second text, it is left out."""
     columns = [[*column] for column in zip(*texts, strict=False)]
     options = {"truncation": True, "max_length": _token_limit(pretrained), "return_tensors": "pt"}
     return dict(pretrained.tokenizer(*columns, padding=len(texts) > 1, **options))
@@ -125,7 +125,7 @@ def _audio_batch(pretrained: Pretrained, samples: np.ndarray) -> _Batch:
 
 
 def _decoder_ids(model: "PreTrainedModel", batch: _Batch, *, is_noise: bool) -> Tensor:
-    """For speech and images, what the float model writes."""
+    """Makes up a decoder's tokens. For real speech and images, the float model writes them."""
     if "input_ids" not in batch and not is_noise and model.can_generate():
         options = {"do_sample": False, "num_beams": 1, "use_cache": True}
         made = model.generate(
@@ -184,7 +184,7 @@ class _Maker:
         return [_noise(pretrained, name)]
 
     def _completed(self, batch: _Batch) -> _Batch:
-        """Without what the model cannot take, and with what it needs besides."""
+        """Removes from a batch what the model cannot take, and adds what it needs besides."""
         is_open = any(x.kind == x.VAR_KEYWORD for x in self.parameters.values())
         batch = {
             key: x

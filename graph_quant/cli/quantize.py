@@ -65,7 +65,7 @@ class _Destination:
         self.form = "folder" if self.is_folder else suffix_of(name)
 
     def check(self, *, is_portable: bool) -> None:
-        """Before the slow work."""
+        """Refuses a destination that cannot be written."""
         if is_portable and self.form in ("folder", ".safetensors"):
             raise GraphQuantError(f"{self.path} would hold no ops, so it has no portable form")
         if self.path.is_dir():
@@ -86,7 +86,7 @@ class _Destination:
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """A file keeps its name, which ONNX writes into a model with external data."""
+        """Gives a temporary path. A file keeps its name, which ONNX writes into a large model."""
         if self.is_folder:
             with folders.staging(self.path) as folder:
                 yield folder
@@ -134,7 +134,7 @@ def _check_report(path: Path) -> None:
 
 
 def _check_paths(options: argparse.Namespace, destination: _Destination) -> None:
-    """Before the slow work."""
+    """Refuses bad output paths, before the slow work."""
     inputs = (options.model, factory_file(options.model), options.config, options.data)
     taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, (destination.path, options.report)):
@@ -153,7 +153,7 @@ def _progress(message: str) -> None:
 
 
 def _float_bytes(source: Source, name: str) -> int:
-    """A frozen module's weights are constants."""
+    """Returns the float model's size: its file's if it is frozen, as its weights are constants."""
     model = source.pretrained.whole if source.pretrained else source.model
     tensors = (*model.parameters(), *model.buffers())
     size = byte_count({identity(x): x for x in tensors}.values())
@@ -161,7 +161,7 @@ def _float_bytes(source: Source, name: str) -> int:
 
 
 def _split(inputs: Inputs) -> tuple[list[Arguments], Inputs]:
-    """What to fit on, and what to check on."""
+    """Splits the inputs into what to fit on and what to check on."""
     if len(inputs.calls) < _LEAST_TO_HOLD_OUT:
         return inputs.calls, inputs
     step = _HELD_OUT_ONE_IN
@@ -302,7 +302,7 @@ def _quantize(options: argparse.Namespace) -> Result:
 
 
 def run(options: argparse.Namespace) -> str | None:
-    """Returns the error, if the result is past a limit."""
+    """Runs the command, and returns the error if the result is past a limit."""
     # A factory or a library may print.
     with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
         result = _quantize(options)

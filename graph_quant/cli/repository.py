@@ -25,7 +25,7 @@ _SETTINGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_con
 def refusing_unserved_files() -> Iterator[None]:
     """Raises after a block in which a library asked the Hub for a file, and got no answer."""
     hub = required("huggingface_hub", "a Hugging Face model", "hf")
-    # The class, since the library makes a new client after a failed connection.
+    # The class is patched, since the library makes a new client after a failed connection.
     client = type(hub.get_session())
     send = client.send
     statuses: dict[str, int | None] = {}
@@ -50,7 +50,7 @@ def refusing_unserved_files() -> Iterator[None]:
 
 
 def _check_served(name: str, revision: str, file: str, status: int | None) -> None:
-    """The cache has each file that has arrived, and remembers those that do not exist."""
+    """Raises unless the cache has the file, or remembers that it does not exist."""
     hub = required("huggingface_hub", "a Hugging Face model", "hf")
     if hub.try_to_load_from_cache(name, file, revision=revision) is None:
         raise GraphQuantError(
@@ -73,13 +73,13 @@ class Repository:
 
     @property
     def options(self) -> dict[str, Any]:
-        """For each `from_pretrained`."""
+        """The keywords for each `from_pretrained`."""
         revision = {"revision": self.revision} if self.revision else {}
         gguf = {"gguf_file": self.gguf_file} if self.gguf_file else {}
         return {"trust_remote_code": self.trust_code, **revision, **gguf}
 
     def file(self, name: str) -> Path | None:
-        """None only if the model is known to have no such file."""
+        """Returns a file's path, or None only if the model is known to have no such file."""
         if self.is_local:
             path = Path(self.name, name)
             return path if path.is_file() else None
@@ -112,7 +112,7 @@ class Repository:
             raise GraphQuantError(f"{path} is not valid JSON ({error}); repair it") from None
 
     def has_any(self, patterns: tuple[str, ...]) -> bool:
-        """On the Hub, only the settings files are asked for."""
+        """Whether a file matches a pattern. On the Hub, only the settings files are asked for."""
         if self.is_local:
             return any(any(Path(self.name).glob(pattern)) for pattern in patterns)
         names = (x for x in _SETTINGS if any(map(Path(x).match, patterns)))

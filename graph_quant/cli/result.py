@@ -15,14 +15,14 @@ _VECTORS = ("embedding", "embeds", "pooler_output", _HIDDEN_STATE)
 
 @dataclass(frozen=True)
 class Limits:
-    """Without a limit of their own, logits and embeddings have the floor too."""
+    """The limits of a result. Logits and embeddings have the floor if they have no limit."""
 
     floor_db: float
     max_kl: float | None
     min_cosine: float | None
 
     def _fault_of(self, row: OutputRow, *, are_logits_classes: bool) -> str | None:
-        """NaN passes no limit."""
+        """Says how an output misses its limit, if it does. NaN passes no limit."""
         is_distribution = are_logits_classes and "logit" in row.name
         if self.max_kl is not None and is_distribution and row.kl is not None:
             fault = f"has KL {row.kl:.2g} from float, over the limit of {self.max_kl:g}"

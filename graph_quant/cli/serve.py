@@ -7,7 +7,7 @@ from graph_quant._support.errors import GraphQuantError, first_line, required
 from graph_quant._support.version import transformers_release
 from graph_quant.cli.repository import Repository
 
-# Before it, the server loads its model in another way.
+# Before this release of transformers, its server loads its model in another way.
 OLDEST_SERVER = (5, 27)
 _LAST_PORT = 65535
 

@@ -58,7 +58,7 @@ def _from_file(path: Path, *, trust_code: bool) -> _Loaded:
 
 
 def _imported(location: str) -> ModuleType:
-    """As with `python FILE` and `python -m`, it may import what lies beside it."""
+    """Imports a file or a module, which may import its neighbours as under `python` itself."""
     if not location.endswith(".py"):
         sys.path.insert(0, os.getcwd())
         return importlib.import_module(location)
@@ -118,7 +118,7 @@ def factory_file(name: str) -> Path | None:
 def load_source(
     name: str, data: Data | None, form: str, revision: str | None, *, trust_code: bool
 ) -> Source:
-    """`form` is that of the output: "folder", or a file's ending."""
+    """Loads MODEL and makes its inputs. `form` is the output's: "folder", or a file's ending."""
     path = Path(name)
     factory = None if path.exists() else _FACTORY.fullmatch(name)
     if not factory and name.endswith(".py"):

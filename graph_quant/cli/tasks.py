@@ -38,7 +38,7 @@ class TaskFigure:
 
 
 def _class_indices(samples: Sequence[Sample], names: Mapping[int, str]) -> Tensor:
-    """A label is a class's name, in any case, or its index."""
+    """Returns each label's class. A label is a class's name, in any case, or its index."""
     known = {str(index): index for index in names}
     known |= {name.casefold(): index for index, name in names.items()}
     # A spreadsheet may save 1 as 1.0.
@@ -77,7 +77,7 @@ def _accuracy(description: str, are_right: Sequence[Tensor]) -> list[TaskFigure]
 
 
 def _kept_in_top(scores: Both, candidates: int) -> Tensor:
-    """For each of the float model's best candidates in each row, whether it is still among them."""
+    """Whether each of the float model's best candidates in each row is still among the best."""
     before, after = (x.topk(min(_TOP, candidates // 2)).indices for x in scores)
     return (before[..., None] == after[..., None, :]).any(-1).flatten()
 
@@ -89,7 +89,7 @@ def _order_accuracy(scores: Both, labels: Tensor) -> list[TaskFigure]:
 
 
 def ranker_figures(scores: Both, samples: Sequence[Sample]) -> list[TaskFigure]:
-    """Each query's candidates are ranked, or all the samples if no query has enough."""
+    """Compares the rankings of each query's candidates, or of all samples if none has enough."""
     by_query = defaultdict(list)
     everything = list(range(len(samples)))
     for index, sample in enumerate(samples):
@@ -157,7 +157,7 @@ def embedder_figures(
 
 
 def check_labels(pretrained: Pretrained, inputs: Inputs) -> None:
-    """Before the slow work."""
+    """Refuses labels that the model cannot be scored on, before the slow work."""
     if pretrained.embeds:
         if _are_pairs(inputs.samples):
             _numeric_labels(inputs.samples)

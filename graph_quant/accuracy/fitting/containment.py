@@ -33,7 +33,7 @@ _ABSENT = object()
 
 
 class DoesNotFinish(BaseException):
-    """Not an Exception, which the model's own code might catch."""
+    """The stop of an endless call. It is no Exception, which the model's own code might catch."""
 
 
 class _Meter(TorchFunctionMode):
@@ -69,7 +69,7 @@ def _import_depth(thread: int) -> int:
 
 
 def _stop_when_idle(meter: _Meter, thread: int, has_ended: threading.Event) -> None:
-    """An import that the model begins may be slow, and must not be left half done."""
+    """Raises DoesNotFinish in the thread if it stays idle, but never in the middle of an import."""
     calls, imports = meter.calls, _import_depth(thread)
     while not has_ended.wait(_MOST_IDLE_SECONDS):
         if meter.calls == calls and not meter.is_in_a_call and _import_depth(thread) <= imports:
@@ -211,6 +211,11 @@ class _Snapshot:
 
 @contextlib.contextmanager
 def restoring_outside_state(model: nn.Module) -> Iterator[None]:
+    """Undoes the block's changes outside the model.
+
+    That is the global random generators, and what the model's own code keeps in its classes and in
+    the globals that it names.
+    """
     snapshot = _Snapshot()
     classes = dict.fromkeys(base for part in model.modules() for base in type(part).__mro__)
     for root in (random, np.random, *classes):

@@ -36,7 +36,7 @@ from graph_quant.quant.raw_features import leave_raw_features_in_float
 from graph_quant.quant.rotation import rotation_for, smoothing
 from graph_quant.quant.table import TOO_SENSITIVE, Entry, LayerWeight, WeightTable
 
-# Each takes a backward pass.
+# The most calls to estimate noise on. Each takes a backward pass.
 _CALLS_FOR_CONVOLUTIONS, _CALLS_FOR_WIDENING = 2, 4
 # A convolution stays in float if its noise is this many times the median one's, and this share of
 # them all. Among fewer, none can be said to stand out.
@@ -73,14 +73,14 @@ def _noise_of(
 
 
 def _saving(entry: Entry, rows: int) -> float:
-    """Roughly, the time that int8 saves on it."""
+    """Estimates the time that int8 saves on a layer."""
     form = entry.owner.form
     values = form.in_features + form.out_features / max(form.taps, 1)
     return rows * max(form.size - _PRODUCTS_TO_A_VALUE * values, 0)
 
 
 def _sensitive_convolutions(model: FloatModel, measured: Measured) -> list[Entry]:
-    """Those that cause much of the error and cost little in float, unless they are overridden."""
+    """Returns the convolutions that cause much error, cost little in float and have no override."""
     convolutions = [entry for entry in measured.inputs if entry.owner.is_convolution]
     if len(convolutions) < _LEAST_CONVOLUTIONS:
         return []
@@ -99,7 +99,10 @@ def _sensitive_convolutions(model: FloatModel, measured: Measured) -> list[Entry
 
 
 def _units(groups: list[list[Entry]]) -> list[list[Entry]]:
-    """A gate and what it multiplies run as one product only if they are stored alike."""
+    """Splits groups into what is widened together.
+
+    A gate and what it multiplies run as one product only if they are stored alike.
+    """
     units = []
     for group in groups:
         is_gate = len(group) == 2 and group[0].owner.form.shape == group[1].owner.form.shape
@@ -142,6 +145,11 @@ def _has_outlier(rows: Tensor) -> bool:
 
 
 def _rotate_if_it_has_outliers(entry: Entry) -> None:
+    """Rotates an embedding table that has a row with an outlier.
+
+    One scale for such a row leaves few codes for its other values. The rows of special tokens and
+    of token types are often like that, and they are in every input.
+    """
     table = entry.owner.matrix()
     scheme = _ROTATED_TABLE.fitted(table.shape[1])
     if scheme.rotation >= SMALLEST_ROTATION and any(map(_has_outlier, row_chunks(table))):
@@ -150,7 +158,7 @@ def _rotate_if_it_has_outliers(entry: Entry) -> None:
 
 
 def _wants_probe(entry: Entry) -> bool:
-    """`rotate=False` asks for inputs that are left as they are."""
+    """Whether the probe is to measure an entry. `rotate=False` leaves inputs as they are."""
     owner = entry.owner
     config = owner.choice
     if not isinstance(config, Config) or owner.kind in _RECURRENT_KINDS:
@@ -167,7 +175,7 @@ def _usable(measured: Measured, entry: Entry) -> InputStatistics | None:
 
 
 def _groups(sizes: dict[Entry, Tensor]) -> list[list[Entry]]:
-    """The readers of one activation get one rotation, so that they still share its codes."""
+    """Groups the readers of one activation, which need one rotation to share its codes."""
     groups: dict[Hashable, list[Entry]] = defaultdict(list)
     for entry, rms in sizes.items():
         groups[tuple(rms.tolist()), entry.smoothed_scheme.rotation].append(entry)
@@ -185,8 +193,11 @@ def _smooth(group: list[Entry], input_rms: Tensor) -> None:
 
 
 def _compensate_convolution(entry: Entry, seen: list[InputStatistics]) -> None:
-    """Neighbouring pixels and the channels of a narrow layer move together, so much of one
-    weight's rounding error can be made up for by the next."""
+    """Rounds a convolution with error compensation.
+
+    Neighbouring pixels and the channels of a narrow layer move together, so much of one weight's
+    rounding error can be made up for by the next.
+    """
     moments = [x.moments / x.moments.trace() for x in seen if x.moments is not None]
     is_plain_int8 = entry.scheme.weights == "int8" and entry.scheme.weight_group is None
     if not (moments and is_plain_int8) or sum(x.rows for x in seen) < _ROWS_TO_COMPENSATE:

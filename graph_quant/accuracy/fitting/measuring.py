@@ -40,7 +40,7 @@ _MOST_ROWS_OF_A_PICTURE_BATCH = 4096
 # The probe ends when layers with this share of the weights have had this many rows.
 _ENOUGH_SHARE, _ENOUGH_ROWS = 0.75, 384
 _MOST_PROBE_CALLS = 8
-# Those of the pictures for a model that does not say which it takes.
+# The sides of the pictures for a model that does not say which it takes.
 _SIDES, _MOST_BYTES_OF_A_VALUE = (224, 128, 64, 32), 2**26
 # An index that no position or token type starts with, and that nearly every table has.
 _MARKED_TOKEN = 3
@@ -51,11 +51,14 @@ _Calls = list[tuple[str, Arguments]]
 
 
 class _TamedBatch:
-    """Rows of which none counts for much more than the median one. A language model's first token
-    can be thousands of times as large as the others, and would decide every statistic alone."""
+    """Rows of which none counts for much more than the median one.
+
+    A language model's first token can be thousands of times as large as the others, and would
+    decide every statistic alone.
+    """
 
     def __init__(self, rows: Tensor, peaks: Tensor) -> None:
-        """`peaks` has each row's largest magnitude. They are finite, and not all zero."""
+        """Takes each row's largest magnitude as `peaks`. They are finite, and not all zero."""
         # Each row is brought to one size, so that float32 holds its squares.
         squares = (rows / peaks.where(peaks > 0, 1)).square_()
         lengths = peaks.double() * squares.sum(1, keepdim=True).sqrt()
@@ -66,12 +69,12 @@ class _TamedBatch:
         tamed_peaks = peaks * self._factors
         top = tamed_peaks.max()
         squares *= (tamed_peaks / top).square().float()
-        # By channel, in float64.
+        # These two are by channel, in float64.
         self.squares = squares.sum(0).double() * top**2
         self.largest = squares.amax(0).double() * top**2
 
     def moments(self) -> Tensor:
-        """Each batch counts by its rows, whatever its scale."""
+        """Returns the second moments, scaled so that a batch counts by its rows alone."""
         typical_length = (self.squares.sum() / len(self._rows)).sqrt()
         scaled = (self._rows * (self._factors / typical_length)).float()
         return scaled.T @ scaled
@@ -79,7 +82,7 @@ class _TamedBatch:
 
 @dataclass
 class _Sums:
-    """By channel, the sum of the squares and the largest of them."""
+    """The sum of the squares and the largest of them, by channel."""
 
     squares: Tensor
     largest: Tensor
@@ -88,7 +91,7 @@ class _Sums:
 
 @dataclass
 class InputStatistics:
-    # Those that were measured, and all that they were picked from.
+    # The rows that were measured, and all that they were picked from.
     rows: int = 0
     all_rows: int = 0
     is_finite: bool = True
@@ -137,7 +140,7 @@ class InputStatistics:
 
     @property
     def rms(self) -> Tensor:
-        """Relative to that of the largest channel."""
+        """Each channel's rms, relative to that of the largest channel."""
         median = self._median_exponent()
         squares, largest = [], []
         for exponent, sums in self._sums.items():
@@ -154,7 +157,7 @@ class InputStatistics:
 
 
 def pooled_rms(sources: list[InputStatistics]) -> Tensor:
-    """Beside the median channel, each is as large as any source has seen it."""
+    """Returns each channel's largest rms in any source, relative to the median channel's."""
     sizes = [source.rms for source in sources]
     return torch.stack([rms / rms[rms > 0].median() for rms in sizes]).amax(0)
 
@@ -197,7 +200,7 @@ class Measured:
 
 
 def measure_data(model: FloatModel, calls: list[Arguments]) -> Measured:
-    """The entries come in the order in which the model reaches them."""
+    """Measures the entries' inputs on real calls, in the order in which the model reaches them."""
     measured = Measured()
     with model.copy() as duplicate:
         for index, call in enumerate(tqdm(calls, "measuring the data", unit="batch")):
@@ -220,7 +223,7 @@ def measure_data(model: FloatModel, calls: list[Arguments]) -> Measured:
 
 
 class _ReachedTheHead(BaseException):
-    """Not an Exception, which the model's own code might catch."""
+    """The early end of a call. It is no Exception, which the model's own code might catch."""
 
 
 def _probe_part(model: FloatModel, part: str, make: Maker) -> Measured:
@@ -253,7 +256,7 @@ def _probe_part(model: FloatModel, part: str, make: Maker) -> Measured:
 
 
 def _vocabulary(model: FloatModel, call: Arguments) -> int:
-    """The size of the smallest table that the call's marked tokens reach, or 0."""
+    """Returns the size of the smallest table that the call's marked tokens reach, or 0."""
     sizes = []
 
     def see(_: list[None], use: WeightUse) -> None:
@@ -273,7 +276,7 @@ def _vocabulary(model: FloatModel, call: Arguments) -> int:
 
 
 def _example_maker(model: FloatModel, example: Example, shapes: list[tuple[int, ...]]) -> Maker:
-    """The size of the vocabulary is found out only when a call needs tokens."""
+    """Returns a maker of calls like the example. It finds the vocabulary only for tokens."""
 
     def marked(shape: tuple[int, ...]) -> Tensor:
         return torch.full(shape, _MARKED_TOKEN)
@@ -293,7 +296,7 @@ def _example_maker(model: FloatModel, example: Example, shapes: list[tuple[int, 
 
 
 def _largest_value(model: FloatModel, make: Maker) -> int:
-    """The bytes of the largest tensor that the model makes on such input, before it may fail."""
+    """Returns the bytes of the largest tensor that the model makes, up to where it may fail."""
     call = make(torch.Generator().manual_seed(0))
     with (
         model.copy(keeps_hooks=False) as duplicate,
@@ -307,7 +310,7 @@ def _largest_value(model: FloatModel, make: Maker) -> int:
 
 
 def _picture_makers(model: FloatModel, colours: int) -> list[Maker]:
-    """The largest first, of the sizes at which no tensor is expected to take too much memory."""
+    """Returns a maker for each picture size that is expected to fit in memory, largest first."""
     source = model.for_reading
     makers = {side: maker_of_pictures(source, (colours, side, side)) for side in _SIDES}
     smallest, doubled = _SIDES[-1], _SIDES[-2]
@@ -330,7 +333,10 @@ def _makers_for_the_whole(model: FloatModel, example: Arguments | None) -> Itera
 
 
 def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measured, str]:
-    """With the reason why it may have missed some layers. It never fails."""
+    """Measures the entries' inputs on synthetic input, and says why it may have missed some.
+
+    It never fails.
+    """
     measured = Measured()
     failures = []
 
@@ -367,7 +373,7 @@ def measure_probe(model: FloatModel, example: Arguments | None) -> tuple[Measure
 
 
 class CachedProbe:
-    """`measure_probe` for many configs of one model and example.
+    """A `measure_probe` that keeps its results, for many configs of one model and example.
 
     A result depends on which weights are watched, and not on their schemes.
     """

@@ -22,7 +22,7 @@ _PRODUCTS_FOR_A_CONVOLUTION = 2**25
 
 
 def without_cache(model: nn.Module, call: Arguments) -> Arguments:
-    """A key-value cache would grow with the model's depth."""
+    """Turns off the call's KV cache, which would grow with the model's depth."""
     with contextlib.suppress(TypeError, ValueError):
         signature = torch_dynamo.signature_of(model)
         given = signature.bind_partial(*call.args).arguments | call.kwargs
@@ -33,7 +33,7 @@ def without_cache(model: nn.Module, call: Arguments) -> Arguments:
 
 
 def _is_product_of(entry: Entry, source: Tensor, product: Product) -> bool:
-    """A graph has an entry for each way in which it reads one tensor."""
+    """Whether the product is the entry's. A graph has an entry for each way it reads a tensor."""
     form = entry.owner.form
     if (product.in_features, product.taps) != (form.in_features, form.taps):
         return False
@@ -42,7 +42,7 @@ def _is_product_of(entry: Entry, source: Tensor, product: Product) -> bool:
 
 
 def _compute_quickly(product: Product) -> None:
-    """Where another way is quicker than the model's own call."""
+    """Sets the call's result, where another way is quicker than the model's own."""
     if product.call is None:
         return
     x, weight = product.x, product.weight
@@ -56,7 +56,7 @@ def _compute_quickly(product: Product) -> None:
 
 
 def _linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch gives convolutions to oneDNN and linears to MKL, which is half as fast on AMD CPUs."""
+    """Computes a linear in oneDNN. torch would give it to MKL, which is half as fast on AMD."""
     pixels = x.float().reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
     y = functional.conv2d(pixels, weight.float()[:, :, None, None]).movedim(1, -1)
     y = y.reshape(*x.shape[:-1], len(weight)).contiguous()
@@ -64,7 +64,7 @@ def _linear_as_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 
 
 class FloatModel:
-    """Nothing that it does reaches the user's model."""
+    """A source of copies of the float model. Nothing that they do reaches the user's model."""
 
     def __init__(self, model: nn.Module, entries: list[Entry], isolation: Isolation) -> None:
         self.entries, self._isolation = entries, isolation
@@ -76,7 +76,7 @@ class FloatModel:
 
     @contextlib.contextmanager
     def copy(self, *, keeps_hooks: bool = True) -> Iterator[nn.Module]:
-        """With a state of its own. The user's hooks may write anywhere, and so can be left out."""
+        """Gives a copy with its own state. Hooks may write anywhere, and so can be left out."""
         duplicate = self._isolation.copy(self.for_reading)
         if not keeps_hooks:
             for part in duplicate.modules():
@@ -90,7 +90,7 @@ class FloatModel:
         _let_go(self.for_reading)
 
     def sources(self, model: nn.Module) -> dict[Entry, Tensor]:
-        """In a copy. A weight that the model computes while it runs has none."""
+        """Returns each entry's weight in a copy, but none that the model computes as it runs."""
         found = {}
         for entry in self.entries:
             with contextlib.suppress(AttributeError):
@@ -99,7 +99,7 @@ class FloatModel:
 
     @contextlib.contextmanager
     def watching(self, model: nn.Module, see: _See) -> Iterator[None]:
-        """`model` is a copy. `see` may set the result of a product's call."""
+        """Calls `see` with each product of a copy. `see` may set the result of its call."""
         sources = self.sources(model)
         # The others are watched only to be computed in float32.
         watched = [
@@ -123,7 +123,7 @@ class FloatModel:
 
 
 def _let_go(model: nn.Module) -> None:
-    """A copy may live on in a cycle, and must not keep alive the weights that are to be freed."""
+    """Drops a copy's weights, since it may live on in a cycle and they are to be freed."""
     for part in list(model.modules()):
         torch_modules.own_parameters(part).clear()
         torch_modules.forget_flat_weights(part)

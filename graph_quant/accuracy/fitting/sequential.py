@@ -16,12 +16,12 @@ from graph_quant.ops import ops
 from graph_quant.quant.compensation import Moments
 from graph_quant.quant.table import Entry
 
-# Each holds a thread and one layer's activations.
+# Each call holds a thread and one layer's activations.
 _MOST_CALLS = 256
 
 
 class _Stopped(BaseException):
-    """Not an Exception, which the model's own code might catch."""
+    """The early end of a call. It is no Exception, which the model's own code might catch."""
 
 
 class _PausedCall:

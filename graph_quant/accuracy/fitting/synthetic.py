@@ -43,7 +43,7 @@ _SEQUENCES_TO_A_CALL = 4
 
 
 def _detailed(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """One sample of (channels, *sizes), with noise at every scale, as natural signals have."""
+    """Makes one sample of (channels, *sizes), with noise at every scale, as in natural signals."""
     channels, *sizes = shape
     kind = int(torch.randint(len(_DETAIL), (), generator=generator))
     # Some samples get edges and flat areas, and the others gradients.
@@ -64,7 +64,7 @@ def pictures(count: int, shape: tuple[int, ...], generator: torch.Generator) -> 
 
 
 def _sound(count: int, generator: torch.Generator) -> Tensor:
-    """Noise whose loudness comes and goes."""
+    """Makes noise whose loudness comes and goes."""
     loudness = _detailed((1, count), generator)
     hum = functional.avg_pool1d(torch.randn(1, count + 7, generator=generator), 8, 1) * 8**0.5
     return _SPEECH_RMS * loudness * (hum + torch.randn(1, count, generator=generator) / 4)
@@ -136,7 +136,7 @@ def maker_of_pictures(model: nn.Module, shape: tuple[int, ...]) -> Maker:
 
 
 def declared_maker(model: nn.Module) -> Maker | None:
-    """For a model of transformers or timm, which say what they take."""
+    """Returns a maker for a model of transformers or timm, which say what they take."""
     if hasattr(type(model), "main_input_name") and hasattr(model, "config"):
         return _maker_for_transformers(model)
     settings = vars(model).get("pretrained_cfg")
@@ -146,7 +146,7 @@ def declared_maker(model: nn.Module) -> Maker | None:
 
 
 def first_layer(model: nn.Module) -> nn.Module | None:
-    """The first layer with a weight matrix, in a model of one argument."""
+    """Returns the first layer with a weight matrix, if the model takes one argument."""
     parameters = torch_dynamo.signature_of(model).parameters.values()
     named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
     if sum(x.default is inspect.Parameter.empty for x in named) > 1:
@@ -158,7 +158,7 @@ def first_layer(model: nn.Module) -> nn.Module | None:
 
 
 def colours_read_by(layer: nn.Module | None) -> int:
-    """Zero for a layer that reads no pixels."""
+    """Returns the number of colours that a layer reads, or zero if it reads no pixels."""
     channels = layer.in_channels if isinstance(layer, nn.Conv2d) else 0
     return channels if channels <= _MOST_COLOURS else 0
 
@@ -174,7 +174,7 @@ def _is_picture(x: Tensor) -> bool:
 
 
 def _fixed_value(name: str, like: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    """For an input that its name shows to be no data: all tokens are real, and in order."""
+    """Makes an input that its name shows to be no data: all tokens are real, and in order."""
     if "mask" in name or like.dtype == torch.bool:
         is_additive = like.is_floating_point() and like.dim() > 2
         hides = any(word in name for word in ("padding", "attn_mask", "src_mask", "tgt_mask"))
@@ -189,13 +189,13 @@ def _fixed_value(name: str, like: Tensor, shape: tuple[int, ...]) -> Tensor | No
 
 
 class Example:
-    """Makes calls with the shapes of an example, and none of its values."""
+    """A maker of calls with the shapes of an example, and none of its values."""
 
     def __init__(self, model: nn.Module, example: Arguments) -> None:
         self._call = Call(model, *example)
 
     def shapes_to_try(self) -> list[list[tuple[int, ...]]]:
-        """Of each tensor. The first have the most useful sizes, and the last the example's."""
+        """Returns choices of the tensors' shapes: the most useful first, the example's last."""
         tensors = self._call.tensors
         exact = [tuple(x.shape) for x in tensors]
         first = tensors[0]
@@ -249,11 +249,11 @@ def writes_text(model: nn.Module) -> bool:
 
 
 def _sampled(source: FloatModel, model: "PreTrainedModel") -> Tensor:
-    """`model` is a copy from `source`."""
+    """Samples token sequences from `model`, which is a copy from `source`."""
     generator = torch.Generator().manual_seed(0)
 
     def add_gumbel_noise(_: Tensor, scores: Tensor) -> Tensor:
-        """The largest score is then a sample, and the user's own generator is left alone."""
+        """Makes the largest score a sample, and leaves the user's generator alone."""
         return scores - torch.empty_like(scores).exponential_(generator=generator).log_()
 
     config = model.config.get_text_config()

@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 
 _COUNTS = {"text": 64, "tensors": 32, "images": 32, "audio": 8}
 _MORE_FOR_FITTING = 4
-# Fewer would not show a change of one point in accuracy.
+# Fewer labelled samples would not show a change of one point in accuracy.
 _LABELLED = 1000
 _HELD_FOR_EACH_SAMPLE = 64
 _NOT_READ = ".7z .arrow .bz2 .doc .docx .gz .ods .parquet .pdf .tar .tgz .xls .xlsx .xz .zip .zst"
@@ -50,7 +50,7 @@ class Data:
 
     @property
     def kinds(self) -> list[str]:
-        """What it may hold."""
+        """The kinds of sample that it may hold."""
         if self.path.is_dir():
             return [*media.SUFFIXES]
         known: dict[str, Sequence[str]] = {**media.SUFFIXES, "tensors": tensors.SUFFIXES}
@@ -61,7 +61,7 @@ class Data:
         return self.count or (_LABELLED if self.columns.label else usual)
 
     def _picked(self, kind: str, items: Sequence[Item]) -> list[Item]:
-        """Evenly spread, since a file may be sorted."""
+        """Picks evenly spread items, since a file may be sorted."""
         count = min(self._most(kind), len(items))
         return [items[index * len(items) // count] for index in range(count)]
 
@@ -75,7 +75,7 @@ class Data:
 
     @cached_property
     def samples(self) -> list[Sample]:
-        """Every row is read. Whenever too many are held, every other one is dropped."""
+        """The picked texts. Every row is read; when too many are held, every other is dropped."""
         held: list[Sample] = []
         most_held = _HELD_FOR_EACH_SAMPLE * self._most("text")
         step = 1

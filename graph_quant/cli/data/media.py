@@ -23,7 +23,7 @@ _DARKEST = 8
 
 
 def _as_bytes(values: np.ndarray) -> np.ndarray:
-    """A 32-bit file does not say which value is white: it is the least usual one that fits."""
+    """Scales pixels to 8 bits. White is the least usual value that fits, as files do not say."""
     if not np.isfinite(values).all():
         raise ValueError("it holds NaN or an infinity")
     brightest = float(values.max())
@@ -40,7 +40,7 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
 
 
 def read_image(path: Path) -> "Image":
-    """Upright and in RGB, with white behind what is transparent."""
+    """Reads an image upright and in RGB, with white behind what is transparent."""
     images, operations = (required(f"PIL.{x}", "an image", "media") for x in ("Image", "ImageOps"))
     with images.open(path) as stored:
         image = operations.exif_transpose(stored)
@@ -58,7 +58,7 @@ def read_image(path: Path) -> "Image":
 
 
 def read_audio(path: Path, rate: int) -> np.ndarray:
-    """The start of it, in one channel."""
+    """Reads the start of a recording, in one channel."""
     soundfile, soxr = (required(name, "audio", "media") for name in ("soundfile", "soxr"))
     with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
         stored_rate = file.samplerate

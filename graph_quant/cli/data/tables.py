@@ -32,7 +32,7 @@ Texts = tuple[str, ...]
 
 
 def _sample_of(stream: IO[bytes]) -> bytes:
-    """The first lines that are not all ASCII, since ASCII says nothing of the encoding."""
+    """Reads the first lines that are not all ASCII, since ASCII says nothing of the encoding."""
     sample = stream.read(_SAMPLE_BYTES)
     while sample.isascii() and b"\0" not in sample and (more := stream.read(_SAMPLE_BYTES)):
         sample = more
@@ -75,7 +75,7 @@ class TextFile:
         return text
 
     def lines(self, longest: int = LONGEST_LINE) -> Iterator[str]:
-        """From the start, each with its end."""
+        """Yields the lines from the file's start, each with its line end."""
         self._text.seek(0)
         number = 1
         while text := self._read(longest, number):
@@ -84,12 +84,12 @@ class TextFile:
             number += 1
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, stripped and with their numbers."""
+        """Returns the lines that are not blank, stripped and with their numbers."""
         stripped = enumerate(map(str.strip, self.lines()), 1)
         return ((number, line) for number, line in stripped if line)
 
     def whole(self) -> str | None:
-        """None if it is too large to hold."""
+        """Returns the whole text, or None if it is too large to hold."""
         if self._text.seek(0, io.SEEK_END) > MOST_BYTES_AT_ONCE:
             return None
         return "".join(self.lines(MOST_BYTES_AT_ONCE))
@@ -139,7 +139,7 @@ def _plain(name: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    """Each is a name, or for a file without a header a number from 1."""
+    """The columns to read. Each is a name, or for a file without a header a number from 1."""
 
     text: str = "text"
     pair: str | None = None
@@ -158,7 +158,7 @@ class Columns:
         return [int(column) - 1 for column in self._given]
 
     def sample(self, cells: Sequence[str]) -> Sample:
-        """From the cells at its indices."""
+        """Makes a sample from the cells of these columns."""
         if self.label:
             return Sample(_texts(cells[:-1]), cells[-1].strip())
         return Sample(_texts(cells))
@@ -194,7 +194,7 @@ def _texts(cells: Sequence[str]) -> Texts:
 
 
 def _rows(file: TextFile, first: int, delimiter: str, *, has_quotes: bool = True) -> Iterator[_Row]:
-    """Those that are not empty, from that line on."""
+    """Yields the rows that are not empty, from the line `first` on."""
     reader = csv.reader(
         itertools.islice(file.lines(), first - 1, None),
         delimiter=delimiter,
@@ -217,7 +217,7 @@ def _rows(file: TextFile, first: int, delimiter: str, *, has_quotes: bool = True
 
 
 def _first_rows(file: TextFile) -> list[_Row]:
-    """The first lines, as each delimiter would split them."""
+    """Returns the first lines, as each delimiter would split them."""
     filled = (x for x in enumerate(file.lines(), 1) if x[1].strip(f'{_DELIMITERS} "\n'))
     rows = []
     for number, line in itertools.islice(filled, _MOST_TITLE_ROWS):
@@ -247,7 +247,7 @@ def _heads_a_table(header: _Row, rows: Iterable[_Row]) -> bool:
 
 
 def _header(rows: list[_Row], columns: Columns) -> _Row | None:
-    """The first row that names the column. A later one may only hold that word in a cell."""
+    """Returns the first row that names the column. A later one may just have the word in a cell."""
     named = [row for row in rows if columns.is_header(row.cells)]
     if not named:
         return None
@@ -270,7 +270,7 @@ def _first_of_the_commonest_width(rows: list[_Row]) -> _Row:
 
 
 def _has_bare_quotes(file: TextFile, first: int) -> bool:
-    """Tab-separated data sets often have them, where a spreadsheet would escape them."""
+    """Whether quotes are unescaped, as they often are in tab-separated data sets."""
     try:
         cells = (cell for row in _rows(file, first, "\t") for cell in row.cells)
         return any("\t" in cell and "\n" in cell for cell in cells)
@@ -318,7 +318,7 @@ def _from_json(value: object, columns: Columns, file: TextFile, line: int) -> Sa
 
 
 def read_json(file: TextFile, columns: Columns) -> Iterator[Sample]:
-    """A value to a line, or in a small file one array of them."""
+    """Reads a value from each line, or from a small file one array of them."""
     with contextlib.suppress(ValueError, RecursionError):
         whole = json.loads(file.whole() or "")
         values = whole if isinstance(whole, list) else [whole]

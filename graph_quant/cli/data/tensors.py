@@ -20,7 +20,7 @@ SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 def _load(path: Path) -> Any:
-    """The file is mapped where its format allows, so only the samples that are used are read."""
+    """Loads the file, mapped where its format allows, so that only the used samples are read."""
     match path.suffix.lower():
         case ".safetensors":
             return safetensors.torch.load_file(path)
@@ -34,7 +34,7 @@ def _load(path: Path) -> Any:
 
 
 def _as_example(call: Arguments, example: Arguments, model: nn.Module) -> Arguments:
-    """With the example's positions, keywords and dtypes, where the names or the count tell."""
+    """Gives a call the example's positions and keywords, where the names or the count tell."""
     names = [*map(str, range(len(example.args))), *example.kwargs]
     parameters = torch_dynamo.signature_of(model).parameters.values()
     declared = [x.name for x in parameters if x.kind == inspect.Parameter.POSITIONAL_OR_KEYWORD]
@@ -72,9 +72,9 @@ def _cast(call: Arguments, example: Arguments) -> Arguments:
 def read_calls(
     path: Path, model: nn.Module, example: Arguments | None, pick: Function
 ) -> list[Arguments]:
-    """A list holds batches. Anything else is cut along its first axis, if the example's is shorter.
+    """Reads a file as calls, of which `pick` chooses some.
 
-    `pick` chooses from a sequence.
+    A list holds batches. Anything else is cut along its first axis, if the example's is shorter.
     """
     try:
         with quietly():
