@@ -155,7 +155,9 @@ def test_each_sample_is_prepared_once_and_runs_once_in_each_model(command, tmp_p
         status, out, _ = command("quantize model -o out/ --data data.csv --label-column label")
     assert (status, "accuracy on 6 labels" in out) == (0, True)
     # The samples, and one padded batch.
-    assert (preparing.call_count, copying.call_count) == (7, 1)
+    assert preparing.call_count == 7
+    # One for each axis, to see if it is dynamic, and one for both the check and the timing.
+    assert copying.call_count == 3
     last = tokenizer()(texts(6)[-1])["input_ids"]
     given = [call.kwargs["input_ids"].tolist() for call in running.call_args_list]
     assert given.count([last]) == 2
