@@ -7,17 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support.compat import torch_dynamo, torch_shapes, torch_trees
+from graph_quant._support.compat import torch_dynamo, torch_shapes
 from graph_quant._support.copying import Isolation, eval_copy, isolated, script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.locks import expect_tracing
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import axis_order, is_dense
 from graph_quant.capture.assembly import Assembly
-from graph_quant.capture.call import Call, Outcome, agree, outcome, perturbed
-from graph_quant.capture.export import export
+from graph_quant.capture.call import Arguments, Call, Outcome, agree, outcome, perturbed
 from graph_quant.capture.scripted.frozen import Frozen
-from graph_quant.capture.scripted.interpreter import Interpreted
+from graph_quant.capture.scripted.interpreter import interpreted
 from graph_quant.capture.signature import (
     describe_example,
     describe_inputs,
@@ -32,7 +31,6 @@ from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import graphs_of
 from graph_quant.graph.module import CapturedModule, with_own_state
 from graph_quant.graph.nodes import shape_of
-from graph_quant.graph.origins import origins_in
 from graph_quant.record import CaptureRecord, Summary, attach_summary, describe_source, summary
 
 _MOST_ATTEMPTS = 4
@@ -61,7 +59,7 @@ def as_module(model: object) -> nn.Module:
             raise GraphQuantError(
                 f"this ScriptModule has {lost}, which only graph_quant.quantize can keep"
             )
-        return Interpreted(frozen)
+        return interpreted(frozen)
     if not isinstance(model, nn.Module):
         raise GraphQuantError(
             "the model must be a torch.nn.Module, a ScriptModule or an "
@@ -80,51 +78,51 @@ def inference_copy(model: nn.Module, isolation: Isolation) -> nn.Module:
 def runnable_copy(
     model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> nn.Module:
-    """The model in eval mode, which such calls can run without changing the original."""
+    """Returns a copy in eval mode, on which such calls leave the original unchanged."""
     if isinstance(model, torch.jit.ScriptModule):
         return script_copy(model)
     source = as_module(model)
 
     def make(isolation: Isolation) -> nn.Module:
         duplicate = inference_copy(source, isolation)
-        trial, given = isolation.copy(duplicate), torch_trees.tree_clone((args, kwargs))
+        trial = isolation.copy(duplicate)
         with torch.no_grad(), isolation.watch():
-            trial(*given[0], **given[1])
+            Arguments(tuple(args), dict(kwargs)).run(trial)
         return duplicate
 
     return isolated(source, make)
 
 
 def _assemble(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State) -> Assembly:
-    return Assembly(export(model, call, tensors, state), call, tensors, origins_in(model))
+    """Exports again if the export shows more state: real runs miss a change to an equal value."""
+    graph = Assembly(model, call, tensors, state)
+    if also_changed := graph.exported.also_changed:
+        return Assembly(model, call, tensors, state.hiding(also_changed))
+    return graph
 
 
-def _settled(
-    model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State
-) -> tuple[Assembly, State]:
-    """The graph, and the state that it was made with: real runs miss a change to an equal value."""
-    graph = _assemble(model, call, tensors, state)
-    if graph.also_changed:
-        state = state.hiding(graph.also_changed)
-        graph = _assemble(model, call, tensors, state)
-    return graph, state
-
-
-def _attach_record(
-    graph: Assembly, model: nn.Module, call: Call, tensors: list[Tensor], facts: CaptureRecord
-) -> None:
-    record, parts = summary(model), graphs_of(graph.module)
-    record.example, record.capture = describe_example(call, list(tensors)), facts
+def _attach_record(graph: Assembly, facts: CaptureRecord) -> None:
+    record = summary(graph.model)
+    record.capture = facts
+    record.example = describe_example(graph.call, graph.tensors)
     record.inputs = describe_inputs(graph.module.graph)
-    describe_source(record, model)
+    describe_source(record, graph.model)
+    parts = graphs_of(graph.module)
     read = {origin_of(x).place for part in parts for x in part.graph.find_nodes(op="get_attr")}
-    record.unused = [name for name, origin in origins_in(model).items() if origin.place not in read]
+    record.unused = [name for name, x in graph.source_origins.items() if x.place not in read]
     attach_summary(graph.module, record)
 
 
-def _output_order(example: object, wide: object) -> list[int] | None:
-    """At a size of 1, the example alone cannot tell where an axis lies."""
+def _output_order(
+    example: object, wide: object, shape: Sequence[object] | None
+) -> list[int] | None:
+    """Returns the memory order of an output's axes, if it is known and fits the graph's `shape`.
+
+    The example alone cannot tell where an axis of size 1 lies, so the widened call decides.
+    """
     if not (isinstance(example, Tensor) and is_dense(example)):
+        return None
+    if shape is None or len(shape) != example.dim():
         return None
     if not isinstance(wide, Tensor) or wide.dim() != example.dim():
         return axis_order(example) if example.is_contiguous() else None
@@ -139,7 +137,8 @@ class _Capture:
         kwargs: Mapping[str, object],
         isolation: Isolation,
     ) -> None:
-        self.model, self.isolation = inference_copy(source, isolation), isolation
+        self.isolation = isolation
+        self.model = inference_copy(source, isolation)
         self.call = Call(self.model, args, kwargs)
         self.example = widened(self.call.tensors, ())
         self.expected = self._cold_outcome(self.example)
@@ -153,39 +152,36 @@ class _Capture:
     def _cold_outcome(self, tensors: Sequence[Tensor]) -> Outcome:
         return outcome(self.isolation.copy(self.model), self.call, tensors, self.isolation)
 
-    def _follows_the_model(self, module: CapturedModule, has_state: bool) -> bool:
-        """Over two calls, so that state which the capture has missed shows."""
-        pair = (self.isolation.copy(self.model), with_own_state(module))
+    def _matches_model(self, module: CapturedModule, *, has_state: bool) -> bool:
+        """Whether the graph agrees with the model over two calls, which shows any missed state."""
+        model = self.isolation.copy(self.model)
+        trial = with_own_state(module)
         for tensors in (perturbed(self.example, integers_too=has_state), self.example):
-            expected = outcome(pair[0], self.call, tensors, self.isolation)
+            expected = outcome(model, self.call, tensors, self.isolation)
             if expected.error and tensors is not self.example:
-                pair = (self.isolation.copy(self.model), pair[1])
-            elif not agree(expected, outcome(pair[1], self.call, tensors, self.isolation)):
+                model = self.isolation.copy(self.model)
+            elif not agree(expected, outcome(trial, self.call, tensors, self.isolation)):
                 return False
         return True
 
     def _attempt(self, tensors: list[Tensor]) -> Captured | None:
         model, state, wide = find_state(self.model, self.call, tensors, self.isolation)
-        graph, state = _settled(model, self.call, tensors, state)
-        rules = size_rules(graph, tensors, lambda other: _assemble(model, self.call, other, state))
-        orders = [*map(_output_order, self.expected.leaves, wide.leaves)]
-        if not len(graph.leaves) == len(orders) == len(self.expected.leaves):
-            return None
+        graph = _assemble(model, self.call, tensors, state)
+        rules = size_rules(graph)
         shapes = [*map(shape_of, graph.leaves)]
-        orders = [
-            x if shape is not None and len(shape) == len(x or ()) else None
-            for x, shape in zip(orders, shapes, strict=True)
-        ]
-        graph.finish(rules, orders)
-        if not self._follows_the_model(graph.module, state.is_any):
+        if not len(shapes) == len(self.expected.leaves) <= len(wide.leaves):
             return None
-        facts = CaptureRecord(rules=rules, orders=orders, has_state=state.is_any)
-        _attach_record(graph, model, self.call, tensors, facts)
+        orders = [*map(_output_order, self.expected.leaves, wide.leaves, shapes)]
+        graph.finish(rules, orders)
+        has_state = graph.exported.state.is_any
+        if not self._matches_model(graph.module, has_state=has_state):
+            return None
+        _attach_record(graph, CaptureRecord(rules=rules, orders=orders, has_state=has_state))
         varying = [any(map(torch_shapes.depends_on_values, shape or ())) for shape in shapes]
         return Captured(graph.module, self.call, self.expected, varying, model)
 
     def run(self) -> Captured:
-        """As many sizes as possible are dynamic, as long as the graph is right on the example."""
+        """Captures with as many dynamic sizes as leave the graph right on the example."""
         groups = growable_groups(self.example, lambda wide: not self._cold_outcome(wide).error)
         choices = (c for n in range(len(groups), 0, -1) for c in itertools.combinations(groups, n))
         for grown in [*itertools.islice(choices, _MOST_ATTEMPTS), ()]:
@@ -215,19 +211,20 @@ def capture(
 
 
 def recapture(model: nn.Module, record: Summary) -> CapturedModule:
-    """The graph that the record was made for, from an inference copy with any values."""
+    """Rebuilds the graph of a record from an inference copy, whose values do not matter."""
     assert record.example is not None
     expect_tracing()
     args, kwargs = example_inputs(record.example)
     if record.capture is None:
         return capture(model, args, kwargs)
-    call, state = Call(model, args, kwargs), State()
+    call = Call(model, args, kwargs)
+    state = State()
     if record.capture["has_state"]:
         model, state, _ = find_state(model, call, call.tensors, Isolation(model, shares=False))
-    graph, _ = _settled(model, call, call.tensors, state)
+    graph = _assemble(model, call, call.tensors, state)
     if len(graph.leaves) != len(record.capture["orders"]):
         raise GraphQuantError("the model returns other outputs than the one that was saved")
     graph.finish(record.capture["rules"], record.capture["orders"])
-    _attach_record(graph, model, call, call.tensors, record.capture)
+    _attach_record(graph, record.capture)
     ignore_keywords(graph.module, record.ignored)
     return graph.module

@@ -1,4 +1,4 @@
-"""An example call of a model: its tensors, and the outcome of running it."""
+"""An example call of a model: its arguments, its flattened output, and how two runs compare."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from graph_quant._support.errors import GraphQuantError, check_depth
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import is_dense
 
-PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -29,7 +29,7 @@ def map_tensors(
     check_depth(depth, f"the input {name.partition('[')[0]}")
     if isinstance(value, Tensor):
         return change(value, name)
-    if isinstance(value, PLAIN_VALUES):
+    if isinstance(value, _PLAIN_VALUES):
         return value
     if isinstance(value, Mapping):
         items = {
@@ -57,7 +57,7 @@ class Arguments(NamedTuple):
         return [x for x in torch_trees.tree_flatten(tuple(self))[0] if isinstance(x, Tensor)]
 
     def run(self, model: Function) -> Any:
-        """On copies of the tensors, since the model may write to them."""
+        """Calls the model on copies of the tensors, since it may write to them."""
         args, kwargs = torch_trees.tree_clone(tuple(self))
         return model(*args, **kwargs)
 
@@ -66,7 +66,7 @@ class Arguments(NamedTuple):
 
 
 def split_batch(batch: object) -> Arguments:
-    """A batch is a tuple of arguments, a dict of keywords, or one tensor."""
+    """Returns the arguments in a batch: a tuple of them, a dict of keywords, or one tensor."""
     if isinstance(batch, Arguments):
         return batch
     if isinstance(batch, Mapping):
@@ -96,7 +96,7 @@ def each_batch(batches: object) -> Iterable[Arguments]:
 
 @dataclass(frozen=True)
 class Parameter:
-    """`value` is the example's, or the default if the example gave none."""
+    """A parameter of `forward`, with the example's value for it or else its default."""
 
     name: str
     value: object
@@ -104,11 +104,13 @@ class Parameter:
 
 
 class Call:
+    """An example call, bound to the model's signature, with a name for each of its tensors."""
+
     def __init__(
         self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
-        self.parameters, positional = _bind(model, args, kwargs)
-        self.args = dict(zip(positional, args, strict=True))
+        self.parameters = _bind(model, args, kwargs)
+        self.args = {x.name: value for x, value in zip(self.parameters, args, strict=False)}
         # In the signature's order, which is the order that an exported program keeps.
         self.kwargs = {x.name: kwargs[x.name] for x in self.parameters if x.name in kwargs}
         self.names: list[str] = []
@@ -144,8 +146,8 @@ class Call:
 
 def _bind(
     model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
-) -> tuple[list[Parameter], list[str]]:
-    """The model's parameters in its own order, and the names of the positional arguments."""
+) -> list[Parameter]:
+    """Returns the model's parameters in its own order, with `*args` and `**kwargs` spelled out."""
     signature = torch_dynamo.signature_of(model)
     try:
         given = signature.bind(*args, **kwargs).arguments
@@ -162,9 +164,9 @@ def _bind(
         elif declared.default is declared.empty:
             parameters.append(Parameter(name, given[name]))
         else:
-            default = declared.default if isinstance(declared.default, PLAIN_VALUES) else None
+            default = declared.default if isinstance(declared.default, _PLAIN_VALUES) else None
             parameters.append(Parameter(name, given.get(name, default), default))
-    return parameters, [parameter.name for parameter in parameters[: len(args)]]
+    return parameters
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,7 @@ class Record:
 
 
 def flatten_output(output: object) -> tuple[list[Any], object]:
-    """The tensors and numbers of an output, and its structure with a Leaf for each."""
+    """Returns the tensors and numbers of an output, and its structure with a Leaf for each."""
     leaves: list[object] = []
 
     def visit(value: Any, depth: int) -> object:
@@ -189,19 +191,18 @@ def flatten_output(output: object) -> tuple[list[Any], object]:
         if isinstance(value, (Tensor, *_NUMBERS)):
             leaves.append(value)
             return Leaf(len(leaves) - 1)
-        if isinstance(value, PLAIN_VALUES):
+        if isinstance(value, _PLAIN_VALUES):
             return value
         if isinstance(value, Mapping):
             items = {key: visit(item, depth + 1) for key, item in value.items()}
             return Record(type(value), items) if dataclasses.is_dataclass(value) else items
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
             names = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value)]
-            return Record(
-                type(value), {name: visit(getattr(value, name), depth + 1) for name in names}
-            )
+            fields = {name: visit(getattr(value, name), depth + 1) for name in names}
+            return Record(type(value), fields)
         if isinstance(value, list):
             return [visit(item, depth + 1) for item in value]
-        # A tuple, or an object such as a key-value cache that gives its tensors when iterated.
+        # A tuple, or an object such as a KV cache that gives its tensors when iterated.
         if isinstance(value, Iterable):
             with contextlib.suppress(AttributeError, TypeError):
                 return tuple(visit(item, depth + 1) for item in value)
@@ -231,7 +232,7 @@ def named_tensors(output: object) -> dict[str, Tensor]:
 
 
 class NoFastPaths(TorchFunctionMode):
-    """Under any mode, stock attention takes the route that export sees."""
+    """A mode that does nothing. Under any mode, stock attention runs as export sees it."""
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -252,7 +253,7 @@ class Outcome:
 def outcome(
     module: Function, call: Call, tensors: Sequence[Tensor], isolation: Isolation
 ) -> Outcome:
-    """Changes the module's state as any call would, but not the inputs or the random generator."""
+    """Runs a call. The module's state may change, but not the inputs or the random generator."""
     inputs = [tensor.clone() for tensor in tensors]
     try:
         with quietly(), torch.no_grad(), NoFastPaths(), isolation.watch() as watch:
@@ -261,30 +262,37 @@ def outcome(
         return Outcome([], error=error)
     if any(map(torch_shapes.fake_mode_of, leaves)):
         return Outcome([], error=RuntimeError("the model has kept a tensor from its export"))
-    # An output may be the state itself, which the next call changes.
-    leaves = [
-        x.clone() if isinstance(x, Tensor) and watch.written and is_dense(x) else x for x in leaves
-    ]
+    if watch.written:
+        # An output may be the state itself, which the next call changes.
+        leaves = [x.clone() if isinstance(x, Tensor) and is_dense(x) else x for x in leaves]
     return Outcome(leaves, structure, inputs, frozenset(watch.written))
 
 
+def unmasked(x: Tensor) -> Tensor:
+    """Returns where a float tensor is neither huge nor infinite, as masked values are."""
+    return x.abs() < torch.finfo(x.dtype).max / 2
+
+
+def norm_of(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dtype=torch.float64)
+
+
 def is_close(a: object, b: object) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return is_close(*torch.tensor([a, b]))
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        numbers = isinstance(a, float) and isinstance(b, float)
-        return is_close(*torch.tensor([a, b])) if numbers else type(a) is type(b) and a == b
+        return type(a) is type(b) and a == b
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     if not a.is_floating_point():
         return torch.equal(a, b) or (a.is_complex() and is_close(*map(torch.view_as_real, (a, b))))
-    # Masks are huge or infinite. They must match, and must not drown out the other values.
-    huge = torch.finfo(a.dtype).max / 2
-    ordinary = a.abs() < huge
-    if not torch.equal(ordinary, b.abs() < huge):
+    # Masks must match, and must not drown out the other values.
+    ordinary = unmasked(a)
+    if not torch.equal(ordinary, unmasked(b)):
         return False
     tolerance = 1e-3 if a.element_size() >= 4 else 5e-2
     a, b = a.where(ordinary, 0), b.where(ordinary, 0)
-    norms = (torch.linalg.vector_norm(x, dtype=torch.float64) for x in (a - b, a))
-    return bool(next(norms) <= tolerance * next(norms))
+    return bool(norm_of(a - b) <= tolerance * norm_of(a))
 
 
 def agree(expected: Outcome, found: Outcome) -> bool:
@@ -293,15 +301,14 @@ def agree(expected: Outcome, found: Outcome) -> bool:
     return all(map(is_close, (*expected.leaves, *expected.inputs), (*found.leaves, *found.inputs)))
 
 
-def perturbed(tensors: Sequence[Tensor], integers_too: bool) -> list[Tensor]:
-    """Other values, since two functions may well agree on an example of zeros."""
+def perturbed(tensors: Sequence[Tensor], *, integers_too: bool) -> list[Tensor]:
+    """Returns inputs with other values, since two functions may well agree on zeros."""
     generator = torch.Generator().manual_seed(0)
 
     def change(x: Tensor) -> Tensor:
         if x.is_floating_point():
-            return x.clone().add_(
-                torch.rand(x.shape, generator=generator, device="cpu").to(x.dtype)
-            )
+            noise = torch.rand(x.shape, generator=generator, device="cpu")
+            return x.clone().add_(noise.to(x.dtype))
         # Vectors may be lengths or offsets, which must keep their order.
         if not (integers_too and x.dim() > 1 and x.numel()) or x.is_complex():
             return x

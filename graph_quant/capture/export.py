@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.calls import Args, Function, Kwargs, leaves_of
 from graph_quant._support.compat import torch_export, torch_ops, torch_shapes, torch_trees
 from graph_quant._support.copying import copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
@@ -22,14 +22,19 @@ from graph_quant.capture.state import Snapshot, State, Unreadable, cannot_keep
 from graph_quant.graph.effects import drop_unseen_writes, may_write
 from graph_quant.graph.nodes import aten, is_op
 
+# What export puts before the source model's own names.
+PREFIX = "model"
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
 _NAMESPACE = "graph_quant_capture"
 _library = torch.library.Library(_NAMESPACE, "FRAGMENT")
-# Each stand-in has its ATen op's schema, and the op takes its place again after export.
+# Export sees stand-ins for the recurrent and packing ops, whose fake kernels keep sizes dynamic.
+# Each has its ATen op's schema, and the op replaces it again after export.
 REAL_OPS: dict[Any, Any] = {}
 _stand_ins: dict[Any, Any] = {}
 
 
-def _declare(op: torch_ops.OpOverload, fake: Function) -> None:
+def _declare_stand_in(op: torch_ops.OpOverload, fake: Function) -> None:
     name = str(op).replace(".", "_")
     signature = str(torch_ops.schema(op)).replace("int total_length", "SymInt total_length")
     _library.define(name + signature[signature.index("(") :])
@@ -38,41 +43,43 @@ def _declare(op: torch_ops.OpOverload, fake: Function) -> None:
     REAL_OPS[_stand_ins[op]] = op
 
 
-def _layer_outputs(x: Tensor, state: Tensor | Sequence[Tensor], bidirectional: bool) -> Any:
+def _fake_recurrent(x: Tensor, state: Tensor | Sequence[Tensor], bidirectional: bool) -> Any:
     states = [state] if isinstance(state, Tensor) else state
-    output = x.new_empty((*x.shape[:-1], states[0].shape[-1] * (2 if bidirectional else 1)))
+    directions = 2 if bidirectional else 1
+    output = x.new_empty((*x.shape[:-1], states[0].shape[-1] * directions))
     return output, *(one.new_empty(one.shape) for one in states)
 
 
-def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+def _fake_pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     unknown = torch.library.get_ctx().new_dynamic_size
     return x.new_empty((unknown(), *x.shape[2:])), lengths.new_empty(unknown())
 
 
-def _pad(data: Tensor, sizes: Tensor, batch_first: bool, _: float, total: int) -> object:
+def _fake_pad(data: Tensor, sizes: Tensor, batch_first: bool, _: float, total: int) -> object:
     unknown = torch.library.get_ctx().new_dynamic_size
-    steps, batch = unknown() if isinstance(total, int) and total == 0 else total, unknown()
+    steps = unknown() if isinstance(total, int) and total == 0 else total
+    batch = unknown()
     leading = (batch, steps) if batch_first else (steps, batch)
     return data.new_empty((*leading, *data.shape[1:])), sizes.new_empty(batch)
 
 
-_LAYERS = {
+_RECURRENT = {
     torch_ops.sequence_function(name): getattr(aten, name)
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
 }
-for _layer in _LAYERS.values():
-    _declare(_layer.input, lambda *args: _layer_outputs(args[0], args[1], args[7]))
-    _declare(_layer.data, lambda *args: _layer_outputs(args[0], args[2], args[8]))
+for _layer in _RECURRENT.values():
+    _declare_stand_in(_layer.input, lambda *args: _fake_recurrent(args[0], args[1], args[7]))
+    _declare_stand_in(_layer.data, lambda *args: _fake_recurrent(args[0], args[2], args[8]))
 _PACKING = {
     torch_ops.sequence_function(name): getattr(aten, name).default
     for name in ("_pack_padded_sequence", "_pad_packed_sequence")
 }
-_declare(aten._pack_padded_sequence.default, _pack)
-_declare(aten._pad_packed_sequence.default, _pad)
+_declare_stand_in(aten._pack_padded_sequence.default, _fake_pack)
+_declare_stand_in(aten._pad_packed_sequence.default, _fake_pad)
 
 
 def _flat_bags(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """Torch's own way to flatten bags of one length fixes that length."""
+    """Runs `embedding_bag` on flat ids. Torch's own flattening fixes the bags' length."""
     offsets = torch.arange(ids.shape[0], dtype=ids.dtype) * ids.shape[1]
     if options.get("per_sample_weights") is not None:
         options["per_sample_weights"] = options["per_sample_weights"].flatten()
@@ -80,55 +87,56 @@ def _flat_bags(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return nn.functional.embedding_bag(ids.flatten(), weight, **options)
 
 
-def _ask_which_axes_go(x: Tensor, dim: Any = None) -> None:
-    """A squeeze branches on sizes, and export does not ask."""
-    for axis in range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim:
-        if x.dim() and not torch_shapes.depends_on_values(torch_shapes.symbol_of(x.shape[axis])):
+def _depends_on_values(size: object) -> bool:
+    return torch_shapes.depends_on_values(torch_shapes.symbol_of(size))
+
+
+def _guard_squeezed_axes(x: Tensor, *dims: Any, dim: Any = None, **_: object) -> None:
+    """Compares each size that a squeeze may drop with 1, since export records no guard for it."""
+    if not x.dim():
+        return
+    named = leaves_of(dims or dim)
+    for axis in range(x.dim()) if named == [None] else named:
+        if not _depends_on_values(x.shape[axis]):
             bool(x.shape[axis] == 1)
 
 
 def _with_plain_ones(result: Tensor) -> Tensor:
-    """`x[:, :1]` has size min(1, length), which export would not broadcast."""
-    is_plain = isinstance(result, Tensor) and not result.is_nested
-    for axis, size in enumerate(result.shape if is_plain else ()):
+    """Turns a size of min(1, length), as in `x[:, :1]`, into a 1 that export broadcasts."""
+    if not isinstance(result, Tensor) or result.is_nested:
+        return result
+    for axis, size in enumerate(result.shape):
         formula = torch_shapes.symbol_of(size)
         if isinstance(formula, int) or torch_shapes.depends_on_values(formula):
             continue
-        values = (formula.subs(dict.fromkeys(formula.free_symbols, n)) for n in (1, 2**20))
-        if (
-            torch_shapes.example_size(size) == 1
-            and all(value == 1 for value in values)
-            and size == 1
-        ):
+        extremes = (formula.subs(dict.fromkeys(formula.free_symbols, n)) for n in (1, 2**20))
+        # The last comparison records a guard.
+        if torch_shapes.example_size(size) == 1 and all(x == 1 for x in extremes) and size == 1:
             result = result.select(axis, 0).unsqueeze(axis)
     return result
 
 
-def _decided(value: object) -> Any:
-    """Torch's functions take no symbolic flag, as in `is_causal=length > 1`."""
-    return bool(value) if isinstance(value, torch.SymBool) else value
+class _ExportedCalls(TorchFunctionMode):
+    """A mode that respells the calls at which export would fix a size or miss a guard."""
 
-
-class ExportedCalls(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if getattr(func, "__name__", "") in ("squeeze", "squeeze_") and args:
-            _ask_which_axes_go(
-                args[0], args[1:] if len(args) > 2 else [*args, (kwargs or {}).get("dim")][1]
-            )
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("squeeze", "squeeze_") and args:
+            _guard_squeezed_axes(*args, **kwargs)
         if func is nn.functional.embedding_bag and len(args) == 2 and args[0].dim() == 2:
-            return _flat_bags(*args, **kwargs or {})
-        if func in _LAYERS:
-            func = _LAYERS[func].input if isinstance(args[3], bool) else _LAYERS[func].data
+            return _flat_bags(*args, **kwargs)
+        if func in _RECURRENT:
+            is_padded = isinstance(args[3], bool)
+            func = _RECURRENT[func].input if is_padded else _RECURRENT[func].data
         func = _PACKING.get(func, func)
-        if func is aten._pad_packed_sequence.default and torch_shapes.depends_on_values(
-            torch_shapes.symbol_of(args[4])
-        ):
+        if func is aten._pad_packed_sequence.default and _depends_on_values(args[4]):
             # Padding to the longest sequence, as a length of 0 asks too.
             args = (*args[:4], 0)
-        result = _stand_ins.get(func, func)(*args, **kwargs or {})
-        if getattr(func, "__name__", "") in ("__getitem__", "slice", "slice.Tensor"):
+        result = _stand_ins.get(func, func)(*args, **kwargs)
+        if name in ("__getitem__", "slice", "slice.Tensor"):
             return _with_plain_ones(result)
         if func is aten._pack_padded_sequence.default:
             # What `total_length=x.shape[1]` is checked against.
@@ -137,44 +145,34 @@ class ExportedCalls(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def deciding_flags() -> Iterator[None]:
-    """Attention refuses a symbolic `is_causal` before any mode sees the call."""
+def _deciding_flags() -> Iterator[None]:
+    """Makes `is_causal=length > 1` a bool, as attention refuses it before any mode sees it."""
     stock = nn.functional.scaled_dot_product_attention
+
+    def decided(value: object) -> Any:
+        return bool(value) if isinstance(value, torch.SymBool) else value
 
     @functools.wraps(stock)
     def attention(*args: object, **kwargs: object) -> Tensor:
-        return stock(*map(_decided, args), **{k: _decided(x) for k, x in kwargs.items()})
+        return stock(*map(decided, args), **{k: decided(x) for k, x in kwargs.items()})
 
     with mock.patch.object(nn.functional, "scaled_dot_product_attention", attention):
         yield
 
 
-def skip_packed_checks(model: nn.Module) -> None:
-    """A layer checks a packed batch by its values, which export lacks. The op checks it too."""
-    for layer in model.modules():
-        if isinstance(layer, nn.RNNBase):
-
-            def check(
-                x: object,
-                state: object,
-                sizes: Tensor | None,
-                full: Function = layer.check_forward_args,
-            ) -> None:
-                if sizes is None:
-                    full(x, state, sizes)
-
-            vars(layer)["check_forward_args"] = check
-
-
-# What export puts before the source model's own names.
-PREFIX = "model"
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+def _check_unless_packed(check: Function, x: object, state: object, sizes: Tensor | None) -> None:
+    """Skips a layer's check of a packed batch, which needs values. The op checks it too."""
+    if sizes is None:
+        check(x, state, sizes)
 
 
 @dataclass
 class Exported:
-    """The program's inputs are the call's tensors, then the state's. Its outputs are the model's,
-    then a new value for each tensor of the state that the model replaces."""
+    """An exported program, and what tracing found out about the model.
+
+    The program's inputs are the call's tensors, then the state's. Its outputs are the model's, then
+    a new value for each tensor of the state that the model replaces.
+    """
 
     state: State
     program: Any = None
@@ -185,7 +183,7 @@ class Exported:
     also_changed: set[str] = field(default_factory=set)
     # The conditions on sizes that chose which ops the graph has.
     branches: list[Any] = field(default_factory=list)
-    # Whether any condition may have: which ops give views decides what a write reaches.
+    # Whether it wrote in place. Then layouts matter too, as views decide what a write reaches.
     had_writes: bool = False
 
 
@@ -201,33 +199,30 @@ class _FlatModel(nn.Module):
 
 
 def _trace(model: nn.Module, call: Call, result: Exported, tensors: Sequence[Tensor]) -> Any:
-    state, original, count = result.state, Snapshot(model), len(call.tensors)
-    indices = {id(leaf): index for index, (_, leaf) in enumerate(state.leaves())}
+    """Runs the model on export's fake tensors, and notes in `result` what it changed."""
+    state = result.state
+    count = len(call.tensors)
     given = tensors[count:]
-    for name in state.hidden & original.parts.keys():
+    indices = {id(leaf): index for index, (_, leaf) in enumerate(state.leaves())}
+    original = Snapshot(model)
+    hidden = state.hidden & original.parts.keys()
+    for name in hidden:
         original.put(name, Unreadable(name))
     for name, first in state.tensors.items():
-        leaves, structure = torch_trees.tree_flatten(first)
-        original.put(
-            name, torch_trees.tree_unflatten([given[indices[id(x)]] for x in leaves], structure)
-        )
+        original.put(name, torch_trees.tree_map(lambda x: given[indices[id(x)]], first))
     before = Snapshot(model)
     try:
-        with (
-            ExportedCalls(),
-            deciding_flags(),
-            torch_shapes.recording_branches(tensors, result.branches),
-        ):
+        branches = torch_shapes.recording_branches(tensors, result.branches)
+        with _ExportedCalls(), _deciding_flags(), branches:
             outputs, result.output_structure = flatten_output(call.run(model, tensors[:count]))
         after = Snapshot(model)
     finally:
-        for name in state.hidden & original.parts.keys() | state.tensors.keys():
+        for name in hidden | state.tensors.keys():
             original.put(name, original.value(name))
     result.also_changed = after.changed_since(before) - state.hidden - state.tensors.keys()
     for name, first in state.tensors.items():
-        (old, structure), (new, new_structure) = map(
-            torch_trees.tree_flatten, (first, after.value(name))
-        )
+        old, structure = torch_trees.tree_flatten(first)
+        new, new_structure = torch_trees.tree_flatten(after.value(name))
         if new_structure != structure or not all(isinstance(x, Tensor) for x in new):
             raise cannot_keep(name)
         for leaf, value in zip(old, new, strict=True):
@@ -241,6 +236,13 @@ def dynamic_sizes(tensor: Tensor) -> dict[int, Any]:
     return {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
 
 
+def cannot_capture(cause: str, where: str = "") -> GraphQuantError:
+    return GraphQuantError(
+        f"cannot capture the model as a graph{where}: {cause}. "
+        "Use graph_quant.quantize_dynamic, which needs no capture."
+    )
+
+
 def _users_line(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     for frame in reversed(frames):
@@ -252,9 +254,13 @@ def _users_line(error: BaseException) -> str:
 
 
 def export(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State) -> Exported:
-    """Gives a functional program. `tensors` are dense."""
-    result, model = Exported(state), copy_model(model)
-    skip_packed_checks(model)
+    """Exports the call as a functional program. `tensors` must be dense."""
+    result = Exported(state)
+    model = copy_model(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            check = functools.partial(_check_unless_packed, layer.check_forward_args)
+            vars(layer)["check_forward_args"] = check
     # Fresh copies: one tensor passed twice would become one input.
     inputs = tuple(x.clone() for x in (*tensors, *(leaf for _, leaf in state.leaves())))
     sizes = [dynamic_sizes(x) if index < len(tensors) else {} for index, x in enumerate(inputs)]
@@ -271,7 +277,8 @@ def export(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State
                 drop_unseen_writes(part.graph)
                 part.recompile()
             if any(is_op(x) and may_write(x) for part in parts for x in part.graph.nodes):
-                result.program, result.had_writes = result.program.run_decompositions({}), True
+                result.program = result.program.run_decompositions({})
+                result.had_writes = True
     except GraphQuantError:
         raise
     except Exception as error:
@@ -280,8 +287,5 @@ def export(model: nn.Module, call: Call, tensors: Sequence[Tensor], state: State
             cause = "its control flow depends on a tensor's values"
         if Unreadable.__name__ in str(error):
             raise cannot_keep(" or ".join(sorted(state.hidden))) from error
-        raise GraphQuantError(
-            f"cannot capture the model as a graph{_users_line(error)}: {cause}. "
-            "Use graph_quant.quantize_dynamic, which needs no capture."
-        ) from error
+        raise cannot_capture(cause, _users_line(error)) from error
     return result

@@ -1,4 +1,4 @@
-"""Leaves padded positions out of the figures. Nobody reads the outputs there."""
+"""Leaves padded positions out of accuracy metrics, since nobody reads the outputs there."""
 
 import contextlib
 from dataclasses import dataclass
@@ -18,14 +18,16 @@ _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "tgt"}
 
 
 def _real_positions(given: dict[str, Any], names: dict[str, bool]) -> Tensor | None:
-    masks = ((given.get(name), is_real) for name, is_real in names.items())
-    found = ((x != 0) == is_real for x, is_real in masks if isinstance(x, Tensor) and x.dim() == 2)
-    return next(found, None)
+    for name, is_real in names.items():
+        mask = given.get(name)
+        if isinstance(mask, Tensor) and mask.dim() == 2:
+            return (mask != 0) == is_real
+    return None
 
 
 @dataclass
 class Padding:
-    """Each mask is (batch, length)."""
+    """The real positions of a call's source and target sequences, as (batch, length) masks."""
 
     source: Tensor | None = None
     target: Tensor | None = None
@@ -40,7 +42,7 @@ class Padding:
         return cls(source, _real_positions(given, _DECODER_MASKS) if has_decoder else source)
 
     def real_rows(self, x: Tensor) -> Tensor:
-        """A layer's input as a matrix. Where both masks fit it, a row must pass both."""
+        """Returns a layer's input as a matrix of the rows that every fitting mask keeps."""
         masks = [mask for mask in (self.source, self.target) if mask is not None]
         fitting = [mask for mask in masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]
         fitting = fitting or [mask.T for mask in masks if x.shape[:-1] == mask.T.shape]
@@ -48,7 +50,7 @@ class Padding:
         return rows[torch.stack([m.flatten() for m in fitting]).all(0)] if fitting else rows
 
     def mask_for(self, name: str, x: Tensor) -> Tensor | None:
-        """For an output or a layer's values, if they are (batch, length, ...)."""
+        """Returns the mask of an output or activation, if that is (batch, length, ...)."""
         real = self.source if "encoder" in name else self.target
         fits = real is not None and isinstance(x, Tensor) and x.shape[:2] == real.shape
         return real if fits and x.dim() > 2 else None
@@ -56,6 +58,6 @@ class Padding:
     def leave_out(self, name: str, x: Tensor) -> Tensor:
         real = self.mask_for(name, x)
         if name in _SCORES_OF_POSITIONS and self.target is not None:
-            # Each row stays whole, and the figures pass over masked logits.
+            # Each row stays whole, and the metrics ignore masked logits.
             return x.masked_fill(~self.target, torch.finfo(x.dtype).min)
         return x if real is None else x[real]

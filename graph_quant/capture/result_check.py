@@ -1,4 +1,4 @@
-"""The last line of defence: the quantized graph against the float model, on the example."""
+"""Checks the quantized graph against the float model, on the example."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from graph_quant._support.copying import Isolation
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.tensors import axis_order, is_dense
 from graph_quant.capture import Captured
-from graph_quant.capture.call import outcome
+from graph_quant.capture.call import norm_of, outcome, unmasked
 from graph_quant.capture.sizes import widened
 from graph_quant.graph.module import with_own_state
 
@@ -21,7 +21,7 @@ _LEAST_VOCABULARY = 10_000
 
 
 class UnderFloor(GraphQuantError):
-    """No other way of quantizing the same layers would do better."""
+    """An output is too inaccurate, so another way to quantize the same layers will not help."""
 
 
 def check_floor_argument(floor_db: float | None) -> None:
@@ -31,9 +31,8 @@ def check_floor_argument(floor_db: float | None) -> None:
 
 
 def _decibels(expected: Tensor, found: Tensor) -> float:
-    signal, noise = (
-        torch.linalg.vector_norm(x, dtype=torch.float64) for x in (expected, found - expected)
-    )
+    signal = norm_of(expected)
+    noise = norm_of(found - expected)
     return float(20 * (signal / noise).log10()) if signal else math.inf
 
 
@@ -47,11 +46,11 @@ def _is_under(expected: Tensor, found: Tensor, floor_db: float) -> bool:
     return not expected.any() or _decibels(expected, found) < floor_db
 
 
-def _fault(expected: Tensor, found: Tensor, floor_db: float, has_signal: bool) -> str | None:
+def _fault(expected: Tensor, found: Tensor, floor_db: float, *, has_signal: bool) -> str | None:
     if expected.numel() and expected.isnan().all():
         return "is all NaN in the float model too, so it cannot be checked; give a real example"
-    # Masked values, which are huge or infinite, say nothing of the error.
-    ordinary = expected.abs() < torch.finfo(expected.dtype).max / 2
+    # Masked values say nothing of the error.
+    ordinary = unmasked(expected)
     expected, found = expected.where(ordinary, 0), found.where(ordinary, 0)
     if not found.isfinite().all():
         fault = "has NaN or an infinity where the float model has none"
@@ -65,7 +64,7 @@ def _fault(expected: Tensor, found: Tensor, floor_db: float, has_signal: bool) -
 def check_floor(
     pairs: Iterable[tuple[object, object]], inputs: Sequence[Tensor], floor_db: float | None
 ) -> None:
-    """`pairs` has each output of the float model with that of the quantized one."""
+    """Raises unless each pair of a float output and a quantized one agrees to `floor_db`."""
     if floor_db is None:
         return
     # An example of zeros or ones only gives the shapes, and its outputs may well cancel.
@@ -76,21 +75,21 @@ def check_floor(
         is_comparable = expected.is_floating_point() and expected.layout == torch.strided
         if not is_comparable or expected.shape != found.shape:
             continue
-        if fault := _fault(expected, found, floor_db, has_signal):
+        if fault := _fault(expected, found, floor_db, has_signal=has_signal):
             raise UnderFloor(
                 f"on the example, output {index} of the quantized model {fault}. "
                 "floor_db moves the floor, and floor_db=None turns this check off."
             )
 
 
-def _fault_of(what: str) -> GraphQuantError:
+def _internal_error(what: str) -> GraphQuantError:
     return GraphQuantError(
         f"the quantized graph {what} on the example, which is a fault in graph-quant. "
         "Try Config(fuse=False), or use graph_quant.quantize_dynamic."
     )
 
 
-def _mismatch(expected: object, found: object, varies: bool) -> str | None:
+def _mismatch(expected: object, found: object, *, varies: bool) -> str | None:
     if not (isinstance(expected, Tensor) and isinstance(found, Tensor)):
         return None if type(expected) is type(found) else "type"
     if expected.dtype != found.dtype:
@@ -105,11 +104,11 @@ def check_result(module: fx.GraphModule, captured: Captured, floor_db: float | N
     trial = with_own_state(module)
     found = outcome(trial, call, widened(call.tensors, ()), Isolation(trial, shares=False))
     if found.error:
-        raise _fault_of(f"fails ({first_line(found.error)})") from found.error
+        raise _internal_error(f"fails ({first_line(found.error)})") from found.error
     if found.structure != expected.structure:
-        raise _fault_of("returns another structure than the model")
+        raise _internal_error("returns another structure than the model")
     pairs = list(zip(expected.leaves, found.leaves, strict=True))
     for index, (pair, varies) in enumerate(zip(pairs, captured.varying, strict=True)):
-        if what := _mismatch(*pair, varies):
-            raise _fault_of(f"differs from the model in the {what} of output {index}")
+        if what := _mismatch(*pair, varies=varies):
+            raise _internal_error(f"differs from the model in the {what} of output {index}")
     check_floor(pairs, call.tensors, floor_db)

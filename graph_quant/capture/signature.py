@@ -17,9 +17,13 @@ from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.nodes import arguments
 from graph_quant.record import InputRecord, attach_summary, own_summary
 
+# `typing`'s older spellings, which FX and TorchScript both read.
+_GENERICS: dict[str, Any] = {
+    name: getattr(typing, name.capitalize()) for name in ("tuple", "list", "dict", "optional")
+}
+
 
 def _annotation(value: object) -> Any:
-    """In `typing`'s older spelling, which FX and TorchScript both read."""
     if isinstance(value, Tensor):
         return Tensor
     if isinstance(value, tuple) and value:
@@ -29,20 +33,18 @@ def _annotation(value: object) -> Any:
         item = kinds.pop() if len(kinds) == 1 else Any
         if isinstance(value, list):
             return _GENERICS["list"][item]
-        return _GENERICS["dict"][type(next(iter(value), "")), item]
+        first_key = next(iter(value), "")
+        return _GENERICS["dict"][type(first_key), item]
     return Any
 
 
-_GENERICS: dict[str, Any] = {
-    name: getattr(typing, name.capitalize()) for name in ("tuple", "list", "dict", "optional")
-}
-
-
 def add_inputs(graph: Graph, call: Call, sizes: Mapping[str, list[int]]) -> list[Node]:
-    """Returns the checked tensors, in the order of `call.tensors`."""
-    placeholders, optional = [], False
+    """Adds the placeholders and their guards, and returns a node for each of `call.tensors`."""
+    placeholders = []
+    optional = False
     for parameter in call.parameters:
-        annotation, default = _annotation(parameter.value), parameter.default
+        annotation = _annotation(parameter.value)
+        default = parameter.default
         optional = optional or default is not inspect.Parameter.empty
         if optional and annotation is not Any:
             annotation, default = _GENERICS["optional"][annotation], None
@@ -55,9 +57,8 @@ def add_inputs(graph: Graph, call: Call, sizes: Mapping[str, list[int]]) -> list
 
     def check(node: Node, value: Any, name: str) -> None:
         if isinstance(value, Tensor):
-            tensors[name] = graph.call_function(
-                check_tensor, (node, name, value.dtype, sizes[name])
-            )
+            expected = (name, value.dtype, sizes[name])
+            tensors[name] = graph.call_function(check_tensor, (node, *expected))
         elif isinstance(value, Mapping | list | tuple):
             items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
             checked = graph.call_function(check_items, (node, name, [*items]))
@@ -87,9 +88,8 @@ def build_output(graph: Graph, structure: object, leaves: list[Node]) -> Any:
     if isinstance(structure, Leaf):
         return leaves[structure.index]
     if isinstance(structure, Record):
-        return graph.call_function(
-            structure.kind, (), build_output(graph, structure.fields, leaves)
-        )
+        fields = build_output(graph, structure.fields, leaves)
+        return graph.call_function(structure.kind, (), fields)
     if isinstance(structure, dict):
         return {key: build_output(graph, item, leaves) for key, item in structure.items()}
     if isinstance(structure, list | tuple):
@@ -107,8 +107,8 @@ def describe_inputs(graph: Graph) -> list[InputRecord]:
     return [describe_input(check["name"], check["dtype"], check["sizes"]) for check in checks]
 
 
-def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:
-    """The call as JSON, with shapes in place of tensors. `example_inputs` reads it."""
+def describe_example(call: Call, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    """Returns the call as JSON, with shapes in place of tensors. `example_inputs` reads it."""
 
     def describe(value: object) -> dict[str, object]:
         if isinstance(value, Tensor):
@@ -126,11 +126,13 @@ def describe_example(call: Call, tensors: list[Tensor]) -> dict[str, Any]:
 
 
 def example_inputs(described: dict[str, Any]) -> Any:
-    """(args, kwargs) of the captured shapes, filled with zeros."""
+    """Returns (args, kwargs) of the described shapes, filled with zeros."""
     ((kind, content),) = described.items()
     if kind == "tensor":
-        zeros = torch.zeros(content[1], dtype=example_inputs({"dtype": content[0]}))
-        return in_order(zeros, content[2]) if content[2:] else zeros
+        # Older records have no order.
+        dtype, shape, *order = content
+        zeros = torch.zeros(shape, dtype=example_inputs({"dtype": dtype}))
+        return in_order(zeros, order[0]) if order else zeros
     if kind == "dict":
         return {key: example_inputs(item) for key, item in content}
     if kind in ("list", "tuple"):

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from graph_quant._support.compat import torch_shapes
@@ -16,38 +15,48 @@ from graph_quant._support.tensors import axis_order, in_order
 from graph_quant.capture.export import Exported
 from graph_quant.graph.size_rules import OPERATIONS, Rule
 
-# Chooses the sizes to export at. Export fixes a size of 0 or 1, and a batch of 1 is the commonest
-# example.
+if TYPE_CHECKING:
+    # Slow to import, and a saved model needs none of it.
+    import sympy
 
-
-# A place in the inputs: (which tensor, which axis).
+# An axis of the inputs: (the tensor's index, its axis).
 Axis = tuple[int, int]
 _MOST_COMBINED_AXES = 6
+# Torch's names of operations, where a rule's differ.
+_NAMES = {
+    "int_truediv": "truediv",
+    "python_mod": "mod",
+    "pow_by_natural": "pow",
+    "to_dtype": "to_float",
+    "trunc_to_int": "trunc",
+    "floor_to_int": "floor",
+    "ceil_to_int": "ceil",
+}
 
 
 def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor]:
-    """Dense copies that are cut short, or lengthened by repeating the end, which keeps an order."""
+    """Returns dense copies, cut short or lengthened by repeating the end to keep an order."""
     result = list(tensors)
     for (index, axis), size in sizes.items():
         tensor = result[index]
         if tensor.shape[axis] == 0:
-            result[index] = tensor.new_zeros(
-                (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
-            )
+            shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+            result[index] = tensor.new_zeros(shape)
         else:
-            places = torch.arange(size).clamp(max=tensor.shape[axis] - 1)
-            result[index] = tensor.index_select(axis, places)
+            indices = torch.arange(size).clamp(max=tensor.shape[axis] - 1)
+            result[index] = tensor.index_select(axis, indices)
     return [in_order(new, axis_order(old)) for new, old in zip(result, tensors, strict=True)]
 
 
 def widened(tensors: Sequence[Tensor], groups: Iterable[Sequence[Axis]]) -> list[Tensor]:
+    """Returns copies with those axes grown to 2, since export fixes a size of 0 or 1."""
     return resized(tensors, {axis: 2 for group in groups for axis in group})
 
 
 def growable_groups(
     tensors: Sequence[Tensor], runs: Callable[[list[Tensor]], bool]
 ) -> list[tuple[Axis, ...]]:
-    """The axes of size 0 or 1 that the model lets grow, grouped by which must grow together."""
+    """Returns the axes of size 0 or 1 that may grow, grouped by which must grow together."""
     small = [
         (index, axis)
         for index, tensor in enumerate(tensors)
@@ -69,23 +78,8 @@ def growable_groups(
     return groups
 
 
-if TYPE_CHECKING:
-    # Slow to import, and a saved model needs none of it.
-    import sympy
-
-_NAMES = {
-    "int_truediv": "truediv",
-    "python_mod": "mod",
-    "pow_by_natural": "pow",
-    "to_dtype": "to_float",
-    "trunc_to_int": "trunc",
-    "floor_to_int": "floor",
-    "ceil_to_int": "ceil",
-}
-
-
 class _RuleWriter:
-    """What torch's interpreter of sympy expressions calls for each operation."""
+    """The callbacks with which torch's interpreter turns a sympy expression into a rule."""
 
     def constant(self, value: object, dtype: torch.dtype) -> Rule:
         return {torch.bool: bool, torch.int64: int}.get(dtype, float)(value)
@@ -98,20 +92,20 @@ class _RuleWriter:
 
 
 def user_inputs(program: torch.export.ExportedProgram) -> list[Node]:
-    """Their placeholders."""
-    pairs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+    """Returns the placeholders of the program's own inputs, without those of its weights."""
+    names = program.graph_signature.user_inputs
+    return [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
 
 
 @dataclass
 class Conditions:
+    """The conditions on the inputs' sizes under which an export holds."""
+
     # The sizes that the model fixes. The rest are -1.
     sizes: list[list[int]]
-    # What the graph's shapes rest on.
+    # The rules that the graph's shapes rest on.
     shapes: list[Rule] = field(default_factory=list)
-    # What chose its ops. Where one of these fails, the model may still do the same thing.
+    # The rules that chose its ops. Where one fails, the model may still do the same thing.
     branches: list[Rule] = field(default_factory=list)
 
     def all_rules(self) -> list[Rule]:
@@ -124,8 +118,8 @@ class Conditions:
         return [*fixed, *self.shapes]
 
 
-def _plainer(rule: Rule) -> Rule:
-    """A slice of a position table gives x == min(limit, x)."""
+def _simplified(rule: Rule) -> Rule:
+    """Rewrites x == min(limit, x), which a slice of a position table gives, as x <= limit."""
     match rule:
         case ["eq", ["minimum", limit, x], y] | ["eq", y, ["minimum", limit, x]] if x == y:
             return ["le", x, limit]
@@ -133,20 +127,25 @@ def _plainer(rule: Rule) -> Rule:
 
 
 def _only_picks_a_layout(guard: "sympy.Basic") -> bool:
-    """An op asks whether a size is 0 or 1 to work out its strides, and runs either way."""
+    """Whether the guard only rules out a size of 0 or 1, as ops do to work out strides."""
     kind = type(guard).__name__
     if kind in ("StrictGreaterThan", "StrictLessThan"):
         return guard.lts in (0, 1)
     return kind == "Unequality"
 
 
-def _asks_for_two(guard: "sympy.Basic") -> bool:
-    """Strides ask this too, but so may a slice that then fixes its size, so it takes a proof."""
+def _is_at_least_two(guard: "sympy.Basic") -> bool:
+    """Whether the guard is `size >= 2`, which may come from strides or from a slice.
+
+    A slice then fixes its size, so such a guard cannot be dropped without a proof.
+    """
     return type(guard).__name__ in ("GreaterThan", "LessThan") and guard.lts == 2
 
 
-def conditions_of(exported: Exported, count: int, more: "Sequence[sympy.Basic]" = ()) -> Conditions:
-    """Over the first `count` inputs. `more` are the caller's own."""
+def conditions_of(
+    exported: Exported, count: int, extra_guards: "Sequence[sympy.Basic]" = ()
+) -> Conditions:
+    """Returns the conditions on the first `count` inputs, with the caller's extra guards."""
     inputs: list[Tensor] = [node.meta["val"] for node in user_inputs(exported.program)[:count]]
     axes: dict[Axis, Any] = {
         (index, axis): size for index, x in enumerate(inputs) for axis, size in enumerate(x.shape)
@@ -167,16 +166,16 @@ def conditions_of(exported: Exported, count: int, more: "Sequence[sympy.Basic]" 
         # A condition that cannot be checked is sure to hold at the example's sizes.
         new = [["eq", ["size", *axis], torch_shapes.example_size(axes[axis])] for axis in dynamic]
         with contextlib.suppress(AttributeError, KeyError, NotImplementedError, TypeError):
-            places = {symbol: ["size", *axis] for symbol, axis in free.items() if axis}
-            new = [_plainer(torch_shapes.interpret(_RuleWriter(), places, condition))]
+            symbols = {symbol: ["size", *axis] for symbol, axis in free.items() if axis}
+            new = [_simplified(torch_shapes.interpret(_RuleWriter(), symbols, condition))]
         rules += [rule for rule in new if rule not in rules]
 
     for condition in exported.branches:
         add(found.branches, condition)
-    for guard in (*torch_shapes.shape_guards(inputs), *more):
+    for guard in (*torch_shapes.shape_guards(inputs), *extra_guards):
         if guard in exported.branches and not guard.is_Equality:
             continue
-        if _asks_for_two(guard):
+        if _is_at_least_two(guard):
             add(found.branches, guard)
         elif not _only_picks_a_layout(guard):
             add(found.shapes, guard)

@@ -28,7 +28,7 @@ _OPAQUE = (Tensor, nn.Module, type, types.ModuleType, types.FunctionType, types.
 
 
 class Unreadable:
-    """Can be counted up, added to and stored in. Any other use refuses the capture."""
+    """A stand-in for hidden state. It allows updates, and any read refuses the capture."""
 
     def __init__(self, name: str) -> None:
         vars(self)["_name"] = name
@@ -66,7 +66,7 @@ def cannot_keep(name: str) -> GraphQuantError:
 
 
 def _parts(value: object, levels: int = _MOST_LEVELS) -> Iterator[Any]:
-    """The value and all that it holds."""
+    """Yields the value and all that it holds."""
     yield value
     if not levels or isinstance(value, (*_VALUES, *_OPAQUE)):
         return
@@ -128,7 +128,7 @@ class State:
     is_any: bool = False
 
     def leaves(self) -> list[tuple[str, Tensor]]:
-        """Each tensor once, with a name."""
+        """Returns each tensor once, with a name."""
         found: dict[int, tuple[str, Tensor]] = {}
         for name, value in self.tensors.items():
             for index, leaf in enumerate(torch_trees.tree_flatten(value)[0]):
@@ -141,44 +141,48 @@ class State:
 
 
 def _form(value: object) -> Any:
-    """None unless it is a tensor or a nest of them."""
+    """Returns the structure, shapes and dtypes of a tensor or a nest of them, and else None."""
     leaves, structure = torch_trees.tree_flatten(value)
     is_plain = all(isinstance(x, Tensor) and x.layout == torch.strided for x in leaves)
     return (structure, [(x.shape, x.dtype) for x in leaves]) if leaves and is_plain else None
 
 
 def _first_value(cold: object, warm: object, copies: dict[int, Tensor]) -> object:
-    """In the form that the state settles in. None is taken for zeros, and a smaller tensor is
-    broadcast; the capture checks both guesses against the model."""
-    leaves, structure = torch_trees.tree_flatten(warm)
+    """Returns the state's initial value, in the form that it has after a call.
+
+    None is taken for zeros, and a smaller tensor is broadcast. The capture checks both guesses
+    against the model.
+    """
     if cold is None:
-        return torch_trees.tree_unflatten([torch.zeros_like(x) for x in leaves], structure)
-    if (form := _form(cold)) is None or form[0] != structure:
+        return torch_trees.tree_map(torch.zeros_like, warm)
+    cold_leaves, cold_structure = torch_trees.tree_flatten(cold)
+    leaves, structure = torch_trees.tree_flatten(warm)
+    if _form(cold) is None or cold_structure != structure:
         return None
     try:
-        for old, new in zip(cold_leaves := torch_trees.tree_flatten(cold)[0], leaves, strict=True):
+        for old, new in zip(cold_leaves, leaves, strict=True):
             copies.setdefault(id(old), old.detach().to(new.dtype).expand(new.shape).clone())
     except RuntimeError:
         return None
-    return torch_trees.tree_unflatten([copies[id(old)] for old in cold_leaves], structure)
+    return torch_trees.tree_map(lambda old: copies[id(old)], cold)
 
 
 def find_state(
     cold: nn.Module, call: Call, tensors: Sequence[Tensor], isolation: Isolation
 ) -> tuple[nn.Module, State, Outcome]:
-    """Also gives a copy of the model that has done whatever it does only on its first call, and
-    what that call gave."""
+    """Returns a warmed-up copy of the model, its state, and the outcome of its first call."""
     model = isolation.copy(cold)
     start = Snapshot(model)
     first = outcome(model, call, tensors, isolation)
     middle = Snapshot(model)
-    if first.error or not middle.changed_since(start, first.written):
+    if first.error or not (changed := middle.changed_since(start, first.written)):
         return model, State(), first
-    forms = {name: _form(middle.value(name)) for name in middle.changed_since(start, first.written)}
+    forms = {name: _form(middle.value(name)) for name in changed}
     second = outcome(model, call, perturbed(tensors, integers_too=True), isolation)
     if second.error:
         second = outcome(model, call, tensors, isolation)
-    end, origin, state = Snapshot(model), Snapshot(cold), State(is_any=True)
+    end, origin = Snapshot(model), Snapshot(cold)
+    state = State(is_any=True)
     copies: dict[int, Tensor] = {}
     for name in sorted(end.changed_since(middle, second.written) & end.parts.keys()):
         form = _form(end.value(name))
@@ -193,12 +197,10 @@ def find_state(
 
 
 def _refuse_shared_memory(end: Snapshot, state: State, written: frozenset[int]) -> None:
-    """As state of its own, a view would no longer follow the tensor that it is a view of."""
+    """Refuses state that views other state, since as a copy it would no longer follow it."""
     owners: dict[int, Tensor] = {}
     for name in state.tensors:
         for leaf in torch_trees.tree_flatten(end.value(name))[0]:
-            if (
-                storage_of(leaf) in written
-                and owners.setdefault(storage_of(leaf), leaf) is not leaf
-            ):
+            storage = storage_of(leaf)
+            if storage in written and owners.setdefault(storage, leaf) is not leaf:
                 raise cannot_keep(f"{name}, a view of another of its tensors,")

@@ -1,1 +1,1 @@
-"""TorchScript as an input: a module to capture, or one to quantize where it stands."""
+"""TorchScript as an input: a module to capture, or one to quantize inside TorchScript."""

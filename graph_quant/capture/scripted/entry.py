@@ -1,4 +1,4 @@
-"""Quantizes a ScriptModule: as a fused graph if that loses nothing, and else where it stands."""
+"""Quantizes a ScriptModule: as a fused graph if that loses nothing, and else inside TorchScript."""
 
 import dataclasses
 import logging
@@ -15,7 +15,7 @@ from graph_quant._support.quiet import quietly
 from graph_quant.capture.call import Arguments, is_close
 from graph_quant.capture.result_check import UnderFloor, check_floor
 from graph_quant.capture.scripted.frozen import Frozen, constant, is_constant, nodes_in
-from graph_quant.capture.scripted.interpreter import Interpreted
+from graph_quant.capture.scripted.interpreter import interpreted
 from graph_quant.config import Config, matches
 from graph_quant.eager.convert import fill
 from graph_quant.eager.plan import plan
@@ -29,10 +29,12 @@ _CONVOLUTIONS: dict[bool, tuple[Callable[..., nn.Module], ...]] = {
 }
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding", "embedding_bag")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_NO_FORM = "this use of its weight has no int8 form in TorchScript; quantize the Python model"
+_log = logging.getLogger("graph_quant")
 
 
 class _Recurrent(nn.Module):
-    """Takes and gives what the op does."""
+    """A recurrent layer with the signature of its ATen op."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -49,8 +51,8 @@ class _LSTM(_Recurrent):
         return output, hidden, cell
 
 
-def weight_of(node: "torch.Node") -> Tensor | None:
-    """The constant matrix that the node multiplies by or looks up in, if any."""
+def _weight_of(node: "torch.Node") -> Tensor | None:
+    """Returns the constant matrix that the node multiplies by or looks up in, if any."""
     name = node.kind().removeprefix("aten::")
     if name in _PRODUCTS or name.startswith(("conv", "_convolution", *_RECURRENT)):
         for value in torch_trees.tree_flatten([*map(constant, node.inputs())])[0]:
@@ -69,12 +71,13 @@ def _filled(layer: nn.Module, *tensors: Tensor | None) -> nn.Module:
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module | None:
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return None
-    return _filled(nn.Linear(weight.shape[1], len(weight), bias is not None), weight, bias)
+    return _filled(nn.Linear(weight.shape[1], len(weight), bias=bias is not None), weight, bias)
 
 
 def _convolution(given: dict[str, Any]) -> nn.Module | None:
     weight, bias, groups = given["weight"], given["bias"], given["groups"]
-    transposed, rank = bool(given.get("transposed", "output_padding" in given)), weight.dim() - 2
+    transposed = bool(given.get("transposed", "output_padding" in given))
+    rank = weight.dim() - 2
     if rank > 2:
         return None
     names = ["stride", "padding", "dilation"]
@@ -105,17 +108,21 @@ def _recurrent(name: str, given: dict[str, Any]) -> nn.Module | None:
     return (_LSTM if name == "lstm" else _Recurrent)(_filled(layer, *weights))
 
 
-def layer_for(node: "torch.Node") -> tuple[nn.Module | None, list[int]]:
-    """With the places of the node's inputs that it takes. All the others must be constants."""
+def _layer_for(node: "torch.Node") -> tuple[nn.Module | None, list[int]]:
+    """Returns a float layer that does the node's work, and the indices of the inputs it takes.
+
+    There is no layer unless all the other inputs are constants.
+    """
     name = node.kind().removeprefix("aten::")
     names = [parameter.name for parameter in torch_ops.schema(torch_script.op_of(node)).arguments]
     values = dict(zip(names, node.inputs(), strict=True))
     # A recurrent op also takes its first state.
     leading = names[:2] if name in _RECURRENT else names[:1]
-    flowing = {"embedding": ["indices"], "addmm": ["mat1"]}.get(name, leading)
-    if not all(is_constant(value) for key, value in values.items() if key not in flowing):
+    operands = {"embedding": ["indices"], "addmm": ["mat1"]}.get(name, leading)
+    if not all(is_constant(value) for key, value in values.items() if key not in operands):
         return None, []
-    given, layer = {key: constant(value) for key, value in values.items()}, None
+    given = {key: constant(value) for key, value in values.items()}
+    layer = None
     with torch.device("meta"):
         if name == "linear":
             layer = _linear(given["weight"], given["bias"])
@@ -129,10 +136,7 @@ def layer_for(node: "torch.Node") -> tuple[nn.Module | None, list[int]]:
             layer = _convolution(given)
         elif name in _RECURRENT and "batch_first" in given:
             layer = _recurrent(name, given)
-    return layer, [*map(names.index, flowing)]
-
-
-_NO_FORM = "this use of its weight has no int8 form in TorchScript; quantize the Python model"
+    return layer, [*map(names.index, operands)]
 
 
 def _config_for(name: str, layer: nn.Module, config: Config) -> Config | None:
@@ -143,71 +147,63 @@ def _config_for(name: str, layer: nn.Module, config: Config) -> Config | None:
     return dataclasses.replace(config, skip=(), overrides={"*": merged} if changes else {})
 
 
-class _Rewriter:
-    def __init__(self, frozen: Frozen, config: Config) -> None:
-        self._frozen, self._config = frozen, config
-        self._layers, self._names = nn.ModuleDict(), {}  # type: ignore[var-annotated]
-        self._sites: list[tuple[Any, Any, list[Any], str]] = []
-        self.records: list[Layer] = []
-
-    def add(self, graph: "torch.Graph", node: "torch.Node", weight: torch.Tensor) -> None:
-        name, (layer, places) = layer_name(self._frozen.name_of(weight)), layer_for(node)
-        is_named = self._config.names(name)
-        if layer is None or not (is_named or self._frozen.is_parameter(weight, node)):
-            kind, reason = node.kind().partition("::")[2], NOT_A_PARAMETER if layer else _NO_FORM
-            self.records.append(Layer(name, kind, weight.numel(), weight.nbytes, reason=reason))
-            return
-        # Names may not hold dots, and one weight may serve several calls.
-        key = f"{name.replace('.', '/')} ({len(self._layers)})"
-        self._layers[key], self._names[key] = layer.eval(), name
-        self._sites.append((graph, node, places, key))
-
-    def run(self) -> None:
-        spec = {
-            key: _config_for(self._names[key], x, self._config) for key, x in self._layers.items()
-        }
-        planned = plan(self._layers, spec)
-        planned.table.check()
-        tensors = self._frozen.source_tensors | tensors_by_source(self._layers)
-        leave_raw_features_in_float(tensors, planned.table)
-        fill(planned)
-        records = (layer.current_record() for layer in planned.layers)
-        done = {record.name.partition(".")[0]: record for record in records}
-        for graph, node, places, key in self._sites:
-            self.records.append(dataclasses.replace(done[key], name=self._names[key]))
-            if done[key].scheme:
-                _, methods = torch_script.jit_freeze(
-                    torch_script.jit_script(self._layers[key].eval()), False
-                )
-                torch_script.inline_in_place_of(node, graph, methods["forward"].graph, places)
+def _quantize_layers(
+    layers: nn.ModuleDict, choices: dict[str, Config | None], frozen: Frozen
+) -> dict[str, Layer]:
+    """Quantizes the layers in place, and returns their records by key."""
+    planned = plan(layers, choices)
+    planned.table.check()
+    leave_raw_features_in_float(frozen.source_tensors | tensors_by_source(layers), planned.table)
+    fill(planned)
+    records = (layer.current_record() for layer in planned.layers)
+    return {record.name.partition(".")[0]: record for record in records}
 
 
-def quantize_in_script(frozen: Frozen, config: Config) -> tuple[torch.jit.ScriptModule, Summary]:
-    """Uses up `frozen`."""
-    rewriter, graphs = _Rewriter(frozen, config), [x.graph for x in frozen.methods.values()]
+def _quantize_in_script(frozen: Frozen, config: Config) -> Summary:
+    """Inlines an int8 layer in place of each op of `frozen` that has one."""
+    graphs = [method.graph for method in frozen.methods.values()]
+    layers = nn.ModuleDict()
+    choices: dict[str, Config | None] = {}
+    sites = []
+    records: list[Layer] = []
     for graph in graphs:
         for node in nodes_in(graph):
-            if (weight := weight_of(node)) is not None:
-                rewriter.add(graph, node, weight)
-    rewriter.run()
+            if (weight := _weight_of(node)) is None:
+                continue
+            name = layer_name(frozen.name_of(weight))
+            layer, operands = _layer_for(node)
+            if layer is None or not (config.names(name) or frozen.is_parameter(weight, node)):
+                kind = node.kind().partition("::")[2]
+                reason = NOT_A_PARAMETER if layer else _NO_FORM
+                records.append(Layer(name, kind, weight.numel(), weight.nbytes, reason=reason))
+                continue
+            # Names may not hold dots, and one weight may serve several calls.
+            key = f"{name.replace('.', '/')} ({len(layers)})"
+            layers[key] = layer.eval()
+            choices[key] = _config_for(name, layer, config)
+            sites.append((key, name, graph, node, operands))
+
+    done = _quantize_layers(layers, choices, frozen)
+    for key, name, graph, node, operands in sites:
+        records.append(dataclasses.replace(done[key], name=name))
+        if done[key].scheme:
+            scripted = torch_script.jit_script(layers[key].eval())
+            _, methods = torch_script.jit_freeze(scripted, keeps_methods=False)
+            torch_script.inline_in_place_of(node, graph, methods["forward"].graph, operands)
     for graph in graphs:
         torch_script.clean_script_graph(graph)
-    layers = {(layer.name, layer.kind, layer.outcome): layer for layer in rewriter.records}
-    return frozen.module, Summary([*layers.values()], dataclasses.asdict(config))
-
-
-_log = logging.getLogger("graph_quant")
+    distinct = {(record.name, record.kind, record.outcome): record for record in records}
+    return Summary([*distinct.values()], dataclasses.asdict(config))
 
 
 def _outputs(module: nn.Module, call: Arguments) -> list[object]:
-    args, kwargs = torch_trees.tree_clone(tuple(call))
     with torch.no_grad(), torch_script.jit_unoptimized():
-        return torch_trees.tree_flatten(module(*args, **kwargs))[0]
+        return torch_trees.tree_flatten(call.run(module))[0]
 
 
-def _interpreted(frozen: Frozen, call: Arguments, expected: list[object]) -> nn.Module:
+def _checked_interpreter(frozen: Frozen, call: Arguments, expected: list[object]) -> nn.Module:
     try:
-        module = Interpreted(frozen).eval()
+        module = interpreted(frozen).eval()
         found = _outputs(module, call)
     except Exception as error:
         raise GraphQuantError(first_line(error)) from error
@@ -236,14 +232,14 @@ def quantize_script(
 ) -> nn.Module:
     with quietly():
         frozen = Frozen(source)
-    expected = call and _expected(source, call)
+    expected = _expected(source, call) if call else []
     if lost := frozen.beyond_one_graph:
         why = f"it has {lost}"
     elif call is None:
         why = "there is no example call"
     else:
         try:
-            graph = as_graph(_interpreted(frozen, call, expected or []))
+            graph = as_graph(_checked_interpreter(frozen, call, expected))
         except UnderFloor:
             raise
         except GraphQuantError as error:
@@ -257,11 +253,12 @@ def quantize_script(
             f"data cannot reach the layers of this ScriptModule, as {why}; leave data out"
         )
     with quietly():
-        module, record = quantize_in_script(frozen, config)
+        record = _quantize_in_script(frozen, config)
+    module = frozen.module
     torch_script.add_script_attribute(module, METADATA, record.to_json())
     if call:
         found = _outputs(script_copy(module), call)
-        check_floor(zip(expected or [], found, strict=False), call.tensors(), floor_db)
+        check_floor(zip(expected, found, strict=False), call.tensors(), floor_db)
     _log.warning("This ScriptModule stays one, with its layers in int8 but not fused, as %s.", why)
     log_surprises(record, config)
     return module

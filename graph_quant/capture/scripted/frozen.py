@@ -1,6 +1,5 @@
 """A ScriptModule's own copy, with its submodules inlined and its weights as constants."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.compat import torch_script
+from graph_quant._support.copying import script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.tensors import identity, storage_of
 
@@ -32,19 +32,18 @@ def is_constant(value: "torch.Value") -> bool:
 
 
 def constant(value: "torch.Value") -> Any:
-    """None too for a value that is computed."""
+    """Returns the value of a constant, or None for a value that is computed."""
     if value.node().kind() == "prim::ListConstruct":
         return [*map(constant, value.node().inputs())]
     return value.toIValue()
 
 
-def _only_checks(branch: Any) -> bool:
-    kinds = [{node.kind() for node in block.nodes()} for block in branch.blocks()]
-    return any("prim::RaiseException" in found for found in kinds)
+def raises(block: Any) -> bool:
+    return any(node.kind() == "prim::RaiseException" for node in block.nodes())
 
 
 def _is_tensors(kind: Any) -> bool:
-    parts = kind.containedTypes()[kind.kind() == "DictType" :]
+    parts = [kind.getValueType()] if kind.kind() == "DictType" else kind.containedTypes()
     return kind.kind() in _FIXED_INPUTS and all(map(_is_tensors, parts))
 
 
@@ -56,8 +55,7 @@ class Frozen:
                 "put it inside a module without any, and script that"
             )
         try:
-            own = copy.deepcopy(source)
-            own = own.eval() if hasattr(own, "training") else own
+            own = script_copy(source)
             self.module, self.methods = torch_script.jit_freeze(own)
         except Exception as error:
             raise GraphQuantError(
@@ -78,7 +76,7 @@ class Frozen:
         return identity(tensor) in self._names
 
     def name_of(self, tensor: Tensor) -> str:
-        """The source model's, where it is known."""
+        """Returns the tensor's name in the source model, or makes one up."""
         number = len(self._names)
         owner = self._owners.get(storage_of(tensor), "constant")
         return self._names.setdefault(identity(tensor), f"{owner}_{number}")
@@ -86,13 +84,12 @@ class Frozen:
     def is_parameter(self, tensor: Tensor, reader: "torch.Node") -> bool:
         if storage_of(tensor) in self._parameters | self._buffers:
             return storage_of(tensor) in self._parameters
-        return tensor.is_floating_point() and reader.kind().removeprefix("aten::").startswith(
-            _LAYERS
-        )
+        is_layer = reader.kind().removeprefix("aten::").startswith(_LAYERS)
+        return is_layer and tensor.is_floating_point()
 
     @property
     def beyond_one_graph(self) -> str | None:
-        """What a captured graph would lose."""
+        """The first feature of the module that a captured graph would lose, if any."""
         if others := sorted(set(self.methods) - {"forward", *self.helpers, *_OF_CONTAINERS}):
             return f"the method {others[0]}"
         if "forward" not in self.methods:
@@ -102,10 +99,11 @@ class Frozen:
             if not _is_tensors(argument.type):
                 return f"the argument {argument.name}, which is of type {argument.type}"
         for node in nodes_in(method.graph):
-            if node.kind() == "prim::Loop" or (
-                node.kind() == "prim::If" and not _only_checks(node)
-            ):
-                return "a loop" if node.kind() == "prim::Loop" else "a branch"
+            if node.kind() == "prim::Loop":
+                return "a loop"
+            # A branch that raises is only a check.
+            if node.kind() == "prim::If" and not any(map(raises, node.blocks())):
+                return "a branch"
             if node.kind() in ("prim::GetAttr", "prim::SetAttr"):
                 return f"the attribute {node.s('name')}, which it changes"
         return None
