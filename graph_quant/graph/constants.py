@@ -1,9 +1,9 @@
 """The tensors that a graph holds as attributes of its module."""
 
 import keyword
+import operator
 import re
 from collections import Counter
-from functools import reduce
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -17,7 +17,7 @@ _DERIVED = "graph_quant.derived"
 
 
 def attribute(module: nn.Module, target: Target) -> Any:
-    return reduce(getattr, str(target).split("."), module)
+    return operator.attrgetter(str(target))(module)
 
 
 def constant_of(node: Argument) -> Tensor | None:
@@ -28,7 +28,7 @@ def constant_of(node: Argument) -> Tensor | None:
 
 
 def origins(module: fx.GraphModule) -> dict[str, Origin]:
-    """By the name of each buffer that was ever added, in that order."""
+    """Returns the origin of each buffer that was ever added, by name and in that order."""
     table: dict[str, Origin] = module.meta.setdefault(ORIGINS, {})
     return table
 
@@ -39,8 +39,9 @@ def owner_of(node: Node) -> fx.GraphModule:
 
 
 def origin_of(node: Node) -> Origin:
-    """A constant that no pass has added is still the source model's own."""
-    module, name = owner_of(node), str(node.target)
+    """Returns a constant's origin. One that no pass has added is the source model's own."""
+    module = owner_of(node)
+    name = str(node.target)
     return origins(module).get(name) or Origin.of(name, attribute(module, name))
 
 
@@ -49,20 +50,25 @@ def source_of(node: Node) -> str:
 
 
 def derived_origin(node: Node, tensor: Tensor, is_reshaped: bool = False) -> Origin:
-    """Of a tensor that was made from this constant. Unless it is a plain view or a reshape of the
-    source, it gets a numbered key of its own."""
+    """Returns the origin of a tensor that was made from this constant.
+
+    Unless it is a plain view or a reshape of the source, it gets a numbered key of its own.
+    """
     module = owner_of(node)
-    origin, base = origin_of(node), attribute(module, node.target)
+    origin = origin_of(node)
+    base = attribute(module, node.target)
     if origin.place is None:
         return origin
     is_in_place = is_reshaped and not origin.place.transposed
     place = origin.place if is_in_place else origin.place.narrowed(base, tensor)
     if place is None:
         counts = module.meta.setdefault(_DERIVED, Counter())
-        counts[origin.place.names[0]] += 1
-        key = f"{origin.place.names[0]}#{counts[origin.place.names[0]]}"
+        counts[origin.key] += 1
+        key = f"{origin.key}#{counts[origin.key]}"
         place = Place((key,), tuple(tensor.shape))
-    return Origin(origin.source, place, origin.listing, True, origin.is_parameter)
+    return Origin(
+        origin.source, place, origin.listing, is_derived=True, is_parameter=origin.is_parameter
+    )
 
 
 def buffer_stem(source: str) -> str:
@@ -82,8 +88,10 @@ def add_constant(module: fx.GraphModule, tensor: Tensor, origin: Origin, label: 
 
 
 def drop_unused(module: fx.GraphModule) -> None:
-    """Drops tensors and submodules that no node names. Below the root it changes only FX's
-    own containers: the source model shares the layers."""
+    """Drops the tensors and submodules that no node names.
+
+    Below the root it changes only FX's own containers, since the source model shares the layers.
+    """
     used = {node.target for node in module.graph.nodes if node.op in ("get_attr", "call_module")}
     above = {target.rsplit(".", n)[0] for target in used for n in range(1, target.count(".") + 1)}
 

@@ -1,4 +1,4 @@
-"""Writing nodes, and the clean-up that ends every pass."""
+"""Editing graphs: adding and replacing nodes, and the clean-up that ends every pass."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from torch import Tensor, fx
 from torch.fx import Node
@@ -15,7 +15,13 @@ from torch.fx.node import Target
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops, torch_shapes, torch_trees
 from graph_quant._support.tensors import inverse
-from graph_quant.graph.constants import add_constant, constant_of, derived_origin, drop_unused
+from graph_quant.graph.constants import (
+    add_constant,
+    constant_of,
+    derived_origin,
+    drop_unused,
+    owner_of,
+)
 from graph_quant.graph.effects import drop_unseen_writes, is_functional, is_pure
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import Branch
@@ -29,9 +35,9 @@ _recompiles_later = ContextVar("recompiles_later", default=False)
 
 
 class Builder:
-    """Inserts nodes before `anchor`, and infers their shapes where the graph has any."""
+    """A cursor that inserts nodes before `anchor`, and infers their shapes where it can."""
 
-    def __init__(self, anchor: Node, infers: bool = True) -> None:
+    def __init__(self, anchor: Node, *, infers: bool = True) -> None:
         self._anchor, self._graph, self._infers = anchor, anchor.graph, infers
 
     def _create(
@@ -53,8 +59,10 @@ class Builder:
         return self._create("call_method", name, (owner, *args))
 
     def op(self, target: torch_ops.OpOverload, given: Mapping[str, object]) -> Node:
-        """Takes from `given` what the op has a name for. Trailing defaults are left out, since
-        each argument costs time on every call."""
+        """Calls an op with those values in `given` that its schema names.
+
+        Trailing defaults are left out, since each argument costs time on every call.
+        """
         parameters = torch_ops.schema(target).arguments
         values = [given.get(one.name, one.default_value) for one in parameters]
         while (last := parameters[len(values) - 1]).has_default_value():
@@ -64,13 +72,13 @@ class Builder:
         return self.call(target, *values)
 
     def moved(self, attribute: Node) -> Node:
-        """A node for the same constant that comes before the anchor."""
+        """Returns a new node for the same constant, before the anchor."""
         node = self.attribute(str(attribute.target))
         node.meta = dict(attribute.meta)
         return node
 
     def in_order(self, x: Node, order: list[int] | None) -> Node:
-        """`x`, dense and with its axes in that order in memory, by a copy only if need be."""
+        """Makes `x` dense with its axes in that memory order, copying only if need be."""
         if order is None or order == sorted(order):
             return self.call(aten.contiguous.default, x)
         dense = self.call(aten.contiguous.default, self.call(aten.permute.default, x, order))
@@ -83,44 +91,45 @@ class Builder:
         return self._create("get_attr", name)
 
     def constant(self, tensor: Tensor, origin: Origin, label: str = "") -> Node:
-        assert self._graph.owning_module is not None
-        return self.attribute(add_constant(self._graph.owning_module, tensor, origin, label))
+        return self.attribute(add_constant(owner_of(self._anchor), tensor, origin, label))
 
     def derived(self, tensor: Tensor, base: Node) -> Node:
         return self.constant(tensor, derived_origin(base, tensor))
 
 
 def infer_value(node: Node) -> None:
-    target = function_of(node)
-    if target is operator.getitem:
-        items = node.all_input_nodes[0].meta.get("val")
-        if isinstance(items, list | tuple) and isinstance(node.args[1], int):
-            node.meta["val"] = items[node.args[1]]
-        return
-    inputs = node.all_input_nodes
-    values = [source.meta.get("val") for source in inputs]
-    if observed := next((x for x in values if isinstance(x, Observed)), None):
+    """Sets a new node's `meta["val"]` from those of its inputs, if they are known."""
+    values = [source.meta.get("val") for source in node.all_input_nodes]
+    if node.target is operator.getitem:
+        if isinstance(values[0], list | tuple) and isinstance(node.args[1], int):
+            node.meta["val"] = values[0][node.args[1]]
+    elif observed := next((x for x in values if isinstance(x, Observed)), None):
         if not any(x is None for x in values) and (value := observed.observer.infer(node)):
             node.meta["val"] = value
+    elif mode := next(filter(None, map(torch_shapes.fake_mode_of, values)), None):
+        _infer_fake(node, mode)
+
+
+def _infer_fake(node: Node, mode: Any) -> None:
+    if node.target in GUARDS:
         return
-    modes = (torch_shapes.fake_mode_of(source.meta.get("val")) for source in inputs)
-    mode = next((mode for mode in modes if mode is not None), None)
-    if mode is None or target in GUARDS:
-        return
-    for source in inputs:
+    for source in node.all_input_nodes:
         if "val" not in source.meta and (tensor := constant_of(source)) is not None:
             source.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
-    if all("val" in source.meta for source in inputs):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-        # Our ops are described in Python, and each layer repeats them.
-        known, key = vars(mode).setdefault("graph_quant_inferred", {}), None
-        if getattr(target, "namespace", None) == "graph_quant" or inspect.isfunction(target):
-            key = target, *map(signature, torch_trees.tree_flatten((args, kwargs))[0])
-        # A shape that depends on the data stays unknown, which only stops fusions.
-        with contextlib.suppress(RuntimeError), torch_shapes.shape_inference(mode):
-            known[key] = node.meta["val"] = (
-                known[key] if key and key in known else target(*args, **kwargs)
-            )
+    if not all("val" in source.meta for source in node.all_input_nodes):
+        return
+    target = function_of(node)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    # Our ops' fake kernels are Python, and each layer repeats them, so their results are cached.
+    cache = vars(mode).setdefault("graph_quant_inferred", {})
+    key = None
+    if getattr(target, "namespace", None) == "graph_quant" or inspect.isfunction(target):
+        key = target, *map(signature, torch_trees.tree_flatten((args, kwargs))[0])
+    # A shape that depends on the data stays unknown, which only stops fusions.
+    with contextlib.suppress(RuntimeError), torch_shapes.shape_inference(mode):
+        if key is None or key not in cache:
+            cache[key] = target(*args, **kwargs)
+        node.meta["val"] = cache[key]
 
 
 def replace(old: Node, new: Node) -> None:
@@ -152,7 +161,7 @@ def find(module: fx.GraphModule, *targets: object) -> list[Node]:
 
 
 def drop_dead_nodes(nodes: Iterable[Node]) -> None:
-    """FX's own elimination drops a bare `y.relu_()`."""
+    """Erases unread pure nodes. FX's own elimination would drop a bare `y.relu_()` too."""
     for node in nodes:
         if not node.users and is_pure(node):
             node.graph.erase_node(node)
@@ -181,7 +190,7 @@ def tidy(module: fx.GraphModule) -> None:
 
 @contextlib.contextmanager
 def recompiling_once(module: fx.GraphModule) -> Iterator[None]:
-    """For a row of passes, since generating a graph's code takes longer than most of them do."""
+    """Defers code generation to the end of a run of passes, as it outlasts most of them."""
     token = _recompiles_later.set(True)
     try:
         yield
@@ -193,13 +202,13 @@ def recompiling_once(module: fx.GraphModule) -> Iterator[None]:
 
 
 def graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
-    """The module, and both sides of each of its branches."""
+    """Returns the module, and both sides of each of its branches."""
     branches = [part for part in module.modules() if isinstance(part, Branch)]
     return [module, *(side for branch in branches for side in (branch.then, branch.otherwise))]
 
 
-def _loosen(graph: fx.Graph) -> None:
-    """Passes change strides, which a reshape does not mind. Only a write tells it from a view."""
+def _views_to_reshapes(graph: fx.Graph) -> None:
+    """Turns views into reshapes, which survive a change of strides, if no write can tell."""
     drop_unseen_writes(graph)
     views = [
         x for op in _VIEWS for x in graph.find_nodes(op="call_function", target=op, sort=False)
@@ -212,7 +221,7 @@ def _loosen(graph: fx.Graph) -> None:
 def graph_pass(
     rewrite: Callable[Concatenate[fx.GraphModule, Options], None],
 ) -> Callable[Concatenate[fx.GraphModule, Options], fx.GraphModule]:
-    """A pass changes its GraphModule in place and returns it, ready to run."""
+    """Makes a pass, which changes its GraphModule in place and returns it, ready to run."""
 
     @functools.wraps(rewrite)
     def run(
@@ -220,7 +229,7 @@ def graph_pass(
     ) -> fx.GraphModule:
         for graph_module in graphs_of(module):
             try:
-                _loosen(graph_module.graph)
+                _views_to_reshapes(graph_module.graph)
                 rewrite(graph_module, *args, **kwargs)
             finally:
                 tidy(graph_module)
@@ -232,7 +241,7 @@ def graph_pass(
 def functional_pass(
     rewrite: Callable[[fx.GraphModule], None],
 ) -> Callable[[fx.GraphModule], fx.GraphModule]:
-    """A pass that moves or shares values, and so leaves alone a graph that writes in place."""
+    """Makes a pass that moves or shares values, and so skips a graph that writes in place."""
 
     @functools.wraps(rewrite)
     def run(module: fx.GraphModule) -> None:

@@ -1,4 +1,4 @@
-"""What a node does besides giving its result.
+"""A node's side effects: what it writes to, and what it may be a view of.
 
 Capture gives a functional graph: its only writes are the copies at its end, which put new values
 into its state and inputs. So the passes need know nothing of aliases. A user's own graph may write
@@ -8,6 +8,7 @@ anywhere; there they quantize each product where it stands, and neither fuse nor
 import itertools
 import math
 import operator
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -15,7 +16,7 @@ from torch.fx import GraphModule, Node
 
 from graph_quant._support.compat import torch_export, torch_modules, torch_ops
 from graph_quant._support.tensors import storage_of
-from graph_quant.graph.constants import constant_of, origin_of
+from graph_quant.graph.constants import constant_of, origin_of, owner_of
 from graph_quant.graph.guards import GUARDS, check_tensor
 from graph_quant.graph.nodes import (
     arguments,
@@ -46,6 +47,15 @@ _UNDECLARED_VIEWS = {
         "sum_to_size to_dense _unsafe_view unsafe_chunk unsafe_split unsafe_split_with_sizes"
     ).split()
 }
+_OUT_OF_PLACE = {
+    getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
+    for overload, names in {
+        "default": "relu gelu silu sigmoid tanh hardtanh hardswish leaky_relu clamp detach",
+        "Tensor": "add sub mul div bitwise_and bitwise_or",
+        "Scalar": "masked_fill",
+    }.items()
+    for name in names.split()
+} | {aten.__iand__.Tensor: aten.bitwise_and.Tensor, aten.__ior__.Tensor: aten.bitwise_or.Tensor}
 # What the passes put in place of float ops.
 _RESPELLINGS = (
     stock_ops.channel_norm,
@@ -74,8 +84,7 @@ def may_write(node: Node) -> bool:
     if is_op(node):
         return bool(torch_ops.schema(op_of(node)).is_mutable)
     if node.op == "call_module":
-        assert node.graph.owning_module is not None
-        layer = node.graph.owning_module.get_submodule(str(node.target))
+        layer = owner_of(node).get_submodule(str(node.target))
         # Only torch's own layers are known to leave their inputs alone.
         return not torch_export.is_export_guard(layer) and any(
             not type(part).__module__.startswith(("torch.", "graph_quant."))
@@ -120,10 +129,8 @@ def is_functional(graph: fx.Graph) -> bool:
 
 
 def may_be_view(node: Node) -> bool:
-    """Whether its result may share memory with an input."""
-    if not is_op(node):
-        return not calls(node, *_RESPELLINGS)
-    return may_return_view(op_of(node))
+    """Whether the node's result may share memory with an input."""
+    return may_return_view(op_of(node)) if is_op(node) else not calls(node, *_RESPELLINGS)
 
 
 def may_return_view(op: torch_ops.OpOverload) -> bool:
@@ -131,14 +138,22 @@ def may_return_view(op: torch_ops.OpOverload) -> bool:
     return declared or op.overloadpacket in _UNDECLARED_VIEWS
 
 
-def exposed_values(graph: fx.Graph) -> set[Node]:
-    """Those whose very memory the caller or an op gets. Each must stay a tensor of its own."""
-    exposed: set[Node] = set()
+def _reaching(graph: fx.Graph, is_sink: Callable[[Node], bool]) -> set[Node]:
+    """Returns every value that a sink gets, or gets a view of."""
+    reaching: set[Node] = set()
     for node in reversed(graph.nodes):
-        is_exit = node.op == "output" or is_write_back(node) or calls(node, *STRIDE_READERS)
-        if is_exit or (node in exposed and may_be_view(node)):
-            exposed.update(node.all_input_nodes)
-    return exposed
+        if is_sink(node) or (node in reaching and may_be_view(node)):
+            reaching.update(node.all_input_nodes)
+    return reaching
+
+
+def exposed_values(graph: fx.Graph) -> set[Node]:
+    """Returns the values whose memory the caller or an op can see, which must stay as is."""
+
+    def is_exit(node: Node) -> bool:
+        return node.op == "output" or is_write_back(node) or calls(node, *STRIDE_READERS)
+
+    return _reaching(graph, is_exit)
 
 
 def is_pure(node: Node) -> bool:
@@ -152,19 +167,8 @@ def is_pure(node: Node) -> bool:
     return not torch_ops.draws_random_numbers(target, lambda: arguments(node))
 
 
-_OUT_OF_PLACE = {
-    getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
-    for overload, names in {
-        "default": "relu gelu silu sigmoid tanh hardtanh hardswish leaky_relu clamp detach",
-        "Tensor": "add sub mul div bitwise_and bitwise_or",
-        "Scalar": "masked_fill",
-    }.items()
-    for name in names.split()
-} | {aten.__iand__.Tensor: aten.bitwise_and.Tensor, aten.__ior__.Tensor: aten.bitwise_or.Tensor}
-
-
 def drop_unseen_writes(graph: fx.Graph) -> None:
-    """y = f(x); y.relu_()  ->  relu(y), where y is new and nothing can tell the difference."""
+    """Rewrites `y = f(x); y.relu_()` as `relu(y)`, where nothing can tell the difference."""
     earlier: set[Node] = set()
     for node in list(graph.nodes):
         earlier.add(node)
@@ -180,16 +184,11 @@ def drop_unseen_writes(graph: fx.Graph) -> None:
 
 
 def reaching_writes(graph: fx.Graph) -> set[Node]:
-    """Every value that a writing node gets, or gets a view of."""
-    reaching: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if may_write(node) or (node in reaching and may_be_view(node)):
-            reaching.update(node.all_input_nodes)
-    return reaching
+    return _reaching(graph, may_write)
 
 
 def changing_constants(module: GraphModule) -> set[Node]:
-    """The nodes of the tensors that may change while the graph runs."""
+    """Returns the nodes of the tensors that may change while the graph runs."""
     tensors = {x: constant_of(x) for x in module.graph.find_nodes(op="get_attr")}
     storages = {node: storage_of(x) for node, x in tensors.items() if x is not None}
     written = {input_of(node) for node in write_backs(module.graph)}

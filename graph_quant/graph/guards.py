@@ -39,7 +39,7 @@ def overlap_message(name: str) -> str:
 
 
 def check_tensor(x: object, name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Tensor:
-    """A size of -1 is dynamic."""
+    """Returns `x` if it has that dtype and those sizes, of which -1 is dynamic."""
     if not isinstance(x, Tensor):
         found = type(x).__name__
     elif (
@@ -60,7 +60,7 @@ def check_constant(value: object, name: str, expected: object) -> None:
 
 
 def check_items(container: object, name: str, keys: Sequence[object]) -> Any:
-    """The keys of a sequence are its indices."""
+    """Returns the container if it has exactly those keys, or indices for a sequence."""
     if isinstance(container, Mapping):
         fits = len(container) == len(keys) and all(key in container for key in keys)
     else:
@@ -71,7 +71,7 @@ def check_items(container: object, name: str, keys: Sequence[object]) -> Any:
 
 
 def check_sizes(inputs: Sequence[Tensor], rule: str, condition: str) -> None:
-    """The rule is JSON, which is one constant to the graph's code."""
+    """Raises unless the size rule holds. It is JSON, so that the graph has one constant."""
     if type(inputs[0]) is Tensor and not torch.compiler.is_dynamo_compiling():
         with contextlib.suppress(ZeroDivisionError):
             if size_rules.compiled(rule)(inputs):
@@ -91,14 +91,17 @@ def _parsed(rule: str) -> size_rules.Rule:
 
 
 def check_apart(written: Tensor, others: Sequence[Tensor], name: str) -> None:
-    """The graph reads every input before it writes to any."""
+    """Refuses inputs that overlap a written one, as the graph reads all before it writes."""
     is_real = not (torch.compiler.is_dynamo_compiling() or torch_shapes.fake_mode_of(written))
     if any(overlap(written, other) if is_real else other is written for other in others):
         raise GraphQuantError(overlap_message(name))
 
 
 def without_gradient(result: object, inputs: Sequence[object]) -> Any:
-    """An export keeps the op, since it cannot know whether a later call will want a gradient."""
+    """Returns the result, with a backward pass that raises.
+
+    An export keeps the op, since it cannot know whether a later call will want a gradient.
+    """
     if not (isinstance(result, Tensor) and result.is_floating_point()):
         return result
     tensors = [x for x in inputs if isinstance(x, Tensor)]
@@ -115,10 +118,8 @@ def _without_gradient_eagerly(result: object, inputs: list[Tensor]) -> Tensor:
     return guarded
 
 
-# Pickles of format 1 call the next two.
-
-
 def check_shapes(holds: bool, condition: str) -> None:
+    """Raises unless the condition holds. Pickles of format 1 call it and `check_not_all`."""
     if not holds:
         raise GraphQuantError(shape_message(condition))
 

@@ -17,7 +17,7 @@ Member = nn.Module | Tensor | None
 
 
 class CapturedModule(fx.GraphModule):
-    """Copies node by node. FX's own way drops what the passes know about the graph."""
+    """A GraphModule whose copies keep what the passes know, which FX's own would drop."""
 
     def __deepcopy__(self, memo: dict[int, object]) -> "CapturedModule":
         return _with_members(self, copy.deepcopy(torch_modules.members(self), memo))
@@ -27,7 +27,7 @@ class CapturedModule(fx.GraphModule):
 
 
 class Branch(nn.Module):
-    """`torch.cond`, with each side a graph that the passes can reach."""
+    """A `torch.cond` whose sides are graphs that the passes can reach."""
 
     def __init__(self, then: CapturedModule, otherwise: CapturedModule) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Branch(nn.Module):
 
 
 def own_attributes(module: nn.Module) -> dict[str, object]:
-    """Those that graph-quant has put on the module, such as its summary."""
+    """Returns the attributes that graph-quant has put on the module, such as its summary."""
     return {name: x for name, x in vars(module).items() if name.startswith("graph_quant_")}
 
 
@@ -55,7 +55,7 @@ def add_members(owner: nn.Module, members: Mapping[str, Member]) -> None:
 
 
 def make_runnable(module: CapturedModule) -> CapturedModule:
-    """For a module whose graph has just been filled."""
+    """Generates the code of a module whose graph has just been filled."""
     module.recompile()
     accept_keywords(module, (node.target for node in module.graph.find_nodes(op="placeholder")))
     return module.eval()
@@ -70,16 +70,12 @@ def _with_members(module: fx.GraphModule, members: Mapping[str, Member]) -> Capt
     duplicate.meta = {key: copy.copy(value) for key, value in module.meta.items()}
     copies: dict[fx.Node, fx.Node] = {}
     for node in module.graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = duplicate.graph.create_node(
-            node.op, node.target, args, kwargs, node.name, node.type
-        )
-        copies[node].meta = dict(node.meta)
+        copies[node] = duplicate.graph.node_copy(node, copies.__getitem__)
     return make_runnable(duplicate)
 
 
 def _copy_member(member: Member) -> Member:
-    """The passes change branches and prune FX's own containers. They share the layers in those."""
+    """Copies a branch or one of FX's containers, which passes change. Layers are shared."""
     if isinstance(member, Branch):
         return Branch(copy_graph(member.then), copy_graph(member.otherwise))
     if type(member) is not nn.Module:
@@ -94,12 +90,12 @@ def _copied_members(module: nn.Module) -> dict[str, Member]:
 
 
 def copy_graph(module: fx.GraphModule) -> CapturedModule:
-    """A graph of its own over the same tensors, with what the passes know about it."""
+    """Returns a copy of the graph over the same tensors, with what the passes know about it."""
     return _with_members(module, _copied_members(module))
 
 
 def with_own_state(module: fx.GraphModule) -> CapturedModule:
-    """A copy that can be called without moving the original's state on."""
+    """Returns a copy that can be called without changing the original's state."""
     duplicate = copy_graph(module)
     for name, origin in origins(duplicate).items():
         if origin.is_state and hasattr(duplicate, name):

@@ -42,14 +42,14 @@ def function_of(node: Node) -> Function:
 
 
 def input_of(node: Node) -> Node:
-    """For an op whose first argument is always a tensor."""
+    """Returns the first argument of an op that always takes a tensor there."""
     source = node.args[0]
     assert isinstance(source, Node), node
     return source
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An op's or a function's arguments by their names, defaults included."""
+    """Returns an op's or a function's arguments by name, defaults included."""
     if inspect.isfunction(node.target):
         bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
         bound.apply_defaults()
@@ -70,14 +70,14 @@ def only_user(node: Node) -> Node | None:
 
 
 def item_of(node: Argument, index: int) -> Node | None:
-    """The node whose result `node` is item `index` of."""
+    """Returns `source` if the node is `source[index]`."""
     if calls(node, operator.getitem) and node.args[1] == index and isinstance(node.args[0], Node):
         return node.args[0]
     return None
 
 
 class Described(NamedTuple):
-    """What a finished graph keeps of a value, in place of its fake tensor."""
+    """The shape, dtype and memory order that a finished graph keeps in place of a fake tensor."""
 
     sizes: tuple[int | str, ...]
     dtype: torch.dtype
@@ -85,8 +85,10 @@ class Described(NamedTuple):
 
 
 def _value(node: Argument) -> Tensor | Described | Observed | None:
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    if value is None and isinstance(node, Node) and node.op == "get_attr":
+    if not isinstance(node, Node):
+        return None
+    value = node.meta.get("val")
+    if value is None and node.op == "get_attr":
         value = getattr(node.graph.owning_module, str(node.target), None)
     return value if isinstance(value, Tensor | Described | Observed) else None
 
@@ -101,8 +103,11 @@ def described(node: Node) -> Described | None:
 
 
 def shape_of(node: Argument) -> tuple[Any, ...] | None:
-    """Ints and sympy expressions, so that comparing them assumes nothing; or observed sizes,
-    which note what was assumed. None if unknown."""
+    """Returns a value's sizes, or None if they are unknown.
+
+    They are ints and sympy expressions, so that comparing them assumes nothing; or observed sizes,
+    which record each assumption as a guard.
+    """
     value = _value(node)
     if isinstance(value, Observed):
         return value.shape
@@ -115,7 +120,7 @@ def shape_of(node: Argument) -> tuple[Any, ...] | None:
 
 
 def is_fixed(size: object) -> bool:
-    """Whether a pass may take it as a number. An observed size is fixed from then on."""
+    """Whether a pass may take the size as a number. An observed size is fixed from then on."""
     return isinstance(size, int) or (isinstance(size, Size) and int(size) == size)
 
 
@@ -129,7 +134,7 @@ def same_shape_and_dtype(a: Argument, b: Argument) -> bool:
 
 
 def module_path(node: Node) -> str | None:
-    """The name of the source model's innermost module that ran this node."""
+    """Returns the name of the source model's innermost module that ran this node."""
     stack = node.meta.get("nn_module_stack")
     return str(next(reversed(stack.values()))[0]) if stack else None
 
@@ -140,15 +145,14 @@ def set_module_path(node: Node, path: str | None) -> None:
 
 
 def order_at(node: Argument) -> list[int] | None:
-    """How a dense value's axes lie in memory, if export has said."""
+    """Returns the memory order of a dense value's axes, if it is known."""
     value = _value(node)
     if isinstance(value, Observed | Described):
         return value.order
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
-    shape, strides = (
-        [*map(torch_shapes.example_size, sizes)] for sizes in (value.shape, value.stride())
-    )
+    shape = [*map(torch_shapes.example_size, value.shape)]
+    strides = [*map(torch_shapes.example_size, value.stride())]
     if None in (*shape, *strides):
         return None
     stand_in = torch.empty_strided(shape, strides, device="meta")
@@ -161,7 +165,7 @@ def is_contiguous(node: Node) -> bool:
 
 
 def retarget(node: Node, target: Function) -> Node:
-    """FX indexes its nodes by their targets, so setting one would not do."""
+    """Replaces a node by one with another target. FX indexes by target, so cannot set one."""
     with node.graph.inserting_before(node):
         new = node.graph.call_function(target, node.args, node.kwargs)
     new.meta = node.meta
@@ -171,10 +175,10 @@ def retarget(node: Node, target: Function) -> Node:
 
 
 def signature(value: object) -> Hashable:
-    """Equal for fake values that no op can tell apart."""
+    """Returns a key that is equal for fake values which no op can tell apart."""
     if isinstance(value, Tensor):
         sizes = (*value.shape, *value.stride()) if value.layout == torch.strided else (id(value),)
         return value.dtype, value.device, *map(torch_shapes.symbol_of, sizes)
-    return (
-        torch_shapes.symbol_of(value) if isinstance(value, torch_shapes.SYMBOLIC) else repr(value)
-    )
+    if isinstance(value, torch_shapes.SYMBOLIC):
+        return torch_shapes.symbol_of(value)
+    return repr(value)

@@ -1,7 +1,7 @@
 """Sizes that were observed in one call, and that may differ in the next.
 
 A pass compares them as it would numbers. Each equality that it finds, and each number that it
-reads, becomes a condition, and the graph that it leaves is right wherever those hold. No pass
+reads, becomes a guard, and the graph that it leaves is right wherever those hold. No pass
 relies on two sizes being different.
 """
 
@@ -21,7 +21,7 @@ class Source(NamedTuple):
 
 
 class Equalities:
-    """Groups the sizes that must be equal. A group's leader is a fixed number, if it has one."""
+    """Groups of sizes that must be equal. A group's leader is a fixed number, if it has one."""
 
     def __init__(self) -> None:
         self._parents: dict[Source, Source | int] = {}
@@ -53,7 +53,7 @@ def _on_swapped_numbers(operation: Callable[[Any, Any], Any]) -> Callable[["Size
 
 
 class Size:
-    """It is never zero: an empty axis is a plain 0."""
+    """An observed size, whose uses become guards. An empty axis is a plain 0 instead."""
 
     __slots__ = ("_equalities", "observed", "source")
 
@@ -61,7 +61,7 @@ class Size:
         self.observed, self.source, self._equalities = observed, source, equalities
 
     def __eq__(self, other: object) -> bool:
-        if self.observed != observed_number(other):
+        if self.observed != _observed_number(other):
             return False
         partner = other.source if isinstance(other, Size) else self.observed
         self._equalities.join(self.source, partner)
@@ -85,20 +85,19 @@ class Size:
     __rmod__ = _on_swapped_numbers(operator.mod)
 
 
-def observed_number(size: object) -> object:
-    """Reads it without making a condition."""
+def _observed_number(size: object) -> object:
+    """Reads a size without adding a guard."""
     return size.observed if isinstance(size, Size) else size
 
 
 class Shape(tuple[Size | int, ...]):
-    """Two shapes that differ make no condition of the axes in which they happen to agree."""
+    """A tuple of sizes. Two that differ add no guard for the axes in which they happen to agree."""
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, tuple) or len(self) != len(other):
             return False
-        return [*map(observed_number, self)] == [*map(observed_number, other)] and all(
-            map(operator.eq, self, other)
-        )
+        agrees = [*map(_observed_number, self)] == [*map(_observed_number, other)]
+        return agrees and all(map(operator.eq, self, other))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -115,11 +114,11 @@ class Shape(tuple[Size | int, ...]):
 
 class Observer(Protocol):
     def infer(self, node: Node) -> object:
-        """The value of a node that a pass has added. None if it is unknown."""
+        """Returns the value of a node that a pass has added, or None if it is unknown."""
 
 
 class Observed(NamedTuple):
-    """A recorded graph's nodes have this in place of a fake tensor."""
+    """The value that a recorded graph's node has in place of a fake tensor."""
 
     shape: Shape
     dtype: torch.dtype

@@ -25,14 +25,14 @@ _WEIGHT_SUFFIX = re.compile(r"\.(parametrizations\.weight\..*|weight(_g|_v|_orig
 class Place:
     """Some rows of a source tensor, which may be reshaped and then transposed."""
 
-    # A tied tensor has several.
+    # The source tensor's names. A tied one has several.
     names: tuple[str, ...]
     shape: tuple[int, ...]
     rows: tuple[int, int] | None = None
     transposed: bool = False
-    # A convolution's whole weight, as the matrix of a Form with that many.
+    # If not 0, it is a convolution's whole weight, as the matrix of a Form with that many taps.
     taps: int = 0
-    # A mixture's whole weight, likewise.
+    # If not 0, it is a mixture's whole weight, with that many experts' matrices stacked.
     experts: int = 0
 
     @property
@@ -64,7 +64,7 @@ class Place:
         return part.reshape(shape[::-1]).T if self.transposed else part.reshape(shape)
 
     def narrowed(self, base: Tensor, view: Tensor) -> "Place | None":
-        """The place of `view`, if `base` is here and the view is of that simple kind."""
+        """Returns the place of `view` if it is whole rows of `base`, which is at this place."""
         if self.taps or self.experts:
             return None
         base = base.T if self.transposed else base
@@ -74,7 +74,8 @@ class Place:
             return None
         if view.untyped_storage() is not base.untyped_storage() or not view.numel():
             return None
-        offset, row = view.storage_offset() - base.storage_offset(), math.prod(self.shape[1:])
+        offset = view.storage_offset() - base.storage_offset()
+        row = math.prod(self.shape[1:])
         if offset % row or view.numel() % row or not 0 <= offset <= base.numel() - view.numel():
             return None
         first = (self.rows[0] if self.rows else 0) + int(offset) // row
@@ -96,50 +97,50 @@ class Origin:
     is_state: bool = False
     # Whether the model's own op read this matrix transposed.
     is_flipped: bool = False
-    # Of the weight whose codes these are.
+    # The form of the weight, if this constant is its codes.
     form: Form | None = None
     # The buffer of that weight's rotation, which weights share.
     rotation: str | None = None
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Origin":
-        return cls(
-            name, Place((name,), tuple(tensor.shape)), is_parameter=isinstance(tensor, nn.Parameter)
-        )
+        place = Place((name,), tuple(tensor.shape))
+        return cls(name, place, is_parameter=isinstance(tensor, nn.Parameter))
 
     @property
     def key(self) -> str:
-        """Its first name in a state."""
+        """The constant's first name in a `state_dict`."""
         return self.place.names[0] if self.place else self.source
 
     def to_plain(self) -> dict[str, Any]:
-        """For pickles, which then name none of these classes."""
+        """Returns plain data, so that a pickle names none of these classes."""
         place = self.place and dataclasses.astuple(self.place)
         return {**vars(self), "place": place, "form": self.form and encode_form(self.form)}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Origin":
-        place, form = plain["place"], plain["form"]
-        return cls(
-            **{**plain, "place": place and Place(*place), "form": form and decode_form(form)}
-        )
+        place = plain["place"] and Place(*plain["place"])
+        form = plain["form"] and decode_form(plain["form"])
+        return cls(**{**plain, "place": place, "form": form})
 
 
 def layer_name(source: str) -> str:
     return _WEIGHT_SUFFIX.sub("", source)
 
 
+def _graph_origins(model: nn.Module) -> dict[str, Origin]:
+    return model.meta.get(ORIGINS, {}) if isinstance(model, fx.GraphModule) else {}
+
+
 def tensors_by_source(model: nn.Module) -> dict[str, Tensor]:
-    """A model's parameters and buffers. A graph's are named as in its source model."""
-    known: dict[str, Origin] = (
-        model.meta.get(ORIGINS, {}) if isinstance(model, fx.GraphModule) else {}
-    )
+    """Returns a model's parameters and buffers, a graph's under their source names."""
+    known = _graph_origins(model)
     named = (*model.named_parameters(), *model.named_buffers())
     return {known[name].source if name in known else name: x for name, x in named}
 
 
 def origins_in(model: nn.Module) -> dict[str, Origin]:
-    """By each name of each parameter, buffer and tensor attribute."""
+    """Returns an origin for each name of each parameter, buffer and tensor attribute."""
     listed = set(model.state_dict(keep_vars=True))
     tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     tensors.update(model.named_buffers(remove_duplicate=False))
@@ -160,4 +161,4 @@ def origins_in(model: nn.Module) -> dict[str, Origin]:
         )
         for names in tied.values()
         for name in names
-    } | (model.meta.get(ORIGINS, {}) if isinstance(model, fx.GraphModule) else {})
+    } | _graph_origins(model)

@@ -1,6 +1,6 @@
 """Conditions on the inputs' sizes, as plain data that runs, prints and lowers.
 
-A rule is a number, ["size", which tensor, which axis], or [an operation's name, *rules].
+A rule is a number, ["size", a tensor's index, its axis], or [an operation's name, *rules].
 """
 
 import functools
@@ -29,24 +29,19 @@ def _either(on_numbers: Function, on_tensors: Function) -> Function:
 
 # Files hold these names. Each has its function, then its text as Python and TorchScript read it.
 OPERATIONS: dict[str, tuple[Function, str]] = {
-    **{
-        name: (getattr(operator, name), f"({{0}} {sign} {{1}})")
-        for name, sign in {
-            "add": "+",
-            "mul": "*",
-            "truediv": "/",
-            "floordiv": "//",
-            "mod": "%",
-            "eq": "==",
-            "ne": "!=",
-            "lt": "<",
-            "le": "<=",
-            "gt": ">",
-            "ge": ">=",
-            "and_": "and",
-            "or_": "or",
-        }.items()
-    },
+    "add": (operator.add, "({0} + {1})"),
+    "mul": (operator.mul, "({0} * {1})"),
+    "truediv": (operator.truediv, "({0} / {1})"),
+    "floordiv": (operator.floordiv, "({0} // {1})"),
+    "mod": (operator.mod, "({0} % {1})"),
+    "eq": (operator.eq, "({0} == {1})"),
+    "ne": (operator.ne, "({0} != {1})"),
+    "lt": (operator.lt, "({0} < {1})"),
+    "le": (operator.le, "({0} <= {1})"),
+    "gt": (operator.gt, "({0} > {1})"),
+    "ge": (operator.ge, "({0} >= {1})"),
+    "and_": (operator.and_, "({0} and {1})"),
+    "or_": (operator.or_, "({0} or {1})"),
     "pow": (operator.pow, "({0} ** {1})"),
     "not_": (_either(torch.sym_not, torch.logical_not), "(not {0})"),
     "abs": (abs, "abs({0})"),
@@ -86,15 +81,16 @@ def text_of(rule: Rule, size: Callable[[int, int], str], **texts: str) -> str:
 
 
 def axes_in(rule: Rule) -> Iterator[tuple[int, int]]:
-    if isinstance(rule, list | tuple) and rule[0] == "size":
-        yield rule[1], rule[2]
-    elif isinstance(rule, list | tuple):
-        for operand in rule[1:]:
-            yield from axes_in(operand)
+    match rule:
+        case ["size", index, axis]:
+            yield index, axis
+        case [_, *operands]:
+            for operand in operands:
+                yield from axes_in(operand)
 
 
 def joined(name: str, rules: list[Rule]) -> Rule:
-    """With "and_" or "or_", as a balanced tree, since TorchScript's parser recurses."""
+    """Joins rules by "and_" or "or_", as a balanced tree since TorchScript's parser recurses."""
     if len(rules) <= 1:
         return rules[0] if rules else name == "and_"
     middle = len(rules) // 2
@@ -103,7 +99,7 @@ def joined(name: str, rules: list[Rule]) -> Rule:
 
 @functools.lru_cache(1024)
 def compiled(rule: str) -> Callable[[Sequence[Tensor]], bool]:
-    """From a rule as JSON. Its source has only numbers and the texts above."""
+    """Compiles a rule given as JSON. The source holds only numbers and `OPERATIONS`' texts."""
     source = text_of(json.loads(rule), lambda i, axis: f"inputs[{i}].shape[{axis}]")
     check: Callable[[Sequence[Tensor]], bool] = eval(f"lambda inputs: {source}", {"math": math})
     return check

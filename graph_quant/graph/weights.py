@@ -15,7 +15,7 @@ from graph_quant.config import Config, Scheme
 from graph_quant.graph.constants import add_constant, constant_of, origin_of, origins, source_of
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import module_path
-from graph_quant.graph.origins import Origin, layer_name
+from graph_quant.graph.origins import Origin, Place, layer_name
 from graph_quant.quant.rotation import rotation_for
 from graph_quant.quant.table import (
     RAW_FEATURES,
@@ -30,6 +30,11 @@ from graph_quant.quant.weight import Form, QuantizedWeight, reason_to_stay_float
 from graph_quant.record import Layer
 
 CHANGING = "the model changes its weight while it runs"
+# On a weight's node, in place of what a config would make: a QuantizedWeight, or why there is none.
+DECIDED = "graph_quant.decided"
+_BUFFERS = "graph_quant.packed"
+_PARTS = ("codes", "scale", "blocks")
+_ROTATION = Origin("rotation")
 
 
 @dataclass
@@ -42,22 +47,25 @@ class Site:
     name: str
 
     @property
+    def place(self) -> Place | None:
+        return origin_of(self.weight_node).place
+
+    @property
     def whole(self) -> Tensor:
         """The source's matrix where this is some of its rows, and else the weight itself."""
-        place, weight = origin_of(self.weight_node).place, self.weight
+        place, weight = self.place, self.weight
         if not (place and place.rows) or place.transposed or place.part_shape != weight.shape:
             return weight
         offset = weight.storage_offset() - place.rows[0] * weight.shape[1]
         end = (offset + math.prod(place.shape)) * weight.element_size()
-        is_view = (
-            weight.is_contiguous() and offset >= 0 and end <= weight.untyped_storage().nbytes()
-        )
+        is_inside = offset >= 0 and end <= weight.untyped_storage().nbytes()
+        is_view = is_inside and weight.is_contiguous()
         return weight.as_strided(place.shape, weight.stride(), offset) if is_view else weight
 
     @property
     def form(self) -> Form:
-        """With the default scheme."""
-        place = origin_of(self.weight_node).place
+        """The weight's form, with the default scheme."""
+        place = self.place
         layout = (place.transposed, place.taps, place.experts) if place else ()
         rows, width = self.weight.shape
         return Form(Scheme(), rows, width, self.weight.dtype, *layout)
@@ -69,7 +77,7 @@ class Site:
 
 
 def layer_at(node: Node, weight_node: Node) -> str:
-    """A tied weight has one owner's name, so its other users go by their own."""
+    """Returns a layer's name. The other users of a tied weight go by their own names."""
     source, caller = source_of(weight_node), module_path(node)
     return caller if caller and not source.startswith(f"{caller}.") else layer_name(source)
 
@@ -94,7 +102,7 @@ class LayerNodes(NamedTuple):
         return self.codes, self.scale, self.blocks
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The values of the codes, the scale and the blocks."""
+        """Returns the values of the codes, the scale and the blocks."""
         codes, scale, blocks = map(constant_of, self.packed)
         assert codes is not None
         assert scale is not None
@@ -102,7 +110,7 @@ class LayerNodes(NamedTuple):
 
 
 def stored_weight(layer: LayerNodes) -> QuantizedWeight | None:
-    """None in a graph of format 1."""
+    """Returns the layer's weight, or None in a graph of format 1."""
     form = origin_of(layer.codes).form
     return QuantizedWeight(form, *layer.tensors(), stored_rotation(layer.codes)) if form else None
 
@@ -112,15 +120,8 @@ def stored_rotation(codes: Node) -> Tensor | None:
     return None if name is None else getattr(codes.graph.owning_module, name)
 
 
-# On a weight's node, in place of what a config would make: a QuantizedWeight, or why there is none.
-DECIDED = "graph_quant.decided"
-_BUFFERS = "graph_quant.packed"
-_PARTS = ("codes", "scale", "blocks")
-_ROTATION = Origin("rotation")
-
-
 def _attribute_path(origin: Origin) -> str:
-    """Empty for a constant that the model's own code computes."""
+    """Returns the weight's path in the model, or "" if the model's code computes it."""
     path = f"{layer_name(origin.source)}.weight"
     if layer_name(origin.source) != origin.source and path != origin.source:
         # Such as what `weight_norm` makes.
@@ -130,7 +131,7 @@ def _attribute_path(origin: Origin) -> str:
 
 @dataclass(eq=False, kw_only=True)
 class NodeWeight(LayerWeight):
-    """A node may read only some rows of a source's matrix. The table holds all of it."""
+    """The weight at a site, for the table, which holds all of a matrix that is read in part."""
 
     site: Site
 
@@ -138,7 +139,7 @@ class NodeWeight(LayerWeight):
     def at(
         cls, site: Site, kind: str, config: Config | None, changing: Collection[Node]
     ) -> "NodeWeight":
-        """`changing` has the constants that the graph writes to."""
+        """Describes a site's weight. `changing` has the constants that the graph writes to."""
         origin, whole = origin_of(site.weight_node), site.whole
         is_changing = site.weight_node in changing
         return cls(
@@ -163,7 +164,7 @@ class NodeWeight(LayerWeight):
         return self.site.whole
 
     def own_rows(self, values: QuantizedWeight) -> QuantizedWeight:
-        place = origin_of(self.site.weight_node).place
+        place = self.site.place
         is_whole = values.form.out_features == len(self.site.weight)
         return values if is_whole or not (place and place.rows) else values.rows(*place.rows)
 
@@ -172,7 +173,7 @@ class NodeWeight(LayerWeight):
 
 
 def table_of(weights: Iterable[NodeWeight]) -> WeightTable[NodeWeight]:
-    """Raises for a bad weight, before any pass has changed the graph."""
+    """Builds and checks the table, so that a bad weight raises before the graph has changed."""
     table = WeightTable(weights)
     for weight in table.weights:
         decided = weight.site.weight_node.meta.get(DECIDED)
@@ -210,7 +211,7 @@ class Storage(NamedTuple):
 
 
 class StoredNodes(NamedTuple):
-    """The ops' arguments of these names."""
+    """The nodes of a stored weight, named as the ops' arguments are."""
 
     weight: Node
     weight_scale: Node
@@ -218,8 +219,12 @@ class StoredNodes(NamedTuple):
     rotation: Node | None
 
 
+def _values_of(rotation: Tensor) -> Hashable:
+    return rotation.shape, tuple(rotation.flatten().tolist())
+
+
 class WeightBuffers:
-    """Gives each weight buffers once for each scheme, however many nodes and passes use it."""
+    """The buffers of a graph's weights: one set for each scheme, however many nodes use it."""
 
     def __init__(self, module: GraphModule) -> None:
         self._module = module
@@ -239,7 +244,7 @@ class WeightBuffers:
                 self._names[node.target] = tied
 
     def planned(self, entry: Entry) -> Storage:
-        """Adds the rotation's buffer, if there is none like it."""
+        """Returns how the entry is to be stored, adding its rotation's buffer if that is new."""
         rotation = entry.rotation
         if entry.values is None:
             rotation = rotation_for(entry.owner.matrix(), entry.scheme)
@@ -255,7 +260,8 @@ class WeightBuffers:
         return {storage: x for storage, x in known.items() if hasattr(self._module, x[0])}
 
     def _add(self, weight: NodeWeight, storage: Storage) -> list[str]:
-        site, values = weight.site, weight.entry.values if weight.entry else None
+        site = weight.site
+        values = weight.entry.values if weight.entry else None
         if values is None:
             rotation = getattr(self._module, storage.rotation) if storage.rotation else None
             values = weight.own_rows(weight.rounded(storage.scheme, rotation))
@@ -271,8 +277,10 @@ class WeightBuffers:
         return names
 
     def nodes(self, weight: NodeWeight, storage: Storage) -> tuple[StoredNodes, Layer]:
-        """With the layer's line in the summary. Each use gets nodes of its own, which keep the
-        name of its layer through every fusion."""
+        """Returns nodes for the weight's buffers, and the layer's line in the summary.
+
+        Each use gets nodes of its own, which keep the name of its layer through every fusion.
+        """
         names = self.existing(weight.site).get(storage) or self._add(weight, storage)
         builder = Builder(weight.site.node)
         codes, scale, *blocks = map(builder.attribute, names)
@@ -280,13 +288,8 @@ class WeightBuffers:
         stored = StoredNodes(codes, scale, blocks[0] if blocks else None, rotation)
 
         form = dataclasses.replace(weight.site.form, scheme=storage.scheme)
-        values = QuantizedWeight(
-            form, getattr(self._module, names[0]), *map(constant_of, stored[1:])
-        )
+        tensors = map(constant_of, stored[1:])
+        values = QuantizedWeight(form, getattr(self._module, names[0]), *tensors)
         record = quantized_record(weight.layer, weight.kind, [values])
         record.stored_in = names[0]
         return stored, record
-
-
-def _values_of(rotation: Tensor) -> Hashable:
-    return rotation.shape, tuple(rotation.flatten().tolist())
