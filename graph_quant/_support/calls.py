@@ -1,4 +1,4 @@
-"""A call that is passed on: its types, and the items of its nested arguments."""
+"""The types of a call that is passed on, and a walk over its nested arguments."""
 
 from collections.abc import Callable
 from typing import Any

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import types
 import weakref
 from collections import OrderedDict
@@ -18,6 +19,9 @@ from graph_quant._support.tensors import storage_of
 
 _MOST_STEPS = 12
 _MOST_ITEMS = 256
+
+Model = TypeVar("Model", bound=nn.Module)
+Result = TypeVar("Result")
 
 
 class _Globals(dict[str, object]):
@@ -51,7 +55,7 @@ def _content(cell: types.CellType) -> object:
 
 
 def _wrapped(value: object) -> list[object]:
-    """What a function, or something that only forwards, holds on to."""
+    """Returns what a function, a method, a partial or a weak reference holds."""
     if isinstance(value, types.FunctionType):
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         return [*map(_content, value.__closure__ or ()), *defaults, *vars(value).values()]
@@ -72,44 +76,48 @@ def _held(value: object) -> Iterable[object]:
     return list(getattr(value, "__dict__", {}).values()) if is_plain else ()
 
 
-class Rebinder:
-    """`seed` comes before a deep copy of the modules' attributes, and `fill` after it."""
+class _Rebinder:
+    """A helper that points the functions which refer to a model, such as hooks, at its copy.
+
+    It puts empty copies of them in the `memo` of a deep copy, and `fill` completes them after it.
+    """
 
     def __init__(self, modules: list[nn.Module], memo: dict[int, Any]) -> None:
         self._modules, self._memo = modules, memo
-        self._members = {
-            id(x) for m in modules for x in (m, *m.parameters(False), *m.buffers(False))
-        }
-        attributes = (x for module in modules for x in vars(module).values())
-        self._owned = self._members | {
-            id(x) for x in attributes if isinstance(x, Tensor | dict | list)
-        }
+        self._members = set(map(id, modules))
+        for module in modules:
+            self._members.update(map(id, module.parameters(recurse=False)))
+            self._members.update(map(id, module.buffers(recurse=False)))
+        attributes = [x for module in modules for x in vars(module).values()]
+        mutable = {id(x) for x in attributes if isinstance(x, Tensor | dict | list)}
+        self._owned = self._members | mutable
         self._pending: list[types.FunctionType] = []
+        for value in attributes:
+            self._seed(value)
 
-    def _leads_back(self, value: object, seen: set[int]) -> bool:
+    def _refers_to_model(self, value: object, seen: set[int] | None = None) -> bool:
         if id(value) in self._owned:
             return True
+        seen = set() if seen is None else seen
         if id(value) in seen or len(seen) > _MOST_STEPS * _MOST_ITEMS:
             return False
         seen.add(id(value))
-        near: Iterable[object]
-        if isinstance(value, types.FunctionType):
-            near = _used_globals(value).values()
-        else:
-            near = _held(value)
-        return any(id(x) in self._members for x in near) or any(
-            self._leads_back(inner, seen) for inner in _wrapped(value)
-        )
+        near = _used_globals(value).values() if inspect.isfunction(value) else _held(value)
+        if any(id(x) in self._members for x in near):
+            return True
+        return any(self._refers_to_model(inner, seen) for inner in _wrapped(value))
 
     def _seed(self, value: object, steps: int = _MOST_STEPS) -> None:
         if id(value) in self._memo or not steps or isinstance(value, str | int | float | None):
             return
         if type(value) in (dict, OrderedDict, set) and not value:
             return
-        if isinstance(value, types.FunctionType) and self._leads_back(value, set()):
-            # A cell that does not lead back stays shared, so `nonlocal` still reaches its owner.
+        if isinstance(value, types.FunctionType):
+            if not self._refers_to_model(value):
+                return
+            # A cell that holds none of the model stays shared, so `nonlocal` reaches its owner.
             cells = [
-                types.CellType() if self._leads_back(_content(cell), set()) else cell
+                types.CellType() if self._refers_to_model(_content(cell)) else cell
                 for cell in value.__closure__ or ()
             ]
             is_global = any(id(x) in self._members for x in _used_globals(value).values())
@@ -117,20 +125,15 @@ class Rebinder:
             scope = _Globals(original) if is_global else value.__globals__
             self._memo[id(value)] = types.FunctionType(value.__code__, scope, closure=tuple(cells))
             self._pending.append(value)
-        elif isinstance(value, types.FunctionType):
-            return
-        for inner in _wrapped(value) or _held(value):
-            self._seed(inner, steps - 1 if _wrapped(value) else max(steps - 4, 0))
-
-    def seed(self) -> None:
-        for module in self._modules:
-            for value in vars(module).values():
-                self._seed(value)
+        wrapped = _wrapped(value)
+        # Containers are searched less deeply than chains of wrappers.
+        for inner in wrapped or _held(value):
+            self._seed(inner, steps - 1 if wrapped else max(steps - 4, 0))
 
     def _rebound(self, value: object) -> Any:
         if id(value) in self._memo and (id(value) in self._owned or callable(value)):
             return self._memo[id(value)]
-        if not self._leads_back(value, set()):
+        if not self._refers_to_model(value):
             return value
         if isinstance(value, weakref.ref):
             return weakref.ref(self._rebound(value()))
@@ -147,14 +150,11 @@ class Rebinder:
                 if cell is not before:
                     cell.cell_contents = self._rebound(before.cell_contents)
             if new.__globals__ is not old.__globals__:
-                used = _used_globals(old).items()
-                new.__globals__.update(
-                    {k: self._memo[id(x)] for k, x in used if id(x) in self._members}
-                )
+                used = {k: x for k, x in _used_globals(old).items() if id(x) in self._members}
+                new.__globals__.update({k: self._memo[id(x)] for k, x in used.items()})
             new.__defaults__ = tuple(map(self._rebound, old.__defaults__ or ())) or None
-            new.__kwdefaults__ = {
-                k: self._rebound(x) for k, x in (old.__kwdefaults__ or {}).items()
-            }
+            keyword_defaults = old.__kwdefaults__ or {}
+            new.__kwdefaults__ = {k: self._rebound(x) for k, x in keyword_defaults.items()}
             for fact in functools.WRAPPER_ASSIGNMENTS:
                 setattr(new, fact, getattr(old, fact))
             vars(new).update({name: self._rebound(x) for name, x in vars(old).items()})
@@ -166,18 +166,14 @@ class Rebinder:
                     state[name] = self._rebound(value)
 
 
-Model = TypeVar("Model", bound=nn.Module)
-Result = TypeVar("Result")
-
-
-def copy_model(model: Model, share_parameters: bool = True) -> Model:
-    """A deep copy. Nothing may write to parameters that it shares: see `isolated`.
+def copy_model(model: Model, *, share_parameters: bool = True) -> Model:
+    """Returns a deep copy. Nothing may write to parameters that it shares: see `isolated`.
 
     Unlike `deepcopy`, it takes derived weights, shares attributes that cannot be copied, and
     points hooks and wrappers that close over the model at the copy.
     """
     modules = list(model.modules())
-    memo: dict[int, Any] = {id(x): _alias(x, share_parameters) for x in model.parameters()}
+    memo: dict[int, Any] = {id(x): _alias(x, share=share_parameters) for x in model.parameters()}
     for module in modules:
         # Each graph has a class of its own, which holds its code.
         base: Any = fx.GraphModule if isinstance(module, fx.GraphModule) else object
@@ -185,8 +181,7 @@ def copy_model(model: Model, share_parameters: bool = True) -> Model:
         for value in (*vars(module).values(), *module.buffers(recurse=False)):
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    rebinder = Rebinder(modules, memo)
-    rebinder.seed()
+    rebinder = _Rebinder(modules, memo)
     for module in modules:
         state = torch_dynamo.copyable_state(module)
         vars(memo[id(module)]).update({k: _copy_or_share(x, memo) for k, x in state.items()})
@@ -197,12 +192,11 @@ def copy_model(model: Model, share_parameters: bool = True) -> Model:
     return duplicate
 
 
-def _alias(parameter: nn.Parameter, share: bool) -> nn.Parameter:
+def _alias(parameter: nn.Parameter, *, share: bool) -> nn.Parameter:
     if type(parameter) is not nn.Parameter:
         return copy.deepcopy(parameter)
-    alias = nn.Parameter(
-        parameter.data if share else parameter.data.clone(), parameter.requires_grad
-    )
+    data = parameter.data if share else parameter.data.clone()
+    alias = nn.Parameter(data, requires_grad=parameter.requires_grad)
     vars(alias).update(vars(parameter))
     return alias
 
@@ -225,30 +219,30 @@ def _copy_or_share(value: object, memo: dict[int, object]) -> object:
 
 
 class _SharedWrite(BaseException):
-    """Not an Exception, which the model's own code might catch."""
+    """A write to a shared parameter. It is no Exception, which the model's code might catch."""
 
 
 class Isolation:
-    """Makes copies of a model, and stops any write to memory that they share."""
+    """A source of copies of a model, which stops any write to memory that they share."""
 
-    def __init__(self, model: nn.Module, shares: bool) -> None:
+    def __init__(self, model: nn.Module, *, shares: bool) -> None:
         self._shares = shares
         plain = (x for x in model.parameters() if type(x) is nn.Parameter and x.numel())
         self._shared = set(map(storage_of, plain)) - {0} if shares else set()
 
     def copy(self, model: Model) -> Model:
-        return copy_model(model, self._shares)
+        return copy_model(model, share_parameters=self._shares)
 
-    def watch(self) -> "Watch":
-        return Watch(self._shared)
+    def watch(self) -> "_Watch":
+        return _Watch(self._shared)
 
     def guard(self) -> AbstractContextManager[object]:
-        """As `watch`, for a caller that does not ask what was written."""
+        """Returns a context like `watch`, for a caller that does not ask what was written."""
         return self.watch() if torch_dispatch.has_dispatch_modes() else torch.random.fork_rng([])
 
 
-class Watch(torch_ops.OpWatcher):
-    """Notes the memory that ops write to, and whether any draws random numbers."""
+class _Watch(torch_ops.OpWatcher):
+    """A mode that notes the memory which ops write to, and restores the random generator."""
 
     def __init__(self, forbidden: set[int]) -> None:
         super().__init__()
@@ -273,8 +267,10 @@ class Watch(torch_ops.OpWatcher):
 
 
 def isolated(model: nn.Module, work: Callable[[Isolation], Result]) -> Result:
-    """Runs `work` on copies that share the parameters. If it would write to one, as
-    `nn.Embedding(max_norm=1)` does, starts again with whole copies."""
+    """Runs `work` on copies that share the parameters, or on whole copies if it writes to one.
+
+    `nn.Embedding(max_norm=1)` is such a writer. The work then starts again.
+    """
     try:
         return work(Isolation(model, shares=torch_dispatch.has_dispatch_modes()))
     except _SharedWrite:
@@ -289,13 +285,13 @@ def eval_copy(model: Model, isolation: Isolation) -> Model:
 
 
 def script_copy(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
-    """In eval mode. A frozen module has no modes."""
+    """Returns a copy in eval mode. A frozen module has no modes."""
     duplicate = copy.deepcopy(module)
     return duplicate.eval() if hasattr(duplicate, "training") else duplicate
 
 
 def set_eval(model: nn.Module) -> None:
-    """Runs any override of `train`, which may merge an adapter into its weight."""
+    """Sets eval mode through any override of `train`, which may merge an adapter's weight."""
     try:
         model.eval()
     except NotImplementedError:

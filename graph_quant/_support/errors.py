@@ -5,13 +5,20 @@ import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+MOST_LEVELS = 32
+
 
 class GraphQuantError(RuntimeError):
-    """Names what went wrong and the way out. The model and files are as they were."""
+    """An error that names what went wrong and the way out. Models and files are unchanged."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise GraphQuantError(message)
 
 
 def first_line(error: BaseException) -> str:
-    """A foreign error's gist, to quote in one of ours."""
+    """Returns the gist of a foreign error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
@@ -52,12 +59,9 @@ def naming_write_errors(name: object) -> Iterator[None]:
 
 
 def first_few(names: Sequence[str], most: int) -> str:
-    """For a message, which must stay short."""
+    """Lists at most that many names, to keep a message short."""
     listed = ", ".join(names[:most])
     return f"{listed} ..." if len(names) > most else listed
-
-
-MOST_LEVELS = 32
 
 
 def check_depth(depth: int, what: str) -> None:
@@ -66,7 +70,7 @@ def check_depth(depth: int, what: str) -> None:
 
 
 def depth_of(value: object) -> int:
-    """Of its lists, tuples and dicts. Counts no further than the limit."""
+    """Returns how deeply lists, tuples and dicts are nested, counting no further than the limit."""
     level = [value]
     for depth in range(MOST_LEVELS + 1):
         containers = (
@@ -77,8 +81,3 @@ def depth_of(value: object) -> int:
         if not (level := [item for container in containers for item in container]):
             return depth
     return MOST_LEVELS + 1
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise GraphQuantError(message)

@@ -11,17 +11,20 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 _LONGEST_WAIT_SECONDS = 60
+_COMPILER = "torch._dynamo.convert_frame"
 
 
 def around_fork(**hooks: Callable[[], object]) -> None:
-    """As `os.register_at_fork`, which a system without `fork` lacks."""
+    """Calls `os.register_at_fork`, on a system that has it."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 
 
-def delay_forks_while_held(locks: "Callable[[], list[threading.RLock]]") -> None:
-    """Makes a fork wait for other threads to release those locks, for work that a child could not
-    start again. It goes ahead after a minute, in case they wait for the forking thread."""
+def _delay_forks_while_held(locks: "Callable[[], list[threading.RLock]]") -> None:
+    """Makes a fork wait for those locks, for work that a child could not start again.
+
+    It goes ahead after a minute, in case their holders wait for the forking thread.
+    """
     taken = threading.local()
 
     def acquire() -> None:
@@ -35,7 +38,7 @@ def delay_forks_while_held(locks: "Callable[[], list[threading.RLock]]") -> None
 
 
 _importing = threading.RLock()
-delay_forks_while_held(lambda: [_importing])
+_delay_forks_while_held(lambda: [_importing])
 
 
 def import_without_forks(name: str) -> ModuleType:
@@ -82,7 +85,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """As that of functools, without the lock that it takes before Python 3.12."""
+        """A `functools.cached_property` without the lock that it takes before Python 3.12."""
 
         def __init__(self, compute: Callable[[Any], object]) -> None:
             self._compute, self.__doc__ = compute, compute.__doc__
@@ -93,30 +96,29 @@ else:
             return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
-# Work on fake tensors that runs beside another thread's export is traced into that export's graph.
-
-
-_COMPILER = "torch._dynamo.convert_frame"
-_lock = threading.RLock()
+_turn_lock = threading.RLock()
 
 
 def expect_tracing() -> None:
-    """Comes before a turn that may export, so that it holds Dynamo's lock throughout.
-    Other turns do without, since the import takes seconds."""
+    """Imports Dynamo, so that a later turn which exports holds its lock throughout.
+
+    Other turns do without, since the import takes seconds.
+    """
     importlib.import_module("torch._dynamo")
 
 
 def _turn_locks() -> "list[threading.RLock]":
     # Dynamo's first, since export takes that one later.
-    return [getattr(sys.modules.get(_COMPILER), "compile_lock", _lock), _lock]
+    return [getattr(sys.modules.get(_COMPILER), "compile_lock", _turn_lock), _turn_lock]
 
 
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
+    """Excludes other threads' exports, which would trace this thread's work on fake tensors."""
     compilers, ours = _turn_locks()
     with compilers, ours:
         yield
 
 
 # A child would keep another thread's turn for good, with the state that it has changed.
-delay_forks_while_held(_turn_locks)
+_delay_forks_while_held(_turn_locks)

@@ -13,7 +13,7 @@ from graph_quant._support.version import FORMAT_VERSION, check_format_version
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Class = TypeVar("Class", bound=type)
+_Class = TypeVar("_Class", bound=type)
 # What `__reduce__` returns.
 Reduced = tuple[Any, ...]
 
@@ -33,7 +33,7 @@ def _registered(known: dict[str, Result], name: str) -> Result:
 
 
 def _restore(format_version: int, what: str | dict[str, object]) -> object:
-    """Gives the function of that name, or the graph of that plain data."""
+    """Returns the function of that name, or the graph of that plain data."""
     check_format_version(format_version)
     if isinstance(what, dict):
         return _functions["graph"](what)
@@ -47,7 +47,7 @@ def reduced_graph(plain: object) -> Reduced:
     return _restore, (FORMAT_VERSION, plain)
 
 
-class NamedFunction(Generic[Parameters, Result]):
+class _NamedFunction(Generic[Parameters, Result]):
     def __init__(self, name: str, function: Callable[Parameters, Result]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name, self._function = name, function
@@ -62,14 +62,14 @@ class NamedFunction(Generic[Parameters, Result]):
 
 def pickled_as(
     name: str,
-) -> Callable[[Callable[Parameters, Result]], NamedFunction[Parameters, Result]]:
-    return functools.partial(NamedFunction, name)
+) -> Callable[[Callable[Parameters, Result]], _NamedFunction[Parameters, Result]]:
+    return functools.partial(_NamedFunction, name)
 
 
-def class_pickled_as(name: str) -> Callable[[Class], Class]:
-    """The class's own `__reduce__` must then call `reduced`."""
+def class_pickled_as(name: str) -> Callable[[_Class], _Class]:
+    """Registers a class under a name. Its own `__reduce__` must then call `reduced`."""
 
-    def register(kind: Class) -> Class:
+    def register(kind: _Class) -> _Class:
         _classes[name] = kind
         return kind
 
@@ -77,7 +77,7 @@ def class_pickled_as(name: str) -> Callable[[Class], Class]:
 
 
 def name_of(kind: type) -> str | type:
-    """A class that is not ours stands for itself."""
+    """Returns the name that a class is registered under, or else the class itself."""
     return next((name for name, known in _classes.items() if known is kind), kind)
 
 
@@ -91,5 +91,5 @@ def _new(name: str | type) -> object:
 
 
 def reduced(instance: object, state: object) -> Reduced:
-    """The state is set after the instance exists, and so may refer back to it."""
+    """Returns a `__reduce__` value. The state is set last, and so may refer to the instance."""
     return _new, (name_of(type(instance)),), state

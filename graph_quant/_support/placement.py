@@ -24,7 +24,10 @@ def check_device(change: Change) -> None:
 
 
 def without_casts(change: Change, dtype: torch.dtype) -> Change:
-    """For a module whose dtypes are written into its code. A cast to its own `dtype` is nothing."""
+    """Refuses a change that casts from `dtype`, and returns one that keeps every dtype.
+
+    This is for a module whose dtypes are written into its code.
+    """
     check_device(change)
     if (wanted := change(torch.empty(0, dtype=dtype, device="cpu")).dtype) != dtype:
         raise GraphQuantError(
@@ -60,9 +63,8 @@ def guarded_apply(
 ) -> nn.Module:
     check_device(change)
     module = owner.get()
-    return type(module)._apply(
-        module, without_casts(change, dtype) if dtype else change, *args, **kwargs
-    )
+    change = without_casts(change, dtype) if dtype else change
+    return type(module)._apply(module, change, *args, **kwargs)
 
 
 def guard_placement(module: nn.Module, fixed_dtype: torch.dtype | None = None) -> None:

@@ -23,7 +23,7 @@ class _OnQuietThreads(type):
 
 
 class _AnyWarning(Warning, metaclass=_OnQuietThreads):
-    """As a filter's category, it matches by the thread."""
+    """A filter's category that matches every warning, but only on a quiet thread."""
 
 
 class _Stderr:
@@ -42,23 +42,26 @@ def _is_heard(record: logging.LogRecord) -> bool:
 
 
 def _handlers() -> set[logging.Handler]:
-    loggers = [
-        x for name, x in list(logging.root.manager.loggerDict.items()) if name[:5] == "torch"
-    ]
+    named = list(logging.root.manager.loggerDict.items())
+    loggers = [logger for name, logger in named if name.startswith("torch")]
     return {one for logger in (logging.root, *loggers) for one in getattr(logger, "handlers", ())}
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Takes a turn. Export warns of its own deprecations, and prints whole graphs when it fails."""
+    """Takes a `turn`, and hides this thread's warnings, its stderr and torch's logs.
+
+    Export warns of its own deprecations, and prints whole graphs when it fails.
+    """
     if _is_quiet():
         yield
         return
     with turn():
         ignore: Any = ("ignore", None, _AnyWarning, None, 0)
         filters: Any = warnings.filters
-        handlers, stderr = _handlers(), _Stderr(sys.stderr)
-        _local.is_quiet, sys.stderr = True, stderr
+        handlers = _handlers()
+        sys.stderr = stderr = _Stderr(sys.stderr)
+        _local.is_quiet = True
         filters.insert(0, ignore)
         for handler in handlers:
             handler.addFilter(_is_heard)

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from graph_quant._support.locks import Lock, around_fork
 
+_WEIGHTS_TO_A_RELEASE = 10_000_000
+
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors, and for equal views of one tensor."""
+    """Returns a key that is equal for tied tensors, and for equal views of one tensor."""
     is_plain = tensor.layout == torch.strided and type(tensor.detach()) is Tensor
     if not is_plain or tensor.is_meta or tensor.numel() == 0:
         return (id(tensor),)
@@ -22,17 +24,17 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Equal for all the views of one tensor."""
+    """Returns a key that is equal for all the views of one tensor."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether its memory is not torch's own, as that of a mapped file is not."""
+    """Whether the tensor's memory is not torch's own, as for a mapped file."""
     return not tensor.untyped_storage().resizable()
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """The axes from the outermost in memory to the innermost; in their own order where it fits."""
+    """Returns the axes from outermost in memory to innermost, in their own order if it fits."""
     real = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     by_stride = sorted(real, key=lambda axis: -strides[axis])
     if by_stride == real:
@@ -50,7 +52,7 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """A dense copy whose axes lie in memory in that order."""
+    """Returns a dense copy whose axes lie in memory in that order."""
     dense = tensor.permute([*order]).clone(memory_format=torch.contiguous_format)
     return dense.permute(inverse(order)) if list(order) != sorted(order) else dense
 
@@ -62,30 +64,27 @@ def is_dense(tensor: Tensor, order: Sequence[int] | None = None) -> bool:
 
 
 def span_of(x: Tensor) -> range:
-    """The addresses from its first byte to its last."""
+    """Returns the addresses from the tensor's first byte to its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
 
 
 def memory_of(x: Tensor) -> memoryview:
-    """The bytes in a tensor's span, for as long as it lives. `numpy()` would forbid resizing it."""
+    """Returns a tensor's bytes, valid while it lives. `numpy()` would forbid resizing it."""
     span = span_of(x)
     return memoryview((ctypes.c_char * len(span)).from_address(span.start))
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the stretches of memory that they lie in meet."""
+    """Whether the two tensors' spans of memory meet."""
     if not (a.numel() and b.numel()):
         return False
     first, second = span_of(a), span_of(b)
     return first.start < second.stop and second.start < first.stop
 
 
-_WEIGHTS_TO_A_RELEASE = 10_000_000
-
-
 class HeapTrimmer:
-    """For work that goes through a model's weights, and keeps a little from each.
+    """A count of weights processed, which now and then returns freed memory to the system.
 
     glibc holds on to the gaps that temporary tensors leave between the lasting ones.
     """

@@ -12,7 +12,7 @@ def median_seconds(
     seconds_each: float = 0.1,
     pause: float = 0.0,
 ) -> dict[str, float]:
-    """The median over the rounds of each one's median call. `pause` lets idle threads stop."""
+    """Returns the median over the rounds of each median call. `pause` lets idle threads stop."""
     medians: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():

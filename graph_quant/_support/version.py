@@ -10,7 +10,7 @@ __version__ = "0.2.0"
 FORMAT_VERSION = 2
 
 # Before it, a quantized folder does not load. setup.cfg has the same bound.
-OLDEST_TRANSFORMERS = (5, 9)
+_OLDEST_TRANSFORMERS = (5, 9)
 
 
 def check_format_version(version: int, written_by: str | None = None) -> None:
@@ -23,14 +23,14 @@ def check_format_version(version: int, written_by: str | None = None) -> None:
 
 
 def transformers_release() -> tuple[int, ...]:
-    """Of the transformers that this process has imported."""
+    """Returns the major and minor version of the transformers that is imported."""
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
 
 
 def transformers_problem() -> str | None:
-    """Why the transformers that this process has imported cannot hold our weights."""
-    if transformers_release() >= OLDEST_TRANSFORMERS:
+    """Returns why the imported transformers cannot hold our weights, if it cannot."""
+    if transformers_release() >= _OLDEST_TRANSFORMERS:
         return None
     version = sys.modules["transformers"].__version__
-    oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+    oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
     return f"a quantized folder needs transformers {oldest} or newer, and this is {version}"

@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 else:
     OpOverload, OpOverloadPacket = type(torch.ops.aten.abs.default), type(torch.ops.aten.abs)
 
-# Those that tell whether something follows this thread's ops.
+_NATIVE_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.MethodWrapperType,
+    types.WrapperDescriptorType,
+    OpOverload,
+    OpOverloadPacket,
+)
+
+# The names that tell whether something follows this thread's ops.
 _watching = PrivateNames("fusing")
 dispatch_mode_count = _watching.bind("torch._C:_len_torch_dispatch_stack")
 function_mode_count = _watching.bind("torch._C:_len_torch_function_stack")
@@ -42,7 +51,8 @@ new_wrapper = recording.bind("torch:Tensor._make_wrapper_subclass")
 _use_count = recording.bind("torch:Tensor._use_count")
 _refuse_pointer = recording.bind("torch._C:_set_throw_on_mutable_data_ptr")
 _swap_contents = recording.bind("torch._C:_swap_tensor_impl")
-_push_dispatch_mode = recording.bind("torch._C:_push_on_torch_dispatch_stack")
+# Entering a mode instead would also set flags for the whole process.
+push_dispatch_mode = recording.bind("torch._C:_push_on_torch_dispatch_stack")
 _pop_dispatch_mode = recording.bind("torch._C:_pop_torch_dispatch_stack")
 _dispatch_mode_at = recording.bind("torch._C:_get_dispatch_stack_at")
 push_function_mode = recording.bind("torch._C:_push_on_torch_function_stack")
@@ -67,10 +77,14 @@ def without_memory(
     shape: torch.Size,
     strides: tuple[int, ...],
     dtype: torch.dtype,
+    *,
     tells_of_readers: bool = True,
 ) -> Subclass:
-    """Native code that asks for its address gets an error. But most such code first asks for its
-    device. With `tells_of_readers`, that goes to `__torch_dispatch__`, which can give it memory."""
+    """Returns a tensor with no memory, whose address native code is refused.
+
+    Most such code first asks for its device. With `tells_of_readers`, that goes to
+    `__torch_dispatch__`, which can give it memory.
+    """
     tensor: Subclass = new_wrapper(
         cls, shape, strides, 0, None, dtype, dispatch_device=tells_of_readers
     )
@@ -89,18 +103,13 @@ def is_held_by_native_code(x: Tensor) -> bool:
 
 
 def become(x: Tensor, other: Tensor) -> None:
-    """`x` turns into that plain tensor, and `other` is spoilt. Native code must hold neither."""
+    """Turns `x` into that plain tensor, and spoils `other`. Native code must hold neither."""
     _swap_contents(x, other)
     x.__class__ = Tensor
 
 
-def push_dispatch_mode(mode: object) -> None:
-    """Entering the mode would also set flags for the whole process."""
-    _push_dispatch_mode(mode)
-
-
 def pop_dispatch_mode(mode: object) -> bool:
-    """False if it is not the innermost one."""
+    """Pops the mode if it is the innermost one, and returns whether it was."""
     count = dispatch_mode_count()
     is_innermost = count > 0 and _dispatch_mode_at(count - 1) is mode
     if is_innermost:
@@ -127,19 +136,22 @@ def is_watched() -> bool:
 
 
 def has_watcher() -> bool:
-    """Whether a tracer, a transform or a mode follows this thread's ops. A default device is set
-    by a mode too, but that one changes only the factories."""
+    """Whether a tracer, a transform or a mode follows this thread's ops.
+
+    The mode that sets a default device does not count, as it changes only the factories.
+    """
     modes = map(_function_mode_at, range(function_mode_count()))
     has_mode = any(type(mode).__name__ != "DeviceContext" for mode in modes)
     return has_mode or dispatch_mode_count() > 0 or is_transformed()
 
 
 class ThreadState:
-    """An interrupt can strike inside the code that would restore one of these."""
+    """A snapshot of this thread's modes, for when an interrupt stops their own clean-up."""
 
     def __init__(self) -> None:
         self._has_gradients = torch.is_grad_enabled()
-        self._counts = dispatch_mode_count(), function_mode_count()
+        self._dispatch_modes = dispatch_mode_count()
+        self._function_modes = function_mode_count()
         self._tracer = sys.gettrace()
 
     def restore(self, error: BaseException) -> None:
@@ -149,21 +161,11 @@ class ThreadState:
                 with contextlib.suppress(RuntimeError):
                     frame.clear()
         sys.settrace(self._tracer)
-        while dispatch_mode_count() > self._counts[0]:
+        while dispatch_mode_count() > self._dispatch_modes:
             _pop_dispatch_mode(None)
-        while function_mode_count() > self._counts[1]:
+        while function_mode_count() > self._function_modes:
             _pop_function_mode()
         _set_grad_enabled(self._has_gradients)
-
-
-_NATIVE_CALLABLES = (
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.MethodWrapperType,
-    types.WrapperDescriptorType,
-    OpOverload,
-    OpOverloadPacket,
-)
 
 
 def _is_torchs_scope(scope: dict[str, Any]) -> bool:
@@ -177,7 +179,7 @@ def is_torchs_own(function: object) -> bool:
 
 
 def unpatched(function: Function) -> Function:
-    """For a `__torch_function__`: the function that was really called.
+    """Returns the function that was really called, given the one that `__torch_function__` got.
 
     Torch looks it up by name, and so finds a user's patch. That patch is running already, and a
     second call would apply it twice.

@@ -1,6 +1,7 @@
 """Dynamo, and the wrappers that `torch.compile` puts on a module."""
 
 import inspect
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def _is_compiled_wrapper(module: nn.Module) -> bool:
 
 
 def copyable_state(module: nn.Module) -> dict[str, Any]:
-    """Without what is compiled for the module, and so bound to it."""
+    """Returns a module's attributes, without compiled code that is bound to it."""
     bound = ("forward", "_forward", "dynamo_ctx") if _is_compiled_wrapper(module) else ()
     return {k: x for k, x in vars(module).items() if k not in ("_compiled_call_impl", *bound)}
 
@@ -28,7 +29,7 @@ def finish_copy(duplicate: Any, original: nn.Module) -> None:
 
 
 def uncompile(model: nn.Module) -> None:
-    """Capture wants the model's own code."""
+    """Undoes `torch.compile` and `gq.compile` in place, as capture needs the model's own code."""
     for module in model.modules():
         forward = vars(module).get("forward")
         if _is_compiled_wrapper(module):
@@ -41,7 +42,7 @@ def uncompile(model: nn.Module) -> None:
 
 
 class Uncompiled(nn.Module):
-    """Keeps the names that the wrapper of `torch.compile` gives to the layers."""
+    """A stand-in for the wrapper of `torch.compile`, which keeps its names for the layers."""
 
     _orig_mod: nn.Module
 
@@ -54,20 +55,15 @@ def signature_of(model: nn.Module) -> inspect.Signature:
         return signature_of(model._orig_mod)
     if not isinstance(model.forward, torch.ScriptMethod):
         return inspect.signature(model.forward)
-    parameter = inspect.Parameter
-    return inspect.Signature(
-        [
-            parameter(
-                x.name,
-                parameter.KEYWORD_ONLY if x.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
-                default=x.default_value if x.has_default_value() else parameter.empty,
-            )
-            for x in model.forward.schema.arguments[1:]
-        ]
-    )
+    parameters = []
+    for x in model.forward.schema.arguments[1:]:
+        kind = Parameter.KEYWORD_ONLY if x.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
+        default = x.default_value if x.has_default_value() else Parameter.empty
+        parameters.append(Parameter(x.name, kind, default=default))
+    return inspect.Signature(parameters)
 
 
 def constant_to_dynamo(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

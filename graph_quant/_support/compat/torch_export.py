@@ -28,7 +28,7 @@ def _exact_slice(
     end: Any = None,
     step: Any = 1,
 ) -> Tensor:
-    """A fake kernel, for a torch whose own takes a length that it cannot bound for data."""
+    """Slices a fake tensor. Older torch takes a length that it cannot bound for data."""
     holds = find("export", "torch.fx.experimental.symbolic_shapes:statically_known_true")
     sizes, strides = list(x.shape), list(x.stride())
     size = sizes[dim]
@@ -44,7 +44,8 @@ def _exact_slice(
     first = 0 if start is None else position(start)
     last = size if end is None or holds(end == sys.maxsize) else position(end)
     offset = x.storage_offset() + first * strides[dim]
-    sizes[dim], strides[dim] = (at_least_zero(last - first) + step - 1) // step, strides[dim] * step
+    sizes[dim] = (at_least_zero(last - first) + step - 1) // step
+    strides[dim] = strides[dim] * step
     return x.as_strided(sizes, strides, offset)
 
 
@@ -60,7 +61,7 @@ def _exact_slices() -> AbstractContextManager[object]:
 
 
 def _unguarded_convolutions() -> AbstractContextManager[object]:
-    """Choosing oneDNN would limit the batch to under 16, or to at least 16."""
+    """Keeps the choice of oneDNN from limiting the batch to under 16, or to at least 16."""
     select = torch._C._select_conv_backend
 
     def select_unguarded(*args: Any, **kwargs: Any) -> object:
@@ -73,12 +74,13 @@ def _unguarded_convolutions() -> AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def exact_guards() -> Iterator[None]:
-    """Otherwise export assumes, with no guard, that no size is 0 or 1."""
+    """Stops export from assuming, with no guard, that no size is 0 or 1."""
     shapes = "torch.fx.experimental.symbolic_shapes"
     make = find("export", f"{shapes}:make_symbol")
 
     def may_be_zero(*args: object, positive: bool | None = None, **facts: object) -> object:
-        return make(*args, **facts, **{"nonnegative": True} if positive else {"positive": positive})
+        sign = {"nonnegative": True} if positive else {"positive": positive}
+        return make(*args, **facts, **sign)
 
     oblivious = find("export", "torch.fx.experimental._config:patch")(backed_size_oblivious=True)
     with oblivious, mock.patch(f"{shapes}.make_symbol", may_be_zero), contextlib.ExitStack() as old:
@@ -94,8 +96,9 @@ def _no_change() -> Iterator[None]:
 
 
 def _annotating_on_this_thread_only() -> AbstractContextManager[object]:
-    """While any thread exports, each compiled call would edit that export's node metadata."""
-    annotate, exporter = find("export", "torch.fx.traceback:annotate"), threading.get_ident()
+    """Stops other threads' compiled calls from editing this export's node metadata."""
+    annotate = find("export", "torch.fx.traceback:annotate")
+    exporter = threading.get_ident()
     return mock.patch(
         "torch.fx.traceback.annotate",
         lambda notes: annotate(notes) if threading.get_ident() == exporter else _no_change(),
@@ -104,7 +107,7 @@ def _annotating_on_this_thread_only() -> AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Without two steps of export's that only do harm here."""
+    """Sets up for `torch.export`, without those of its steps that only do harm here."""
     harmful = {
         # It switches mkldnn off for every thread.
         "torch.export._trace._ignore_backend_decomps": _no_change,
@@ -123,9 +126,9 @@ def exporting() -> Iterator[None]:
 
 
 def drop_layout_guards(program: torch.export.ExportedProgram) -> None:
-    """Of a graph with no Python branches, where `!=` only ever chose the strides of a fake."""
+    """Drops the `!=` guards, which only chose strides if the graph has no Python branches."""
     guards = getattr(program, "_guards_code", [])
-    guards[:] = [x for x in guards if not (" != " in x and " == " not in x)]
+    guards[:] = [x for x in guards if " != " not in x or " == " in x]
 
 
 def is_export_guard(layer: nn.Module) -> bool:
@@ -133,22 +136,18 @@ def is_export_guard(layer: nn.Module) -> bool:
 
 
 def is_graph_attribute(node: fx.Node) -> bool:
-    is_attribute = node.op == "get_attr" and "." not in str(node.target)
-    return is_attribute and isinstance(
-        getattr(node.graph.owning_module, str(node.target), None), fx.GraphModule
-    )
+    if node.op != "get_attr" or "." in str(node.target):
+        return False
+    return isinstance(getattr(node.graph.owning_module, str(node.target), None), fx.GraphModule)
 
 
 def unflatten_inputs(module: fx.GraphModule, leaves: list[Any]) -> tuple[Any, Any]:
-    """The (args, kwargs) of an exported module, from its placeholders' values."""
+    """Returns the (args, kwargs) of an exported module, from its placeholders' values."""
     spec = getattr(module, "_in_spec", None)
-    if spec is None:
-        return tuple(leaves), {}
-    args, kwargs = tree_unflatten(leaves, spec)
-    return args, kwargs
+    return (tuple(leaves), {}) if spec is None else tree_unflatten(leaves, spec)
 
 
 def replace_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
-    """Keeps the way that the module takes and returns its values."""
+    """Replaces the graph, and keeps the way that the module takes and returns its values."""
     graph._codegen = module.graph._codegen
     module.graph = graph

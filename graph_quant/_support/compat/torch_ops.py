@@ -19,7 +19,7 @@ OPERATORS = (OpOverload, torch_dispatch.OpOverloadPacket)
 
 @functools.cache
 def schema(op: OpOverload) -> "torch.FunctionSchema":
-    """Found by its type, since its name is private and even importing graph-quant needs it."""
+    """Returns an op's schema. It is found by type, as its name is private and import needs it."""
     return next(x for x in vars(op).values() if isinstance(x, torch.FunctionSchema))
 
 
@@ -30,13 +30,13 @@ def overload_packet_name(op: OpOverload) -> tuple[str, str]:
 
 @functools.cache
 def size_arguments(op: OpOverload) -> frozenset[str]:
-    """The names of the arguments that a schema declares as `SymInt`, or as a list of them."""
+    """Returns the names of the arguments that are declared as `SymInt`, or as lists of them."""
     declared = str(schema(op)).partition("(")[2].rpartition(") ->")[0].split(", ")
     return frozenset(x.split()[1].partition("=")[0] for x in declared if x.startswith("SymInt"))
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
-    """`add` for `add_`. None if there is no such op."""
+    """Returns the functional form of an in-place op, such as `add` for `add_`, if any."""
     packet = getattr(torch.ops.aten, overload_packet_name(op)[1].removesuffix("_"), None)
     return getattr(packet, schema(op).overload_name or "default", None)
 
@@ -58,7 +58,7 @@ def draws_random_numbers(op: OpOverload, given: Callable[[], dict[str, Any]]) ->
 
 @functools.cache
 def _defaults(op: OpOverload) -> dict[str, Any]:
-    """Of every argument, or None. Reading a schema is slow."""
+    """Returns each argument's default, or None. It is cached, as reading a schema is slow."""
     return {parameter.name: parameter.default_value for parameter in schema(op).arguments}
 
 
@@ -68,14 +68,14 @@ def named_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any
 
 
 def split_arguments(op: OpOverload, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The reverse of `named_arguments`."""
+    """Turns arguments by name back into (args, kwargs)."""
     declared = schema(op).arguments
     positional = [given[x.name] for x in declared if not x.kwarg_only]
     return positional, {x.name: given[x.name] for x in declared if x.kwarg_only}
 
 
 class OpWatcher(torch_dispatch.TorchDispatchMode):
-    """Shows each op to `see` before it runs."""
+    """A dispatch mode that shows each op to `see` before it runs."""
 
     supports_higher_order_operators = True
 
@@ -85,7 +85,7 @@ class OpWatcher(torch_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or the first op would import it."""
+        """Returns False, or the first op would import Dynamo."""
         return False
 
     def see(self, op: OpOverload, given: Callable[[], dict[str, Any]]) -> None:
@@ -108,7 +108,7 @@ def assert_tensor(condition: Tensor, message: str) -> None:
 
 
 def sequence_function(name: str) -> Function:
-    """What `nn.LSTM` and `nn.utils.rnn` call, as a torch function mode sees it."""
+    """Returns what `nn.LSTM` or `nn.utils.rnn` calls, as a torch function mode sees it."""
     return getattr(find("recurrent layers", "torch:_VF"), name)
 
 
@@ -125,5 +125,5 @@ def make_storageless(
 
 
 def is_traced() -> bool:
-    """On this thread: torch's own flag is up while any thread compiles or exports."""
+    """Whether this thread is being traced. Torch's own flag is up while any thread is."""
     return torch.compiler.is_compiling() and torch_dispatch.is_watched()

@@ -16,6 +16,8 @@ from graph_quant._support.compat.versions import find
 from graph_quant._support.locks import Lock
 from graph_quant._support.quiet import quietly
 
+_profiling_lock = Lock()
+
 
 def _jit(name: str, private_module: str, *args: object, **kwargs: object) -> Any:
     function = find("TorchScript", f"torch.jit:{name}", f"torch.jit.{private_module}:{name}")
@@ -71,14 +73,11 @@ def jit_unoptimized() -> AbstractContextManager[object]:
     return torch.jit.optimized_execution(False)
 
 
-_profiling_lock = Lock()
-
-
 @contextlib.contextmanager
 def jit_without_profiling() -> Iterator[None]:
-    """A method first called in here keeps a plain, unoptimized plan for good."""
+    """Gives each method that is first called in here a plain, unoptimized plan for good."""
     set_profiling = getattr(torch._C, "_jit_set_profiling_mode", lambda enabled: enabled)
-    with _profiling_lock, torch.jit.optimized_execution(False):
+    with _profiling_lock, jit_unoptimized():
         previous = set_profiling(False)
         try:
             yield
@@ -87,9 +86,9 @@ def jit_without_profiling() -> Iterator[None]:
 
 
 def jit_freeze(
-    module: torch.jit.ScriptModule, keeps_methods: bool = True
+    module: torch.jit.ScriptModule, *, keeps_methods: bool = True
 ) -> tuple[Any, dict[str, Any]]:
-    """A module with graphs of its own over the same tensors, and its methods."""
+    """Returns a frozen module over the same tensors, and its methods by name."""
     names = module._c._method_names() if keeps_methods else []
     frozen = find("TorchScript", "torch._C:_freeze_module")(module._c, names)
     methods = {name: frozen._get_method(name) for name in frozen._method_names()}
@@ -107,37 +106,34 @@ def methods_called_by_forward(module: torch.jit.ScriptModule) -> set[str]:
     waiting = {"forward"} & set(module._c._method_names())
     while waiting:
         graph = module._c._get_method(waiting.pop()).graph
-        calls = (
-            x
-            for x in graph.findAllNodes("prim::CallMethod")
-            if x.inputsAt(0).unique() == next(graph.inputs()).unique()
-        )
-        waiting |= (new := {node.s("name") for node in calls} - found)
-        found |= new
+        own = next(graph.inputs()).unique()
+        calls = graph.findAllNodes("prim::CallMethod")
+        names = {node.s("name") for node in calls if node.inputsAt(0).unique() == own}
+        waiting |= names - found
+        found |= names
     return found
 
 
 def script_field_names(kind: Any) -> list[str]:
-    """Those of a TorchScript tuple type, which may have none."""
-    return (
-        re.findall(r"(?:^NamedTuple\(|, )(\w+) : ", kind.str())
-        if kind.annotation_str[:6] != "Tuple["
-        else []
-    )
+    """Returns the field names of a TorchScript tuple type, which may have none."""
+    if kind.annotation_str.startswith("Tuple["):
+        return []
+    return re.findall(r"(?:^NamedTuple\(|, )(\w+) : ", kind.str())
 
 
 def op_of(node: "torch.Node") -> OpOverload:
-    """The overload that a TorchScript node calls."""
+    """Returns the overload that a TorchScript node calls."""
     found = torch._C.parse_schema(node.schema())
     space, name = found.name.split("::")
     return getattr(getattr(getattr(torch.ops, space), name), found.overload_name or "default")
 
 
 def inline_in_place_of(
-    node: "torch.Node", graph: Any, method: "torch.Graph", places: list[int]
+    node: "torch.Node", graph: Any, method: "torch.Graph", indices: list[int]
 ) -> None:
-    """`method` is a frozen module's graph. It takes those of the node's inputs, and then None."""
-    body, inputs = method.copy(), [*map(node.inputsAt, places)]
+    """Replaces a node by a frozen method, which gets its inputs at `indices` and then None."""
+    inputs = [*map(node.inputsAt, indices)]
+    body = method.copy()
     body.eraseInput(0)
     with graph.insert_point_guard(node):
         absent = [graph.insertConstant(None) for _ in [*body.inputs()][len(inputs) :]]

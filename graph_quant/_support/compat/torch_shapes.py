@@ -40,7 +40,8 @@ def recording_branches(
     evaluate = env.evaluate_sym_node
 
     def evaluate_and_note(node: Any, *args: Any, **kwargs: Any) -> "sympy.Basic":
-        asked, answer = node.expr, evaluate(node, *args, **kwargs)
+        asked = node.expr
+        answer = evaluate(node, *args, **kwargs)
         if node.is_bool() and asked.free_symbols and tracer() is not None:
             conditions.append(asked if answer else ~asked)
         return answer
@@ -61,7 +62,7 @@ def equality(a: object, b: object) -> "sympy.Basic":
 
 
 def symbol_of(size: object) -> "sympy.Basic | int":
-    """A sympy expression, or the plain number."""
+    """Returns a size's sympy expression, or the plain number."""
     if not isinstance(size, SYMBOLIC):
         return size
     expression = size.node.expr
@@ -69,12 +70,12 @@ def symbol_of(size: object) -> "sympy.Basic | int":
 
 
 def first_symbol(size: object) -> "sympy.Basic | int":
-    """As it was before any guard made it equal to something else."""
+    """Returns a size's expression from before any guard made it equal to something else."""
     return size.node._expr if isinstance(size, SYMBOLIC) else size
 
 
 def depends_on_values(size: "sympy.Basic | int") -> bool:
-    """Of a sympy expression or a plain number."""
+    """Whether a sympy expression, or a plain number, depends on a tensor's values."""
     return any(symbol.name.startswith("u") for symbol in getattr(size, "free_symbols", ()))
 
 
@@ -92,7 +93,7 @@ def fake_mode_of(value: object) -> Any:
 
 @contextlib.contextmanager
 def shape_inference(fake_mode: Any) -> Iterator[None]:
-    """Runs ops on fake tensors, without narrowing what the symbolic sizes may be."""
+    """Runs ops on fake tensors, without adding guards on the symbolic sizes."""
     shape_env = fake_mode.shape_env
     guards = shape_env.suppress_guards() if shape_env else contextlib.nullcontext()
     # Some of the kernels in C++ take no symbolic sizes.
@@ -101,8 +102,6 @@ def shape_inference(fake_mode: Any) -> Iterator[None]:
 
 
 def depends_on_data(op: OpOverload) -> Exception:
-    """For a fake kernel to raise: `torch.compile` then runs the op outside its graph."""
-    error: Exception = find(
-        "fake kernels", "torch._subclasses.fake_tensor:DataDependentOutputException"
-    )(op)
-    return error
+    """Returns the error by which a fake kernel has `torch.compile` run the op eagerly."""
+    kind = find("fake kernels", "torch._subclasses.fake_tensor:DataDependentOutputException")
+    return kind(op)

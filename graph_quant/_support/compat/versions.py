@@ -9,18 +9,18 @@ import torch
 
 from graph_quant._support.errors import GraphQuantError
 
-OLDEST_TORCH = (2, 10)
+_OLDEST_TORCH = (2, 10)
 TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
-if TORCH_VERSION < OLDEST_TORCH:
+if TORCH_VERSION < _OLDEST_TORCH:
     raise GraphQuantError(
-        f"graph-quant needs torch {'.'.join(map(str, OLDEST_TORCH))} or newer, "
+        f"graph-quant needs torch {'.'.join(map(str, _OLDEST_TORCH))} or newer, "
         f"and this is torch {torch.__version__}; upgrade torch"
     )
 
 
 def find(purpose: str, *candidates: str) -> Any:
-    """The first of the `module:name` candidates that this torch has. A name may have dots."""
+    """Returns the first `module:name` candidate that this torch has. A name may have dots."""
     for candidate in candidates:
         module, _, name = candidate.partition(":")
         with contextlib.suppress(ImportError, AttributeError):
