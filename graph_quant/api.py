@@ -195,7 +195,7 @@ def quantize_dynamic(
     if mapping:
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
     fitter = Fitter(_data_calls(model, data))
-    return quantize_layers(model, qconfig_spec, dtype, inplace, fitter.fit)
+    return quantize_layers(model, qconfig_spec, dtype, fitter.fit, inplace=inplace)
 
 
 def compile(model: Model, config: Config | None = None) -> Model:

@@ -35,14 +35,9 @@ def _register_names() -> None:
     _saving()
 
 
-@libraries.connect_pretrained.provide
-def _connect_pretrained(model: nn.Module) -> None:
-    _saving().keep_quantized_when_saved(model)
-
-
-@libraries.connect_embedder.provide
-def _connect_embedder(model: nn.Module) -> None:
-    _saving().save_embedder_in_one_step(model)
+@libraries.quantized_saver.provide
+def _quantized_saver(method: str) -> Function:
+    return _saving().SAVERS[method]
 
 
 @compiled.with_native_loop.provide

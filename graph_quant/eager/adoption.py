@@ -32,22 +32,24 @@ from graph_quant.record import (
 )
 
 _HAS_HOOK = "graph_quant_adopts_states"
-# Left in the state for each module below one that has done the work for them.
+# A hook leaves this key in the state for each submodule whose weights it has already loaded.
 _DONE = "graph_quant_adopted"
 
 
 @after_unpickling.provide
 def adopt_states(module: nn.Module) -> None:
+    """Lets the module's `load_state_dict` take quantized and float weights alike."""
     if not vars(module).get(_HAS_HOOK):
         vars(module)[_HAS_HOOK] = True
         module.register_load_state_dict_pre_hook(before_loading)
 
 
 def check_layer_takes(entries: StateReader, weight: ModuleWeight, value: Stored) -> None:
-    """What a layer needs of a stored weight, beside all that `Adopter` checks."""
+    """Refuses a stored weight that the layer cannot run. `Adopter` has the checks of graphs too."""
     if isinstance(value, Tensor):
         entries.check_shape(weight.source, value.shape, weight.source_shape)
-        return entries.check_float(weight.source, value, torch.empty(0))
+        entries.check_float(weight.source, value, like=torch.empty(0))
+        return
     entries.check_form(weight.source, value.form, weight.source_shape)
     problem = weight.quantized_class.reason_to_stay_float(weight.module)
     if value.input_scale is not None:
@@ -57,7 +59,7 @@ def check_layer_takes(entries: StateReader, weight: ModuleWeight, value: Stored)
 
 
 def _tied_names(root: nn.Module) -> dict[str, tuple[str, ...]]:
-    """For each name of a tied weight, all its names: now, and when the model was quantized."""
+    """Maps each name of a tied weight to all its names, now or when it was quantized."""
     by_matrix: dict[Hashable, list[str]] = {}
     for name, layer in root.named_modules(remove_duplicate=False):
         if isinstance(layer, QuantizedLayer):
@@ -79,7 +81,7 @@ class _Change:
     values: dict[ModuleWeight, Stored]
 
     def record(self, old: Layer) -> Layer:
-        """The layer's line in the summary from now on."""
+        """Returns the layer's new line in the summary."""
         if quantized := [x for x in self.values.values() if isinstance(x, QuantizedWeight)]:
             return quantized_record(old.name, old.kind, quantized)
         floats = [x for x in self.values.values() if isinstance(x, Tensor)]
@@ -87,37 +89,41 @@ class _Change:
 
 
 class _Loader:
-    """Checks the whole state, and only then changes the layers."""
+    """One load of a state. It checks the whole state, and only then changes the layers."""
 
     def __init__(
-        self, root: nn.Module, state: dict[str, Tensor], prefix: str, assign: bool
+        self, root: nn.Module, state: dict[str, Tensor], prefix: str, *, assign: bool
     ) -> None:
         self._root, self._state, self._prefix, self._assign = root, state, prefix, assign
         self._entries = StateReader(state, prefix)
-        self._adopter, self._matrices = Adopter(self._entries, assign), Matrices()
+        self._adopter = Adopter(self._entries, assign=assign)
+        self._matrices = Matrices()
         self._ties = _tied_names(root)
         self._layers: dict[str, tuple[nn.Module, list[ModuleWeight]]] = {}
         for name, layer in root.named_modules(remove_duplicate=False):
             if has_quantized_class(layer) and not is_unbuilt(layer):
                 weights = weights_of(name, layer, self._ties)
                 forms = {weight.attribute: weight.form for weight in weights}
-                format1.migrate(state, f"{prefix}{name}." if name else prefix, layer, forms)
+                layer_prefix = f"{prefix}{name}." if name else prefix
+                format1.migrate(state, layer_prefix, layer, forms)
                 self._layers[name] = layer, weights
         self._missing: list[str] = []
         # The weights of the layers that the state leaves out.
         self._left_out: set[str] = set()
 
     def _find(self, key: str) -> Stored | None:
+        """Returns the state's value for the key, or else for a name that is tied to it."""
         found = (self._entries.get(name) for name in (key, *self._ties.get(key, ())))
         return next((value for value in found if value is not None), None)
 
     def _is_tied_outside(self, layer: nn.Module) -> bool:
-        """Whether it is loaded alone, and so cannot see the layer that it is tied to."""
+        """Whether the layer is loaded alone, and so cannot see the layer that it is tied to."""
         if layer is not self._root or not isinstance(layer, QuantizedLayer):
             return False
         return any(matrix.is_tied for matrix in layer.matrices().values())
 
     def _change(self, name: str, layer: nn.Module, weights: list[ModuleWeight]) -> _Change | None:
+        """Checks the state's weights for one layer. Returns None if there is nothing to swap."""
         found = {weight: self._find(weight.source) for weight in weights}
         values = {weight: value for weight, value in found.items() if value is not None}
         float_count = sum(isinstance(value, Tensor) for value in values.values())
@@ -142,10 +148,10 @@ class _Loader:
         return _Change(name, layer, values)
 
     def _check_the_rest(self, changes: list[_Change]) -> None:
-        """Torch loads the other tensors, but would stop half way at a bad one."""
+        """Checks the tensors that torch loads, since it would stop half way at a bad one."""
         entries = self._entries
         changed = {weight.source for change in changes for weight in change.values}
-        # A derived weight's own parameters go when its layer is quantized.
+        # The parameters behind a derived weight are dropped when its layer is quantized.
         dropped = tuple(
             joined(one.name, stem) for one in changes for stem in ("parametrizations.", "weight_")
         )
@@ -156,7 +162,8 @@ class _Loader:
             if key in entries or not key.startswith(dropped)
         }
         for key, like in own.items():
-            if not isinstance(like, Tensor) or {key, key.rpartition(".")[0]} & self._left_out:
+            is_left_out = key in self._left_out or key.rpartition(".")[0] in self._left_out
+            if is_left_out or not isinstance(like, Tensor):
                 continue
             value = self._find(key)
             if isinstance(value, QuantizedWeight):
@@ -190,7 +197,7 @@ class _Loader:
         adopt_states(layer)
 
     def _to_float(self, change: _Change, parameters: dict[str, nn.Parameter]) -> None:
-        """`parameters` has the model's float weights so far, by name, and gains these."""
+        """Gives the layer float weights, and adds them to the model's `parameters`, by name."""
         for weight, value in change.values.items():
             assert isinstance(value, Tensor)
             assert weight.loaded is not None
@@ -219,7 +226,7 @@ class _Loader:
             del self._state[self._prefix + key]
 
     def missing_weights(self) -> list[str]:
-        """Torch finds the other keys that are missing."""
+        """Returns the missing keys of quantized layers. Torch finds the others."""
         return [key for key in self._missing if key in self._left_out]
 
 
@@ -241,14 +248,15 @@ def before_loading(
     state: dict[str, Tensor],
     prefix: str,
     metadata: dict[str, object],
-    _: bool,
+    _strict: bool,
     missing: list[str],
-    *__: list[str],
+    *_others: list[str],
 ) -> None:
+    """Loads the weights of all layers below the module, and leaves the other tensors to torch."""
     if state.pop(prefix + _DONE, None) is not None:
         return
     with torch.no_grad():
-        loader = _Loader(module, state, prefix, torch_modules.load_assigns(metadata))
+        loader = _Loader(module, state, prefix, assign=torch_modules.load_assigns(metadata))
         changes = loader.check()
         loader.apply(changes)
     _update_records(module, changes)

@@ -25,7 +25,7 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
-    """`out_proj` is a linear, and is quantized as one."""
+    """Attention with a matrix each for q, k and v. `out_proj` is quantized as any linear is."""
 
     @classmethod
     def weight_names(cls, layer: nn.Module) -> list[str]:
@@ -36,7 +36,8 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
             torch_modules.own_parameters(self).pop(name, None)
         parts = list(matrices.values())
         if _JOINED in matrices:
-            whole, size = parts[0].quantized_weight(), self.embed_dim
+            whole = matrices[_JOINED].quantized_weight()
+            size = self.embed_dim
             parts = [matrix_of(whole.rows(i * size, (i + 1) * size)) for i in range(3)]
         self.q_matrix, self.k_matrix, self.v_matrix = parts
 
@@ -52,15 +53,15 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
 
     @property
     def q_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return read_only(self.q_matrix.dense().to(self.q_matrix.like.dtype))
+        return read_only(self.q_matrix.dequantized())
 
     @property
     def k_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return read_only(self.k_matrix.dense().to(self.k_matrix.like.dtype))
+        return read_only(self.k_matrix.dequantized())
 
     @property
     def v_proj_weight(self) -> Tensor:  # type: ignore[override]
-        return read_only(self.v_matrix.dense().to(self.v_matrix.like.dtype))
+        return read_only(self.v_matrix.dequantized())
 
     @property
     def in_proj_weight(self) -> Tensor:  # type: ignore[override]
@@ -78,7 +79,7 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
             return bias.narrow(0, index * self.embed_dim, self.embed_dim)
 
     def _heads(self, x: Tensor, extra: Tensor | None, is_query: bool) -> Tensor:
-        """(batch, length, embed) to (batch, heads, length, size), with any added positions."""
+        """Appends any extra keys, and splits (batch, length, embed) into heads on axis 1."""
         if extra is not None:
             x = torch.cat([x, extra.to(x.dtype).expand(x.size(0), 1, -1)], 1)
         if self.add_zero_attn and not is_query:
@@ -88,6 +89,7 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
     def _mask(
         self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int, added: int
     ) -> Tensor | None:
+        """Returns the two masks as one additive mask, which also covers the `added` keys."""
         batch, queries = q.size(0), q.size(2)
         mask: Tensor | None = None
         if attn_mask is not None:
@@ -132,20 +134,21 @@ class QuantizedMultiheadAttention(QuantizedLayer, nn.MultiheadAttention):
         elif not self.batch_first:
             q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
         keys = k.size(1)
-        q = self._heads(q, None, True)
-        k, v = self._heads(k, self.bias_k, False), self._heads(v, self.bias_v, False)
-        mask = self._mask(attn_mask, key_padding_mask, q, keys, k.size(2) - keys)
+        q = self._heads(q, None, is_query=True)
+        k = self._heads(k, self.bias_k, is_query=False)
+        v = self._heads(v, self.bias_v, is_query=False)
+        mask = self._mask(attn_mask, key_padding_mask, q, keys, added=k.size(2) - keys)
         dropout = float(self.dropout) if self.training else 0.0
 
         weights: Tensor | None = None
         if need_weights:
             scores = q @ k.transpose(2, 3) / math.sqrt(self.head_dim)
-            shares = functional.dropout(
-                (scores if mask is None else scores + mask).softmax(-1), dropout
-            )
-            heads = shares @ v
-            shares = shares.mean(1) if average_attn_weights else shares
-            weights = shares if is_batched else shares.squeeze(0)
+            if mask is not None:
+                scores = scores + mask
+            probabilities = functional.dropout(scores.softmax(-1), dropout)
+            heads = probabilities @ v
+            probabilities = probabilities.mean(1) if average_attn_weights else probabilities
+            weights = probabilities if is_batched else probabilities.squeeze(0)
         else:
             heads = functional.scaled_dot_product_attention(q, k, v, mask, dropout)
         joined = heads.transpose(1, 2).flatten(2)

@@ -1,4 +1,4 @@
-"""Quantizes layers where they stand, so the model keeps its class and code."""
+"""`quantize_dynamic`: quantizes layers where they stand, so the model keeps its class and code."""
 
 import contextlib
 import dataclasses
@@ -35,10 +35,16 @@ from graph_quant.record import (
     summary,
 )
 
+_STOPPED = "quantize_dynamic was stopped before this layer"
+# The alignment that torch's own allocator gives, in bytes.
+_ALIGNMENT = 64
+# Refines a table of the model's weights, and returns notes for the summary.
+Fitter = Callable[[nn.Module, WeightTable[ModuleWeight]], list[str]]
+
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """The signal arrives when the block ends. Only the main thread gets signals."""
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. Only the main thread gets signals."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -61,18 +67,18 @@ def _refusal(name: str, stored: object) -> GraphQuantError:
 
 
 def _without_scaling(scheme: Scheme) -> Scheme:
-    """Fitting decides whether the inputs of a layer that is not rotated are scaled."""
+    """Drops a scheme's channel scaling, which fitting decides on where there is no rotation."""
     return dataclasses.replace(scheme, rotation=scheme.rotation if scheme.rotation > 1 else 0)
 
 
 def _check_layer(name: str, layer: QuantizedLayer, choice: Choice) -> None:
-    for weight in weights_of(name, layer, {}):
+    if choice is None or (isinstance(choice, Config) and choice.skips(name)):
+        return
+    for weight in weights_of(name, layer, ties={}):
         asked, stored = choice, weight.form.scheme
-        if asked is None or weight.is_lookup or (isinstance(asked, Config) and asked.skips(name)):
-            continue
         if isinstance(asked, Config):
             asked = weight.asked_scheme(asked).fitted(weight.form.in_features)
-        if _without_scaling(asked) != _without_scaling(stored):
+        if not weight.is_lookup and _without_scaling(asked) != _without_scaling(stored):
             raise _refusal(name, stored)
 
 
@@ -86,7 +92,7 @@ def _check_graph(name: str, graph: nn.Module, config: Config) -> None:
 
 
 def refuse_other_schemes(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> None:
-    """Raises if a layer of the model is quantized otherwise than the spec asks."""
+    """Raises if a layer is already quantized with another scheme than the spec asks for."""
     if isinstance(spec, Config):
         for name, part in model.named_modules():
             if isinstance(part, fx.GraphModule | torch.jit.ScriptModule):
@@ -103,26 +109,19 @@ def refuse_other_schemes(model: nn.Module, spec: Spec, dtype: torch.dtype = torc
             _check_layer(name, layer, choice)
 
 
-_STOPPED = "quantize_dynamic was stopped before this layer"
-# That of torch's own allocator, in bytes.
-_ALIGNMENT = 64
-# Refines a table of the model's weights, and returns notes for the summary.
-Fitter = Callable[[nn.Module, WeightTable[ModuleWeight]], list[str]]
-
-
 @torch.no_grad()
 def fill(planned: ModelPlan) -> None:
     """Converts one layer at a time, so that each float weight can be freed before the next."""
-    matrices, trimmer = Matrices(), HeapTrimmer()
+    matrices = Matrices()
+    trimmer = HeapTrimmer()
     for layer in planned.layers:
-        entries = {weight.attribute: weight.entry for weight in layer.weights if weight.entry}
-        if not entries:
+        if not layer.entries:
             continue
-        with uninterrupted():
+        with _uninterrupted():
             fix_weights(layer.module)
-        stored = {name: matrices.of(entry) for name, entry in entries.items()}
-        values = [entry.quantized() for entry in entries.values()]
-        with uninterrupted():
+        stored = {name: matrices.of(entry) for name, entry in layer.entries.items()}
+        values = [entry.quantized() for entry in layer.entries.values()]
+        with _uninterrupted():
             make_quantized(layer.module, stored)
             adopt_states(layer.module)
             layer.record = quantized_record(layer.record.name, layer.record.kind, values)
@@ -130,7 +129,7 @@ def fill(planned: ModelPlan) -> None:
 
 
 def ready(model: nn.Module) -> None:
-    """What the whole model needs because of its quantized layers."""
+    """Prepares the whole model to run, load and move with quantized layers in it."""
     leave_fast_paths(model)
     adopt_states(model)
     guard_placement(model)
@@ -140,6 +139,7 @@ def ready(model: nn.Module) -> None:
 
 
 def record_layers(model: nn.Module, planned: ModelPlan) -> Summary:
+    """Readies the model, and lists the planned layers in its summary."""
     ready(model)
     record = own_summary(model)
     record.layers = [*record.quantized, *(layer.current_record() for layer in planned.layers)]
@@ -148,8 +148,11 @@ def record_layers(model: nn.Module, planned: ModelPlan) -> Summary:
 
 
 def _align_mapped_matrices(model: nn.Module) -> None:
-    """A float weight that is mapped from a file may start anywhere. BLAS then sums in another
-    order, so a reloaded model would give other bits. A lookup in a table sums nothing."""
+    """Copies each float matrix that is mapped from a file at an unaligned address.
+
+    BLAS would sum it in another order, so a reloaded model would give other bits. A lookup in a
+    table sums nothing.
+    """
     multiplied = (x for x in model.modules() if not isinstance(x, nn.Embedding))
     for weight in (x for module in multiplied for x in module.parameters(recurse=False)):
         is_matrix = type(weight) is nn.Parameter and weight.dim() > 1 and is_dense(weight)
@@ -158,6 +161,7 @@ def _align_mapped_matrices(model: nn.Module) -> None:
 
 
 def finish(model: nn.Module, planned: ModelPlan, spec: Spec, notes: Sequence[str] = ()) -> None:
+    """Readies a filled model, completes its summary and logs what the caller may not expect."""
     _align_mapped_matrices(model)
     record = record_layers(model, planned)
     describe_source(record, model)
@@ -170,8 +174,8 @@ def finish(model: nn.Module, planned: ModelPlan, spec: Spec, notes: Sequence[str
 
 
 def _finish_in_part(model: nn.Module, planned: ModelPlan, spec: Spec) -> str:
-    """Makes a model usable whose conversion has stopped between two layers. Says how it is."""
-    wanted = [layer for layer in planned.layers if layer.is_wanted]
+    """Makes a model usable whose conversion stopped between two layers, and describes its state."""
+    wanted = [layer for layer in planned.layers if layer.entries]
     waiting = [layer for layer in wanted if not layer.record.scheme]
     if len(waiting) == len(wanted):
         return "No layer of the model was quantized."
@@ -186,7 +190,7 @@ def _finish_in_part(model: nn.Module, planned: ModelPlan, spec: Spec) -> str:
 
 
 def _fit_in_eval_mode(model: nn.Module, planned: ModelPlan, fitter: Fitter) -> list[str]:
-    """The mode may change the weights, as it does where `eval` merges an adapter."""
+    """Runs the fitter after `eval`, which may change weights, as when it merges an adapter."""
     modes = {part: part.training for part in model.modules()}
     if any(modes.values()):
         set_eval(model)
@@ -201,7 +205,7 @@ def _fit_in_eval_mode(model: nn.Module, planned: ModelPlan, fitter: Fitter) -> l
 
 
 def quantize_layers(
-    model: Model, spec: Spec, dtype: torch.dtype, inplace: bool, fitter: Fitter
+    model: Model, spec: Spec, dtype: torch.dtype, fitter: Fitter, *, inplace: bool
 ) -> Model:
     refuse_other_schemes(model, spec, dtype)
     if not inplace:
@@ -212,6 +216,7 @@ def quantize_layers(
     notes = _fit_in_eval_mode(model, planned, fitter)
     if not inplace:
         fill(planned)
+        # Until now the copy has shared its float parameters with the source.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
         finish(model, planned, spec, notes)
@@ -220,14 +225,14 @@ def quantize_layers(
     is_finished = False
     try:
         fill(planned)
-        with uninterrupted():
+        with _uninterrupted():
             finish(model, planned, spec, notes)
             connect_libraries(model)
             is_finished = True
     except BaseException as error:
         if is_finished:
             raise
-        with uninterrupted():
+        with _uninterrupted():
             state = _finish_in_part(model, planned, spec)
         if is_out_of_memory(error):
             raise GraphQuantError(f"there is not enough memory to go on. {state}") from error

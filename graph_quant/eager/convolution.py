@@ -18,7 +18,9 @@ from graph_quant.program.program import Slot
 from graph_quant.program.text import step_text
 from graph_quant.quant.weight import Form
 
-_FUNCTIONS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
+# The number of spatial axes of each.
+_RANKS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
+# A program for the `run` op, which makes its one input contiguous.
 _CONTIGUOUS = (
     step_text(1, "inputs")
     + step_text(1, "contiguous", [Slot(0)])
@@ -28,36 +30,37 @@ _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "group
 
 
 def _as_convolution(layer: nn.Module) -> "QuantizedConvolution":
-    """A float layer has the attributes that it will keep."""
+    """Types a float convolution as a quantized one, which has the same attributes."""
     return cast("QuantizedConvolution", layer)
 
 
 def _window_of(module: nn.Module) -> Window:
     layer = _as_convolution(module)
-    # Other modes pad first.
+    # In other modes the input is padded before the convolution.
     padding = layer.padding if layer.padding_mode == "zeros" else 0
-    return Window.of(layer.kernel_size, vars(layer) | {"padding": padding}, layer.transposed)
+    settings = vars(layer) | {"padding": padding}
+    return Window.of(layer.kernel_size, settings, transposed=layer.transposed)
 
 
 def _has_edited_padding(layer: "QuantizedConvolution") -> bool:
-    """Whether it pads, in a mode other than zeros, by something else than its `padding` says."""
+    """Whether a layer with a padding mode other than zeros pads by other sizes than `padding`."""
     used = torch_modules.mode_padding(layer)
     if layer.padding_mode == "zeros" or used is None:
         return False
-    declared = Window.of(layer.kernel_size, vars(layer), False).padding
+    declared = Window.of(layer.kernel_size, vars(layer), transposed=False).padding
     by_axis = [declared[first : first + 2] for first in range(0, len(declared), 2)]
     return used != [size for pair in reversed(by_axis) for size in pair]
 
 
 def _has_channels_last(x: Tensor) -> bool:
-    """Whether torch would give a convolution of it that layout."""
+    """Whether torch would give a convolution of this tensor the channels-last layout."""
     if x.dim() != 4 or x.is_contiguous():
         return False
     return 0 < x.stride(1) <= x.stride(3) <= x.stride(2) <= x.stride(0)
 
 
 class LazyKernel(ReadOnly):
-    """A convolution with it runs on the int8 kernel. Any other use dequantizes it for that call."""
+    """A convolution's `.weight`. Convolutions with it run in int8; other uses dequantize it."""
 
     layer: "QuantizedConvolution"
     _is_param = True
@@ -75,10 +78,10 @@ class LazyKernel(ReadOnly):
         cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
-        if func in _FUNCTIONS and isinstance(given["weight"], LazyKernel):
+        if func in _RANKS and isinstance(given["weight"], LazyKernel):
             layer = given["weight"].layer
-            if len(layer.kernel_size) == _FUNCTIONS[func] and not layer.transposed:
-                window = Window.of(layer.kernel_size, given, False)
+            if len(layer.kernel_size) == _RANKS[func] and not layer.transposed:
+                window = Window.of(layer.kernel_size, given, transposed=False)
                 if window.groups == layer.groups:
                     geometry = cast(Geometry, tuple(window))
                     return layer.convolved(given["input"], given.get("bias"), geometry)
@@ -127,7 +130,8 @@ class QuantizedConvolution(QuantizedLayer):
     @classmethod
     def note_layout(cls, module: nn.Module) -> None:
         layer = _as_convolution(module)
-        layer.weight_shape, layer.has_taps = [*layer.weight.shape], bool(cls.taps_of(layer))
+        layer.weight_shape = [*layer.weight.shape]
+        layer.has_taps = bool(cls.taps_of(layer))
         layer.wants_channels_last = _has_channels_last(layer.weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
@@ -139,12 +143,11 @@ class QuantizedConvolution(QuantizedLayer):
         return self
 
     def dequantized(self) -> Tensor:
-        rows = self.matrix.dense().to(self.matrix.like.dtype)
+        rows = self.matrix.dequantized()
         if not self.has_taps:
             return rows.reshape(self.weight_shape)
-        return stock_ops.kernel_of(
-            rows, self.weight_shape[2:], self.groups, self.transposed
-        ).contiguous()
+        kernel = stock_ops.kernel_of(rows, self.weight_shape[2:], self.groups, self.transposed)
+        return kernel.contiguous()
 
     @property
     def weight(self) -> Tensor:
@@ -158,14 +161,14 @@ class QuantizedConvolution(QuantizedLayer):
         rank = len(kernel)
         if self.has_taps:
             x = input.movedim(-rank - 1, -1)
-            y = self.matrix.convolve(
-                x.unflatten(-1, [groups, -1]) if groups > 1 else x, bias, window
-            )
+            if groups > 1:
+                x = x.unflatten(-1, [groups, -1])
+            y = self.matrix.convolve(x, bias, window)
         else:
-            y = self.matrix.over_patches(
-                input, bias, stock_ops.by_axis(kernel, stride, padding, dilation)
-            )
+            axes = stock_ops.by_axis(kernel, stride, padding, dilation)
+            y = self.matrix.over_patches(input, bias, axes)
         y = y.movedim(-1, -rank - 1)
+        # The result keeps its channels last only where torch's would.
         if rank == 3 and input.dim() == 5 and not input.is_contiguous() and input.stride(1) == 1:
             return y
         if rank == 2 and y.dim() == 4 and (self.wants_channels_last or _has_channels_last(input)):
@@ -175,7 +178,7 @@ class QuantizedConvolution(QuantizedLayer):
 
 @torch.jit.unused
 def _made_contiguous(y: Tensor) -> Tensor:
-    """Our copy moves the channels several times as fast as torch's."""
+    """Makes `y` contiguous, with a copy that moves channels several times as fast as torch's."""
     if y.requires_grad or is_traced(y) or y.is_contiguous():
         return y.contiguous()
     result: Tensor = ops.run(_CONTIGUOUS, [y], [])[0]
@@ -221,9 +224,8 @@ class _Transposed(QuantizedConvolution):
                 if extra < 0 or extra >= stride[axis]:
                     raise ValueError("this input cannot give the requested output_size")
             padding += [cut, cut - extra]
-        return self.convolved(
-            input, self.bias, (kernel, stride, padding, dilation, self.groups, True)
-        )
+        window = (kernel, stride, padding, dilation, self.groups, True)
+        return self.convolved(input, self.bias, window)
 
 
 class QuantizedConv1d(_Ordinary, nn.Conv1d):  # type: ignore[override]
@@ -235,7 +237,7 @@ class QuantizedConv2d(_Ordinary, nn.Conv2d):  # type: ignore[override]
 
 
 class QuantizedConv3d(_Ordinary, nn.Conv3d):  # type: ignore[override]
-    """Only one that cuts its input into patches is quantized."""
+    """A 3D convolution that cuts its input into patches. No other kind is quantized."""
 
 
 class QuantizedConvTranspose1d(_Transposed, nn.ConvTranspose1d):  # type: ignore[override]

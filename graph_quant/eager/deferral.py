@@ -1,4 +1,4 @@
-"""Lets a compiled call note a quantized layer's product, in place of computing it."""
+"""Lets a compiled call record a quantized layer's product, in place of computing it."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Recorder(Protocol):
-    """Its methods give None for what must run now."""
+    """The compiled call that is running. Its methods return None for an op that must run now."""
 
     def note_product(
         self, op: Callable[..., Tensor], args: tuple[object, ...]
@@ -34,7 +34,7 @@ def call_or_defer(op: Callable[..., Tensor], *arguments: object) -> Tensor:
 
 
 def with_later_ops_deferred(rows: Tensor) -> Tensor:
-    """A lookup runs at once, since its error must not come late. What follows it can be fused."""
+    """Records the ops that follow a lookup. The lookup itself ran at once, to raise on time."""
     if not torch.compiler.is_dynamo_compiling() and (recorder := thread.recorder) is not None:
         result = recorder.note_rows(rows)
         if result is not None:

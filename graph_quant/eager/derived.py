@@ -12,8 +12,9 @@ def has_derived_weights(layer: nn.Module) -> bool:
 
 
 def refresh_weights(layer: nn.Module) -> None:
-    """The older kinds compute the weight only when the layer is called."""
-    training, layer.training = layer.training, False
+    """Recomputes weights that hooks derive, which they do only when the layer is called."""
+    training = layer.training
+    layer.training = False
     try:
         for hook, _ in torch_modules.weight_hooks(layer):
             hook(layer, ())

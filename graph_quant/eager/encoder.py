@@ -10,7 +10,7 @@ from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 
 @class_pickled_as("PaddedTransformerEncoder")
 class PaddedTransformerEncoder(nn.TransformerEncoder):
-    """Gives zeros at padded positions wherever the fast path would."""
+    """An encoder that gives zeros at padded positions wherever the fast path would."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         return reduced(self, vars(self))
@@ -27,9 +27,9 @@ class PaddedTransformerEncoder(nn.TransformerEncoder):
             x = layer(x, mask, padding, is_causal is not None and is_causal)
         is_inference = not (self.training or torch.is_grad_enabled())
         if padding is not None and mask is None and src.dim() == 3 and is_inference:
-            hidden = padding.to(torch.bool)
-            is_at_the_ends = (hidden.cumsum(1) > 0).eq(hidden).all()
-            x = x.masked_fill((hidden & is_at_the_ends).unsqueeze(2), 0)
+            is_padding = padding.to(torch.bool)
+            is_at_the_ends = (is_padding.cumsum(1) > 0).eq(is_padding).all()
+            x = x.masked_fill((is_padding & is_at_the_ends).unsqueeze(2), 0)
         return x if self.norm is None else self.norm(x)
 
 
@@ -38,8 +38,7 @@ def leave_fast_paths(model: nn.Module) -> None:
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
         elif isinstance(module, nn.TransformerEncoder):
-            if type(module) is nn.TransformerEncoder and getattr(
-                module, "use_nested_tensor", False
-            ):
+            is_nested = getattr(module, "use_nested_tensor", False)
+            if is_nested and type(module) is nn.TransformerEncoder:
                 module.__class__ = PaddedTransformerEncoder
             module.use_nested_tensor = False

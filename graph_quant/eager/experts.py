@@ -19,20 +19,20 @@ _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class LazyExperts(ReadOnly):
-    """Any use dequantizes it for that call."""
+    """The experts' weight as the model's own code sees it. Each use dequantizes it."""
 
     matrix: Matrix
     transposed: bool
     _is_param = True
 
-    def __new__(cls, matrix: Matrix, transposed: bool) -> "LazyExperts":
-        form = matrix.quantized_weight(transposed).form
+    def __new__(cls, matrix: Matrix, *, transposed: bool) -> "LazyExperts":
+        form = matrix.quantized_weight(transposed=transposed).form
         self = torch_ops.make_storageless(cls, form.source_shape, form.dtype)
         self.matrix, self.transposed = matrix, transposed
         return self
 
     def dense(self) -> Tensor:
-        weight = self.matrix.quantized_weight(self.transposed)
+        weight = self.matrix.quantized_weight(transposed=self.transposed)
         return weight.as_source(weight.form.source_shape).to(weight.form.dtype).contiguous()
 
 
@@ -49,7 +49,7 @@ class _Experts(QuantizedLayer):
 
     @classmethod
     def replaces(cls, kind: type) -> bool:
-        """transformers wraps the `forward` of such a class, and gives it this method."""
+        """Whether transformers has wrapped the class's `forward` and given it `_apply_gate`."""
         return hasattr(kind, "_apply_gate") and hasattr(vars(kind).get("forward"), "__wrapped__")
 
     @classmethod
@@ -72,7 +72,9 @@ class _Experts(QuantizedLayer):
     def form_of(cls, layer: nn.Module, weight: Tensor) -> Form:
         transposed = cls.weights_are_transposed
         count, rows, width = (weight.mT if transposed else weight).shape
-        return Form(Scheme(), count * rows, width, weight.dtype, transposed, experts=count)
+        return Form(
+            Scheme(), count * rows, width, weight.dtype, transposed=transposed, experts=count
+        )
 
     @classmethod
     def note_layout(cls, module: nn.Module) -> None:
@@ -89,7 +91,7 @@ class _Experts(QuantizedLayer):
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name in _WEIGHTS and name in self.stored:
-            return LazyExperts(self.matrices()[name], self.weights_are_transposed)
+            return LazyExperts(self.matrices()[name], transposed=self.weights_are_transposed)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
@@ -106,14 +108,15 @@ class _Experts(QuantizedLayer):
         first, second = self.weight_names(self)
         indices = top_k_index.to(torch.int64)
         y = self._product(first, hidden_states.unsqueeze(1), indices)
-        y = self._product(second, own._apply_gate(y) if own.has_gate else own.act_fn(y), indices)
+        y = own._apply_gate(y) if own.has_gate else own.act_fn(y)
+        y = self._product(second, y, indices)
         if getattr(self, "has_post_expert_norm", False):
             y = own._apply_post_expert_norm(y.flatten(0, 1), indices.flatten()).view_as(y)
         return (y * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
 
 
 class QuantizedExperts(_Experts):
-    """Each weight is (experts, out_features, in_features)."""
+    """Experts whose weights are (experts, out_features, in_features)."""
 
 
 class QuantizedTransposedExperts(_Experts):

@@ -13,7 +13,7 @@ _ATTENTION["in_proj_weight"] = [f"{x}_matrix" for x in "qkv"]
 
 
 def _old_names(layer: nn.Module) -> dict[str, list[str]]:
-    """The modules or parameters that held each of the float layer's parameters."""
+    """Maps each of the float layer's parameters to the modules or parameters that held it."""
     if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         return {
             name: [f"directions.{index}.{'_'.join(name.split('_')[:2])}"]
@@ -35,7 +35,7 @@ def _take_weight(state: dict[str, Tensor], key: str, built: Form) -> QuantizedWe
 def migrate(
     state: dict[str, Tensor], prefix: str, layer: nn.Module, built: dict[str, Form]
 ) -> None:
-    """`built` has the form of each weight in the layer now."""
+    """Rewrites one layer's keys in the state. `built` has the current form of each weight."""
     for name, old_names in _old_names(layer).items():
         keys = [prefix + old for old in old_names]
         # The other name of a tied weight has the tensors.
@@ -44,7 +44,8 @@ def migrate(
             state[prefix + name] = state.pop(keys[0])
         elif name in built and any(f"{keys[0]}.{x}" in state for x in ("codes", "scale", "values")):
             parts = [_take_weight(state, key, built[name]) for key in keys]
-            state.update(entries_of(prefix + name, join(parts) if parts[1:] else parts[0]))
+            weight = join(parts) if len(parts) > 1 else parts[0]
+            state.update(entries_of(prefix + name, weight))
 
 
 def _activations_of(matrix: nn.Module) -> Scheme:
@@ -55,6 +56,7 @@ def _activations_of(matrix: nn.Module) -> Scheme:
 
 
 def migrate_matrix(matrix: nn.Module) -> None:
+    """Gives an unpickled matrix of format 1 the attributes that it lacks."""
     members = vars(matrix)
     if "form_numbers" in members:
         return
@@ -69,9 +71,3 @@ def migrate_matrix(matrix: nn.Module) -> None:
     members["form_numbers"] = encode_form(Form(scheme, rows, width, like.dtype))
     # Nothing tells which parameters were left in float, so every output would need `detach`.
     members["passes_gradients"] = False
-
-
-def migrate_biases(layer: nn.Module, biases: dict[str, nn.Parameter | None]) -> None:
-    """Only a recurrent layer's directions had them."""
-    for name, bias in biases.items():
-        torch_modules.own_parameters(layer).setdefault(name, bias)

@@ -22,10 +22,14 @@ _STAYED_IN_FLOAT = "graph_quant_is_left_over"
 _IS_WANTED = "graph_quant_is_wanted"
 # For each parameter that stayed in float, the layers whose last call cut its gradient off.
 _cut_by = WeakIdKeyDictionary()
+# Takes an input and a bias.
+Product = Callable[[Tensor, Tensor | None], Tensor]
+# Takes the result's gradient and the input's shape, and returns the input's gradient.
+PullBack = Callable[[Tensor, torch.Size], Tensor]
 
 
 class FloatParameters:
-    """Marks the parameters that quantizing left in float, in copies too."""
+    """The parameters that quantizing left in float. It marks them, in copies of the model too."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._parameters = [*map(weakref.ref, parameters)]
@@ -47,14 +51,18 @@ def stayed_in_float(x: Tensor) -> bool:
 
 
 def _leaves(x: Tensor) -> Iterator[Tensor | bool]:
-    """The tensors that `x` comes from, or for history that has been judged, the verdict."""
-    waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
+    """Yields the leaves that `x` comes from, or `_is_wanted`'s answer for a part it has seen."""
+    if x.grad_fn is None:
+        yield x
+        return
+    waiting: list[Any] = [x.grad_fn]
     seen = set(waiting)
-    yield from () if waiting else [x]
     while waiting:
         step = waiting.pop()
-        if _IS_WANTED in step.metadata or hasattr(step, "variable"):
-            yield step.variable if hasattr(step, "variable") else step.metadata[_IS_WANTED]
+        if hasattr(step, "variable"):
+            yield step.variable
+        elif _IS_WANTED in step.metadata:
+            yield step.metadata[_IS_WANTED]
         else:
             sources = {source for source, _ in step.next_functions if source} - seen
             seen |= sources
@@ -71,7 +79,7 @@ def _refuse_if_cut(layers: set[int], _gradient: Tensor) -> None:
         )
 
 
-def _note_cut(leaf: Tensor, layer: nn.Module, is_cut: bool) -> None:
+def _note_cut(leaf: Tensor, layer: nn.Module, *, is_cut: bool) -> None:
     if is_cut and leaf not in _cut_by:
         _cut_by[leaf] = set()
         hook = functools.partial(_refuse_if_cut, _cut_by[leaf])
@@ -83,7 +91,7 @@ def _note_cut(leaf: Tensor, layer: nn.Module, is_cut: bool) -> None:
 
 
 def _is_wanted(x: Tensor, layer: nn.Module) -> bool:
-    """Whether `x` comes from any leaf but those. If not, they will refuse a gradient."""
+    """Whether `x` has a leaf that did not stay in float. If not, its leaves refuse a gradient."""
     leaves = list(_leaves(x))
     is_wanted = any(y if isinstance(y, bool) else not stayed_in_float(y) for y in leaves)
     if x.grad_fn:
@@ -95,7 +103,7 @@ def _is_wanted(x: Tensor, layer: nn.Module) -> bool:
 
 
 def wants_gradient(x: Tensor, layer: nn.Module) -> bool:
-    """`x` is about to enter that layer."""
+    """Whether the layer that `x` is about to enter must pass a gradient back to it."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return False
     return torch.compiler.is_dynamo_compiling() or _is_wanted(x, layer)
@@ -104,17 +112,11 @@ def wants_gradient(x: Tensor, layer: nn.Module) -> bool:
 def without_gradients(
     results: tuple[Tensor, ...], inputs: list[Tensor | None], layer: nn.Module
 ) -> tuple[Tensor, ...]:
-    """For a layer that can pass none on."""
+    """Makes a backward pass fail at the results of a layer that cannot pass a gradient on."""
     wanted = [x for x in inputs if x is not None and wants_gradient(x, layer)]
-    return (
-        tuple(guards.without_gradient(result, wanted) for result in results) if wanted else results
-    )
-
-
-# From an input and a bias.
-Product = Callable[[Tensor, Tensor | None], Tensor]
-# From the result's gradient and the input's shape, the input's gradient.
-PullBack = Callable[[Tensor, torch.Size], Tensor]
+    if not wanted:
+        return results
+    return tuple(guards.without_gradient(result, wanted) for result in results)
 
 
 class _Product(torch.autograd.Function):
@@ -123,26 +125,23 @@ class _Product(torch.autograd.Function):
         context: Any, x: Tensor, bias: Tensor | None, product: Product, pull_back: PullBack
     ) -> Tensor:
         context.pull_back, context.shape = pull_back, x.shape
-        context.dtypes = x.dtype, None if bias is None else bias.dtype
+        context.dtype = x.dtype
+        context.bias_dtype = None if bias is None else bias.dtype
         return product(x, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.float()
         rows = gradient.reshape(-1, gradient.shape[-1])
-        of_bias = rows.sum(0).to(context.dtypes[1]) if context.needs_input_grad[1] else None
-        return context.pull_back(gradient, context.shape).to(context.dtypes[0]), of_bias, None, None
+        of_bias = rows.sum(0).to(context.bias_dtype) if context.needs_input_grad[1] else None
+        return context.pull_back(gradient, context.shape).to(context.dtype), of_bias, None, None
 
 
 def with_gradient(
-    product: Product,
-    pull_back: PullBack,
-    x: Tensor,
-    bias: Tensor | None,
-    layer: nn.Module,
+    product: Product, pull_back: PullBack, x: Tensor, bias: Tensor | None, layer: nn.Module
 ) -> Tensor:
-    """For an `x` that requires a gradient."""
-    if wants_gradient(x, layer):
-        result: Tensor = _Product.apply(x, bias, product, pull_back)
-        return result
-    return product(x, bias)
+    """Runs the product, with `pull_back` as its backward pass if `x` wants a gradient."""
+    if torch.jit.is_tracing() or not wants_gradient(x, layer):
+        return product(x, bias)
+    result: Tensor = _Product.apply(x, bias, product, pull_back)
+    return result

@@ -3,7 +3,6 @@
 from typing import cast
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.pickling import class_pickled_as
@@ -14,8 +13,8 @@ from graph_quant.eager.layers import QuantizedLayer, quantized_class
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.quant.table import Entry
 
-# Each with the name that the summary gives its kind. Pickles know them by their classes' names.
-KINDS: dict[type[layers.QuantizedLayer], str] = {
+# Each quantized class, with its kind in the summary. Pickles label the classes by their names.
+KINDS: dict[type[QuantizedLayer], str] = {
     layers.QuantizedLinear: "linear",
     layers.QuantizedConv1D: "linear",
     convolution.QuantizedConv1d: "convolution",
@@ -41,37 +40,31 @@ for _kind in KINDS:
 BARE_WEIGHTS = "parameters"
 
 
-def float_class(layer: nn.Module) -> type:
-    return parametrize.type_before_parametrizations(layer)
-
-
 def is_unbuilt(layer: nn.Module) -> bool:
-    """Whether it is a lazy layer that has not run yet."""
+    """Whether the layer is a lazy one that has not run yet."""
     return any(map(nn.parameter.is_lazy, layer.parameters()))
 
 
 def has_quantized_class(layer: nn.Module) -> bool:
-    return isinstance(layer, tuple(KINDS)) or replacement_for(layer) is not None
+    return isinstance(layer, QuantizedLayer) or replacement_for(layer) is not None
 
 
-def kind_of(layer: nn.Module) -> type[layers.QuantizedLayer]:
-    """The quantized class that a layer has or could have. It must have one."""
+def kind_of(layer: nn.Module) -> type[QuantizedLayer]:
+    """Returns the quantized class that a layer has or could have. There must be one."""
     kind = next((kind for kind in KINDS if isinstance(layer, kind)), None) or replacement_for(layer)
     assert kind is not None
     return kind
 
 
-def replacement_for(layer: nn.Module) -> type[layers.QuantizedLayer] | None:
-    """None for a layer that has none, or is quantized already."""
-    if isinstance(layer, layers.QuantizedLayer):
+def replacement_for(layer: nn.Module) -> type[QuantizedLayer] | None:
+    """Returns the quantized class for a float layer, or None if it has none or is quantized."""
+    if isinstance(layer, QuantizedLayer):
         return None
     found = next((kind for kind in KINDS if any(map(kind.replaces, type(layer).__mro__))), None)
     if found is layers.QuantizedConv1D:
         shape: tuple[int, ...] = getattr(getattr(layer, "weight", None), "shape", ())
-        is_gpt2s = (
-            len(shape) == 2 and shape[1] == getattr(layer, "nf", None) and hasattr(layer, "bias")
-        )
-        return found if is_gpt2s else None
+        has_gpt2s_weight = len(shape) == 2 and shape[1] == getattr(layer, "nf", None)
+        return found if has_gpt2s_weight and hasattr(layer, "bias") else None
     if found is experts.QuantizedExperts:
         if not experts.has_experts_interface(layer):
             return None
@@ -80,7 +73,7 @@ def replacement_for(layer: nn.Module) -> type[layers.QuantizedLayer] | None:
 
 
 class Matrices:
-    """Gives each entry of a weight table one module, which the layers that read it share."""
+    """One module for each entry of a weight table, shared by the layers that read it."""
 
     def __init__(self) -> None:
         self._made: dict[Entry, Matrix] = {}
@@ -115,8 +108,7 @@ def make_float(layer: QuantizedLayer, weights: dict[str, nn.Parameter]) -> None:
 
 def dequantize(layer: QuantizedLayer) -> None:
     weights = {}
-    for name, matrix in layer.matrices().items():
-        weight = matrix.quantized_weight(layer.weights_are_transposed)
+    for name, weight in layer.quantized_weights().items():
         values = weight.as_source(layer.source_shape(layer, weight.form))
-        weights[name] = nn.Parameter(values.to(matrix.like.dtype).contiguous())
+        weights[name] = nn.Parameter(values.to(weight.form.dtype).contiguous())
     make_float(layer, weights)

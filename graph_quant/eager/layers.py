@@ -16,21 +16,23 @@ from graph_quant.eager.deferral import with_later_ops_deferred
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
 from graph_quant.quant.state import entries_of
-from graph_quant.quant.weight import Form
-
-# A model of which only a part was given to `quantize_dynamic` has its stock `save_pretrained`. The
-# part does not know what holds it, so it finds out when it is asked for its state.
-
+from graph_quant.quant.weight import Form, QuantizedWeight
 
 _SAVER = ("transformers.modeling_utils", "save_pretrained")
+after_unpickling: Hook[[nn.Module], None] = Hook()
 
 
 def saves_adapter_alone(model: nn.Module) -> bool:
-    """As `save_pretrained` does after `load_adapter` or `add_adapter`."""
+    """Whether `save_pretrained` saves only an adapter, as after `load_adapter` or `add_adapter`."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def refuse_save_as_float() -> None:
+def _refuse_save_as_float() -> None:
+    """Raises if the stock `save_pretrained` is asking a quantized layer for its state.
+
+    That happens when only a part of the model was given to `quantize_dynamic`. The part does not
+    know what holds it, so it looks at the call stack.
+    """
     for frame, _ in traceback.walk_stack(None):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) != _SAVER:
             continue
@@ -43,11 +45,11 @@ def refuse_save_as_float() -> None:
             )
 
 
-after_unpickling: Hook[[nn.Module], None] = Hook()
-
-
 class QuantizedLayer(nn.Module):
-    """Never constructed: a float layer becomes one, and so keeps its hooks and attributes."""
+    """The base of all quantized layers.
+
+    None is ever constructed: a float layer changes its class, so it keeps its hooks and attributes.
+    """
 
     # Whether the float layer holds its weights with their inputs first.
     weights_are_transposed = False
@@ -59,7 +61,7 @@ class QuantizedLayer(nn.Module):
 
     @classmethod
     def weight_names(cls, layer: nn.Module) -> list[str]:
-        """The float layer's parameters that are quantized."""
+        """Returns the names of the float layer's parameters that are quantized."""
         return ["weight"]
 
     @classmethod
@@ -72,28 +74,28 @@ class QuantizedLayer(nn.Module):
 
     @classmethod
     def as_matrix(cls, layer: nn.Module, weight: Tensor) -> Tensor:
-        """A float layer's weight as (out_features, in_features)."""
+        """Returns a float layer's weight as (out_features, in_features)."""
         return weight.T if cls.weights_are_transposed else weight
 
     @classmethod
     def form_of(cls, layer: nn.Module, weight: Tensor) -> Form:
-        """Of a float layer's weight, with the default scheme."""
+        """Returns the form of a float layer's weight, with the default scheme."""
         blank = torch.empty(weight.shape, device="meta")
         rows, width = cls.as_matrix(layer, blank).shape
-        transposed, taps = cls.weights_are_transposed, cls.taps_of(layer)
-        return Form(Scheme(), rows, width, weight.dtype, transposed, taps)
+        transposed = cls.weights_are_transposed
+        return Form(Scheme(), rows, width, weight.dtype, transposed, taps=cls.taps_of(layer))
 
     @classmethod
     def source_shape(cls, layer: nn.Module, form: Form) -> tuple[int, ...]:
-        """That of the float layer's weight."""
+        """Returns the shape of the float layer's weight."""
         return form.source_shape
 
     @classmethod
     def note_layout(cls, module: nn.Module) -> None:
-        """Called on a float layer just before it loses its weights."""
+        """Notes what the layer must know of its float weights, just before it loses them."""
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
-        """Takes stored weights, by those names, for the float ones that have been dropped."""
+        """Takes stored weights in place of the float ones of those names."""
         self.matrix = matrices["weight"]
 
     def release(self) -> None:
@@ -103,14 +105,21 @@ class QuantizedLayer(nn.Module):
     def matrices(self) -> dict[str, Matrix]:
         return {"weight": self.matrix}
 
+    def quantized_weights(self) -> dict[str, QuantizedWeight]:
+        return {
+            name: matrix.quantized_weight(transposed=self.weights_are_transposed)
+            for name, matrix in self.matrices().items()
+        }
+
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
     ) -> None:
-        refuse_save_as_float()
+        _refuse_save_as_float()
         for name, matrix in self.matrices().items():
-            weight = matrix.quantized_weight(self.weights_are_transposed)
+            weight = matrix.quantized_weight(transposed=self.weights_are_transposed)
             # A tied weight is written once, since safetensors refuses shared tensors.
-            if not (matrix.is_tied and any(x is weight.codes for x in destination.values())):
+            is_written = matrix.is_tied and any(x is weight.codes for x in destination.values())
+            if not is_written:
                 destination.update(entries_of(prefix + name, weight))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -133,14 +142,16 @@ class QuantizedLayer(nn.Module):
 
 @functools.cache
 def quantized_class(quantized: Any, own: type) -> type[QuantizedLayer]:
-    """A class that keeps the user's methods, and whose `super()` reaches the quantized ones."""
+    """Returns a class with the user's methods, whose `super()` reaches the quantized ones."""
     if issubclass(quantized, own):
         return quantized
     stock = [base for base in own.__mro__ if quantized.replaces(base)][-1]
-    if not issubclass(quantized, stock):
-        bases = (quantized, own) if own is stock else (own, quantized_class(quantized, stock))
-    else:
+    if issubclass(quantized, stock):
         bases = (own, quantized)
+    elif own is stock:
+        bases = (quantized, own)
+    else:
+        bases = (own, quantized_class(quantized, stock))
     members = {"made_from": (quantized, own), "__module__": __name__}
     return type(f"Quantized{own.__name__}", bases, members)
 
@@ -154,7 +165,7 @@ class _HasWeight(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         if torch.jit.is_scripting():
-            return self.matrix.dense().to(self.matrix.like.dtype)
+            return self.matrix.dequantized()
         else:
             return weight_of(self.matrix)
 
@@ -178,7 +189,7 @@ class QuantizedConv1D(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         if torch.jit.is_scripting():
-            return self.matrix.dense().to(self.matrix.like.dtype).t()
+            return self.matrix.dequantized().t()
         else:
             return weight_of(self.matrix, transposed=True)
 
@@ -206,12 +217,12 @@ class QuantizedEmbeddingBag(_Lookup, nn.EmbeddingBag):  # type: ignore[override]
     ) -> Tensor:
         # The bags are taken over the rows that were looked up, after a row 0 for padding.
         rows = functional.pad(self.matrix.lookup(input.reshape(-1)), [0, 0, 1, 0])
-        places = torch.arange(1, input.numel() + 1, dtype=input.dtype).reshape(input.shape)
+        indices = torch.arange(1, input.numel() + 1, dtype=input.dtype).reshape(input.shape)
         padding = self.padding_idx
         if padding is not None:
-            places = places * (input != padding)
+            indices = indices * (input != padding)
         return functional.embedding_bag(
-            places,
+            indices,
             rows,
             offsets,
             mode=self.mode,

@@ -18,7 +18,7 @@ _NEED_MEMORY = ("tolist", "numpy", "__array__", "__repr__", "__reduce_ex__", "__
 
 
 class ReadOnly(Tensor):
-    """Values that stand for a weight. A write to them, or to a view of them, would be lost."""
+    """Values that stand for a weight. They refuse writes, also to views, as those would be lost."""
 
     held: Tensor
 
@@ -38,8 +38,8 @@ class ReadOnly(Tensor):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = func.__self__.__name__
-        is_write = name == "__setitem__" or (name == "__set__" and func.__self__.__name__ == "data")
-        if is_write and isinstance(args[0], ReadOnly):
+        sets_data = name == "__set__" and func.__self__.__name__ == "data"
+        if (sets_data or name == "__setitem__") and isinstance(args[0], ReadOnly):
             raise GraphQuantError(READ_ONLY)
         result: Any
         with torch_dispatch.without_subclass_functions():
@@ -71,7 +71,7 @@ class ReadOnly(Tensor):
 
 
 class LazyWeight(ReadOnly):
-    """Has the float weight's shape and dtype, and no memory.
+    """A tensor with the float weight's shape and dtype, and no memory.
 
     Products and lookups run on the kernels. Any other use dequantizes it for that call.
     """
@@ -81,16 +81,15 @@ class LazyWeight(ReadOnly):
     # For `get_parameter`, with which transformers ties weights.
     _is_param = True
 
-    def __new__(cls, matrix: Matrix, transposed: bool = False) -> "LazyWeight":
+    def __new__(cls, matrix: Matrix, *, transposed: bool) -> "LazyWeight":
         shape = (matrix.out_features, matrix.in_features)
-        self = torch_ops.make_storageless(
-            cls, shape[::-1] if transposed else shape, matrix.like.dtype
-        )
+        shape = shape[::-1] if transposed else shape
+        self = torch_ops.make_storageless(cls, shape, matrix.like.dtype)
         self.matrix, self.transposed = matrix, transposed
         return self
 
     def dense(self) -> Tensor:
-        weight = self.matrix.dense().to(self.matrix.like.dtype)
+        weight = self.matrix.dequantized()
         return weight.T.contiguous() if self.transposed else weight
 
 
@@ -98,12 +97,10 @@ def _dense(arguments: Any) -> Any:
     return fx.node.map_aggregate(arguments, lambda x: x.dense() if isinstance(x, ReadOnly) else x)
 
 
-def _linear(x: Tensor, weight: object, bias: Tensor | None, transposed: bool) -> Tensor | None:
-    if (
-        not isinstance(weight, LazyWeight)
-        or weight.transposed != transposed
-        or isinstance(x, ReadOnly)
-    ):
+def _linear(x: Tensor, weight: object, bias: Tensor | None, *, transposed: bool) -> Tensor | None:
+    if not isinstance(weight, LazyWeight) or isinstance(x, ReadOnly):
+        return None
+    if weight.transposed != transposed:
         return None
     if bias is None or bias.shape == (weight.matrix.out_features,):
         return weight.matrix.linear(x, bias)
@@ -116,19 +113,21 @@ def _is_rows(index: object) -> bool:
 
 
 def _picked_rows(weight: LazyWeight, name: str, given: Args) -> Tensor | None:
+    """Looks up the rows that an index or `index_select` picks. Returns None for other picks."""
+
     def row_numbers() -> Tensor:
         return torch.arange(len(weight), device="cpu")
 
     if name == "index_select":
         return weight.matrix.lookup(row_numbers().index_select(*given)) if given[0] == 0 else None
     if isinstance(given[0], slice):
-        # It stands for a view.
+        # A slice of a float weight is a view, so a write to it must fail.
         return ReadOnly(weight.matrix.lookup(row_numbers()[given[0]]))
     return weight.matrix.lookup(row_numbers()[given[0]]) if _is_rows(given[0]) else None
 
 
 def _without_dequantizing(name: str, func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
-    """None if the call needs the float values."""
+    """Runs the call on the stored weight. Returns None if it needs the float values."""
     if func is functional.linear:
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         return _linear(given["input"], given["weight"], given.get("bias"), transposed=False)
@@ -147,15 +146,16 @@ def _without_dequantizing(name: str, func: Function, args: Args, kwargs: Kwargs)
     if name in ("__getitem__", "index_select") and not first.transposed:
         return _picked_rows(first, name, args[1:])
     if name in ("T", "mT", "t") or (name == "transpose" and args[1] % 2 != args[2] % 2):
-        return LazyWeight(first.matrix, not first.transposed)
-    unchanged = name in ("data", "detach", "contiguous") or (
-        name == "to" and args[1:] == (first.dtype,)
-    )
-    return first if unchanged else None
+        return LazyWeight(first.matrix, transposed=not first.transposed)
+    is_cast_to_own_dtype = name == "to" and args[1:] == (first.dtype,)
+    return first if is_cast_to_own_dtype or name in ("data", "detach", "contiguous") else None
 
 
 def is_traced(real: Tensor) -> bool:
-    """A tracer must see the ops behind a weight. Another thread's export must not count."""
+    """Whether a tracer is running, which must see the ops behind a weight.
+
+    It goes by the type of a tensor that is otherwise `real`, so another thread's export is ignored.
+    """
     return torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing() or type(real) not in _REAL
 
 
@@ -166,8 +166,8 @@ def read_only(values: Tensor) -> Tensor:
         return values if is_traced(values) else ReadOnly(values)
 
 
-def weight_of(matrix: Matrix, transposed: bool = False) -> Tensor:
+def weight_of(matrix: Matrix, *, transposed: bool = False) -> Tensor:
     if is_traced(matrix.like):
-        weight = matrix.dense().to(matrix.like.dtype)
+        weight = matrix.dequantized()
         return weight.T if transposed else weight
-    return LazyWeight(matrix, transposed)
+    return LazyWeight(matrix, transposed=transposed)

@@ -1,4 +1,4 @@
-"""Ties quantized models to the libraries that hold them, and imports none that is not in use."""
+"""Support for transformers, sentence-transformers and PEFT. It imports none that is not in use."""
 
 import functools
 import sys
@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.copying import Model
 from graph_quant._support.errors import GraphQuantError
@@ -17,17 +18,25 @@ from graph_quant.eager.adoption import adopt_states
 from graph_quant.eager.kinds import dequantize, has_quantized_class
 from graph_quant.eager.layers import QuantizedLayer
 
-# PEFT finds tied layers and the weights that `target_parameters` names through `named_parameters`,
-# which does not list a quantized weight.
-
-
 _WAY_OUT = (
     "merge the adapter into the float model before you quantize, or leave that layer in float"
 )
+_SETTINGS_THAT_NEED_TIES = ("trainable_token_indices", "token_indices", "ensure_weight_tying")
+_HOLDS_TRAINED_COPIES = "graph_quant_holds_trained_copies"
+# What PEFT's wrappers call the layer that they wrap.
+_WRAPPED = ("base_layer", "original_module")
+_EMBEDDERS = "sentence_transformers"
+# Their `from_pretrained` builds a float model, and has no hook through which it could take ours.
+_FLOAT_ONLY_SAVERS = ("diffusers", "huggingface_hub")
+# These modules of sentence-transformers load through `load_state_dict`, or hold ones that do.
+# The others hand the stored tensors to their constructors, or save a shared layer only in part.
+_ADOPTING_MODULES = ("Dense", "CNN", "LSTM", "Router")
+# Returns the function that replaces "save_pretrained" or "save", and keeps quantized weights.
+quantized_saver: Hook[[str], Function] = Hook()
 
 
 def _injection() -> tuple[nn.Module, Any] | None:
-    """The model and the config, if this thread is in PEFT's `inject_adapter`. No hook has them."""
+    """Returns the model and config of a running `inject_adapter` of PEFT, which no hook gets."""
     for frame, _ in traceback.walk_stack(None):
         is_pefts = frame.f_globals.get("__name__", "").startswith("peft.")
         if is_pefts and frame.f_code.co_name == "inject_adapter":
@@ -37,18 +46,20 @@ def _injection() -> tuple[nn.Module, Any] | None:
     return None
 
 
-def _needs_ties(config: object) -> bool:
-    settings = ("trainable_token_indices", "token_indices", "ensure_weight_tying")
-    return any(getattr(config, name, None) for name in settings)
+def _check_adapter_is_whole() -> None:
+    """Refuses an adapter that PEFT would apply only in part, before the model has changed.
 
-
-def check_adapter_is_whole() -> None:
-    """Called as PEFT builds a wrapper, which for the first one is before the model has changed."""
+    PEFT finds tied layers, and the weights that `target_parameters` names, through
+    `named_parameters`, which does not list a quantized weight.
+    """
     model, config = _injection() or (nn.Module(), None)
     targets = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
-    needs_ties = _needs_ties(config)
-    for name, layer in model.named_modules() if targets or needs_ties else ():
-        for part, matrix in layer.matrices().items() if isinstance(layer, QuantizedLayer) else ():
+    needs_ties = any(getattr(config, name, None) for name in _SETTINGS_THAT_NEED_TIES)
+    if not (targets or needs_ties):
+        return
+    layers = {name: x for name, x in model.named_modules() if isinstance(x, QuantizedLayer)}
+    for name, layer in layers.items():
+        for part, matrix in layer.matrices().items():
             weight = f"{name.replace('.base_layer', '')}.{part}"
             if f".{weight}".endswith(targets):
                 raise GraphQuantError(
@@ -63,26 +74,12 @@ def check_adapter_is_whole() -> None:
                 )
 
 
-_HOLDS_TRAINED_COPIES = "graph_quant_holds_trained_copies"
-# What PEFT's wrappers call the layer that they wrap.
-_WRAPPED = ("base_layer", "original_module")
-_EMBEDDERS = "sentence_transformers"
-# Their `from_pretrained` builds a float model, and has no hook through which it could take ours.
-_FLOAT_ONLY_SAVERS = ("diffusers", "huggingface_hub")
-# These modules of sentence-transformers load through `load_state_dict`, or hold ones that do.
-# The others hand the stored tensors to their constructors, or save a shared layer only in part.
-_ADOPTING_MODULES = ("Dense", "CNN", "LSTM", "Router")
-# These make a model's own method of saving keep its quantized weights.
-connect_pretrained: Hook[[nn.Module], None] = Hook()
-connect_embedder: Hook[[nn.Module], None] = Hook()
-
-
 def library_of(kind: object) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 def has_users_hooks(model: nn.Module) -> bool:
-    """transformers collects hidden states through hooks of its own."""
+    """Whether any forward hook is set, but for those with which transformers collects outputs."""
     hooks = (hook for part in model.modules() for hook in torch_modules.forward_hooks(part))
     has_global_ones = any(torch_modules.global_forward_hooks())
     return has_global_ones or any(library_of(hook) != "transformers" for hook in hooks)
@@ -98,7 +95,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def is_embedder(module: nn.Module) -> bool:
-    """A whole model of sentence-transformers, such as a SentenceTransformer or a CrossEncoder."""
+    """Whether the module is a whole model of sentence-transformers, such as a CrossEncoder."""
     return isinstance(module, nn.Sequential) and _is_from(module, _EMBEDDERS)
 
 
@@ -107,7 +104,7 @@ def _has_quantized_layers(module: nn.Module) -> bool:
 
 
 def _saves_quantized_layers_itself(module: nn.Module) -> bool:
-    """Those of a transformers model inside it are that model's to save."""
+    """Whether the module has quantized layers outside any transformers model inside it."""
     children = [child for child in module.children() if not is_pretrained(child)]
     return isinstance(module, QuantizedLayer) or any(map(_saves_quantized_layers_itself, children))
 
@@ -126,14 +123,13 @@ def _refuse(module: nn.Module, method: str, why: str | None = None) -> None:
 
 
 def _connect(part: nn.Module) -> None:
-    if is_pretrained(part):
+    """Makes the module's own method of saving keep its quantized weights, or else refuse."""
+    if is_pretrained(part) or is_embedder(part):
+        method = "save_pretrained" if is_pretrained(part) else "save"
         if problem := transformers_problem():
-            return _refuse(part, "save_pretrained", problem)
-        connect_pretrained(part)
-    elif is_embedder(part):
-        if problem := transformers_problem():
-            return _refuse(part, "save", problem)
-        connect_embedder(part)
+            _refuse(part, method, problem)
+        else:
+            vars(part)[method] = functools.partial(quantized_saver(method), part)
     elif _is_from(part, _EMBEDDERS):
         adopts = type(part).__name__ in _ADOPTING_MODULES
         if hasattr(type(part), "save") and not adopts and _saves_quantized_layers_itself(part):
@@ -152,13 +148,14 @@ def connect_libraries(model: Model) -> Model:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Follows PEFT and sentence-transformers as they add a submodule to any module."""
     if child is None:
         return
     library = library_of(type(parent))
     # A second adapter only adds to the dicts of the first one's wrappers.
     is_wrapping = library == "peft" and name in _WRAPPED
     if is_wrapping or (type(parent) is nn.ModuleDict and "peft" in sys.modules):
-        check_adapter_is_whole()
+        _check_adapter_is_whole()
     if library == _EMBEDDERS and has_quantized_class(child):
         # It builds its own small layers in float, and then loads their states.
         adopt_states(child)

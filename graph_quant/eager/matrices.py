@@ -27,15 +27,28 @@ _DYNAMIC_CONVOLUTION = ops.dynamic_convolution.default
 Geometry = tuple[list[int], list[int], list[int], list[int], int, bool]
 
 
-def _scripted(result: Tensor, inputs: list[Tensor]) -> Tensor:
-    """TorchScript has no way to pass a gradient on, so a backward pass must fail."""
+def _guarded(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    """Makes a backward pass through `result` fail, as TorchScript cannot pass a gradient on."""
     for x in inputs:
         if x.requires_grad:
             result = torch.ops.graph_quant.forbid_gradient(result, [x])
     return result
 
 
-class Matrix(nn.Module):
+class LayerPart(nn.Module):
+    """A submodule of a quantized layer. The layer saves and loads it, under the float names."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(self, vars(self))
+
+    def _save_to_state_dict(self, *_: object) -> None:
+        pass
+
+    def _load_from_state_dict(self, *_: object) -> None:
+        pass
+
+
+class Matrix(LayerPart):
     """An (out_features, in_features) weight. A subclass gives `lookup` and `dense` at least."""
 
     like: Tensor
@@ -44,11 +57,11 @@ class Matrix(nn.Module):
         super().__init__()
         self.out_features, self.in_features = shape
         self.is_tied = False
-        # As numbers, which TorchScript and pickles take.
+        # The weight's `Form` as numbers, which TorchScript and pickles can hold.
         self.form_numbers: list[int] = []
         for name, tensor in stored.items():
             self.register_buffer(name, tensor)
-        # Has the dtype that the float weight would have now.
+        # An empty tensor of the dtype that the float weight would have now.
         # As a parameter, it answers `next(model.parameters())` when the weights were the only ones.
         self.like = nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"), requires_grad=False)
 
@@ -56,15 +69,16 @@ class Matrix(nn.Module):
         super().__setstate__(state)
         migrate_matrix(self)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
-        return reduced(self, vars(self))
-
     def lookup(self, indices: Tensor) -> Tensor:
         raise NotImplementedError
 
     def dense(self) -> Tensor:
-        """The weight in float32."""
+        """Returns the weight in float32."""
         raise NotImplementedError
+
+    def dequantized(self) -> Tensor:
+        """Returns the weight in the model's dtype."""
+        return self.dense().to(self.like.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return stock_ops.linear(x, self.dense(), bias)
@@ -76,7 +90,7 @@ class Matrix(nn.Module):
         return self.linear(stock_ops.patches(x, window), bias)
 
     def convolve(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
-        """Both `x` and the result have their channels last."""
+        """Convolves `x`. Both it and the result have their channels last."""
         return stock_ops.rotated_convolution(x, self.dense(), bias, *window, None)
 
     def recur(
@@ -93,13 +107,13 @@ class Matrix(nn.Module):
             gates, batch_sizes, hidden, cell, self.dense(), bias, mode, reverse
         )
 
-    def quantized_weight(self, transposed: bool = False) -> QuantizedWeight:
+    def quantized_weight(self, *, transposed: bool = False) -> QuantizedWeight:
         form = decode_form(self.form_numbers)
         form = dataclasses.replace(form, dtype=self.like.dtype, transposed=transposed)
         return QuantizedWeight(form, *self.stored().values())
 
     def become(self, other: "Matrix") -> "Matrix":
-        """Takes the other's class and tensors, for every layer that shares this one."""
+        """Takes the other's class and tensors, so that all layers which share this one see them."""
         other.is_tied = self.is_tied
         self.__class__, self.__dict__ = type(other), vars(other)
         return self
@@ -108,7 +122,7 @@ class Matrix(nn.Module):
         return dict(self.named_buffers())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        """`model.half()` must not round the scales, nor a memory format reorder the codes."""
+        """Moves or casts the module, but keeps the dtype and layout of its stored tensors."""
         check_device(fn)
         before = self.stored()
         super()._apply(fn, recurse)
@@ -116,12 +130,6 @@ class Matrix(nn.Module):
             if after.dtype != before[name].dtype or not after.is_contiguous():
                 setattr(self, name, before[name])
         return self
-
-    def _save_to_state_dict(self, *_: object) -> None:
-        """Its layer does that, under the source parameter's name."""
-
-    def _load_from_state_dict(self, *_: object) -> None:
-        pass
 
 
 @class_pickled_as("Table")
@@ -150,6 +158,8 @@ class Table(Matrix):
 
 @class_pickled_as("PackedMatrix")
 class PackedMatrix(Table):
+    """A weight in the kernels' layout, whose products quantize their inputs."""
+
     group_size: int
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -161,6 +171,7 @@ class PackedMatrix(Table):
 
     @torch.jit.unused
     def _unusual_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Multiplies an input that is nested or requires a gradient."""
         if x.layout == torch.jagged:
             parts: Any = x
             if not x.is_contiguous():
@@ -170,11 +181,11 @@ class PackedMatrix(Table):
             )
         if x.is_nested:
             return torch.nested.as_nested_tensor([self.linear(part, bias) for part in x.unbind()])
-        if vars(self).get("passes_gradients", True) and not torch.jit.is_tracing():
-            return with_gradient(
-                self._product, lambda gradient, _: gradient @ self.dense(), x, bias, self
-            )
-        return self._product(x, bias)
+        if not vars(self).get("passes_gradients", True):
+            return self._product(x, bias)
+        return with_gradient(
+            self._product, lambda gradient, _: gradient @ self.dense(), x, bias, self
+        )
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         width, group = self.in_features, self.group_size
@@ -182,7 +193,7 @@ class PackedMatrix(Table):
             y: Tensor = torch.ops.graph_quant.dynamic_linear(
                 x, self.codes, self.scale, self.blocks, bias, width, group, rotation=self.rotation
             )
-            y = _scripted(y, [x])
+            y = _guarded(y, [x])
         else:
             # Attribute lookups, keywords and finding the overload cost as much as a small product.
             codes, scale, blocks, rotation = torch_modules.buffers(self)
@@ -221,6 +232,7 @@ class PackedMatrix(Table):
 
     def over_patches(self, x: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
         width, group = self.in_features, self.group_size
+        # The kernel gathers patches itself, but not for one scale a tensor or for a gradient.
         needs_copy = group == 0
         if not torch.jit.is_scripting():
             needs_copy = needs_copy or wants_gradient(x, self)
@@ -231,7 +243,7 @@ class PackedMatrix(Table):
             y: Tensor = torch.ops.graph_quant.dynamic_linear(
                 x, *layer, rotation=self.rotation, window=window
             )
-            y = _scripted(y, [x])
+            y = _guarded(y, [x])
         else:
             rest = "none", None, None, self.rotation, None, 0.0, window
             y = call_or_defer(_DYNAMIC_LINEAR, x, *layer, *rest)
@@ -245,13 +257,10 @@ class PackedMatrix(Table):
     @torch.jit.unused
     def _convolve_with_gradient(self, x: Tensor, bias: Tensor | None, window: Geometry) -> Tensor:
         def pull_back(gradient: Tensor, shape: torch.Size) -> Tensor:
-            _, transpose = torch.func.vjp(
-                lambda x: Matrix.convolve(self, x, None, window), gradient.new_zeros(shape)
-            )[:2]
+            zeros = gradient.new_zeros(shape)
+            transpose = torch.func.vjp(lambda x: Matrix.convolve(self, x, None, window), zeros)[1]
             return transpose(gradient)[0]
 
-        if torch.jit.is_tracing():
-            return self._convolved(x, bias, window)
         return with_gradient(
             lambda x, bias: self._convolved(x, bias, window), pull_back, x, bias, self
         )
@@ -262,7 +271,7 @@ class PackedMatrix(Table):
             y: Tensor = torch.ops.graph_quant.dynamic_convolution(
                 x, *layer, *window, rotation=self.rotation
             )
-            y = _scripted(y, [x])
+            y = _guarded(y, [x])
         else:
             rest = "none", None, None, 0.0, self.rotation
             y = call_or_defer(_DYNAMIC_CONVOLUTION, x, *layer, *window, *rest)
@@ -295,7 +304,7 @@ class PackedMatrix(Table):
         if torch.jit.is_scripting():
             inputs = [gates, hidden, hidden if cell is None else cell]
             y, last, last_cell = results
-            return _scripted(y, inputs), _scripted(last, inputs), _scripted(last_cell, inputs)
+            return _guarded(y, inputs), _guarded(last, inputs), _guarded(last_cell, inputs)
         else:
             y, last, last_cell = without_gradients(results, [gates, hidden, cell], self)
             return y, last, last_cell
@@ -313,7 +322,8 @@ class HalfMatrix(Matrix):
 
 
 def matrix_of(weight: QuantizedWeight) -> Matrix:
-    form, parts = weight.form, weight.packed._asdict() | {"rotation": weight.rotation}
+    form = weight.form
+    parts = weight.packed._asdict() | {"rotation": weight.rotation}
     if form.scheme == HALF:
         matrix: Matrix = HalfMatrix(form.shape, form.dtype, values=weight.codes)
     elif weight.blocks is None:

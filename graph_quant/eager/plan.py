@@ -16,7 +16,6 @@ from graph_quant.eager.experts import has_experts_interface
 from graph_quant.eager.kinds import (
     BARE_WEIGHTS,
     KINDS,
-    float_class,
     is_unbuilt,
     kind_of,
     replacement_for,
@@ -26,6 +25,7 @@ from graph_quant.eager.selection import Spec, select
 from graph_quant.quant.table import (
     ROUTER,
     Choice,
+    Entry,
     LayerWeight,
     WeightTable,
     find_routers,
@@ -34,19 +34,6 @@ from graph_quant.quant.table import (
 )
 from graph_quant.quant.weight import Form, reason_to_stay_float
 from graph_quant.record import Layer
-
-
-def _routers_in(model: nn.Module) -> list[nn.Module]:
-    mixtures = {name: x for name, x in model.named_modules() if has_experts_interface(x)}
-    counts = {name: len(getattr(x, "down_proj", ())) for name, x in mixtures.items()}
-    matrices = {
-        name: x
-        for name, x in model.named_parameters()
-        if not nn.parameter.is_lazy(x) and x.dim() == 2
-    }
-    names = find_routers(matrices, counts)
-    return [model.get_submodule(name.rpartition(".")[0]) for name in names]
-
 
 _OTHER_PRODUCTS = (nn.ConvTranspose3d, nn.Bilinear)
 _OF_AN_ADAPTER = "it belongs to a PEFT adapter"
@@ -58,6 +45,8 @@ def joined(*names: str) -> str:
 
 @dataclass(eq=False, kw_only=True)
 class ModuleWeight(LayerWeight):
+    """A weight that is an attribute of a layer."""
+
     module: nn.Module
     attribute: str
     quantized_class: type[QuantizedLayer]
@@ -72,16 +61,17 @@ class ModuleWeight(LayerWeight):
 
 @dataclass(eq=False)
 class PlannedLayer:
-    """Its weights are all quantized, or all stay in float."""
+    """A float layer, whose weights will all be quantized or all stay in float."""
 
     module: nn.Module
     record: Layer
-    # There are none if it has no quantized class.
+    # Empty if the layer has no quantized class.
     weights: list[ModuleWeight] = field(default_factory=list)
 
     @property
-    def is_wanted(self) -> bool:
-        return any(weight.entry for weight in self.weights)
+    def entries(self) -> dict[str, Entry]:
+        """The table's entries for the weights that are to be quantized, by attribute."""
+        return {weight.attribute: weight.entry for weight in self.weights if weight.entry}
 
     def current_record(self) -> Layer:
         reason = next((weight.reason for weight in self.weights if weight.reason), None)
@@ -97,16 +87,18 @@ class ModelPlan:
 
 
 def unsupported_layer(name: str, layer: nn.Module) -> Layer | None:
-    """The record of a module that has weight matrices of its own and no quantized class."""
+    """Returns the record of a module with no quantized class, if it has matrices of its own."""
+    if isinstance(layer, parametrize.ParametrizationList):
+        return None
+    class_name = parametrize.type_before_parametrizations(layer).__name__
     if isinstance(layer, _OTHER_PRODUCTS):
-        kind, candidates = float_class(layer).__name__.lower(), [layer.weight]
+        kind, candidates = class_name.lower(), [layer.weight]
     else:
-        is_part = isinstance(layer, parametrize.ParametrizationList)
-        kind, candidates = BARE_WEIGHTS, [] if is_part else list(layer.parameters(recurse=False))
+        kind, candidates = BARE_WEIGHTS, list(layer.parameters(recurse=False))
     weights = [x for x in candidates if not nn.parameter.is_lazy(x) and x.dim() > 1]
     # A class token or a gain is a vector, whatever axes of 1 it has. A position table is not.
     weights = [x for x in weights if kind != BARE_WEIGHTS or x.numel() > max(x.shape)]
-    reason = f"quantize_dynamic has no int8 form of {float_class(layer).__name__}"
+    reason = f"quantize_dynamic has no int8 form of {class_name}"
     return float_record(name, kind, weights, reason) if weights else None
 
 
@@ -130,14 +122,14 @@ def _weight_of(
 
 
 def weights_of(name: str, layer: nn.Module, ties: Mapping[str, Hashable]) -> list[ModuleWeight]:
-    """Those that a layer has quantized, or could. `ties` has the keys of the tied ones, by name."""
-    kind, weights = kind_of(layer), []
+    """Lists the weights that a layer has quantized, or could. `ties` has tied ones' keys."""
+    kind = kind_of(layer)
     if isinstance(layer, QuantizedLayer):
-        transposed, matrices = kind.weights_are_transposed, layer.matrices().items()
-        forms = {part: matrix.quantized_weight(transposed).form for part, matrix in matrices}
+        forms = {part: weight.form for part, weight in layer.quantized_weights().items()}
     else:
         parts = kind.weight_names(layer)
         forms = {part: kind.form_of(layer, getattr(layer, part)) for part in parts}
+    weights = []
     for part, form in forms.items():
         key = ties.get(joined(name, part), joined(name, part))
         weights.append(_weight_of(name, layer, part, form, kind.source_shape(layer, form), key))
@@ -175,14 +167,27 @@ def _planned(
         # A derived weight is freed at once, and the next may get its address.
         key = object() if is_derived else (identity(tensor), *arrangement)
         weight = _weight_of(name, layer, part, form, tensor.shape, key)
-        weight.choice, weight.is_parameter = choice, are_parameters
+        weight.choice = choice
+        weight.is_parameter = are_parameters
         weight.obstacle = next(filter(None, obstacles), None)
         weights.append(weight)
     return PlannedLayer(layer, float_record(name, kind, [*tensors.values()], None), weights)
 
 
+def _routers_in(model: nn.Module) -> list[nn.Module]:
+    mixtures = {name: x for name, x in model.named_modules() if has_experts_interface(x)}
+    counts = {name: len(getattr(x, "down_proj", ())) for name, x in mixtures.items()}
+    matrices = {
+        name: x
+        for name, x in model.named_parameters()
+        if not nn.parameter.is_lazy(x) and x.dim() == 2
+    }
+    names = find_routers(matrices, counts)
+    return [model.get_submodule(name.rpartition(".")[0]) for name in names]
+
+
 def adapters_in(model: nn.Module) -> set[nn.Module]:
-    """The layers that PEFT trains and saves, by the attribute that its wrappers list them in."""
+    """Returns the layers that PEFT trains and saves, which its wrappers list in an attribute."""
     return {
         layer
         for wrapper in model.modules()
@@ -193,10 +198,12 @@ def adapters_in(model: nn.Module) -> set[nn.Module]:
 
 
 def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
+    """Says why a spec that selects layers has selected no weight."""
     if any(choice and isinstance(layer, QuantizedLayer) for _, layer, choice in selected):
         raise GraphQuantError("these layers are quantized already; use the model as it is")
     asked = [layer for _, layer, choice in selected if choice and replacement_for(layer) is None]
-    kinds = {float_class(layer).__name__ for layer in asked if not any(layer.children())}
+    leaves = [layer for layer in asked if not any(layer.children())]
+    kinds = {parametrize.type_before_parametrizations(layer).__name__ for layer in leaves}
     if kinds:
         raise GraphQuantError(
             f"quantize_dynamic cannot quantize {', '.join(sorted(kinds))}; it takes linear, "
@@ -206,7 +213,7 @@ def _refuse_unsupported(selected: list[tuple[str, nn.Module, Choice]]) -> None:
 
 @torch.no_grad()
 def plan(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> ModelPlan:
-    selected = list(select(model, spec, dtype))
+    selected = select(model, spec, dtype)
     obstacles = dict.fromkeys(_routers_in(model), ROUTER)
     obstacles |= dict.fromkeys(adapters_in(model), _OF_AN_ADAPTER)
     found = (
@@ -221,7 +228,7 @@ def plan(model: nn.Module, spec: Spec, dtype: torch.dtype = torch.int8) -> Model
 
 
 def ties_of(model: nn.Module) -> list[list[str]]:
-    """Each group of names that lead to one parameter."""
+    """Returns each group of names that lead to one parameter."""
     names: dict[Hashable, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         key = id(parameter) if nn.parameter.is_lazy(parameter) else identity(parameter)

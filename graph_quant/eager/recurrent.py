@@ -1,6 +1,6 @@
 """Quantized LSTM, GRU and RNN layers and cells."""
 
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -8,37 +8,24 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from graph_quant._support.compat import torch_modules
-from graph_quant._support.pickling import (
-    Reduced,
-    class_pickled_as,
-    reduced,
-)
-from graph_quant.eager.format1 import migrate_biases
+from graph_quant._support.pickling import class_pickled_as
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.lazy_weight import weight_of
-from graph_quant.eager.matrices import Matrix
+from graph_quant.eager.matrices import LayerPart, Matrix
 
 
 @class_pickled_as("Direction")
-class Direction(nn.Module):
-    """One direction of one layer."""
+class Direction(LayerPart):
+    """One direction of one layer of a recurrent module."""
 
     if TYPE_CHECKING:
         bias_ih: Tensor | None
         bias_hh: Tensor | None
 
-    def __init__(self, ih: Matrix, hh: Matrix, mode: str, reverse: bool) -> None:
+    def __init__(self, ih: Matrix, hh: Matrix, mode: str, *, reverse: bool) -> None:
         super().__init__()
-        self.weight_ih, self.weight_hh, self.mode, self.reverse = ih, hh, mode, reverse
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
-        return reduced(self, vars(self))
-
-    def _save_to_state_dict(self, *_: object) -> None:
-        """Its biases are borrowed."""
-
-    def _load_from_state_dict(self, *_: object) -> None:
-        pass
+        self.weight_ih, self.weight_hh = ih, hh
+        self.mode, self.reverse = mode, reverse
 
     def forward(
         self, x: Tensor, batch_sizes: Tensor | None, hidden: Tensor, cell: Tensor | None
@@ -58,15 +45,12 @@ def _mode(layer: nn.Module) -> str:
 
 
 class _Recurrent(QuantizedLayer):
-    """The biases stay the layer's own parameters, and its directions borrow them."""
+    """A recurrent layer or cell. The biases stay its own, and its directions borrow them."""
 
     @classmethod
     def weight_names(cls, layer: nn.Module) -> list[str]:
-        return [
-            name
-            for direction in torch_modules.recurrent_parameter_names(layer)
-            for name in direction[:2]
-        ]
+        directions = torch_modules.recurrent_parameter_names(layer)
+        return [name for names in directions for name in names if name.startswith("weight_")]
 
     @classmethod
     def reason_to_stay_float(cls, layer: nn.Module) -> str | None:
@@ -75,7 +59,7 @@ class _Recurrent(QuantizedLayer):
     def adopt(self, matrices: dict[str, Matrix]) -> None:
         torch_modules.forget_flat_weights(self)
         self.directions = nn.ModuleList(
-            Direction(matrices[ih], matrices[hh], _mode(self), ih.endswith("_reverse"))
+            Direction(matrices[ih], matrices[hh], _mode(self), reverse=ih.endswith("_reverse"))
             for ih, hh, *_ in torch_modules.recurrent_parameter_names(self)
         )
         self._lend_biases()
@@ -84,12 +68,11 @@ class _Recurrent(QuantizedLayer):
         del self.directions
 
     def _members(self, kind: str) -> dict[str, tuple[nn.Module, str]]:
-        """The direction that has each weight or bias, and its name there."""
+        """Maps the name of each "weight" or "bias" to its direction and its name there."""
+        suffixes = torch_modules.direction_suffixes(self)
         return {
             f"{kind}_{side}{suffix}": (direction, f"{kind}_{side}")
-            for suffix, direction in zip(
-                torch_modules.direction_suffixes(self), self.directions, strict=True
-            )
+            for suffix, direction in zip(suffixes, self.directions, strict=True)
             for side in ("ih", "hh")
         }
 
@@ -97,11 +80,11 @@ class _Recurrent(QuantizedLayer):
         return {name: getattr(*member) for name, member in self._members("weight").items()}
 
     def _lend_biases(self) -> None:
-        for name, (direction, there) in self._members("bias").items():
-            direction.register_parameter(there, torch_modules.own_parameters(self).get(name))
+        for name, (direction, own_name) in self._members("bias").items():
+            direction.register_parameter(own_name, torch_modules.own_parameters(self).get(name))
 
     def __getattr__(self, name: str) -> Any:
-        """The float layer's weights can still be read by name."""
+        """Lets the float layer's weights still be read by name."""
         if name.startswith("weight_") and name in self.weight_names(self):
             return weight_of(self.matrices()[name])
         return super().__getattr__(name)
@@ -118,7 +101,9 @@ class _Recurrent(QuantizedLayer):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        migrate_biases(self, {name: getattr(*at) for name, at in self._members("bias").items()})
+        # In a pickle of format 1, only the directions have the biases.
+        for name, member in self._members("bias").items():
+            torch_modules.own_parameters(self).setdefault(name, getattr(*member))
 
 
 class _Layers(_Recurrent):
@@ -142,9 +127,9 @@ class _Layers(_Recurrent):
     def _stack(
         self, x: Tensor, batch_sizes: Tensor | None, given: list[Tensor], batch: int
     ) -> tuple[Tensor, list[Tensor]]:
-        """`given` is empty, or the hidden state and an LSTM's cell state."""
-        ways = 2 if self.bidirectional else 1
-        shape = [self.num_layers * ways, batch, self.hidden_size]
+        """Runs all the layers. `given` is empty, or the hidden state and an LSTM's cell state."""
+        direction_count = 2 if self.bidirectional else 1
+        shape = [self.num_layers * direction_count, batch, self.hidden_size]
         for state in given:
             if list(state.shape) != shape:
                 raise RuntimeError(f"the state has shape {state.shape}, but should have {shape}")
@@ -158,8 +143,8 @@ class _Layers(_Recurrent):
             outputs.append(output)
             hiddens.append(hidden)
             cells.append(last_cell)
-            if len(outputs) == ways:
-                x = torch.cat(outputs, -1) if ways == 2 else output
+            if len(outputs) == direction_count:
+                x = torch.cat(outputs, -1) if direction_count == 2 else output
                 outputs.clear()
                 if index + 1 < shape[0]:
                     x = functional.dropout(x, float(self.dropout), self.training)
@@ -167,9 +152,8 @@ class _Layers(_Recurrent):
 
     def _run_tensor(self, x: Tensor, given: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         if x.dim() == 2:
-            x, states = self._stack(
-                x.unsqueeze(1), None, [state.unsqueeze(1) for state in given], 1
-            )
+            batched = [state.unsqueeze(1) for state in given]
+            x, states = self._stack(x.unsqueeze(1), None, batched, batch=1)
             return x.squeeze(1), [state.squeeze(1) for state in states]
         if x.dim() != 3:
             raise RuntimeError(f"the input must have 2 or 3 dimensions, not {x.dim()}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import glob
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from graph_quant.eager.kinds import KINDS, replacement_for
 from graph_quant.quant.table import Choice
 
 _FOR_TABLES = "torch.quint8"
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _LIKE_A_LINEAR = ("linear", "attention", "experts")
 # A layer's type, or its name.
@@ -46,11 +47,9 @@ def _choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
         )
     with quietly():
         weight, activation = qconfig.weight(), qconfig.activation()
-    is_static = hasattr(activation, "calculate_qparams") and not (
-        getattr(activation, "is_dynamic", False)
-        or type(activation).__name__ == "PlaceholderObserver"
-    )
-    if is_static:
+    is_placeholder = type(activation).__name__ == "PlaceholderObserver"
+    is_dynamic = is_placeholder or getattr(activation, "is_dynamic", False)
+    if hasattr(activation, "calculate_qparams") and not is_dynamic:
         raise GraphQuantError(
             f"qconfig_spec[{key!r}] is a static QConfig; for that, use graph_quant.calibrate"
         )
@@ -60,13 +59,14 @@ def _choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
 def _read_spec(model: nn.Module, spec: Spec, dtype: torch.dtype) -> dict[Selector, Choice]:
     default = _choice_for_dtype(dtype)
     if spec is None and str(dtype) == _FOR_TABLES:
-        return dict.fromkeys((nn.Embedding, nn.EmbeddingBag), default)
+        return dict.fromkeys(_TABLES, default)
     if spec is None or isinstance(spec, Config):
         if spec is not None and default == HALF:
             raise GraphQuantError("dtype=torch.float16 cannot be combined with a Config")
-        wants_tables = spec is not None and spec.embeddings
-        tables = (nn.Embedding, nn.EmbeddingBag) if wants_tables else ()
-        kinds = (nn.Linear, nn.RNNBase, nn.RNNCellBase, *tables, *(_CONVOLUTIONS if spec else ()))
+        kinds: list[Selector] = [nn.Linear, nn.RNNBase, nn.RNNCellBase]
+        if spec is not None:
+            kinds += _CONVOLUTIONS
+            kinds += _TABLES if spec.embeddings else ()
         return dict.fromkeys(kinds, spec or default)
     if isinstance(spec, str) or not isinstance(spec, Collection):
         raise GraphQuantError(
@@ -84,37 +84,39 @@ def _read_spec(model: nn.Module, spec: Spec, dtype: torch.dtype) -> dict[Selecto
 
 
 def _opts_out(module: nn.Module) -> bool:
-    """As torch.ao reads it."""
+    """Whether the module has `qconfig = None`, which in torch.ao keeps it in float."""
     return getattr(module, "qconfig", True) is None
 
 
 def with_opt_outs(config: Config, model: object) -> Config:
-    """Also skips each layer that has `qconfig = None`."""
+    """Returns a config that also skips each layer that has `qconfig = None`."""
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    names = [
-        name for name, x in modules if _opts_out(x) and any(w.dim() > 1 for w in x.parameters())
+    globs = [
+        glob.escape(name) or "*"
+        for name, module in modules
+        if _opts_out(module) and any(weight.dim() > 1 for weight in module.parameters())
     ]
-    return dataclasses.replace(config, skip=[*config.skip, *(glob.escape(x) or "*" for x in names)])
+    return dataclasses.replace(config, skip=[*config.skip, *globs])
 
 
-def select(
-    model: nn.Module, spec: Spec, dtype: torch.dtype
-) -> Iterator[tuple[str, nn.Module, Choice]]:
-    """Each module once. A name beats a type, and either beats what the parent has."""
+def select(model: nn.Module, spec: Spec, dtype: torch.dtype) -> list[tuple[str, nn.Module, Choice]]:
+    """Lists each module once, with its choice. A name beats a type, and both beat the parent's."""
     choices = _read_spec(model, spec, dtype)
     opted_out: tuple[str, ...] = ()
     by_path: dict[str, Choice] = {}
-    found: dict[nn.Module, tuple[str, Choice]] = {}
+    found: dict[nn.Module, tuple[str, nn.Module, Choice]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         replacement = replacement_for(module)
-        is_linear = replacement is not None and KINDS[replacement] in _LIKE_A_LINEAR
-        keys: list[Selector] = [name, *type(module).__mro__, *([nn.Linear] if is_linear else [])]
+        keys: list[Selector] = [name, *type(module).__mro__]
+        if replacement is not None and KINDS[replacement] in _LIKE_A_LINEAR:
+            keys.append(nn.Linear)
         inherited = by_path.get(name.rpartition(".")[0])
         by_path[name] = next((choices[key] for key in keys if key in choices), inherited)
         if _opts_out(module):
-            by_path[name], opted_out = None, (*opted_out, f"{name}." if name else "")
+            by_path[name] = None
+            opted_out += (f"{name}." if name else "",)
         elif name.startswith(opted_out) and name not in choices:
             by_path[name] = None
         if module not in found or name in choices:
-            found[module] = (name, by_path[name])
-    return ((name, module, choice) for module, (name, choice) in found.items())
+            found[module] = (name, module, by_path[name])
+    return list(found.values())

@@ -1,4 +1,4 @@
-"""The summary of a model as it is now. Its code may have replaced layers since it was quantized."""
+"""The summary of a model as it is now, since its code may have replaced quantized layers."""
 
 import dataclasses
 
@@ -12,12 +12,6 @@ from graph_quant.quant.table import float_record, quantized_record
 from graph_quant.record import Layer, Summary, has_own_summary, summary
 
 _ADDED = "it was added or replaced after the model was quantized"
-
-
-def _quantized_layer(name: str, layer: QuantizedLayer) -> Layer:
-    matrices = layer.matrices().values()
-    weights = [matrix.quantized_weight(layer.weights_are_transposed) for matrix in matrices]
-    return quantized_record(name, KINDS[kind_of(layer)], weights)
 
 
 def _float_layer(name: str, layer: nn.Module, recorded: Layer | None) -> Layer | None:
@@ -37,15 +31,15 @@ def _float_layer(name: str, layer: nn.Module, recorded: Layer | None) -> Layer |
     return float_record(name, recorded.kind, weights, recorded.reason) if weights else recorded
 
 
-def _is_within(name: str, places: list[str]) -> bool:
-    return any(not place or name == place or name.startswith(f"{place}.") for place in places)
+def _is_within(name: str, parents: list[str]) -> bool:
+    return any(not parent or name == parent or name.startswith(f"{parent}.") for parent in parents)
 
 
 def current_summary(module: nn.Module) -> Summary:
     """Lists the layers of a quantized module, and why any stayed in float."""
     record = summary(module)
     owners = {name: part for name, part in module.named_modules() if has_own_summary(part)}
-    # No code can replace a layer of these.
+    # No code can replace a layer of a graph or a script, so their records still hold.
     fixed = [
         name
         for name, part in owners.items()
@@ -60,7 +54,8 @@ def current_summary(module: nn.Module) -> Summary:
         # A shared layer keeps the name that it was selected by.
         name = recorded[part].name if part in recorded else name
         if isinstance(part, QuantizedLayer):
-            layers.append(_quantized_layer(name, part))
+            weights = [*part.quantized_weights().values()]
+            layers.append(quantized_record(name, KINDS[kind_of(part)], weights))
         elif layer := _float_layer(name, part, recorded.get(part)):
             layers.append(layer)
     return dataclasses.replace(record, layers=layers)

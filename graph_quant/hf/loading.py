@@ -144,7 +144,7 @@ class FromFloat(Loading):
         if self._error:
             raise self._error
         self._check_shapes()
-        quantize_layers(self.model, self.config, torch.int8, True, Fitter().fit)
+        quantize_layers(self.model, self.config, torch.int8, Fitter().fit, inplace=True)
 
 
 class FromQuantized(Loading):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import os
 import re
@@ -13,7 +12,6 @@ from typing import Any
 
 import safetensors
 import transformers
-from torch import nn
 from transformers import PreTrainedModel
 
 from graph_quant._support.errors import GraphQuantError, first_line
@@ -24,14 +22,6 @@ from graph_quant.files.storage import folders
 from graph_quant.hf.config import QuantizationConfig, add_notice
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
-
-
-def keep_quantized_when_saved(model: nn.Module) -> None:
-    vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)
-
-
-def save_embedder_in_one_step(model: nn.Module) -> None:
-    vars(model)["save"] = functools.partial(save_embedder, model)
 
 
 @contextlib.contextmanager
@@ -131,3 +121,7 @@ def save_embedder(
     if path is not None:
         with _writing(path) as staged:
             type(model).save(model, str(staged), *args, **kwargs)
+
+
+# By the name of the method that each replaces.
+SAVERS = {"save_pretrained": save_pretrained, "save": save_embedder}
