@@ -1,4 +1,4 @@
-"""Graph-mode quantization: capture, then the passes."""
+"""The entry points: `quantize`, `calibrate`, `quantize_dynamic` and `compile`."""
 
 import copy
 import dataclasses
@@ -65,7 +65,7 @@ def _converted(
     floor_db: float | None,
 ) -> fx.GraphModule:
     check_result(finished(finish(module, config)), captured, floor_db)
-    # After the check, since the float model does not give zeros there.
+    # Padding is skipped only after the check, since the float model does not give zeros there.
     keep_float_graph(with_skipped_padding(module, config), float_graph)
     return module
 
@@ -99,7 +99,7 @@ def quantize(
             raise GraphQuantError(
                 f"cannot read {model}: no such file. A model is a torch.nn.Module or TorchScript"
             )
-        model = load_float_script(model, trust_code)
+        model = load_float_script(model, trust_code=trust_code)
     if isinstance(model, nn.Module):
         refuse_other_schemes(model, config)
     if args is None and kwargs is None and isinstance(model, torch.export.ExportedProgram):
@@ -110,8 +110,9 @@ def quantize(
         _quantized_graph, call=call, config=config, calls=calls, floor_db=floor_db
     )
     if isinstance(model, torch.jit.ScriptModule):
+        example = call if any(call) else None
         return quantize_script(
-            model, call if any(call) else None, config, as_graph, bool(calls), floor_db
+            model, example, config, as_graph, has_data=bool(calls), floor_db=floor_db
         )
     return as_graph(model)
 
@@ -127,13 +128,13 @@ def _quantized_graph(
     config = with_opt_outs(config, model)
     module = prepare(captured.module, config)
     float_graph = copy_graph(module)
-    table, record = weight_table(module, config), own_summary(module)
+    table = weight_table(module, config)
+    record = own_summary(module)
     record.notes += Fitter(calls, call).fit(captured.model, table)
     record_decisions(table)
     attach_summary(module, record)
-    return _converted(
-        insert_choose_qparams(module, config), float_graph, config, captured, floor_db
-    )
+    module = insert_choose_qparams(module, config)
+    return _converted(module, float_graph, config, captured, floor_db)
 
 
 def calibrate(
@@ -144,9 +145,9 @@ def calibrate(
     config: Config | None = None,
     floor_db: float | None = FLOOR_DB,
 ) -> fx.GraphModule:
-    """Like `quantize`, but fixes each activation's qparams from what `observer` saw on `batches`.
+    """Returns a quantized graph whose activations have fixed qparams, observed on `batches`.
 
-    `observer` is a class, a function that makes one, or one to copy.
+    `observer` is a class, a function that makes one, or one to copy. The rest is as in `quantize`.
     """
     config = config_or_default(config)
     check_floor_argument(floor_db)
@@ -157,9 +158,9 @@ def calibrate(
     make = (lambda: copy.deepcopy(observer)) if isinstance(observer, nn.Module) else observer
     calls = iter(each_batch(batches))
     first = next(calls)
-    captured, config = capture_call(model, *first), with_opt_outs(config, model)
-    # A fixed range is that of the activation itself.
-    config = dataclasses.replace(config, rotate=False)
+    captured = capture_call(model, *first)
+    # The observers see the activation itself, so it cannot be rotated.
+    config = dataclasses.replace(with_opt_outs(config, model), rotate=False)
     module = prepare(captured.module, config)
     float_graph = copy_graph(module)
     keep_raw_features_in_float(module, config)
@@ -183,10 +184,10 @@ def quantize_dynamic(
     *,
     data: Data = None,
 ) -> Model:
-    """Replaces `torch.ao.quantization.quantize_dynamic`. docs/migrating.md has the differences.
+    """Quantizes a model's layers, as `torch.ao.quantization.quantize_dynamic` does.
 
     `qconfig_spec` is a set or dict of layer types and module names, or a `Config`.
-    `data` is as in `quantize`.
+    `data` is as in `quantize`. docs/migrating.md has the differences from torch.ao.
     """
     if isinstance(model, torch.jit.ScriptModule):
         raise GraphQuantError("this model is scripted; graph_quant.quantize takes such a one")

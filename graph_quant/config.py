@@ -1,4 +1,4 @@
-"""What to quantize, and how."""
+"""`Config`, the user's settings, and `Scheme`, what they come to for one weight."""
 
 import dataclasses
 import json
@@ -13,12 +13,20 @@ from graph_quant._support.pickling import Reduced, class_pickled_as, reduced
 from graph_quant.formats.base import BLOCK_SIZES, Grouping, WeightFormat
 from graph_quant.formats.four_bit import TWO_LEVEL_BLOCK
 
-_CHOICES: dict[str, tuple[object, ...]] = {
+# The settings that an override may change, with their values.
+_LAYER_CHOICES: dict[str, tuple[object, ...]] = {
     "weights": ("int8", "uint8", "int4", "uint4"),
     "activations": ("auto", "group", "token", "tensor"),
     "group_size": BLOCK_SIZES,
     "weight_group_size": (None, *BLOCK_SIZES),
     "rotate": (True, False),
+}
+_MODEL_CHOICES: dict[str, tuple[object, ...]] = {
+    "embeddings": (True, False),
+    "fuse": (True, False),
+    "attention": ("float32", "bfloat16", "int8"),
+    "skip_padding": (True, False),
+    "probe": (True, False),
 }
 _FOUR_BIT_GROUP = 32
 _MOST_COLOURS = 4
@@ -41,11 +49,11 @@ def matches(pattern: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Scheme:
-    """How one weight is stored, and how the activations that meet it are quantized.
+    """The way that one weight is stored, and that the activations which meet it are quantized.
 
     Beyond a Config's choices, `weights` may be "float16", and `activations` may be "calibrated"
-    or, where they are not quantized, "none". In a stored scheme, "auto" has come to one scale a
-    token. It keeps its name because a state of format 1 has groups where it was not told otherwise.
+    or, where they are not quantized, "none". In a stored scheme, "auto" means one scale a token.
+    It keeps that name because a state of format 1 has groups where it was not told otherwise.
     """
 
     weights: str = "int8"
@@ -55,23 +63,23 @@ class Scheme:
     # The block that inputs are rotated in; 1 if their channels are only scaled, 0 for neither.
     rotation: int = 0
 
-    def fitted(self, width: int, is_smoothed: bool = False) -> "Scheme":
-        """What a Config's scheme comes to for rows of that width."""
+    def fitted(self, width: int, *, is_smoothed: bool = False) -> "Scheme":
+        """Returns what a Config's scheme comes to for rows of that width."""
         if self.activations == "none":
             return self
+        # The largest power of two that divides the width, up to the asked block.
         block = min(width & -width, self.rotation)
-        spreads = block == LARGEST_ROTATION or (
-            block >= SMALLEST_ROTATION and width <= _MOST_SMALL_BLOCKS * block
-        )
+        has_few_blocks = block >= SMALLEST_ROTATION and width <= _MOST_SMALL_BLOCKS * block
+        is_rotated = block == LARGEST_ROTATION or has_few_blocks
         activations = self.activations
-        if activations == "auto" and not (spreads and self.group_size == Scheme.group_size):
+        if activations == "auto" and not (is_rotated and self.group_size == Scheme.group_size):
             activations = "group"
         is_scaled = is_smoothed or (self.rotation > 0 and self.bits == 4)
-        rotation = block if spreads else int(is_scaled)
+        rotation = block if is_rotated else int(is_scaled)
         return dataclasses.replace(self, activations=activations, rotation=rotation)
 
     def for_layer(self, taps: int, source_shape: Sequence[int] = ()) -> "Scheme":
-        """What a convolution makes of it, given the shape of its own weight.
+        """Returns the scheme as a convolution can use it, given the shape of its own weight.
 
         One with taps has int8 weights, and one scale a position. Patches of pixels are not
         rotated: they are so smooth that their rounding errors are too, which filters pass over.
@@ -105,7 +113,7 @@ class Scheme:
 
     @property
     def weight_group(self) -> int | None:
-        """None for one scale to a channel."""
+        """The number of weights that share a scale, or None for a whole channel."""
         return self.weight_group_size or (_FOUR_BIT_GROUP if self.bits == 4 else None)
 
     @property
@@ -128,8 +136,9 @@ class Scheme:
         if self.activations == "none":
             return self.describe_as_table()
         weights = f"group {self.weight_group}" if self.weight_group else "channel"
-        names = {"group": f"group {self.group_size}", "calibrated": "tensor, calibrated"}
-        activations = (names | {"auto": "token"}).get(self.activations, self.activations)
+        group = f"group {self.group_size}"
+        names = {"group": group, "calibrated": "tensor, calibrated", "auto": "token"}
+        activations = names.get(self.activations, self.activations)
         change = {0: "", 1: "scaled "}.get(self.rotation, "rotated ")
         return f"{self.weights} by {weights}, {change}activations by {activations}"
 
@@ -161,14 +170,7 @@ class Config:
 
     def __post_init__(self) -> None:
         check_depth(depth_of(vars(self)), "the config")
-        for name, choices in {
-            **_CHOICES,
-            "embeddings": (True, False),
-            "fuse": (True, False),
-            "attention": ("float32", "bfloat16", "int8"),
-            "skip_padding": (True, False),
-            "probe": (True, False),
-        }.items():
+        for name, choices in (_LAYER_CHOICES | _MODEL_CHOICES).items():
             _check_choice(name, getattr(self, name), choices)
         if type(self.int8_share) not in (int, float) or not 0 <= self.int8_share <= 1:
             raise GraphQuantError(f"Config: int8_share={self.int8_share!r} is not from 0 to 1")
@@ -176,8 +178,8 @@ class Config:
             raise GraphQuantError(
                 f"Config: reuse_prompts={self.reuse_prompts!r} is not a number of tokens"
             )
-        single = isinstance(self.skip, str) or not isinstance(self.skip, Iterable)
-        skip = (self.skip,) if single else tuple(self.skip)
+        is_single = isinstance(self.skip, str) or not isinstance(self.skip, Iterable)
+        skip = (self.skip,) if is_single else tuple(self.skip)
         if not all(isinstance(pattern, str) for pattern in skip):
             raise GraphQuantError(f"Config: skip takes globs over module names, not {self.skip!r}")
         object.__setattr__(self, "skip", skip)
@@ -199,17 +201,17 @@ class Config:
         return any(matches(pattern, name) for pattern in self.overrides)
 
     def scheme_for(self, name: str, *, is_head: bool = False) -> Scheme:
-        """Later overrides win. An output head stays at 8 bits unless an override says not.
+        """Returns the named layer's scheme, not yet fitted to a weight's width.
 
-        It is yet to be fitted to a weight's width.
+        Later overrides win. An output head stays at 8 bits unless an override says otherwise.
         """
-        settings = {key: getattr(self, key) for key in _CHOICES}
+        settings = {key: getattr(self, key) for key in _LAYER_CHOICES}
         if is_head and Scheme(self.weights).bits == 4:
             settings.update(weights="int8", weight_group_size=None)
         for pattern, changes in self.overrides.items():
             if matches(pattern, name):
                 settings.update(changes)
-        rotation = LARGEST_ROTATION * settings.pop("rotate")
+        rotation = LARGEST_ROTATION if settings.pop("rotate") else 0
         return Scheme(**settings, rotation=rotation)
 
     def to_json(self) -> str:
@@ -241,9 +243,9 @@ def _checked_overrides(overrides: object) -> dict[str, dict[str, Any]]:
     if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
         raise GraphQuantError(f"Config: overrides must map globs to settings, not be {overrides!r}")
     for pattern, changes in overrides.items():
-        _check_keys(changes, _CHOICES, f"Config: the override {pattern!r}")
+        _check_keys(changes, _LAYER_CHOICES, f"Config: the override {pattern!r}")
         for name, value in changes.items():
-            _check_choice(name, value, _CHOICES[name])
+            _check_choice(name, value, _LAYER_CHOICES[name])
     return {pattern: dict(changes) for pattern, changes in overrides.items()}
 
 

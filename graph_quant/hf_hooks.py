@@ -1,4 +1,4 @@
-"""Gives the lower layers what they need of `hf/`, which is imported only when it is first used.
+"""The hooks through which lower layers use `hf/`, which is imported only on first use.
 
 Importing it needs transformers, and takes seconds.
 """

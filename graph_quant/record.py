@@ -17,13 +17,13 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.version import FORMAT_VERSION, __version__, check_format_version
 from graph_quant.config import Config, matches
 
-# A string attribute survives copying, pickling and scripting alike.
+# The module's attribute that holds the record. A string survives copies, pickles and scripting.
 METADATA = "graph_quant_metadata"
-# In the metadata of a safetensors or ONNX file.
+# The record's key in the metadata of a safetensors or ONNX file.
 RECORD_KEY = "graph_quant"
-# Beside it in a safetensors file that holds a whole model, and not a folder's weights.
+# A further key, in a safetensors file that holds a whole model, and not a folder's weights.
 TENSOR_INDEX_KEY = "graph_quant_tensors"
-# Its name among the extra files of a TorchScript or .pt2 archive.
+# The record's name among the extra files of a TorchScript or .pt2 archive.
 ARCHIVE_RECORD = "graph_quant.json"
 SKIPPED = "skipped by the settings"
 NOT_A_PARAMETER = "its matrix is a buffer or a constant; an override that names it quantizes it"
@@ -33,7 +33,7 @@ LOADED_IN_FLOAT = "it was loaded in float"
 
 @dataclass
 class Layer:
-    """One weight's fate. It has a `scheme` if it was quantized and a `reason` if not."""
+    """One layer in the summary. It has a `scheme` if it was quantized and a `reason` if not."""
 
     name: str
     kind: str
@@ -41,9 +41,9 @@ class Layer:
     bytes: int
     scheme: str | None = None
     reason: str | None = None
-    # In a graph: the buffer of its weight.
+    # The name of the weight's buffer, in a graph.
     stored_in: str | None = None
-    # Of the float weight.
+    # The dtype of the float weight.
     dtype: str = "torch.float32"
 
     @property
@@ -59,9 +59,9 @@ class InputRecord(TypedDict):
 
 
 class CaptureRecord(TypedDict):
-    """What a capture found out by running the model, so that it can be made again."""
+    """The facts that a capture found by running the model, so that it can be made again."""
 
-    # Pairs of `size_rules`.
+    # The rules of graph/size_rules.py, as pairs.
     rules: list[tuple[Any, Any]]
     # For each output, how its axes lie in memory.
     orders: list[list[int] | None]
@@ -70,6 +70,8 @@ class CaptureRecord(TypedDict):
 
 @dataclass
 class Summary:
+    """The layers that were quantized or left in float, and what loading the model needs."""
+
     layers: list[Layer] = field(default_factory=list)
     config: dict[str, Any] | None = None
     portable: bool = False
@@ -79,8 +81,9 @@ class Summary:
     inputs: list[InputRecord] = field(default_factory=list)
     # Keywords that a graph also takes and, like its source, does not read.
     ignored: list[str] = field(default_factory=list)
-    # A classifier's, by index; and the model's name, which holds no path.
+    # A classifier's labels, by index.
     labels: list[str] = field(default_factory=list)
+    # The model's name, which holds no path.
     source: str | None = None
     capture: CaptureRecord | None = None
     # Each group of names that the source model gives to one weight.
@@ -147,7 +150,7 @@ def byte_count(tensors: Iterable[Tensor | None]) -> int:
 
 
 def has_own_summary(module: nn.Module) -> bool:
-    """A wrapper that forwards attributes, as PEFT's does, has none."""
+    """Whether the module itself has a record. A wrapper that forwards attributes does not."""
     is_script = isinstance(module, torch.jit.ScriptModule)
     return hasattr(module, METADATA) if is_script else METADATA in vars(module)
 
@@ -165,7 +168,7 @@ def attach_summary(module: nn.Module, record: Summary) -> None:
 
 
 def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
-    """A layer that is called many times is listed once."""
+    """Adds layers to the module's record. One that is called many times is listed once."""
     record = own_summary(module)
     names = {layer.name for layer in layers}
     kept = [x for x in record.layers if x.reason != NOT_REWRITTEN or x.name not in names]
@@ -175,7 +178,7 @@ def add_layers(module: nn.Module, layers: Sequence[Layer]) -> None:
 
 
 def summary(module: nn.Module) -> Summary:
-    """What was recorded, on the module and on its parts, as they were quantized or loaded."""
+    """Returns the records of the module and its parts as one, as they were quantized or loaded."""
     whole = own_summary(module)
     whole.eager = []
     for prefix, part in module.named_modules():
@@ -195,7 +198,7 @@ def summary(module: nn.Module) -> Summary:
 
 
 def joined_summaries(records: dict[str, Summary]) -> Summary:
-    """The first record with the layers of all. If there are several, each key names its layers."""
+    """Returns the first record with the layers of all, each under its key if there are several."""
     first = next(iter(records.values()))
     if len(records) == 1:
         return first
@@ -227,14 +230,15 @@ def log_surprises(record: Summary, config: Config) -> None:
 
 
 def describe_source(record: Summary, model: nn.Module) -> None:
-    """Reads a transformers config, where the model or one of its parts has one."""
+    """Records the model's name and labels, from a transformers config if any part has one."""
     configs = (vars(part).get("config") for part in model.modules())
     config = next((x for x in configs if hasattr(x, "name_or_path")), None)
     name = str(getattr(config, "name_or_path", ""))
-    is_path = os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    name = os.path.basename(os.path.abspath(name)) if name and is_path else name
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.exists(name)
+    if name and not is_hub_name:
+        name = os.path.basename(os.path.abspath(name))
     record.source = record.source or name or type(model).__name__
     labels = [str(x) for _, x in sorted((getattr(config, "id2label", None) or {}).items())]
-    # transformers gives every model two.
+    # transformers gives every model these two labels.
     is_default = labels == ["LABEL_0", "LABEL_1"] and "Classification" not in type(model).__name__
     record.labels = record.labels or ([] if is_default else labels)

@@ -1,7 +1,6 @@
 """`load_state_dict` on a model from `quantize_dynamic`: each layer takes the stored scheme."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +33,8 @@ from graph_quant.record import (
 _HAS_HOOK = "graph_quant_adopts_states"
 # A hook leaves this key in the state for each submodule whose weights it has already loaded.
 _DONE = "graph_quant_adopted"
+# What the state has for each of a layer's weights.
+_Values = dict[ModuleWeight, Stored]
 
 
 @after_unpickling.provide
@@ -72,20 +73,12 @@ def _tied_names(root: nn.Module) -> dict[str, tuple[str, ...]]:
     return tied
 
 
-@dataclass
-class _Change:
-    """A layer, and what the state has for each of its weights."""
-
-    name: str
-    layer: nn.Module
-    values: dict[ModuleWeight, Stored]
-
-    def record(self, old: Layer) -> Layer:
-        """Returns the layer's new line in the summary."""
-        if quantized := [x for x in self.values.values() if isinstance(x, QuantizedWeight)]:
-            return quantized_record(old.name, old.kind, quantized)
-        floats = [x for x in self.values.values() if isinstance(x, Tensor)]
-        return float_record(old.name, old.kind, floats, LOADED_IN_FLOAT)
+def _loaded_record(old: Layer, values: _Values) -> Layer:
+    """Returns a loaded layer's new line in the summary."""
+    if quantized := [x for x in values.values() if isinstance(x, QuantizedWeight)]:
+        return quantized_record(old.name, old.kind, quantized)
+    floats = [x for x in values.values() if isinstance(x, Tensor)]
+    return float_record(old.name, old.kind, floats, LOADED_IN_FLOAT)
 
 
 class _Loader:
@@ -107,6 +100,9 @@ class _Loader:
                 layer_prefix = f"{prefix}{name}." if name else prefix
                 format1.migrate(state, layer_prefix, layer, forms)
                 self._layers[name] = layer, weights
+        # By name, the layers whose weights are to be swapped.
+        self._changes: dict[str, _Values] = {}
+        self._changed_keys: set[str] = set()
         self._missing: list[str] = []
         # The weights of the layers that the state leaves out.
         self._left_out: set[str] = set()
@@ -122,13 +118,13 @@ class _Loader:
             return False
         return any(matrix.is_tied for matrix in layer.matrices().values())
 
-    def _change(self, name: str, layer: nn.Module, weights: list[ModuleWeight]) -> _Change | None:
-        """Checks the state's weights for one layer. Returns None if there is nothing to swap."""
+    def _check_layer(self, name: str, layer: nn.Module, weights: list[ModuleWeight]) -> None:
+        """Checks the state's weights for one layer, and notes those that are to be swapped."""
         found = {weight: self._find(weight.source) for weight in weights}
         values = {weight: value for weight, value in found.items() if value is not None}
         float_count = sum(isinstance(value, Tensor) for value in values.values())
         if not isinstance(layer, QuantizedLayer) and float_count == len(values):
-            return None
+            return
         for weight, value in values.items():
             check_layer_takes(self._entries, weight, value)
             self._adopter.check(weight, value)
@@ -136,7 +132,7 @@ class _Loader:
             self._left_out.update(weight.source for weight in weights)
             if not self._is_tied_outside(layer):
                 self._missing += [weight.source for weight in weights]
-            return None
+            return
         if float_count and self._is_tied_outside(layer):
             why = "it is tied to another layer, so it cannot go back to float alone"
             raise self._entries.refusal(weights[0].source, f"{why}; load the whole model")
@@ -145,15 +141,17 @@ class _Loader:
                 weights[0].source,
                 "the state must have all the weights of this layer, all quantized or all in float",
             )
-        return _Change(name, layer, values)
+        self._changes[name] = values
+        self._changed_keys.update(weight.source for weight in weights)
 
-    def _check_the_rest(self, changes: list[_Change]) -> None:
+    def _check_the_rest(self) -> None:
         """Checks the tensors that torch loads, since it would stop half way at a bad one."""
-        entries = self._entries
-        changed = {weight.source for change in changes for weight in change.values}
+        entries, changed = self._entries, self._changed_keys
         # The parameters behind a derived weight are dropped when its layer is quantized.
         dropped = tuple(
-            joined(one.name, stem) for one in changes for stem in ("parametrizations.", "weight_")
+            joined(name, stem)
+            for name in self._changes
+            for stem in ("parametrizations.", "weight_")
         )
         own = {
             key: x
@@ -182,23 +180,18 @@ class _Loader:
             known = entries.used | own.keys()
             check_keys(self._missing, [key for key in entries.names() if key not in known])
 
-    def check(self) -> list[_Change]:
-        found = (self._change(name, *parts) for name, parts in self._layers.items())
-        changes = [change for change in found if change]
-        self._check_the_rest(changes)
-        return changes
-
-    def _to_quantized(self, change: _Change) -> None:
-        layer = change.layer
-        matrices = {x.attribute: self._matrices.of(x.entry) for x in change.values if x.entry}
+    def _to_quantized(self, layer: nn.Module, values: _Values) -> None:
+        matrices = {x.attribute: self._matrices.of(x.entry) for x in values if x.entry}
         if isinstance(layer, QuantizedLayer) and self._is_tied_outside(layer):
             matrices = {name: layer.matrices()[name].become(x) for name, x in matrices.items()}
         make_quantized(layer, matrices)
         adopt_states(layer)
 
-    def _to_float(self, change: _Change, parameters: dict[str, nn.Parameter]) -> None:
+    def _to_float(
+        self, layer: nn.Module, values: _Values, parameters: dict[str, nn.Parameter]
+    ) -> None:
         """Gives the layer float weights, and adds them to the model's `parameters`, by name."""
-        for weight, value in change.values.items():
+        for weight, value in values.items():
             assert isinstance(value, Tensor)
             assert weight.loaded is not None
             tied = (name for name in self._ties.get(weight.source, ()) if name in parameters)
@@ -206,40 +199,43 @@ class _Loader:
             parameters[weight.source] = parameters[twin] if twin else nn.Parameter(weight.loaded)
             # It may have been found under a tied name, and torch looks under this one.
             self._state[self._prefix + weight.source] = value
-        if isinstance(change.layer, QuantizedLayer):
-            make_float(change.layer, {x.attribute: parameters[x.source] for x in change.values})
+        if isinstance(layer, QuantizedLayer):
+            make_float(layer, {x.attribute: parameters[x.source] for x in values})
 
-    def apply(self, changes: list[_Change]) -> None:
-        changed = {weight.source for change in changes for weight in change.values}
+    def _swap_weights(self) -> None:
         everything = self._root.named_parameters(remove_duplicate=False)
-        parameters = {name: x for name, x in everything if name not in changed}
-        for change in changes:
-            for weight, value in change.values.items():
+        parameters = {name: x for name, x in everything if name not in self._changed_keys}
+        for name, values in self._changes.items():
+            for weight, value in values.items():
                 stored_dtype = value.dtype if isinstance(value, Tensor) else value.form.dtype
                 dtype = stored_dtype if self._assign else weight.form.dtype
                 self._adopter.adopt(weight, value, dtype)
-            if any(weight.entry for weight in change.values):
-                self._to_quantized(change)
+            layer, weights = self._layers[name]
+            if any(weight.entry for weight in weights):
+                self._to_quantized(layer, values)
             else:
-                self._to_float(change, parameters)
+                self._to_float(layer, values, parameters)
         for key in self._entries.quantized_keys():
             del self._state[self._prefix + key]
 
-    def missing_weights(self) -> list[str]:
-        """Returns the missing keys of quantized layers. Torch finds the others."""
-        return [key for key in self._missing if key in self._left_out]
+    def _update_records(self) -> None:
+        for prefix, part in self._root.named_modules():
+            if not has_own_summary(part):
+                continue
+            record = own_summary(part)
+            for index, layer in enumerate(record.layers):
+                if values := self._changes.get(joined(prefix, layer.name)):
+                    record.layers[index] = _loaded_record(layer, values)
+            attach_summary(part, record)
 
-
-def _update_records(root: nn.Module, changes: list[_Change]) -> None:
-    by_name = {change.name: change for change in changes}
-    for prefix, part in root.named_modules():
-        if not has_own_summary(part):
-            continue
-        record = own_summary(part)
-        for index, layer in enumerate(record.layers):
-            if change := by_name.get(joined(prefix, layer.name)):
-                record.layers[index] = change.record(layer)
-        attach_summary(part, record)
+    def load(self) -> list[str]:
+        """Loads the layers' weights, and returns their missing keys. Torch finds the others."""
+        for name, (layer, weights) in self._layers.items():
+            self._check_layer(name, layer, weights)
+        self._check_the_rest()
+        self._swap_weights()
+        self._update_records()
+        return [self._prefix + key for key in self._missing if key in self._left_out]
 
 
 @pickled_as("before_loading")
@@ -257,11 +253,8 @@ def before_loading(
         return
     with torch.no_grad():
         loader = _Loader(module, state, prefix, assign=torch_modules.load_assigns(metadata))
-        changes = loader.check()
-        loader.apply(changes)
-    _update_records(module, changes)
+        missing.extend(loader.load())
     leave_fast_paths(module)
-    missing.extend(prefix + key for key in loader.missing_weights())
     for name, part in module.named_modules(remove_duplicate=False):
         if name and vars(part).get(_HAS_HOOK):
             state[f"{prefix}{name}.{_DONE}"] = torch.empty(0)

@@ -1,4 +1,4 @@
-"""Lets a compiled call record a quantized layer's product, in place of computing it."""
+"""The hook through which a compiled call records a layer's product, in place of computing it."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Takes `nn.TransformerEncoder` off its fast path, which reads the float weights."""
+"""`nn.TransformerEncoder` without its fast path, which reads the float weights."""
 
 from typing import SupportsIndex
 

@@ -1,4 +1,4 @@
-"""Migrates the states and pickles that `quantize_dynamic` gave in format 1."""
+"""The migration of the states and pickles that `quantize_dynamic` gave in format 1."""
 
 from torch import Tensor, nn
 

@@ -1,4 +1,4 @@
-"""Which quantized class replaces which float layer, and how a layer changes between them."""
+"""The quantized class of each float layer, and the changes of a layer between the two."""
 
 from typing import cast
 

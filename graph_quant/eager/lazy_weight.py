@@ -1,4 +1,4 @@
-"""What a quantized layer's `.weight` gives to the model's own code."""
+"""The read-only tensors that a quantized layer's `.weight` gives to the model's own code."""
 
 from collections.abc import Sequence
 from typing import Any

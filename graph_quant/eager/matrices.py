@@ -110,7 +110,7 @@ class Matrix(LayerPart):
     def quantized_weight(self, *, transposed: bool = False) -> QuantizedWeight:
         form = decode_form(self.form_numbers)
         form = dataclasses.replace(form, dtype=self.like.dtype, transposed=transposed)
-        return QuantizedWeight(form, *self.stored().values())
+        return QuantizedWeight(form, *self.buffers())
 
     def become(self, other: "Matrix") -> "Matrix":
         """Takes the other's class and tensors, so that all layers which share this one see them."""
@@ -118,15 +118,12 @@ class Matrix(LayerPart):
         self.__class__, self.__dict__ = type(other), vars(other)
         return self
 
-    def stored(self) -> dict[str, Tensor]:
-        return dict(self.named_buffers())
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        """Moves or casts the module, but keeps the dtype and layout of its stored tensors."""
+        """Moves or casts the module, but never rounds the scales or reorders the codes."""
         check_device(fn)
-        before = self.stored()
+        before = dict(self.named_buffers())
         super()._apply(fn, recurse)
-        for name, after in self.stored().items():
+        for name, after in dict(self.named_buffers()).items():
             if after.dtype != before[name].dtype or not after.is_contiguous():
                 setattr(self, name, before[name])
         return self

@@ -1,4 +1,4 @@
-"""Lists a model's layers and their weights for the weight table. It works on the meta device."""
+"""The plan of a model: its layers, and their weight table. It works on the meta device."""
 
 import dataclasses
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Reads torch.ao's `qconfig_spec` and `dtype`: which layers to quantize, and how."""
+"""The reading of torch.ao's `qconfig_spec` and `dtype`: which layers to quantize, and how."""
 
 import dataclasses
 import glob

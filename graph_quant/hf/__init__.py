@@ -1,4 +1,4 @@
-"""Importing this registers graph-quant with transformers. docs/transformers.md describes it."""
+"""The transformers integration, which an import registers. docs/transformers.md describes it."""
 
 import transformers as _transformers  # noqa: F401
 

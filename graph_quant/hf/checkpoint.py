@@ -1,4 +1,4 @@
-"""The quantized weights in a folder's safetensors files."""
+"""The quantized weights in a folder's safetensors files: how they are written and read."""
 
 import json
 import os
@@ -34,11 +34,6 @@ def _quantized_keys(keys: Collection[str]) -> list[str]:
     return list(dict.fromkeys(name for name, _, part in owners if part in PARTS and name in keys))
 
 
-def _dtype_named(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
-    return dtype
-
-
 def state_and_metadata(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     state = model.state_dict()
     for key in _quantized_keys(state):
@@ -56,7 +51,7 @@ def state_and_metadata(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, s
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Checks every checksum first. It then reads a tensor only when it is asked for."""
+    """A folder's tensors. It verifies all checksums first, and reads each tensor on demand."""
 
     def __init__(self, files: list[str] | None) -> None:
         if not files or not all(str(file).endswith(".safetensors") for file in files):
@@ -68,10 +63,12 @@ class Checkpoint(Mapping[str, Tensor]):
         folder = Path(files[0]).parent
         is_tower = (folder.parent / "router_config.json").exists()
         check_listed_weights(folder.parent if is_tower else folder)
-        text = shards.metadata.get(RECORD_KEY)
-        self.record = Summary.from_json(text) if text else Summary()
-        buffer_dtypes = json.loads(shards.metadata.get(_BUFFER_DTYPES, "{}"))
-        self.buffer_dtypes = {name: _dtype_named(dtype) for name, dtype in buffer_dtypes.items()}
+        record = shards.metadata.get(RECORD_KEY)
+        self.record = Summary.from_json(record) if record else Summary()
+        dtype_names = json.loads(shards.metadata.get(_BUFFER_DTYPES, "{}"))
+        self.buffer_dtypes: dict[str, torch.dtype] = {
+            key: getattr(torch, name.removeprefix("torch.")) for key, name in dtype_names.items()
+        }
         self._restored: dict[str, Tensor] = {}
         schemes = [key for key in shards.files if shards.dtype_name(key) == "F4"]
         codes = [key.removesuffix(".codes") for key in self if key.endswith("weight.codes")]
@@ -94,31 +91,24 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._shards.files) + len(self._restored)
 
     def restore_dropped_scheme(self, key: str, dtype: torch.dtype) -> None:
-        """Older folders lack that of a position table which transformers does not save."""
+        """Supplies a position table's scheme, which transformers dropped from older folders."""
         codes = f"{key}.codes"
         if key not in self and codes in self and self[codes].dim() == 2:
             rows, width = self[codes].shape
             numbers = encode_form(Form(TABLE, rows, width, dtype))
             self._restored[key] = torch.tensor(numbers, dtype=torch.int32, device="cpu")
 
-    def dtype_of(self, key: str) -> torch.dtype | None:
-        """That of the float weight, for a quantized one."""
-        return StateReader(self).dtype_of(key)
-
     def weight(self, key: str) -> QuantizedWeight:
         entries = StateReader(self)
         weight = entries.get(key)
         if not isinstance(weight, QuantizedWeight):
             raise entries.refusal(key, "the checkpoint has its scheme and none of its tensors")
-        # Off the file's mapping, which is not aligned and would follow a later write to the file.
+        # A copy, as the file's mapping is not aligned and would follow a later write to the file.
         return weight.clone()
 
 
-# The libraries open a folder's files one after another, and so could read parts of two saves.
-
-
 def _version_of(file: str) -> tuple[int, int, int] | None:
-    """Every save gives the weights new files, so this differs after one."""
+    """Returns a value that differs after each save, since a save writes new files."""
     try:
         status = os.stat(file)
     except FileNotFoundError:
@@ -127,7 +117,10 @@ def _version_of(file: str) -> tuple[int, int, int] | None:
 
 
 class Snapshot:
-    """The weight files as a load found them, and the stamp of the config that it read before."""
+    """The weight files as a load found them, checked against the stamp of the config it read.
+
+    The libraries open a folder's files one after another, and so could read parts of two saves.
+    """
 
     def __init__(self, files: Sequence[str], stamp: object) -> None:
         self._versions = {file: _version_of(file) for file in files}
@@ -156,7 +149,7 @@ def check_again_in_an_embedder(model: nn.Module, snapshot: Snapshot) -> None:
 
 
 def _on_new_child(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-    """An embedder takes its modules only once it has read them all."""
+    """Checks the snapshots again as an embedder takes its modules, having read them all."""
     if child is not None and _of_loaded_models and is_embedder(parent):
         for part in child.modules():
             if snapshot := _of_loaded_models.pop(part, None):

@@ -1,4 +1,4 @@
-"""What `from_pretrained` takes, and what `config.json` holds."""
+"""The quantization config that `from_pretrained` takes, and that `config.json` holds."""
 
 import json
 import zlib
@@ -15,10 +15,11 @@ from graph_quant.config import Config, config_or_default
 from graph_quant.files.storage.ownership import NOTICE_KEY, STAMP_KEY
 
 METHOD = "graph_quant"
+_NOTICE = "this model needs graph-quant; install it, and run `import graph_quant.hf` before loading"
 
 
 def is_ours(saved: object) -> bool:
-    """Whether what a `config.json` holds is that of a model with our weights."""
+    """Whether the contents of a `config.json` are those of a model with our weights."""
     quantization = saved.get("quantization_config") if isinstance(saved, dict) else None
     return isinstance(quantization, dict) and quantization.get("quant_method") == METHOD
 
@@ -26,9 +27,9 @@ def is_ours(saved: object) -> bool:
 @class_pickled_as("hf.QuantizationConfig")
 @register_quantization_config(METHOD)
 class QuantizationConfig(QuantizationConfigMixin):
-    """Quantizes as `quantize_dynamic(model, config)` does; by default, with `Config()`."""
+    """The settings with which to quantize as `quantize_dynamic` does; by default, `Config()`."""
 
-    # That of the config.json which it was read from, until the model has loaded.
+    # The stamp of the config.json that this was read from, until the model has loaded.
     stamp: object = None
 
     def __init__(self, config: Config | None = None) -> None:
@@ -52,22 +53,20 @@ class QuantizationConfig(QuantizationConfigMixin):
         return (made, unused) if return_unused_kwargs else made
 
 
-# The stamp is a checksum of the config, by which a load tells that a save has replaced it since.
-# The notice names the package that the folder needs, in a process that has not imported it.
-# transformers only warns of a quantization method that it does not know. But it refuses a config
-# that names something other than a weights file as its weights, and quotes that name.
-
-
-_NOTICE = "this model needs graph-quant; install it, and run `import graph_quant.hf` before loading"
-
-
 def _read(config_file: Path) -> dict[str, Any]:
-    """An adapter has no such file."""
+    """Returns the file's settings, or none for an adapter, which has no such file."""
     return dict(json.loads(config_file.read_bytes())) if config_file.exists() else {}
 
 
 def add_notice(config_file: Path) -> None:
-    """Adds both keys to a config that transformers has just saved, if it is a quantized model's."""
+    """Adds a stamp and a notice to a quantized model's config that transformers has just saved.
+
+    The stamp is a checksum of the config, by which a load tells that a save has replaced it since.
+
+    The notice names the package that the folder needs, to a process that has not imported it.
+    transformers only warns of a quantization method that it does not know. But it refuses a config
+    that names something other than a weights file as its weights, and quotes that name.
+    """
     saved = _read(config_file)
     if is_ours(saved):
         saved["quantization_config"][STAMP_KEY] = zlib.crc32(config_file.read_bytes())

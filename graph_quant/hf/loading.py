@@ -30,14 +30,14 @@ from graph_quant.quant.weight import PARTS
 from graph_quant.record import LOADED_IN_FLOAT
 
 
-class SpilledTensors:
-    """The file has no name, and goes when the last tensor in it does."""
+class _SpilledTensors:
+    """A temporary file of tensors. It has no name, and goes when the last of them does."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
 
     def mapped(self, tensor: Tensor) -> Tensor:
-        """A weight that was neither cast nor converted is still in the checkpoint's own file."""
+        """Returns a mapped copy. A weight that was not cast or converted is mapped already."""
         if is_mapped(tensor):
             return tensor
         try:
@@ -67,6 +67,7 @@ def _put(model: PreTrainedModel, name: str, tensor: Tensor) -> None:
 
 
 def _stand_in(weight: Tensor) -> nn.Parameter:
+    """Returns a parameter of the weight's shape that takes no memory and is not initialized."""
     zero = torch.zeros((), dtype=weight.dtype, device="cpu")
     stand_in = nn.Parameter(zero.expand(weight.shape))
     vars(stand_in)["_is_hf_initialized"] = True
@@ -92,7 +93,7 @@ class Loading(abc.ABC):
         return False
 
     def _check_shapes(self) -> None:
-        """An older transformers checks none where there is a quantizer."""
+        """Checks the loaded shapes, which an older transformers skips if it has a quantizer."""
         for name, parameter in self.model.named_parameters():
             if parameter.shape != self._shapes.get(name, parameter.shape):
                 raise GraphQuantError(
@@ -103,18 +104,18 @@ class Loading(abc.ABC):
 
     @abc.abstractmethod
     def complete(self) -> None:
-        """Comes after transformers has loaded all that it knows of."""
+        """Quantizes the layers, after transformers has loaded all that it knows of."""
 
 
 class FromFloat(Loading):
-    """Keeps each float weight in a mapped file, and then quantizes the model as any other.
+    """A load of a float folder. It keeps each weight in a mapped file, and then quantizes.
 
     transformers takes it for a conversion op.
     """
 
     def __init__(self, model: PreTrainedModel, config: Config) -> None:
         super().__init__(model, config)
-        self._spilled = SpilledTensors()
+        self._spilled = _SpilledTensors()
         self._error: GraphQuantError | None = None
         self._mismatched: set[str] = set()
 
@@ -148,30 +149,35 @@ class FromFloat(Loading):
 
 
 class FromQuantized(Loading):
-    """Reads the quantized weights itself, and hides them from transformers."""
+    """A load of a quantized folder. It reads the quantized weights itself."""
 
     def __init__(self, model: PreTrainedModel, config: Config, files: list[str] | None) -> None:
         self._dtype = model.config.dtype
         super().__init__(model, config)
         self._checkpoint = checkpoint = Checkpoint(files)
+        self._entries = StateReader(checkpoint)
         self._saved_ties = {name: group for group in checkpoint.record.ties for name in group}
         self._keys = {name: key for name in self.weights if (key := self._saved_key(name))}
-        hidden = {name for name, key in self._keys.items() if key in checkpoint.quantized}
-        self._check_nothing_is_lost(hidden)
+        self._hidden = {name for name, key in self._keys.items() if key in checkpoint.quantized}
+        self._check_nothing_is_lost()
+        self._hide()
 
+    def _hide(self) -> None:
+        """Keeps transformers from loading, tying or missing the quantized weights."""
+        model, hidden = self.model, self._hidden
         for name in hidden:
             weight = self.weights[name]
             # What was saved is the derived weight, and not what `weight_norm` made it from.
             fix_weights(weight.module)
             _put(model, name, _stand_in(weight.tensor()))
         for name in hidden.intersection(getattr(model, "_keys_to_ignore_on_save", None) or ()):
-            checkpoint.restore_dropped_scheme(self._keys[name], self._dtype)
+            self._checkpoint.restore_dropped_scheme(self._keys[name], self._dtype)
 
-        def hide(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
+        def drop_hidden(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
             for name in hidden:
                 state.pop(prefix + name, None)
 
-        self._hiding = model.register_state_dict_post_hook(hide)
+        self._hiding = model.register_state_dict_post_hook(drop_hidden)
         self._ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None)
         keys = "|".join(map(re.escape, {x for name in hidden for x in (name, self._keys[name])}))
         pattern = rf"^(?:{keys})(?:\.(?:{'|'.join(PARTS)}))?$"
@@ -180,40 +186,37 @@ class FromQuantized(Loading):
         model.all_tied_weights_keys = {
             a: b for a, b in self._all_tied.items() if not hidden & {a, b}
         }
-        self._hidden = hidden
 
     def _spellings(self, name: str) -> list[str]:
-        """The folder may be that of the same model with or without a head."""
+        """Returns the name as a folder of this model with or without a head would have it."""
         prefix = f"{self.model.base_model_prefix}."
         return [name, prefix + name, name.removeprefix(prefix)]
 
     def _saved_key(self, name: str) -> str | None:
         keys = [key for alias in self.aliases(name) for key in self._spellings(alias)]
         keys += [tied for key in keys for tied in self._saved_ties.get(key, ())]
-        known = (
-            key for key in keys if key in self._checkpoint or key in self._checkpoint.quantized
-        )
-        return next(known, None)
+        checkpoint = self._checkpoint
+        return next((key for key in keys if key in checkpoint or key in checkpoint.quantized), None)
 
-    def _check_nothing_is_lost(self, hidden: set[str]) -> None:
+    def _check_nothing_is_lost(self) -> None:
         saved = {layer.name for layer in self._checkpoint.record.quantized}
         for name, weight in self.weights.items():
-            if name not in hidden and saved.intersection(self._spellings(weight.layer)):
+            if name not in self._hidden and saved.intersection(self._spellings(weight.layer)):
                 raise GraphQuantError(f"the checkpoint lacks {name}; copy or save the folder again")
 
     def _saved_dtype(self) -> torch.dtype | None:
-        """What the saved model's `dtype` was: that of its first float parameter."""
+        """Returns the saved model's `dtype`, which is that of its first float parameter."""
         keys = (self._saved_key(name) for name, _ in self.model.named_parameters())
-        dtypes = (self._checkpoint.dtype_of(key) for key in keys if key)
+        dtypes = (self._entries.dtype_of(key) for key in keys if key)
         return next((dtype for dtype in dtypes if dtype and dtype.is_floating_point), None)
 
     def _restore_float_dtypes(self) -> None:
-        """transformers casts all to one dtype, but for the layers that it keeps in float32."""
+        """Gives tensors their saved dtypes again, after transformers has cast most to one."""
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             key = self._saved_key(name)
             if key is None or name in self._hidden or not isinstance(tensor, Tensor):
                 continue
-            if tensor.is_floating_point() and self._checkpoint.dtype_of(key) != tensor.dtype:
+            if tensor.is_floating_point() and self._entries.dtype_of(key) != tensor.dtype:
                 tensor.data = self._checkpoint[key].clone()
         saved_dtypes = self._checkpoint.buffer_dtypes
         for name, buffer in self.model.named_buffers():
@@ -221,14 +224,13 @@ class FromQuantized(Loading):
                 buffer.data = buffer.data.to(saved_dtypes[key])
 
     def _dtype_after_cast(self, name: str) -> torch.dtype:
-        """Where the caller has asked for another dtype, it is the one that a float weight gets."""
+        """Returns the dtype that a float weight gets when the caller has asked for a cast."""
         plan_for = getattr(self.model, "_get_dtype_plan", None)
         patterns = plan_for(self._dtype) if plan_for else {}
-        kept = (
-            dtype for glob, dtype in patterns.items() if re.search(glob.replace("*", ".*"), name)
-        )
-        dtype: torch.dtype = next(kept, self.model.get_parameter_or_buffer(name).dtype)
-        return dtype
+        for glob, dtype in patterns.items():
+            if re.search(glob.replace("*", ".*"), name):
+                return dtype
+        return self.model.get_parameter_or_buffer(name).dtype
 
     def complete(self) -> None:
         self._hiding.remove()
@@ -238,18 +240,17 @@ class FromQuantized(Loading):
         if keeps_dtypes:
             self._restore_float_dtypes()
         reasons = {layer.name: layer.reason for layer in self._checkpoint.record.left_in_float}
-        entries = StateReader({})
-        adopter = Adopter(entries, assign=True)
+        adopter = Adopter(self._entries, assign=True)
         # A tied weight is read once.
         read = functools.cache(self._checkpoint.weight)
         for name, weight in self.weights.items():
             if name not in self._hidden:
                 weight.leave_in_float(reasons.get(weight.layer) or LOADED_IN_FLOAT)
                 continue
-            # The folder's own ties count.
+            # Weights are tied if the folder holds them under one key.
             weight.key = self._keys[name]
             stored = read(weight.key)
-            check_layer_takes(entries, weight, stored)
+            check_layer_takes(self._entries, weight, stored)
             dtype = stored.form.dtype if keeps_dtypes else self._dtype_after_cast(name)
             adopter.adopt(weight, stored, dtype)
         self._check_shapes()

@@ -1,4 +1,4 @@
-"""graph-quant behind transformers' quantizer interface."""
+"""graph-quant's implementation of transformers' quantizer interface."""
 
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -39,12 +39,12 @@ class Quantizer(HfQuantizer):
         return {"": "cpu"} if isinstance(device_map, str) else device_map
 
     def update_attn_implementation(self, config: PretrainedConfig) -> PretrainedConfig:
-        """This is the one hook that sees the config before transformers looks for the weights."""
+        """Removes the notice. No other hook sees the config before the weights are looked for."""
         self._config_source = config.name_or_path
         return without_notice(config)
 
     def update_tp_plan(self, config: PretrainedConfig) -> PretrainedConfig:
-        """In an older transformers, it is this one."""
+        """Removes the notice in an older transformers, where this hook comes first."""
         return self.update_attn_implementation(config)
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **given: Any) -> None:
@@ -57,13 +57,12 @@ class Quantizer(HfQuantizer):
             stamp = self.quantization_config.__dict__.pop("stamp", None)
             # The caller may have passed another folder's config on purpose.
             is_own_config = Path(self._config_source) in Path(files[0]).parents
-            self._snapshot = Snapshot(
-                files, stamp if is_own_config or not self._config_source else None
-            )
+            checks_stamp = is_own_config or not self._config_source
+            self._snapshot = Snapshot(files, stamp if checks_stamp else None)
         self._loading = FromQuantized(model, config, files)
 
     def update_weight_conversions(self, conversions: list[object], *_: object) -> list[object]:
-        """A quantized folder has the model's own names and layouts."""
+        """Drops the conversions for a quantized folder, which has the model's own layouts."""
         return [] if self.pre_quantized and self._loading else conversions
 
     def param_needs_quantization(
@@ -104,5 +103,5 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        """Its adapters are."""
+        """Whether the model can be trained, as its adapters can."""
         return True

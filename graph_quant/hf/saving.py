@@ -28,7 +28,7 @@ from graph_quant.record import summary
 def _writing(
     directory: str | os.PathLike[str], is_superseded: Callable[[str], bool] | None = None
 ) -> Iterator[Path]:
-    """Gives a folder to save into, whose files then replace those in `directory`."""
+    """Yields a folder to save into, whose files then replace those in `directory`."""
     folder = Path(os.path.abspath(directory))
     try:
         if folder.is_file():
@@ -44,7 +44,7 @@ def _writing(
 
 
 def _as_saved(model: PreTrainedModel) -> PreTrainedModel:
-    """A shallow copy that has a quantizer if it needs one. The model's config is left alone."""
+    """Returns a shallow copy with a config of its own, and a quantizer if it needs one."""
     saved = copy.copy(model)
     saved.config = copy.copy(model.config)
     vars(saved.config).pop("quantization_config", None)
@@ -62,7 +62,7 @@ def _as_saved(model: PreTrainedModel) -> PreTrainedModel:
 def _save(
     model: PreTrainedModel, directory: str | os.PathLike[str], options: dict[str, Any]
 ) -> None:
-    """A tokenizer beside the model stays, and so do the weights of other variants."""
+    """Replaces the folder's model in one step. A tokenizer and other variants' weights stay."""
     variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
     weights = re.compile(
         rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"

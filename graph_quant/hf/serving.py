@@ -15,11 +15,8 @@ from transformers.cli.serving.utils import GenerateRunner
 from graph_quant import api
 from graph_quant.hf.loop.decoders import Decoders
 
-# That server takes its requests in turn on one thread, and has no hook for more.
-
-
 _MOST_AT_ONCE = 8
-# At some length, these write new frequencies to the model.
+# These kinds of RoPE write new frequencies to the model when a sequence grows long.
 _CHANGING_ROPE = ("dynamic", "longrope")
 
 
@@ -39,23 +36,23 @@ def can_be_shared(model: PreTrainedModel) -> bool:
 
 
 class _SharedModel:
-    """A seed is for the whole process, so a request that has one runs alone."""
+    """A model that requests use at once. One with a seed runs alone, as a seed is global."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.whole, self.device = model, model.device
         self._entrance = threading.Lock()
-        self._places = threading.Semaphore(_MOST_AT_ONCE)
+        self._slots = threading.Semaphore(_MOST_AT_ONCE)
 
     @contextlib.contextmanager
-    def turn(self, is_alone: bool) -> Iterator[None]:
+    def turn(self, *, is_alone: bool) -> Iterator[None]:
         count = _MOST_AT_ONCE if is_alone else 1
         with self._entrance:
             for _ in range(count):
-                self._places.acquire()
+                self._slots.acquire()
         try:
             yield
         finally:
-            self._places.release(count)
+            self._slots.release(count)
 
     def generate(self, own_seed: int | None = None, **arguments: object) -> Tensor:
         with self.turn(is_alone=own_seed is not None):
@@ -66,6 +63,8 @@ class _SharedModel:
 
 
 class SharingRunner(GenerateRunner):
+    """A runner with several threads. The stock one has one, and no hook for more."""
+
     model: _SharedModel
 
     def __init__(
@@ -93,7 +92,7 @@ class SharingRunner(GenerateRunner):
         args: tuple[object, ...],
         stream: bool,
     ) -> None:
-        """It may do anything with the model."""
+        """Runs a function while no request does, since it may do anything with the model."""
 
         def run_alone(model: _SharedModel, *others: object, **keywords: object) -> object:
             with model.turn(is_alone=True):
@@ -103,7 +102,7 @@ class SharingRunner(GenerateRunner):
 
 
 class CompilingLoader(ModelLoader):
-    """The model's process unpickles this, and so imports the package that registers our weights."""
+    """A loader that compiles. Unpickling it registers our weights in the model's process."""
 
     def load_model_and_processor(
         self, model_id: str, on_progress: Callable[[dict[str, str]], None] | None = None
@@ -119,7 +118,7 @@ class CompilingLoader(ModelLoader):
 
 
 class Server(Serve):
-    """As its base does, it serves from the moment that it is made until it is stopped."""
+    """A server that, like its base, runs from the moment that it is made until it is stopped."""
 
     loader: ModelLoader
 

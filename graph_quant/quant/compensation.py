@@ -1,8 +1,8 @@
-"""Lets the weights that are yet to be rounded make up for the errors so far.
+"""The feedback matrices of GPTQ (Frantar et al., 2022).
 
-That is GPTQ (Frantar et al., 2022). It needs a feedback matrix, which is made here. Over the
-diagonal, row k says how much of rotated column k's error each later column takes up. What is left
-of that error is inverse to the diagonal.
+GPTQ lets the weights that are yet to be rounded make up for the errors so far. Above the diagonal,
+row k of the matrix says how much of rotated column k's error each later column takes up. What is
+left of that error is inverse to the diagonal.
 """
 
 import torch
@@ -12,16 +12,16 @@ from graph_quant.ops import ops
 
 # Added to the inputs' second moments, as a share of their mean, to keep corrections small.
 _DAMPING = 0.1
-# More of it for each channel to a row of data, since few rows show chance correlations.
+# More damping, in proportion to channels per row of data, since few rows correlate by chance.
 _DAMPING_OF_FEW = 1.0
-# On synthetic input: the least of these under which the rounding errors' energy at most doubles.
+# Synthetic input gets the least of these under which the rounding errors' energy at most doubles.
 _DAMPINGS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _MOST_GROWTH = 2.0
 _LEAST_GAIN = 1.5
 
 
 def _inverse_factor(moments: Tensor, damping: float) -> Tensor:
-    """The upper Cholesky factor of the inverse, through the factor of the reversed matrix."""
+    """Returns the upper Cholesky factor of the inverse, by factoring the reversed matrix."""
     damped = moments.double().flip(0, 1)
     damped.diagonal().add_(damping * float(damped.diagonal().mean()) or 1)
     upper = torch.linalg.cholesky(damped).flip(0, 1)
@@ -35,7 +35,7 @@ def _feedback(factor: Tensor) -> Tensor:
 
 
 def bounded_feedback(moments: Tensor, rotation: Tensor | None) -> Tensor | None:
-    """From the second moments of inputs that may be unlike the real ones. None for little gain."""
+    """Returns cautious feedback for the moments of synthetic inputs, or None for little gain."""
     if rotation is not None:
         moments = ops.rotate(ops.rotate(moments, rotation).T.contiguous(), rotation)
     moments = moments.double()
@@ -56,7 +56,8 @@ class Moments:
     """
 
     def __init__(self) -> None:
-        self.rows, self._total = 0, torch.zeros((), dtype=torch.float64)
+        self.rows = 0
+        self._total = torch.zeros((), dtype=torch.float64)
 
     def add(self, rows: Tensor) -> None:
         lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)

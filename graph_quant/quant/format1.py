@@ -16,9 +16,11 @@ from graph_quant.quant.weight import Form, QuantizedWeight
 def infer_scheme(
     codes: Tensor, scale: Tensor | None, blocks: Tensor | None, width: int, built: Scheme
 ) -> Scheme:
-    """The tensors tell all but how activations were grouped, which must come from `built`."""
-    if scale is None or blocks is None:
-        return HALF if scale is None else TABLE
+    """Infers the scheme from the tensors. Only the activations' grouping comes from `built`."""
+    if scale is None:
+        return HALF
+    if blocks is None:
+        return TABLE
     block = block_size_of(PackedWeight(codes, scale, blocks), width)
     if codes.dim() == 3:
         zero_points = blocks.transpose(0, 1).flatten(1)[:, : len(scale)] & 15
@@ -35,7 +37,7 @@ def infer_scheme(
 
 
 def read_weight(key: str, parts: Sequence[Tensor | None], built: Form) -> QuantizedWeight:
-    """From its codes, scale and blocks. It may have more rows than `built`."""
+    """Returns the checked weight of (codes, scale, blocks). It may have more rows than `built`."""
     codes, scale, blocks = parts
     assert codes is not None
     with checking(key):

@@ -1,4 +1,4 @@
-"""Modules that pass their input through and record its range, with PyTorch's names."""
+"""Observers: modules that pass their input through and record its range, with PyTorch's names."""
 
 import math
 import warnings
@@ -12,7 +12,7 @@ from graph_quant.quant.qparams import code_range
 
 
 class MinMaxObserver(nn.Module):
-    """Keeps the lowest and highest value seen.
+    """An observer that keeps the lowest and highest value seen.
 
     Give `num_channels` for one range to each channel along `ch_axis`: the buffers' shape is
     fixed from the start.
@@ -34,13 +34,11 @@ class MinMaxObserver(nn.Module):
         ch_axis: int | None = None,
     ) -> None:
         super().__init__()
-        if (
-            (num_channels is None and ch_axis is not None)
-            or (num_channels or 0) < 0
-            or num_channels == 0
-        ):
+        is_per_channel = num_channels is not None or ch_axis is not None
+        if is_per_channel and (num_channels is None or num_channels <= 0):
             raise GraphQuantError("a per-channel observer needs a positive num_channels")
-        self.quant_min, self.quant_max = code_range(dtype, reduce_range, quant_min, quant_max)
+        limits = code_range(dtype, quant_min, quant_max, reduce_range=reduce_range)
+        self.quant_min, self.quant_max = limits
         self.symmetric = symmetric or dtype.is_floating_point
         self.eps = float(eps or 0)
         self.ch_axis = ch_axis or 0
@@ -94,7 +92,7 @@ class MinMaxObserver(nn.Module):
 
 
 class MovingAverageMinMaxObserver(MinMaxObserver):
-    """Moves its range `averaging_constant` of the way to each batch's, starting at the first."""
+    """An observer that moves its range `averaging_constant` of the way to each later batch's."""
 
     def __init__(self, averaging_constant: float = 0.01, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -112,7 +110,7 @@ class MovingAverageMinMaxObserver(MinMaxObserver):
 
 
 class MinMaxDynamicQuantObserver(MinMaxObserver):
-    """Keeps the extremes, and gives the qparams of `choose_qparams_per_tensor`."""
+    """An observer of the extremes that gives the qparams of `choose_qparams_per_tensor`."""
 
     def __init__(self, *, reduce_range: bool = False) -> None:
         super().__init__(reduce_range=reduce_range)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant.formats.base import LEAST_SCALE
+from graph_quant.formats.base import LEAST_SCALE, ceil_div
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import CODE_LIMITS, check_code_range, qparams_shape
 
@@ -20,7 +20,7 @@ _FOUR_BIT = {torch.int4: (torch.int8, (-8, 7)), torch.uint4: (torch.uint8, (0, 1
 
 @contextlib.contextmanager
 def _own_errors() -> Iterator[None]:
-    """A kernel's refusal reaches Python as a plain RuntimeError."""
+    """Turns a kernel's refusal, which is a plain RuntimeError, into a GraphQuantError."""
     try:
         yield
     except GraphQuantError:
@@ -30,7 +30,7 @@ def _own_errors() -> Iterator[None]:
 
 
 def code_range(
-    dtype: torch.dtype, reduce_range: bool, quant_min: int | None, quant_max: int | None
+    dtype: torch.dtype, quant_min: int | None, quant_max: int | None, *, reduce_range: bool
 ) -> tuple[int, int]:
     limits = _FOUR_BIT[dtype][1] if dtype in _FOUR_BIT else CODE_LIMITS.get(dtype)
     if limits is None:
@@ -57,14 +57,17 @@ def _checked_block(x: Tensor, block_size: Sequence[int]) -> list[int]:
 
 
 def _only_block(length: int, count: int) -> int | None:
-    """None if several sizes give that many blocks, as 5 and 8 both give 2 for a length of 10."""
-    if count in (1, length):
-        return -1 if count == 1 else 1
+    """Returns the block size that gives `count` blocks, or None unless exactly one does."""
+    if count == 1:
+        return -1
+    if count == length:
+        return 1
     if not 0 < count < length:
         return None
-    size = -(-length // count)
-    fits, next_fits = (-(-length // one) == count for one in (size, size + 1))
-    return size if fits and not next_fits else None
+    size = ceil_div(length, count)
+    # For a length of 10, both 5 and 8 give 2 blocks.
+    is_only = ceil_div(length, size) == count and ceil_div(length, size + 1) != count
+    return size if is_only else None
 
 
 def _infer_block(x: Tensor, scale: Tensor, zero_point: Tensor) -> list[int]:
@@ -86,7 +89,7 @@ def _infer_block(x: Tensor, scale: Tensor, zero_point: Tensor) -> list[int]:
 def _fit_qparams(
     x: Tensor, scale: Tensor | float, zero_point: Tensor | int, block_size: Sequence[int] | None
 ) -> tuple[Tensor, Tensor, list[int]]:
-    """Accepts plain numbers, and qparams from `keepdim=False`."""
+    """Returns tensor qparams and their block, also for numbers or results of `keepdim=False`."""
     if not isinstance(scale, Tensor):
         scale = torch.tensor(scale, dtype=x.dtype if x.dtype == torch.float64 else torch.float32)
     if not isinstance(zero_point, Tensor):
@@ -100,8 +103,8 @@ def _fit_qparams(
     return scale, zero_point, block
 
 
-def usable_eps(eps: float | None) -> float:
-    """The least scale. The usual floor is a denormal, which a thread may be flushing to zero."""
+def _usable_eps(eps: float | None) -> float:
+    """Returns the least scale. The usual floor is a denormal, which a thread may flush to zero."""
     flushes_denormals = sys.float_info.min / 2 == 0
     return eps or (LEAST_SCALE if flushes_denormals else 0.0)
 
@@ -124,12 +127,12 @@ def choose_qparams(
     `block_size` has an entry for each axis, where -1 is the whole axis; None is the whole
     tensor. `keepdim=False` drops the axes that have one block. Float8 is always symmetric.
     """
-    low, high = code_range(dtype, reduce_range, quant_min, quant_max)
+    low, high = code_range(dtype, quant_min, quant_max, reduce_range=reduce_range)
     block = [] if block_size is None else _checked_block(x, block_size)
     symmetric = symmetric or dtype.is_floating_point
     with _own_errors():
         scale, zero_point = ops.choose_qparams(
-            x, block, low, high, symmetric, usable_eps(eps), scale_dtype
+            x, block, low, high, symmetric, _usable_eps(eps), scale_dtype
         )
     if not keepdim:
         return scale.squeeze(), zero_point.squeeze()
@@ -150,7 +153,7 @@ def quantize_tensor(
     quant_max: int | None = None,
 ) -> Tensor:
     """Returns the codes of `x`. Qparams not from `choose_qparams` may need `block_size`."""
-    low, high = code_range(dtype, reduce_range, quant_min, quant_max)
+    low, high = code_range(dtype, quant_min, quant_max, reduce_range=reduce_range)
     stored = _FOUR_BIT[dtype][0] if dtype in _FOUR_BIT else dtype
     scale, zero_point, block = _fit_qparams(x, scale, zero_point, block_size)
     if ((scale <= 0) | scale.isinf()).any():

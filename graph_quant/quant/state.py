@@ -1,4 +1,4 @@
-"""One quantized weight as plain tensors. docs/format.md describes the keys."""
+"""A quantized weight's entries in a state, and their reader. docs/format.md has the keys."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +15,12 @@ from graph_quant.quant.weight import PARTS, Form, QuantizedWeight
 
 Stored = Tensor | QuantizedWeight
 
-# Files hold places in these lists, so they may only grow.
+# Files hold indices into these lists, so they may only grow.
 _WEIGHTS = ("int8", "uint8", "int4", "uint4", "float16")
 _ACTIVATIONS = ("group", "token", "tensor", "calibrated", "none", "auto")
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _ROTATIONS = (0, 1, 32, 64, 128)
+_DAMAGED = "its scheme is damaged"
 assert set(_DTYPES) == set(FLOAT_DTYPES)
 
 
@@ -29,6 +30,7 @@ def refusal(key: str, why: str) -> GraphQuantError:
 
 @contextlib.contextmanager
 def checking(key: str) -> Iterator[None]:
+    """Turns an error of ours in the block into a refusal to load that key."""
     try:
         yield
     except GraphQuantError as error:
@@ -37,17 +39,19 @@ def checking(key: str) -> Iterator[None]:
 
 def encode_form(form: Form) -> list[int]:
     scheme = form.scheme
-    return [
+    numbers = [
         *(FORMAT_VERSION, _WEIGHTS.index(scheme.weights), _ACTIVATIONS.index(scheme.activations)),
         *(scheme.group_size, scheme.weight_group_size or 0),
         *(*form.shape, _DTYPES.index(form.dtype), int(form.transposed), scheme.rotation),
-        *([form.taps, form.experts] if form.experts else [form.taps] if form.taps else []),
     ]
+    if form.experts:
+        return [*numbers, form.taps, form.experts]
+    return [*numbers, form.taps] if form.taps else numbers
 
 
 def decode_form(numbers: list[int]) -> Form:
     check_format_version(numbers[0] if numbers else 0)
-    require(len(numbers) in (10, 11, 12), "its scheme is damaged")
+    require(len(numbers) in (10, 11, 12), _DAMAGED)
     version, weights, activations, group, weight_group = numbers[:5]
     out, width, dtype, transposed, rotation, taps, experts = [*numbers, 0, 0][5:12]
     require(
@@ -59,21 +63,24 @@ def decode_form(numbers: list[int]) -> Form:
         and dtype in range(len(_DTYPES))
         and transposed in (0, 1)
         and rotation in _ROTATIONS,
-        "its scheme is damaged",
+        _DAMAGED,
     )
     scheme = Scheme(
         _WEIGHTS[weights], _ACTIVATIONS[activations], group, weight_group or None, rotation
     )
     is_packed = scheme.activations != "none" and scheme.bits != 16
-    require(is_packed or scheme in (TABLE, HALF), "its scheme is damaged")
-    require(not (rotation and scheme.activations == "calibrated"), "its scheme is damaged")
-    require(taps >= 0 and scheme.for_layer(taps) == scheme, "its scheme is damaged")
-    require(experts >= 0 and not (experts and (taps or out % experts)), "its scheme is damaged")
+    require(is_packed or scheme in (TABLE, HALF), _DAMAGED)
+    require(not (rotation and scheme.activations == "calibrated"), _DAMAGED)
+    require(taps >= 0 and scheme.for_layer(taps) == scheme, _DAMAGED)
+    require(experts >= 0 and not (experts and (taps or out % experts)), _DAMAGED)
     return Form(scheme, out, width, _DTYPES[dtype], bool(transposed), taps, experts)
 
 
 def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
-    """The scheme takes the parameter's own key, where its shape stops a float model's load."""
+    """Returns a weight's entries in a state.
+
+    The scheme takes the parameter's own key, where its shape stops a float model's load.
+    """
     if isinstance(value, Tensor):
         return {key: value}
     scheme = torch.tensor(encode_form(value.form), dtype=torch.int32, device="cpu")
@@ -85,7 +92,7 @@ def entries_of(key: str, value: Stored) -> dict[str, Tensor]:
 
 
 class StateReader:
-    """Reads a state, checks what it reads, and remembers the keys that it has used."""
+    """A reader of a state, which checks what it reads and remembers the keys that it has used."""
 
     def __init__(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
         self.state, self.prefix = state, prefix
@@ -116,11 +123,11 @@ class StateReader:
     def _form(self, key: str) -> Form:
         numbers = self.tensor(key)
         with checking(self.prefix + key):
-            require((numbers.dtype, numbers.dim()) == (torch.int32, 1), "its scheme is damaged")
+            require((numbers.dtype, numbers.dim()) == (torch.int32, 1), _DAMAGED)
             return decode_form(numbers.tolist())
 
     def dtype_of(self, key: str) -> torch.dtype | None:
-        """That of the float weight, for a quantized one."""
+        """Returns a tensor's dtype, or for a quantized weight that of the float weight."""
         if self.is_quantized(key):
             return self._form(key).dtype
         return self.tensor(key).dtype if key in self else None
@@ -137,9 +144,9 @@ class StateReader:
         return self._weights[key]
 
     def quantized_keys(self) -> list[str]:
-        """All those of the quantized weights that it has read."""
-        weights = self._weights.items()
-        return [name for key, x in weights for name in (key, *(f"{key}.{p}" for p in x.form.parts))]
+        """Returns all the keys of the quantized weights that have been read."""
+        parts = [f"{key}.{part}" for key, x in self._weights.items() for part in x.form.parts]
+        return [*self._weights, *parts]
 
     def check_shape(self, key: str, found: Sequence[int], wanted: Sequence[int]) -> None:
         if tuple(found) != tuple(wanted):
@@ -161,7 +168,7 @@ class StateReader:
 
 
 def check_keys(missing: list[str], unexpected: list[str]) -> None:
-    """What a strict load checks, but before anything has changed."""
+    """Raises for the keys that a strict load refuses, but before anything has changed."""
     kinds = {"Missing": missing, "Unexpected": unexpected}
     lists = [
         f"{kind} key(s) in state_dict: {first_few(keys, 8)}."

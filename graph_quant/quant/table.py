@@ -14,8 +14,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import GraphQuantError
-from graph_quant.config import HALF, TABLE, Config, Scheme
+from graph_quant.config import TABLE, Config, Scheme
 from graph_quant.quant.state import StateReader, Stored, is_equal
 from graph_quant.quant.weight import Form, QuantizedWeight, check_weight
 from graph_quant.record import LOADED_IN_FLOAT, NOT_A_PARAMETER, SKIPPED, Layer, byte_count
@@ -29,6 +28,7 @@ RAW_FEATURES = (
     "its inputs seem to differ widely in size or to lie far from zero, which 8 bits would lose; "
     "an override that names it quantizes it"
 )
+WAY_OUT = "load it into the kind of module that saved it"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -41,11 +41,11 @@ class LayerWeight(abc.ABC):
     # The weight's name in the float model, and its shape there.
     source: str
     source_shape: tuple[int, ...]
-    # The attribute of the float model that its products read. A derived weight's is no parameter.
+    # The float model's attribute that its products read. For a derived weight it is no parameter.
     attribute_path: str
     # Equal for tied weights that are laid out alike.
     key: Hashable
-    # All but its scheme, which is the table's to decide.
+    # Its scheme is a placeholder, since the table decides that.
     form: Form
     choice: Choice
     is_parameter: bool = True
@@ -55,19 +55,19 @@ class LayerWeight(abc.ABC):
     # Why it cannot be quantized, whatever the choice.
     obstacle: str | None = None
 
-    # The table gives it one of these two.
+    # The table gives it either an entry or a reason to stay in float.
     entry: "Entry | None" = field(default=None, repr=False)
     reason: str | None = None
-    # Beside a reason: the float values that a state has for it.
+    # The float values that a state has for it, if it stays in float.
     loaded: Tensor | None = field(default=None, repr=False)
 
     @abc.abstractmethod
     def tensor(self) -> Tensor:
-        """The float values, as the layer or the graph holds them."""
+        """Returns the float values, as the layer or the graph holds them."""
 
     @abc.abstractmethod
     def matrix(self) -> Tensor:
-        """The float values, as (out_features, in_features)."""
+        """Returns the float values, as (out_features, in_features)."""
 
     @property
     def is_lookup(self) -> bool:
@@ -83,11 +83,11 @@ class LayerWeight(abc.ABC):
 
     @property
     def label(self) -> str:
-        """For messages. A recurrent or attention layer has several weights."""
+        """The layer's name for messages, with the weight's where the layer has several."""
         return self.source.removesuffix("weight").removesuffix(".")
 
     def asked_scheme(self, config: Config) -> Scheme:
-        """It is yet to be fitted to the weight's width."""
+        """Returns the config's scheme for this weight, not yet fitted to its width."""
         scheme = config.scheme_for(self.layer, is_head=self.is_head)
         return scheme.for_layer(self.form.taps, self.source_shape)
 
@@ -109,7 +109,7 @@ class LayerWeight(abc.ABC):
 class Entry:
     """One stored weight, which all the layers that are tied to it share."""
 
-    # Its first reader.
+    # The first layer that reads it.
     owner: LayerWeight
     # The scheme as the config gives it, and as it comes out for this weight.
     asked: Scheme
@@ -120,12 +120,12 @@ class Entry:
 
     @classmethod
     def of(cls, owner: LayerWeight, values: QuantizedWeight) -> "Entry":
-        """For a weight that is quantized already."""
+        """Returns the entry of a weight that is quantized already."""
         return cls(owner, values.scheme, values.scheme, values.rotation, values)
 
     @property
     def is_product(self) -> bool:
-        """Whether it multiplies quantized activations."""
+        """Whether the weight is multiplied by quantized activations."""
         return self.scheme.activations != "none" and not self.owner.is_lookup
 
     @property
@@ -134,16 +134,12 @@ class Entry:
 
     @property
     def smoothed_scheme(self) -> Scheme:
-        """It has factors for the channels, even where it is not rotated."""
+        """The scheme with factors for the input channels, even where it has no rotation."""
         return self.asked.fitted(self.owner.form.in_features, is_smoothed=True)
 
     def check(self) -> None:
-        if self.values is not None:
-            return
-        matrix, name = self.owner.matrix(), self.owner.source
-        check_weight(matrix, name, self.scheme)
-        if self.scheme == HALF and not torch.stack(matrix.aminmax()).half().isfinite().all():
-            raise GraphQuantError(f"{name} is too large for float16; use dtype=torch.qint8")
+        if self.values is None:
+            check_weight(self.owner.matrix(), self.owner.source, self.scheme)
 
     def quantized(self) -> QuantizedWeight:
         if self.values is None:
@@ -155,7 +151,7 @@ Weight = TypeVar("Weight", bound=LayerWeight)
 
 
 class WeightTable(Generic[Weight]):
-    """Making one reads no weight's values, so it works on the meta device."""
+    """A model's weights and their entries. Making it reads no values, so meta tensors will do."""
 
     def __init__(self, weights: Iterable[Weight]) -> None:
         self.weights = list(weights)
@@ -185,7 +181,7 @@ class WeightTable(Generic[Weight]):
             self._assign(weight, weight.choice)
 
     def _plan_lookup(self, weight: Weight, tied_products: list[Weight]) -> None:
-        """An embedding that is tied to a linear reads that one's copy, asked for or not."""
+        """Plans an embedding. One that is tied to a linear shares its entry, asked for or not."""
         shared = next((product.entry for product in tied_products if product.entry), None)
         weight.reason = _reason_to_stay_float(weight)
         if weight.reason:
@@ -206,7 +202,7 @@ class WeightTable(Generic[Weight]):
 
     @torch.no_grad()
     def check(self) -> None:
-        """Refuses a bad weight, and so comes before the first change."""
+        """Refuses a weight that cannot be quantized. Call it before the first change."""
         for entry in self.entries:
             entry.check()
 
@@ -222,8 +218,8 @@ def _reason_to_stay_float(weight: LayerWeight) -> str | None:
 def mark_heads(weights: Sequence[LayerWeight], table_keys: Collection[Hashable]) -> None:
     """Marks the output heads of a model that has embeddings: their tied linears, and the last."""
     linears = [weight for weight in weights if weight.kind == "linear"]
-    for weight in linears if table_keys else ():
-        weight.is_head = weight is linears[-1] or weight.key in table_keys
+    for weight in linears:
+        weight.is_head = weight.key in table_keys or (bool(table_keys) and weight is linears[-1])
 
 
 def _shared_depth(name: str, other: str) -> int:
@@ -243,7 +239,8 @@ def find_routers(matrices: Mapping[str, Tensor], expert_counts: Mapping[str, int
         for name, matrix in matrices.items():
             if len(matrix) == count and not name.startswith(f"{mixture}."):
                 depth = _shared_depth(name, mixture)
-                ranks[name] = depth, -sum(_shared_depth(name, other) > depth for other in matrices)
+                branch_size = sum(_shared_depth(name, other) > depth for other in matrices)
+                ranks[name] = depth, -branch_size
         routers.update(name for name in ranks if ranks[name] == max(ranks.values()))
     return routers
 
@@ -267,12 +264,6 @@ def quantized_record(name: str, kind: str, weights: Sequence[QuantizedWeight]) -
     )
 
 
-# Graphs, layers and folders each find a weight's key in their own way, and then come here.
-
-
-WAY_OUT = "load it into the kind of module that saved it"
-
-
 def _mismatch(stored: Form, weight: LayerWeight) -> str | None:
     own = weight.form
     if stored.transposed != own.transposed:
@@ -287,14 +278,15 @@ def _mismatch(stored: Form, weight: LayerWeight) -> str | None:
 
 
 class Adopter:
-    """Tied weights stay tied where their stored values are equal.
+    """A load of stored weights into a table, for graphs, layers and folders alike.
 
-    Unless it is to `assign`, the weights share no memory with the state.
+    Tied weights stay tied where their stored values are equal. Unless it is to `assign`, the
+    weights share no memory with the state.
     """
 
     def __init__(self, entries: StateReader, assign: bool) -> None:
         self._entries, self._assign = entries, assign
-        # By tie: each stored value, and what has become of it.
+        # By the key of tied weights: each stored value, and what has become of it.
         self._adopted: dict[Hashable, list[tuple[Stored, Entry | Tensor]]] = defaultdict(list)
 
     def check(self, weight: LayerWeight, value: Stored) -> None:
@@ -316,7 +308,7 @@ class Adopter:
     def adopt(
         self, weight: LayerWeight, value: Stored, dtype: torch.dtype, reason: str = LOADED_IN_FLOAT
     ) -> None:
-        """`dtype` is the one that the float weight is to have, or to stand for."""
+        """Gives the weight a stored value. `dtype` is that of the float weight from now on."""
         self.check(weight, value)
         taken = self._taken(weight, value, dtype)
         if isinstance(taken, Entry):

@@ -30,8 +30,6 @@ from graph_quant.ops.stock_ops import kernel_of
 from graph_quant.quant.rotation import rotate_weight, rotation_for
 
 PARTS = ("codes", "scale", "blocks", "rotation", "input_scale", "input_zero_point")
-
-
 # Rotating and scaling multiply a weight by 2**19 at most.
 _LARGEST_ROTATED = 2.0**100
 
@@ -59,6 +57,8 @@ def check_weight(weight: Tensor, name: str, scheme: Scheme) -> None:
         raise GraphQuantError(
             f"{name} holds NaN or an infinity (as float32); repair the weight or skip its layer"
         )
+    if scheme == HALF and not largest.half().isfinite():
+        raise GraphQuantError(f"{name} is too large for float16; use dtype=torch.qint8")
     if scheme.rotation and largest > _LARGEST_ROTATED:
         raise GraphQuantError(
             f"{name} holds {largest:.3g}, which is too large to rotate; pass Config(rotate=False)"
@@ -79,6 +79,7 @@ def quantize_weight(
         pieces = scheme.format(width).quantize(rotated, scheme.grouping, feedback)
         for index, piece in enumerate(pieces):
             if done == 0:
+                # A part has a row for each output channel, or else for each panel.
                 length = rows if len(piece) == len(chunk) else ceil_div(rows, PANEL)
                 parts.append(piece.new_empty(length, *piece.shape[1:]))
             start = done if len(parts[index]) == rows else done // PANEL
@@ -89,18 +90,18 @@ def quantize_weight(
 
 @dataclass(frozen=True)
 class Form:
-    """All that describes a quantized weight but its values."""
+    """The description of a quantized weight: everything but its values."""
 
     scheme: Scheme
     out_features: int
     in_features: int
-    # Of the float weight that it stands for.
+    # The dtype of the float weight that it stands for.
     dtype: torch.dtype
     # Whether the source model holds it with its inputs first.
     transposed: bool = False
-    # Of a convolution, which has a row for each tap and output channel.
+    # A convolution's kernel positions, if it has a row for each of them and each output channel.
     taps: int = 0
-    # Of a mixture, which has the rows of that many experts in turn.
+    # A mixture's number of experts, whose rows follow each other.
     experts: int = 0
 
     @property
@@ -113,7 +114,7 @@ class Form:
 
     @property
     def source_shape(self) -> tuple[int, ...]:
-        """Of any weight but a convolution's."""
+        """The float weight's shape, unless it is a convolution's."""
         rows = self.out_features // (self.experts or 1)
         matrix = (self.in_features, rows) if self.transposed else (rows, self.in_features)
         return (self.experts, *matrix) if self.experts else matrix
@@ -123,12 +124,11 @@ class Form:
         if math.prod(shape) != self.size:
             return False
         if self.taps:
-            has_inputs = len(shape) > 2 and (
-                shape[0] % self.in_features == 0
-                if self.transposed
-                else shape[1] == self.in_features
-            )
-            return has_inputs and math.prod(shape[2:]) == self.taps
+            if len(shape) <= 2 or math.prod(shape[2:]) != self.taps:
+                return False
+            if self.transposed:
+                return shape[0] % self.in_features == 0
+            return shape[1] == self.in_features
         is_reshaped = len(shape) != 2 and not self.experts
         return is_reshaped or tuple(shape) == self.source_shape
 
@@ -146,7 +146,7 @@ class Form:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """Has the parts that its form names. docs/format.md describes them."""
+    """A form and the tensors that it names. docs/format.md describes them."""
 
     form: Form
     codes: Tensor
@@ -165,7 +165,7 @@ class QuantizedWeight:
         rotation: Tensor | None = None,
         feedback: Tensor | None = None,
     ) -> "QuantizedWeight":
-        """From a checked (out_features, in_features) weight, and a scheme that is fitted to it."""
+        """Quantizes a checked (out_features, in_features) weight, with a scheme fitted to it."""
         form = Form(scheme, weight.shape[0], weight.shape[1], weight.dtype)
         if rotation is None:
             rotation = rotation_for(weight, scheme)
@@ -201,7 +201,7 @@ class QuantizedWeight:
         return self.form == other.form and all(a is b or torch.equal(a, b) for a, b in pairs)
 
     def dequantize(self, rows: Tensor | None = None) -> Tensor:
-        """Those rows, or all of (out_features, in_features), in float32."""
+        """Returns those rows, or all of (out_features, in_features), in float32."""
         if self.scheme == HALF:
             return (self.codes if rows is None else self.codes[rows]).float()
         rows = torch.arange(self.form.out_features) if rows is None else rows
@@ -211,15 +211,16 @@ class QuantizedWeight:
         return values
 
     def as_source(self, shape: Sequence[int]) -> Tensor:
-        """Dequantized, and laid out as the source's weight of that shape."""
-        values, form = self.dequantize(), self.form
+        """Returns the float32 values, laid out as the source's weight of that shape."""
+        form = self.form
+        values = self.dequantize()
         if form.taps:
             return kernel_of(values, [*shape[2:]], shape[0] // form.in_features, form.transposed)
         matrices = values.unflatten(0, (form.experts or 1, -1))
         return (matrices.mT if form.transposed else matrices).reshape(shape)
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
-        """Output channels are rounded apart, so they can be cut and joined with no loss."""
+        """Returns some output channels. Each is rounded on its own, so nothing is lost."""
         return join([self], slice(start, stop))
 
     def check(self) -> None:
@@ -248,7 +249,7 @@ def _stacked(parts: Sequence[Tensor | None], rows: slice) -> Tensor | None:
 
 
 def _joined_codes(rows: Sequence[WeightCodes], kept: slice) -> WeightCodes:
-    """Each of their tensors has a row for each output channel."""
+    """Joins unpacked weights, whose tensors all have a row for each output channel."""
     return WeightCodes._make(
         _stacked(parts, kept) if isinstance(parts[0], Tensor) else parts[0]
         for parts in zip(*rows, strict=True)
@@ -256,8 +257,9 @@ def _joined_codes(rows: Sequence[WeightCodes], kept: slice) -> WeightCodes:
 
 
 def join(weights: Sequence[QuantizedWeight], kept: slice = slice(None)) -> QuantizedWeight:
-    """The `kept` ones of all the output channels of weights with one scheme and rotation."""
-    first, counts = weights[0], [one.form.out_features for one in weights]
+    """Joins the output channels of weights with one scheme and rotation, and keeps a slice."""
+    first = weights[0]
+    counts = [one.form.out_features for one in weights]
     start, stop, _ = kept.indices(sum(counts))
     cut = first.with_form(out_features=stop - start)
     if first.blocks is not None and any(n % PANEL for n in (start, stop, *counts)):
