@@ -53,18 +53,16 @@ def _restore_graph(
     attributes: dict[str, Any],
     facts: dict[str, Any] | None = None,
 ) -> CapturedModule:
-    """A graph of format 1 has no `facts`."""
+    """Restores a graph from an old pickle. One of format 1 has no `facts`."""
     facts = facts or {"nodes": [(None, None)] * len(nodes), "origins": {}, "has_keys": False}
     if facts["has_keys"]:
         attributes = {**attributes, HAS_KEYS: True}
     plain_nodes = [
         _plain_node(node, *known) for node, known in zip(nodes, facts["nodes"], strict=True)
     ]
-    module = from_plain(
-        PlainGraph(
-            nodes=plain_nodes, members=members, attributes=attributes, origins=facts["origins"]
-        )
-    )
+    origins = facts["origins"]
+    plain = PlainGraph(nodes=plain_nodes, members=members, attributes=attributes, origins=origins)
+    module = from_plain(plain)
     if IS_SIDE in attributes:
         return module
     guard_gradients(module)
@@ -73,7 +71,7 @@ def _restore_graph(
 
 @pickled_as("hf.logits_processors")
 def _logits_processors(model: Any, /, *args: object, **kwargs: object) -> object:
-    """A transformers model in an earlier pickle has this in the place of its own method."""
+    """Calls a transformers model's own method, which old pickles replace with this function."""
     return type(model)._get_logits_processor(model, *args, **kwargs)
 
 
@@ -101,7 +99,7 @@ _NAMES: dict[str, dict[str, object]] = {
 
 
 def provide_old_names() -> None:
-    """`pickle` imports the package first, and then finds its modules in `sys.modules`."""
+    """Adds the old modules to `sys.modules`, where `pickle` looks after importing the package."""
     for path, names in _NAMES.items():
         name = f"graph_quant.{path}"
         vars(sys.modules.setdefault(name, ModuleType(name))).update(names)

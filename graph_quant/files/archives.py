@@ -1,110 +1,99 @@
-"""TorchScript and .pt2 files, which are zip archives."""
+"""Writes, checks and loads TorchScript and .pt2 files, which are zip archives."""
 
-import contextlib
+import functools
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import torch
 from torch import fx, nn
 
-from graph_quant._support.calls import Function
 from graph_quant._support.compat import torch_script
 from graph_quant._support.errors import GraphQuantError, first_line, is_out_of_memory
 from graph_quant._support.quiet import quietly
 from graph_quant._support.tensors import storage_of
-from graph_quant.files.exported import module_of
-from graph_quant.files.lowering import check_lowered, prepared, to_program, to_torchscript
+from graph_quant.files.exported import export_graph, module_of
+from graph_quant.files.lowering import check_lowered, lowerable, to_torchscript, with_known_shapes
 from graph_quant.files.screening import screen_archive
 from graph_quant.files.streams import File, is_path, is_utf8, name_of, opened, suffix_of
-from graph_quant.quantized_graph.script import fix_schemes, ready
+from graph_quant.quantized_graph.script import finish_script, fix_schemes
 from graph_quant.record import ARCHIVE_RECORD, Summary, attach_summary, has_summary, summary
 
-# Writes a TorchScript archive a tensor at a time. Torch's own writer holds two more copies of the
-# whole file, and puts the paths of its source files in it.
-
-
+ZIP_MAGIC = b"PK\x03\x04"
+_PROGRAM = "exported program"
+# Where torch's serializer puts a module's pickles.
 _PICKLES = ".data/ts_code/0/"
+# Among a zip entry's attributes.
+_FOLDER = 0x10
 
 
-def write_script(module: torch.jit.ScriptModule, stream: IO[bytes], extra: dict[str, str]) -> None:
+def _write_script(module: torch.jit.ScriptModule, stream: IO[bytes]) -> None:
+    """Writes a TorchScript archive, a tensor at a time.
+
+    Torch's own writer holds two more copies of the file, and puts its source files' paths in it.
+    """
     tensors = [x for x in (*module.parameters(), *module.buffers()) if x.layout == torch.strided]
     rest = io.BytesIO()
     storages = torch_script.serialize_code(module, [x.untyped_storage() for x in tensors], rest)
     with zipfile.ZipFile(rest) as archive:
-        small = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+        serialized = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     writer = torch_script.archive_writer(stream)
     for name, storage in storages.items():
         writer.write_record(f"data/{name}", storage, storage.nbytes())
-    records = {f"extra/{name}": text.encode() for name, text in extra.items()}
-    # Under a lower one, the loader would give some ops their older meanings.
+    records = {f"extra/{ARCHIVE_RECORD}": summary(module).to_json().encode()}
+    # Under a lower version, the loader would give some ops their older meanings.
     records[".data/version"] = f"{torch_script.newest_operator_version()}\n".encode()
-    for name, data in small.items():
+    for name, data in serialized.items():
         if name.endswith(".storage"):
             # A tensor attribute or a constant in the code. Each pickle has its own folder.
             key = name.removeprefix(".data/")
-            users = (
-                x for x in ("data", "constants") if key.encode() in small[f"{_PICKLES}{x}.pkl"]
-            )
-            records.update({f"{folder}/{key}": data for folder in users})
-        elif name.startswith(("code/", _PICKLES)):
-            records.update(
-                {} if name.endswith(".debug_pkl") else {name.removeprefix(_PICKLES): data}
-            )
+            for pickle in ("data", "constants"):
+                if key.encode() in serialized[f"{_PICKLES}{pickle}.pkl"]:
+                    records[f"{pickle}/{key}"] = data
+        elif name.startswith(("code/", _PICKLES)) and not name.endswith(".debug_pkl"):
+            records[name.removeprefix(_PICKLES)] = data
     for name, data in records.items():
         writer.write_record(name, data, len(data))
     writer.write_end_of_file()
 
 
-PROGRAM = "exported program"
-_FOLDER = 0x10
-ZIP_MAGIC = b"PK\x03\x04"
-
-
-@contextlib.contextmanager
-def _without_source_lines(program: torch.export.ExportedProgram) -> Iterator[None]:
-    """They name the folders of the machine that saves it."""
+def _write_program(
+    program: torch.export.ExportedProgram, record: Summary, stream: IO[bytes]
+) -> None:
+    """Writes a program without its stack traces, which name the folders of this machine."""
     graphs = (part.graph for part in program.graph_module.modules() if hasattr(part, "graph"))
     traces = {node: node.meta.pop("stack_trace", None) for graph in graphs for node in graph.nodes}
     try:
-        yield
+        with quietly():
+            torch.export.save(program, stream, extra_files={ARCHIVE_RECORD: record.to_json()})
     finally:
         for node, trace in traces.items():
-            node.meta.update({"stack_trace": trace} if trace else {})
+            if trace:
+                node.meta["stack_trace"] = trace
 
 
-def _program_writer(program: torch.export.ExportedProgram, record: Summary) -> Function:
-    def write(stream: IO[bytes]) -> None:
-        with quietly(), _without_source_lines(program):
-            torch.export.save(program, stream, extra_files={ARCHIVE_RECORD: record.to_json()})
-
-    return write
-
-
-def serializer(module: Any, as_program: bool, portable: bool) -> Callable[[IO[bytes]], None]:
+def serializer(module: Any, *, as_program: bool, portable: bool) -> Callable[[IO[bytes]], None]:
+    """Lowers and checks a module, and returns a function that writes its archive to a stream."""
     if isinstance(module, torch.export.ExportedProgram):
         if portable:
             raise GraphQuantError("pass portable=True with the quantized module, not its export")
-        return _program_writer(module, Summary())
-    module = prepared(module, portable, for_torchscript=not as_program)
-    is_graph = isinstance(module, fx.GraphModule)
+        return functools.partial(_write_program, module, Summary())
+    module = lowerable(module, portable=portable, for_torchscript=not as_program)
     if as_program:
-        program = to_program(module)
-        check_lowered(module, module_of(program, summary(module)), PROGRAM)
-        return _program_writer(program, summary(module))
+        program = export_graph(with_known_shapes(module, "a .pt2 file"))
+        check_lowered(module, module_of(program, summary(module)), _PROGRAM)
+        return functools.partial(_write_program, program, summary(module))
     scripted = to_torchscript(module)
-    if is_graph:
+    if isinstance(module, fx.GraphModule):
         check_lowered(module, scripted, "TorchScript")
-    return lambda stream: write_script(
-        scripted, stream, {ARCHIVE_RECORD: summary(scripted).to_json()}
-    )
+    return functools.partial(_write_script, scripted)
 
 
 class _OtherKind(GraphQuantError):
-    """The file is neither TorchScript nor an exported program."""
+    """The error for a file that is neither TorchScript nor an exported program."""
 
 
 @dataclass
@@ -112,7 +101,7 @@ class Contents:
     kind: str
     # None for a file that `torch.jit.save` or `torch.export.save` wrote.
     summary: Summary | None
-    # Of each entry of an archive.
+    # The CRC-32 of each entry of an archive.
     checksums: frozenset[int] = frozenset()
     # In a folder: the settings and tokenizer files that are no longer as we wrote them.
     changed_files: list[str] = field(default_factory=list)
@@ -154,19 +143,14 @@ def examine_archive(stream: IO[bytes], name: str) -> Contents:
             )
         metadata = entries.get(f"extra/{ARCHIVE_RECORD}")
         return Contents(
-            PROGRAM if is_program else "TorchScript",
+            _PROGRAM if is_program else "TorchScript",
             Summary.from_json(archive.read(metadata)) if metadata else None,
             frozenset(entry.CRC for entry in archive.infolist()),
         )
 
 
-def _load_program(stream: IO[bytes], record: Summary | None) -> Any:
-    with quietly():
-        return module_of(torch.export.load(stream), record)
-
-
 def _check_loaded(module: Any, contents: Contents, name: str) -> None:
-    """Torch's reader and Python's may take a damaged directory in different ways."""
+    """Checks the tensors as loaded, since torch and Python may read a damaged zip differently."""
     tensors = (*module.named_parameters(), *module.named_buffers())
     plain = {
         storage_of(x): (key, x) for key, x in tensors if x.layout == torch.strided and x.numel()
@@ -180,25 +164,27 @@ def _check_loaded(module: Any, contents: Contents, name: str) -> None:
 
 
 def _check_suffix(file: File, contents: Contents) -> None:
-    suffix, record = suffix_of(file), contents.summary
-    if suffix == ".pt2" and contents.kind != PROGRAM:
+    suffix = suffix_of(file)
+    if suffix == ".pt2" and contents.kind != _PROGRAM:
         raise GraphQuantError(f"{name_of(file)} holds TorchScript; give it the ending .pt")
     # `save` writes the user's own ExportedProgram under any name, with a record of no layers.
-    is_own_export = record is not None and not record.layers
-    if suffix == ".pt" and contents.kind == PROGRAM and not is_own_export:
-        raise GraphQuantError(f"{name_of(file)} holds an {PROGRAM}; give it the ending .pt2")
+    is_own_export = contents.summary is not None and not contents.summary.layers
+    if suffix == ".pt" and contents.kind == _PROGRAM and not is_own_export:
+        raise GraphQuantError(f"{name_of(file)} holds an {_PROGRAM}; give it the ending .pt2")
 
 
-def load_archive(file: File, stream: IO[bytes], trust_code: bool) -> nn.Module:
+def load_archive(file: File, stream: IO[bytes], *, trust_code: bool) -> nn.Module:
     name = name_of(file)
     contents = examine_archive(stream, name)
     _check_suffix(file, contents)
     if not trust_code:
-        screen_archive(stream, name, contents.kind == PROGRAM)
+        screen_archive(stream, name, is_program=contents.kind == _PROGRAM)
     stream.seek(0)
+    module: Any
     try:
-        if contents.kind == PROGRAM:
-            module = _load_program(stream, contents.summary)
+        if contents.kind == _PROGRAM:
+            with quietly():
+                module = module_of(torch.export.load(stream), contents.summary)
         else:
             # From a path, torch does not hold a second copy of the file.
             module = torch_script.jit_load(name if is_path(file) and is_utf8(name) else stream)
@@ -212,7 +198,7 @@ def load_archive(file: File, stream: IO[bytes], trust_code: bool) -> nn.Module:
     _check_loaded(module, contents, name)
     if isinstance(module, torch.jit.ScriptModule):
         is_ours = has_summary(module)
-        ready(module)
+        finish_script(module)
     else:
         is_ours = any(str(node.target).startswith("graph_quant.") for node in module.graph.nodes)
         if contents.summary:
@@ -236,7 +222,7 @@ def load_float_script(file: File, trust_code: bool) -> torch.jit.ScriptModule:
             raise GraphQuantError(f"{name} holds no TorchScript; {advice}") from None
         if contents.summary:
             raise GraphQuantError(f"{name} is quantized already; start from the float model")
-        if contents.kind == PROGRAM:
+        if contents.kind == _PROGRAM:
             raise GraphQuantError(f"{name} is an exported program; open it with torch.export.load")
         if not trust_code:
             screen_archive(stream, name, is_program=False)

@@ -25,17 +25,20 @@ from graph_quant.graph.module import with_own_state
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.record import Summary, own_summary
 
-# Export takes every input for a dense tensor of its own, so it would fold a check for overlap away.
-# The nodes are therefore put into the finished program. They use only stock ops.
 
+class _OverlapGuards:
+    """A writer of nodes, in stock ops, that refuse inputs which share memory.
 
-class _Writer:
+    They go into the finished program. Export takes every input for a dense tensor of its own, so it
+    would fold such a check away.
+    """
+
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._spans: dict[Node, tuple[Node, Node, Node]] = {}
 
     def _call(self, value: object, target: Function, *args: Any) -> Node:
-        """`value` only tells the serializer the result's type."""
+        """Adds a node. `value` only tells the serializer the result's type."""
         node = self._graph.call_function(target, args)
         node.meta["val"] = value
         return node
@@ -47,7 +50,7 @@ class _Writer:
         return self._call(True, target, *args)
 
     def _span(self, x: Node) -> tuple[Node, Node, Node]:
-        """An empty view of its storage, and the bytes there at which it starts and ends."""
+        """Returns an empty view of a tensor's storage, and its start and end there, in bytes."""
         if x not in self._spans:
             value: Tensor = x.meta["val"]
             first = last = self._number(aten.sym_storage_offset.default, x)
@@ -62,9 +65,8 @@ class _Writer:
         return self._spans[x]
 
     def assert_apart(self, written: Node, other: Node) -> None:
-        (storage, start, end), (other_storage, other_start, other_end) = map(
-            self._span, (written, other)
-        )
+        storage, start, end = self._span(written)
+        other_storage, other_start, other_end = self._span(other)
         is_same_storage = self._flag(aten.is_set_to.default, storage, other_storage)
         is_apart = self._flag(torch.sym_not, is_same_storage)
         for left, right in ((end, other_start), (other_end, start)):
@@ -72,9 +74,11 @@ class _Writer:
         self._call(None, aten._assert_scalar.default, is_apart, overlap_message(written.name))
 
 
-def _written(graph: fx.Graph, inputs: list[Node]) -> list[Node]:
-    """Also aims each write at the input itself. Export sees no difference between the example and
-    its `contiguous()`, which for another input is a copy."""
+def _redirect_writes(graph: fx.Graph, inputs: list[Node]) -> list[Node]:
+    """Aims each write at the input itself, and returns the inputs that are written to.
+
+    Export does not tell the example from its `contiguous()`, which for another input is a copy.
+    """
     written = []
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target = write.args[0]
@@ -86,21 +90,22 @@ def _written(graph: fx.Graph, inputs: list[Node]) -> list[Node]:
     return written
 
 
-def guard_written_inputs(program: torch.export.ExportedProgram) -> None:
-    graph, names = program.graph, program.graph_signature.user_inputs
+def _guard_written_inputs(program: torch.export.ExportedProgram) -> None:
+    graph = program.graph
+    names = program.graph_signature.user_inputs
     placeholders = graph.find_nodes(op="placeholder")
     inputs = [x for x in placeholders if x.name in names and isinstance(x.meta["val"], Tensor)]
-    writer = _Writer(graph)
+    guards = _OverlapGuards(graph)
     with graph.inserting_before(placeholders[-1].next):
-        for target in _written(graph, inputs):
+        for target in _redirect_writes(graph, inputs):
             for other in inputs:
                 if other is not target:
-                    writer.assert_apart(target, other)
+                    guards.assert_apart(target, other)
     program.graph_module.recompile()
 
 
 def _safe_key(key: Any) -> Any:
-    """Torch writes the keys of a program's inputs into source, and does not escape them."""
+    """Escapes a key of a program's inputs, which torch writes into source as it is."""
     is_plain = not isinstance(key, str) or re.fullmatch(r"[\w .-]*", key, re.ASCII)
     return key if is_plain else safe_name(key)
 
@@ -118,15 +123,14 @@ def without_keywords(
 
 
 def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> fx.GraphModule:
-    """It takes the model's own keywords and keys."""
+    """Returns a program's module, which takes the model's own keywords and keys."""
     with quietly():
         module = program.module()
     if record and record.example and record.format_version >= 2:
         example = example_inputs(record.example)
-        if (
-            torch_trees.tree_flatten(_with_safe_keys(example))[1]
-            != torch_trees.tree_flatten(example)[1]
-        ):
+        _, spec = torch_trees.tree_flatten(example)
+        _, safe_spec = torch_trees.tree_flatten(_with_safe_keys(example))
+        if safe_spec != spec:
             hook = lambda _, args, kwargs: _with_safe_keys((args, kwargs))  # noqa: E731
             module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
         accept_keywords(module, safe_keywords(example[1]))
@@ -137,7 +141,7 @@ def module_of(program: torch.export.ExportedProgram, record: Summary | None) -> 
 
 
 def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
-    """The model's output classes may not exist where the file is loaded."""
+    """Returns a copy that gives tuples and dicts, as the loader may lack the model's classes."""
     plain = with_own_state(module)
     for node in list(plain.graph.nodes):
         if isinstance(node.target, type):
@@ -152,7 +156,7 @@ def _with_plain_outputs(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _with_omitted_last(module: fx.GraphModule, args: Args, kwargs: Kwargs) -> fx.GraphModule:
-    """Export gives a graph its keywords by position, so a skipped one would get the next."""
+    """Moves the inputs that the example omits to the end, since export binds them by position."""
     inputs = module.graph.find_nodes(op="placeholder")
     for node in reversed(inputs[len(args) : -1]):
         if node.target not in kwargs:
@@ -166,7 +170,8 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
     assert example is not None
     args, kwargs = _with_safe_keys(example_inputs(example))
     # A format-1 record may have them in another order than the signature, which export would swap.
-    order, kwargs = inspect.signature(module.forward).parameters, safe_keywords(kwargs)
+    order = inspect.signature(module.forward).parameters
+    kwargs = safe_keywords(kwargs)
     kwargs = {name: kwargs[name] for name in order if name in kwargs}
     sizes: Any = torch.export.ShapesCollection()
 
@@ -184,11 +189,11 @@ def export_graph(module: fx.GraphModule) -> torch.export.ExportedProgram:
             "under a name that does not end in .pt2"
         ) from error
     torch_export.drop_layout_guards(program)
-    guard_written_inputs(program)
+    _guard_written_inputs(program)
     returned = program.graph.output_node().args[0]
-    if texts := [x for x in torch_trees.tree_flatten(returned)[0] if isinstance(x, str)]:
+    if strings := [x for x in torch_trees.tree_flatten(returned)[0] if isinstance(x, str)]:
         raise GraphQuantError(
-            f"the model returns the string {texts[0]!r}, and torch cannot open a .pt2 file that "
+            f"the model returns the string {strings[0]!r}, and torch cannot open a .pt2 file that "
             "does; save it as TorchScript, under a name that does not end in .pt2"
         )
     return program

@@ -1,40 +1,35 @@
 """Lowers a quantized module to TorchScript or an exported program, and checks the result."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant._support.compat import (
-    torch_dynamo,
-    torch_modules,
-    torch_script,
-)
+from graph_quant._support.compat import torch_dynamo, torch_modules, torch_script
 from graph_quant._support.copying import Isolation, copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant.capture.call import Call, is_close, outcome
+from graph_quant.capture.call import Call, Outcome, agree, outcome
 from graph_quant.capture.signature import example_inputs
 from graph_quant.eager.convolution import QuantizedConvolution
 from graph_quant.eager.summary import current_summary
 from graph_quant.engine.compiled import is_compiled
-from graph_quant.files.exported import export_graph
 from graph_quant.files.portable import make_portable, portable_copy
 from graph_quant.graph.constants import origins
 from graph_quant.graph.keywords import safe_keywords
 from graph_quant.graph.module import CapturedModule, with_own_state
-from graph_quant.quantized_graph.script import ready, script_graph, with_guards
+from graph_quant.quantized_graph.script import finish_script, script_graph, with_guards
 from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
 
 
-def prepared(module: nn.Module, portable: bool, for_torchscript: bool = True) -> nn.Module:
+def lowerable(module: nn.Module, *, portable: bool, for_torchscript: bool = True) -> nn.Module:
+    """Returns the module or a copy: uncompiled, with its guards as nodes, and portable if asked."""
     if not isinstance(module, nn.Module):
         raise GraphQuantError(f"expected a quantized module, not {type(module).__name__}")
     if isinstance(module, fx.GraphModule):
         module = with_guards(module)
     if is_compiled(module):
-        torch_dynamo.uncompile(module := copy_model(module))
+        module = copy_model(module)
+        torch_dynamo.uncompile(module)
     if not portable or summary(module).portable:
         return module
     if isinstance(module, torch.jit.ScriptModule):
@@ -44,10 +39,8 @@ def prepared(module: nn.Module, portable: bool, for_torchscript: bool = True) ->
         )
     if isinstance(module, fx.GraphModule):
         record = own_summary(module)
-        is_ours = isinstance(module, CapturedModule)
-        module = make_portable(
-            copy.copy(module) if is_ours else copy.deepcopy(module), for_torchscript
-        )
+        module = copy.copy(module) if isinstance(module, CapturedModule) else copy.deepcopy(module)
+        make_portable(module, for_torchscript=for_torchscript)
     else:
         module = portable_copy(_for_scripting(module))
         record = own_summary(module)
@@ -57,7 +50,7 @@ def prepared(module: nn.Module, portable: bool, for_torchscript: bool = True) ->
 
 
 def _for_scripting(model: nn.Module) -> nn.Module:
-    """A copy with one record of its layers as they are now, and no parameter to train."""
+    """Returns a copy with one record of its layers as they are now, and no parameter to train."""
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedConvolution) and torch_modules.overrides_convolution(layer):
             raise GraphQuantError(
@@ -66,7 +59,8 @@ def _for_scripting(model: nn.Module) -> nn.Module:
             )
     if not has_summary(model) or summary(model).portable:
         return model
-    record, duplicate = current_summary(model), copy_model(model)
+    record = current_summary(model)
+    duplicate = copy_model(model)
     for part in duplicate.modules():
         vars(part).pop(METADATA, None)
     attach_summary(duplicate, record)
@@ -75,14 +69,14 @@ def _for_scripting(model: nn.Module) -> nn.Module:
 
 def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.ScriptModule:
     """Compiles a quantized module. With `portable`, the result needs only stock torch."""
-    module = prepared(module, portable)
+    module = lowerable(module, portable=portable)
     if isinstance(module, torch.jit.ScriptModule):
         return module
     if isinstance(module, fx.GraphModule):
-        return ready(script_graph(module))
+        return finish_script(script_graph(module))
     module = _for_scripting(module)
     try:
-        return ready(torch_script.jit_script(module))
+        return finish_script(torch_script.jit_script(module))
     except Exception as error:
         raise GraphQuantError(
             f"TorchScript cannot compile this model's Python code ({first_line(error)}); "
@@ -91,7 +85,7 @@ def to_torchscript(module: nn.Module, *, portable: bool = False) -> torch.jit.Sc
 
 
 def with_known_shapes(module: nn.Module, kind: str) -> CapturedModule:
-    """`module` has been prepared. `kind` names the file that needs the shapes."""
+    """Returns a lowerable module if it knows its shapes. `kind` names the file that needs them."""
     if isinstance(module, CapturedModule):
         return module
     if isinstance(module, fx.GraphModule):
@@ -105,13 +99,16 @@ def with_known_shapes(module: nn.Module, kind: str) -> CapturedModule:
     )
 
 
-def to_program(module: nn.Module) -> torch.export.ExportedProgram:
-    """`module` has been prepared."""
-    return export_graph(with_known_shapes(module, "a .pt2 file"))
+def example_call(module: fx.GraphModule) -> Call:
+    """Returns the call that a graph was captured with, on tensors of zeros."""
+    example = own_summary(module).example
+    assert example is not None
+    args, kwargs = example_inputs(example)
+    return Call(module, args, safe_keywords(kwargs))
 
 
-def made_up_inputs(zeros: list[Tensor]) -> Iterator[list[Tensor]]:
-    """First values that tell the inputs apart, then ones that fewer models refuse."""
+def reference_run(module: fx.GraphModule, call: Call) -> tuple[list[Tensor], Outcome] | None:
+    """Returns made-up inputs and the graph's outcome on them, or None if it refuses them all."""
     generator = torch.Generator().manual_seed(0)
 
     def varied(x: Tensor) -> Tensor:
@@ -120,42 +117,31 @@ def made_up_inputs(zeros: list[Tensor]) -> Iterator[list[Tensor]]:
         # A vector may hold offsets, which torch does not check.
         return x.clone().copy_(torch.randint(2, x.shape, generator=generator)) if x.dim() > 1 else x
 
-    yield [*map(varied, zeros)]
-    yield [*map(torch.ones_like, zeros)]
-
-
-@contextlib.contextmanager
-def _keeping_state(module: fx.GraphModule, lowered: nn.Module) -> Iterator[None]:
-    names = [name for name, x in origins(module).items() if x.is_state and hasattr(lowered, name)]
-    try:
-        yield
-    finally:
-        for name in names:
-            getattr(lowered, name).copy_(getattr(module, name))
+    # First values that tell the inputs apart, then ones that fewer models refuse.
+    for fill in (varied, torch.ones_like):
+        tensors = [fill(x) for x in call.tensors]
+        expected = outcome(with_own_state(module), call, tensors, Isolation(module, shares=False))
+        if not expected.error:
+            return tensors, expected
+    return None
 
 
 def check_lowered(module: fx.GraphModule, lowered: nn.Module, kind: str) -> None:
-    """Only a captured graph has an example to check on. The state is left as it was."""
-    example = own_summary(module).example
-    if example is None:
+    """Checks a lowered module against its graph, if that has an example. Both keep their state."""
+    if own_summary(module).example is None:
         return
-    args, kwargs = example_inputs(example)
-    call, isolation = Call(module, args, safe_keywords(kwargs)), Isolation(module, shares=False)
-    for tensors in made_up_inputs(call.tensors):
-        expected = outcome(with_own_state(module), call, tensors, isolation)
-        if expected.error:
-            continue
-        with _keeping_state(module, lowered), torch_script.jit_unoptimized():
-            found = outcome(lowered, call, tensors, isolation)
-        pairs = zip(
-            (*expected.leaves, *expected.inputs), (*found.leaves, *found.inputs), strict=False
-        )
-        if (
-            not found.error
-            and len(found.leaves) == len(expected.leaves)
-            and all(is_close(*x) for x in pairs)
-        ):
-            return
+    call = example_call(module)
+    if (reference := reference_run(module, call)) is None:
+        return
+    tensors, expected = reference
+    with torch_script.jit_unoptimized():
+        found = outcome(lowered, call, tensors, Isolation(module, shares=False))
+    for name, origin in origins(module).items():
+        if origin.is_state and hasattr(lowered, name):
+            getattr(lowered, name).copy_(getattr(module, name))
+    # Lowering turns the model's output classes into tuples and dicts.
+    found.structure = expected.structure
+    if len(found.leaves) != len(expected.leaves) or not agree(expected, found):
         what = f"fails ({first_line(found.error)})" if found.error else "gives other outputs"
         raise GraphQuantError(
             f"as {kind}, this module {what}, so nothing was saved; save it in another format, "

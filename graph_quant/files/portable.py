@@ -1,12 +1,12 @@
 """Rewrites a quantized graph or model in stock ATen ops. Its weights stay quantized."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
-from torch.fx.node import Target
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.copying import copy_model
@@ -15,7 +15,7 @@ from graph_quant.eager.convolution import QuantizedConvolution
 from graph_quant.eager.matrices import Matrix, Table
 from graph_quant.eager.recurrent import Direction
 from graph_quant.files.portable_weight import PortableWeight, Use, portable_weight, prepared_weight
-from graph_quant.graph.constants import add_constant, origin_of
+from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, graph_pass, replace, tidy
 from graph_quant.graph.nodes import arguments, aten, is_op, spec_of
 from graph_quant.graph.origins import Origin
@@ -25,14 +25,21 @@ from graph_quant.passes._linears import layers_in, window_in
 from graph_quant.passes._unfusing import Unfuser
 from graph_quant.passes.guard_gradients import remove_gradient_guards
 
+_Made = TypeVar("_Made")
+
 
 class PortableRewriter(Unfuser):
-    """Decodes each weight where it is used, for formats that can run nothing as they load."""
+    """A rewriter that decodes each weight at its use, for files that run nothing as they load."""
 
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self._weights: dict[Target, PortableWeight] = {}
-        self._names: dict[tuple[Target, str], str] = {}
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """Returns what `make` gave when this key first came up."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def run(self) -> None:
         # Stock ops pass gradients on.
@@ -43,23 +50,20 @@ class PortableRewriter(Unfuser):
                 replace(node, Builder(node).call(stock_form, *arguments(node).values()))
 
     def _portable(self, layer: LayerNodes, width: int) -> PortableWeight:
-        if layer.codes.target not in self._weights:
-            self._weights[layer.codes.target] = portable_weight(*layer.tensors(), width)
-        return self._weights[layer.codes.target]
+        key = "weight", layer.codes.target
+        return self.once(key, lambda: portable_weight(*layer.tensors(), width))
 
     def parts(self, node: Node, layer: LayerNodes, width: int) -> list[Node | int | None]:
-        """The arguments of `stock_ops.decode`."""
-        builder, weight = Builder(node), self._portable(layer, width)
+        """Returns the arguments of `stock_ops.decode`."""
+        weight = self._portable(layer, width)
 
-        def constant(part: str, tensor: Tensor | None) -> Node | None:
-            key = layer.codes.target, part
-            if tensor is not None and key not in self._names:
-                origin = Origin(f"{layer.codes.target}_portable_{part}")
-                self._names[key] = add_constant(self.module, tensor, origin)
-            return None if tensor is None else builder.attribute(self._names[key])
+        def constant(part: str) -> Node | None:
+            if (tensor := getattr(weight, part)) is None:
+                return None
+            origin = Origin(f"{layer.codes.target}_portable_{part}")
+            return self.once(origin, lambda: Builder(node).constant(tensor, origin))
 
-        codes, scale = constant("codes", weight.codes), constant("scale", weight.scale)
-        return [codes, scale, constant("zero_point", weight.zero_point), width]
+        return [constant("codes"), constant("scale"), constant("zero_point"), width]
 
     def rotation_of(self, node: Node, layer: LayerNodes) -> Node | None:
         name = origin_of(layer.codes).rotation
@@ -89,7 +93,8 @@ class PortableRewriter(Unfuser):
         return y if given.get("dtype") is None else call(aten.to.dtype, y, given["dtype"])
 
     def embedding(self, node: Node) -> None:
-        given, call, layer = arguments(node), Builder(node).call, layers_in(node)[0]
+        given, call = arguments(node), Builder(node).call
+        layer = layers_in(node)[0]
         rows = call(stock_ops.lookup, given["indices"], *self.parts(node, layer, given["width"]))
         rows = self._unrotated(node, layer, rows)
         replace(node, call(aten.to.dtype, rows, given["dtype"] or torch.float32))
@@ -108,7 +113,7 @@ class PortableRewriter(Unfuser):
 
 
 class _PreparingRewriter(PortableRewriter):
-    """For TorchScript. Each weight becomes a module, which is prepared as the file loads."""
+    """The rewriter for TorchScript, where each weight is a module that is prepared on loading."""
 
     def _prepared(self, node: Node, layer: LayerNodes, width: int, use: Use) -> Node:
         name = f"{layer.codes.target}_for_{use.name.lower()}".replace(".", "_")
@@ -123,20 +128,21 @@ class _PreparingRewriter(PortableRewriter):
 
     def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
         given, builder = arguments(node), Builder(node)
-        width, dtype = given["in_features"], given.get("dtype")
+        width = given["in_features"]
+        dtype = given.get("dtype")
         if window := window_in(node):
             rows = self.float_weight(node, layer, width)
             y = builder.call(stock_ops.rotated_convolution, x, rows, layer.bias, *window, None)
         else:
-            y = builder.method(
-                "linear", self._prepared(node, layer, width, Use.LINEARS), x, layer.bias
-            )
+            weight = self._prepared(node, layer, width, Use.LINEARS)
+            y = builder.method("linear", weight, x, layer.bias)
         return y if dtype is None else builder.call(aten.to.dtype, y, dtype)
 
 
 @graph_pass
-def make_portable(module: GraphModule, for_torchscript: bool) -> None:
-    (_PreparingRewriter if for_torchscript else PortableRewriter)(module).run()
+def make_portable(module: GraphModule, *, for_torchscript: bool) -> None:
+    rewriter = _PreparingRewriter if for_torchscript else PortableRewriter
+    rewriter(module).run()
     tidy(module)
     for node in filter(is_op, module.graph.nodes):
         if not str(node.target).startswith("aten."):
@@ -175,12 +181,12 @@ def _use_by(owner: nn.Module) -> Use:
 
 def portable_copy(model: nn.Module) -> nn.Module:
     model = copy_model(model)
-    places: dict[Table, list[tuple[nn.Module, str]]] = defaultdict(list)
+    holders: dict[Table, list[tuple[nn.Module, str]]] = defaultdict(list)
     for owner in model.modules():
         for name, member in torch_modules.members(owner).items():
             if isinstance(member, Table):
-                places[member].append((owner, name))
-    for table, owners in places.items():
+                holders[member].append((owner, name))
+    for table, owners in holders.items():
         matrix = PortableMatrix(table, max(_use_by(owner) for owner, _ in owners))
         for owner, name in owners:
             setattr(owner, name, matrix)

@@ -16,9 +16,15 @@ from graph_quant.formats import unpack
 from graph_quant.formats.base import PackedWeight, split_blocks
 from graph_quant.ops import stock_ops
 
+# Rotating a row costs what integers save on 256 outputs, and narrow inputs are no quicker either.
+_LEAST_OUTPUTS = 257
+_LEAST_INPUTS = 256
+# A longer sum could overflow.
+_MOST_INPUTS = 32768
+
 
 class PortableWeight(NamedTuple):
-    """The first four are the arguments of `stock_ops.decode`."""
+    """A weight in plain tensors. The first four fields are the arguments of `stock_ops.decode`."""
 
     codes: Tensor
     scale: Tensor
@@ -31,7 +37,7 @@ class PortableWeight(NamedTuple):
 def portable_weight(
     codes: Tensor, scale: Tensor, blocks: Tensor | None, width: int
 ) -> PortableWeight:
-    """`blocks` is None for a plain embedding table."""
+    """Unpacks a stored weight. `blocks` is None for a plain embedding table."""
     if blocks is None:
         return PortableWeight(codes[:, None], scale[:, None, None], None, width)
     weight = unpack(PackedWeight(codes, scale, blocks), width)
@@ -47,19 +53,14 @@ def portable_weight(
     is_two_level = weight.multiplier is not None
     if weight.bits == 4:
         low, high = rows.view(torch.uint8).chunk(2, -1)
-        rows, block_scale = low | high << 4, block_scale if is_two_level else block_scale.bfloat16()
+        rows = low | high << 4
+        block_scale = block_scale if is_two_level else block_scale.bfloat16()
     zero_point = None if zero_point is None else zero_point.contiguous()
     return PortableWeight(rows, block_scale, zero_point, width, scale if is_two_level else None)
 
 
-# Rotating a row costs what integers save on 256 outputs, and narrow inputs are no quicker either.
-_LEAST_OUTPUTS, _LEAST_INPUTS = 257, 256
-# A longer sum could overflow.
-_MOST_INPUTS = 32768
-
-
 class Use(enum.IntEnum):
-    """What a model does with a weight. Each form of it also serves the uses before it."""
+    """What a model does with a weight. A weight prepared for one use serves the earlier ones."""
 
     LOOKUPS = 0
     LINEARS = 1
@@ -70,7 +71,7 @@ State = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, bool, bool]
 
 
 def _optional(x: Tensor) -> Tensor | None:
-    """An empty tensor stands for None, so that all weights share one compiled class."""
+    """Returns None for an empty tensor, which stands for it so that weights share one class."""
     return None if x.numel() == 0 else x
 
 
@@ -79,12 +80,15 @@ def _version(x: Tensor) -> int:
 
 
 def _has_integer_product() -> bool:
-    """oneDNN's is quick on these, and exact for pair-safe codes."""
+    """Whether oneDNN's int8 product is fast on this CPU, and exact for pair-safe codes."""
     return torch.backends.cpu.get_cpu_capability() in ["AVX2", "AVX512"]
 
 
 class PreparedWeight(nn.Module):
-    """Only its scripted form is used. `channel_scale` is empty unless integers suit the weight."""
+    """A weight that is prepared as int8 or floats when it loads. Only its scripted form is used.
+
+    `channel_scale` is empty unless int8 products suit the weight.
+    """
 
     codes: Tensor
     scale: Tensor
@@ -144,7 +148,7 @@ class PreparedWeight(nn.Module):
         self.hadamard = stock_ops.hadamard_matrix(self.rotation.size(1))
 
     def _is_current(self) -> bool:
-        """Not after `load_state_dict`. The scales show a change that has no version to count it."""
+        """Whether the weight is as it was prepared. The scales show a write with no version."""
         is_unwritten = _version(self.codes) == self.prepared_version
         return is_unwritten and torch.equal(self.scale[:, 0], self.prepared_scale)
 
@@ -162,7 +166,7 @@ class PreparedWeight(nn.Module):
 
     @torch.jit.export
     def dense(self) -> Tensor:
-        """In float32, for inputs that are not rotated."""
+        """Returns the weight in float32, for inputs that are not rotated."""
         return self.floats if self.floats.numel() > 0 and self._is_current() else self._decoded()
 
     def _integer_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -201,7 +205,7 @@ class PreparedWeight(nn.Module):
 
 
 def _gains_from_integers(weight: PortableWeight, rotation: Tensor | None) -> bool:
-    """One range serves a row of the input only if it is rotated."""
+    """Whether the weight is large, and rotated so that one range serves a row of its input."""
     is_large = len(weight.codes) >= _LEAST_OUTPUTS and _LEAST_INPUTS <= weight.width <= _MOST_INPUTS
     return is_large and rotation is not None and rotation.shape[1] > 1
 

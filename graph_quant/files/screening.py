@@ -16,22 +16,17 @@ from graph_quant._support.compat import torch_script
 from graph_quant._support.errors import GraphQuantError, first_line, is_out_of_memory
 from graph_quant._support.quiet import quietly
 
-# Those of other libraries may do anything. torchvision keeps its ops on files in another one.
-OP_NAMESPACES = ("aten", "prim", "prims", "graph_quant", "torchvision")
+# Other libraries' ops may do anything. torchvision keeps its file ops in another namespace.
+_OP_NAMESPACES = ("aten", "prim", "prims", "graph_quant", "torchvision")
 # The ops in those that reach outside the model: to files, to Python or to other machines.
-FORBIDDEN_OPS = ("save", "from_file", "PythonOp", "rpc_async", "rpc_remote", "rpc_sync")
+_FORBIDDEN_OPS = ("save", "from_file", "PythonOp", "rpc_async", "rpc_remote", "rpc_sync")
 
 
-class Suspicious(Exception):
-    """The message says what was found, as in "it calls aten::save"."""
+_Read = Callable[[str], bytes]
+# At byte 4, it makes torch take the file for a mobile model, whatever else it holds.
+_FLATBUFFER_MARK = b"PTMF"
 
-
-def quoted(text: object) -> str:
-    """A file's own text, short and with no control characters."""
-    return ascii(str(text)[:80])
-
-
-# The only kind of string that torch writes.
+# In TorchScript's source and pickles. This is the only kind of string that torch writes.
 _STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')
 _BLANK = "$"
 # Comments, other quotes and joined strings could make torch read other tokens than we do.
@@ -40,7 +35,7 @@ _OCTAL = re.compile(r"\\([0-7]{3})")
 _PORTABLE_OPS = r"onednn\.qlinear_(?:prepack|pointwise)\b"
 # `ops` is torch.ops, unless it is an attribute or declares one.
 _FOREIGN_OPS = re.compile(
-    rf"(?<![\w.])ops\b(?! : )(?!\.(?:{'|'.join(OP_NAMESPACES)})\.|\.{_PORTABLE_OPS})[\w.]*",
+    rf"(?<![\w.])ops\b(?! : )(?!\.(?:{'|'.join(_OP_NAMESPACES)})\.|\.{_PORTABLE_OPS})[\w.]*",
     re.ASCII,
 )
 # A portable file prepares its weights as it loads. That code is screened as all the rest is.
@@ -55,55 +50,11 @@ _PICKLED_GLOBALS = re.compile(
 )
 _OTHER_WAYS_TO_A_GLOBAL = ("STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4")
 
-
-def screen_pickle(data: bytes) -> None:
-    try:
-        steps = [(opcode.name, argument) for opcode, argument, _ in pickletools.genops(data)]
-    except ValueError:
-        raise Suspicious("it holds a pickle that cannot be read") from None
-    for name, argument in steps:
-        is_foreign = name == "GLOBAL" and not _PICKLED_GLOBALS.fullmatch(str(argument))
-        if is_foreign or name in _OTHER_WAYS_TO_A_GLOBAL:
-            raise Suspicious(f"it unpickles {quoted(argument or 'a Python object')}")
-
-
-def _without_submodule(code: str, name: str) -> str:
-    """A submodule may have a forbidden op's name. Unlike an op, it is never called itself."""
-    for variable in re.findall(rf"^ +(\w+) = self\.{name}$", code, re.MULTILINE):
-        read = rf"^ +{variable} = self\.{name}$"
-        harmless = (
-            rf"^ +\w+ = self\.{name}$",
-            rf"^ +{name} : ",
-            rf"(?:[=(,\[]|\breturn) ?\({variable}\)\.",
-            rf"\bgetattr\({variable}, ",
-        )
-        rest = re.sub("|".join(harmless), " ", code, flags=re.MULTILINE)
-        if not re.search(rf"\b{variable}\b", rest):
-            code = re.sub(read, "", code, flags=re.MULTILINE)
-    return code
-
-
-def screen_source(entry: str, source: str) -> None:
-    code = _STRING.sub(_BLANK, source)
-    if unusual := _UNUSUAL.search(code):
-        raise Suspicious(f"its source has {quoted(unusual[0])} where torch writes none")
-    if "__setstate__" in code and not _PORTABLE_WEIGHT.fullmatch(entry):
-        raise Suspicious("it has a __setstate__ method, which runs as the file loads")
-    if found := _FOREIGN_OPS.search(code) or re.search(r"\btorch\.classes\b[\w.]*", code):
-        raise Suspicious(f"it uses {quoted(found[0])}, which is not one of torch's tensor ops")
-    # `getattr` takes a string for a name.
-    strings = _STRING.findall(source) if "getattr" in code else []
-    names = {_OCTAL.sub(lambda escape: chr(int(escape[1], 8)), text) for text in strings}
-    for op in FORBIDDEN_OPS:
-        if op in names or re.search(rf"\.\s*{op}\b", _without_submodule(code, op)):
-            raise Suspicious(f"it calls {op}, which reaches outside the model")
-
-
-# Can be pasted anywhere, or only between quotes.
+# In an exported program, whose strings torch pastes into source: anywhere, or between quotes.
 _PLAIN = re.compile(r"[\w .:/+-]*")
 _QUOTABLE = re.compile(r"[^'\"\\\r\n]*")
 
-_OP = re.compile(rf"torch\.ops\.(?:{'|'.join(OP_NAMESPACES)})\.(\w+)\.(?!__)\w+")
+_OP = re.compile(rf"torch\.ops\.(?:{'|'.join(_OP_NAMESPACES)})\.(\w+)\.(?!__)\w+")
 _CONTROL_FLOW = re.compile(
     r"torch\.ops\.higher_order\.(cond|while_loop|map_impl|scan|associative_scan|flex_attention"
     r"|wrap_with_set_grad_enabled|wrap_with_autocast|auto_functionalized(_v2)?)"
@@ -123,18 +74,70 @@ _ARITHMETIC = (
 )
 
 
-def screen_saved_tensors(data: bytes) -> None:
-    """Torch tries its safe loader too, but then falls back to plain pickle."""
+class _Suspicious(Exception):
+    """A finding of the screening, with a message such as "it calls aten::save"."""
+
+
+def _quoted(text: object) -> str:
+    """Returns text from the file for a message: short, and with no control characters."""
+    return ascii(str(text)[:80])
+
+
+def _screen_pickle(data: bytes) -> None:
+    try:
+        steps = [(opcode.name, argument) for opcode, argument, _ in pickletools.genops(data)]
+    except ValueError:
+        raise _Suspicious("it holds a pickle that cannot be read") from None
+    for name, argument in steps:
+        is_foreign = name == "GLOBAL" and not _PICKLED_GLOBALS.fullmatch(str(argument))
+        if is_foreign or name in _OTHER_WAYS_TO_A_GLOBAL:
+            raise _Suspicious(f"it unpickles {_quoted(argument or 'a Python object')}")
+
+
+def _without_submodule(code: str, name: str) -> str:
+    """Drops the reads of a submodule named like a forbidden op. Unlike an op, it is not called."""
+    for variable in re.findall(rf"^ +(\w+) = self\.{name}$", code, re.MULTILINE):
+        read = rf"^ +{variable} = self\.{name}$"
+        harmless = (
+            rf"^ +\w+ = self\.{name}$",
+            rf"^ +{name} : ",
+            rf"(?:[=(,\[]|\breturn) ?\({variable}\)\.",
+            rf"\bgetattr\({variable}, ",
+        )
+        rest = re.sub("|".join(harmless), " ", code, flags=re.MULTILINE)
+        if not re.search(rf"\b{variable}\b", rest):
+            code = re.sub(read, "", code, flags=re.MULTILINE)
+    return code
+
+
+def _screen_source(entry: str, source: str) -> None:
+    code = _STRING.sub(_BLANK, source)
+    if unusual := _UNUSUAL.search(code):
+        raise _Suspicious(f"its source has {_quoted(unusual[0])} where torch writes none")
+    if "__setstate__" in code and not _PORTABLE_WEIGHT.fullmatch(entry):
+        raise _Suspicious("it has a __setstate__ method, which runs as the file loads")
+    if found := _FOREIGN_OPS.search(code) or re.search(r"\btorch\.classes\b[\w.]*", code):
+        raise _Suspicious(f"it uses {_quoted(found[0])}, which is not one of torch's tensor ops")
+    # `getattr` takes a string for a name.
+    strings = _STRING.findall(source) if "getattr" in code else []
+    names = {_OCTAL.sub(lambda escape: chr(int(escape[1], 8)), text) for text in strings}
+    for op in _FORBIDDEN_OPS:
+        if op in names or re.search(rf"\.\s*{op}\b", _without_submodule(code, op)):
+            raise _Suspicious(f"it calls {op}, which reaches outside the model")
+
+
+def _screen_saved_tensors(data: bytes) -> None:
+    """Refuses what torch's safe loader refuses, since export then falls back to plain pickle."""
     try:
         if data:
             with quietly():
                 torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception:
-        raise Suspicious("it holds a pickle of more than tensors") from None
+        raise _Suspicious("it holds a pickle of more than tensors") from None
 
 
 def _nodes_of(expression: str, kinds: tuple[type, ...]) -> list[ast.AST] | None:
-    """None unless it is one line of arithmetic and those kinds of node, with plain strings."""
+    """Returns the AST nodes of one line of arithmetic, `kinds` and plain strings; else None."""
     if re.search(r'["#\\\r\n]', expression):
         return None
     try:
@@ -147,7 +150,7 @@ def _nodes_of(expression: str, kinds: tuple[type, ...]) -> list[ast.AST] | None:
 
 
 def _is_guard(source: str) -> bool:
-    """Such as `L['x'].size()[1] == 32`."""
+    """Whether the source is a size guard, such as `L['x'].size()[1] == 32`."""
     nodes = _nodes_of(source, (ast.Attribute, ast.Subscript))
     if nodes is None:
         return False
@@ -157,7 +160,7 @@ def _is_guard(source: str) -> bool:
 
 
 def _is_size_expression(source: str) -> bool:
-    """Such as `Mul(Integer(32), Symbol('s0', integer=True))`, which sympy evaluates."""
+    """Whether sympy may evaluate the source, such as `Mul(Integer(32), Symbol('s0'))`."""
     import sympy
 
     def is_mathematics(name: str) -> bool:
@@ -172,12 +175,12 @@ def _is_size_expression(source: str) -> bool:
 
 def _is_allowed_target(target: str) -> bool:
     if op := _OP.fullmatch(target):
-        return op[1] not in FORBIDDEN_OPS
+        return op[1] not in _FORBIDDEN_OPS
     return bool(_CONTROL_FLOW.fullmatch(target) or _SIZE_FUNCTION.fullmatch(target))
 
 
 def _strings(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each string of parsed JSON, with the keys that lead to it. A key comes with no path."""
+    """Yields each string of parsed JSON, with the keys that lead to it. A key has no path."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, list):
@@ -189,13 +192,13 @@ def _strings(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
             yield from _strings(item, (*path, key))
 
 
-def _is_structure(text: str, has_plain_keys: bool) -> bool:
-    """Of the inputs or outputs. An enum or a defaultdict in it would import a module."""
+def _is_harmless_tree_spec(text: str, *, has_plain_keys: bool) -> bool:
+    """Whether a spec of inputs or outputs is safe. An enum or defaultdict would import a module."""
     for path, string in _strings(json.loads(text)):
         if string in ("__enum__", "default_factory_module"):
             return False
         if path[-1:] == ("context",) and string.lstrip().startswith(("[", "{", '"')):
-            if not _is_structure(string, has_plain_keys):
+            if not _is_harmless_tree_spec(string, has_plain_keys=has_plain_keys):
                 return False
         elif has_plain_keys and not _PLAIN.fullmatch(string):
             return False
@@ -211,7 +214,7 @@ def _is_harmless(path: tuple[str, ...], text: str) -> bool:
     if key == "guards_code":
         return _is_guard(text)
     if key in ("in_spec", "out_spec"):
-        return _is_structure(text, has_plain_keys=key == "in_spec")
+        return _is_harmless_tree_spec(text, has_plain_keys=key == "in_spec")
     is_op_argument = path[-4:-1] == ("nodes", "inputs", "arg") and key.startswith("as_string")
     if is_op_argument or path[-2:-1] == ("metadata",):
         return True
@@ -220,72 +223,66 @@ def _is_harmless(path: tuple[str, ...], text: str) -> bool:
     return bool((_QUOTABLE if is_quoted else _PLAIN).fullmatch(text))
 
 
-def screen_graph(data: bytes) -> None:
+def _screen_graph(data: bytes) -> None:
     for path, text in dict.fromkeys(_strings(json.loads(data))):
         if not _is_harmless(path, text):
-            raise Suspicious(f"its graph has {quoted(text)} as a {quoted((path or ['name'])[-1])}")
+            key = path[-1] if path else "name"
+            raise _Suspicious(f"its graph has {_quoted(text)} as a {_quoted(key)}")
 
 
-def pickled_payloads(data: bytes) -> list[str]:
-    """Of the weights or constants that a config lists, the entries that torch would unpickle."""
+def _pickled_payloads(data: bytes) -> list[str]:
+    """Returns the entries that torch would unpickle, of a config's weights or constants."""
     payloads = json.loads(data)["config"]
     for name, payload in payloads.items():
         if not payload["path_name"].startswith(("weight_", "tensor_")):
-            raise Suspicious(f"it holds an object that is no tensor, {quoted(name)}")
+            raise _Suspicious(f"it holds an object that is no tensor, {_quoted(name)}")
     return [payload["path_name"] for payload in payloads.values() if payload["use_pickle"]]
-
-
-_Read = Callable[[str], bytes]
-# At byte 4, it makes torch take the file for a mobile model, whatever else it holds.
-_FLATBUFFER_MARK = b"PTMF"
 
 
 def _screen_script_entry(entry: str, read: _Read) -> None:
     if entry.lower().endswith("pkl"):
-        screen_pickle(read(entry))
+        _screen_pickle(read(entry))
     elif entry.lower().startswith("code/"):
-        screen_source(entry, read(entry).decode("latin-1"))
+        _screen_source(entry, read(entry).decode("latin-1"))
 
 
 def _screen_program_entry(entry: str, read: _Read) -> None:
     name = entry.lower()
     if name.startswith("models/"):
-        screen_graph(read(entry))
+        _screen_graph(read(entry))
     elif name.startswith("data/aotinductor/"):
-        raise Suspicious(f"it holds compiled code, {quoted(entry)}")
+        raise _Suspicious(f"it holds compiled code, {_quoted(entry)}")
     elif name.startswith("data/") and name.endswith("_config.json"):
         folder = "/".join(name.split("/")[:2])
-        for payload in pickled_payloads(read(entry)):
-            screen_saved_tensors(read(f"{folder}/{payload}"))
+        for payload in _pickled_payloads(read(entry)):
+            _screen_saved_tensors(read(f"{folder}/{payload}"))
     elif name.startswith("data/") and name.endswith(".pt"):
-        screen_saved_tensors(read(entry))
+        _screen_saved_tensors(read(entry))
 
 
-def _screen(stream: IO[bytes], is_program: bool) -> None:
+def _screen(stream: IO[bytes], *, is_program: bool) -> None:
     stream.seek(4)
     if stream.read(4) == _FLATBUFFER_MARK:
-        raise Suspicious("it is marked as a mobile model")
+        raise _Suspicious("it is marked as a mobile model")
     with zipfile.ZipFile(stream) as archive:
         names = [name.lower() for name in archive.namelist()]
     stream.seek(0)
     reader = torch_script.archive_reader(stream)
     # Torch finds an entry whatever its case, and reads an older layout if it meets "version".
     entries = reader.get_all_records()
-    if (
-        len({*names}) < len(names)
-        or len({*map(str.lower, entries)}) < len(entries)
-        or "version" in names
-    ):
-        raise Suspicious("its entries can be read in two ways")
+    has_duplicates = len({*names}) < len(names) or len({*map(str.lower, entries)}) < len(entries)
+    if has_duplicates or "version" in names:
+        raise _Suspicious("its entries can be read in two ways")
+    screen_entry = _screen_program_entry if is_program else _screen_script_entry
     for entry in entries:
-        (_screen_program_entry if is_program else _screen_script_entry)(entry, reader.get_record)
+        screen_entry(entry, reader.get_record)
 
 
-def screen_archive(stream: IO[bytes], name: str, is_program: bool) -> None:
-    """Runs nothing that the archive holds. docs/format.md says what it cannot promise."""
+def screen_archive(stream: IO[bytes], name: str, *, is_program: bool) -> None:
+    """Refuses an archive that could run code. docs/format.md says what it cannot promise."""
     try:
-        _screen(stream, is_program)
-    except Suspicious as finding:
+        _screen(stream, is_program=is_program)
+    except _Suspicious as finding:
         raise GraphQuantError(
             f"{name} was not opened, since it could run code of its own: {finding}. If you trust "
             "its author, pass trust_code=True, or --trust-code on the command line"

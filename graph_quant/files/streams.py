@@ -23,7 +23,7 @@ def name_of(file: File) -> str:
 
 
 def suffix_of(file: File) -> str:
-    """In lower case. A file that is named `.pt2` and no more has that one."""
+    """Returns the name's suffix in lower case. Unlike in pathlib, `.pt2` alone has one."""
     _, dot, ending = os.path.basename(name_of(file)).lower().rpartition(".")
     return dot and dot + ending
 
@@ -34,7 +34,7 @@ def check_file(file: object, method: str) -> None:
 
 
 class _Sink(io.RawIOBase):
-    """Holds back a write error, since torch's writer aborts the process on a second one."""
+    """A stream that defers a write error, since torch's writer aborts the process on a second."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -47,7 +47,7 @@ class _Sink(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        """Export only rewinds a stream that it has finished."""
+        """Does nothing, since export only rewinds a stream that it has finished."""
         return 0
 
     def write(self, data: Any) -> int:
@@ -70,7 +70,7 @@ def _write(stream: IO[bytes], serialize: Callable[[Any], object]) -> None:
 
 
 def is_replaceable(file: File) -> bool:
-    """A device or a pipe must not be replaced."""
+    """Whether it is the path of a regular or missing file, and not a device or a pipe."""
     name = name_of(file)
     return is_path(file) and (os.path.isfile(name) or not os.path.exists(name))
 
@@ -78,15 +78,14 @@ def is_replaceable(file: File) -> bool:
 def write_atomically(file: File, serialize: Callable[[Any], object]) -> None:
     if not isinstance(file, str | os.PathLike):
         return _write(file, serialize)
-    with (
-        replacing(Path(file)) if is_replaceable(file) else contextlib.nullcontext(file) as path,
-        open(path, "wb") as stream,
-    ):
+    destination = replacing(Path(file)) if is_replaceable(file) else contextlib.nullcontext(file)
+    with destination as path, open(path, "wb") as stream:
         _write(stream, serialize)
 
 
 @contextlib.contextmanager
 def opened(file: File) -> Iterator[IO[bytes]]:
+    """Yields a seekable stream whose position 0 is the start of the contents."""
     check_file(file, "read")
     try:
         if isinstance(file, str | os.PathLike):
@@ -100,5 +99,5 @@ def opened(file: File) -> Iterator[IO[bytes]]:
 
 
 def is_utf8(name: str) -> bool:
-    """Libraries that open a file themselves take no other name."""
+    """Whether the name is valid UTF-8, which libraries that open a file themselves need."""
     return name == name.encode(errors="replace").decode()

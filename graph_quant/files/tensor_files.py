@@ -35,24 +35,28 @@ from graph_quant.files.streams import (
 )
 from graph_quant.record import RECORD_KEY, TENSOR_INDEX_KEY, Summary, joined_summaries
 
-_RECORD, _INDEX, _CHECKSUM = RECORD_KEY, TENSOR_INDEX_KEY, "graph_quant_crc32"
+# Enough to tell a safetensors file from a zip archive.
 START_BYTES = 9
+# Metadata keys. The checksum of a whole model's record and index:
+_FILE_HEADER_CHECKSUM = "graph_quant_crc32"
+# A shard has those of all the model's tensors, since a download from the Hub fetches no other file.
+_SHARD_CHECKSUMS = "graph_quant_checksums"
+_SHARD_HEADER_CHECKSUM = "graph_quant_header_crc32"
 
 
-def tensor_checksum(tensor: Tensor) -> int:
+def _tensor_checksum(tensor: Tensor) -> int:
     start = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    return (
-        zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, start)
-        if tensor.numel()
-        else start
-    )
+    if not tensor.numel():
+        return start
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, start)
 
 
-def _header_checksum(metadata: dict[str, str]) -> str:
-    return str(zlib.crc32((metadata[_RECORD] + metadata[_INDEX]).encode()))
+def _file_header_checksum(metadata: dict[str, str]) -> str:
+    return str(zlib.crc32((metadata[RECORD_KEY] + metadata[TENSOR_INDEX_KEY]).encode()))
 
 
 def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
+    """Writes a whole model, with an index of its tensors' checksums, layouts and ties."""
     stored: dict[str, Tensor] = {}
     first_names: dict[Hashable, str] = {}
     storages = set()
@@ -69,9 +73,9 @@ def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
         storages.add(storage_of(dense))
         # A product's last bits, and a convolution's layout, depend on the weight's strides.
         order = [] if tensor.is_contiguous() else list(tensor.dim_order())
-        index[name] = {"crc32": tensor_checksum(dense), "order": order}
-    metadata = {"format": "pt", _RECORD: record.to_json(), _INDEX: json.dumps(index)}
-    metadata[_CHECKSUM] = _header_checksum(metadata)
+        index[name] = {"crc32": _tensor_checksum(dense), "order": order}
+    metadata = {"format": "pt", RECORD_KEY: record.to_json(), TENSOR_INDEX_KEY: json.dumps(index)}
+    metadata[_FILE_HEADER_CHECKSUM] = _file_header_checksum(metadata)
     if not (is_replaceable(file) and is_utf8(os.path.realpath(name_of(file)))):
         data = safetensors.torch.save(stored, metadata)
         return write_atomically(file, lambda stream: stream.write(data))
@@ -82,8 +86,8 @@ def write(file: File, tensors: dict[str, Tensor], record: Summary) -> None:
             raise OSError(first_line(error)) from error
 
 
-def is_start_of_one(start: bytes) -> bool:
-    """The header's length in eight bytes, and the header's opening brace."""
+def has_safetensors_header(start: bytes) -> bool:
+    """Whether a file starts with a header's length, in eight bytes, and its opening brace."""
     return start[5:START_BYTES] == b"\0\0\0{"
 
 
@@ -100,14 +104,14 @@ def _raw_contents(
 
 
 def _own_copy(tensor: Tensor, order: list[int]) -> Tensor:
-    """Off the file's mapping, which is not aligned and would follow a later write to the file."""
+    """Copies a tensor off the file's mapping, which is unaligned and would follow later writes."""
     layout = order or [*range(tensor.dim())]
     blank = torch.empty_permuted(tensor.shape, layout, dtype=tensor.dtype, device="cpu")
     return blank.copy_(tensor)
 
 
-def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], Summary]:
-    """Without `keep`, the tensors are only checked."""
+def read(file: File, stream: IO[bytes], *, keep: bool) -> tuple[dict[str, Tensor], Summary]:
+    """Checks a file, and returns its tensors and its record. Without `keep`, only the record."""
     name = name_of(file)
 
     def damaged(why: str) -> GraphQuantError:
@@ -116,23 +120,23 @@ def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], 
     tensors = {}
     try:
         metadata, stored = _raw_contents(file, stream)
-        if not metadata.keys() & {_RECORD, _INDEX, _CHECKSUM}:
+        if not metadata.keys() & {RECORD_KEY, TENSOR_INDEX_KEY, _FILE_HEADER_CHECKSUM}:
             raise GraphQuantError(
                 f"{name} is not a graph-quant file: it has no record. Write one with "
                 "graph_quant.save; for a folder from save_pretrained, use from_pretrained"
             )
-        if not metadata.keys() & {_INDEX, _CHECKSUM}:
+        if not metadata.keys() & {TENSOR_INDEX_KEY, _FILE_HEADER_CHECKSUM}:
             raise GraphQuantError(
                 f"{name} is part of a folder from save_pretrained; give that folder to "
                 "from_pretrained, or to graph-quant inspect"
             )
-        record = Summary.from_json(metadata[_RECORD])
-        if metadata[_CHECKSUM] != _header_checksum(metadata):
+        record = Summary.from_json(metadata[RECORD_KEY])
+        if metadata[_FILE_HEADER_CHECKSUM] != _file_header_checksum(metadata):
             raise damaged("the checksum of its record is wrong")
-        index = json.loads(metadata[_INDEX])
+        index = json.loads(metadata[TENSOR_INDEX_KEY])
         for key, tensor in stored:
             entry = index.pop(key)
-            if tensor_checksum(tensor) != entry["crc32"]:
+            if _tensor_checksum(tensor) != entry["crc32"]:
                 raise damaged(f"the checksum of {key} is wrong")
             tensors[key] = _own_copy(tensor, entry["order"]) if keep else tensor
         tensors.update({key: tensors[entry["same_as"]] for key, entry in index.items()})
@@ -143,30 +147,29 @@ def read(file: File, stream: IO[bytes], keep: bool) -> tuple[dict[str, Tensor], 
     return tensors if keep else {}, record
 
 
-# The checksums are in each file's own header, since a download from the Hub fetches no other file.
-
-
-_CHECKSUMS, _HEADER_CHECKSUM = "graph_quant_checksums", "graph_quant_header_crc32"
-
-
 def _damaged(file: Path, why: str) -> GraphQuantError:
     return GraphQuantError(f"{file} is damaged: {why}; copy or save the folder again")
 
 
 def _shard_header_checksum(metadata: Mapping[str, str]) -> str:
-    ours = sorted(key for key in metadata if key.startswith(RECORD_KEY) and key != _HEADER_CHECKSUM)
+    ours = sorted(
+        key for key in metadata if key.startswith(RECORD_KEY) and key != _SHARD_HEADER_CHECKSUM
+    )
     return str(zlib.crc32(json.dumps([(key, metadata[key]) for key in ours]).encode()))
 
 
 def with_checksums(metadata: dict[str, str], state: Mapping[str, Tensor]) -> dict[str, str]:
-    """Each tensor is listed with all its names, since only one name of a tied tensor is saved."""
+    """Returns a shard's metadata with the checksums of the state and of the metadata itself.
+
+    Each tensor is listed with all its names, since only one name of a tied tensor is saved.
+    """
     names = defaultdict(list)
     for key, tensor in state.items():
         if isinstance(tensor, Tensor):
             names[identity(tensor)].append(key)
-    table = [(keys, tensor_checksum(state[keys[0]].contiguous())) for keys in names.values()]
-    metadata = {**metadata, _CHECKSUMS: json.dumps(table)}
-    return {**metadata, _HEADER_CHECKSUM: _shard_header_checksum(metadata)}
+    table = [(keys, _tensor_checksum(state[keys[0]].contiguous())) for keys in names.values()]
+    metadata = {**metadata, _SHARD_CHECKSUMS: json.dumps(table)}
+    return {**metadata, _SHARD_HEADER_CHECKSUM: _shard_header_checksum(metadata)}
 
 
 class Shards:
@@ -194,28 +197,29 @@ class Shards:
         return str(self._readers[self.files[key]].get_slice(key).get_dtype())
 
     def _check_headers(self) -> None:
-        first, of_first = next(iter(self._readers)), _shard_header_checksum(self.metadata)
+        first = next(iter(self._readers))
+        expected = _shard_header_checksum(self.metadata)
         for file, reader in self._readers.items():
             metadata = reader.metadata() or {}
             checksum = _shard_header_checksum(metadata)
-            has_checksums = metadata.keys() & {_CHECKSUMS, _HEADER_CHECKSUM}
-            if has_checksums and metadata.get(_HEADER_CHECKSUM) != checksum:
+            has_checksums = metadata.keys() & {_SHARD_CHECKSUMS, _SHARD_HEADER_CHECKSUM}
+            if has_checksums and metadata.get(_SHARD_HEADER_CHECKSUM) != checksum:
                 raise _damaged(file, "the checksum of its record is wrong")
-            if checksum != of_first:
+            if checksum != expected:
                 raise _damaged(file, f"it is not from the same save as {first.name}")
 
     def verify(self) -> None:
-        """Files from before there were checksums need only belong together."""
+        """Checks the headers and tensors. Files older than checksums need only belong together."""
         self._check_headers()
-        if _CHECKSUMS not in self.metadata:
+        if _SHARD_CHECKSUMS not in self.metadata:
             return
-        table = json.loads(self.metadata[_CHECKSUMS])
+        table = json.loads(self.metadata[_SHARD_CHECKSUMS])
         for keys, _ in table:
             if not any(key in self.files for key in keys):
                 raise _damaged(next(iter(self._readers)).parent, f"it lacks {keys[0]}")
         expected = {key: checksum for keys, checksum in table for key in keys}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            found = [*pool.map(tensor_checksum, map(self.tensor, self.files))]
+            found = [*pool.map(_tensor_checksum, map(self.tensor, self.files))]
         for (key, file), checksum in zip(self.files.items(), found, strict=True):
             if checksum != expected.get(key):
                 raise _damaged(file, f"the checksum of {key} is wrong")
@@ -229,11 +233,13 @@ def _indexed_files(index: Path) -> list[Path]:
     return [index.parent / name for name in sorted(set(names))]
 
 
-def _models_in(place: Path) -> list[list[Path]]:
-    """The files of each quantized model there. Variants are models of their own."""
-    sharded = [*map(_indexed_files, sorted(place.glob("model.safetensors.index*.json")))]
+def _models_in(model_folder: Path) -> list[list[Path]]:
+    """Returns the files of each quantized model in a folder. Each variant counts as a model."""
+    sharded = [*map(_indexed_files, sorted(model_folder.glob("model.safetensors.index*.json")))]
     indexed = {file for files in sharded for file in files}
-    whole = [[file] for file in sorted(place.glob("model*.safetensors")) if file not in indexed]
+    whole = [
+        [file] for file in sorted(model_folder.glob("model*.safetensors")) if file not in indexed
+    ]
 
     def may_be_ours(file: Path) -> bool:
         return not file.is_file() or is_our_shard(file) or tensor_metadata(file) is None
@@ -242,7 +248,7 @@ def _models_in(place: Path) -> list[list[Path]]:
 
 
 def examine_folder(folder: Path) -> tuple[Summary | None, list[str]]:
-    """Checks all the weights. Gives their record, and the other files that have changed."""
+    """Checks all the weights. Returns their record, and the other files that have changed."""
     changed = []
     for name, checksum in read_manifest(folder).items():
         path = folder / name
@@ -254,11 +260,11 @@ def examine_folder(folder: Path) -> tuple[Summary | None, list[str]]:
     # sentence-transformers keeps each tower of a Router in a folder of its own.
     towers = sorted(folder.glob("[!.]*/**/")) if (folder / "modules.json").exists() else []
     records: dict[str, Summary] = {}
-    for place in (folder, *towers):
-        for files in _models_in(place):
+    for model_folder in (folder, *towers):
+        for files in _models_in(model_folder):
             shards = Shards(files)
             shards.verify()
             if RECORD_KEY in shards.metadata:
-                name = place.relative_to(folder).as_posix()
+                name = model_folder.relative_to(folder).as_posix()
                 records.setdefault(name, Summary.from_json(shards.metadata[RECORD_KEY]))
     return (joined_summaries(records) if records else None), changed

@@ -29,12 +29,7 @@ from graph_quant.quantized_graph.float_graph import (
 )
 from graph_quant.quantized_graph.loading import WithSourceKeys
 from graph_quant.quantized_graph.pickles import PlainGraph, from_plain, to_plain
-from graph_quant.quantized_graph.script import (
-    fix_schemes,
-    scriptable,
-    stand_in_while_scripted,
-    with_guards,
-)
+from graph_quant.quantized_graph.script import fix_schemes, stand_in_while_scripted
 from graph_quant.quantized_graph.script_source import program_of
 
 # Set on a graph whose `state_dict` has the source model's keys. Unlike the class, FX pickles it.
@@ -44,7 +39,7 @@ Graph = TypeVar("Graph", bound=fx.GraphModule)
 
 
 def _refuse_frozen_numbers(graph: fx.Graph) -> None:
-    """`torch.jit.trace` would fix each size or value that the graph reads, and drop its guards."""
+    """Refuses `torch.jit.trace` if it would fix a size or value, or drop a size guard."""
     for node in graph.nodes:
         gives_number = is_op(node) and not all(
             "Tensor" in str(x.type) for x in torch_ops.schema(node.target).returns
@@ -61,7 +56,8 @@ class _RunningProgram:
 
     def __init__(self, module: fx.GraphModule, signature: inspect.Signature) -> None:
         self.program = program_of(module)
-        self._runnable, self._signature = bundled(self.program), signature
+        self._runnable = bundled(self.program)
+        self._signature = signature
         self._getters = [*map(operator.attrgetter, self.program.weights.values())]
 
     def __call__(self, module: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
@@ -102,8 +98,8 @@ class _Running(CapturedModule):
 
 class _Finished(WithSourceKeys):
     def __prepare_scriptable__(self) -> nn.Module:
-        """`torch.jit.script` compiles this in the graph's place. It cannot read FX's own code."""
-        return stand_in_while_scripted(self, scriptable(with_guards(self)))
+        """Returns what `torch.jit.script` compiles instead, since it cannot read FX's own code."""
+        return stand_in_while_scripted(self)
 
 
 @functools.cache
@@ -112,13 +108,13 @@ def _finished_class(base: type) -> type:
 
 
 def _set_base(module: fx.GraphModule, base: type) -> None:
-    """Each GraphModule has a class of its own, which holds its `forward`."""
+    """Replaces the base of the class that FX has made for this one module."""
     type(module).__bases__ = (base,)
     module.recompile()
 
 
 def finished(module: Graph) -> Graph:
-    """Returns the same object, which from now on has the source model's `state_dict` keys."""
+    """Gives a graph the source model's `state_dict` keys, and returns the same object."""
     if not isinstance(module, _Finished):
         base = _Running if isinstance(module, CapturedModule) else type(module).__bases__[0]
         _set_base(module, _finished_class(base))
@@ -144,7 +140,7 @@ def _from_pickle(plain: PlainGraph) -> CapturedModule:
 
 
 def finish_unpickled(module: CapturedModule) -> CapturedModule:
-    """A graph that does not know where its constants came from keeps the keys that it has."""
+    """Finishes an unpickled graph. One that does not know its constants' origins keeps its keys."""
     if HAS_KEYS in vars(module):
         take_from_pickle(module)
         return finished(module)

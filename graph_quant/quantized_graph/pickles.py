@@ -3,43 +3,28 @@
 FX's own pickle traces the code again, which the guards would stop.
 """
 
-import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any, TypedDict
 
 import torch
 from torch import fx, nn
-from torch.fx import GraphModule, Node
 from torch.fx.node import Target
 
 from graph_quant._support.compat import torch_modules, torch_ops
-from graph_quant.graph.constants import origin_of, origins
-from graph_quant.graph.editing import Builder, find, graphs_of, replace, tidy
+from graph_quant.graph.constants import origins
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.module import (
     Branch,
     CapturedModule,
     Member,
     add_members,
-    copy_graph,
     make_runnable,
     own_attributes,
 )
-from graph_quant.graph.nodes import (
-    Described,
-    arguments,
-    aten,
-    calls,
-    described,
-    module_path,
-    set_module_path,
-)
+from graph_quant.graph.nodes import Described, described, module_path, set_module_path
 from graph_quant.graph.origins import Origin
-from graph_quant.graph.weights import LayerNodes
-from graph_quant.ops import ops, stock_ops
-from graph_quant.passes._linears import FLOAT_PRODUCTS, layers_in, window_in
-from graph_quant.passes._unfusing import Unfuser
+from graph_quant.ops import stock_ops
 
 # A target of ours is stored as its group and its name there, so these names must stay.
 _FINDERS: dict[str, Callable[[str], Target]] = {
@@ -139,51 +124,3 @@ def from_plain(plain: PlainGraph) -> CapturedModule:
     origins(module).update({name: Origin.from_plain(x) for name, x in plain["origins"].items()})
     _add_nodes(module.graph, plain["nodes"])
     return make_runnable(module)
-
-
-class _Unquantizer(Unfuser):
-    """Each quantized weight becomes a float one on the meta device."""
-
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        self._names: dict[Target, str] = {}
-
-    def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node:
-        codes, builder = layer.codes, Builder(node)
-        if codes.target not in self._names:
-            origin = origin_of(codes)
-            assert origin.form is not None
-            stand_in = torch.empty(origin.form.shape, dtype=origin.form.dtype, device="meta")
-            origin = dataclasses.replace(origin, form=None, rotation=None)
-            self._names[codes.target] = str(builder.constant(stand_in, origin).target)
-        return builder.attribute(self._names[codes.target])
-
-    def product(self, node: Node, x: Node, layer: LayerNodes) -> Node:
-        if arguments(node).get("dtype") == torch.float64 and calls(x, aten.to.dtype):
-            x = x.all_input_nodes[0]
-        weight = self.float_weight(node, layer, 0)
-        window = window_in(node)
-        linear = Builder(node).call(FLOAT_PRODUCTS[bool(window)], x, weight, layer.bias, *window)
-        set_module_path(linear, module_path(layer.codes))
-        return linear
-
-    def embedding(self, node: Node) -> None:
-        table = self.float_weight(node, layers_in(node)[0], 0)
-        replace(node, Builder(node).call(aten.embedding.default, table, arguments(node)["indices"]))
-
-
-def _has_foreign_readers(module: GraphModule) -> bool:
-    """Whether a node of the user's own reads qparams, which a float graph does not have."""
-    items = (item for node in find(module, ops.choose_qparams.default) for item in node.users)
-    readers = (reader for item in items for reader in item.users)
-    return any(not str(reader.target).startswith("graph_quant.") for reader in readers)
-
-
-def recovered_float_graph(module: GraphModule) -> CapturedModule | None:
-    if any(map(_has_foreign_readers, graphs_of(module))):
-        return None
-    duplicate = copy_graph(module)
-    for graph in graphs_of(duplicate):
-        _Unquantizer(graph).run()
-        tidy(graph)
-    return duplicate

@@ -31,6 +31,9 @@ from graph_quant.quant.state import refusal
 from graph_quant.quantized_graph.script_source import Source, cannot_lower
 from graph_quant.record import attach_summary, own_summary, summary
 
+_serial = itertools.count()
+_graphs_of_stand_ins: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+
 
 def check_dtypes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     for name, own in module.state_dict().items():
@@ -41,14 +44,19 @@ def check_dtypes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: o
 
 
 def fix_schemes(module: nn.Module) -> None:
-    """For lowered modules and graphs of format 1, whose tensors torch would cast to anything."""
+    """Makes a module refuse other schemes and casts, which torch would apply to any tensor.
+
+    Lowered modules and graphs of format 1 need it.
+    """
     torch_modules.add_load_hook(module, check_dtypes)
     guard_placement(module, summary(module).dtype)
 
 
 def with_guards(module: fx.GraphModule) -> fx.GraphModule:
-    """Export keeps its guards outside the nodes, so such a graph is captured anew. A traced graph
-    knows no shapes, and is returned as it is."""
+    """Returns the graph with its guards as nodes, which for an exported one means a new capture.
+
+    A traced graph knows no shapes, and is returned as it is.
+    """
     values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     if isinstance(module, CapturedModule) or not any(isinstance(x, Tensor) for x in values):
         return module
@@ -64,17 +72,15 @@ def with_guards(module: fx.GraphModule) -> fx.GraphModule:
     return captured
 
 
-_serial = itertools.count()
-
-
 @functools.lru_cache(64)
 def _holder_class(
     lines: tuple[str, ...], names: tuple[tuple[str, object], ...]
 ) -> tuple[type[nn.Module], str, list[str]]:
-    """Torch never frees what it has compiled, but compiles each class only once."""
+    """Returns a class with that source. It is cached, as torch never frees what it has compiled."""
     serial = next(_serial)
     # TorchScript caches classes by name, and reads their source through linecache.
-    name, file = f"QuantizedModel{serial}", f"<graph_quant source {serial}>"
+    name = f"QuantizedModel{serial}"
+    file = f"<graph_quant source {serial}>"
     text = [f"class {name}(torch.nn.Module):\n", *(f"    {line}\n" for line in lines)]
     scope: dict[str, Any] = {**dict(names), "__name__": "graph_quant_lowered"}
     exec(compile("".join(text), file, "exec"), scope)
@@ -82,6 +88,7 @@ def _holder_class(
 
 
 def _holder_of(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
+    """Returns a scriptable module over the graph's tensors, its source, and its file's name."""
     source = Source(module)
     kind, file, text = _holder_class(tuple(x for x, _ in source.lines), tuple(source.names.items()))
     linecache.cache[file] = (0, None, text, file)
@@ -99,17 +106,9 @@ def _holder_of(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
     return holder.train(module.training), source, file
 
 
-def scriptable(module: fx.GraphModule) -> nn.Module:
-    """A module over the same tensors, with code that TorchScript can compile."""
-    return _holder_of(module)[0]
-
-
 def _is_being_scripted() -> bool:
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("torch.jit.") for name in callers)
-
-
-_graphs_of_stand_ins: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
 
 
 @functools.lru_cache(64)
@@ -129,38 +128,34 @@ def _stand_in_class(holder_class: type) -> type:
     return type(holder_class.__name__, (holder_class,), members)
 
 
-def stand_in_while_scripted(graph: fx.GraphModule, holder: nn.Module) -> nn.Module:
-    """Makes the holder turn into the graph at its first use after `torch.jit.script`.
+def stand_in_while_scripted(graph: fx.GraphModule) -> nn.Module:
+    """Returns a scriptable module that turns into the graph at its first use after scripting.
 
     Torch puts it in the graph's place in the module that contains the graph, and leaves it there.
     """
+    holder, _, _ = _holder_of(with_guards(graph))
     _graphs_of_stand_ins[holder] = graph
     holder.__class__ = _stand_in_class(cast(type, type(holder)))
     return holder
 
 
+@quietly()
 def script_graph(module: fx.GraphModule) -> torch.jit.ScriptModule:
-    with quietly():
-        return _compiled(*_holder_of(module))
-
-
-def _compiled(holder: nn.Module, source: Source, file: str) -> torch.jit.ScriptModule:
+    holder, source, file = _holder_of(module)
     try:
         return torch_script.jit_script(holder)
     except Exception as error:
-        place = re.search(rf'{re.escape(file)}", line (\d+)', str(error))
-        target = source.lines[int(place[1]) - 2][1] if place else None
-        what = "the graph" if target is None else getattr(target, "__qualname__", target)
-        raise cannot_lower(
-            target if isinstance(target, torch_ops.OpOverload) else what,
-            first_line(error).rstrip(":."),
-        ) from error
+        line = re.search(rf'{re.escape(file)}", line (\d+)', str(error))
+        what = source.lines[int(line[1]) - 2][1] if line else None
+        if not isinstance(what, torch_ops.OpOverload):
+            what = "the graph" if what is None else getattr(what, "__qualname__", what)
+        raise cannot_lower(what, first_line(error).rstrip(":.")) from error
     finally:
         del linecache.cache[file]
 
 
 def _refused_value(kind: "torch.JitType") -> object:
-    """A value of a TorchScript type that the input guards refuse."""
+    """Returns a value of a TorchScript type that the input guards refuse."""
     if isinstance(kind, torch.TupleType):
         return tuple(map(_refused_value, kind.elements()))
     empty: dict[str, object] = {"ListType": [], "DictType": {}}
@@ -181,8 +176,8 @@ def _skip_warm_up(module: torch.jit.ScriptModule) -> None:
         forward(*values)
 
 
-def ready(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
-    """What a module needs that was just compiled or loaded."""
+def finish_script(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """Prepares a module that was just compiled or loaded for its calls and `load_state_dict`."""
     _skip_warm_up(module)
     fix_schemes(module)
     forward = getattr(module, "forward", None)

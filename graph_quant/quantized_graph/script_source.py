@@ -28,15 +28,59 @@ from graph_quant.program.program import Program, Slot, Step
 from graph_quant.program.running import bundled
 from graph_quant.record import own_summary
 
-# Each gives (failing condition, message) pairs, as source.
+_TEMPLATES: dict[Hashable, str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.floordiv: "{} // {}",
+    operator.mod: "{} % {}",
+    operator.eq: "{} == {}",
+    operator.ne: "{} != {}",
+    operator.lt: "{} < {}",
+    operator.le: "{} <= {}",
+    operator.gt: "{} > {}",
+    operator.ge: "{} >= {}",
+    operator.and_: "{} & {}",
+    operator.or_: "{} | {}",
+    operator.xor: "{} ^ {}",
+    operator.matmul: "{} @ {}",
+    operator.pow: "{} ** {}",
+    operator.neg: "-{}",
+    operator.invert: "~{}",
+    operator.abs: "abs({})",
+    torch.sym_not: "not {}",
+    torch.sym_int: "int({})",
+    torch.sym_float: "float({})",
+    torch.sym_max: "max({}, {})",
+    torch.sym_min: "min({}, {})",
+    torch.sym_ite: "{1} if {0} else {2}",
+    torch.sym_sum: "sum({})",
+    math.trunc: "int({})",
+    round: "int(round(float({})))",
+    aten.sym_size.int: "{}.size({})",
+    aten.sym_stride.int: "{}.stride({})",
+    aten.sym_numel.default: "{}.numel()",
+    aten.sym_storage_offset.default: "{}.storage_offset()",
+    aten.lift_fresh_copy.default: "{}.clone()",
+}
+# TorchScript holds a dtype as an int, so it would take this for a view to a size.
+_UNLOWERABLE = (aten.view.dtype,)
+_HINTS = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
+# TorchScript's `%` kills the process on a zero; its `//` raises.
+_SAFE_MOD = "({0} - {0} // {1} * {1})"
+
+# A guard as pairs of a failing condition and its message, both as source.
 _Checks = list[tuple[str, str]]
+# Gives the source of a value.
 _Text = Callable[[Any], str]
 
 
 def _tensor_checks(
     text: _Text, value: Slot, name: str, dtype: torch.dtype, sizes: list[int]
 ) -> _Checks:
-    x, message = text(value), guards.tensor_message(name, dtype, sizes)
+    x = text(value)
+    message = guards.tensor_message(name, dtype, sizes)
     wrong = [f"{x}.dim() != {len(sizes)}", f"{x}.dtype != {dtype}", f"not {x}.is_cpu"]
     wrong += [f"{x}.size({axis}) != {size}" for axis, size in enumerate(sizes) if size >= 0]
     found = f"{message + '; this one has shape '!r} + str({x}.shape) + {'. ' + guards.WAY_OUT!r}"
@@ -44,7 +88,8 @@ def _tensor_checks(
 
 
 def _constant_checks(text: _Text, value: Slot, name: str, expected: object) -> _Checks:
-    x, message = text(value), repr(guards.constant_message(name, expected))
+    x = text(value)
+    message = repr(guards.constant_message(name, expected))
     if expected is None:
         # TorchScript takes `is None` for false on a value of type Any.
         return [(f"not isinstance({x}, NoneType)", message)]
@@ -54,11 +99,10 @@ def _constant_checks(text: _Text, value: Slot, name: str, expected: object) -> _
 
 
 def _items_checks(text: _Text, value: Slot, name: str, keys: list[Any]) -> _Checks:
-    x, message = text(value), repr(guards.items_message(name, keys))
-    wrong = [
-        f"len({x}) != {len(keys)}",
-        *(f"{key!r} not in {x}" for key in keys if isinstance(key, str)),
-    ]
+    x = text(value)
+    message = repr(guards.items_message(name, keys))
+    wrong = [f"len({x}) != {len(keys)}"]
+    wrong += [f"{key!r} not in {x}" for key in keys if isinstance(key, str)]
     return [(f"{x} is None", message), (" or ".join(wrong), message)]
 
 
@@ -73,12 +117,10 @@ def _not_all_checks(
 
 
 def _size_checks(text: _Text, inputs: list[Slot], rule: str, condition: str) -> _Checks:
-    # TorchScript's `%` kills the process on a zero; its `//` raises.
-    holds = text_of(
-        json.loads(rule),
-        lambda i, axis: f"{text(inputs[i])}.size({axis})",
-        mod="({0} - {0} // {1} * {1})",
-    )
+    def size(index: int, axis: int) -> str:
+        return f"{text(inputs[index])}.size({axis})"
+
+    holds = text_of(json.loads(rule), size, mod=_SAFE_MOD)
     return [(f"not {holds}", text(guards.shape_message(condition)))]
 
 
@@ -91,7 +133,8 @@ def _span(x: str) -> tuple[str, str]:
 
 def _apart_checks(text: _Text, written: Slot, others: list[Slot], name: str) -> _Checks:
     def overlaps(other: Slot) -> str:
-        (start, end), (other_start, other_end) = _span(text(written)), _span(text(other))
+        start, end = _span(text(written))
+        other_start, other_end = _span(text(other))
         storage, other_storage = (f"{text(x)}.as_strided([0], [1], 0)" for x in (written, other))
         meets = f"{start} < {other_end} and {other_start} < {end}"
         return f"{text(other)}.numel() > 0 and {storage}.is_set_to({other_storage}) and {meets}"
@@ -102,7 +145,8 @@ def _apart_checks(text: _Text, written: Slot, others: list[Slot], name: str) -> 
 
 def _gradient_guard(text: _Text, step: Step) -> list[str]:
     """Returns the guard's statements. Only a call that wants a gradient runs its Python op."""
-    result, inputs = text(step.results[0]), [*map(text, step.args[1])]
+    result = text(step.results[0])
+    inputs = [*map(text, step.args[1])]
     is_wanted = " or ".join(f"{x}.requires_grad" for x in inputs)
     call = f"torch.ops.graph_quant.forbid_gradient({result}, [{', '.join(inputs)}])"
     return [
@@ -125,53 +169,6 @@ _GUARD_WRITERS: dict[Hashable, Callable[..., _Checks]] = {
         (f"not {text(holds)}", repr(message))
     ],
 }
-
-
-_TEMPLATES: dict[Hashable, str] = {
-    **{
-        getattr(operator, name): f"{{}} {sign} {{}}"
-        for name, sign in {
-            "add": "+",
-            "sub": "-",
-            "mul": "*",
-            "truediv": "/",
-            "floordiv": "//",
-            "mod": "%",
-            "eq": "==",
-            "ne": "!=",
-            "lt": "<",
-            "le": "<=",
-            "gt": ">",
-            "ge": ">=",
-            "and_": "&",
-            "or_": "|",
-            "xor": "^",
-            "matmul": "@",
-            "pow": "**",
-        }.items()
-    },
-    operator.neg: "-{}",
-    operator.invert: "~{}",
-    operator.abs: "abs({})",
-    operator.getitem: "{}[{}]",
-    torch.sym_not: "not {}",
-    torch.sym_int: "int({})",
-    torch.sym_float: "float({})",
-    torch.sym_max: "max({}, {})",
-    torch.sym_min: "min({}, {})",
-    torch.sym_ite: "{1} if {0} else {2}",
-    torch.sym_sum: "sum({})",
-    math.trunc: "int({})",
-    round: "int(round(float({})))",
-    aten.sym_size.int: "{}.size({})",
-    aten.sym_stride.int: "{}.stride({})",
-    aten.sym_numel.default: "{}.numel()",
-    aten.sym_storage_offset.default: "{}.storage_offset()",
-    aten.lift_fresh_copy.default: "{}.clone()",
-}
-# TorchScript holds a dtype as an int, so it would take this for a view to a size.
-_UNLOWERABLE = (aten.view.dtype,)
-_HINTS = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
 
 
 def cannot_lower(what: object, why: str) -> GraphQuantError:
@@ -207,7 +204,7 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
 
 
 class Source:
-    """`lines` is the body of a module class, and `names` the globals that it needs."""
+    """A graph's source: `lines` is the body of a module class, and `names` are its globals."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
@@ -247,9 +244,8 @@ class Source:
         return f"{node.target}: {_annotation(kind)}{default}"
 
     def _global(self, value: object, stem: str) -> str:
-        name = next(
-            (k for k, x in self.names.items() if x is value), f"gq_{stem}_{len(self.names)}"
-        )
+        known = (name for name, x in self.names.items() if x is value)
+        name = next(known, f"gq_{stem}_{len(self.names)}")
         self.names[name] = value
         return name
 
@@ -286,7 +282,7 @@ class Source:
         return "..." if index is Ellipsis else self._value(index)
 
     def _typed(self, value: object, kind: str) -> str:
-        """A literal in the type that an op's schema gives it."""
+        """Returns the source of a literal, in the type that an op's schema gives it."""
         if kind.startswith("Optional[") and value is not None:
             kind = kind[len("Optional[") : -1]
         if kind.startswith("List[") and isinstance(value, list | tuple):
@@ -322,17 +318,17 @@ class Source:
         if target is call_module:
             layer, args = args[0], args[1:]
             if isinstance(self._module.get_submodule(self._program.weights[layer]), Branch):
-                operands, condition = self._arguments(args[1:], {}), self._value(args[0])
-                sides = (f"{self._value(layer)}.{x}({operands})" for x in ("then", "otherwise"))
-                return f" if bool({condition}) else ".join(sides)
+                operands = self._arguments(args[1:], {})
+                then = f"{self._value(layer)}.then({operands})"
+                otherwise = f"{self._value(layer)}.otherwise({operands})"
+                return f"{then} if bool({self._value(args[0])}) else {otherwise}"
             return f"{self._value(layer)}({self._arguments(args, kwargs)})"
         if target is operator.getitem:
             return f"{self._value(args[0])}[{self._index(args[1])}]"
         if target is getattr:
             return f"{self._value(args[0])}.{args[1]}"
         if target is operator.mod and self._is_captured and isinstance(args[1], Slot):
-            # TorchScript's `%` kills the process on a zero; its `//` raises.
-            return "{0} - {0} // {1} * {1}".format(*map(self._value, args))
+            return _SAFE_MOD.format(*map(self._value, args))
         if target in _TEMPLATES:
             text = _TEMPLATES[target].format(*(f"({self._value(arg)})" for arg in args))
             # A captured graph applies Python's operators to sizes only, and these must stay ints.
@@ -345,7 +341,7 @@ class Source:
         return f"{self._global(target, 'function')}({self._arguments(args, kwargs)})"
 
     def _record(self, kind: type, fields: Mapping[str, object]) -> str:
-        """The model's output class may not exist where the file is loaded."""
+        """Returns the source of an output object, without its class, which the loader may lack."""
         if not issubclass(kind, tuple):
             return self._dict(fields)
         is_plain = all(safe_name(name) == name for name in (kind.__name__, *fields))

@@ -13,13 +13,7 @@ from torch.fx.node import Target
 
 from graph_quant.graph.constants import attribute, constant_of, origin_of, owner_of
 from graph_quant.graph.editing import find, graphs_of
-from graph_quant.graph.nodes import (
-    arguments,
-    aten,
-    calls,
-    is_op,
-    op_of,
-)
+from graph_quant.graph.nodes import arguments, aten, calls, is_op, op_of
 from graph_quant.graph.origins import Place
 from graph_quant.graph.weights import LayerNodes, Site, layer_at, site_of, stored_weight
 from graph_quant.ops import WEIGHTED_OPS, ops, stock_ops
@@ -28,6 +22,8 @@ from graph_quant.passes._respelling import RULES
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode
 from graph_quant.quant.state import StateReader, Stored, entries_of
 from graph_quant.quant.weight import QuantizedWeight, is_same_rotation, join
+
+_WITH_ONE_WEIGHT = (*FLOAT_PRODUCTS, aten.embedding.default, stock_ops.experts)
 
 
 @dataclass(frozen=True)
@@ -38,13 +34,13 @@ class Use:
     layer: str | None
     shape: tuple[int, ...]
     # Which of the layer's reads of the tensor this is.
-    turn: int = 0
+    occurrence: int = 0
 
     @property
     def own_key(self) -> str:
-        """For a use that holds the tensor in another form than those before it."""
+        """The key for when this use holds the tensor in another form than the earlier uses."""
         name = "float" if self.layer is None else self.layer
-        return f"{self.place.names[0]}{self.place.suffix}@{name}:{self.turn}"
+        return f"{self.place.names[0]}{self.place.suffix}@{name}:{self.occurrence}"
 
     @property
     def tied_key(self) -> str | None:
@@ -53,19 +49,15 @@ class Use:
         return next((name + self.place.suffix for name in names), None)
 
     def candidates(self) -> list[str]:
-        """Where to look, best first."""
+        """Returns the keys under which to look for the tensor, best first."""
         shared = [name + self.place.suffix for name in self.place.names]
         return [self.own_key, *filter(None, [self.tied_key]), *shared]
 
     def fits(self, weight: QuantizedWeight) -> bool:
-        """Whether a weight of the same source is turned and shaped as this use needs."""
+        """Whether a weight of the same source is transposed and shaped as this use needs."""
         form, place = weight.form, self.place
-        return (form.transposed, form.taps, form.experts, form.shape) == (
-            place.transposed,
-            place.taps,
-            place.experts,
-            self.shape,
-        )
+        wanted = (place.transposed, place.taps, place.experts, self.shape)
+        return (form.transposed, form.taps, form.experts, form.shape) == wanted
 
 
 class UseCounter:
@@ -77,7 +69,7 @@ class UseCounter:
     def __call__(self, use: Use) -> Use:
         key = (use.place.names, use.place.rows, use.layer)
         self._counts[key] += 1
-        return dataclasses.replace(use, turn=self._counts[key] - 1) if use.layer else use
+        return dataclasses.replace(use, occurrence=self._counts[key] - 1) if use.layer else use
 
 
 def _is_same(a: Stored, b: Stored) -> bool:
@@ -87,10 +79,11 @@ def _is_same(a: Stored, b: Stored) -> bool:
 
 
 def _joined(pieces: list[tuple[Use, Stored]]) -> Stored | None:
-    """The whole tensor, if the pieces cover it once and are stored alike."""
+    """Returns the whole tensor, if the pieces cover it once and are stored alike."""
     pieces = sorted(pieces, key=lambda piece: piece[0].place.rows or (0, 0))
     starts, stops = zip(*(use.place.rows or (-1, -1) for use, _ in pieces), strict=True)
-    if not pieces[0][0].place.shape or (*starts, pieces[0][0].place.shape[0]) != (0, *stops):
+    shape = pieces[0][0].place.shape
+    if not shape or (*starts, shape[0]) != (0, *stops):
         return None
     if len(floats := [x for _, x in pieces if isinstance(x, Tensor)]) == len(pieces):
         return torch.cat(floats)
@@ -105,18 +98,20 @@ def _joined(pieces: list[tuple[Use, Stored]]) -> Stored | None:
     return join(weights) if is_alike else None
 
 
-def write(uses: list[tuple[Use, Stored]]) -> dict[str, Tensor]:
-    """Each tensor once, and again only where a use holds it in another form."""
+def _entries_of_uses(uses: list[tuple[Use, Stored]]) -> dict[str, Tensor]:
+    """Returns a state with each tensor once, and again where a use holds it in another form."""
     by_source: dict[str, dict[str, tuple[Use, Stored]]] = defaultdict(dict)
     # The first name goes to a layer that has no other.
     for use, value in sorted(uses, key=lambda x: (x[0].layer is None, bool(x[0].tied_key))):
-        written, key = by_source[use.place.names[0]], use.place.names[0] + use.place.suffix
+        written = by_source[use.place.names[0]]
         value = use.place.to_source(value) if isinstance(value, Tensor) else value
         found = [written[k][1] for k in use.candidates() if k in written]
         if not (found and _is_same(found[0], value)):
             # No use before this one may find the new key.
-            keys = [key, use.tied_key if use.turn == 0 else None, use.own_key]
-            written[next((k for k in keys if k and k not in written), use.own_key)] = use, value
+            tied_key = use.tied_key if use.occurrence == 0 else None
+            keys = (use.place.names[0] + use.place.suffix, tied_key)
+            free = next((key for key in keys if key and key not in written), use.own_key)
+            written[free] = use, value
     state: dict[str, Tensor] = {}
     for name, written in by_source.items():
         whole = _joined(list(written.values()))
@@ -130,10 +125,8 @@ def _cut(entries: StateReader, key: str, whole: Stored, place: Place) -> Stored:
     if place.rows is None:
         return whole
     if isinstance(whole, QuantizedWeight):
-        if (
-            not (whole.form.transposed or whole.form.taps)
-            and whole.form.out_features == place.shape[0]
-        ):
+        form = whole.form
+        if not (form.transposed or form.taps) and form.out_features == place.shape[0]:
             return whole.rows(*place.rows)
         whole = _dequantized(entries, key, whole, place.shape)
     entries.check_shape(key, whole.shape, place.shape)
@@ -148,7 +141,7 @@ def _dequantized(
 
 
 def _found(entries: StateReader, use: Use) -> list[tuple[str, Stored]]:
-    """The best first. Some rows of a tensor can also be cut from all of it."""
+    """Returns the entries that can serve a use, best first. Rows can be cut from a whole tensor."""
     keys = use.candidates()
     keys += use.place.names if use.place.rows else ()
     return [(key, value) for key in keys if (value := entries.get(key)) is not None]
@@ -159,8 +152,9 @@ def is_quantized(entries: StateReader, use: Use) -> bool:
 
 
 def read(entries: StateReader, use: Use) -> Stored | None:
-    """A float comes shaped as the constant is. So does a weight that the use cannot take."""
-    place, found = use.place, _found(entries, use)
+    """Returns a use's value: a quantized weight that fits it, or else floats in its shape."""
+    place = use.place
+    found = _found(entries, use)
     parts = [(key, _cut(entries, key, x, place) if key in place.names else x) for key, x in found]
     for key, value in parts:
         if isinstance(value, Tensor):
@@ -175,14 +169,11 @@ def read(entries: StateReader, use: Use) -> Stored | None:
     return place.from_source(_dequantized(entries, key, value, place.part_shape), use.shape)
 
 
-WITH_ONE_WEIGHT = (*FLOAT_PRODUCTS, aten.embedding.default, stock_ops.experts)
-
-
 def weight_sites(module: GraphModule) -> list[Site]:
-    """Every float weight of the source model that the passes could quantize, in their order."""
+    """Returns the source model's float weights that the passes could quantize, in graph order."""
     found: list[Site | None] = []
     for node in module.graph.nodes:
-        if calls(node, *WITH_ONE_WEIGHT):
+        if calls(node, *_WITH_ONE_WEIGHT):
             found.append(site_of(node, arguments(node)["weight"]))
         elif calls(node, *RECURRENT_OPS):
             found += RecurrentNode(node).sites
@@ -191,7 +182,7 @@ def weight_sites(module: GraphModule) -> list[Site]:
 
 
 def float_constants(module: GraphModule) -> dict[str, list[Node]]:
-    """By attribute, the nodes of those that have a place in the state."""
+    """Returns the nodes of the float constants that the state has keys for, by attribute."""
     found = defaultdict(list)
     for node in module.graph.find_nodes(op="get_attr"):
         if constant_of(node) is not None and "." not in node.target:
@@ -205,9 +196,8 @@ def use_by(reader: Node, constant: Node) -> Use:
     place, tensor = origin_of(constant).place, constant_of(constant)
     assert place is not None
     assert tensor is not None
-    is_layer = calls(reader, *WITH_ONE_WEIGHT, *RECURRENT_OPS, ops.float_convolution.default) or (
-        is_op(reader) and op_of(reader).overloadpacket in RULES
-    )
+    is_layer = calls(reader, *_WITH_ONE_WEIGHT, *RECURRENT_OPS, ops.float_convolution.default)
+    is_layer = is_layer or (is_op(reader) and op_of(reader).overloadpacket in RULES)
     name = layer_at(reader, constant) if is_layer and tensor.dim() > 1 else None
     return Use(place, name, tuple(tensor.shape))
 
@@ -216,11 +206,11 @@ class QuantizedUse(NamedTuple):
     use: Use
     weight: QuantizedWeight
     nodes: LayerNodes
-    # Of a calibrated layer: the nodes of the scale and the zero point, for each of its calls.
+    # The nodes of the scale and the zero point, for each call of a calibrated layer.
     qparams: list[tuple[Node, Node]]
 
     def buffers_for(self, other: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
-        """By name, what the graph would hold for another weight of this form."""
+        """Yields the buffers, with their names, that another weight of this form would need."""
         for node, tensor in zip(self.nodes.packed, other.packed, strict=True):
             if node is not None:
                 yield str(node.target), tensor
@@ -258,19 +248,19 @@ def quantized_uses(module: GraphModule) -> list[QuantizedUse]:
 
 
 def _all_uses(
-    module: GraphModule, with_unlisted: bool, turns: UseCounter
+    module: GraphModule, numbered: UseCounter, *, with_unlisted: bool
 ) -> Iterator[tuple[Use, Stored]]:
     for quantized in quantized_uses(module):
-        yield turns(quantized.use), quantized.weight
+        yield numbered(quantized.use), quantized.weight
     for nodes in float_constants(module).values():
         tensor = constant_of(nodes[0])
         if tensor is not None and (with_unlisted or origin_of(nodes[0]).listing != "unlisted"):
-            uses = [turns(use_by(reader, node)) for node in nodes for reader in node.users]
+            uses = [numbered(use_by(reader, node)) for node in nodes for reader in node.users]
             yield from ((use, tensor.detach()) for use in uses)
 
 
-def source_entries(module: GraphModule, with_unlisted: bool = False) -> dict[str, Tensor]:
-    """The graph's constants, under the source model's keys."""
-    turns = UseCounter()
-    uses = (_all_uses(part, with_unlisted, turns) for part in graphs_of(module))
-    return write([use for part in uses for use in part])
+def source_entries(module: GraphModule, *, with_unlisted: bool = False) -> dict[str, Tensor]:
+    """Returns the graph's constants under the source model's keys."""
+    numbered = UseCounter()
+    uses = (_all_uses(part, numbered, with_unlisted=with_unlisted) for part in graphs_of(module))
+    return _entries_of_uses([use for part in uses for use in part])

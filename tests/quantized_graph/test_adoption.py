@@ -10,7 +10,7 @@ from torch import fx, nn
 from transformers.pytorch_utils import Conv1D
 
 import graph_quant as gq
-from graph_quant.quantized_graph import rebuilding
+from graph_quant.quantized_graph import loading
 from helpers import Net, assert_close, assert_same_bits, calls_of, count, mlp, ops, reloaded
 from tools.make_fixtures import IDS, Derived, Sample, through
 
@@ -201,7 +201,7 @@ def test_a_state_with_the_same_schemes_is_copied_into_the_graph_as_it_is(kind):
         parameter.data.normal_(std=0.1)
     source = through("graph", model, config)
     assert not torch.allclose(q(IDS), source(IDS))
-    with calls_of(rebuilding, "convert") as conversions:
+    with calls_of(loading, "convert") as conversions:
         q.load_state_dict(source.state_dict())
     assert not conversions.called
     assert_same_bits(q(IDS), source(IDS))
@@ -226,7 +226,7 @@ def test_other_rotations_and_ranges_are_copied_in_too(build, part):
     key = next(key for key in q.state_dict() if key.endswith(part))
     assert not q.state_dict()[key].equal(source.state_dict()[key])
     q(x)
-    with calls_of(rebuilding, "convert") as conversions:
+    with calls_of(loading, "convert") as conversions:
         q.load_state_dict(source.state_dict())
     assert not conversions.called
     assert_same_bits(q(x), source(x))

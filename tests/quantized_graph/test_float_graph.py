@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.nn import functional
 
 import graph_quant as gq
-from graph_quant.quantized_graph import pickles
+from graph_quant.quantized_graph import float_graph
 from helpers import Net, assert_close, assert_same_bits, calls_of, mlp, ops, reloaded
 
 OTHER = gq.Config("uint8", "token", probe=False)
@@ -48,7 +48,7 @@ def test_another_scheme_gives_the_graph_that_quantize_would_and_unfuses_nothing(
     fused = {ops.attention.default, ops.float_convolution.default, ops.activate.default}
     assert fused <= ops_in(source).keys()
     for form in (pickle.loads(pickle.dumps(q)), copy.deepcopy(q), q):
-        with calls_of(pickles._Unquantizer, "run") as unfusings:
+        with calls_of(float_graph._Unquantizer, "run") as unfusings:
             form.load_state_dict(source.state_dict())
         assert not unfusings.called
         assert ops_in(form) == ops_in(source)
@@ -136,7 +136,7 @@ def test_an_edit_of_a_result_of_quantize_is_noticed_in_its_copies_too():
 
 
 def test_no_float_graph_is_worked_out_for_an_old_pickle_whose_own_nodes_read_qparams():
-    assert pickles.recovered_float_graph(with_its_scale(gq.Config())) is None
+    assert float_graph._recovered_float_graph(with_its_scale(gq.Config())) is None
 
 
 def test_an_edit_before_the_quantizing_passes_stays():

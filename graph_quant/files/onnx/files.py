@@ -1,6 +1,5 @@
 """Exports a quantized graph as ONNX, and writes, checks and reads such files."""
 
-import contextlib
 import copy
 import dataclasses
 import os
@@ -12,22 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from graph_quant._support.compat import torch_export, torch_trees
+from graph_quant._support.compat import torch_export
 from graph_quant._support.errors import GraphQuantError, first_line, required
 from graph_quant.capture.call import Call, map_tensors, named_tensors
 from graph_quant.capture.export import dynamic_sizes
-from graph_quant.capture.signature import example_inputs
-from graph_quant.files.lowering import made_up_inputs, prepared, with_known_shapes
+from graph_quant.files.lowering import example_call, lowerable, reference_run, with_known_shapes
 from graph_quant.files.onnx import operators
 from graph_quant.files.onnx.rewriting import rewrite_for_onnx
 from graph_quant.files.storage.files import locked, real_path, scratch_folder
 from graph_quant.files.storage.folders import settle, switch
-from graph_quant.files.storage.ownership import has_record, not_ours
+from graph_quant.files.storage.ownership import has_record, not_ours, onnx_metadata
 from graph_quant.files.streams import File, is_replaceable, name_of, write_atomically
 from graph_quant.graph.editing import find
 from graph_quant.graph.effects import write_backs
 from graph_quant.graph.guards import check_sizes, shape_message
-from graph_quant.graph.keywords import safe_keywords
 from graph_quant.graph.module import CapturedModule
 from graph_quant.graph.nodes import arguments
 from graph_quant.graph.weights import stored_weight
@@ -35,26 +32,33 @@ from graph_quant.ops import LINEARS
 from graph_quant.passes._linears import layers_in
 from graph_quant.record import RECORD_KEY, Summary, attach_summary, summary
 
+# Protobuf stops at 2 GB, and the nodes need room too.
+MOST_EMBEDDED_BYTES = 2**31 - 2**27
+# ONNX Runtime quantizes activations differently, so this finds only a wrong translation.
+_MOST_RELATIVE_ERROR = 0.5
+_LEAST_VALUES = 8
+
 
 class _Flat(nn.Module):
-    """Takes and gives tensors alone, and keeps the graph's conditions on sizes."""
+    """A graph that takes and returns only tensors, and keeps its size guards.
+
+    Each call puts the names of its outputs in `names`.
+    """
 
     def __init__(self, module: fx.GraphModule, call: Call, names: list[str]) -> None:
-        """Each call puts its outputs' names in `names`."""
         super().__init__()
-        checks = find(module, check_sizes)
-        rules = [
-            (arguments(node)["rule"], shape_message(arguments(node)["condition"]))
-            for node in checks
-        ]
-        for node in checks:
+        rules = []
+        for node in find(module, check_sizes):
+            given = arguments(node)
+            rules.append((given["rule"], shape_message(given["condition"])))
             module.graph.erase_node(node)
         module.recompile()
         self.model = module
 
         def run(*tensors: Tensor) -> tuple[Tensor, ...]:
             outputs = named_tensors(call.run(self.model, tensors))
-            (first, *rest), names[:] = outputs.values(), outputs
+            names[:] = outputs.keys()
+            first, *rest = outputs.values()
             return operators.guarded(first, [*tensors], rules), *rest
 
         self.run = run
@@ -82,7 +86,7 @@ def _check_can_export(module: CapturedModule) -> None:
 
 
 def _label(model: Any, inputs: list[str], outputs: list[str]) -> None:
-    """Also drops the exporter's notes, which name the folders of this machine."""
+    """Names the inputs and outputs, and drops the exporter's notes, which name local folders."""
     from onnx_ir import Shape
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
@@ -90,11 +94,8 @@ def _label(model: Any, inputs: list[str], outputs: list[str]) -> None:
         node.name = node.metadata_props.get(operators.NAME, node.name)
     ClearMetadataAndDocStringPass()(model)
     graph = model.graph
-    for value in (
-        *graph.inputs,
-        *graph.initializers.values(),
-        *(x for node in graph.all_nodes() for x in node.outputs),
-    ):
+    results = (x for node in graph.all_nodes() for x in node.outputs)
+    for value in (*graph.inputs, *graph.initializers.values(), *results):
         value.metadata_props.clear()
     outputs = [f"{name}_out" if name in inputs else name for name in outputs]
     for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
@@ -102,17 +103,14 @@ def _label(model: Any, inputs: list[str], outputs: list[str]) -> None:
     NameFixPass()(model)
     # The exporter names a size that it has fixed after its value, and so nothing would check it.
     for value in graph.inputs:
-        value.shape = Shape(
-            [int(str(size)) if str(size).isdigit() else size for size in value.shape]
-        )
+        sizes = [int(str(size)) if str(size).isdigit() else size for size in value.shape]
+        value.shape = Shape(sizes)
 
 
-def to_onnx(module: CapturedModule) -> Any:
+def _to_onnx(module: CapturedModule) -> Any:
     _check_can_export(module)
     record = summary(module)
-    assert record.example is not None
-    args, kwargs = example_inputs(record.example)
-    call = Call(module, args, safe_keywords(kwargs))
+    call = example_call(module)
     names: list[str] = []
     flat = _Flat(rewrite_for_onnx(copy.copy(module)), call, names)
     sizes = (tuple(map(dynamic_sizes, call.tensors)),)
@@ -134,26 +132,19 @@ def to_onnx(module: CapturedModule) -> Any:
     return model
 
 
-# Protobuf stops at 2 GB, and the nodes need room too.
-MOST_EMBEDDED_BYTES = 2**31 - 2**27
-# The two quantize their activations differently, so this finds only a wrong translation.
-_MOST_RELATIVE_ERROR = 0.5
-_LEAST_VALUES = 8
-
-
 class Session(nn.Module):
-    """Runs a file in ONNX Runtime, with the arguments of the graph that it was saved from."""
+    """An ONNX Runtime session that takes the arguments of the graph that it was saved from."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         runtime = required("onnxruntime", "an .onnx file", "onnx")
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # Fatal errors only.
         self._session = runtime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
-        attach_summary(
-            self, Summary.from_json(self._session.get_modelmeta().custom_metadata_map[RECORD_KEY])
-        )
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        attach_summary(self, Summary.from_json(metadata[RECORD_KEY]))
 
     def forward(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
         tensors: list[Tensor] = []
@@ -163,15 +154,12 @@ class Session(nn.Module):
             map_tensors(value, lambda x, name: named.setdefault(name, x), keyword)
         named |= zip((x.name for x in self._session.get_inputs()), tensors, strict=False)
         try:
-            results = self._session.run(
-                None, {name: x.numpy(force=True) for name, x in named.items()}
-            )
+            arrays = {name: x.numpy(force=True) for name, x in named.items()}
+            results = self._session.run(None, arrays)
         except Exception as error:
             raise GraphQuantError(f"ONNX Runtime refuses the input: {first_line(error)}") from error
-        return {
-            x.name: torch.from_numpy(y)
-            for x, y in zip(self._session.get_outputs(), results, strict=True)
-        }
+        names = [output.name for output in self._session.get_outputs()]
+        return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
 
 def _agrees(expected: Tensor, found: Tensor) -> bool:
@@ -185,18 +173,14 @@ def _agrees(expected: Tensor, found: Tensor) -> bool:
 
 
 def _check(module: fx.GraphModule, path: Path) -> None:
-    args, kwargs = example_inputs(summary(module).example)  # type: ignore[arg-type]
-    call = Call(module, args, safe_keywords(kwargs))
+    reference = reference_run(module, example_call(module))
     try:
         session = Session(path)
-        for tensors in made_up_inputs(call.tensors):
-            expected = None
-            with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
-                expected = named_tensors(call.run(module, torch_trees.tree_clone(tensors))).values()
-            if expected is not None:
-                if not all(map(_agrees, expected, session(*tensors).values())):
-                    raise GraphQuantError("it gives other outputs")
-                return
+        if reference:
+            tensors, expected = reference
+            outputs = [x for x in expected.leaves if isinstance(x, Tensor)]
+            if not all(map(_agrees, outputs, session(*tensors).values())):
+                raise GraphQuantError("it gives other outputs")
     except Exception as error:
         raise GraphQuantError(
             f"ONNX Runtime cannot run this model rightly ({first_line(error)[:300]}), so nothing "
@@ -206,10 +190,11 @@ def _check(module: fx.GraphModule, path: Path) -> None:
 
 def move_in_with_data(staged: Path, target: Path) -> None:
     """Replaces the model and the file of its weights together."""
-    folder, data = real_path(target.parent), target.with_name(f"{target.name}.data")
+    folder = real_path(target.parent)
+    data = target.with_name(f"{target.name}.data")
     with locked(folder):
         settle(folder)
-        # It has no record of its own.
+        # The weights have no record of their own.
         if data.exists() and not (target.exists() and has_record(target, ".onnx")):
             raise not_ours(data)
         switch(staged, folder, removed=set())
@@ -220,15 +205,15 @@ def save(module: nn.Module, file: File) -> None:
         required(name, "an .onnx file", "onnx")
     import onnx_ir
 
-    module = with_known_shapes(prepared(module, portable=False), "an .onnx file")
-    model, target = to_onnx(module), Path(name_of(file))
+    module = with_known_shapes(lowerable(module, portable=False), "an .onnx file")
+    model = _to_onnx(module)
+    target = Path(name_of(file))
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
-    data = f"{target.name}.data" if size > MOST_EMBEDDED_BYTES else None
-    if data and not is_replaceable(file):
-        raise GraphQuantError("weights over 2 GB go in a second file, so this needs a path")
-    if data:
+    if size > MOST_EMBEDDED_BYTES:
+        if not is_replaceable(file):
+            raise GraphQuantError("weights over 2 GB go in a second file, so this needs a path")
         with scratch_folder(target.parent) as scratch:
-            onnx_ir.save(model, scratch / target.name, external_data=data)
+            onnx_ir.save(model, scratch / target.name, external_data=f"{target.name}.data")
             _check(module, scratch / target.name)
             return move_in_with_data(scratch, target)
     beside = real_path(target).parent if is_replaceable(file) else Path(tempfile.gettempdir())
@@ -241,15 +226,7 @@ def save(module: nn.Module, file: File) -> None:
 
 
 def read_record(file: File) -> Summary | None:
-    onnx = required("onnx", "an .onnx file", "onnx")
-    try:
-        model = onnx.load(file, format="protobuf", load_external_data=False)
-    except OSError:
-        raise
-    except Exception as error:
-        raise GraphQuantError(
-            f"{name_of(file)} is truncated or damaged; copy or save it again"
-        ) from error
-    return next(
-        (Summary.from_json(x.value) for x in model.metadata_props if x.key == RECORD_KEY), None
-    )
+    metadata = onnx_metadata(file)
+    if metadata is None:
+        raise GraphQuantError(f"{name_of(file)} is truncated or damaged; copy or save it again")
+    return Summary.from_json(metadata[RECORD_KEY]) if RECORD_KEY in metadata else None

@@ -1,4 +1,4 @@
-"""What our ops become in ONNX. These functions only run under export."""
+"""The ONNX forms of our ops. These functions only run under export."""
 
 import json
 from typing import Any
@@ -11,10 +11,11 @@ from graph_quant.ops import stock_ops
 
 # On a node, the name that it is to have, which is all that ONNX Runtime says of one that fails.
 NAME = "graph_quant.name"
-# For each of ONNX's gates, its place among torch's.
+# For each of ONNX's gates, its index among torch's.
 _GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}
+_MODE_ATTRIBUTES: Any = {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}
 _EMPTY_BATCH = "a recurrent layer needs at least one sequence, of at least one step"
-_MIDDLE = 128
+_ZERO_POINT = 128
 
 
 def _node(name: str, inputs: Any, dtype: torch.dtype, shape: Any, **attributes: Any) -> Tensor:
@@ -25,32 +26,33 @@ def _node(name: str, inputs: Any, dtype: torch.dtype, shape: Any, **attributes: 
 
 
 def _nan_unless_finite(rows: Tensor) -> Tensor:
-    """Zero for the other rows. Codes cannot hold NaN, and a maximum may pass over it."""
+    """Returns 0 for each finite row, else NaN, which codes cannot hold and a maximum may skip."""
     return rows @ torch.zeros(rows.shape[-1], 1, dtype=torch.float32)
 
 
 def quantized_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """With each row's peak. Symmetric, since the product takes one zero point for all the rows."""
-    peaks = rows.abs().amax(-1, True) + _nan_unless_finite(rows)
-    codes = _node("QuantizeLinear", (rows / peaks, *_step_and_middle()), torch.uint8, rows.shape)
-    return codes, peaks
+    """Returns uint8 codes and each row's peak. All rows share the product's one zero point."""
+    peaks = rows.abs().amax(-1, keepdim=True) + _nan_unless_finite(rows)
+    inputs = (rows / peaks, *_scale_and_zero_point())
+    return _node("QuantizeLinear", inputs, torch.uint8, rows.shape), peaks
 
 
-def _step_and_middle() -> tuple[Tensor, Tensor]:
-    step = torch.full((), 1 / (_MIDDLE - 1), dtype=torch.float32)
-    return step, torch.full((), _MIDDLE, dtype=torch.uint8)
+def _scale_and_zero_point() -> tuple[Tensor, Tensor]:
+    step = torch.full((), 1 / (_ZERO_POINT - 1), dtype=torch.float32)
+    return step, torch.full((), _ZERO_POINT, dtype=torch.uint8)
 
 
-def before_a_norm(x: Tensor, other: Any) -> Tensor:
-    """Their sum. ONNX Runtime would fuse an Add into SkipLayerNormalization, which is slower."""
+def add_before_norm(x: Tensor, other: Any) -> Tensor:
+    """Adds with Sum. ONNX Runtime would fuse an Add into the slower SkipLayerNormalization."""
     y: Tensor = x + other
     is_alike = isinstance(other, Tensor) and x.dtype == other.dtype == torch.float32
     return _node("Sum", (x, other), y.dtype, y.shape) if is_alike else y
 
 
 def integer_product(quantized: tuple[Tensor, Tensor], codes: Tensor, scale: Tensor) -> Tensor:
-    (rows, peaks), (step, middle) = quantized, _step_and_middle()
-    inputs = (rows, codes.flatten(1).T, step, scale.flatten(), middle)
+    rows, peaks = quantized
+    step, zero_point = _scale_and_zero_point()
+    inputs = (rows, codes.flatten(1).T, step, scale.flatten(), zero_point)
     shape = (*rows.shape[:-1], len(codes))
     return _node("com.microsoft::MatMulIntegerToFloat", inputs, torch.float32, shape) * peaks
 
@@ -76,8 +78,8 @@ def as_result(y: Tensor, x: Tensor, bias: Tensor | None, dtype: torch.dtype | No
     return (y if bias is None else y + bias.float()).to(dtype or x.dtype)
 
 
-def over_positions(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A linear on a channels-last picture, as the 1x1 convolution that it was."""
+def pointwise_convolution(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Runs a linear on a channels-last image as the 1x1 convolution that it was."""
     kernel = matrix[..., None, None].to(x.dtype)
     return torch.conv2d(x.movedim(-1, -3), kernel, bias).movedim(-3, -1)
 
@@ -90,32 +92,30 @@ def channel_norm(
     shift: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """In the order in which ONNX Runtime folds the two constants into a convolution."""
+    """Scales and then shifts, the order in which ONNX Runtime folds both into a convolution."""
     factor, offset = stock_ops.channel_terms(x.shape[-1], mean, variance, gain, shift, eps)
     return (x * factor + offset).to(x.dtype)
 
 
-def over_patches(x: Tensor, matrix: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
+def patch_convolution(x: Tensor, matrix: Tensor, bias: Tensor | None, window: list[int]) -> Tensor:
     kernel, stride, before, after, dilation = (window[i::5] for i in range(5))
     rank = len(kernel)
     if before != after:
-        x = torch.nn.functional.pad(
-            x, [n for i in reversed(range(rank)) for n in (before[i], after[i])]
-        )
+        padding = [n for i in reversed(range(rank)) for n in (before[i], after[i])]
+        x = torch.nn.functional.pad(x, padding)
         before = [0] * rank
     convolve = getattr(torch, f"conv{rank}d")
-    y: Tensor = convolve(
-        x, matrix.unflatten(1, (-1, *kernel)).to(x.dtype), bias, stride, before, dilation
-    )
+    weight = matrix.unflatten(1, (-1, *kernel)).to(x.dtype)
+    y: Tensor = convolve(x, weight, bias, stride, before, dilation)
     return y.movedim(-rank - 1, -1)
 
 
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A finite term for the scores, and 1 for each query that sees a key."""
+    """Returns a mask as a finite term for the scores, and 1 for each query that sees a key."""
     is_boolean = mask.dtype == torch.bool
     sees = mask if is_boolean else mask > -torch.inf
     bias = torch.where(sees, 0.0 if is_boolean else mask, torch.finfo(dtype).min)
-    return bias, sees.to(dtype).amax(-1, True)
+    return bias, sees.to(dtype).amax(-1, keepdim=True)
 
 
 def _multi_head(sequences: list[Tensor], mask: Tensor | None, heads: int, scale: float) -> Tensor:
@@ -140,7 +140,7 @@ def attend(
     *rest: Any,
     **options: Any,
 ) -> Tensor:
-    """A query that sees no key gives zeros, as in torch. The exporter's own form gives a mean."""
+    """Runs attention. A query that sees no key gives zeros, not the exporter's mean."""
     stock = torch.nn.functional.scaled_dot_product_attention
     if attn_mask is None:
         return stock(query, key, value, None, *rest, **options)
@@ -163,22 +163,20 @@ def attention(*arguments: Any) -> Tensor:
 def direction(
     x: Tensor, _: None, hidden: Tensor, cell: Tensor | None, *layer: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As that of the stock ops, in float."""
+    """Runs one direction of a recurrent layer in float, like `stock_ops.direction`."""
     *tensors, mode, reverse = layer
-    size, order = hidden.shape[-1], _GATE_ORDERS.get(mode, (0,))
+    size = hidden.shape[-1]
+    order = _GATE_ORDERS.get(mode, (0,))
     tensors[2:] = [tensors[0].new_zeros(len(order) * size) if b is None else b for b in tensors[2:]]
     w_ih, w_hh, *biases = (
         torch.cat([t[i * size : (i + 1) * size] for i in order]).float()[None] for t in tensors
     )
     states = [state.float()[None] for state in (hidden, cell) if state is not None]
-    attributes: Any = {"hidden_size": size, "direction": "reverse" if reverse else "forward"}
-    attributes |= {"gru": {"linear_before_reset": 1}, "rnn_relu": {"activations": ["Relu"]}}.get(
-        mode, {}
-    )
+    attributes = {"hidden_size": size, "direction": "reverse" if reverse else "forward"}
     y, *last = torch.onnx.ops.symbolic_multi_out(
         mode.partition("_")[0].upper(),
         (_not_empty(x.float()), w_ih, w_hh, torch.cat(biases, 1), None, *states),
-        attributes,
+        attributes | _MODE_ATTRIBUTES.get(mode, {}),
         dtypes=[torch.float32] * (1 + len(states)),
         shapes=[(x.shape[0], 1, x.shape[1], size), *(state.shape for state in states)],
     )
@@ -186,7 +184,7 @@ def direction(
 
 
 def _one_if(holds: object, message: str, one: Tensor) -> Tensor:
-    """ONNX has no assertion, so a condition that fails gives an index out of range."""
+    """Returns `one`, or indexes out of range if the condition fails. ONNX has no assertion."""
     index = torch.as_tensor(holds).logical_not().long()
     return torch.onnx.ops.symbolic(
         "Gather", (one, index[None]), dtype=torch.int64, shape=(1,), metadata_props={NAME: message}
@@ -199,7 +197,7 @@ def never_negative(indices: Tensor) -> Tensor:
 
 
 def _not_empty(x: Tensor) -> Tensor:
-    """ONNX Runtime aborts the process when a recurrent op gets an empty batch."""
+    """Refuses an empty batch, on which ONNX Runtime's recurrent ops abort the process."""
     count = torch.scalar_tensor(x.shape[0] * x.shape[1], dtype=torch.int64)
     one = _one_if(count > 0, _EMPTY_BATCH, torch.ones(1, dtype=torch.int64))
     return x * one[0].to(x.dtype)
@@ -211,10 +209,10 @@ def guarded(output: Tensor, inputs: list[Tensor], rules: list[tuple[str, str]]) 
     def size(index: int, axis: int) -> Tensor:
         return torch.scalar_tensor(inputs[index].shape[axis], dtype=torch.int64)
 
+    if not rules:
+        return output
     one = torch.ones(1, dtype=torch.int64)
     for rule, message in rules:
         one = _one_if(size_rules.evaluate(json.loads(rule), size), message, one)
     factor = one[0].to(output.dtype)
-    return (
-        output if not rules else output & factor if output.dtype == torch.bool else output * factor
-    )
+    return output & factor if output.dtype == torch.bool else output * factor

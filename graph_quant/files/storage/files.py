@@ -19,11 +19,21 @@ from pathlib import Path
 if sys.platform != "win32":
     import fcntl
 
-_LOCK, _SUFFIX = ".graph_quant_lock", ".partial"
+_LOCK = ".graph_quant_lock"
+_SUFFIX = ".partial"
 _OWNER = re.compile(r"\.graph_quant\.(?P<host>\d+)\.(?P<process>\d+)\.")
 # After so long, a save whose process cannot be looked up is taken to have been killed.
 _LONGEST_SAVE_SECONDS = 24 * 3600
 _STOPPING_SIGNALS = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
+# What a mount answers to a call that it does not have, or to an owner that it cannot map.
+_UNSUPPORTED = {
+    errno.EACCES,
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+}
 
 
 def _is_still_at(path: Path, handle: int) -> bool:
@@ -34,12 +44,13 @@ def _is_still_at(path: Path, handle: int) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Locks a folder against other saves. Gives False if another holds the lock and `wait` is off.
+    """Locks a folder against other saves. Yields False if another has the lock and `wait` is off.
 
     It locks a file, since NFS keeps a folder's own lock within one host. Windows and some network
     file systems have no locks, and the block then runs without one.
     """
-    path, is_taken = folder / _LOCK, False
+    path = folder / _LOCK
+    is_taken = False
     with contextlib.ExitStack() as stack:
         try:
             while sys.platform != "win32":
@@ -65,8 +76,11 @@ def _remove_lock(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _unwinding_before_a_signal_ends_us() -> Iterator[None]:
-    """The process still dies of the signal. A handler of the program's own is left alone."""
+def _unwinding_on_signal() -> Iterator[None]:
+    """Runs the stack's clean-ups before SIGTERM or SIGHUP ends the process.
+
+    A handler of the program's own is left alone.
+    """
     received: list[int] = []
 
     def unwind(number: int, _frame: object) -> None:
@@ -102,7 +116,7 @@ def _has_ended(process: int) -> bool:
     return False
 
 
-def _has_lost_its_owner(folder: Path) -> bool:
+def _is_abandoned(folder: Path) -> bool:
     owner = _OWNER.match(folder.name)
     if owner and owner["host"] == _this_host() and _has_ended(int(owner["process"])):
         return True
@@ -114,7 +128,7 @@ def remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"*.graph_quant.*{_SUFFIX}"):
         # Another save may be removing it too.
         with contextlib.suppress(OSError):
-            if not _has_lost_its_owner(folder):
+            if not _is_abandoned(folder):
                 continue
             # Containers may share a host's name, and not see each other's processes.
             with locked(folder, wait=False) as is_unused:
@@ -124,11 +138,11 @@ def remove_abandoned(parent: Path) -> None:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Gives an empty folder below `parent`, which can be renamed into place."""
+    """Yields an empty folder below `parent`, which can be renamed into place."""
     remove_abandoned(parent)
     prefix = f".graph_quant.{_this_host()}.{os.getpid()}."
     with (
-        _unwinding_before_a_signal_ends_us(),
+        _unwinding_on_signal(),
         tempfile.TemporaryDirectory(_SUFFIX, prefix, parent) as private,
         locked(Path(private)),
     ):
@@ -139,19 +153,8 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Their paths from the folder, with forward slashes."""
+    """Returns the relative paths of all the files below a folder, with forward slashes."""
     return sorted(x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file())
-
-
-# What a mount answers to a call that it does not have, or to an owner that it cannot map.
-_UNSUPPORTED = {
-    errno.EACCES,
-    errno.EINVAL,
-    errno.ENOSYS,
-    errno.ENOTSUP,
-    errno.EOPNOTSUPP,
-    errno.EPERM,
-}
 
 
 @contextlib.contextmanager
@@ -171,7 +174,7 @@ def real_path(path: Path) -> Path:
 
 
 def check_not_read_only(path: Path) -> None:
-    """Root may write to anything, and so must be held to the file's own bits."""
+    """Refuses a read-only file. It checks the mode bits too, since root may write to anything."""
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise PermissionError(
             errno.EACCES, f"{path.name} is read-only; make it writable or name another"
@@ -179,7 +182,7 @@ def check_not_read_only(path: Path) -> None:
 
 
 def prepare_to_replace(new: Path, target: Path) -> None:
-    """Puts `new` on the disk, with the owner and mode of the file that it is to replace."""
+    """Flushes `new` to disk, and gives it the owner and mode of the file that it is to replace."""
     check_not_read_only(target)
     # Windows flushes only through a handle that can write.
     with new.open("r+b") as stream, _where_supported():
@@ -199,7 +202,7 @@ def prepare_to_replace(new: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which then replaces `path` or what it links to."""
+    """Yields a path to write to, which then replaces `path` or what it links to."""
     target = real_path(path)
     check_not_read_only(target)
     with scratch_folder(target.parent) as scratch:

@@ -1,4 +1,14 @@
-"""Replaces the model in a folder. Other files stay, and nothing that we did not write is lost."""
+"""Replaces the model in a folder. Other files stay, and nothing that we did not write is lost.
+
+Swapping the folder itself would fail on a mount point, and would strand whatever has it open. So
+each name first becomes a link through `current`, which points at the old files:
+
+    model.safetensors -> .graph_quant_switch/current/model.safetensors
+                         .graph_quant_switch/current -> old
+
+One rename then points `current` at the new files, and `settle` replaces the links with real files.
+Whenever the process dies, a reader finds all the old files or all the new ones.
+"""
 
 import contextlib
 import os
@@ -29,21 +39,13 @@ from graph_quant.files.storage.ownership import (
     write_manifest,
 )
 
-# Swapping the folder itself would fail on a mount point, and would strand whatever has it open. So
-# each name first becomes a link through `current`, which points at the old files:
-#     model.safetensors -> .graph_quant_switch/current/model.safetensors
-#                          .graph_quant_switch/current -> old
-# One rename then points `current` at the new files, and `settle` puts real files in the links'
-# places. Whenever the process dies, a reader finds all the old files or all the new ones.
-
-
 _WORK = ".graph_quant_switch"
-# No library opens a folder without it.
-_KEYSTONE = "config.json"
+# No library opens a folder without it, so it is the first to go and the last to come.
+_CONFIG = "config.json"
 
 
-def _keystone_last(names: set[str]) -> list[str]:
-    return sorted(names, key=lambda name: (name == _KEYSTONE, name))
+def _config_last(names: set[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name == _CONFIG, name))
 
 
 def _with_parents(path: Path) -> Path:
@@ -68,7 +70,7 @@ def settle(folder: Path) -> None:
         return
     chosen = work / "current" if (work / "current").exists() else work / "old"
     names = {name for side in (work / "old", work / "new", chosen) for name in files_in(side)}
-    for name in _keystone_last(names):
+    for name in _config_last(names):
         path = folder / name
         if os.path.lexists(path) and not _is_our_link(path):
             continue
@@ -81,7 +83,7 @@ def settle(folder: Path) -> None:
 
 
 def _link_old_files(folder: Path, work: Path, names: list[str]) -> bool:
-    """False where the file system has no links."""
+    """Hard-links the old files below `current`. Returns False if the file system has no links."""
     try:
         for name in names:
             if (folder / name).exists():
@@ -103,7 +105,7 @@ def _switch_by_links(folder: Path, work: Path, names: list[str]) -> None:
 
 
 def _switch_by_renames(folder: Path, work: Path, names: list[str]) -> None:
-    """A kill in here leaves a folder that does not open until it is settled, but no mixture."""
+    """Switches without links. After a kill, the folder opens only once settled, but never mixed."""
     for name in reversed(names):
         if (folder / name).exists():
             (folder / name).replace(_with_parents(work / "old" / name))
@@ -120,7 +122,8 @@ def switch(staged: Path, folder: Path, removed: set[str]) -> None:
         prepare_to_replace(staged / name, folder / name)
     for name in removed:
         check_not_read_only(folder / name)
-    names, work = _keystone_last({*written, *removed}), folder / _WORK
+    names = _config_last({*written, *removed})
+    work = folder / _WORK
     try:
         (work / "old").mkdir(parents=True)
         staged.rename(work / "new")
@@ -134,10 +137,10 @@ def switch(staged: Path, folder: Path, removed: set[str]) -> None:
 
 
 def check_folder_is_replaceable(folder: Path) -> None:
-    """What can be told before the new files exist."""
+    """Refuses a folder for whatever can be told before the new files exist."""
     owned = owned_files(folder, {folder})
     check_no_other_model(folder, owned)
-    config = folder / "config.json"
+    config = folder / _CONFIG
     # One of ours that was edited may turn out to be what the save writes.
     if config.exists() and config not in owned and config.name not in read_manifest(folder):
         raise not_ours(config)
@@ -145,7 +148,7 @@ def check_folder_is_replaceable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder on the same file system, from which `commit` can take the files."""
+    """Yields an empty folder on the same file system, from which `commit` can take the files."""
     folder = real_path(folder)
     # A save that was killed before the folder existed has left its files beside it.
     remove_abandoned(folder.parent)
@@ -166,19 +169,22 @@ def _create(staged: Path, folder: Path) -> None:
 
 
 def _replace(staged: Path, folder: Path, is_superseded: Callable[[str], bool]) -> None:
-    written, listed = _manifest_of(staged), read_manifest(folder)
-    models = {(folder / name).parent for name, checksum in written.items() if checksum is None}
-    owned = owned_files(folder, {folder, *models})
-    for place in models:
-        if (place / "config.json").relative_to(folder).as_posix() in written:
-            check_no_other_model(place, owned)
+    written = _manifest_of(staged)
+    listed = read_manifest(folder)
+    model_folders = {
+        (folder / name).parent for name, checksum in written.items() if checksum is None
+    }
+    owned = owned_files(folder, {folder, *model_folders})
+    for model_folder in model_folders:
+        if (model_folder / _CONFIG).relative_to(folder).as_posix() in written:
+            check_no_other_model(model_folder, owned)
     for name in [*written]:
         path = folder / name
         if os.path.lexists(path) and path not in owned:
             if not has_same_content(path, staged / name):
                 raise not_ours(path)
             # Someone else's copy serves, and stays theirs. A config must bring our own keys.
-            if name not in listed and path.name != "config.json":
+            if name not in listed and path.name != _CONFIG:
                 (staged / name).unlink()
                 del written[name]
     earlier = {path.relative_to(folder).as_posix() for path in owned} - {MANIFEST, *written}
@@ -189,7 +195,10 @@ def _replace(staged: Path, folder: Path, is_superseded: Callable[[str], bool]) -
 
 
 def commit(staged: Path, folder: Path, is_superseded: Callable[[str], bool] | None = None) -> None:
-    """`is_superseded` picks, of our earlier files, those to remove. By default all go."""
+    """Moves the staged files into the folder, which it creates if need be.
+
+    `is_superseded` picks, of our earlier files, those to remove. By default all go.
+    """
     folder = real_path(folder)
     if not folder.exists():
         try:

@@ -16,6 +16,17 @@ Manifest = dict[str, int | None]
 
 _CHUNK_BYTES = 2**20
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+# What a save adds to a config.json. See `hf/config.py`.
+NOTICE_KEY, STAMP_KEY = "transformers_weights", "graph_quant_stamp"
+_BOOKKEEPING_KEYS = (NOTICE_KEY, STAMP_KEY, "transformers_version", "_from_model_config")
+# The weights that transformers reads from a folder.
+_FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+# What `save_pretrained` always writes beside them.
+_CONFIGS = ("config.json", "generation_config.json")
+_BESIDE_WEIGHTS = (*_CONFIGS, "model.safetensors.index*.json")
+_BESIDE_ADAPTERS = ("adapter_config.json", "generation_config.json")
+# The limit that safetensors itself sets.
+_LONGEST_HEADER = 100_000_000
 
 
 def file_checksum(path: Path) -> int:
@@ -26,8 +37,12 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
+def _stays_inside(name: str) -> bool:
+    return not Path(name).anchor and ".." not in Path(name).parts
+
+
 def read_manifest(folder: Path) -> Manifest:
-    """Empty for a folder that has none."""
+    """Returns the folder's manifest, which is empty if it has none."""
     path = folder / MANIFEST
     if not path.exists():
         return {}
@@ -36,10 +51,6 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, KeyError, TypeError) as error:
         raise GraphQuantError(f"{path} is damaged; copy it again, or remove it") from error
     return {name: crc for name, crc in files.items() if _stays_inside(name)}
-
-
-def _stays_inside(name: str) -> bool:
-    return not Path(name).anchor and ".." not in Path(name).parts
 
 
 def write_manifest(folder: Path, files: Manifest) -> None:
@@ -55,7 +66,7 @@ def has_changed(path: Path, checksum: int | None) -> bool:
 
 
 def check_listed_weights(folder: Path) -> None:
-    """Those of sentence-transformers' small modules, which hold no checksums of their own."""
+    """Checks weights that hold no checksums, such as sentence-transformers' small modules."""
     for name, checksum in read_manifest(folder).items():
         path = folder / name
         if is_weight_file(name) and path.exists() and has_changed(path, checksum):
@@ -65,21 +76,8 @@ def check_listed_weights(folder: Path) -> None:
             )
 
 
-# What a save adds to a config.json. `hf/notice.py` describes them.
-NOTICE_KEY, STAMP_KEY = "transformers_weights", "graph_quant_stamp"
-_BOOKKEEPING_KEYS = (NOTICE_KEY, STAMP_KEY, "transformers_version", "_from_model_config")
-# The weights that transformers reads from a folder.
-_FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-# What `save_pretrained` always writes beside them.
-_CONFIGS = ("config.json", "generation_config.json")
-_BESIDE_WEIGHTS = (*_CONFIGS, "model.safetensors.index*.json")
-_BESIDE_ADAPTERS = ("adapter_config.json", "generation_config.json")
-# That of safetensors itself.
-_LONGEST_HEADER = 100_000_000
-
-
 def tensor_metadata(path: Path) -> dict[str, str] | None:
-    """None unless the file has a safetensors header. What follows it may be damaged."""
+    """Returns the metadata in a safetensors header, or None if there is no such header."""
     with path.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
         try:
@@ -90,20 +88,22 @@ def tensor_metadata(path: Path) -> dict[str, str] | None:
 
 
 def is_our_shard(path: Path) -> bool:
-    """Whether it holds weights that `save_pretrained` wrote for a quantized model."""
+    """Whether the file holds weights that `save_pretrained` wrote for a quantized model."""
     if path.suffix != ".safetensors" or not path.is_file():
         return False
     metadata = tensor_metadata(path) or {}
     return RECORD_KEY in metadata and TENSOR_INDEX_KEY not in metadata
 
 
-def _onnx_has_record(path: Path) -> bool:
+def onnx_metadata(file: object) -> dict[str, str] | None:
+    """Returns the metadata of an ONNX file, or None if it cannot be parsed."""
     onnx = required("onnx", "an .onnx file", "onnx")
+    protobuf = required("google.protobuf.message", "an .onnx file", "onnx")
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except required("google.protobuf.message", "an .onnx file", "onnx").DecodeError:
-        return False
-    return any(entry.key == RECORD_KEY for entry in model.metadata_props)
+        model = onnx.load(file, format="protobuf", load_external_data=False)
+    except (protobuf.DecodeError, ValueError):
+        return None
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def has_record(path: Path, suffix: str) -> bool:
@@ -115,7 +115,7 @@ def has_record(path: Path, suffix: str) -> bool:
             names = (name.partition("/")[2] for name in archive.namelist())
             return f"extra/{ARCHIVE_RECORD}" in names
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        return suffix == ".onnx" and _onnx_has_record(path)
+        return suffix == ".onnx" and RECORD_KEY in (onnx_metadata(path) or {})
 
 
 def _settings_in(path: Path) -> object:
@@ -163,24 +163,24 @@ def _is_as_listed(path: Path, checksum: int | None) -> bool:
     return is_our_shard(path) or not path.stat().st_size
 
 
-def owned_files(folder: Path, places: set[Path]) -> set[Path]:
-    """What the manifest lists and nobody has changed, and our weights with their settings.
+def owned_files(folder: Path, model_folders: set[Path]) -> set[Path]:
+    """Returns the files that we wrote: unchanged ones in the manifest, and our shards.
 
-    A folder from before there were manifests has only the latter. `places` is where to look.
+    Shards are sought in `model_folders`. Those older than manifests bring their configs.
     """
     listed = read_manifest(folder)
     owned = {folder / name for name, crc in listed.items() if _is_as_listed(folder / name, crc)}
-    for place in places:
-        owned.add(place / MANIFEST)
-        for shard in filter(is_our_shard, place.glob("*.safetensors")):
+    for model_folder in model_folders:
+        owned.add(model_folder / MANIFEST)
+        for shard in filter(is_our_shard, model_folder.glob("*.safetensors")):
             beside = _BESIDE_ADAPTERS if shard.name.startswith("adapter") else _BESIDE_WEIGHTS
             is_listed = shard.relative_to(folder).as_posix() in listed
-            owned.update([shard] if is_listed else [shard, *_matching(place, beside)])
+            owned.update([shard] if is_listed else [shard, *_matching(model_folder, beside)])
     return set(filter(os.path.lexists, owned))
 
 
-def check_no_other_model(place: Path, owned: set[Path]) -> None:
-    """Its weights would be replaced, or lose their config."""
-    for path in _matching(place, _FOLDER_WEIGHTS):
+def check_no_other_model(model_folder: Path, owned: set[Path]) -> None:
+    """Refuses a folder with another model, whose weights would be replaced or lose their config."""
+    for path in _matching(model_folder, _FOLDER_WEIGHTS):
         if path not in owned and not (path.suffix == ".safetensors" and has_record(path, "")):
             raise not_ours(path)
