@@ -185,17 +185,25 @@ class CompiledForward(_Method):
         is_wanted = self._returns_to_caller and self.plans.config.skip_padding
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
+    def _needs_gradient(self, arguments: object) -> bool:
+        needs_it = torch.is_grad_enabled() and may_be_trained(self._module, arguments)
+        if needs_it:
+            self.plans.note(NEEDS_GRADIENT)
+        return needs_it
+
     def _recorded(self, request: Request, is_always_so: bool) -> object:
         """`is_always_so` says that no replay will make up for the recording's cost."""
         plans, arguments = self.plans, (request.args, request.kwargs)
         call = functools.partial(request.forward, *request.args, **request.kwargs)
         # Skipped padding and narrow attention are part of the result.
         is_optional = not plans.config.skip_padding and plans.config.attention == "float32"
-        size = size_class(arguments) if is_always_so and is_optional else None
-        if size in plans.losing_sizes:
-            return call_eagerly(call)
-        if torch.is_grad_enabled() and may_be_trained(self._module, arguments):
-            plans.note(NEEDS_GRADIENT)
+        try:
+            size = size_class(arguments) if is_always_so and is_optional else None
+            runs_eagerly = size in plans.losing_sizes or self._needs_gradient(arguments)
+        except RecursionError:
+            # An argument nests very deeply or contains itself, and pytree takes no depth limit.
+            runs_eagerly = True
+        if runs_eagerly:
             return call_eagerly(call)
         recorder = Recorder(
             plans, returns_to_caller=request.returns_to_caller, owned_cache=request.owned_cache

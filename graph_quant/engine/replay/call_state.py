@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_modules
+from graph_quant._support.errors import MOST_LEVELS
 from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import axis_order
 from graph_quant.eager.libraries import has_users_hooks, library_of
@@ -58,8 +59,11 @@ def members_of(container: object) -> Any:
 
 
 class CallState:
-    """For each value, `holders` has the dict or list that it lies in, and `keys` its place there.
-    Two states with the same `skeleton` differ only in their values."""
+    """A call's nested arguments, flattened to a list of values.
+
+    For each value, `holders` has the dict or list that it lies in, and `keys` its key there. Two
+    states with the same `skeleton` differ only in their values.
+    """
 
     def __init__(self, root: object) -> None:
         self.values: list[Any] = []
@@ -67,9 +71,15 @@ class CallState:
         self.keys: list[object] = []
         self.containers: list[Any] = []
         self.skeleton: list[object] = []
-        self._add(root)
+        # Whether the lists are incomplete, because an argument nests too deeply or contains itself.
+        self.is_too_deep = False
+        self._add(root, depth=0)
 
-    def _add(self, container: object) -> None:
+    def _add(self, container: object, depth: int) -> None:
+        # The whole walk ends, since a cycle that forks has too many paths to follow to the limit.
+        if self.is_too_deep or depth > MOST_LEVELS:
+            self.is_too_deep = True
+            return
         holder = members_of(container)
         keys = tuple(holder) if isinstance(holder, dict) else range(len(holder))
         self.containers.append(container)
@@ -81,7 +91,7 @@ class CallState:
             if key == _TOKENIZERS_NOTES or (key == "tokenizer" and _is_tokenizer(kind)):
                 continue
             if is_container(kind):
-                self._add(value)
+                self._add(value, depth + 1)
             else:
                 self.values.append(value)
                 self.holders.append(holder)
@@ -91,9 +101,11 @@ class CallState:
         self.holders[place][self.keys[place]] = value
 
 
-def cache_addresses(kwargs: Kwargs) -> set[int]:
-    """The addresses of the keys and values in the call's KV cache."""
+def cache_addresses(kwargs: Kwargs) -> set[int] | None:
+    """Returns the addresses of the tensors in the call's KV cache, or None if it is too deep."""
     state = CallState([cache_in(kwargs)])
+    if state.is_too_deep:
+        return None
     named = zip(state.keys, state.values, strict=True)
     return {x.data_ptr() for key, x in named if key in CACHED and type(x) is Tensor}
 
@@ -130,6 +142,8 @@ class Growth:
 
 def kind_of_call(state: CallState, growth: Growth) -> Hashable | None:
     """Equal for calls that one journal may fit. None if no journal can stand for an argument."""
+    if state.is_too_deep:
+        return None
     parts = state.skeleton.copy()
     for value, key in zip(state.values, state.keys, strict=True):
         kind = type(value)
@@ -154,10 +168,10 @@ _CALLBACKS = (
 ).split()
 
 
-def _is_users_code(given: object) -> bool:
+def _is_users_code(given: object, depth: int = 0) -> bool:
     """Whether an argument of `generate` is the user's code. One of the library's may hold some."""
     if isinstance(given, list):
-        return any(map(_is_users_code, given))
+        return depth > MOST_LEVELS or any(_is_users_code(x, depth + 1) for x in given)
     if given is None:
         return False
     held = [*getattr(given, "__dict__", {}).values()]
