@@ -130,13 +130,17 @@ class AtenOps:
         return x.reshape(result.shape)
 
     def _softmax(self, name: str, given: Given, result: Tensor) -> Tensor:
-        return self._math.softmax(self._columns(given["self"]), given["dim"])
+        x, axis = self._columns(given["self"]), given["dim"]
+        shifted = self._math.binary("sub", x, self._math.reduce("max", x, axis))
+        powers = self._math.unary("apply", shifted, "exp")
+        return self._math.binary("div", powers, self._math.reduce("sum", powers, axis))
 
     def _top_k(self, name: str, given: Given, result: Tensor) -> list[Tensor] | None:
         x = self._columns(given["self"]).movedim(given["dim"], -1)
         if not given["largest"]:
             return None
-        indices = self._math.top_k(x, given["k"])
+        shape = (*x.shape[:-1], given["k"])
+        indices = self._rows.step(shape, "top_k", self._rows.gathered(x), x.shape[-1], given["k"])
         return [y.movedim(-1, given["dim"]) for y in (self._math.pick(x, indices), indices)]
 
     def _along_an_axis(self, given: Given) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """One model's decoding program, with the tables that it reads and the callers that share it."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -20,11 +21,18 @@ from graph_quant.program.running import Held
 from graph_quant.program.text import to_text
 
 
+@contextlib.contextmanager
+def in_plain_modes() -> Iterator[None]:
+    """Turns inference mode and gradients off, for making tensors that outlive the request."""
+    with torch_dispatch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def _take_steps(
     program: str,
     tables: Tables,
     held: Held,
-    narrow: bool,
+    is_int8: bool,
     texts: Sequence[TokenSequence],
     signal: Tensor,
     seconds: float,
@@ -32,15 +40,15 @@ def _take_steps(
     tensors = [x for text in texts for x in text.tensors()]
     page_counts = [len(text.pages) for text in texts]
     ops.decode.default(
-        program, tables.tensors, held.ready(), tensors, page_counts, narrow, signal, seconds
+        program, tables.tensors, held.ready(), tensors, page_counts, is_int8, signal, seconds
     )
 
 
 class Decoder:
     def __init__(self, lowered: Lowered, config: Config, weights: Sequence[Tensor]) -> None:
         """`weights` are the model's own tensors. The program's aliases of them count no writes."""
-        self.layers, self.is_int8 = lowered.layers, config.attention == "int8"
-        self.memory_size = lowered.memory_size
+        self.is_int8 = config.attention == "int8"
+        self.layers, self.memory_size = lowered.layers, lowered.memory_size
         self.vocabulary, self.readable_tokens = lowered.vocabulary, lowered.readable_tokens
         self._lowered, self._tables = lowered, Tables()
         self._extending = Lock()
@@ -48,8 +56,8 @@ class Decoder:
         self.limit = ""
         # A memory cannot go back to where two prompts part.
         self.prompts = KeptPrompts(0 if self.memory_size else config.reuse_prompts, weights)
-        self._text = to_text(lowered.program)
-        given = self._text, self._tables, Held(lowered.weights), self.is_int8
+        self._program = to_text(lowered.program)
+        given = self._program, self._tables, Held(lowered.weights), self.is_int8
         self.steps = SharedSteps(functools.partial(_take_steps, *given))
 
     def new_sequence(self) -> TokenSequence:
@@ -63,7 +71,7 @@ class Decoder:
         for where the model's Python begins to take other branches, as at a window's edge."""
         tables = self._tables
         if tables.count < positions and not self.limit:
-            with self._extending, torch_dispatch.inference_mode(False), torch.no_grad():
+            with self._extending, in_plain_modes():
                 while tables.count < positions and not self.limit:
                     self._add_position(lower_at)
         return min(tables.count, positions)
@@ -94,6 +102,6 @@ class Decoder:
 
     def _is_same_step(self, other: Lowered) -> bool:
         pairs = zip(other.weights, self._lowered.weights, strict=False)
-        return to_text(other.program) == self._text and all(
+        return to_text(other.program) == self._program and all(
             a.data_ptr() == b.data_ptr() or torch.equal(a, b) for a, b in pairs
         )

@@ -149,7 +149,9 @@ class Dependence:
         """Runs a step of the journal that needs no token."""
 
         def known(leaf: object) -> object:
-            return self.varying.get(leaf) or filled(leaf, values) if type(leaf) is Slot else leaf
+            if type(leaf) is not Slot:
+                return leaf
+            return self.varying.get(leaf) or values[leaf.key]
 
         args, kwargs = map_leaves(known, (step.args, step.kwargs))
         # A write to a tensor of positions is repeated, but a table has only its last values.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graph_quant._support.calls import Args, Kwargs, leaves_of
 from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant.decoding.dependence import (
     Cached,
     Counter,
@@ -25,9 +26,8 @@ from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.decoding.row_ops import Layers, RowOps
 from graph_quant.decoding.rows import READ_MEMORY, TOKENS, WRITE_MEMORY, Rows
 from graph_quant.engine.lifting import name_of
-from graph_quant.engine.replay import journal as journals
 from graph_quant.engine.replay.call_state import CallState
-from graph_quant.engine.replay.journal import Copies, Journal
+from graph_quant.engine.replay.journal import Copies, Journal, new_container, store
 from graph_quant.ops.pages import LARGEST_HEAD, paged_layers
 from graph_quant.program.native_steps import with_references
 from graph_quant.program.program import Program, Slot, Step, Values, filled
@@ -78,11 +78,7 @@ class _Follower(torch_ops.OpWatcher):
         self._dependence, self._row_ops = dependence, row_ops
 
     def __torch_dispatch__(
-        self,
-        op: torch_ops.OpOverload,
-        types: Sequence[type],
-        args: Args = (),
-        kwargs: Kwargs | None = None,
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         needs_token = self._dependence.needs_token(tensors_in((args, kwargs)))
@@ -130,13 +126,14 @@ class _Follower(torch_ops.OpWatcher):
 
     def follow(self, step: Step, values: Values) -> None:
         """Runs one step of the journal on its example, and lowers it."""
-        dependence, templates = self._dependence, leaves_of((step.args, step.kwargs))
+        dependence = self._dependence
+        templates = leaves_of((step.args, step.kwargs))
         dependence.add_constants(templates)
         if step.is_guard:
             return self._follow_guard(step, values)
         if isinstance(step.op, BoundProgram):
             return self._follow_plan(step, step.op, values)
-        if step.op in (journals.given_container, journals.new_container):
+        if step.op in (operator.getitem, new_container):
             return step.run(values)
         operands = tensors_in(filled(templates, values))
         if any(isinstance(dependence[x], Counter) for x in operands):
@@ -154,7 +151,7 @@ class _Follower(torch_ops.OpWatcher):
             dependence.run_and_follow(step, values)
 
 
-def _layers_of(inputs: StepInputs, is_int8: bool) -> Layers:
+def _layers_of(inputs: StepInputs, *, is_int8: bool) -> Layers:
     for keys, values in inputs.own_cache + inputs.source_cache:
         fits = keys.shape == values.shape and keys.shape[-1] <= LARGEST_HEAD
         refuse_unless(fits, f"its keys are wider than its values, or than {LARGEST_HEAD}")
@@ -172,15 +169,10 @@ def _describe_inputs(inputs: StepInputs, state: CallState, rows: Rows) -> None:
     rows.define(inputs.token, rows.writer.columns_of(TOKENS, inputs.token.shape))
     for counter in inputs.counters:
         dependence[counter] = Counter()
-    for cache in (inputs.own_cache, inputs.source_cache):
+    for cache, is_source in ((inputs.own_cache, False), (inputs.source_cache, True)):
         for layer, (keys, values) in enumerate(cache):
-            dependence[keys] = Cached(layer, True, cache is inputs.source_cache)
-            dependence[values] = Cached(layer, False, cache is inputs.source_cache)
-
-
-def _offsets(states: list[Tensor]) -> list[int]:
-    """Returns where each state lies in a sequence's memory, and then that memory's size."""
-    return [0, *itertools.accumulate(x.numel() for x in states)]
+            dependence[keys] = Cached(layer, is_keys=True, is_source=is_source)
+            dependence[values] = Cached(layer, is_keys=False, is_source=is_source)
 
 
 def _position_program(rows: Rows, windows: list[Slot | None], end: int) -> PositionProgram:
@@ -188,8 +180,7 @@ def _position_program(rows: Rows, windows: list[Slot | None], end: int) -> Posit
     outputs = windows, [table.slot for table in rows.tables]
     # No step is dropped, since one may write to the result of another.
     program = Program(builder.inputs, builder.weights, tuple(builder.steps), outputs)
-    are_biases = [table.is_bias for table in rows.tables]
-    return PositionProgram(program, rows.dependence.position_weights, are_biases, end)
+    return PositionProgram(program, rows.dependence.position_weights, [*rows.tables], end)
 
 
 def lower(
@@ -206,7 +197,8 @@ def lower(
     Each step runs on those, which shows its ATen ops and the shapes of their results. `copies` gets
     the model's tensors whose values the result relies on.
     """
-    program, layers = journal.program, _layers_of(inputs, is_int8)
+    program = journal.program
+    layers = _layers_of(inputs, is_int8=is_int8)
     copies.add(journal.relied_on)
     dependence = Dependence(copies)
     tokens_since = dependence.positions.call(
@@ -219,23 +211,24 @@ def lower(
     row_ops = RowOps(rows, layers)
     follower = _Follower(dependence, row_ops)
     _describe_inputs(inputs, state, rows)
-    *offsets, memory_size = _offsets(inputs.states)
+    # A sequence's memory has the states one after another.
+    *offsets, memory_size = itertools.accumulate((x.numel() for x in inputs.states), initial=0)
     for x, offset in zip(inputs.states, offsets, strict=True):
         rows.define(x, rows.step(x.shape, READ_MEMORY, None, offset, x.numel()))
 
     values = program.start(0, state.containers, *state.values)
     stored: list[Tensor] = []
     for step in program.steps:
-        if step.op is journals.store:
+        if step.op is store:
             stored += tensors_in(filled(step.args[-1], values))
         else:
             follower.follow(step, values)
     for x, offset in zip(inputs.states, offsets, strict=True):
         rows.writer.add(WRITE_MEMORY, None, rows.gathered(rows.columns(x)), offset)
     only_grows = all(isinstance(dependence[x], Cached) for x in stored)
+    stored_layers = len(row_ops.attention.stored_layers)
     refuse_unless(
-        only_grows
-        and len(stored) == 2 * len(row_ops.attention.stored_layers) == 2 * len(layers.own),
+        only_grows and len(stored) == 2 * stored_layers == 2 * len(layers.own),
         "its cache holds more than keys and values that attention reads",
     )
     logits = filled(program.outputs, values)["logits"]
@@ -245,12 +238,11 @@ def lower(
         "it has logits for tokens that it cannot read",
     )
     output = rows.gathered(rows.columns(logits))
+    end = journal.position + journal.horizon + 1
     return Lowered(
         program=rows.writer.finish(output),
         weights=rows.writer.held,
-        positions=_position_program(
-            rows, row_ops.attention.windows, journal.position + journal.horizon + 1
-        ),
+        positions=_position_program(rows, row_ops.attention.windows, end),
         attended_layers=row_ops.attention.attended_layers,
         layers=layers,
         memory_size=memory_size,

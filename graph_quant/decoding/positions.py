@@ -56,7 +56,7 @@ class PositionProgram(NamedTuple):
 
     program: Program
     weights: list[Tensor]
-    are_biases: list[bool]
+    tables: list[TableSource]
     # The first position at which it is no longer right.
     end: int
 
@@ -95,9 +95,9 @@ class Tables:
         )
         known = iter(self.tensors)
         tables = [_with_row(next(known, None), position, first_keys)]
-        for value, is_a_bias in zip(values, source.are_biases, strict=True):
+        for value, table_source in zip(values, source.tables, strict=True):
             table = next(known, None)
-            if is_a_bias:
+            if table_source.is_bias:
                 tables.append(_longer_bias(table, value.reshape(-1, position + 1).float()))
             else:
                 tables.append(_with_row(table, position, value.reshape(1, -1).float()))

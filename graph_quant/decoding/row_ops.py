@@ -18,6 +18,9 @@ from graph_quant.ops.pages import PagedLayer
 from graph_quant.ops.spec import SPECS
 from graph_quant.program.program import Slot
 
+_CONVOLUTION = "it has a convolution that has no native step"
+_ODD_CACHE = "its attention does not read its cache as it is"
+
 
 class Layers(NamedTuple):
     own: list[PagedLayer]
@@ -28,7 +31,7 @@ def _is_upright_cache(value: Value) -> TypeGuard[Cached]:
     return isinstance(value, Cached) and not value.is_transposed
 
 
-class Attention:
+class _Attention:
     def __init__(self, rows: Rows, layers: Layers) -> None:
         self._rows, self._layers = rows, layers
         self._dependence = rows.dependence
@@ -44,7 +47,7 @@ class Attention:
         if not _is_upright_cache(cache) or cache.added or cache.is_source:
             raise Refusal("it grows a cache twice")
         added = OfToken(self._rows.columns(given["added"]).clone())
-        self._dependence[result] = Cached(cache.layer, cache.is_keys, False, added)
+        self._dependence[result] = replace(cache, added=added)
 
     def turns_a_cache(self, op: torch_ops.OpOverload, given: Given) -> bool:
         if op is not torch.ops.aten.transpose.int:
@@ -60,17 +63,12 @@ class Attention:
     def attend(self, given: Given, result: Tensor) -> None:
         keys, values = self._dependence[given["key"]], self._dependence[given["value"]]
         if not (_is_upright_cache(keys) and _is_upright_cache(values)):
-            raise Refusal("its attention does not read its cache as it is")
+            raise Refusal(_ODD_CACHE)
         is_one_layer = (keys.layer, keys.is_source) == (values.layer, values.is_source)
         is_grown = keys.is_source or (keys.added and values.added)
-        refuse_unless(
-            is_one_layer
-            and is_grown
-            and keys.is_keys
-            and not values.is_keys
-            and not given["causal"],
-            "its attention does not read its cache as it is",
-        )
+        are_in_order = keys.is_keys and not values.is_keys
+        is_plain = is_one_layer and is_grown and are_in_order and not given["causal"]
+        refuse_unless(is_plain, _ODD_CACHE)
         layer = (self._layers.source if keys.is_source else self._layers.own)[keys.layer]
         added: list[Slot | None] = [None, None]
         if keys.added and values.added and keys.layer not in self.stored_layers:
@@ -79,14 +77,14 @@ class Attention:
         if keys.is_source:
             self._note_source_mask(given["mask"], given["key"].shape[2])
         mask = (None, 0, None) if keys.is_source else self._own_mask(given["mask"], keys.layer)
-        place = keys.is_source, layer.offset, layer.heads, layer.head_size
+        pages = keys.is_source, layer.offset, layer.heads, layer.head_size
         # One token may have several queries in each head. Each then counts as a head of its own.
-        by_head = (
-            self._rows.columns(given["query"]).unflatten(2, (-1, layer.head_size)).transpose(1, 2)
-        )
-        query, scale = self._rows.gathered(by_head), float(given["scale"])
-        extras = float(given["cap"]), self._sinks(given["sinks"], by_head.shape)
-        operands = None, query, *added, *place, scale, *mask, *extras
+        queries = self._rows.columns(given["query"])
+        by_head = queries.unflatten(2, (-1, layer.head_size)).transpose(1, 2)
+        query = self._rows.gathered(by_head)
+        sinks = self._sinks(given["sinks"], by_head.shape)
+        scale, cap = float(given["scale"]), float(given["cap"])
+        operands = None, query, *added, *pages, scale, *mask, cap, sinks
         columns = self._rows.step(by_head.shape, ATTENTION, *operands)
         self._rows.define(result, columns.transpose(1, 2).flatten(2))
 
@@ -121,9 +119,6 @@ class Attention:
         self.hidden_sources += hidden_keys(mask).reshape(-1, length)
 
 
-_CONVOLUTION = "it has a convolution that has no native step"
-
-
 def _is_view(results: Sequence[Tensor], source: object) -> bool:
     return isinstance(source, Tensor) and all(
         x.dtype == source.dtype and torch_dispatch.shares_memory(x, source) for x in results
@@ -133,7 +128,7 @@ def _is_view(results: Sequence[Tensor], source: object) -> bool:
 class RowOps:
     def __init__(self, rows: Rows, layers: Layers) -> None:
         self._rows, self._aten_ops = rows, AtenOps(rows)
-        self.attention = Attention(rows, layers)
+        self.attention = _Attention(rows, layers)
         # How many tokens each of the embeddings has.
         self.vocabularies: list[int] = []
 
@@ -191,7 +186,7 @@ class RowOps:
 
     def _embedding(self, given: Given, shape: torch.Size) -> Tensor:
         self._note_lookup(given["indices"], len(given["weight_scale"]))
-        table = [*(given | {"dtype": None}).values()][1:]
+        _indices, *table = (given | {"dtype": None}).values()
         return self._rows.step(shape, "embedding", TOKENS, *map_leaves(self._rows.operand, table))
 
     def _float_embedding(self, given: Given, shape: torch.Size) -> Tensor:

@@ -16,13 +16,13 @@ from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step, needed_steps
 
 ATTENTION, READ_MEMORY, WRITE_MEMORY = "paged_attention", "read_memory", "write_memory"
+# The program's first inputs. `_SCORED` lists the rows that need logits.
+TOKENS, _POSITIONS, _SCORED, FIRST_KEYS = map(Slot, range(4))
+# The tokens are the program's first value, and the only one that is not float32.
+TOKEN_COLUMN = 0
 
 
-# The first inputs. The rows that need logits are `SCORED`.
-TOKENS, POSITIONS, SCORED, FIRST_KEYS = map(Slot, range(4))
-
-
-class ProgramWriter(ProgramBuilder):
+class _ProgramWriter(ProgramBuilder):
     """Builds a program whose values are (rows, 1, columns).
 
     The columns of all the values are numbered in one sequence.
@@ -77,14 +77,14 @@ class ProgramWriter(ProgramBuilder):
         steps = needed_steps(self.steps, logits)
         count = max((index + 1 for index, step in enumerate(steps) if step.has_effect), default=0)
         self.steps, later_steps = list(steps[:count]), steps[count:]
-        with_all_rows = {TOKENS, POSITIONS, *(x for step in self.steps for x in step.results)}
+        with_all_rows = {TOKENS, _POSITIONS, *(x for step in self.steps for x in step.results)}
         scored: dict[Slot, Slot] = {}
 
         def with_scored_rows(x: object) -> object:
             if not (isinstance(x, Slot) and x in with_all_rows):
                 return x
             if x not in scored:
-                scored[x] = self.add("take_rows", x, SCORED)
+                scored[x] = self.add("take_rows", x, _SCORED)
             return scored[x]
 
         for step in later_steps:
@@ -93,19 +93,15 @@ class ProgramWriter(ProgramBuilder):
         return self.build([with_scored_rows(logits)])
 
 
-# The tokens themselves are the program's first value, and the only one that is not float32.
-TOKEN_COLUMN = 0
-
-
 class Rows:
     """A tensor's columns lie in memory as the tensor does. So its views share its columns, and
     see a write to it."""
 
     def __init__(self, dependence: Dependence) -> None:
-        self.writer, self.dependence = ProgramWriter(), dependence
+        self.writer, self.dependence = _ProgramWriter(), dependence
         self._table_columns: dict[Slot, Tensor] = {}
-        # For each input after the first ones, what fills it from the position.
-        self.tables: list[TableSource] = []
+        # The program's inputs after the first ones, by what fills each from the position.
+        self.tables: dict[TableSource, Slot] = {}
 
     def is_constant(self, x: Tensor) -> bool:
         return isinstance(self.dependence[x], Constant)
@@ -118,7 +114,7 @@ class Rows:
         if not isinstance(value, OfPosition):
             raise Refusal("it mixes a token's values with others in a way that has no native step")
         if value.slot not in self._table_columns:
-            rows = self.writer.add("take_rows", self.table(value.slot, is_bias=False), POSITIONS)
+            rows = self.writer.add("take_rows", self.table(value.slot, is_bias=False), _POSITIONS)
             self._table_columns[value.slot] = self.writer.columns_of(rows, x.shape)
         return self._table_columns[value.slot]
 
@@ -126,10 +122,9 @@ class Rows:
         """Returns the input that has a value of the position program, for every position."""
         entry = TableSource(source, is_bias)
         if entry not in self.tables:
-            self.tables.append(entry)
-            self.writer.add_input(f"table_{len(self.tables)}")
+            self.tables[entry] = self.writer.add_input(f"table_{len(self.tables) + 1}")
         self.dependence.has_tables = True
-        return [*self.writer.inputs][self.tables.index(entry) - len(self.tables)]
+        return self.tables[entry]
 
     def define(self, x: Tensor, columns: Tensor) -> None:
         """For a tensor with memory of its own."""
@@ -238,8 +233,8 @@ class Arithmetic:
             flat = self._rows.gathered(own)
             return flat if is_flat else self._add("reshape", flat, [-1, *sizes])
 
-        operands = [*map(as_operand, terms, compact), *([right] if len(terms) == 1 else [])]
-        result = self._add(name, *operands)
+        scalars = [right] if isinstance(right, float) else []
+        result = self._add(name, *map(as_operand, terms, compact), *scalars)
         if not is_flat:
             result = self._add("reshape", result, [-1, 1, shape.numel()])
         return self._rows.writer.columns_of(result, shape).expand(whole)
@@ -247,27 +242,19 @@ class Arithmetic:
     def reduce(self, name: str, x: Tensor, axis: int) -> Tensor:
         """It keeps the axis."""
         axis %= x.dim()
-        shape, inner = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), math.prod(x.shape[axis + 1 :])
         if x.shape[axis] == 1:
             return x
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        inner = math.prod(x.shape[axis + 1 :])
         return self._rows.step(shape, "reduce", self._rows.gathered(x), x.shape[axis], inner, name)
-
-    def softmax(self, x: Tensor, axis: int) -> Tensor:
-        shifted = self.binary("sub", x, self.reduce("max", x, axis))
-        powers = self.unary("apply", shifted, "exp")
-        return self.binary("div", powers, self.reduce("sum", powers, axis))
 
     def fill(self, x: Tensor, mask: Tensor | None, value: float) -> Tensor:
         flags = None if mask is None else self._rows.gathered(mask.expand(x.shape))
         return self._rows.step(x.shape, "fill", self._rows.gathered(x), flags, float(value))
 
-    def top_k(self, x: Tensor, k: int) -> Tensor:
-        """The indices along the last axis."""
-        return self._rows.step((*x.shape[:-1], k), "top_k", self._rows.gathered(x), x.shape[-1], k)
-
     def pick(self, x: Tensor, indices: Tensor) -> Tensor:
-        values, places = map(self._rows.gathered, (x, indices))
-        return self._rows.step(indices.shape, "pick", values, x.shape[-1], places)
+        values, picks = map(self._rows.gathered, (x, indices))
+        return self._rows.step(indices.shape, "pick", values, x.shape[-1], picks)
 
     def mark(self, indices: Tensor, count: int) -> Tensor:
         """Ones at those places of a last axis of `count` values."""

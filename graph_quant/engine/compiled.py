@@ -32,7 +32,7 @@ from graph_quant.engine.replay import call_state
 from graph_quant.engine.replay.call_state import CallState, Growth, cache_addresses
 from graph_quant.engine.replay.journal import Journal
 from graph_quant.engine.replay.journal_recorder import JournaledCall, JournalRecorder
-from graph_quant.engine.replay.replays import NEVER, NOT_YET, Replays, Request
+from graph_quant.engine.replay.replays import NEVER, NOT_YET, ForwardCall, Replays
 
 Attachment = TypeVar("Attachment")
 # Libraries read these.
@@ -159,7 +159,8 @@ class CompiledForward(_Method):
     def graph_quant_remove(self) -> None:
         members = vars(self._module)
         del members["forward"]
-        members.update({"forward": self._own_forward} if self._own_forward else {})
+        if self._own_forward:
+            members["forward"] = self._own_forward
         if isinstance(members.get("generate"), CompiledGenerate):
             del members["generate"]
         if getattr(members.get("generate_batch"), "func", None) is generate_batch:
@@ -191,7 +192,7 @@ class CompiledForward(_Method):
             self.plans.note(NEEDS_GRADIENT)
         return needs_it
 
-    def _recorded(self, request: Request, is_always_so: bool) -> object:
+    def _recorded(self, request: ForwardCall, *, is_always_so: bool) -> object:
         """`is_always_so` says that no replay will make up for the recording's cost."""
         plans, arguments = self.plans, (request.args, request.kwargs)
         call = functools.partial(request.forward, *request.args, **request.kwargs)
@@ -229,7 +230,9 @@ class CompiledForward(_Method):
             self.plans.has_float_convolutions = _has_float_convolutions(self._module)
         outer = call_state.thread.loop
         own_loop = outer if outer is not None and outer.model is self._module else None
-        request = Request(forward, args, kwargs, self._may_zero_padding(), own_loop)
+        request = ForwardCall(
+            forward, args, kwargs, own_loop, returns_to_caller=self._may_zero_padding()
+        )
         result = self._replays.call(request)
         if result is NOT_YET or result is NEVER:
             return self._recorded(request, is_always_so=result is NEVER)
@@ -247,11 +250,8 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     if sum(isinstance(x, QuantizedLayer) for x in module.modules()) < 2:
         return
     if isinstance(module, nn.ModuleList):
-        yield from (
-            x
-            for x in module
-            if any(x.children()) and not isinstance(x, QuantizedLayer | nn.ModuleList)
-        )
+        blocks = (x for x in module if not isinstance(x, QuantizedLayer | nn.ModuleList))
+        yield from (x for x in blocks if any(x.children()))
         return
     if type(module).forward is not nn.Module.forward:
         yield module
@@ -271,7 +271,9 @@ def compile_in_place(model: nn.Module, config: Config) -> None:
             known.graph_quant_remove()
         returns_to_caller = module is model and not reads_padding
         own_forward = vars(module).get("forward")
-        vars(module)["forward"] = CompiledForward(module, config, own_forward, returns_to_caller)
+        vars(module)["forward"] = CompiledForward(
+            module, config, own_forward, returns_to_caller=returns_to_caller
+        )
 
 
 def is_compiled(model: nn.Module) -> bool:

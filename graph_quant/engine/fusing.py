@@ -4,7 +4,6 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.fx import Node
 
 from graph_quant._support.calls import leaves_of, map_leaves
 from graph_quant._support.compat import torch_ops
+from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import in_order, is_dense
 from graph_quant.config import Config
 from graph_quant.engine.size_guards import SizeGuards, SizeObserver
@@ -92,15 +92,17 @@ class _Module(fx.GraphModule):
 
 
 def _as_module(trace: Trace, inputs: Sequence[Tensor], observer: SizeObserver) -> _Module:
-    module, graph = _Module(nn.Module(), fx.Graph()), fx.Graph()
+    module = _Module(nn.Module(), fx.Graph())
+    graph = fx.Graph()
     nodes: dict[int, Node] = {}
     weights = set(trace.weights)
-    for place in sorted(range(len(inputs)), key=weights.__contains__):
-        name, is_weight = f"input_{place}", place in weights
+    for index in [*trace.activations, *trace.weights]:
+        name, is_weight = f"input_{index}", index in weights
         if is_weight:
-            vars(module)[name] = inputs[place]
-        nodes[place] = graph.create_node("get_attr" if is_weight else "placeholder", name)
-        nodes[place].meta.update({"val": observer.value(place, is_weight), _SLOT: Slot(place)})
+            vars(module)[name] = inputs[index]
+        nodes[index] = graph.create_node("get_attr" if is_weight else "placeholder", name)
+        nodes[index].meta["val"] = observer.value(index, is_fixed=is_weight)
+        nodes[index].meta[_SLOT] = Slot(index)
 
     def as_argument(leaf: object) -> object:
         if not isinstance(leaf, Slot):
@@ -109,12 +111,12 @@ def _as_module(trace: Trace, inputs: Sequence[Tensor], observer: SizeObserver) -
 
     for step in needed_steps(trace.steps, [*map(Slot, trace.owners)]):
         assert callable(step.op)
-        places = [slot.index for slot in step.results]
         node = graph.call_function(step.op, *map_leaves(as_argument, (step.args, step.kwargs)))
-        node.meta["val"] = [*map(observer.value, places)]
-        for index, (place, value) in enumerate(zip(places, node.meta["val"], strict=True)):
+        values = node.meta["val"] = [observer.value(slot.index) for slot in step.results]
+        for index, (slot, value) in enumerate(zip(step.results, values, strict=True)):
             item = graph.call_function(operator.getitem, (node, index)) if step.gives_list else node
-            item.meta["val"], nodes[place] = value, item
+            item.meta["val"] = value
+            nodes[slot.index] = item
     graph.output(tuple(nodes[place] for place in trace.owners))
     module.graph = graph
     vars(module)[IS_SIDE] = True
@@ -127,7 +129,8 @@ def _share_rotations(module: _Module, inputs: Sequence[Tensor]) -> list[tuple[in
     earlier: dict[object, list[Node]] = {}
     for product in find(module, *LAYER_OPS):
         given = arguments(product)
-        rotation, known = given["rotation"], earlier.setdefault(given["x"], [])
+        rotation = given["rotation"]
+        known = earlier.setdefault(given["x"], [])
         if rotation is None or rotation in known:
             continue
         place = rotation.meta[_SLOT].index
@@ -163,10 +166,18 @@ def _sizes_as_inputs(graph: fx.Graph, observer: SizeObserver) -> list[Source]:
     return [*placeholders]
 
 
-def with_own_memory(results: Sequence[Tensor], orders: Sequence[tuple[int, ...]]) -> list[Tensor]:
-    """Returns each tensor as the only user of its storage, with its axes in that order."""
+def _with_own_memory(
+    results: Sequence[Tensor], orders: Sequence[tuple[int, ...] | None]
+) -> list[Tensor]:
+    """Returns each tensor as the only user of its storage, with its axes in the given order.
+
+    An empty order means contiguous, which is quicker to check. None leaves the tensor as it is.
+    """
     owners, addresses = [], set()
     for x, order in zip(results, orders, strict=True):
+        if order is None:
+            owners.append(x)
+            continue
         storage = x.untyped_storage()
         fills_it = storage.nbytes() == x.nbytes and storage.data_ptr() not in addresses
         is_in_order = is_dense(x, order) if order else x.is_contiguous()
@@ -175,30 +186,20 @@ def with_own_memory(results: Sequence[Tensor], orders: Sequence[tuple[int, ...]]
     return owners
 
 
-def as_they_are(results: list[Tensor]) -> list[Tensor]:
-    return results
+def _output_step(graph: fx.Graph, trace: Trace, computed: Sequence[Slot]) -> Step:
+    """Returns a step that gives the owners the strides and the memory that eager ops would."""
 
+    def wanted_order(node: Node, owner: int) -> tuple[int, ...] | None:
+        if calls(node, ops.append.default):
+            # A cache that has grown in place stays in its buffer.
+            return None
+        order = trace.layouts[owner].order
+        return () if order == sorted(order) else tuple(order)
 
-def _output_steps(trace: Trace, computed: Sequence[Slot], is_grown: list[bool]) -> list[Step]:
-    """Gives the trace's owners the strides and the memory that the ops themselves would.
-
-    A cache that has grown in place stays in its buffer.
-    """
-    plain: dict[Slot, Slot] = {}
-    caches: dict[Slot, Slot] = {}
-    for owner, slot, grown in zip(trace.owners, computed, is_grown, strict=True):
-        (caches if grown else plain)[Slot(owner)] = slot
-    orders = [trace.layouts[slot.index].order for slot in plain]
-    unusual_orders = [() if order == sorted(order) else tuple(order) for order in orders]
-    return [
-        Step(
-            with_own_memory,
-            ([*plain.values()], unusual_orders),
-            results=tuple(plain),
-            gives_list=True,
-        ),
-        Step(as_they_are, ([*caches.values()],), results=tuple(caches), gives_list=True),
-    ]
+    outputs: Any = graph.output_node().args[0]
+    orders = [*map(wanted_order, outputs, trace.owners)]
+    owners = tuple(map(Slot, trace.owners))
+    return Step(_with_own_memory, ([*computed], orders), results=owners, gives_list=True)
 
 
 def _view_steps(trace: Trace, sources: list[Source]) -> list[Step]:
@@ -222,13 +223,11 @@ def _as_program(graph: fx.Graph, trace: Trace, sources: list[Source]) -> Program
     builder = ProgramBuilder(first_index=len(trace.layouts) + len(sources))
     lowering = Lowering(builder, slots)
     lowering.add_with_native_steps(graph, exposed=set())
-    outputs: Any = graph.output_node().args[0]
-    is_grown = [calls(node, ops.append.default) for node in outputs]
-    steps = [*builder.steps, *_output_steps(trace, lowering.outputs, is_grown), *views]
+    steps = [*builder.steps, _output_step(graph, trace, lowering.outputs), *views]
     return _program_for(trace, steps, len(sources))
 
 
-def _unfused_ops(program: Program) -> list[str]:
+def _notes_on_unfused_ops(program: Program) -> list[str]:
     called = [step.op for step in program.steps if isinstance(step.op, torch_ops.OpOverload)]
     names = Counter(
         torch_ops.overload_packet_name(op)[1]
@@ -263,4 +262,5 @@ def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config) -> Plan:
     # A module and its graph refer to each other, and would keep the weights until a collection.
     for place in trace.weights:
         del vars(module)[f"input_{place}"]
-    return Plan(program, observer.guards(sources), equal_inputs, _unfused_ops(program) + notes)
+    notes = _notes_on_unfused_ops(program) + notes
+    return Plan(program, observer.guards(sources), equal_inputs, notes)

@@ -89,7 +89,8 @@ def _run(op: Function, args: Args, kwargs: Kwargs) -> Inferred:
         raise ValueError("a result is not a plain tensor on the CPU")
     is_view = any(torch_dispatch.shares_memory(x, stand_ins[0]) for x in results)
     is_list = not isinstance(result, Tensor)
-    return Inferred(tuple(map(layout_of, results)), is_list, is_view, result is stand_ins[0])
+    layouts = tuple(map(layout_of, results))
+    return Inferred(layouts, is_list=is_list, is_view=is_view, is_input=result is stand_ins[0])
 
 
 def _short_sizes(op: Function, layouts: list[Layout], numbers: set[int]) -> dict[int, int]:

@@ -20,10 +20,14 @@ from graph_quant.ops import LAYER_OPS
 _MOST_BYTES, _MOST_LARGE_INPUTS = 2**28, 4
 # Copying a larger one would cost more than to run its op at once.
 _LARGEST_PARAMETER_BYTES = 2**22
-# Among a layer's tensors.
+# The bias's index among a layer's stored tensors.
 _BIAS_INDEX = 3
-_ROTATION = {
-    id(op): [x.name for x in torch_ops.schema(op).arguments].index("rotation") for op in LAYER_OPS
+# A layer op's settings are its arguments after the bias. A plain linear layer passes five beside
+# its rotation, of which only the group size can differ.
+_FIRST_SETTING, _PLAIN_LINEAR_SETTINGS, _GROUP_SIZE_SETTING = 5, 5, 1
+_ROTATION_SETTING = {
+    id(op): [x.name for x in torch_ops.schema(op).arguments[_FIRST_SETTING:]].index("rotation")
+    for op in LAYER_OPS
 }
 
 
@@ -138,30 +142,28 @@ class Inputs:
 
     def add_layer(self, op: Callable[..., Tensor], args: Args, numbers: list[int]) -> object:
         """Of a product's arguments. Appends its tensors' numbers, and returns the layer's form."""
-        _, codes, scale, blocks, bias, *settings = args
-        if type(args[0]) is Tensor and args[0].requires_grad:
+        x, codes, scale, blocks, bias, *settings = args
+        if type(x) is Tensor and x.requires_grad:
             # Autograd is about to attach its history to the result.
             raise UnknownArgument
-        rotation = settings.pop(_ROTATION[id(op)] - 5)
+        rotation = settings.pop(_ROTATION_SETTING[id(op)])
         if type(codes) is not Tensor or not (bias is None or type(bias) in (nn.Parameter, Tensor)):
             raise UnknownArgument
+        is_plain_linear = len(settings) == _PLAIN_LINEAR_SETTINGS
         key = (
             codes.data_ptr(),
             scale.data_ptr(),
             blocks.data_ptr(),
             rotation is not None and rotation.data_ptr(),
             bias is not None and (bias.data_ptr(), bias.shape, bias.stride(), bias.dtype),
-            # A linear has five, of which only the group size can differ.
-            settings[1] if len(settings) == 5 else repr(settings),
+            settings[_GROUP_SIZE_SETTING] if is_plain_linear else repr(settings),
         )
         weights = self._earlier.get(key)
         if weights is None:
-            weights = _weights_of(
-                [x for x in (codes, scale, blocks, bias, rotation) if x is not None]
-            )
-            weights = weights._replace(
-                form=_form(op, weights.layouts, bias is None, repr(settings))
-            )
+            stored = [one for one in (codes, scale, blocks, bias, rotation) if one is not None]
+            weights = _weights_of(stored)
+            form = _form(op, weights.layouts, bias is None, repr(settings))
+            weights = weights._replace(form=form)
         self._used[key] = weights
         count = len(self.tensors)
         self._add_weights(weights, copied_index=None if bias is None else _BIAS_INDEX)

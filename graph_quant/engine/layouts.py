@@ -11,6 +11,12 @@ from torch import Tensor
 from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import order_of
 
+_SEQUENCES = (tuple, list, torch.Size)
+# No value of one of these types equals a value of another.
+SELF_DESCRIBING = frozenset(
+    {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -28,7 +34,7 @@ class Layout:
 
     @cached_property
     def is_dense(self) -> bool:
-        dense = dense_strides(self.shape, self.order)
+        dense = _dense_strides(self.shape, self.order)
         axes = zip(self.shape, self.strides, dense, strict=True)
         return all(size <= 1 or stride == wanted for size, stride, wanted in axes)
 
@@ -43,7 +49,7 @@ class Layout:
 
     def resized(self, shape: Sequence[int]) -> "Layout":
         """A dense one with the same order of axes."""
-        return layout_with(torch.Size(shape), dense_strides(shape, self.order), self.dtype)
+        return layout_with(torch.Size(shape), _dense_strides(shape, self.order), self.dtype)
 
     def empty(self, device: str = "cpu") -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
@@ -62,19 +68,12 @@ def layout_of(x: Tensor) -> Layout:
     return layout_with(x.shape, x.stride(), x.dtype)
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
-
-
-_SEQUENCES = (tuple, list, torch.Size)
-# No value of one of these types equals a value of another.
-SELF_DESCRIBING = frozenset(
-    {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
-)
 
 
 class UnknownArgument(Exception):

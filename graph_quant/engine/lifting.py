@@ -10,12 +10,13 @@ from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.locks import cached_property
 from graph_quant.engine.inference import INDEXING, can_wait, infer
 from graph_quant.engine.layouts import Layout, signature
 from graph_quant.engine.memo import Memo
 from graph_quant.graph.nodes import aten
-from graph_quant.program.program import Slot, Step
+from graph_quant.program.program import Slot, Step, slots_in
 
 # These read no values.
 DESCRIPTIONS = frozenset(
@@ -137,12 +138,7 @@ class _Lifter(torch_ops.OpWatcher):
         return Slot(len(self.sizes) - 1, is_size=True)
 
     def _add_step(
-        self,
-        op: torch_ops.OpOverload,
-        args: Args,
-        kwargs: Kwargs,
-        results: list[Any],
-        is_list: bool,
+        self, op: OpOverload, args: Args, kwargs: Kwargs, results: list[_StandIn], *, is_list: bool
     ) -> None:
         # The passes change strides, which a reshape does not mind.
         op = aten.reshape.default if op is aten.view.default else op
@@ -155,11 +151,10 @@ class _Lifter(torch_ops.OpWatcher):
                 map_leaves(self._size_slot, x) if name in sizes else x
                 for name, x in zip(names, args, strict=False)
             )
-        self.steps.append(
-            Step(op, args, kwargs, tuple(x.slot for x in results), gives_list=is_list)
-        )
+        slots = tuple(x.slot for x in results)
+        self.steps.append(Step(op, args, kwargs, slots, gives_list=is_list))
 
-    def _write(self, op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
+    def _write(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
         """x.add_(y)  ->  x + y, where that has the same shape and dtype."""
         target, twin = args[0], torch_ops.out_of_place(op)
         if twin is None or twin is op or self.steps or self.slot_of(target) != Slot(0):
@@ -176,13 +171,10 @@ class _Lifter(torch_ops.OpWatcher):
         return target
 
     def __torch_dispatch__(
-        self,
-        op: torch_ops.OpOverload,
-        types: Sequence[type],
-        args: Args = (),
-        kwargs: Kwargs | None = None,
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        kwargs, self.was_called = kwargs or {}, True
+        kwargs = kwargs or {}
+        self.was_called = True
         if self.is_in_place:
             raise _CannotWait
         if op.namespace == "aten" and torch_ops.schema(op).is_mutable:
@@ -198,7 +190,7 @@ class _Lifter(torch_ops.OpWatcher):
             return first
         base = self.bases[first.slot.index] if found.is_view else None
         results = [self.stand_in(layout, base) for layout in found.layouts]
-        self._add_step(op, args, kwargs, results, found.is_list)
+        self._add_step(op, args, kwargs, results, is_list=found.is_list)
         if not found.is_list:
             return results[0]
         return results if len(torch_ops.schema(op).returns) == 1 else tuple(results)
@@ -239,11 +231,7 @@ def _lift(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
     if not (lifter.was_called or name in DESCRIPTIONS or name in _MAY_DO_NOTHING):
         return None
     # It may return its first argument, if it computes nothing else.
-    returned = [
-        x.index
-        for x in leaves_of(list(result) if isinstance(result, tuple) else result)
-        if type(x) is Slot
-    ]
+    returned = [x.index for x in slots_in(list(result) if isinstance(result, tuple) else result)]
     returns_first = result == Slot(0) and bool(args) and isinstance(args[0], _StandIn)
     is_idle = returns_first and (lifter.is_in_place or not lifter.steps)
     if not is_idle and (lifter.is_in_place or min(returned, default=operand_count) < operand_count):
@@ -255,7 +243,7 @@ def _lift(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
         tuple((view, base) for view, base in enumerate(lifter.bases) if view != base),
         operand_count,
         result,
-        lifter.is_in_place,
+        is_in_place=lifter.is_in_place,
     )
 
 

@@ -19,15 +19,18 @@ from graph_quant.engine.trace import Trace
 from graph_quant.ops import LAYER_OPS, ops
 from graph_quant.program.program import Program
 
-# It goes by counts and not by a clock, so that a model decides the same way each time it is run.
-
-
-# In microseconds, as measured on two Zen 3 cores.
+_MOST_OUTLINES, _MOST_PLANS_OF_ONE, _MOST_TRACES, _MOST_NOTES = 256, 8, 512, 64
+# Fusing a call takes about as long as running it 30 times. So beyond a first allowance, which
+# covers the usual kinds of call, a model earns more as it runs.
+_FREE_CALLS, _FREE_PLANS, _RUNS_FOR_EACH_FUSING = 10_000, 12, 100
+_CALLS_TO_REST = 16
+# Costs in microseconds, as measured on two Zen 3 cores.
 _TO_CALL_AN_OP, _TO_NOTE_A_CALL, _TO_TAKE_A_STEP, _TO_RUN_A_RECORDING = 8, 14, 4, 150
 _TO_WRITE_A_BYTE, _TO_MULTIPLY = 1 / 4000, 1 / 100_000
 # A product of fewer rows takes as long, to read its weights.
 _LEAST_ROWS = 4
 _LEAST_LOSS, _LEAST_LOST_SHARE = 1000, 0.2
+_log = logging.getLogger("graph_quant")
 
 
 class Estimate(NamedTuple):
@@ -45,14 +48,18 @@ class Estimate(NamedTuple):
         return loss > max(_LEAST_LOSS, _LEAST_LOST_SHARE * self.uncompiled)
 
 
-def estimate(trace: Trace, program: Program) -> Estimate:
+def _estimate(trace: Trace, program: Program) -> Estimate:
     products = others = 0.0
     for call in trace.calls:
-        result = call.layouts[-1]
-        if call.steps[0].op in LAYER_OPS:
+        result, first = call.layouts[-1], call.steps[0]
+        if first.op in LAYER_OPS:
             rows = result.shape.numel() // max(result.shape[-1], 1)
-            experts = call.steps[0].args[-2] if call.steps[0].op is ops.experts.default else 1
-            products += max(rows, _LEAST_ROWS) * call.layouts[1].nbytes / experts * _TO_MULTIPLY
+            weight_bytes: float = call.layouts[1].nbytes
+            if first.op is ops.experts.default:
+                # A row meets only one expert's weights.
+                *_, expert_count, _indices = first.args
+                weight_bytes /= expert_count
+            products += max(rows, _LEAST_ROWS) * weight_bytes * _TO_MULTIPLY
         elif not call.views:
             others += result.nbytes * _TO_WRITE_A_BYTE
     eager_ops = _TO_CALL_AN_OP * len(trace.calls) + others
@@ -65,14 +72,6 @@ def estimate(trace: Trace, program: Program) -> Estimate:
 def size_class(arguments: object) -> int:
     """Equal for calls whose tensors are about as large."""
     return sum(x.numel() for x in leaves_of(arguments) if type(x) is Tensor).bit_length()
-
-
-_MOST_OUTLINES, _MOST_PLANS_OF_ONE, _MOST_TRACES, _MOST_NOTES = 256, 8, 512, 64
-# Fusing a call takes about as long as running it 30 times. So beyond a first allowance, which
-# covers the usual kinds of call, a model earns more as it runs.
-_FREE_CALLS, _FREE_PLANS, _RUNS_FOR_EACH_FUSING = 10_000, 12, 100
-_CALLS_TO_REST = 16
-_log = logging.getLogger("graph_quant")
 
 
 class SizedPlan(NamedTuple):
@@ -162,6 +161,6 @@ class Plans:
             self._calls_to_rest = _CALLS_TO_REST
             self._calls_run += _CALLS_TO_REST * len(trace.calls)
             return SizedPlan(unfused(trace), trace.sizes)
-        bound = bound._replace(cost=estimate(trace, bound.plan.program))
+        bound = bound._replace(cost=_estimate(trace, bound.plan.program))
         # A copy, without the lists that the trace has worked out meanwhile.
         return self._by_trace.keep(replace(trace), bound)

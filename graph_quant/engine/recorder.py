@@ -30,16 +30,14 @@ from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
 
-# Most recordings copy their inputs, and need no barrier. A replay and a growing cache do not.
-
-
-# They change their running statistics, which their schemas do not say.
+Result = TypeVar("Result")
+NEEDS_GRADIENT = "calls that may need a gradient; use torch.no_grad()"
+_READS_MEMORY = "native code in this model takes a tensor's memory without telling torch"
+# These change their running statistics, which their schemas do not say.
 _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm)
 
-BeforeOp = Callable[[torch_ops.OpOverload, Args, Kwargs], None]
 
-
-def may_write_to(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
+def may_write_to(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
     """None if there is no telling."""
     if getattr(op, "namespace", None) not in ("aten", "prim", "graph_quant"):
         return None
@@ -50,11 +48,11 @@ def may_write_to(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> list[T
     return [x for x in written if isinstance(x, Tensor)]
 
 
-class Barrier(torch_ops.OpWatcher):
+class _Barrier(torch_ops.OpWatcher):
     """Calls `before_op` ahead of each op that runs at once."""
 
-    def __init__(self, before_op: BeforeOp) -> None:
-        self.before_op: BeforeOp | None = before_op
+    def __init__(self, before_op: Callable[[OpOverload, Args, Kwargs], None] | None) -> None:
+        self.before_op = before_op
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -62,11 +60,7 @@ class Barrier(torch_ops.OpWatcher):
         return False
 
     def __torch_dispatch__(
-        self,
-        op: torch_ops.OpOverload,
-        types: Sequence[type],
-        args: Args = (),
-        kwargs: Kwargs | None = None,
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         with torch_dispatch.without_function_modes():
@@ -77,10 +71,6 @@ class Barrier(torch_ops.OpWatcher):
     def close(self) -> None:
         torch_dispatch.pop_dispatch_mode(self)
         self.before_op = None
-
-
-Result = TypeVar("Result")
-_READS_MEMORY = "native code in this model takes a tensor's memory without telling torch"
 
 
 class _Declining:
@@ -96,16 +86,21 @@ class _Declining:
 class _FloatConvolutions(TorchFunctionMode):
     """Lets such a layer begin a recording too. A CNN's first layers often stay in float."""
 
-    def __init__(self, note: Callable[..., Tensor | None]) -> None:
+    def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
-        self._note = note
+        self._recorder = recorder
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         is_first = func is torch.conv2d and Pending not in types
-        result = self._note(func, args, kwargs) if is_first else None
-        return func(*args, **(kwargs or {})) if result is None else result
+        if is_first and not any(x.requires_grad for x in args[:1]):
+            with torch_dispatch.without_function_modes():
+                recording = self._recorder.open_recording()
+                result = NOT_NOTED if recording is None else recording.note(func, args, kwargs)
+            if result is not NOT_NOTED:
+                return result
+        return func(*args, **(kwargs or {}))
 
 
 def call_eagerly(function: Callable[[], Result]) -> Result:
@@ -158,11 +153,11 @@ class Recorder:
         # These see every torch function that the call makes, the last of them first.
         self.modes: list[TorchFunctionMode] = []
         if plans.has_float_convolutions:
-            self.modes.append(_FloatConvolutions(self.note_float_convolution))
+            self.modes.append(_FloatConvolutions(self))
         self.cost = Estimate()
         self.weights: KnownWeights = {}
         has_barrier = self.always_has_barrier or self.uncopied
-        self._barrier = Barrier(self.before_op) if has_barrier else None
+        self._barrier = _Barrier(self.before_op) if has_barrier else None
         self._unsettled: list[Pending] = []
 
     def call(self, function: Callable[[], Result]) -> Result:
@@ -177,7 +172,8 @@ class Recorder:
         except BaseException as error:
             # Again, since an interrupt may have cut the first short.
             self._close()
-            self._has_ended, self._is_interrupted = False, not isinstance(error, Exception)
+            self._has_ended = False
+            self._is_interrupted = not isinstance(error, Exception)
             # A hook or a cache may have kept a tensor. If that fails too, so does its next use.
             with contextlib.suppress(Exception):
                 self._end()
@@ -259,16 +255,6 @@ class Recorder:
             result = NOT_NOTED if recording is None else recording.note_product(op, args)
         return None if result is NOT_NOTED else result
 
-    def note_float_convolution(
-        self, function: Function, args: Args, kwargs: Kwargs | None
-    ) -> Tensor | None:
-        if any(x.requires_grad for x in args[:1]):
-            return None
-        with torch_dispatch.without_function_modes():
-            recording = self.open_recording()
-            result = NOT_NOTED if recording is None else recording.note(function, args, kwargs)
-        return None if result is NOT_NOTED else result
-
     def note_rows(self, rows: Tensor) -> Tensor | None:
         with torch_dispatch.without_function_modes():
             recording = self.open_recording()
@@ -280,12 +266,8 @@ class Recorder:
             recording.inputs.uncopied.discard(address)
         return None if result is NOT_NOTED else result
 
-    def trace_of(self, recording: Recording, held: list[Pending]) -> Trace:
-        is_last = self._has_ended and self._returns_to_caller
-        return recording.trace(held, is_last, self._has_ended and self._grows_caches)
-
-    def plan_for(self, recording: Recording, held: list[Pending]) -> SizedPlan:
-        return self.plans.plan_for(self.trace_of(recording, held), recording.inputs.tensors)
+    def plan_for(self, trace: Trace, recording: Recording, held: list[Pending]) -> SizedPlan:
+        return self.plans.plan_for(trace, recording.inputs.tensors)
 
     def after_run(self, held: list[Pending]) -> None:
         self._unsettled += [x for x in held if type(x) is Pending]
@@ -298,26 +280,26 @@ class Recorder:
             torch_dispatch.without_dispatch_modes(),
             torch_dispatch.without_autocast(),
         ):
-            held, values = recording.held_tensors(), []
+            held = recording.held_tensors()
+            values = []
             if held:
+                trace = recording.trace(
+                    held,
+                    is_last=self._has_ended and self._returns_to_caller,
+                    grows_caches=self._has_ended and self._grows_caches,
+                )
                 if self._is_interrupted:
-                    trace = self.trace_of(recording, held)
                     bound = SizedPlan(unfused(trace), trace.sizes)
                 else:
-                    bound = self.plan_for(recording, held)
+                    bound = self.plan_for(trace, recording, held)
                 self.cost = self.cost.plus(bound.cost)
                 values = bound.plan.run(recording.inputs.tensors, bound.sizes)
             recording.finish(held, values)
             self.recording = None
             self.after_run(held)
         if reason is not None:
-            is_question = getattr(reason, "namespace", None) == "prim"
-            self.plans.note(
-                f"the plan breaks at {'native code' if is_question else name_of(reason)}"
-            )
-
-
-NEEDS_GRADIENT = "calls that may need a gradient; use torch.no_grad()"
+            is_native = getattr(reason, "namespace", None) == "prim"
+            self.plans.note(f"the plan breaks at {'native code' if is_native else name_of(reason)}")
 
 
 def _wants_gradient(x: object) -> bool:
@@ -341,7 +323,8 @@ class _GradientWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        func, kwargs, recorder = torch_dispatch.unpatched(func), kwargs or {}, self._recorder
+        func = torch_dispatch.unpatched(func)
+        kwargs, recorder = kwargs or {}, self._recorder
         tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         trained = [x for x in tensors if has_gradient(x)] if recorder.ignores_gradients else []
         if not all(map(stayed_in_float, trained)):

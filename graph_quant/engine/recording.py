@@ -246,15 +246,15 @@ class Recording:
                     held.append(x)
         return sorted(held, key=operator.attrgetter("number"))
 
-    def trace(self, held: list[Pending], is_last: bool, grows_caches: bool = False) -> Trace:
+    def trace(self, held: list[Pending], *, is_last: bool, grows_caches: bool) -> Trace:
         return Trace(
             tuple(self.calls),
             tuple(self._operands),
             tuple(self.inputs.layouts),
             tuple(self.inputs.activation_places),
             tuple([x.number for x in held]),
-            is_last,
-            grows_caches,
+            is_last=is_last,
+            grows_caches=grows_caches,
         )
 
     def finish(self, held: list[Pending], values: list[Tensor]) -> None:

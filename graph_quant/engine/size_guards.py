@@ -67,7 +67,7 @@ class SizeObserver:
     def size(self, place: int) -> Size:
         return Size(self._sizes[place], Source(place, None), self._equalities)
 
-    def value(self, place: int, is_fixed: bool = False) -> Observed:
+    def value(self, place: int, *, is_fixed: bool = False) -> Observed:
         layout = self._layouts[place]
         shape = Shape(
             size if is_fixed or not size else Size(size, Source(place, axis), self._equalities)
@@ -91,13 +91,12 @@ class SizeObserver:
         layouts = _infer(Step(function_of(node), args, kwargs), self._layouts, self._sizes)
         if layouts is None:
             return None
-        places = tuple(range(len(self._layouts), len(self._layouts) + len(layouts)))
+        indices = range(len(self._layouts), len(self._layouts) + len(layouts))
         self._layouts += layouts
-        self._added.append(Step(function_of(node), args, kwargs, tuple(map(Slot, places))))
-        values = [*map(self.value, places)]
-        return (
-            values if len(values) > 1 or calls(node, aten.split_with_sizes.default) else values[0]
-        )
+        self._added.append(Step(function_of(node), args, kwargs, tuple(map(Slot, indices))))
+        values = [*map(self.value, indices)]
+        gives_list = len(values) > 1 or calls(node, aten.split_with_sizes.default)
+        return values if gives_list else values[0]
 
     def guards(self, sources: list[Source]) -> SizeGuards:
         equalities = self._equalities.pairs()

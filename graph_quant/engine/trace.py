@@ -41,7 +41,8 @@ class Trace:
         operands, count = [*map(self.place, self.operands)], len(self.inputs)
         found, first = [], 0
         for call in self.calls:
-            last, made = first + call.operand_count, len(call.layouts) - call.operand_count
+            last = first + call.operand_count
+            made = len(call.layouts) - call.operand_count
             found.append([*operands[first:last], *range(count, count + made)])
             first, count = last, count + made
         return found
@@ -98,11 +99,9 @@ def _renumbered(step: Step, places: list[int], first_size: int) -> Step:
     def moved(leaf: object) -> object:
         if not isinstance(leaf, Slot):
             return leaf
-        return (
-            Slot(first_size + leaf.index, is_size=True)
-            if leaf.is_size
-            else Slot(places[leaf.index])
-        )
+        if leaf.is_size:
+            return Slot(first_size + leaf.index, is_size=True)
+        return Slot(places[leaf.index])
 
     args, kwargs = map_leaves(moved, (step.args, step.kwargs))
     return replace(step, args=args, kwargs=kwargs, results=map_leaves(moved, step.results))

@@ -24,6 +24,11 @@ CACHED = ("keys", "values")
 # What a fast tokenizer keeps on a batch is of no concern to a model.
 _TOKENIZERS_NOTES = "_encodings"
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+# The arguments of `generate` that bring in the user's own code.
+_CALLBACKS = (
+    "custom_generate logits_processor monitor_progress prefix_allowed_tokens_fn stopping_criteria "
+    "streamer"
+).split()
 
 
 def _has_base(kind: type, name: str) -> bool:
@@ -97,9 +102,6 @@ class CallState:
                 self.holders.append(holder)
                 self.keys.append(key)
 
-    def set(self, place: int, value: object) -> None:
-        self.holders[place][self.keys[place]] = value
-
 
 def cache_addresses(kwargs: Kwargs) -> set[int] | None:
     """Returns the addresses of the tensors in the call's KV cache, or None if it is too deep."""
@@ -161,13 +163,6 @@ def kind_of_call(state: CallState, growth: Growth) -> Hashable | None:
     return tuple(parts)
 
 
-# The arguments of `generate` that bring in the user's own code.
-_CALLBACKS = (
-    "custom_generate logits_processor monitor_progress prefix_allowed_tokens_fn stopping_criteria "
-    "streamer"
-).split()
-
-
 def _is_users_code(given: object, depth: int = 0) -> bool:
     """Whether an argument of `generate` is the user's code. One of the library's may hold some."""
     if isinstance(given, list):
@@ -211,10 +206,10 @@ class Loop:
         """A cache that anyone still holds gets ordinary tensors."""
         for known in self._caches:
             state = CallState([known()])
-            for place, x in enumerate(state.values):
-                is_cached = type(x) is Tensor and state.keys[place] in CACHED
+            for holder, key, x in zip(state.holders, state.keys, state.values, strict=True):
+                is_cached = type(x) is Tensor and key in CACHED
                 if is_cached and x.untyped_storage().nbytes() > x.nbytes:
-                    state.set(place, x.clone(memory_format=torch.contiguous_format))
+                    holder[key] = x.clone(memory_format=torch.contiguous_format)
 
 
 class _Thread(threading.local):

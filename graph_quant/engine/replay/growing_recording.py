@@ -12,7 +12,7 @@ from graph_quant.engine.lifting import Call, lifted
 from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import SizedPlan
 from graph_quant.engine.recording import Recording, Rules, as_layout
-from graph_quant.engine.replay.journal import Expected, TensorLike, expect, grown_shape, grown_size
+from graph_quant.engine.replay.journal import Expected, TensorLike, expect, grown_shape
 from graph_quant.engine.replay.lengths import Growing, Horizon, Length
 from graph_quant.engine.trace import Trace
 from graph_quant.program.program import ProgramBuilder, Slot, Step
@@ -56,9 +56,8 @@ class Tracker(ProgramBuilder):
 
     def track(self, x: Tensor, slopes: Slopes | None, slot: Slot | None = None) -> Tracked:
         known = x.known if type(x) is Pending else x
-        like = TensorLike(
-            tuple(known.shape), slopes if slopes and any(slopes) else None, known.dtype
-        )
+        grows = slopes is not None and any(slopes)
+        like = TensorLike(tuple(known.shape), slopes if grows else None, known.dtype)
         tracked = Tracked(slot or self.new_slot(), like)
         self.tensors[tracked.slot] = x
         self.track_as(x, tracked)
@@ -77,7 +76,7 @@ class Tracker(ProgramBuilder):
 
     def size(self, growth: Growing) -> Slot | int:
         if growth.slope and growth not in self._sizes:
-            self._sizes[growth] = self.call(grown_size, *growth, self.tokens, is_size=True)
+            self._sizes[growth] = self.call(Growing.after, growth, self.tokens, is_size=True)
         return self._sizes.get(growth, growth.start)
 
     def template_of(self, leaf: object) -> object:
@@ -191,7 +190,7 @@ class GrowingRecording(Recording):
             return _GrowingLayout(as_layout(leaf), self.slopes_of(leaf))
         return leaf.growth if type(leaf) is Length else leaf
 
-    def _note_growing(self, function: Function, args: Args, kwargs: Kwargs) -> Tensor:
+    def _note_growing(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         # Before the call, which may give a tensor another number.
         given = map_leaves(self._as_growing, (tuple(args), kwargs))
         try:
@@ -225,7 +224,8 @@ class GrowingRecording(Recording):
 
     def _keep_slopes(self, call: Call, slopes: list[int]) -> None:
         """Of the last call, in the order of `_numbers_in`."""
-        size_slopes, rest = slopes[: len(call.sizes)], iter(slopes[len(call.sizes) :])
+        size_slopes = slopes[: len(call.sizes)]
+        rest = iter(slopes[len(call.sizes) :])
         if any(size_slopes):
             first = sum(len(earlier.sizes) for earlier in self.calls[:-1])
             self._size_slopes.update(enumerate(size_slopes, first))

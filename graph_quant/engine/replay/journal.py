@@ -52,10 +52,6 @@ def grown_shape(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) ->
     return tuple(size + tokens * slope for size, slope in zip(shape, slopes, strict=True))
 
 
-def grown_size(start: int, slope: int, tokens: int) -> int:
-    return start + slope * tokens
-
-
 class TensorLike(NamedTuple):
     """What a journal knows of a tensor."""
 
@@ -90,10 +86,6 @@ def expect(found: list[object], expected: Expected, tokens: int) -> None:
 def expect_same(found: object, twin: object) -> None:
     if found is not twin:
         raise RuntimeError("two arguments are no longer the same tensor")
-
-
-def given_container(containers: Sequence[object], index: int) -> object:
-    return containers[index]
 
 
 def new_container(kind: type, items: dict[Any, object]) -> object:

@@ -1,5 +1,7 @@
 """Runs one call, and writes down all that it did, so that it can be replayed."""
 
+import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -37,12 +39,12 @@ from graph_quant.engine.replay.growing_recording import (
 from graph_quant.engine.replay.journal import (
     Journal,
     expect_same,
-    given_container,
     new_container,
     store,
 )
 from graph_quant.engine.replay.lengths import FARTHEST, Growing, Length, length_or_int
 from graph_quant.engine.replay.model_guard import Functions, function_tracer, tracing
+from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
 from graph_quant.program.program import Slot, Step
 
@@ -55,6 +57,7 @@ _VIEWS = frozenset(
 )
 # With a quantized layer's weight, these come back through that layer.
 _PRODUCTS = frozenset({"linear", "matmul", "mm", "addmm", "conv1d", "conv2d"})
+_ABSENT = object()
 
 
 class _Op(NamedTuple):
@@ -162,13 +165,9 @@ class JournalRecorder(Recorder):
             return torch.Size(sizes) if dim is None else sizes[dim]
         if name == "__len__":
             return int(sizes[0])
-        count = 1
-        for size in sizes:
-            count = count * size
-        return count
+        return math.prod(sizes)
 
-    def plan_for(self, recording: Any, held: list[Pending]) -> SizedPlan:
-        trace = self.trace_of(recording, held)
+    def plan_for(self, trace: Trace, recording: Any, held: list[Pending]) -> SizedPlan:
         with tracing(None):
             bound = self.plans.plan_for(trace, recording.inputs.tensors)
             recording.add_to_journal(trace, bound, held)
@@ -212,7 +211,7 @@ class JournalRecorder(Recorder):
         self._own_storages |= new_storages
         has_effect = any(self._has_effect(op) for op in ops)
         gives_values = bool(operands) and not (made or result is None)
-        self._check(ops, has_effect, gives_values)
+        self._check(ops, has_effect=has_effect, gives_values=gives_values)
         is_idle_cast = (
             name_of(function) in _CASTS and result is args[0] and not kwargs.get("memory_format")
         )
@@ -225,14 +224,12 @@ class JournalRecorder(Recorder):
         if key in self._views:
             self.tracker.track_as(result, self._views[key])
             return result
-        slopes = self._result_slopes(function, args, kwargs, made, has_effect)
+        slopes = self._result_slopes(function, args, kwargs, made, has_effect=has_effect)
         args, kwargs = templates
         gives_list = isinstance(result, list | tuple) and bool(made)
         items = list(result) if gives_list else [result]
         slots = tuple(self.tracker.new_slot() for _ in items)
-        step = Step(
-            function, args, kwargs, results=slots, gives_list=gives_list, has_effect=has_effect
-        )
+        step = Step(function, args, kwargs, slots, gives_list=gives_list, has_effect=has_effect)
         self.writes[step] = {storage_of(x) for op in ops for x in may_write_to(*op) or ()}
         self.tracker.steps.append(step)
         axes = iter(slopes)
@@ -243,7 +240,7 @@ class JournalRecorder(Recorder):
             self._views[key] = tracked
         return result
 
-    def _check(self, ops: list[_Op], has_effect: bool, gives_values: bool) -> None:
+    def _check(self, ops: list[_Op], *, has_effect: bool, gives_values: bool) -> None:
         """Ends the horizon if a function that ran these ops cannot be replayed."""
         has_gradients = torch.is_grad_enabled() and not self.ignores_gradients
         if has_gradients or torch_dispatch.is_autocast_enabled():
@@ -259,7 +256,13 @@ class JournalRecorder(Recorder):
             self.horizon.end("it reads a value after it has written to its cache")
 
     def _result_slopes(
-        self, function: Function, args: Args, kwargs: Kwargs, made: list[Tensor], has_effect: bool
+        self,
+        function: Function,
+        args: Args,
+        kwargs: Kwargs,
+        made: list[Tensor],
+        *,
+        has_effect: bool,
     ) -> list[int]:
         """Of all the axes of the tensors that it `made`, from running it on longer stand-ins."""
         now = [size for x in made for size in x.shape]
@@ -279,9 +282,8 @@ class JournalRecorder(Recorder):
             try:
                 with torch_dispatch.without_dispatch_modes():
                     given = map_leaves(later, (args, kwargs))
-                return [
-                    n for x in _tensors_in(self._call_aside(function, *given)[0]) for n in x.shape
-                ]
+                result, _ = self._call_aside(function, *given)
+                return [size for x in _tensors_in(result) for size in x.shape]
             except (RuntimeError, IndexError):
                 return None
 
@@ -296,9 +298,6 @@ class JournalRecorder(Recorder):
                 self.horizon.end(f"it turns a tensor into {type(leaf).__name__}")
         # The model may go on to change a list.
         return map_leaves(lambda leaf: leaf, value) if type(value) is list else value
-
-
-_ABSENT = object()
 
 
 def _items(holder: Any) -> list[tuple[Any, Any]]:
@@ -333,7 +332,7 @@ class JournaledCall:
             slopes = tuple(int(axis == growing) for axis in range(value.dim()))
             return self._tracker.track(value, slopes, slot).like
         if self._growth.counts_tokens(value, key):
-            self.state.set(index, length_or_int(value, 1, self.horizon))
+            self.state.holders[index][key] = length_or_int(value, 1, self.horizon)
             return Growing(value, 1)
         return value
 
@@ -370,7 +369,7 @@ class JournaledCall:
         kind: Any = type(value)
         for index, container in enumerate(self.state.containers):
             if value is container:
-                return self._tracker.call(given_container, self._tracker.containers, index)
+                return self._tracker.call(operator.getitem, self._tracker.containers, index)
         is_output = isinstance(value, dict) and hasattr(kind, "__dataclass_fields__")
         is_object = is_container(kind) and not isinstance(value, dict | list | tuple)
         if is_object and id(value) in self._built:

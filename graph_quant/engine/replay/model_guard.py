@@ -47,6 +47,15 @@ _INTERNALS = (
 ).split()
 # Unlike the rest of the standard library, these give other results at each call.
 _STATEFUL = ("random", "unittest")
+_MOST_OBJECTS = 200_000
+_IS_PYTHON_CLASS = 1 << 9
+_CHANGEABLE = (list, set, collections.deque, collections.OrderedDict, types.CellType)
+# They lead to the whole process, and to nothing that a result depends on.
+_DEAD_ENDS = (logging.Logger, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_DEAD_MODULES = ("torch._ops", "typing")
+_describe = operator.attrgetter("shape", "dtype", "requires_grad")
+# It stands between two objects' members.
+_SEPARATOR = (None,)
 
 
 class _Owner(enum.Enum):
@@ -64,15 +73,15 @@ def _is_standard(file: Path) -> bool:
 
 
 @functools.cache
-def _places_of(package: str) -> list[Path]:
+def _folders_of(package: str) -> list[Path]:
     """Where an imported package's files lie. Empty for one that no installer has put there."""
     module = sys.modules.get(package)
-    places = [*map(Path, getattr(module, "__path__", None) or [getattr(module, "__file__", "")])]
+    folders = [*map(Path, getattr(module, "__path__", None) or [getattr(module, "__file__", "")])]
     if package == "graph_quant":
         # In a checkout, this folder is a link.
-        places.append(places[0] / "passes")
-    is_genuine = package in _ALWAYS_GENUINE or any(places[0].parent.glob(f"{package}-*-info"))
-    return [place.resolve() for place in places] if is_genuine else []
+        folders.append(folders[0] / "passes")
+    is_genuine = package in _ALWAYS_GENUINE or any(folders[0].parent.glob(f"{package}-*-info"))
+    return [folder.resolve() for folder in folders] if is_genuine else []
 
 
 @functools.lru_cache(4096)
@@ -86,7 +95,7 @@ def _owner(module_name: str, file_name: str | None) -> _Owner:
     if _is_standard(file):
         return _Owner.OTHER if package in _STATEFUL else _Owner.HELPER
     is_known = package in _LIBRARIES or package in _HELPER_PACKAGES
-    if not (is_known and any(map(file.is_relative_to, _places_of(package)))):
+    if not (is_known and any(map(file.is_relative_to, _folders_of(package)))):
         return _Owner.OTHER
     is_helper = package in _HELPER_PACKAGES or module_name.startswith(tuple(_INTERNALS))
     return _Owner.HELPER if is_helper else _Owner.LIBRARY
@@ -129,17 +138,6 @@ def tracing(tracer: Callable[..., object] | None) -> Iterator[None]:
         yield
     finally:
         sys.settrace(earlier)
-
-
-_MOST_OBJECTS = 200_000
-_IS_PYTHON_CLASS = 1 << 9
-_CHANGEABLE = (list, set, collections.deque, collections.OrderedDict, types.CellType)
-# They lead to the whole process, and to nothing that a result depends on.
-_DEAD_ENDS = (logging.Logger, types.CodeType, types.FrameType, types.BuiltinFunctionType)
-_DEAD_MODULES = ("torch._ops", "typing")
-_describe = operator.attrgetter("shape", "dtype", "requires_grad")
-# It stands between two objects' members.
-_SEPARATOR = (None,)
 
 
 class Unwatchable(Exception):
@@ -318,5 +316,5 @@ class ModelGuard:
             and self._read_addresses() == self._addresses
         )
 
-    def are_unchanged(self) -> bool:
+    def holds(self) -> bool:
         return self.has_same_members() and self._read_layouts() == self._layouts

@@ -52,7 +52,7 @@ class _Backoff:
         self.pause -= 1
         return self.pause >= 0
 
-    def fail(self, is_lasting: bool = False) -> None:
+    def fail(self, *, is_lasting: bool = False) -> None:
         self.failures += _LASTING if is_lasting else 1
         if self.failures > _FREE_FAILURES:
             self.pause = min(4 ** min(self.failures - 3, 8), _LONGEST_PAUSE)
@@ -66,13 +66,13 @@ class _Watched:
     journals: Memo[Hashable, list[Journal]] = field(default_factory=lambda: Memo(_MOST_KINDS))
 
 
-class Request(NamedTuple):
+class ForwardCall(NamedTuple):
     forward: Function
     args: Args
     kwargs: Kwargs
-    returns_to_caller: bool
     # The `generate` that makes the call, if the call is its model's.
     loop: Loop | None
+    returns_to_caller: bool
 
     @property
     def grows_caches(self) -> bool:
@@ -95,7 +95,7 @@ class Replays:
         self._backoffs: Memo[Hashable, _Backoff] = Memo(_MOST_SIGHTINGS)
         self._backoff = _Backoff()
 
-    def call(self, request: Request) -> object:
+    def call(self, request: ForwardCall) -> object:
         if is_other_code(request.forward):
             return NEVER
         state, growth = CallState((request.args, request.kwargs)), Growth(request.kwargs)
@@ -132,7 +132,7 @@ class Replays:
         if watched is None:
             return None
         if loop is None or loop.checked is not watched:
-            is_unchanged = watched.guard.are_unchanged()
+            is_unchanged = watched.guard.holds()
         else:
             is_unchanged = not loop.has_callbacks or watched.guard.has_same_members()
         if not is_unchanged:
@@ -178,7 +178,12 @@ class Replays:
         return watched
 
     def _journal(
-        self, kind: Hashable, request: Request, state: CallState, growth: Growth, backoff: _Backoff
+        self,
+        kind: Hashable,
+        request: ForwardCall,
+        state: CallState,
+        growth: Growth,
+        backoff: _Backoff,
     ) -> object:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
@@ -207,10 +212,11 @@ class Replays:
             self._give_up(backoff, "it needs the length as a plain number")
             return NOT_YET
         journal = call.as_journal(result)
-        earlier_code, self._ran_other_code = self._ran_other_code, call.ran_other_code
+        ran_other_code_before = self._ran_other_code
+        self._ran_other_code = call.ran_other_code
         if call.ran_other_code:
             # Once, it may have been an import or a finalizer.
-            if earlier_code:
+            if ran_other_code_before:
                 self._give_up(self._backoff, call.horizon.reason)
         elif journal is None:
             self._give_up(backoff, call.horizon.reason)
@@ -233,9 +239,8 @@ def is_training(model: nn.Module) -> bool:
     return any(x.training for x in model.modules() if not isinstance(x, Matrix))
 
 
-def _takes_a_prompt(request: Request, state: CallState) -> bool:
+def _takes_a_prompt(request: ForwardCall, state: CallState) -> bool:
     """Prompts seldom have the same length."""
-    is_filled = any(
-        x is not None for x, key in zip(state.values, state.keys, strict=True) if key in CACHED
-    )
-    return cache_in(request.kwargs) is not None and CACHED[0] in state.keys and not is_filled
+    cached = [x for x, key in zip(state.values, state.keys, strict=True) if key in CACHED]
+    is_filled = any(x is not None for x in cached)
+    return cache_in(request.kwargs) is not None and "keys" in state.keys and not is_filled

@@ -48,7 +48,7 @@ class Batch:
 
     def start(self, kind: Kind) -> None:
         """Gives each prompt a text, with as much of its past as is known."""
-        request, decoder = self._request, self._decoder
+        request, decoder, is_int8 = self._request, self._decoder, self._decoder.is_int8
         prompts = request.prompts.long().numpy()
         # Beams and samples of one prompt come one after another.
         repeats = max(request.config.num_beams or 1, request.config.num_return_sequences or 1)
@@ -56,17 +56,18 @@ class Batch:
         self._source = self._encoded_source(kind, repeats)
         self._weights_version = decoder.prompts.drop_if_outdated()
         for row in range(0, len(prompts), repeats):
-            prompt = prompts[row, self.paddings[row] :]
+            padding = self.paddings[row]
+            prompt = prompts[row, padding:]
             text = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
             text = text or decoder.new_sequence()
             if self._past:
-                caches.add_past(text, self._past, row, self.paddings[row], decoder.is_int8)
+                caches.add_past(text, self._past, row, padding, is_int8=is_int8)
             if self._source:
                 mask = request.source_mask if self._watched.builder.masks_source else None
                 seen = None if mask is None else mask[row] != 0
-                caches.add_source(text, self._source, row // repeats, seen, decoder.is_int8)
+                caches.add_source(text, self._source, row // repeats, seen, is_int8=is_int8)
             if decoder.memory_size and len(prompt) > 1:
-                self._take_prompt(kind, text, request.prompts[row, self.paddings[row] : -1])
+                self._take_prompt(kind, text, request.prompts[row, padding:-1])
             text.set_tokens(prompt[:-1] if repeats > 1 else prompt)
             self.texts.append(text)
         if repeats > 1:
@@ -82,11 +83,13 @@ class Batch:
         Each prompt goes alone, so that no other can change its bits."""
         cache = kind.new_cache()
         given = kind.arguments(tokens[None], cache)
-        self._request.model(**given, **({"logits_to_keep": 1} if kind.has_logits_to_keep else {}))
+        if kind.has_logits_to_keep:
+            given["logits_to_keep"] = 1
+        self._request.model(**given)
         text.memory = caches.memory_of(cache)
         text.set_past([], len(tokens))
         if past := caches.keys_and_values(cache)[0]:
-            caches.add_past(text, past, 0, 0, self._decoder.is_int8)
+            caches.add_past(text, past, row=0, padding=0, is_int8=self._decoder.is_int8)
 
     def _encoded_source(self, kind: Kind, repeats: int) -> KeysAndValues:
         """Only the model's first step computes the keys and values of the encoder's output."""
@@ -142,7 +145,7 @@ class Batch:
         return True
 
     def pick_tokens(
-        self, pickings: Sequence[Picking], pause: int, end: int, is_streaming: bool
+        self, pickings: Sequence[Picking], pause: int, end: int, *, is_streaming: bool
     ) -> None:
         """The decoder makes each text that goes on `pause` tokens long, or with drafts `end`.
         While it is streaming, it comes back with those that it has after a short time."""
@@ -191,7 +194,8 @@ class Batch:
         if not self._is_native:
             self._request.cache.reorder_cache(torch.tensor(parents))
             return
-        earlier, taken, self.texts = self.texts, set(), []
+        earlier, self.texts = self.texts, []
+        taken = set()
         for parent in parents:
             text = earlier[parent]
             self.texts.append(text.fork(text.cached) if parent in taken else text)
@@ -201,7 +205,8 @@ class Batch:
         """With all but the last token. From then on, the request's own cache is the one in use."""
         if not self._is_native:
             return
-        self._is_native, request = False, self._request
+        self._is_native = False
+        request = self._request
         if input_ids.shape[1] == request.prompts.shape[1]:
             return
         # The library feeds padding to the texts that have ended.

@@ -62,7 +62,8 @@ class _Search:
 
 class BeamSearch:
     def __init__(self, request: Request, batch: Batch) -> None:
-        self._request, self._batch, config = request, batch, request.config
+        self._request, self._batch = request, batch
+        config = request.config
         self._input_ids = request.prompts.long()
         self._width: int = config.num_beams
         # So many that enough go on, even if each beam's best tokens all end it.
@@ -102,13 +103,13 @@ class BeamSearch:
         of_each_beam = min(self._candidate_count, scores.shape[1])
         own_scores, tokens = scores.topk(of_each_beam)
         totals = own_scores + own_scores.new_tensor([beam.score for beam in beams])[:, None]
-        best, places = totals.view(len(self._searches), -1).topk(self._candidate_count)
-        places += torch.arange(len(places))[:, None] * self._width * of_each_beam
-        places = places.flatten()
+        best, indices = totals.view(len(self._searches), -1).topk(self._candidate_count)
+        indices += torch.arange(len(indices))[:, None] * self._width * of_each_beam
+        indices = indices.flatten()
         found = zip(
             best.flatten().tolist(),
-            tokens.flatten()[places].tolist(),
-            (places // of_each_beam).tolist(),
+            tokens.flatten()[indices].tolist(),
+            (indices // of_each_beam).tolist(),
             strict=True,
         )
         return [

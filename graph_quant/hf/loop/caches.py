@@ -36,21 +36,23 @@ def new_layer(count: int) -> RecurrentLayer:
     return _RECURRENT_LAYER(number_of_states=count)
 
 
-def _layers(cache: Cache) -> list[RecurrentLayer]:
+def _recurrent_layers(cache: Cache) -> list[RecurrentLayer]:
     return [*filter(is_recurrent, getattr(cache, "layers", ()))]
 
 
-def _places(cache: Cache) -> list[tuple[dict[int, Tensor], int]]:
-    groups = (getattr(layer, name) for layer in _layers(cache) for name in _GROUPS)
+def _state_entries(cache: Cache) -> list[tuple[dict[int, Tensor], int]]:
+    groups = (getattr(layer, name) for layer in _recurrent_layers(cache) for name in _GROUPS)
     return [(group, key) for group in groups for key, x in group.items() if x is not None]
 
 
 def states_of(cache: Cache) -> list[Tensor]:
-    return [group[key] for group, key in _places(cache)]
+    return [group[key] for group, key in _state_entries(cache)]
 
 
 def counters_of(cache: Cache) -> list[Tensor]:
-    return [getattr(layer, _COUNTER) for layer in _layers(cache) if hasattr(layer, _COUNTER)]
+    return [
+        getattr(layer, _COUNTER) for layer in _recurrent_layers(cache) if hasattr(layer, _COUNTER)
+    ]
 
 
 def memory_of(cache: Cache) -> Tensor:
@@ -60,11 +62,11 @@ def memory_of(cache: Cache) -> Tensor:
 
 def fill_states(cache: Cache, like: Cache, memories: Sequence[Tensor], length: int) -> None:
     """Gives it the recurrent layers of `like`, with a row for each memory."""
-    for layer, filled in zip(_layers(cache), _layers(like), strict=True):
+    for layer, filled in zip(_recurrent_layers(cache), _recurrent_layers(like), strict=True):
         vars(layer).update(copy.deepcopy(vars(filled)))
     sizes = [x[0].numel() for x in states_of(like)]
     parts = torch.stack([*memories]).split(sizes, 1)
-    for (group, key), part in zip(_places(cache), parts, strict=True):
+    for (group, key), part in zip(_state_entries(cache), parts, strict=True):
         group[key] = part.reshape(-1, *group[key].shape[1:]).to(group[key].dtype, copy=True)
     for counter in counters_of(cache):
         # A layer that is never used counts nothing.
@@ -115,7 +117,7 @@ def keys_and_values(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
     return own, source
 
 
-def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, is_int8: bool) -> Tensor:
+def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, *, is_int8: bool) -> Tensor:
     keys = [x[row][:, positions] for x, _ in cache]
     values = [x[row][:, positions] for _, x in cache]
     pages: Tensor = ops.pack_pages(keys, values, is_int8)
@@ -123,18 +125,18 @@ def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, is_int8: 
 
 
 def add_source(
-    text: TokenSequence, cache: KeysAndValues, row: int, seen: Tensor | None, is_int8: bool
+    text: TokenSequence, cache: KeysAndValues, row: int, seen: Tensor | None, *, is_int8: bool
 ) -> None:
     """The text gets that row's positions, or those of them that are `seen`."""
-    pages = _packed(cache, row, slice(None) if seen is None else seen, is_int8)
+    pages = _packed(cache, row, slice(None) if seen is None else seen, is_int8=is_int8)
     length = cache[0][0].shape[2] if seen is None else int(seen.sum())
     text.set_source(pages, length)
 
 
 def add_past(
-    text: TokenSequence, cache: KeysAndValues, row: int, padding: int, is_int8: bool
+    text: TokenSequence, cache: KeysAndValues, row: int, padding: int, *, is_int8: bool
 ) -> None:
-    pages = _packed(cache, row, slice(padding, None), is_int8)
+    pages = _packed(cache, row, slice(padding, None), is_int8=is_int8)
     text.set_past(pages.unbind(), max(cache[0][0].shape[2] - padding, 0))
 
 
@@ -146,7 +148,8 @@ def extend_cache(
     paddings: Sequence[int],
 ) -> None:
     """By the positions that it lacks. Those of the padding get zeros. `like` is a filled one."""
-    known, end = int(cache.get_seq_length()), texts[0].cached + paddings[0]
+    known = int(cache.get_seq_length())
+    end = texts[0].cached + paddings[0]
     if texts[0].memory.numel():
         fill_states(cache, like, [text.memory for text in texts], end)
     for index, layer in zip(filled_layers(like), layers, strict=True):

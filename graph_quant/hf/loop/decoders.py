@@ -1,10 +1,8 @@
 """Builds a model's decoder, checks it against the model, and tells when it is outdated."""
 
-import functools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +10,11 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationMix
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from graph_quant._support.compat import torch_dispatch, torch_modules
+from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import first_line, is_out_of_memory
 from graph_quant._support.locks import Lock
 from graph_quant._support.tensors import collector_paused
-from graph_quant.decoding.decoder import Decoder
+from graph_quant.decoding.decoder import Decoder, in_plain_modes
 from graph_quant.decoding.lowering import Lowered, StepInputs, lower
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.eager.libraries import has_users_hooks
@@ -27,12 +25,22 @@ from graph_quant.engine.replay.journal_recorder import JournaledCall
 from graph_quant.engine.replay.model_guard import Functions, ModelGuard, Unwatchable
 from graph_quant.engine.replay.replays import is_training
 from graph_quant.hf.loop import caches
-from graph_quant.hf.loop.caches import add_source, filled_layers, keys_and_values, parts_of
 
 _STOCK = GenerationMixin.prepare_inputs_for_generation
+# Two prompts that differ in their last token alone, in hundredths of the vocabulary. The special
+# tokens, whose large values make rounding matter more, lie at its ends.
+_PROMPTS = [[11, 23, 37, 41], [11, 23, 37, 53]]
+_SOURCE_LENGTH = 10
+# A journal is checked for this many tokens, or for a few times its own position.
+_FARTHEST = 8192
+# Of the logits' spread. Rounding alone gives a few hundredths.
+_LARGEST_ERROR = 0.25
+# A model that was refused so often in a row is not tried again when it changes.
+_MOST_REFUSALS = 3
+_log = logging.getLogger("graph_quant")
 
 
-class CacheOfLength(DynamicCache):
+class _CacheOfLength(DynamicCache):
     """It has no tensors, for code that only asks how long it is."""
 
     def __init__(self, length: int) -> None:
@@ -61,17 +69,6 @@ def check_preparation(model: PreTrainedModel, input_ids: Tensor, given: dict[str
     refuse_unless(is_alike, "it prepares its inputs in a way of its own")
 
 
-Result = TypeVar("Result")
-# Two prompts that differ in their last token alone, in hundredths of the vocabulary. The special
-# tokens, whose large values make rounding matter more, lie at its ends.
-_PROMPTS = [[11, 23, 37, 41], [11, 23, 37, 53]]
-_SOURCE_LENGTH = 10
-# A journal is checked for this many tokens, or for a few times its own position.
-_FARTHEST = 8192
-# Of the logits' spread. Rounding alone gives a few hundredths.
-_LARGEST_ERROR = 0.25
-
-
 class Kind(NamedTuple):
     """Which arguments `generate` gives each step."""
 
@@ -95,17 +92,6 @@ class Kind(NamedTuple):
     def arguments(self, tokens: Tensor, cache: Cache) -> dict[str, Any]:
         name = "decoder_input_ids" if self.source else "input_ids"
         return {name: tokens, self.cache_name: cache, "use_cache": True, "return_dict": True}
-
-
-def _plainly(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Its tensors outlive the request, so they must not take on that one's modes."""
-
-    @functools.wraps(function)
-    def call(*args: object) -> Result:
-        with torch_dispatch.inference_mode(False), torch.no_grad():
-            return function(*args)
-
-    return call
 
 
 def _tensors_of(model: PreTrainedModel) -> list[Tensor]:
@@ -142,7 +128,7 @@ class Builder:
             given["attention_mask"] = self._source_mask().repeat(rows, 1)
         return given
 
-    @_plainly
+    @in_plain_modes()
     def run_prompts(self) -> Tensor:
         """Returns their logits, from the model's own Python."""
         vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
@@ -150,14 +136,15 @@ class Builder:
         cache = self._kind.new_cache()
         given = self._kind.arguments(prompts, cache) | self._source_arguments(len(prompts))
         logits: Tensor = call_eagerly(lambda: self._model(**given)).logits.float()
-        self.filled_cache = parts_of(cache)[0]
-        self._source_cache = [(k[:1], v[:1]) for k, v in keys_and_values(cache)[1]]
+        self.filled_cache = caches.parts_of(cache)[0]
+        self._source_cache = [(k[:1], v[:1]) for k, v in caches.keys_and_values(cache)[1]]
         return logits
 
     def _cache_at(self, position: int) -> Cache:
         cache, filled = self._kind.new_cache(), self.filled_cache
-        own, source = parts_of(cache)
-        for index, pair in zip(filled_layers(filled), keys_and_values(filled)[0], strict=True):
+        own, source = caches.parts_of(cache)
+        pairs, _ = caches.keys_and_values(filled)
+        for index, pair in zip(caches.filled_layers(filled), pairs, strict=True):
             own.update(*(x[:1, :, :1].expand(-1, -1, position, -1) for x in pair), index)
         if caches.states_of(filled):
             caches.fill_states(own, filled, [caches.memory_of(filled)], position)
@@ -179,20 +166,21 @@ class Builder:
 
     def _check_preparation(self, position: int) -> None:
         given = self._step_arguments(position) | {"use_cache": True, "next_sequence_length": 1}
-        given[self._kind.cache_name] = CacheOfLength(position)
+        given[self._kind.cache_name] = _CacheOfLength(position)
         check_preparation(self._model, torch.zeros(1, position + 1, dtype=torch.int64), given)
 
     def _journal(self, position: int) -> tuple[JournaledCall, Journal | None, StepInputs]:
-        token, cache = self._prompts[:1, -1:].clone(), self._cache_at(position)
+        token = self._prompts[:1, -1:].clone()
+        cache = self._cache_at(position)
         given = self._kind.arguments(token, cache) | self._step_arguments(position)
         mask = None if self._kind.source else given.get("attention_mask")
-        cached = *keys_and_values(cache), caches.states_of(cache), caches.counters_of(cache)
+        cached = *caches.keys_and_values(cache), caches.states_of(cache), caches.counters_of(cache)
         inputs = StepInputs(token, given.get("position_ids"), mask, *cached)
         call, journal = self._forward.journal(given, max(_FARTHEST, 3 * position))
         self.functions = self.functions | call.functions
         return call, journal, inputs
 
-    @_plainly
+    @in_plain_modes()
     def lower_at(self, position: int) -> Lowered:
         call, journal, inputs = self._journal(position)
         if call.ran_other_code:
@@ -206,7 +194,7 @@ class Builder:
             journal, call.state, inputs, self.copies, is_int8=is_int8, position_guard=guard
         )
 
-    @_plainly
+    @in_plain_modes()
     def build(self, expected: Tensor) -> Decoder:
         """`expected` is what `run_prompts` gave."""
         lowered = self.lower_at(len(_PROMPTS[0]))
@@ -224,11 +212,12 @@ class Builder:
         """The journal was made after these positions, and of one token at a time."""
         prompt = self._prompts[0].numpy()
         refuse_unless(decoder.reach(len(prompt), self.lower_at) == len(prompt), decoder.limit)
-        texts, found = [decoder.new_sequence() for _ in prompt], torch.empty_like(expected)
+        texts = [decoder.new_sequence() for _ in prompt]
+        found = torch.empty_like(expected)
         for index, text in enumerate(texts):
             if self._kind.source:
                 seen = self._source_mask()[0] == 1 if self.masks_source else None
-                add_source(text, self._source_cache, 0, seen, decoder.is_int8)
+                caches.add_source(text, self._source_cache, 0, seen, is_int8=decoder.is_int8)
             text.set_tokens(prompt[: index + 1])
             text.ask_for_logits(found[index])
         with decoder.steps.joined() as caller:
@@ -240,12 +229,7 @@ class Builder:
         refuse_unless(is_close, "a prompt gives other logits than its tokens do one by one")
 
 
-# A model that was refused so often in a row is not tried again when it changes.
-_MOST_REFUSALS = 3
-_log = logging.getLogger("graph_quant")
-
-
-class _Attributes:
+class _SavedAttributes:
     """What a model holds before a trial. Dynamic RoPE, for one, remembers the longest text so far,
     and a trial must not decide what the model's own Python does afterwards."""
 
@@ -266,20 +250,20 @@ class WatchedDecoder:
         # A prompt may reset what an earlier text has left in the model, as dynamic RoPE does.
         expected = builder.run_prompts()
         self._guard = ModelGuard(model, {})
-        self.decoder: Decoder = builder.build(expected)
+        self.decoder = builder.build(expected)
         self._watch_functions()
 
     def _watch_functions(self) -> None:
         copies = self.builder.copies
-        is_unchanged = self._guard.are_unchanged() and copies.are_unchanged()
+        is_unchanged = self._guard.holds() and copies.are_unchanged()
         refuse_unless(is_unchanged, "a step changes the model")
         copies.take()
         self._guard = ModelGuard(self._model, self.builder.functions)
 
     def _lower_at(self, position: int) -> Lowered:
-        attributes = _Attributes(self._model)
+        attributes = _SavedAttributes(self._model)
         try:
-            lowered: Lowered = self.builder.lower_at(position)
+            lowered = self.builder.lower_at(position)
             self._watch_functions()
         except Refusal:
             attributes.restore()
@@ -290,7 +274,7 @@ class WatchedDecoder:
         return self.decoder.reach(positions, self._lower_at)
 
     def is_current(self) -> bool:
-        return self._guard.are_unchanged() and self.builder.copies.are_unchanged()
+        return self._guard.holds() and self.builder.copies.are_unchanged()
 
     def seems_current(self) -> bool:
         """It is quicker, and misses only a tensor whose shape or strides were changed in place."""
@@ -305,7 +289,7 @@ class _Refused:
     guard: ModelGuard | None
 
     def is_current(self) -> bool:
-        return self.guard is None or self.guard.are_unchanged()
+        return self.guard is None or self.guard.holds()
 
 
 class Decoders:
@@ -327,7 +311,7 @@ class Decoders:
             # Threads that come together must get one decoder, or they would share no steps.
             with self._building, collector_paused():
                 if self._known.get(kind) is known:
-                    attributes = _Attributes(model)
+                    attributes = _SavedAttributes(model)
                     made = self._known[kind] = _attempt(model, Builder(model, forward, kind), known)
                     if isinstance(made, _Refused) or made.reach(prompt_length) < prompt_length:
                         attributes.restore()

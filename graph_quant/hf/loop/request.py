@@ -151,14 +151,12 @@ class Request:
     def _check_numbers(self) -> None:
         """The library only compares lengths, and so takes floats and tensors for them too."""
         limited = (self.config, *self.criteria, *self.processors)
-        numbers = [
-            *(getattr(x, name, None) for x in limited for name in _LENGTHS),
-            *self.end_tokens,
-            self.arguments.get("logits_to_keep"),
-        ]
+        lengths = [getattr(x, name, None) for x in limited for name in _LENGTHS]
+        logits_to_keep = self.arguments.get("logits_to_keep")
+        numbers = [*lengths, *self.end_tokens, logits_to_keep]
         are_whole = all(isinstance(x, Integral | None) for x in numbers)
         refuse_unless(are_whole, "a length or logits_to_keep is no integer")
-        refuse_unless((numbers[-1] or 0) >= 0, "logits_to_keep is negative")
+        refuse_unless((logits_to_keep or 0) >= 0, "logits_to_keep is negative")
 
     @cached_property
     def paddings(self) -> list[int]:

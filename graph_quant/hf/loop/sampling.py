@@ -27,7 +27,7 @@ _NO_DISTRIBUTION = (
 class Sampler:
     """If nothing needs to see the scores, the decoder picks the tokens by itself."""
 
-    def __init__(self, request: Request, batch: Batch, most_drafted: int = 0) -> None:
+    def __init__(self, request: Request, batch: Batch, most_drafted: int) -> None:
         self._request, self._batch, self._most_drafted = request, batch, most_drafted
         self._scoring = Scoring(request.processors, batch.paddings)
         self._input_ids = request.prompts.long()
@@ -49,6 +49,7 @@ class Sampler:
         # The decoder cannot pad a row that Python has stopped, while others go on.
         can_stop = lengths and (rows == 1 or not self._other_criteria) and not is_patched
         self._may_pick = bool(can_stop) and self._scores is None and self._logits is None
+        self._pad_token = request.pad_token or 0
         self._pads = any(hasattr(x, "eos_token_id") for x in criteria)
 
     def run(self) -> Tensor | ModelOutput:
@@ -69,8 +70,8 @@ class Sampler:
             else:
                 self._let_decoder_pick(rules)
         # For the library's warning about a text that is longer than the model's limit.
-        for criterion in request.criteria if self._may_pick else ():
-            if type(criterion) is MaxLengthCriteria:
+        for criterion in request.criteria:
+            if self._may_pick and type(criterion) is MaxLengthCriteria:
                 criterion(self._input_ids[:, :-1], None)
         batch.finish(self._input_ids)
         if request.streamer is not None:
@@ -95,17 +96,17 @@ class Sampler:
             pause = length + 1
             end = pause if self._other_criteria else end
         pickings = [
-            Picking(*rules.for_unpadded_text(padding), self._stops, seed, self._most_drafted)
+            Picking(*rules.without_padding(padding), self._stops, seed, self._most_drafted)
             for padding, seed in zip(batch.paddings, self._seeds.tolist(), strict=True)
         ]
-        batch.pick_tokens(pickings, pause, end, is_streaming)
+        batch.pick_tokens(pickings, pause, end, is_streaming=is_streaming)
 
         statuses = [text.status for text in batch.texts]
         if Status.NO_DISTRIBUTION in statuses:
             raise GraphQuantError(_NO_DISTRIBUTION)
         rows = zip(batch.texts, batch.paddings, strict=True)
         picked = [text.tokens[length - padding :] for text, padding in rows]
-        tokens = np.full((len(picked), max(map(len, picked))), self._pad_token(), np.int64)
+        tokens = np.full((len(picked), max(map(len, picked))), self._pad_token, np.int64)
         for row, own in zip(tokens, picked, strict=True):
             row[: len(own)] = own
         self._input_ids = torch.cat([self._input_ids, torch.from_numpy(tokens)], 1)
@@ -141,13 +142,10 @@ class Sampler:
         else:
             tokens = scores.argmax(-1)
         if self._pads:
-            tokens = tokens.where(self._is_running, self._pad_token())
+            tokens = tokens.where(self._is_running, self._pad_token)
         self._input_ids = torch.cat([self._input_ids, tokens[:, None]], 1)
         self._is_running &= ~self._request.criteria(self._input_ids, self._scores)
         self._stream(tokens[:, None])
-
-    def _pad_token(self) -> int:
-        return self._request.pad_token or 0
 
     def _stream(self, tokens: Tensor) -> None:
         """With drafts, the library streams a row of tokens, and otherwise one for each row."""

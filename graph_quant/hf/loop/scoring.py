@@ -77,7 +77,7 @@ class Rules:
         settings = torch.tensor([*(_NEUTRAL | self.settings).values()], dtype=torch.float64)
         return settings, torch.tensor(self.hidden, dtype=torch.int64).view(-1, 3)
 
-    def for_unpadded_text(self, padding: int) -> tuple[Tensor, Tensor]:
+    def without_padding(self, padding: int) -> tuple[Tensor, Tensor]:
         settings, hidden = self.tensors
         return settings, hidden - torch.tensor([0, padding, padding]) if padding else hidden
 
@@ -132,13 +132,13 @@ class Scoring:
         return first if isinstance(first, Rules) and not others else None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        texts = input_ids.long()
+        tokens = input_ids.long()
         if any(self._paddings):
-            is_padding = torch.arange(texts.shape[1]) < torch.tensor(self._paddings)[:, None]
-            texts = texts.masked_fill(is_padding, -1)
+            is_padding = torch.arange(tokens.shape[1]) < torch.tensor(self._paddings)[:, None]
+            tokens = tokens.masked_fill(is_padding, -1)
         for stage in self._stages:
             if isinstance(stage, Rules):
-                scores = ops.adjust_scores.default(scores.float(), texts, *stage.tensors)
+                scores = ops.adjust_scores.default(scores.float(), tokens, *stage.tensors)
             else:
                 scores = stage(input_ids, scores)
         return scores
