@@ -1,1 +1,1 @@
-"""The native decoding loop: one program over rows, and the texts that it advances."""
+"""The native decoding loop: one program over rows, and the sequences that it advances."""

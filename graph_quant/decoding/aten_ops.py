@@ -1,4 +1,4 @@
-"""The columns of what an ATen op makes of one token's tensors."""
+"""Lowers ATen ops on one token's tensors to steps over rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ _POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
 class AtenOps:
-    """Each rule gives the columns of the op's results, or None if it cannot take the arguments."""
+    """A table of rules. Each returns the columns of an op's results, or None if it cannot."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows, self._columns, self._math = rows, rows.columns, Arithmetic(rows)
@@ -49,7 +49,10 @@ class AtenOps:
         self._rules = {name: rule for names, rule in rules.items() for name in names.split()}
 
     def lower(self, op: torch_ops.OpOverload, given: Given, result: Tensor) -> list[Tensor]:
-        """`result` is the op's first. An op that works in place counts as its functional twin."""
+        """Returns the columns of an op's results, of which `result` is the first.
+
+        An op that works in place counts as its functional twin.
+        """
         name = torch_ops.overload_packet_name(op)[1].removesuffix("_")
         if name in _MOVES:
             return self._move(op, given)
@@ -64,7 +67,7 @@ class AtenOps:
         return [*leaves_of([op(*positional, **keywords)])]
 
     def _copy(self, name: str, given: Given, result: Tensor) -> Tensor | None:
-        """Every value is held in float32, so most casts do nothing."""
+        """Lowers a copy or a cast. Every value is held in float32, so most casts do nothing."""
         source = given["src" if name == "copy" else "self"]
         columns = self._columns(source).expand(result.shape)
         if result.dtype == torch.bool and source.dtype != torch.bool:
@@ -144,7 +147,7 @@ class AtenOps:
         return [y.movedim(-1, given["dim"]) for y in (self._math.pick(x, indices), indices)]
 
     def _along_an_axis(self, given: Given) -> tuple[Tensor, Tensor]:
-        """The values and the indices, with that axis last."""
+        """Returns the columns of the values and of the indices, with the indexed axis last."""
         x, indices = (self._columns(given[y]).movedim(given["dim"], -1) for y in ("self", "index"))
         refuse_unless(x.shape[:-1] == indices.shape[:-1], "it indexes a part of a tensor")
         return x, indices
@@ -160,7 +163,7 @@ class AtenOps:
         return filled.movedim(-1, given["dim"])
 
     def _index(self, name: str, given: Given, result: Tensor) -> Tensor | None:
-        """Of a fixed vector, such as one with a gain for each expert."""
+        """Lowers a lookup in a constant vector, such as one with a gain for each expert."""
         vector, indices = given["self"], given["indices"][0]
         if not self._rows.is_constant(vector) or vector.dim() != 1 or indices.dtype != torch.int64:
             return None
@@ -181,7 +184,7 @@ class AtenOps:
             if right.numel() > _MOST_COPIED_WEIGHTS and not is_as_needed:
                 return None
             weight = self._rows.held(right, right.T.contiguous())
-            window = Window.of([1], {}, False)
+            window = Window.of([1], {}, transposed=False)
             operands = [left, weight, None, *window[:5], "none"]
             (y,) = self._rows.op("float_convolution", operands, [result.shape])
         else:
@@ -194,7 +197,7 @@ class AtenOps:
         x, weight = given["input"], given["weight"]
         if given["transposed"] or x.dim() != 3 or len(x) != 1 or not self._rows.is_constant(weight):
             return None
-        window = Window.of(weight.shape[2:], given, False)
+        window = Window.of(weight.shape[2:], given, transposed=False)
         rows = self._rows.in_stretches(self._columns(x).mT)
         operands = [rows, weight, given["bias"], *window[:5], "none"]
         return self._rows.op("float_convolution", operands, [result.mT.shape])[0].mT

@@ -33,12 +33,12 @@ def _take_steps(
     tables: Tables,
     held: Held,
     is_int8: bool,
-    texts: Sequence[TokenSequence],
+    sequences: Sequence[TokenSequence],
     signal: Tensor,
     seconds: float,
 ) -> None:
-    tensors = [x for text in texts for x in text.tensors()]
-    page_counts = [len(text.pages) for text in texts]
+    tensors = [x for sequence in sequences for x in sequence.tensors()]
+    page_counts = [len(sequence.pages) for sequence in sequences]
     ops.decode.default(
         program, tables.tensors, held.ready(), tensors, page_counts, is_int8, signal, seconds
     )
@@ -46,7 +46,7 @@ def _take_steps(
 
 class Decoder:
     def __init__(self, lowered: Lowered, config: Config, weights: Sequence[Tensor]) -> None:
-        """`weights` are the model's own tensors. The program's aliases of them count no writes."""
+        """Takes the model's own tensors as `weights`, since their aliases count no writes."""
         self.is_int8 = config.attention == "int8"
         self.layers, self.memory_size = lowered.layers, lowered.memory_size
         self.vocabulary, self.readable_tokens = lowered.vocabulary, lowered.readable_tokens
@@ -54,21 +54,24 @@ class Decoder:
         self._extending = Lock()
         # Why the tables go no further, once that is known.
         self.limit = ""
-        # A memory cannot go back to where two prompts part.
+        # A recurrent state cannot go back to where two prompts part.
         self.prompts = KeptPrompts(0 if self.memory_size else config.reuse_prompts, weights)
         self._program = to_text(lowered.program)
         given = self._program, self._tables, Held(lowered.weights), self.is_int8
         self.steps = SharedSteps(functools.partial(_take_steps, *given))
 
     def new_sequence(self) -> TokenSequence:
-        text = TokenSequence(self.layers.own[-1].end if self.layers.own else 0)
+        sequence = TokenSequence(self.layers.own[-1].end if self.layers.own else 0)
         if self.memory_size:
-            text.memory = torch.zeros(self.memory_size, dtype=torch.float32, device="cpu")
-        return text
+            sequence.memory = torch.zeros(self.memory_size, dtype=torch.float32, device="cpu")
+        return sequence
 
     def reach(self, positions: int, lower_at: Callable[[int], Lowered]) -> int:
-        """How many of that many positions it can take. `lower_at` journals a step at a position,
-        for where the model's Python begins to take other branches, as at a window's edge."""
+        """Extends the tables towards that many positions, and returns how many of those they have.
+
+        `lower_at` lowers the step anew at a position where the model's Python begins to take other
+        branches, as at a window's edge.
+        """
         tables = self._tables
         if tables.count < positions and not self.limit:
             with self._extending, in_plain_modes():
@@ -77,7 +80,7 @@ class Decoder:
         return min(tables.count, positions)
 
     def reach_within(self, windows: Sequence[int | None], start: int) -> int:
-        """How many positions of the tables read no key that a cache with such windows has dropped.
+        """Returns how many positions read no key that a cache with these windows has dropped.
 
         `windows` has a length or None for each layer. The positions before `start` read none.
         """

@@ -14,7 +14,7 @@ from graph_quant.program.program import ProgramBuilder, Slot, Step, Values, fill
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """It is one of the model's own tensors, or was computed from those in `origins`."""
+    """A tensor of the model's own, or one that was computed from those in `origins`."""
 
     origins: tuple[Tensor, ...]
 
@@ -28,12 +28,12 @@ class OfPosition:
 
 @dataclass(frozen=True)
 class OfSource:
-    """It depends on the encoder's output or mask, and on nothing else."""
+    """A tensor that depends on the encoder's output or mask, and on nothing else."""
 
 
 @dataclass(frozen=True, eq=False)
 class OfToken:
-    """The program computes it. `columns` has the tensor's shape."""
+    """A tensor that the decoding program computes. `columns` has the tensor's shape."""
 
     columns: Tensor
 
@@ -52,7 +52,7 @@ class Cached:
 
 @dataclass(frozen=True)
 class Counter:
-    """How many tokens a recurrent layer has taken. A step may only add one to it."""
+    """A recurrent layer's count of tokens. A step may only add one to it."""
 
 
 Value = Constant | Counter | OfPosition | OfSource | OfToken | Cached
@@ -67,7 +67,7 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Dependence:
-    """Knows what each tensor depends on, and builds the program of those of the position alone."""
+    """A map from tensors to what they depend on, which also builds the position program."""
 
     def __init__(self, copies: Copies) -> None:
         self._copies = copies

@@ -71,7 +71,7 @@ class Lowered:
 
 
 class _Follower(torch_ops.OpWatcher):
-    """Sees every op of the step that may depend on the token."""
+    """A dispatch mode that lowers each op of the step which depends on the token."""
 
     def __init__(self, dependence: Dependence, row_ops: RowOps) -> None:
         super().__init__()
@@ -156,7 +156,7 @@ def _layers_of(inputs: StepInputs, *, is_int8: bool) -> Layers:
         fits = keys.shape == values.shape and keys.shape[-1] <= LARGEST_HEAD
         refuse_unless(fits, f"its keys are wider than its values, or than {LARGEST_HEAD}")
     own, source = ([keys for keys, _ in x] for x in (inputs.own_cache, inputs.source_cache))
-    return Layers(paged_layers(own, is_int8), paged_layers(source, is_int8))
+    return Layers(paged_layers(own, is_int8=is_int8), paged_layers(source, is_int8=is_int8))
 
 
 def _describe_inputs(inputs: StepInputs, state: CallState, rows: Rows) -> None:

@@ -1,6 +1,6 @@
-"""What a step takes from its position alone: rotary angles, position embeddings and masks.
+"""The tables of what depends on the position alone: rotary angles, position embeddings and masks.
 
-The model's own small ops compute these, one position at a time, and tables keep them.
+The model's own small ops compute these, one position at a time.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ def hidden_keys(mask: Tensor) -> Tensor:
 
 
 def is_bias(mask: Tensor) -> bool:
-    """Whether it does more than hide keys."""
+    """Whether a mask does more than hide keys."""
     return mask.dtype != torch.bool and bool(mask[~hidden_keys(mask)].any())
 
 

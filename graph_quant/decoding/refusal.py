@@ -1,8 +1,8 @@
-"""How the decoding loop turns a model or a request down."""
+"""The error with which the decoding loop turns a model or a request down."""
 
 
 class Refusal(Exception):
-    """The library's own loop then runs. The message follows "because" in the summary."""
+    """A reason to run the library's own loop. The message follows "because" in the summary."""
 
 
 def refuse_unless(condition: object, reason: str) -> None:

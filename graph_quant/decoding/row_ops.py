@@ -23,6 +23,8 @@ _ODD_CACHE = "its attention does not read its cache as it is"
 
 
 class Layers(NamedTuple):
+    """The paged layers of the sequence's own KV cache, and of the encoder's output."""
+
     own: list[PagedLayer]
     source: list[PagedLayer]
 
@@ -32,6 +34,8 @@ def _is_upright_cache(value: Value) -> TypeGuard[Cached]:
 
 
 class _Attention:
+    """The lowering of attention, and of the ops on the KV cache that lead to it."""
+
     def __init__(self, rows: Rows, layers: Layers) -> None:
         self._rows, self._layers = rows, layers
         self._dependence = rows.dependence
@@ -95,7 +99,7 @@ class _Attention:
         return self._rows.held(sinks, sinks.expand(*queries[:3], 1).flatten())
 
     def _own_mask(self, mask: Tensor | None, layer: int) -> tuple[Slot, int, Slot | None]:
-        """The table of first keys, this attention's column in it, and its bias."""
+        """Returns the table of first keys, this attention's column in it, and its bias."""
         window = bias = None
         if mask is not None:
             value = self._dependence[mask]
@@ -133,7 +137,7 @@ class RowOps:
         self.vocabularies: list[int] = []
 
     def lower(self, op: torch_ops.OpOverload, given: Given, results: Sequence[Tensor]) -> None:
-        """Notes what its results are made of."""
+        """Adds the steps for one op, and gives its results their columns."""
         namespace, name = torch_ops.overload_packet_name(op)
         source = next(iter(given.values()))
         if torch_ops.schema(op).is_mutable:

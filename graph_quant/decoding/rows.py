@@ -23,11 +23,11 @@ TOKEN_COLUMN = 0
 
 
 class _ProgramWriter(ProgramBuilder):
-    """Builds a program whose values are (rows, 1, columns).
+    """The builder of a program whose values have the shape (rows, 1, columns).
 
-    The columns of all the values are numbered in one sequence.
-    So one token's tensor can be described by a tensor of column numbers. A view, a slice or a
-    concatenation then only rearranges those numbers, and costs no step until something reads it.
+    The columns of all the values are numbered consecutively. So one token's tensor can be described
+    by a tensor of column numbers. A view, a slice or a concatenation then only rearranges those
+    numbers, and costs no step until something reads it.
     """
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _ProgramWriter(ProgramBuilder):
         return torch.arange(start, self._starts[-1], device="cpu").view(shape)
 
     def gathered(self, columns: Tensor) -> Slot:
-        """A value that has these columns, in their order."""
+        """Returns a value that has these columns, in their order."""
         flat = columns.flatten()
         first, last = int(flat[0]), int(flat[-1])
         owner = bisect.bisect_right(self._starts, first) - 1
@@ -94,8 +94,11 @@ class _ProgramWriter(ProgramBuilder):
 
 
 class Rows:
-    """A tensor's columns lie in memory as the tensor does. So its views share its columns, and
-    see a write to it."""
+    """The columns of each of one token's tensors, and the program that computes them.
+
+    A tensor's columns lie in memory as the tensor does. So its views share its columns, and see a
+    write to it.
+    """
 
     def __init__(self, dependence: Dependence) -> None:
         self.writer, self.dependence = _ProgramWriter(), dependence
@@ -127,7 +130,7 @@ class Rows:
         return self.tables[entry]
 
     def define(self, x: Tensor, columns: Tensor) -> None:
-        """For a tensor with memory of its own."""
+        """Gives columns to a tensor that has memory of its own."""
         size = x.untyped_storage().nbytes() // x.element_size()
         own = columns.new_empty(size).as_strided(x.shape, x.stride(), x.storage_offset())
         self.dependence[x] = OfToken(own.copy_(columns))
@@ -141,7 +144,7 @@ class Rows:
         self.columns(x).copy_(columns.clone())
 
     def gathered(self, columns: Tensor) -> Slot:
-        """As (rows, 1, columns)."""
+        """Returns a value of shape (rows, 1, columns) that has these columns."""
         refuse_unless(columns.numel(), "it computes with an empty tensor")
         refuse_unless(int(columns.min()) != TOKEN_COLUMN, "it computes with the tokens' numbers")
         return self.writer.gathered(columns)
@@ -151,19 +154,19 @@ class Rows:
         return self.writer.columns_of(self.writer.add(name, *operands), torch.Size(shape))
 
     def held(self, x: Tensor, form: Tensor | None = None) -> Slot:
-        """A constant, in float32 if it is a float. `form` is what the step needs in its place."""
+        """Makes a constant, or the given `form` of it, a weight. Floats become float32."""
         form = x if form is None else form
         form = form.float() if form.is_floating_point() else form
         return self.writer.hold(self.dependence.kept(x, form))
 
     def in_stretches(self, columns: Tensor) -> Slot:
-        """As (rows, stretches, last axis)."""
+        """Returns a value of shape (rows, stretches, last axis) that has these columns."""
         width, flat = columns.shape[-1], self.gathered(columns)
         stretches = columns.numel() // width
         return flat if stretches == 1 else self.writer.add("reshape", flat, [-1, stretches, width])
 
     def operand(self, x: object) -> object:
-        """For an op that works along the last axis."""
+        """Returns what stands for an argument of an op that works along the last axis."""
         if isinstance(x, torch.dtype):
             return torch.float32 if x.is_floating_point else x
         if not isinstance(x, Tensor):
@@ -194,7 +197,10 @@ Term = Tensor | Fixed | float
 
 
 def _without_repeats(x: Tensor, rank: int) -> Tensor:
-    """It broadcasts back. Models expand a value for each head to that of a whole state."""
+    """Shrinks each axis along which a tensor only repeats itself to length one.
+
+    Models expand a value for each head to that of a whole state.
+    """
     x = x.reshape((1,) * (rank - x.dim()) + tuple(x.shape))
     for axis in range(rank):
         first = x.narrow(axis, 0, 1)
@@ -204,6 +210,8 @@ def _without_repeats(x: Tensor, rank: int) -> Tensor:
 
 
 class Arithmetic:
+    """Steps that compute with columns as torch's ops of the same names do with tensors."""
+
     def __init__(self, rows: Rows) -> None:
         self._rows, self._add = rows, rows.writer.add
 
@@ -217,7 +225,7 @@ class Arithmetic:
         return self._rows.step(own.shape, step, self._rows.gathered(own), name).expand(x.shape)
 
     def binary(self, name: str, left: Tensor | Fixed, right: Term) -> Tensor:
-        """At least one of them holds columns."""
+        """Adds an element-wise step that broadcasts. At least one term must hold columns."""
         terms = [x for x in (left, right) if not isinstance(x, float)]
         tensors = [x.values if isinstance(x, Fixed) else x for x in terms]
         whole = torch.broadcast_tensors(*tensors)[0].shape
@@ -240,7 +248,7 @@ class Arithmetic:
         return self._rows.writer.columns_of(result, shape).expand(whole)
 
     def reduce(self, name: str, x: Tensor, axis: int) -> Tensor:
-        """It keeps the axis."""
+        """Reduces along an axis, and keeps that axis with length one."""
         axis %= x.dim()
         if x.shape[axis] == 1:
             return x
@@ -257,6 +265,6 @@ class Arithmetic:
         return self._rows.step(indices.shape, "pick", values, x.shape[-1], picks)
 
     def mark(self, indices: Tensor, count: int) -> Tensor:
-        """Ones at those places of a last axis of `count` values."""
+        """Returns ones at those indices of a last axis of `count` values, and zeros elsewhere."""
         shape, k = (*indices.shape[:-1], count), indices.shape[-1]
         return self._rows.step(shape, "mark", self._rows.gathered(indices), k, count)

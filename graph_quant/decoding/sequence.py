@@ -21,7 +21,7 @@ Tokens = np.ndarray[tuple[int], np.dtype[np.int64]]
 
 
 class Picking(NamedTuple):
-    """`settings` and `hidden` are those of `adjust_scores`."""
+    """The rules for picking a sequence's tokens. `adjust_scores` takes the first two."""
 
     settings: Tensor
     hidden: Tensor
@@ -40,7 +40,10 @@ _NO_PICKING = Picking(
 
 
 class TokenSequence:
-    """Full pages never change, so texts share them. Each owns its last, unfinished one."""
+    """A sequence's tokens, with the pages of its KV cache.
+
+    Full pages never change, so sequences share them. Each owns its last, unfinished one.
+    """
 
     def __init__(self, page_bytes: int) -> None:
         self._page_bytes = page_bytes
@@ -73,11 +76,11 @@ class TokenSequence:
         self.pages, self._state[Field.CACHED] = list(pages), cached
 
     def set_tokens(self, tokens: Tokens) -> None:
-        """They must begin with those that are cached."""
+        """Replaces the tokens. The new ones must begin with those that are cached."""
         self._tokens, self._state[Field.LENGTH] = tokens.copy(), len(tokens)
 
     def beginning(self, cached: int) -> "TokenSequence":
-        """Its first tokens, with their keys and values. The result may only be forked."""
+        """Returns a sequence of its first tokens that shares its pages, and may only be forked."""
         twin = copy.copy(self)
         twin._state = self._state.copy()
         twin._state[Field.STATUS] = Status.RUNNING
@@ -87,7 +90,7 @@ class TokenSequence:
         return twin
 
     def fork(self, cached: int) -> "TokenSequence":
-        """A text that can go on from its first tokens in another way."""
+        """Returns a sequence that can go on from its first tokens in another way."""
         twin = self.beginning(cached)
         if self.memory.numel():
             assert cached == self.cached, "a memory cannot go back"
@@ -105,12 +108,12 @@ class TokenSequence:
             self.pages.append(torch.zeros(self._page_bytes, dtype=torch.uint8, device="cpu"))
 
     def ask_for_logits(self, logits: Tensor) -> None:
-        """The next steps write those of its last token there."""
+        """Makes the next steps write the last token's logits to that tensor."""
         self._logits = logits
         self._make_room(self.length, self.length)
 
     def ask_for_tokens(self, picking: Picking, pause: int, end: int) -> None:
-        """The next steps make it `pause` tokens long, or with drafts up to `end`."""
+        """Makes the next steps extend it to `pause` tokens, or with drafts up to `end`."""
         self._picking, self._logits = picking, _NO_LOGITS
         self._state[Field.SEED] = picking.seed
         self._state[Field.MOST_DRAFTED] = picking.most_drafted
@@ -120,7 +123,7 @@ class TokenSequence:
         return wants_a_step(self._state.tolist(), self._logits is not _NO_LOGITS)
 
     def tensors(self) -> list[Tensor]:
-        """For the `decode` op."""
+        """Returns its tensors, in the order that the `decode` op takes them."""
         state, tokens = torch.from_numpy(self._state), torch.from_numpy(self._tokens)
         settings, hidden, stops = self._picking[:3]
         fixed = SequenceTensors(
@@ -136,7 +139,10 @@ def _shared_length(a: Tokens, b: Tokens) -> int:
 
 
 class KeptPrompts:
-    """The latest texts that fit in the pages of `most_tokens`. None is another's beginning."""
+    """A prefix cache of the latest sequences that fit in the pages of `most_tokens`.
+
+    No sequence in it is the beginning of another.
+    """
 
     def __init__(self, most_tokens: int, weights: Sequence[Tensor]) -> None:
         self._most_tokens, self._lock = most_tokens, Lock()
@@ -150,13 +156,13 @@ class KeptPrompts:
 
     def _clear(self) -> None:
         # By their tokens' bytes, the least recently kept first.
-        self._texts: dict[bytes, TokenSequence] = {}
-        # In this order, the text that shares most with a prompt lies beside that prompt's place.
+        self._sequences: dict[bytes, TokenSequence] = {}
+        # In sorted order, the key that shares most with a prompt lies next to the prompt's.
         self._sorted: list[bytes] = []
         self._page_count = 0
 
     def drop_if_outdated(self) -> object:
-        """Forgets the texts if a weight has changed. Returns the weights' version, for `keep`."""
+        """Forgets all if a weight has changed. Returns the weights' version, for `keep`."""
         checksum = 0
         for x in self._floats:
             checksum = zlib.crc32(memory_of(x), checksum)
@@ -168,42 +174,42 @@ class KeptPrompts:
         return version
 
     def _neighbours(self, key: bytes) -> list[bytes]:
-        place = bisect.bisect_left(self._sorted, key)
-        return self._sorted[max(place - 1, 0) : place + 1]
+        index = bisect.bisect_left(self._sorted, key)
+        return self._sorted[max(index - 1, 0) : index + 1]
 
     def beginning_of(self, prompt: Tokens) -> TokenSequence | None:
-        """A text with the prompt's longest known beginning, short of the prompt's last token."""
+        """Returns a fork of the prompt's longest known prefix, short of its last token."""
         with self._lock:
-            texts = [self._texts[key] for key in self._neighbours(prompt[:-1].tobytes())]
-        lengths = {x: _shared_length(x.tokens, prompt[:-1]) for x in texts}
+            sequences = [self._sequences[key] for key in self._neighbours(prompt[:-1].tobytes())]
+        lengths = {x: _shared_length(x.tokens, prompt[:-1]) for x in sequences}
         best = max(lengths, key=lengths.__getitem__, default=None)
         return best.fork(lengths[best]) if best and lengths[best] else None
 
-    def _add(self, key: bytes, text: TokenSequence) -> None:
-        self._texts[key] = text
-        self._page_count += len(text.pages)
+    def _add(self, key: bytes, sequence: TokenSequence) -> None:
+        self._sequences[key] = sequence
+        self._page_count += len(sequence.pages)
         bisect.insort(self._sorted, key)
 
     def _remove(self, key: bytes) -> TokenSequence:
         del self._sorted[bisect.bisect_left(self._sorted, key)]
-        text = self._texts.pop(key)
-        self._page_count -= len(text.pages)
-        return text
+        sequence = self._sequences.pop(key)
+        self._page_count -= len(sequence.pages)
+        return sequence
 
-    def _keep_one(self, text: TokenSequence) -> None:
-        key = text.tokens.tobytes()
+    def _keep_one(self, sequence: TokenSequence) -> None:
+        key = sequence.tokens.tobytes()
         for other in self._neighbours(key):
             if other.startswith(key):
-                key, text = other, self._remove(other)
+                key, sequence = other, self._remove(other)
             elif key.startswith(other):
                 self._remove(other)
-        self._add(key, text)
+        self._add(key, sequence)
         while self._page_count > ceil_div(self._most_tokens, PAGE):
-            self._remove(next(iter(self._texts)))
+            self._remove(next(iter(self._sequences)))
 
-    def keep(self, texts: Sequence[TokenSequence], version: object) -> None:
-        """`version` is that of the weights which the texts were computed with."""
+    def keep(self, sequences: Sequence[TokenSequence], version: object) -> None:
+        """Keeps the sequences, if the `version` of the weights that made them is current."""
         with self._lock:
             if self._most_tokens and version == self._version:
-                for text in texts:
-                    self._keep_one(text.beginning(min(text.cached, self._most_tokens)))
+                for sequence in sequences:
+                    self._keep_one(sequence.beginning(min(sequence.cached, self._most_tokens)))

@@ -17,21 +17,23 @@ from torch import Tensor
 
 from graph_quant.decoding.sequence import TokenSequence
 
-# A step waits for a caller of the last one for this share of that one's time, and these seconds.
+# A step waits for the last one's callers: for this share of its time, and at most these seconds.
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.005
 # Python handles an interrupt only between calls of the op, and each call costs about a millisecond.
 _SECONDS_OF_A_CALL, _SECONDS_WHILE_STREAMING = 0.1, 0.04
-# Each call of the op reads all the waiting texts, though only some of them get a step.
-_MOST_TEXTS = 128
+# Each call of the op reads all the waiting sequences, though only some of them get a step.
+_MOST_SEQUENCES = 128
 
 
 @dataclass(eq=False)
 class Caller:
-    # When its texts last wanted no more steps.
+    """One call of `generate` that takes part in the steps."""
+
+    # When its sequences last wanted no more steps.
     served_at: float = 0
     # Whether it then came back soon enough to be waited for.
     is_punctual: bool = True
-    # Whether it wants its texts back after each call of the op, however far they have got.
+    # Whether it wants its sequences back after each call of the op, however far they have got.
     is_streaming: bool = False
 
 
@@ -39,7 +41,7 @@ class SharedSteps:
     def __init__(
         self, take_steps: Callable[[Sequence[TokenSequence], Tensor, float], None]
     ) -> None:
-        """`take_steps` must return soon after its tensor becomes 1, or after those seconds."""
+        """Takes a function that returns soon after its tensor becomes 1, or after those seconds."""
         self._take_steps = take_steps
         self._reset()
 
@@ -49,7 +51,7 @@ class SharedSteps:
         self._waiting: dict[Caller, Sequence[TokenSequence]] = {}
         self._leader: Caller | None = None
         self._has_newcomer = np.zeros(1, np.int64)
-        # Those that the next step waits for, until the deadline.
+        # The callers that the next step waits for, until the deadline.
         self._expected: set[Caller] = set()
         self._deadline = self._patience = 0.0
 
@@ -66,15 +68,17 @@ class SharedSteps:
                 self._expected.discard(caller)
                 self._changed.notify_all()
 
-    def run(self, caller: Caller, texts: Sequence[TokenSequence]) -> None:
-        """Returns when none of the texts wants a step, or sooner for a caller that streams.
-        After an error the texts are of no more use."""
-        for first in range(0, len(texts), _MOST_TEXTS):
-            self._run_group(caller, texts[first : first + _MOST_TEXTS])
+    def run(self, caller: Caller, sequences: Sequence[TokenSequence]) -> None:
+        """Takes steps until no sequence wants one, or only for a short time if the caller streams.
 
-    def _run_group(self, caller: Caller, texts: Sequence[TokenSequence]) -> None:
+        After an error the sequences are of no more use.
+        """
+        for first in range(0, len(sequences), _MOST_SEQUENCES):
+            self._run_group(caller, sequences[first : first + _MOST_SEQUENCES])
+
+    def _run_group(self, caller: Caller, sequences: Sequence[TokenSequence]) -> None:
         try:
-            self._arrive(caller, texts)
+            self._arrive(caller, sequences)
             while waiting := self._lead(caller):
                 start = time.monotonic()
                 wanting = [x for own in waiting.values() for x in own if x.wants_a_step()]
@@ -89,17 +93,17 @@ class SharedSteps:
                     self._leader = None
                     self._changed.notify_all()
 
-    def _arrive(self, caller: Caller, texts: Sequence[TokenSequence]) -> None:
+    def _arrive(self, caller: Caller, sequences: Sequence[TokenSequence]) -> None:
         with self._changed:
             if caller.served_at:
                 caller.is_punctual = time.monotonic() - caller.served_at < self._patience
             self._expected.discard(caller)
-            self._waiting[caller] = texts
+            self._waiting[caller] = sequences
             self._has_newcomer[0] = 1
             self._changed.notify_all()
 
     def _lead(self, caller: Caller) -> dict[Caller, Sequence[TokenSequence]]:
-        """Those to take steps for. Empty once this caller has been served."""
+        """Waits to lead, and returns the callers to step for: none once this one is served."""
         with self._changed:
             self._changed.wait_for(
                 lambda: caller not in self._waiting or self._leader in (None, caller)
@@ -119,8 +123,8 @@ class SharedSteps:
             now = time.monotonic()
             self._patience = min(_PATIENCE * seconds, _LONGEST_WAIT)
             self._deadline = now + self._patience
-            for caller, texts in callers.items():
-                is_served = caller.is_streaming or not any(x.wants_a_step() for x in texts)
+            for caller, sequences in callers.items():
+                is_served = caller.is_streaming or not any(x.wants_a_step() for x in sequences)
                 if caller in self._waiting and is_served:
                     del self._waiting[caller]
                     caller.served_at = now

@@ -20,7 +20,10 @@ from graph_quant.ops import LAYER_OPS
 
 
 def _is_of_a_float_model(module: fx.GraphModule, inputs: Sequence[object]) -> bool:
-    """A piece of a quantized model has one of our ops, a left-over parameter or no weight."""
+    """Whether Dynamo's graph is a piece of a model that was not quantized.
+
+    A piece of a quantized model has one of our ops, a parameter that stayed in float, or no weight.
+    """
     parameters = [x for x in (*inputs, *module.parameters()) if isinstance(x, nn.Parameter)]
     has_our_ops = any(str(node.target).startswith("graph_quant.") for node in module.graph.nodes)
     is_quantized = has_our_ops or any(map(stayed_in_float, parameters))
@@ -55,7 +58,7 @@ def graph_quant(
     options: Mapping[str, Any] | None = None,
     **_: object,
 ) -> Function:
-    """Takes a result of `quantize_dynamic`. `options["config"]` is as in `compile`."""
+    """Compiles a graph of a model from `quantize_dynamic`. The option "config" is a `Config`."""
     if unknown := set(options or ()) - {"config"}:
         raise GraphQuantError(
             f"the back end graph_quant takes only the option 'config', not {min(unknown)!r}"

@@ -1,4 +1,4 @@
-"""Makes a quantized model run fused, and leaves it the object that it was."""
+"""`compile_in_place`, and the `forward` and `generate` methods that it gives a quantized model."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ from graph_quant.engine.replay.journal_recorder import JournaledCall, JournalRec
 from graph_quant.engine.replay.replays import NEVER, NOT_YET, ForwardCall, Replays
 
 Attachment = TypeVar("Attachment")
-# Libraries read these.
+# The attributes of a method that libraries read.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
 
 
@@ -64,11 +64,12 @@ def note_unknown_release(model: nn.Module, error: Exception) -> None:
 
 @functools.lru_cache(256)
 def _method_signature(function: Function) -> inspect.Signature:
-    """`generate` asks for it at each token."""
+    """Returns a method's signature, cached because `generate` asks for it at each token."""
     return inspect.signature(types.MethodType(function, object()))
 
 
 def _restoring_on_error(function: Function, *args: object) -> object:
+    """Calls the function, and puts back the thread's modes and recorder if it raises."""
     state = torch_dispatch.ThreadState()
     try:
         return function(*args)
@@ -79,7 +80,7 @@ def _restoring_on_error(function: Function, *args: object) -> object:
 
 
 class _Method:
-    """Stands in for one of a module's methods, in the module's own dict."""
+    """A stand-in for one of a module's methods, which lies in the module's own dict."""
 
     _module: nn.Module
     __wrapped__: Any
@@ -92,6 +93,8 @@ class _Method:
 
 @class_pickled_as("CompiledGenerate")
 class CompiledGenerate(_Method):
+    """The `generate` of a compiled model, which takes the native loop where it can."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
 
@@ -111,6 +114,8 @@ class CompiledGenerate(_Method):
 
 @class_pickled_as("CompiledForward")
 class CompiledForward(_Method):
+    """The `forward` of a compiled module, which replays or records each call."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -124,7 +129,7 @@ class CompiledForward(_Method):
         if reason := torch_dispatch.reason_not_to_compile():
             self.plans.note(f"every call, because {reason}")
         self._replays = Replays(module, self.plans)
-        # Apart, since the decoding loop also takes ops that these say no fusion covers.
+        # Kept apart from `plans`, since the native loop also takes ops that these note as unfused.
         self._step_plans = Plans(config)
         self._attachments: dict[type, Any] = {}
         if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
@@ -167,12 +172,12 @@ class CompiledForward(_Method):
             del members["generate_batch"]
 
     def attachment(self, kind: type[Attachment]) -> Attachment:
-        """The one object of that class that lives as long as this does. A copy gets its own."""
+        """Returns this object's one instance of that class. A copy of the model gets its own."""
         attached: Attachment = self._attachments.setdefault(kind, kind())
         return attached
 
     def journal(self, kwargs: Kwargs, farthest: int) -> tuple[JournaledCall, Journal | None]:
-        """Of a call with a cache, for at most `farthest` more tokens."""
+        """Journals a call that has a KV cache, for at most `farthest` more tokens."""
         recorder = JournalRecorder(
             self._step_plans, has_cache=True, owned_cache=cache_addresses(kwargs), farthest=farthest
         )
@@ -182,7 +187,7 @@ class CompiledForward(_Method):
         return call, call.as_journal(result)
 
     def _may_zero_padding(self) -> bool:
-        """A module around this one may read the padded positions, as a ColBERT's does."""
+        """Whether no module around this one may read the padded positions, as a ColBERT's does."""
         is_wanted = self._returns_to_caller and self.plans.config.skip_padding
         return is_wanted and not torch_modules.is_called_by_another(self._module)
 
@@ -193,10 +198,13 @@ class CompiledForward(_Method):
         return needs_it
 
     def _recorded(self, request: ForwardCall, *, is_always_so: bool) -> object:
-        """`is_always_so` says that no replay will make up for the recording's cost."""
+        """Makes a call that was not replayed, and records it unless that is wrong or too costly.
+
+        `is_always_so` says that no later replay will make up for the recording's cost.
+        """
         plans, arguments = self.plans, (request.args, request.kwargs)
         call = functools.partial(request.forward, *request.args, **request.kwargs)
-        # Skipped padding and narrow attention are part of the result.
+        # Skipped padding and int8 attention are part of the result.
         is_optional = not plans.config.skip_padding and plans.config.attention == "float32"
         try:
             size = size_class(arguments) if is_always_so and is_optional else None
@@ -240,13 +248,13 @@ class CompiledForward(_Method):
 
 
 def _has_float_convolutions(module: nn.Module) -> bool:
-    """Beside quantized ones."""
+    """Whether the module mixes float and quantized `Conv2d` layers."""
     layers = (x for x in module.modules() if isinstance(x, nn.Conv2d))
     return {isinstance(x, QuantizedLayer) for x in layers} == {False, True}
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Those that a method such as `generate` may call by themselves: down to a stack's blocks."""
+    """Yields the parts that a method such as `generate` may call, down to a stack's blocks."""
     if sum(isinstance(x, QuantizedLayer) for x in module.modules()) < 2:
         return
     if isinstance(module, nn.ModuleList):
@@ -261,7 +269,10 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def compile_in_place(model: nn.Module, config: Config) -> None:
-    """Whichever part is called first compiles, with all that it calls."""
+    """Gives the model and its larger parts a `CompiledForward`.
+
+    Whichever of them is called first records, together with all that it calls.
+    """
     if reason := torch_dispatch.reason_not_to_compile():
         logging.getLogger("graph_quant").warning("This model runs uncompiled, because %s.", reason)
     # A ColBERT of sentence-transformers scores the masked tokens that it pads each query with.

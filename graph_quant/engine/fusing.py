@@ -31,7 +31,7 @@ from graph_quant.passes.skip_padding import pack_padding, zero_padding
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step, needed_steps
 from graph_quant.program.running import BoundProgram, bundled
 
-# On the node of an input: its slot in the plan.
+# The key of an input's slot in its node's `meta`.
 _SLOT = "graph_quant.slot"
 
 
@@ -54,6 +54,7 @@ class Plan:
         return bundled(self.program)
 
     def takes(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the inputs that the program treats as one are equal in this call too."""
         return all(torch.equal(tensors[a], tensors[b]) for a, b in self.equal_inputs)
 
     def inputs_among(self, tensors: Sequence[object], sizes: Sequence[object]) -> list[object]:
@@ -85,7 +86,7 @@ def unfused(trace: Trace) -> Plan:
 
 
 class _Module(fx.GraphModule):
-    """Only the passes read it, so it needs no code and no `state_dict`."""
+    """A graph module that only the passes read, so that it needs no code and no `state_dict`."""
 
     def recompile(self) -> Any:
         return None
@@ -117,14 +118,17 @@ def _as_module(trace: Trace, inputs: Sequence[Tensor], observer: SizeObserver) -
             item = graph.call_function(operator.getitem, (node, index)) if step.gives_list else node
             item.meta["val"] = value
             nodes[slot.index] = item
-    graph.output(tuple(nodes[place] for place in trace.owners))
+    graph.output(tuple(nodes[index] for index in trace.owners))
     module.graph = graph
     vars(module)[IS_SIDE] = True
     return module
 
 
 def _share_rotations(module: _Module, inputs: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Gives the layers that read one value the same node for equal rotations."""
+    """Gives the layers that read one value the same node for equal rotations.
+
+    Returns the indices of each pair of inputs that it has merged.
+    """
     pairs: list[tuple[int, int]] = []
     earlier: dict[object, list[Node]] = {}
     for product in find(module, *LAYER_OPS):
@@ -133,20 +137,19 @@ def _share_rotations(module: _Module, inputs: Sequence[Tensor]) -> list[tuple[in
         known = earlier.setdefault(given["x"], [])
         if rotation is None or rotation in known:
             continue
-        place = rotation.meta[_SLOT].index
-        twin = next(
-            (x for x in known if torch.equal(inputs[x.meta[_SLOT].index], inputs[place])), None
-        )
+        index = rotation.meta[_SLOT].index
+        twins = (x for x in known if torch.equal(inputs[x.meta[_SLOT].index], inputs[index]))
+        twin = next(twins, None)
         if twin is None:
             known.append(rotation)
         else:
             product.replace_input_with(rotation, twin)
-            pairs.append((twin.meta[_SLOT].index, place))
+            pairs.append((twin.meta[_SLOT].index, index))
     return pairs
 
 
 def _sizes_as_inputs(graph: fx.Graph, observer: SizeObserver) -> list[Source]:
-    """Each size among the nodes' arguments becomes a fixed number or a placeholder."""
+    """Turns each size among the nodes' arguments into a fixed number or a placeholder."""
     placeholders: dict[Source, Node] = {}
 
     def as_input(leaf: object) -> object:
@@ -203,7 +206,7 @@ def _output_step(graph: fx.Graph, trace: Trace, computed: Sequence[Slot]) -> Ste
 
 
 def _view_steps(trace: Trace, sources: list[Source]) -> list[Step]:
-    """Takes the outputs that are views from their owners. Their sizes are added to `sources`."""
+    """Returns the steps that take the outputs from their owners. Adds their sizes to `sources`."""
 
     def with_plans_sizes(leaf: object) -> object:
         if not (isinstance(leaf, Slot) and leaf.is_size):
@@ -240,6 +243,7 @@ def _notes_on_unfused_ops(program: Program) -> list[str]:
 
 
 def _skip_padding(module: _Module, trace: Trace) -> list[str]:
+    """Makes the graph skip padded positions, and returns notes on where it cannot."""
     if not find(module, ops.attention.default):
         return []
     outputs: Any = module.graph.output_node().args[0]
@@ -260,7 +264,7 @@ def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config) -> Plan:
     sources = _sizes_as_inputs(module.graph, observer)
     program = _as_program(module.graph, trace, sources)
     # A module and its graph refer to each other, and would keep the weights until a collection.
-    for place in trace.weights:
-        del vars(module)[f"input_{place}"]
+    for index in trace.weights:
+        del vars(module)[f"input_{index}"]
     notes = _notes_on_unfused_ops(program) + notes
     return Plan(program, observer.guards(sources), equal_inputs, notes)

@@ -1,4 +1,4 @@
-"""Which ops can wait, and the layouts of their results.
+"""Finds out which ops can be deferred, and the layouts of their results.
 
 An op runs once on stand-ins, so its own CPU kernel says what it would return. Torch's meta kernels
 give other strides, and take seconds to import.
@@ -22,8 +22,7 @@ _VIEWS = frozenset(
     "reshape_as select slice split split_with_sizes squeeze swapaxes t transpose unbind unflatten "
     "unfold unsqueeze view view_as".split()
 )
-# Each axis of their results is as long as one of their inputs' axes, or 1. So it is for every
-# pointwise op.
+# As with a pointwise op, each axis of their results is as long as an input's axis, or 1.
 _KEEP_SIZES = frozenset(
     "_to_copy addmm amax amin argmax baddbmm batch_norm bmm clone contiguous cumsum dropout flip "
     "full_like hardsigmoid hardswish layer_norm leaky_relu linalg_vector_norm linear log_softmax "
@@ -50,7 +49,7 @@ class Inferred(NamedTuple):
 
 
 def _name(op: Function) -> str:
-    """Empty for all but ATen's ops."""
+    """Returns an ATen op's name, or an empty string for any other function."""
     if isinstance(op, torch_ops.OpOverload) and op.namespace == "aten":
         return torch_ops.overload_packet_name(op)[1]
     return ""
@@ -94,7 +93,7 @@ def _run(op: Function, args: Args, kwargs: Kwargs) -> Inferred:
 
 
 def _short_sizes(op: Function, layouts: list[Layout], numbers: set[int]) -> dict[int, int]:
-    """A short size for each one in the layouts. Equal sizes stay equal, and no others become so."""
+    """Maps each size in the layouts to a short one. Equal sizes stay equal, and others distinct."""
     sizes = {size for layout in layouts for size in layout.shape}
     kept = {size for size in sizes if size <= _LONGEST_KEPT_AXIS} | numbers
     if _name(op) == "scaled_dot_product_attention":
@@ -105,7 +104,7 @@ def _short_sizes(op: Function, layouts: list[Layout], numbers: set[int]) -> dict
 
 
 def _run_shortened(op: Function, args: Args, kwargs: Kwargs) -> Inferred:
-    """Costs the same at every size."""
+    """Runs the op on small stand-ins, so that the cost is the same at every size."""
     leaves = leaves_of((args, kwargs))
     layouts = [x for x in leaves if isinstance(x, Layout)]
     short = _short_sizes(op, layouts, {1, *(x for x in leaves if type(x) is int)})
@@ -137,7 +136,7 @@ _known: Memo[Hashable, Inferred | None] = Memo(2**13)
 
 
 def infer(op: Function, args: Args, kwargs: Kwargs) -> Inferred | None:
-    """Each tensor is given as its Layout. None if the op would fail."""
+    """Describes an op's results, or returns None if it would fail. Tensors are given as layouts."""
     key = op, signature((args, kwargs))
     if known := _known.get(key):
         return known

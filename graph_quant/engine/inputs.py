@@ -32,7 +32,7 @@ _ROTATION_SETTING = {
 
 
 class Weights(NamedTuple):
-    """Aliases of a parameter, or of a layer's tensors. They keep their addresses theirs."""
+    """Aliases of a parameter or of a layer's tensors, which keep their addresses from reuse."""
 
     tensors: tuple[Tensor, ...]
     layouts: tuple[Layout, ...]
@@ -40,13 +40,13 @@ class Weights(NamedTuple):
     form: object = None
 
 
-# By their addresses, and whatever else may change without those.
+# Weights by their addresses, and by whatever else may change while those stay.
 KnownWeights = dict[Hashable, Weights]
 
 
 @functools.lru_cache(2**12)
 def _form(*_description: Hashable) -> object:
-    """An object that is quicker to hash than the description."""
+    """Returns a token for the description, which is quicker to hash."""
     return object()
 
 
@@ -59,13 +59,13 @@ def _check(x: Any) -> None:
         raise UnknownArgument
 
 
-def alias_of(x: Tensor) -> Tensor:
+def _alias_of(x: Tensor) -> Tensor:
     with torch_dispatch.without_dispatch_modes():
         return x.data
 
 
 def _without_repeats(x: Tensor) -> Tensor:
-    """The view of an expanded tensor that has each value once."""
+    """Returns the view of an expanded tensor that has each value once."""
     shape = [
         size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True)
     ]
@@ -73,7 +73,7 @@ def _without_repeats(x: Tensor) -> Tensor:
 
 
 def _copy_of(x: Tensor, layout: Layout) -> Tensor:
-    """It has the same strides, on which an op's result and its rounding may depend."""
+    """Returns a copy with the same strides, on which an op's result and its rounding may depend."""
     if layout.is_dense:
         return x.clone()
     copy = layout.empty()
@@ -84,7 +84,7 @@ def _copy_of(x: Tensor, layout: Layout) -> Tensor:
 def _weights_of(tensors: list[Tensor]) -> Weights:
     for x in tensors:
         _check(x)
-    return Weights(tuple(map(alias_of, tensors)), tuple(map(layout_of, tensors)))
+    return Weights(tuple(map(_alias_of, tensors)), tuple(map(layout_of, tensors)))
 
 
 class Inputs:
@@ -102,8 +102,8 @@ class Inputs:
         self.tensors: list[Tensor] = []
         self.originals: list[Tensor] = []
         self.layouts: list[Layout] = []
-        # The places of the inputs that are no weights, and the latest of those by their memory.
-        self.activation_places: list[int] = []
+        # The indices of the inputs that are no weights, and the latest of those by their memory.
+        self.activation_indices: list[int] = []
         self._latest: dict[Hashable, int] = {}
         self.are_too_large = False
         self._bytes = self._most_bytes_of_one = 0
@@ -131,17 +131,17 @@ class Inputs:
         if copied_index is not None:
             self._copy(first + copied_index)
 
-    def _copy(self, place: int) -> None:
-        layout = self.layouts[place]
+    def _copy(self, index: int) -> None:
+        layout = self.layouts[index]
         with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_function_modes():
-            self.tensors[place] = _copy_of(self.originals[place], layout)
+            self.tensors[index] = _copy_of(self.originals[index], layout)
         self._bytes += layout.nbytes
         self._most_bytes_of_one = max(self._most_bytes_of_one, layout.nbytes)
         limit = max(_MOST_BYTES, _MOST_LARGE_INPUTS * self._most_bytes_of_one)
         self.are_too_large = self._bytes > limit
 
     def add_layer(self, op: Callable[..., Tensor], args: Args, numbers: list[int]) -> object:
-        """Of a product's arguments. Appends its tensors' numbers, and returns the layer's form."""
+        """Adds a quantized layer's tensors, appends their numbers, and returns the layer's form."""
         x, codes, scale, blocks, bias, *settings = args
         if type(x) is Tensor and x.requires_grad:
             # Autograd is about to attach its history to the result.
@@ -177,21 +177,21 @@ class Inputs:
         except RuntimeError as error:
             raise UnknownArgument from error
         key = address, layout, name
-        place = self._latest.get(key)
-        if place is None or not self._is_unchanged(place):
-            place = self._latest[key] = len(self.tensors)
-            self.activation_places.append(place)
+        index = self._latest.get(key)
+        if index is None or not self._is_unchanged(index):
+            index = self._latest[key] = len(self.tensors)
+            self.activation_indices.append(index)
             # An alias, since the model may set the tensor's `data`.
-            alias = alias_of(x)
+            alias = _alias_of(x)
             self.tensors.append(alias)
             self.originals.append(alias)
             self.layouts.append(layout)
             if address not in self.uncopied:
-                self._copy(place)
-        return -place - 1
+                self._copy(index)
+        return -index - 1
 
-    def _is_unchanged(self, place: int) -> bool:
-        copy, original = self.tensors[place], self.originals[place]
+    def _is_unchanged(self, index: int) -> bool:
+        copy, original = self.tensors[index], self.originals[index]
         with torch_dispatch.without_dispatch_modes(), torch_dispatch.without_function_modes():
             return copy is original or torch.equal(*map(_without_repeats, (copy, original)))
 

@@ -1,4 +1,4 @@
-"""What is known of a tensor before it is computed."""
+"""Layouts, which describe a tensor before it is computed, and signatures of arguments."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -20,8 +20,11 @@ SELF_DESCRIBING = frozenset(
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Get one from `layout_with`. Equal layouts are then mostly one object, which is quick to
-    compare and to hash."""
+    """A tensor's shape, strides and dtype.
+
+    Get one from `layout_of`. Equal layouts are then mostly one object, which is quick to compare
+    and to hash.
+    """
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -44,12 +47,12 @@ class Layout:
 
     @cached_property
     def outline(self) -> tuple[object, ...]:
-        """What stays the same for other sizes: the dtype, the rank, and which axes are empty."""
+        """The part that stays the same at other sizes: the dtype, the rank and the empty axes."""
         return self.dtype, *(size == 0 for size in self.shape)
 
     def resized(self, shape: Sequence[int]) -> "Layout":
-        """A dense one with the same order of axes."""
-        return layout_with(torch.Size(shape), _dense_strides(shape, self.order), self.dtype)
+        """Returns a dense layout of that shape, with the same order of axes."""
+        return _layout_with(torch.Size(shape), _dense_strides(shape, self.order), self.dtype)
 
     def empty(self, device: str = "cpu") -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
@@ -61,11 +64,11 @@ class Layout:
         return tensor
 
 
-layout_with = functools.lru_cache(2**13)(Layout)
+_layout_with = functools.lru_cache(2**13)(Layout)
 
 
 def layout_of(x: Tensor) -> Layout:
-    return layout_with(x.shape, x.stride(), x.dtype)
+    return _layout_with(x.shape, x.stride(), x.dtype)
 
 
 def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -77,7 +80,7 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
 
 
 class UnknownArgument(Exception):
-    """No signature can stand for it."""
+    """The error for an argument that no signature can stand for."""
 
 
 def _as_it_is(value: object) -> Hashable:
@@ -87,8 +90,10 @@ def _as_it_is(value: object) -> Hashable:
 
 
 def signature(value: Any, describe: Callable[[Any], Hashable] = _as_it_is) -> Hashable:
-    """Equal only for values that no op can tell apart, as it can 1, 1.0 and True.
-    `describe` gives that of a tensor, or of whatever stands for one."""
+    """Returns a key that is equal only for values that no op can tell apart.
+
+    So 1, 1.0 and True differ. `describe` gives the key of a tensor, or of whatever stands for one.
+    """
     kind: Any = type(value)
     if kind in SELF_DESCRIBING:
         return value

@@ -44,7 +44,10 @@ _FIXED_SIZES = (0, -1, 2**63 - 1)
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Its values are numbered: first its tensor arguments, then each step's results."""
+    """The ATen ops behind one call of a torch function.
+
+    Its values are numbered: first its tensor arguments, then each step's results.
+    """
 
     steps: tuple[Step, ...]
     sizes: tuple[int, ...]
@@ -59,7 +62,7 @@ class Call:
 
     @cached_property
     def outline(self) -> Hashable:
-        """Equal for calls that differ only in their sizes. As text, which keeps its hash."""
+        """A key for calls that differ only in their sizes. It is a string, which keeps its hash."""
         steps = [(x.op, x.args, x.kwargs, x.results) for x in self.steps]
         return repr((steps, [layout.outline for layout in self.layouts]))
 
@@ -70,7 +73,7 @@ class Call:
 
     @cached_property
     def viewed_operands(self) -> list[int]:
-        """Those whose memory it writes to, or that a result lies in."""
+        """The operands whose memory the call writes to, or that a result lies in."""
         viewed = {base for _, base in self.views if base < self.operand_count}
         return [0] if self.is_in_place else sorted(viewed)
 
@@ -105,6 +108,8 @@ def _uses_default_dtype(arguments: list[object], results: Sequence[Layout]) -> b
 
 
 class _Lifter(torch_ops.OpWatcher):
+    """A dispatch mode that turns each op on stand-ins into a step."""
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -155,7 +160,7 @@ class _Lifter(torch_ops.OpWatcher):
         self.steps.append(Step(op, args, kwargs, slots, gives_list=is_list))
 
     def _write(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Tensor:
-        """x.add_(y)  ->  x + y, where that has the same shape and dtype."""
+        """Lifts `x.add_(y)` as `x + y`, where that has the same shape and dtype."""
         target, twin = args[0], torch_ops.out_of_place(op)
         if twin is None or twin is op or self.steps or self.slot_of(target) != Slot(0):
             raise _CannotWait
@@ -197,7 +202,7 @@ class _Lifter(torch_ops.OpWatcher):
 
 
 def name_of(function: Any) -> str:
-    """A property's getter goes by the property's name."""
+    """Returns a function's name. A property's getter goes by the property's name."""
     name = getattr(function, "__name__", "")
     return str(function.__self__.__name__ if name == "__get__" else name)
 
@@ -251,7 +256,10 @@ _known: Memo[Hashable, Call | None] = Memo(2**13)
 
 
 def lifted(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
-    """Each tensor is given as its Layout. None if the call cannot wait, or would fail."""
+    """Returns the ops behind a call, or None if it cannot be deferred or would fail.
+
+    Each tensor is given as its `Layout`.
+    """
     key = function, signature((args, kwargs))
     if key in _known:
         return _known.get(key)

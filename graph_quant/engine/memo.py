@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class Memo(dict[Key, Value]):
-    """When it is full, it forgets the older half."""
+    """A dict that forgets its older half when it is full."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()

@@ -28,7 +28,7 @@ thread = _Thread()
 
 
 def _described(name: str, read: Callable[["Pending"], object]) -> property:
-    """A property that is answered without going through torch, which takes ten times as long."""
+    """Returns a property that is answered without torch, which takes ten times as long."""
     descriptor = getattr(Tensor, name)
 
     def get(x: "Pending") -> object:
@@ -53,7 +53,7 @@ class Pending(Tensor):
     requires_grad = _described("requires_grad", lambda x: False)
 
     def as_subclass(self, cls: type) -> Any:
-        """Torch does not hand this method to `__torch_function__`."""
+        """Computes the tensor first. Torch does not hand this method to `__torch_function__`."""
         return call_now(Tensor.as_subclass, (self, cls), {})
 
     @classmethod
@@ -81,7 +81,7 @@ class Pending(Tensor):
 
 
 def _noted_directly(name: str) -> Function:
-    """A method that skips torch's parsing of its arguments."""
+    """Returns a method that notes its call without torch's parsing of the arguments."""
     stock = getattr(Tensor, name)
 
     def method(*args: object, **kwargs: object) -> object:
@@ -100,13 +100,13 @@ for _name in "__add__ __getitem__ __mul__ contiguous dim reshape size to transpo
 
 
 def has_gradient(x: Tensor) -> bool:
-    """A custom autograd function can give a pending tensor one."""
+    """Whether a tensor requires a gradient. A custom autograd function can give a `Pending` one."""
     with torch_dispatch.without_function_modes():
         return bool(Tensor.requires_grad.__get__(x))  # type: ignore[attr-defined]
 
 
 def settle(x: Pending) -> None:
-    """Turns a computed one into a plain tensor, unless native code or autograd relies on it."""
+    """Turns a computed `Pending` into a plain tensor, unless native code or autograd holds it."""
     value = x.value
     with torch_dispatch.without_function_modes(), torch_dispatch.without_dispatch_modes():
         if torch_dispatch.is_held_by_native_code(x) or has_gradient(x) or value.requires_grad:
@@ -125,7 +125,7 @@ def deliver(x: Pending, value: Tensor) -> None:
 
 
 def _compute(arguments: object, reason: object) -> list[Pending]:
-    """Returns those that are still no plain tensors."""
+    """Computes the pending tensors among the arguments. Returns those that could not be settled."""
     found = [x for x in leaves_of(arguments) if type(x) is Pending]
     for x in found:
         if type(x) is Pending and x.recording is not None:
@@ -134,7 +134,7 @@ def _compute(arguments: object, reason: object) -> list[Pending]:
 
 
 def call_now(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Computes the pending arguments first."""
+    """Computes the pending arguments, and then calls the function."""
     unsettled = _compute((args, kwargs), function)
     if not any(map(has_gradient, unsettled)):
         if unsettled:
@@ -147,13 +147,13 @@ def call_now(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _hides_one(args: Args, kwargs: Kwargs) -> bool:
-    """Torch also looks into containers that `leaves_of` does not know, such as a named tuple."""
+    """Whether a pending tensor lies where only torch would find it, as in a named tuple."""
     containers = (x for x in (*args, *kwargs.values()) if isinstance(x, tuple))
     return any(type(item) is Pending for container in containers for item in container)
 
 
 def dispatch_now(op: torch_ops.OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """For an op that TorchScript or native code has called."""
+    """Computes the pending arguments of an op that native code has called, and runs the op."""
     _compute((args, kwargs), op)
     given, named = map_leaves(_value_of, (args, kwargs))
     result = op(*given, **named)

@@ -34,7 +34,10 @@ _log = logging.getLogger("graph_quant")
 
 
 class Estimate(NamedTuple):
-    """In microseconds."""
+    """The time of a call in microseconds, with and without recording it.
+
+    It comes from counts and not from a clock, so that a model decides the same way on every run.
+    """
 
     uncompiled: float = 0
     compiled: float = 0
@@ -70,7 +73,7 @@ def _estimate(trace: Trace, program: Program) -> Estimate:
 
 
 def size_class(arguments: object) -> int:
-    """Equal for calls whose tensors are about as large."""
+    """Returns a number that is equal for calls whose tensors are about as large."""
     return sum(x.numel() for x in leaves_of(arguments) if type(x) is Tensor).bit_length()
 
 
@@ -83,7 +86,10 @@ class SizedPlan(NamedTuple):
 
 
 class Plans:
-    """Threads share it without a lock. At worst two of them fuse the same trace."""
+    """A cache of plans by their traces, and the summary's notes on what runs eagerly.
+
+    Threads share it without a lock. At worst two of them fuse the same trace.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -93,7 +99,7 @@ class Plans:
         self.has_float_convolutions: bool | None = None
         # The size classes of the calls that are better not recorded.
         self.losing_sizes: set[int] = set()
-        # Those that the last call used.
+        # The weights that the last call used.
         self.weights: KnownWeights = {}
         self._by_outline: Memo[Hashable, list[Plan]] = Memo(_MOST_OUTLINES)
         self._by_trace: Memo[Trace, SizedPlan] = Memo(_MOST_TRACES)
@@ -138,6 +144,7 @@ class Plans:
         return SizedPlan(plan, sizes)
 
     def _bind(self, trace: Trace, inputs: Sequence[Tensor]) -> SizedPlan | None:
+        """Returns a known plan that fits the trace, or else a new one if the budget allows it."""
         outline = trace.outline()
         known = self._by_outline.get(outline, [])
         for plan in known:
@@ -146,21 +153,21 @@ class Plans:
                 return SizedPlan(plan, sizes)
         if not self._can_afford(trace):
             return None
-        bound = self._fuse(trace, inputs)
-        self._by_outline.keep(outline, [bound.plan, *known][:_MOST_PLANS_OF_ONE])
-        return bound
+        sized = self._fuse(trace, inputs)
+        self._by_outline.keep(outline, [sized.plan, *known][:_MOST_PLANS_OF_ONE])
+        return sized
 
     def plan_for(self, trace: Trace, inputs: Sequence[Tensor]) -> SizedPlan:
         self._calls_run += len(trace.calls)
-        bound = self._by_trace.get(trace)
-        if bound is not None and bound.plan.takes(inputs):
-            return bound
-        bound = self._bind(trace, inputs)
-        if bound is None:
+        sized = self._by_trace.get(trace)
+        if sized is not None and sized.plan.takes(inputs):
+            return sized
+        sized = self._bind(trace, inputs)
+        if sized is None:
             self.note("most calls, because the model keeps calling other ops or other numbers")
             self._calls_to_rest = _CALLS_TO_REST
             self._calls_run += _CALLS_TO_REST * len(trace.calls)
             return SizedPlan(unfused(trace), trace.sizes)
-        bound = bound._replace(cost=_estimate(trace, bound.plan.program))
+        sized = sized._replace(cost=_estimate(trace, sized.plan.program))
         # A copy, without the lists that the trace has worked out meanwhile.
-        return self._by_trace.keep(replace(trace), bound)
+        return self._by_trace.keep(replace(trace), sized)

@@ -38,7 +38,7 @@ _UNDECLARED_WRITERS = (aten.batch_norm, aten.native_batch_norm, aten.instance_no
 
 
 def may_write_to(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor] | None:
-    """None if there is no telling."""
+    """Returns the tensors that an op may write to, or None if there is no telling."""
     if getattr(op, "namespace", None) not in ("aten", "prim", "graph_quant"):
         return None
     if op.overloadpacket in _UNDECLARED_WRITERS:
@@ -49,14 +49,17 @@ def may_write_to(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor] | N
 
 
 class _Barrier(torch_ops.OpWatcher):
-    """Calls `before_op` ahead of each op that runs at once."""
+    """A dispatch mode that calls `before_op` ahead of each op that runs at once.
+
+    Most recordings copy their inputs, and need none. A journal and a cache that grows in place do.
+    """
 
     def __init__(self, before_op: Callable[[OpOverload, Args, Kwargs], None] | None) -> None:
         self.before_op = before_op
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """A part of the model that is under `torch.compile` then runs as it is."""
+        """Makes a part of the model that is under `torch.compile` run as it is."""
         return False
 
     def __torch_dispatch__(
@@ -74,7 +77,7 @@ class _Barrier(torch_ops.OpWatcher):
 
 
 class _Declining:
-    """Stands for the recorder in a call that is not recorded, so that none of its parts is."""
+    """The recorder of a call that runs eagerly, which keeps the call's parts from recording."""
 
     def note_product(self, op: Callable[..., Tensor], args: tuple[object, ...]) -> None:
         return None
@@ -84,7 +87,7 @@ class _Declining:
 
 
 class _FloatConvolutions(TorchFunctionMode):
-    """Lets such a layer begin a recording too. A CNN's first layers often stay in float."""
+    """A mode that lets a float `conv2d` begin a recording, since a CNN often starts with one."""
 
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
@@ -112,12 +115,12 @@ def call_eagerly(function: Callable[[], Result]) -> Result:
 
 
 def is_inside_a_call() -> bool:
-    """Of a compiled module, or of something that follows the model's ops."""
+    """Whether this thread is inside a compiled module, or something that follows its ops."""
     return deferral.thread.recorder is not None or torch_dispatch.has_watcher()
 
 
 def can_record(plans: Plans) -> bool:
-    """Of a call that is about to begin."""
+    """Whether the call that is about to begin may be recorded."""
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return False
     if torch_dispatch.is_autocast_enabled():
@@ -127,7 +130,7 @@ def can_record(plans: Plans) -> bool:
 
 
 class Recorder:
-    """Records one call.
+    """The recorder of one call, which begins and runs its recordings.
 
     `returns_to_caller` says that no more of the model's code reads the call's results.
     `owned_cache` has the addresses of a KV cache's tensors, if the caller owns that cache. They are
@@ -226,7 +229,7 @@ class Recorder:
         return Recording(self._run, rules, Inputs(self.plans.weights, self.weights, self.uncopied))
 
     def _begin(self) -> Recording | None:
-        """None if no op may wait here."""
+        """Begins a recording, or returns None if no op may be deferred here."""
         own_modes = int(self._barrier is not None)
         has_other_mode = torch_dispatch.dispatch_mode_count() != own_modes
         wants_gradients = torch.is_grad_enabled() and not self.ignores_gradients
@@ -244,7 +247,7 @@ class Recorder:
         return self.recording
 
     def open_recording(self) -> Recording | None:
-        """That which a quantized layer is to join."""
+        """Returns the recording that a quantized layer is to join, and begins one if needed."""
         if self.recording is not None and self.recording.is_full:
             self.recording.run()
         return self.recording or self._begin()
@@ -273,7 +276,7 @@ class Recorder:
         self._unsettled += [x for x in held if type(x) is Pending]
 
     def _run(self, recording: Recording, reason: object) -> None:
-        """It may be called from any thread, and from inside any op."""
+        """Computes a recording's held tensors. Any thread may call it, from inside any op."""
         with (
             torch_dispatch.inference_mode(recording.rules.is_inference),
             torch_dispatch.without_function_modes(),
@@ -289,11 +292,11 @@ class Recorder:
                     grows_caches=self._has_ended and self._grows_caches,
                 )
                 if self._is_interrupted:
-                    bound = SizedPlan(unfused(trace), trace.sizes)
+                    sized = SizedPlan(unfused(trace), trace.sizes)
                 else:
-                    bound = self.plan_for(trace, recording, held)
-                self.cost = self.cost.plus(bound.cost)
-                values = bound.plan.run(recording.inputs.tensors, bound.sizes)
+                    sized = self.plan_for(trace, recording, held)
+                self.cost = self.cost.plus(sized.cost)
+                values = sized.plan.run(recording.inputs.tensors, sized.sizes)
             recording.finish(held, values)
             self.recording = None
             self.after_run(held)
@@ -307,14 +310,17 @@ def _wants_gradient(x: object) -> bool:
 
 
 def may_be_trained(model: nn.Module, arguments: object) -> bool:
-    """Such a call is not recorded at all, so that the layers before the trained tensor get their
-    gradients too."""
+    """Whether the model has hooks, or it or the arguments have a tensor that wants a gradient.
+
+    Such a call is not recorded at all, so that the layers before the trained tensor get their
+    gradients too.
+    """
     given = torch_trees.tree_flatten(arguments)[0]
     return has_users_hooks(model) or any(map(_wants_gradient, (*given, *model.parameters())))
 
 
 class _GradientWatch(TorchFunctionMode):
-    """Finds a trained tensor that comes from elsewhere, such as a global."""
+    """A mode that finds a trained tensor which comes from elsewhere, such as a global."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

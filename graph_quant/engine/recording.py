@@ -34,15 +34,18 @@ from graph_quant.program.program import Slot
 
 _EXPERTS = ops.experts.default
 _MOST_CALLS = 20_000
-# So many calls after a product leave nothing to fuse it with.
+# Calls this long after a product cannot fuse with it, so they run at once.
 _MOST_CALLS_AFTER_A_PRODUCT = 96
 _MOST_SPARE_TENSORS, _OWN_ATTRIBUTES = 8, 3
-# By a function and the signatures of its arguments.
+# Lifted calls, by a function and the signatures of its arguments.
 _calls: Memo[Hashable, Call] = Memo(2**13)
 
 
 def _references_to_an_unused_item() -> int:
-    """The count for `items[index]`. A variable would count too, and a tracer may copy those."""
+    """Returns the reference count of `items[index]` if only the list holds the item.
+
+    Callers count that way too, since a tracer may copy variables and so add references.
+    """
     items = [object()]
     return getrefcount(items[0])
 
@@ -65,10 +68,10 @@ def _lift(key: Hashable, function: Function, args: Args, kwargs: Kwargs | None) 
 
 
 class Rules(NamedTuple):
-    """What holds for all the calls of one recording."""
+    """The modes and settings that hold for all the calls of one recording."""
 
     is_inference: bool
-    # How many the recorder has itself.
+    # How many dispatch modes the recorder has itself.
     dispatch_modes: int
     # Whether ops may wait though gradients are on, since none of their inputs wants one.
     ignores_gradients: bool
@@ -76,7 +79,7 @@ class Rules(NamedTuple):
 
 
 class Recording:
-    """Its inputs are numbered -1, -2, ... and its results 0, 1, ..."""
+    """A list of deferred calls. Its inputs are numbered -1, -2, ... and its results 0, 1, ..."""
 
     def __init__(
         self, runner: Callable[["Recording", object], None], rules: Rules, inputs: Inputs
@@ -89,7 +92,7 @@ class Recording:
         self._operands: list[int] = []
         self.result_count = 0
         self._calls_allowed = _MOST_CALLS_AFTER_A_PRODUCT
-        # Of the operands of the call that is being noted.
+        # The numbers of the operands of the call that is being noted.
         self._numbers: list[int] = []
         # The tensors that were made for results: all of them, and the latest of each layout.
         self._tensors: list[Pending] = []
@@ -98,7 +101,7 @@ class Recording:
         self._bases: dict[int, int] = {}
 
     def run(self, reason: object = None) -> None:
-        """`reason` is the function that needs a value."""
+        """Runs the calls, unless they have run. `reason` is the function that needs a value."""
         with self._lock:
             if not self.has_run:
                 self._runner(self, reason)
@@ -116,7 +119,7 @@ class Recording:
         )
 
     def _describe(self, x: Tensor) -> Layout:
-        """Also lists `x` among the call's operands."""
+        """Returns a tensor's layout, and lists the tensor among the call's operands."""
         if type(x) is Pending and x.recording is self:
             layout, number = x.known, x.number
         else:
@@ -125,7 +128,7 @@ class Recording:
         return layout
 
     def note_product(self, op: Callable[..., Tensor], args: Args) -> Any:
-        """As `note`, for a quantized layer. Its stored tensors are described together."""
+        """Defers a quantized layer's call as `note` would, but with one key for all its weights."""
         with self._lock:
             if self.has_run or self._modes_differ():
                 return NOT_NOTED
@@ -145,7 +148,7 @@ class Recording:
             return NOT_NOTED if call is None else self._add(call, numbers)
 
     def note(self, function: Function, args: Args, kwargs: Kwargs | None) -> Any:
-        """What the call returns, or NOT_NOTED if it must run now."""
+        """Defers a call and returns its result, or returns NOT_NOTED if it must run now."""
         with self._lock:
             if self.has_run or self._modes_differ():
                 return NOT_NOTED
@@ -177,7 +180,7 @@ class Recording:
             return self._add_unusual(call, numbers, args)
 
     def _list(self, call: Call, numbers: list[int]) -> int:
-        """Returns what must be added to the call's own numbers of its results."""
+        """Appends a call, and returns the offset from its own numbers of results to ours."""
         shift = self.result_count - call.operand_count
         self.result_count = len(call.layouts) + shift
         self.calls.append(call)
@@ -188,14 +191,14 @@ class Recording:
         return shift
 
     def _add(self, call: Call, numbers: list[int]) -> Pending:
-        index = call.result.index
-        number, layout = index + self._list(call, numbers), call.layouts[index]
+        number = call.result.index + self._list(call, numbers)
+        layout = call.layouts[call.result.index]
         # Making a tensor costs as much as the rest of noting a call. So each layer takes over
         # those that the layer before has dropped.
         spare = self._spare[layout]
-        for place in range(len(spare)):
-            if getrefcount(spare[place]) == _UNUSED + 1:
-                x = spare[place]
+        for index in range(len(spare)):
+            if getrefcount(spare[index]) == _UNUSED + 1:
+                x = spare[index]
                 if not getweakrefcount(x) and len(x.__dict__) == _OWN_ATTRIBUTES:
                     x.number = number
                     return x
@@ -236,9 +239,9 @@ class Recording:
         return any(self._bases.get(other.number, other.number) == base for other in others)
 
     def held_tensors(self) -> list[Pending]:
-        """Those that anything but this recording refers to, in the order of their numbers."""
+        """Returns the pending tensors that anything else refers to, ordered by their numbers."""
         held = []
-        counts = [getrefcount(self._tensors[place]) for place in range(len(self._tensors))]
+        counts = [getrefcount(self._tensors[index]) for index in range(len(self._tensors))]
         for x, count in zip(self._tensors, counts, strict=True):
             if type(x) is Pending and x.recording is self:
                 is_spare = id(x) in map(id, self._spare.get(x.known, ()))
@@ -251,7 +254,7 @@ class Recording:
             tuple(self.calls),
             tuple(self._operands),
             tuple(self.inputs.layouts),
-            tuple(self.inputs.activation_places),
+            tuple(self.inputs.activation_indices),
             tuple([x.number for x in held]),
             is_last=is_last,
             grows_caches=grows_caches,

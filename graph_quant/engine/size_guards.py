@@ -12,18 +12,18 @@ from graph_quant.graph.nodes import aten, calls, function_of
 from graph_quant.graph.observed import Equalities, Observed, Shape, Size, Source
 from graph_quant.program.program import Slot, Step
 
-# By their places.
-Layouts = Sequence[Layout] | dict[int, Layout]
+# Layouts by their values' indices.
+_Layouts = Sequence[Layout] | dict[int, Layout]
 
 
-def _number(source: Source | int, layouts: Layouts, sizes: Sequence[int]) -> int:
+def _number(source: Source | int, layouts: _Layouts, sizes: Sequence[int]) -> int:
     if isinstance(source, int):
         return source
-    place, axis = source
-    return sizes[place] if axis is None else int(layouts[place].shape[axis])
+    index, axis = source
+    return sizes[index] if axis is None else int(layouts[index].shape[axis])
 
 
-def _infer(step: Step, layouts: Layouts, sizes: Sequence[int]) -> tuple[Layout, ...] | None:
+def _infer(step: Step, layouts: _Layouts, sizes: Sequence[int]) -> tuple[Layout, ...] | None:
     def filled(leaf: object) -> object:
         if isinstance(leaf, Source):
             return _number(leaf, layouts, sizes)
@@ -43,7 +43,7 @@ class SizeGuards:
     sources: list[Source]
 
     def sizes_for(self, layouts: Sequence[Layout], sizes: Sequence[int]) -> list[int] | None:
-        """The plan's sizes for a trace with these layouts and sizes. None if it does not fit."""
+        """Returns the plan's sizes for a trace with these layouts and sizes, if the guards hold."""
         known = dict(enumerate(layouts))
         for step in self.added:
             results = _infer(step, known, sizes)
@@ -57,23 +57,23 @@ class SizeGuards:
 
 
 class SizeObserver:
-    """Gives a graph's nodes their values, and collects what the passes find out about them."""
+    """The source of a graph's values, which collects what the passes find out about them."""
 
     def __init__(self, layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
         self._layouts, self._sizes = list(layouts), sizes
         self._equalities = Equalities()
         self._added: list[Step] = []
 
-    def size(self, place: int) -> Size:
-        return Size(self._sizes[place], Source(place, None), self._equalities)
+    def size(self, index: int) -> Size:
+        return Size(self._sizes[index], Source(index, None), self._equalities)
 
-    def value(self, place: int, *, is_fixed: bool = False) -> Observed:
-        layout = self._layouts[place]
+    def value(self, index: int, *, is_fixed: bool = False) -> Observed:
+        layout = self._layouts[index]
         shape = Shape(
-            size if is_fixed or not size else Size(size, Source(place, axis), self._equalities)
+            size if is_fixed or not size else Size(size, Source(index, axis), self._equalities)
             for axis, size in enumerate(layout.shape)
         )
-        return Observed(shape, layout.dtype, layout.order if layout.is_dense else None, place, self)
+        return Observed(shape, layout.dtype, layout.order if layout.is_dense else None, index, self)
 
     def leader(self, size: Size) -> Source | int:
         return self._equalities.leader(size.source)

@@ -12,14 +12,17 @@ from graph_quant.program.program import Slot, Step
 
 @dataclass(frozen=True)
 class Trace:
-    """While recording, the inputs are numbered -1, -2, ... and the results 0, 1, ... A plan
-    numbers the inputs first, and `place` gives that number."""
+    """The calls of one recording, which is the key of its plan.
+
+    A recording gives its inputs the numbers -1, -2, ... and its results 0, 1, ... A plan gives each
+    value an index, with the inputs first. `index_of` turns a number into an index.
+    """
 
     calls: tuple[Call, ...]
     # The tensor arguments of each call in turn.
     operands: tuple[int, ...]
     inputs: tuple[Layout, ...]
-    # The places of the inputs that are neither parameters nor stored weights.
+    # The indices of the inputs that are neither parameters nor stored weights.
     activations: tuple[int, ...]
     # The results that Python still holds.
     held: tuple[int, ...]
@@ -28,7 +31,7 @@ class Trace:
     # Whether a cache may come back as a view of a larger buffer.
     grows_caches: bool = False
 
-    def place(self, number: int) -> int:
+    def index_of(self, number: int) -> int:
         return -number - 1 if number < 0 else len(self.inputs) + number
 
     @cached_property
@@ -36,9 +39,9 @@ class Trace:
         return sorted(set(range(len(self.inputs))).difference(self.activations))
 
     @cached_property
-    def places(self) -> list[list[int]]:
-        """For each call, those of its values."""
-        operands, count = [*map(self.place, self.operands)], len(self.inputs)
+    def indices(self) -> list[list[int]]:
+        """The indices of each call's values."""
+        operands, count = [*map(self.index_of, self.operands)], len(self.inputs)
         found, first = [], 0
         for call in self.calls:
             last = first + call.operand_count
@@ -58,50 +61,50 @@ class Trace:
 
     @cached_property
     def bases(self) -> list[int]:
-        """For each value, the one in whose memory it lies."""
+        """The index of the value in whose memory each value lies."""
         bases = list(range(len(self.layouts)))
-        for call, places in zip(self.calls, self.places, strict=True):
+        for call, indices in zip(self.calls, self.indices, strict=True):
             for view, base in call.views:
-                bases[places[view]] = bases[places[base]]
+                bases[indices[view]] = bases[indices[base]]
         return bases
 
     @cached_property
     def outputs(self) -> list[int]:
-        return [*map(self.place, self.held)]
+        return [*map(self.index_of, self.held)]
 
     @cached_property
     def owners(self) -> list[int]:
         """The values whose memory the outputs lie in."""
-        return [*dict.fromkeys(self.bases[place] for place in self.outputs)]
+        return [*dict.fromkeys(self.bases[index] for index in self.outputs)]
 
     @cached_property
     def steps(self) -> list[Step]:
         found, first_size = [], 0
-        for call, places in zip(self.calls, self.places, strict=True):
-            found += [_renumbered(step, places, first_size) for step in call.steps]
+        for call, indices in zip(self.calls, self.indices, strict=True):
+            found += [_renumbered(step, indices, first_size) for step in call.steps]
             first_size += len(call.sizes)
         return found
 
     def outline(self) -> Hashable:
-        """Equal for traces that differ only in their sizes."""
+        """Returns a key that is equal for traces that differ only in their sizes."""
         return (
             tuple([call.outline for call in self.calls]),
             self.operands,
-            tuple([(place, self.inputs[place].shape) for place in self.weights]),
-            tuple([(place, self.bases[place]) for place in self.outputs]),
-            tuple([tuple(self.layouts[place].order) for place in self.owners]),
+            tuple([(index, self.inputs[index].shape) for index in self.weights]),
+            tuple([(index, self.bases[index]) for index in self.outputs]),
+            tuple([tuple(self.layouts[index].order) for index in self.owners]),
             self.is_last,
             self.grows_caches,
         )
 
 
-def _renumbered(step: Step, places: list[int], first_size: int) -> Step:
+def _renumbered(step: Step, indices: list[int], first_size: int) -> Step:
     def moved(leaf: object) -> object:
         if not isinstance(leaf, Slot):
             return leaf
         if leaf.is_size:
             return Slot(first_size + leaf.index, is_size=True)
-        return Slot(places[leaf.index])
+        return Slot(indices[leaf.index])
 
     args, kwargs = map_leaves(moved, (step.args, step.kwargs))
     return replace(step, args=args, kwargs=kwargs, results=map_leaves(moved, step.results))

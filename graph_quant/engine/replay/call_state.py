@@ -38,7 +38,7 @@ def _has_base(kind: type, name: str) -> bool:
 
 @functools.lru_cache(256)
 def is_container(kind: type) -> bool:
-    """Beside Python's own, transformers' caches and batches are."""
+    """Whether a class is a dict, a list, a tuple, or a cache or batch of transformers."""
     is_theirs = _has_base(kind, "") and bool(kind.__dictoffset__)
     is_opaque = _has_base(kind, "config") or _is_tokenizer(kind) or issubclass(kind, nn.Module)
     return (is_theirs and not is_opaque) or issubclass(kind, dict | list | tuple)
@@ -59,7 +59,7 @@ def cache_in(kwargs: Kwargs) -> Any:
 
 
 def members_of(container: object) -> Any:
-    """A dict, a list or a tuple."""
+    """Returns the dict, list or tuple that holds a container's members."""
     return container if isinstance(container, dict | list | tuple) else vars(container)
 
 
@@ -121,8 +121,10 @@ def _position_of(cache: object) -> int:
 
 
 class Growth:
-    """Which of a call's sizes will grow with the text. It is a guess. If it is wrong, the call's
-    journal will not fit the next call."""
+    """A guess at which of a call's sizes will grow with the sequence.
+
+    If it is wrong, the call's journal will not fit the next call.
+    """
 
     def __init__(self, kwargs: Kwargs) -> None:
         # How many tokens the cache has taken. 0 if there is none that grows.
@@ -143,7 +145,7 @@ class Growth:
 
 
 def kind_of_call(state: CallState, growth: Growth) -> Hashable | None:
-    """Equal for calls that one journal may fit. None if no journal can stand for an argument."""
+    """Returns a key for the calls that one journal may fit, or None if no journal can."""
     if state.is_too_deep:
         return None
     parts = state.skeleton.copy()
@@ -185,7 +187,7 @@ class Loop:
         # Whether the user's code runs between the steps.
         given = [*args, *map(kwargs.get, _CALLBACKS)]
         self.has_callbacks = torch_modules.has_forward_hooks(model) or _is_users_code(given)
-        # The surroundings that were checked in full at an earlier token.
+        # The journals whose guard was checked in full at an earlier token.
         self.checked: object = None
         self._caches: list[weakref.ref[Any]] = []
 

@@ -19,7 +19,7 @@ _MOST_COMPARED_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Seen:
-    """What the journaled call made and did."""
+    """The tensors that the journaled call made, and the storages that it wrote to."""
 
     tensors: dict[Slot, Tensor]
     # For each step that calls one of torch's functions, the storages that it wrote to.
@@ -33,7 +33,7 @@ class Seen:
 
 
 class _Folding:
-    """One pass over the steps. It leaves alone the storages that are `changing`."""
+    """One pass of constant folding over the steps, which leaves `changing` storages alone."""
 
     def __init__(self, steps: Iterable[Step], seen: Seen, changing: set[int]) -> None:
         self._seen, self._changing = seen, changing

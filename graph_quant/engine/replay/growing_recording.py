@@ -1,4 +1,4 @@
-"""A recording that also works out how each of its sizes grows with the text."""
+"""A recording that also works out how each of its sizes grows with the sequence."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ class Tracked(NamedTuple):
 
 
 class Tracker(ProgramBuilder):
-    """Builds a journal's program, in which each tensor that the call gets or makes has a slot.
+    """The builder of a journal's program, with a slot for each tensor that the call gets or makes.
 
     Any other tensor is the model's own, and stands in the program as it is.
     """
@@ -90,8 +90,11 @@ class Tracker(ProgramBuilder):
     def even_slopes(
         self, now: Sequence[int], numbers_after: Callable[[int], Sequence[int] | None]
     ) -> list[int]:
-        """A size is a sum, a product, a least or a greatest of others. If it lies on one line
-        now, after one token and at the horizon, then so it does in between."""
+        """Returns how much each number grows with a token, and shortens the horizon to match.
+
+        A size is a sum, a product, a minimum or a maximum of others. If it lies on one line now,
+        after one token and at the horizon, then so it does in between.
+        """
         following = numbers_after(1) if self.horizon.tokens else None
         if following is None or len(following) != len(now):
             self.horizon.tokens = 0
@@ -123,7 +126,7 @@ def _numbers_in(call: Call) -> list[int]:
 
 
 class TrackedInputs(Inputs):
-    """Inputs that also have, by their places, the `slots` of those that are not the model's own."""
+    """Inputs with, by their indices, the `slots` of those that are not the model's own."""
 
     def __init__(
         self, earlier: KnownWeights, used: KnownWeights, uncopied: Collection[int], tracker: Tracker
@@ -131,7 +134,7 @@ class TrackedInputs(Inputs):
         super().__init__(earlier, used, uncopied)
         self.tracker = tracker
         self.slots: dict[int, Slot] = {}
-        # Of the inputs and of the results, by their numbers.
+        # The slopes of the inputs and of the results, by their numbers.
         self.slopes: dict[int, Slopes] = {}
 
     def add_layer(self, op: Callable[..., Tensor], args: Args, numbers: list[int]) -> object:
@@ -162,7 +165,7 @@ class GrowingRecording(Recording):
     ) -> None:
         super().__init__(runner, rules, inputs)
         self._tracker, self._slopes = inputs.tracker, inputs.slopes
-        # By the places of a trace's sizes.
+        # The slopes of a trace's sizes, by their indices.
         self._size_slopes: dict[int, int] = {}
         self._checked: dict[Hashable, tuple[Call, list[int]]] = {}
         self._met_growth = self._allows_growth = False
@@ -223,7 +226,7 @@ class GrowingRecording(Recording):
         return call, self._tracker.even_slopes(_numbers_in(call), numbers_after)
 
     def _keep_slopes(self, call: Call, slopes: list[int]) -> None:
-        """Of the last call, in the order of `_numbers_in`."""
+        """Stores the last call's slopes, which come in the order of `_numbers_in`."""
         size_slopes = slopes[: len(call.sizes)]
         rest = iter(slopes[len(call.sizes) :])
         if any(size_slopes):
@@ -234,25 +237,25 @@ class GrowingRecording(Recording):
             if any(its_slopes := tuple(next(rest) for _ in layout.shape)):
                 self._slopes[number] = its_slopes
 
-    def _growing_sizes(self, trace: Trace, bound: SizedPlan) -> list[Growing]:
+    def _growing_sizes(self, trace: Trace, sized: SizedPlan) -> list[Growing]:
         def sizes_after(tokens: int) -> list[int] | None:
             layouts, sizes = list(trace.layouts), list(trace.sizes)
             for number, slopes in self._slopes.items():
-                place = trace.place(number)
-                layouts[place] = grown(layouts[place], slopes, tokens)
-            for place, slope in self._size_slopes.items():
-                sizes[place] += slope * tokens
-            return bound.plan.size_guards.sizes_for(layouts, sizes)
+                index = trace.index_of(number)
+                layouts[index] = grown(layouts[index], slopes, tokens)
+            for index, slope in self._size_slopes.items():
+                sizes[index] += slope * tokens
+            return sized.plan.size_guards.sizes_for(layouts, sizes)
 
-        slopes = [0] * len(bound.sizes)
+        slopes = [0] * len(sized.sizes)
         if self._slopes or self._size_slopes:
-            slopes = self._tracker.even_slopes(bound.sizes, sizes_after)
-        return [*map(Growing, bound.sizes, slopes)]
+            slopes = self._tracker.even_slopes(sized.sizes, sizes_after)
+        return [*map(Growing, sized.sizes, slopes)]
 
-    def add_to_journal(self, trace: Trace, bound: SizedPlan, held: list[Pending]) -> None:
+    def add_to_journal(self, trace: Trace, sized: SizedPlan, held: list[Pending]) -> None:
         """Adds a step that runs the recording's plan."""
-        tracker, plan, tensors = self._tracker, bound.plan, self.inputs.originals
-        sizes = [*map(tracker.size, self._growing_sizes(trace, bound))]
+        tracker, plan, tensors = self._tracker, sized.plan, self.inputs.originals
+        sizes = [*map(tracker.size, self._growing_sizes(trace, sized))]
         results = tuple(tracker.track(x, self._slopes.get(x.number)).slot for x in held)
         if tracker.horizon.reason:
             return

@@ -16,7 +16,10 @@ from graph_quant.program.program import Program, filled
 
 
 class Copies:
-    """It compares bytes, since a write through `data` or NumPy leaves no other trace."""
+    """A copy of some of the model's tensors, which tells whether they have been written to.
+
+    It compares bytes, since a write through `data` or NumPy leaves no other trace.
+    """
 
     def __init__(self) -> None:
         self._origins: dict[Hashable, Tensor] = {}
@@ -26,7 +29,7 @@ class Copies:
         self._origins |= {identity(x): x for x in origins if x.numel()}
 
     def take(self) -> None:
-        """Of those that have been added. One comparison of all their bytes is the quickest."""
+        """Copies the tensors added so far into one, since a single comparison is the quickest."""
         views = [*map(bytes_of, self._origins.values())]
         self._taken = (views, torch.cat(views)) if views else None
 
@@ -38,13 +41,13 @@ class Copies:
 
 
 def bytes_of(x: Tensor) -> Tensor:
-    """From its first value to its last."""
+    """Returns a view of a tensor's bytes, from its first value to its last."""
     count = len(span_of(x)) // x.element_size()
     return x.detach().as_strided((count,), (1,)).view(torch.uint8)
 
 
 class Diverged(Exception):
-    """Says that the model's Python would see something else than it saw when it was journaled."""
+    """The error for a replay in which the model's Python would see other values than before."""
 
 
 @functools.lru_cache(256)
@@ -53,7 +56,7 @@ def grown_shape(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) ->
 
 
 class TensorLike(NamedTuple):
-    """What a journal knows of a tensor."""
+    """The shape and dtype that a journal expects of a tensor."""
 
     shape: tuple[int, ...]
     # By how much each axis grows with a token. None if none does.

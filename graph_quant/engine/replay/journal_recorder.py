@@ -106,6 +106,8 @@ class _Mode(TorchFunctionMode):
 
 
 class JournalRecorder(Recorder):
+    """A recorder that also adds each plan, and each function that runs at once, to a program."""
+
     recording: GrowingRecording | None
     # The barrier also shows the ops that no function accounts for.
     always_has_barrier = True
@@ -127,7 +129,7 @@ class JournalRecorder(Recorder):
         # For each function that ran at once, the storages that it wrote to.
         self.writes: dict[Step, set[int]] = {}
         self.has_had_effect = False
-        # Those that the call has made.
+        # The storages that the call has made.
         self._own_storages: set[int | None] = set()
         self._views: dict[object, Tracked] = {}
         # The ops of the function that is running at once.
@@ -169,9 +171,9 @@ class JournalRecorder(Recorder):
 
     def plan_for(self, trace: Trace, recording: Any, held: list[Pending]) -> SizedPlan:
         with tracing(None):
-            bound = self.plans.plan_for(trace, recording.inputs.tensors)
-            recording.add_to_journal(trace, bound, held)
-        return bound
+            sized = self.plans.plan_for(trace, recording.inputs.tensors)
+            recording.add_to_journal(trace, sized, held)
+        return sized
 
     def after_run(self, held: list[Pending]) -> None:
         super().after_run(held)
@@ -194,7 +196,7 @@ class JournalRecorder(Recorder):
         return torch_ops.draws_random_numbers(call.op, lambda: torch_ops.named_arguments(*call))
 
     def _call_aside(self, function: Function, args: Args, kwargs: Kwargs) -> tuple[Any, list[_Op]]:
-        """The result, and the ops that made it."""
+        """Calls a function without recording it. Returns the result, and the ops that made it."""
         ops: list[_Op] = []
         note = pending.thread.note
         try:
@@ -204,6 +206,7 @@ class JournalRecorder(Recorder):
             self._ops, pending.thread.note = None, note
 
     def _run_now(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Calls a function that cannot be deferred, and adds a step and a guard for it."""
         result, ops = self._call_aside(function, *map_leaves(as_it_is_now, (args, kwargs)))
         operands = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         made = _tensors_in(result)
@@ -264,7 +267,7 @@ class JournalRecorder(Recorder):
         *,
         has_effect: bool,
     ) -> list[int]:
-        """Of all the axes of the tensors that it `made`, from running it on longer stand-ins."""
+        """Returns the slopes of all the axes of `made`, by a call on longer stand-ins."""
         now = [size for x in made for size in x.shape]
         if not any(type(x) is Length or self._slopes_of(x) for x in leaves_of((args, kwargs))):
             return [0] * len(now)
@@ -305,7 +308,7 @@ def _items(holder: Any) -> list[tuple[Any, Any]]:
 
 
 class JournaledCall:
-    """The model's Python gets a Length for each size that will grow."""
+    """One call under a `JournalRecorder`, in which each size that will grow is a `Length`."""
 
     def __init__(self, recorder: JournalRecorder, state: CallState, growth: Growth) -> None:
         self._recorder, self.state, self._growth = recorder, state, growth
@@ -354,7 +357,7 @@ class JournaledCall:
                         holder[key] = value.growth.start
 
     def undo(self) -> bool:
-        """Puts the cache back as it was. False if the call may have done more than change that."""
+        """Puts the cache back as it was. Returns False if the call may have done more."""
         if self.ran_other_code or self._recorder.has_had_effect or not self._growth.position:
             return False
         for holder, before, after in zip(self._holders, self._before, self._after, strict=True):
@@ -366,6 +369,7 @@ class JournaledCall:
         return True
 
     def _template(self, value: object) -> object:
+        """Adds the steps that build a returned or stored value, and returns what stands for it."""
         kind: Any = type(value)
         for index, container in enumerate(self.state.containers):
             if value is container:
@@ -397,7 +401,7 @@ class JournaledCall:
                 )
 
     def as_journal(self, result: object) -> Journal | None:
-        """None if it cannot be replayed. The horizon then says why."""
+        """Returns the journal, or None if the call cannot be replayed. The horizon says why."""
         if self.horizon.reason:
             return None
         self._store_changes()

@@ -1,4 +1,4 @@
-"""Sizes that grow with the text, as the model's Python sees them while a journal is written.
+"""Symbolic sizes that grow with the sequence, which the model's Python gets while it is journaled.
 
 Each is `start + slope * n`, after n more tokens. Whatever Python finds out about one must stay true
 for as long as the journal is replayed, so each comparison can bring the horizon nearer.
@@ -18,7 +18,7 @@ FARTHEST = 512
 
 
 class Horizon:
-    """For how many more tokens a journal is right."""
+    """The number of further tokens for which a journal is right."""
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
@@ -29,7 +29,7 @@ class Horizon:
         self.tokens, self.reason = 0, self.reason or reason
 
     def require(self, holds_after: Callable[[int], bool]) -> None:
-        """What has stopped holding must never hold again."""
+        """Shortens the horizon to where a condition holds. Once false, it must stay false."""
         if self.tokens and not holds_after(self.tokens):
             later = range(1, self.tokens + 1)
             self.tokens = bisect.bisect_left(later, True, key=lambda n: not holds_after(n))
@@ -50,7 +50,7 @@ def _growth_of(number: object) -> Growing | None:
 
 
 def _on_the_number(name: str) -> Function:
-    """An operation whose result does not grow evenly."""
+    """Returns an operator that reads the plain number, since its result does not grow evenly."""
 
     def operation(length: "Length", *others: object) -> object:
         if any(isinstance(x, torch.Tensor) for x in others):
@@ -93,14 +93,17 @@ def _comparison(name: str) -> Function:
 
 
 class Length(torch.SymInt):
-    """Torch's functions take a SymInt wherever they take a size, and hand it to a mode unread."""
+    """A size that grows, and shortens its horizon at each comparison whose answer would change.
+
+    Torch's functions take a SymInt wherever they take a size, and hand it to a mode unread.
+    """
 
     def __init__(self, growth: Growing, horizon: Horizon) -> None:
         self.growth, self.horizon = growth, horizon
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`: Python must take the branches that it takes for a plain size."""
+        """The class for `isinstance`, so that Python takes the branches of a plain size."""
         return int
 
     def __index__(self) -> int:

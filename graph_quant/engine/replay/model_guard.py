@@ -1,7 +1,7 @@
-"""Everything that a call's Python could have read, apart from its arguments.
+"""A guard on everything that a call's Python could have read, apart from its arguments.
 
-It is found as the garbage collector would find it: from the model, and from each global that the
-call's functions name. So it needs no list of what matters, and holds more than was read.
+That is found as the garbage collector would find it: from the model, and from each global that the
+call's functions name. So the guard needs no list of what matters, and covers more than was read.
 """
 
 import collections
@@ -54,7 +54,7 @@ _CHANGEABLE = (list, set, collections.deque, collections.OrderedDict, types.Cell
 _DEAD_ENDS = (logging.Logger, types.CodeType, types.FrameType, types.BuiltinFunctionType)
 _DEAD_MODULES = ("torch._ops", "typing")
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
-# It stands between two objects' members.
+# Its referent marks where one container's members end and the next one's begin.
 _SEPARATOR = (None,)
 
 
@@ -74,7 +74,7 @@ def _is_standard(file: Path) -> bool:
 
 @functools.cache
 def _folders_of(package: str) -> list[Path]:
-    """Where an imported package's files lie. Empty for one that no installer has put there."""
+    """Returns an imported package's folders, or none if no installer has put it there."""
     module = sys.modules.get(package)
     folders = [*map(Path, getattr(module, "__path__", None) or [getattr(module, "__file__", "")])]
     if package == "graph_quant":
@@ -102,7 +102,7 @@ def _owner(module_name: str, file_name: str | None) -> _Owner:
 
 
 def _owner_of(scope: dict[str, Any]) -> _Owner:
-    """Goes by a function's globals, which generated code and decorators leave true."""
+    """Returns a function's owner from its globals, which generated code and decorators keep."""
     return _owner(str(scope.get("__name__")), scope.get("__file__"))
 
 
@@ -112,7 +112,7 @@ def is_other_code(function: object) -> bool:
 
 
 def function_tracer(found: Functions, report: Callable[[str], None]) -> Callable[..., None]:
-    """It adds the libraries' functions to `found`, and reports any other, such as a patch."""
+    """Returns a tracer that adds the libraries' functions to `found`, and reports any other."""
     seen: dict[int, CodeType] = {}
 
     def see_call(frame: FrameType, _event: str, _argument: object) -> None:
@@ -131,7 +131,7 @@ def function_tracer(found: Functions, report: Callable[[str], None]) -> Callable
 
 @contextlib.contextmanager
 def tracing(tracer: Callable[..., object] | None) -> Iterator[None]:
-    """On this thread alone."""
+    """Sets this thread's trace function for the block."""
     earlier = sys.gettrace()
     try:
         sys.settrace(tracer)  # type: ignore[arg-type]
@@ -141,7 +141,7 @@ def tracing(tracer: Callable[..., object] | None) -> Iterator[None]:
 
 
 class Unwatchable(Exception):
-    """The message says what could change unseen."""
+    """The error for a model that cannot be guarded. Its message says what could change unseen."""
 
 
 def _is_written_in_python(kind: type) -> bool:
@@ -149,9 +149,11 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 class _Search:
+    """A walk that collects the dicts, objects and tensors which the functions can reach."""
+
     def __init__(self, functions: Functions) -> None:
         self._functions = functions
-        # By their ids. Holding them keeps those theirs.
+        # The visited objects by their ids, which cannot be reused while they are held here.
         self._seen: dict[int, object] = {id(sys.modules): sys.modules}
         self._waiting: list[object] = []
         self.dicts: dict[int, dict[object, object]] = {}
@@ -176,7 +178,7 @@ class _Search:
     def _visit_names(
         self, scope: dict[str, object], names: tuple[str, ...], done: set[int]
     ) -> None:
-        """In a function's globals, and in the modules that it reaches by those names."""
+        """Visits those names in a function's globals, and in the modules that they lead to."""
         self.dicts[id(scope)] = self._seen[id(scope)] = scope  # type: ignore[assignment]
         done.add(id(scope))
         for value in map(scope.get, names):
@@ -222,14 +224,17 @@ class _Search:
             self._waiting += map(members.get, (*is_data, "__call__", "__getattr__"))
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        """One that did not run has read nothing."""
+        """Visits a function's closure and defaults if it ran. Otherwise it has read nothing."""
         if function.__code__ in self._functions:
             self.objects.append(function)
             self._waiting += (function.__closure__, function.__defaults__, function.__kwdefaults__)
             self._waiting.append(vars(function) or None)
 
     def _visit_matrix(self, matrix: Matrix) -> None:
-        """It is never called, and its tensors keep their shapes for as long as their addresses."""
+        """Takes a matrix's tensors, of which only the addresses need a check.
+
+        A matrix is never called, and its tensors keep their shapes for as long as their addresses.
+        """
         stored = [x for x in torch_modules.buffers(matrix) if x is not None]
         unread = [x for x in vars(matrix).values() if isinstance(x, dict) and not x]
         self._seen.update((id(x), x) for x in (*stored, *unread))

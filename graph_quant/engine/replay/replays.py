@@ -43,7 +43,7 @@ _FREE_FAILURES, _LASTING, _LONGEST_PAUSE = 4, 5, 1024
 
 @dataclass
 class _Backoff:
-    """A journal costs as much as several calls. After failures, ever more calls go without one."""
+    """A pause that grows with each failure, since a journal costs as much as several calls."""
 
     failures: int = 0
     pause: int = 0
@@ -60,7 +60,7 @@ class _Backoff:
 
 @dataclass
 class _Watched:
-    """Journals, and the surroundings in which they are right."""
+    """Journals, and the guard that must hold for them to be right."""
 
     guard: ModelGuard
     journals: Memo[Hashable, list[Journal]] = field(default_factory=lambda: Memo(_MOST_KINDS))
@@ -84,7 +84,10 @@ class ForwardCall(NamedTuple):
 
 
 class Replays:
-    """Threads share it without a lock. At worst one of them loses a journal."""
+    """The journals of one module, by the kind of call.
+
+    Threads share it without a lock. At worst one of them loses a journal.
+    """
 
     def __init__(self, model: nn.Module, plans: Plans) -> None:
         self._model, self._plans = model, plans
@@ -96,6 +99,7 @@ class Replays:
         self._backoff = _Backoff()
 
     def call(self, request: ForwardCall) -> object:
+        """Replays or journals the call and returns its result, or else returns NOT_YET or NEVER."""
         if is_other_code(request.forward):
             return NEVER
         state, growth = CallState((request.args, request.kwargs)), Growth(request.kwargs)
@@ -123,11 +127,12 @@ class Replays:
             return NOT_YET
         if backoff.is_pausing() or self._backoff.is_pausing():
             return NEVER
-        # Until a replay shows otherwise.
+        # A new journal counts as a failure until it has been replayed.
         backoff.fail()
         return self._journal(kind, request, state, growth, backoff)
 
     def _current(self, loop: Loop | None = None) -> _Watched | None:
+        """Returns the journals if the model is unchanged, and otherwise drops them."""
         watched = self._watched
         if watched is None:
             return None
@@ -162,7 +167,7 @@ class Replays:
             self._plans.note(f"the model's Python at each call, because {reason}")
 
     def _give_up(self, backoff: _Backoff, reason: str) -> None:
-        """Another try would end the same way."""
+        """Backs off for long, since another try would end the same way."""
         backoff.fail(is_lasting=True)
         self._explain(backoff, reason)
 
@@ -235,12 +240,12 @@ class Replays:
 
 
 def is_training(model: nn.Module) -> bool:
-    """A Matrix has no mode of its own."""
+    """Whether any module is in training mode. A `Matrix` has no mode of its own."""
     return any(x.training for x in model.modules() if not isinstance(x, Matrix))
 
 
 def _takes_a_prompt(request: ForwardCall, state: CallState) -> bool:
-    """Prompts seldom have the same length."""
+    """Whether the call fills an empty cache. It gets no journal, since prompts differ in length."""
     cached = [x for x, key in zip(state.values, state.keys, strict=True) if key in CACHED]
     is_filled = any(x is not None for x in cached)
     return cache_in(request.kwargs) is not None and "keys" in state.keys and not is_filled

@@ -1,4 +1,4 @@
-"""The texts of one `generate`. Where the decoder can go no further, the model's `forward` does."""
+"""The sequences of one `generate`, which the decoder advances for as far as it can."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -18,12 +18,15 @@ from graph_quant.program.decode_op import Status
 
 
 class Batch:
-    """Lengths count the padding, as those of `input_ids` do. The texts themselves have none."""
+    """The rows of a request. Where the decoder can go no further, the model's `forward` does.
+
+    Lengths count the padding, as those of `input_ids` do. The sequences themselves have none.
+    """
 
     def __init__(
         self, request: Request, watched: WatchedDecoder, caller: Caller, note: Callable[[str], None]
     ) -> None:
-        """Raises a Refusal before it has changed anything."""
+        """Checks that the decoder can take the request. A `Refusal` leaves everything unchanged."""
         self._request, self._watched, self._caller, self._note = request, watched, caller, note
         self._decoder = decoder = watched.decoder
         self.paddings, prompts = request.paddings, request.prompts
@@ -44,10 +47,10 @@ class Batch:
         self._weights_version: object = None
         self._may_share_prompts = not (request.has_encoder or self._past)
         self._source: KeysAndValues = []
-        self.texts: list[TokenSequence] = []
+        self.sequences: list[TokenSequence] = []
 
     def start(self, kind: Kind) -> None:
-        """Gives each prompt a text, with as much of its past as is known."""
+        """Gives each prompt a sequence, with as much of its past as is known."""
         request, decoder, is_int8 = self._request, self._decoder, self._decoder.is_int8
         prompts = request.prompts.long().numpy()
         # Beams and samples of one prompt come one after another.
@@ -58,41 +61,44 @@ class Batch:
         for row in range(0, len(prompts), repeats):
             padding = self.paddings[row]
             prompt = prompts[row, padding:]
-            text = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
-            text = text or decoder.new_sequence()
+            sequence = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
+            sequence = sequence or decoder.new_sequence()
             if self._past:
-                caches.add_past(text, self._past, row, padding, is_int8=is_int8)
+                caches.add_past(sequence, self._past, row, padding, is_int8=is_int8)
             if self._source:
                 mask = request.source_mask if self._watched.builder.masks_source else None
                 seen = None if mask is None else mask[row] != 0
-                caches.add_source(text, self._source, row // repeats, seen, is_int8=is_int8)
+                caches.add_source(sequence, self._source, row // repeats, seen, is_int8=is_int8)
             if decoder.memory_size and len(prompt) > 1:
-                self._take_prompt(kind, text, request.prompts[row, padding:-1])
-            text.set_tokens(prompt[:-1] if repeats > 1 else prompt)
-            self.texts.append(text)
+                self._take_prompt(kind, sequence, request.prompts[row, padding:-1])
+            sequence.set_tokens(prompt[:-1] if repeats > 1 else prompt)
+            self.sequences.append(sequence)
         if repeats > 1:
             self._run_for_logits()
             self.reorder([row // repeats for row in range(len(prompts))])
             self.set_tokens(request.prompts)
         self._past = []
-        # They are large, and only a cache needs them again.
+        # The source's keys and values are large, and only a returned cache needs them again.
         self._source = self._source if request.needs_cache else []
 
-    def _take_prompt(self, kind: Kind, text: TokenSequence, tokens: Tensor) -> None:
-        """The decoder would take it a token at a time, where the model's `forward` takes chunks.
-        Each prompt goes alone, so that no other can change its bits."""
+    def _take_prompt(self, kind: Kind, sequence: TokenSequence, tokens: Tensor) -> None:
+        """Runs a recurrent model's prompt through `forward`, which takes it in chunks.
+
+        The decoder would take it a token at a time. Each prompt goes alone, so that no other can
+        change its bits.
+        """
         cache = kind.new_cache()
         given = kind.arguments(tokens[None], cache)
         if kind.has_logits_to_keep:
             given["logits_to_keep"] = 1
         self._request.model(**given)
-        text.memory = caches.memory_of(cache)
-        text.set_past([], len(tokens))
+        sequence.memory = caches.memory_of(cache)
+        sequence.set_past([], len(tokens))
         if past := caches.keys_and_values(cache)[0]:
-            caches.add_past(text, past, row=0, padding=0, is_int8=self._decoder.is_int8)
+            caches.add_past(sequence, past, row=0, padding=0, is_int8=self._decoder.is_int8)
 
     def _encoded_source(self, kind: Kind, repeats: int) -> KeysAndValues:
-        """Only the model's first step computes the keys and values of the encoder's output."""
+        """Returns the keys and values of the encoder's output, from the model's first step."""
         request = self._request
         if not request.has_encoder:
             return []
@@ -119,16 +125,16 @@ class Batch:
         return self._decoder.limit or "its cache has a sliding window that its mask does not show"
 
     def set_tokens(self, input_ids: Tensor) -> None:
-        rows = zip(self.texts, input_ids.long().numpy(), self.paddings, strict=True)
-        for text, tokens, padding in rows:
-            text.set_tokens(tokens[padding:])
+        rows = zip(self.sequences, input_ids.long().numpy(), self.paddings, strict=True)
+        for sequence, tokens, padding in rows:
+            sequence.set_tokens(tokens[padding:])
 
     def _run_for_logits(self) -> Tensor:
-        logits = torch.empty(len(self.texts), self._decoder.vocabulary, dtype=torch.float32)
-        for text, row in zip(self.texts, logits, strict=True):
-            text.ask_for_logits(row)
+        logits = torch.empty(len(self.sequences), self._decoder.vocabulary, dtype=torch.float32)
+        for sequence, row in zip(self.sequences, logits, strict=True):
+            sequence.ask_for_logits(row)
         self._caller.is_streaming = False
-        self._decoder.steps.run(self._caller, self.texts)
+        self._decoder.steps.run(self._caller, self.sequences)
         return logits
 
     def can_step(self, length: int) -> bool:
@@ -147,26 +153,28 @@ class Batch:
     def pick_tokens(
         self, pickings: Sequence[Picking], pause: int, end: int, *, is_streaming: bool
     ) -> None:
-        """The decoder makes each text that goes on `pause` tokens long, or with drafts `end`.
-        While it is streaming, it comes back with those that it has after a short time."""
+        """Lets the decoder extend the running sequences to `pause` tokens, or with drafts to `end`.
+
+        While it is streaming, it comes back after a short time with the tokens that it has.
+        """
         self._caller.is_streaming = is_streaming
         end = self._reach(end - 1) + 1
-        for text, picking, padding in zip(self.texts, pickings, self.paddings, strict=True):
-            if text.status == Status.RUNNING:
-                text.ask_for_tokens(picking, min(pause, end) - padding, end - padding)
-        self._decoder.steps.run(self._caller, self.texts)
+        for sequence, picking, padding in zip(self.sequences, pickings, self.paddings, strict=True):
+            if sequence.status == Status.RUNNING:
+                sequence.ask_for_tokens(picking, min(pause, end) - padding, end - padding)
+        self._decoder.steps.run(self._caller, self.sequences)
 
     @property
     def can_go_back(self) -> bool:
         return not self._decoder.memory_size
 
     def go_back(self, length: int) -> None:
-        """To where the texts were when the last of that many tokens was picked."""
-        rows = zip(self.texts, self.paddings, strict=True)
-        self.texts = [text.fork(length - padding - 1) for text, padding in rows]
+        """Rewinds the sequences to when the last of that many tokens was picked."""
+        rows = zip(self.sequences, self.paddings, strict=True)
+        self.sequences = [sequence.fork(length - padding - 1) for sequence, padding in rows]
 
     def logits(self, input_ids: Tensor) -> Tensor:
-        """Of each row's last token."""
+        """Returns the logits of each row's last token."""
         if self.can_step(input_ids.shape[1]):
             self.set_tokens(input_ids)
             return self._run_for_logits()
@@ -190,33 +198,33 @@ class Batch:
         return logits[:, -1].to(torch.float32, copy=True)
 
     def reorder(self, parents: Sequence[int]) -> None:
-        """Each row goes on from its parent's text. Beams share the pages of their past."""
+        """Makes each row go on from its parent's sequence. Beams share the pages of their past."""
         if not self._is_native:
             self._request.cache.reorder_cache(torch.tensor(parents))
             return
-        earlier, self.texts = self.texts, []
+        earlier, self.sequences = self.sequences, []
         taken = set()
         for parent in parents:
-            text = earlier[parent]
-            self.texts.append(text.fork(text.cached) if parent in taken else text)
+            sequence = earlier[parent]
+            self.sequences.append(sequence.fork(sequence.cached) if parent in taken else sequence)
             taken.add(parent)
 
     def _fill_cache(self, input_ids: Tensor) -> None:
-        """With all but the last token. From then on, the request's own cache is the one in use."""
+        """Fills the request's own cache with all but the last token, and uses it from then on."""
         if not self._is_native:
             return
         self._is_native = False
         request = self._request
         if input_ids.shape[1] == request.prompts.shape[1]:
             return
-        # The library feeds padding to the texts that have ended.
+        # The library feeds padding to the sequences that have ended.
         self.set_tokens(input_ids[:, :-1])
         self._run_for_logits()
         own, source = caches.parts_of(request.cache)
         like = self._watched.builder.filled_cache
-        caches.extend_cache(own, like, self._decoder.layers.own, self.texts, self.paddings)
+        caches.extend_cache(own, like, self._decoder.layers.own, self.sequences, self.paddings)
         for index, pair in enumerate(self._source):
-            repeats = len(self.texts) // len(pair[0])
+            repeats = len(self.sequences) // len(pair[0])
             source.update(*(x.repeat_interleave(repeats, 0) for x in pair), index)
             request.cache.is_updated[index] = True
 
@@ -225,6 +233,6 @@ class Batch:
             prompts = self._decoder.prompts
             if self._request.has_callbacks:
                 prompts.drop_if_outdated()
-            prompts.keep(self.texts, self._weights_version)
+            prompts.keep(self.sequences, self._weights_version)
         if self._request.needs_cache:
             self._fill_cache(input_ids)

@@ -30,7 +30,7 @@ def _best(beams: list[_Beam], count: int) -> list[_Beam]:
 
 @dataclass
 class _Search:
-    """That of one prompt."""
+    """The beams of one prompt."""
 
     config: GenerationConfig
     most_new_tokens: int
@@ -44,7 +44,7 @@ class _Search:
         return len(self.finished) == len(self.running)
 
     def advance(self, candidates: list[_Beam], have_ended: list[bool]) -> None:
-        """The candidates come best first."""
+        """Chooses the next beams from the candidates, which come best first."""
         config, width, length = self.config, len(self.running), len(candidates[0].tokens)
         pairs = list(zip(candidates, have_ended, strict=True))
         if self.can_improve and not (self.is_full and config.early_stopping is True):
@@ -99,7 +99,7 @@ class BeamSearch:
         return scores
 
     def _candidates(self, scores: Tensor, beams: list[_Beam]) -> list[_Beam]:
-        """For each prompt in turn, its best first."""
+        """Returns the best continuations of each prompt in turn, with its best first."""
         of_each_beam = min(self._candidate_count, scores.shape[1])
         own_scores, tokens = scores.topk(of_each_beam)
         totals = own_scores + own_scores.new_tensor([beam.score for beam in beams])[:, None]
@@ -122,7 +122,7 @@ class BeamSearch:
         return torch.cat([self._input_ids[[beam.parents[-1] for beam in beams]], tokens], 1)
 
     def _step(self) -> bool:
-        """Returns whether any candidate has not ended."""
+        """Adds a token to each beam. Returns whether any candidate has not ended."""
         beams = [beam for search in self._searches for beam in search.running]
         candidates = self._candidates(self._log_probabilities(), beams)
         have_ended = self._request.criteria(self._extended(candidates), self._scores).tolist()

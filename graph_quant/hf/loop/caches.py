@@ -1,4 +1,4 @@
-"""Between transformers' caches and the decoder's pages."""
+"""Conversions between transformers' caches and the decoder's pages and memories."""
 
 import copy
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def is_recurrent(layer: object) -> bool:
 
 
 def state_count(layer: RecurrentLayer) -> int:
-    """How many of each kind it has room for. Zero for a layer of keys and values."""
+    """Returns how many states of each kind a layer has room for: zero if it is not recurrent."""
     return len(layer.conv_states) if is_recurrent(layer) else 0
 
 
@@ -56,12 +56,12 @@ def counters_of(cache: Cache) -> list[Tensor]:
 
 
 def memory_of(cache: Cache) -> Tensor:
-    """Of its first row."""
+    """Returns the recurrent states of a cache's first row, as one vector."""
     return torch.cat([x[0].flatten().float() for x in states_of(cache)])
 
 
 def fill_states(cache: Cache, like: Cache, memories: Sequence[Tensor], length: int) -> None:
-    """Gives it the recurrent layers of `like`, with a row for each memory."""
+    """Gives a cache the recurrent layers of `like`, with a row for each memory."""
     for layer, filled in zip(_recurrent_layers(cache), _recurrent_layers(like), strict=True):
         vars(layer).update(copy.deepcopy(vars(filled)))
     sizes = [x[0].numel() for x in states_of(like)]
@@ -74,19 +74,19 @@ def fill_states(cache: Cache, like: Cache, memories: Sequence[Tensor], length: i
 
 
 def parts_of(cache: Cache) -> tuple[Cache, Cache]:
-    """The cache of the text itself, and that of the encoder's output."""
+    """Returns the cache of the sequence itself, and that of the encoder's output."""
     if type(cache) is EncoderDecoderCache:
         return cache.self_attention_cache, cache.cross_attention_cache
     return cache, DynamicCache()
 
 
 def _has_keys(layer: object) -> bool:
-    """A layer that reads another's keys and values has a stand-in."""
+    """Whether a layer holds keys and values. One that reads another's is only a stand-in."""
     return not is_recurrent(layer) and type(layer) is not getattr(cache_utils, "DummyLayer", None)
 
 
 def is_plain(cache: Cache) -> bool:
-    """Whether it has only recurrent states, and keys and values of which it has dropped none."""
+    """Whether a cache has only recurrent states, and keys and values of which none were dropped."""
     for part in parts_of(cache):
         if type(part) is not DynamicCache or part.offloading:
             return False
@@ -99,12 +99,12 @@ def is_plain(cache: Cache) -> bool:
 
 
 def filled_layers(part: Cache) -> list[int]:
-    """The indices of those that have keys and values."""
+    """Returns the indices of the layers that have keys and values."""
     return [i for i, x in enumerate(part.layers) if _has_keys(x) and x.get_seq_length()]
 
 
 def windows_of(cache: Cache, like: Cache) -> list[int | None]:
-    """For each layer that `like` has filled, how many positions `cache` keeps, or None for all."""
+    """Returns the sliding window of `cache`, or None, for each layer that `like` has filled."""
     layers = dict(enumerate(parts_of(cache)[0].layers))
     return [getattr(layers.get(index), "sliding_window", None) for index in filled_layers(like)]
 
@@ -125,37 +125,38 @@ def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, *, is_int
 
 
 def add_source(
-    text: TokenSequence, cache: KeysAndValues, row: int, seen: Tensor | None, *, is_int8: bool
+    sequence: TokenSequence, cache: KeysAndValues, row: int, seen: Tensor | None, *, is_int8: bool
 ) -> None:
-    """The text gets that row's positions, or those of them that are `seen`."""
+    """Gives a sequence that row of the encoder's cache, or the positions that are `seen`."""
     pages = _packed(cache, row, slice(None) if seen is None else seen, is_int8=is_int8)
     length = cache[0][0].shape[2] if seen is None else int(seen.sum())
-    text.set_source(pages, length)
+    sequence.set_source(pages, length)
 
 
 def add_past(
-    text: TokenSequence, cache: KeysAndValues, row: int, padding: int, *, is_int8: bool
+    sequence: TokenSequence, cache: KeysAndValues, row: int, padding: int, *, is_int8: bool
 ) -> None:
     pages = _packed(cache, row, slice(padding, None), is_int8=is_int8)
-    text.set_past(pages.unbind(), max(cache[0][0].shape[2] - padding, 0))
+    sequence.set_past(pages.unbind(), max(cache[0][0].shape[2] - padding, 0))
 
 
 def extend_cache(
     cache: Cache,
     like: Cache,
     layers: Sequence[PagedLayer],
-    texts: Sequence[TokenSequence],
+    sequences: Sequence[TokenSequence],
     paddings: Sequence[int],
 ) -> None:
-    """By the positions that it lacks. Those of the padding get zeros. `like` is a filled one."""
+    """Adds the positions that a cache lacks, with zeros for padding. `like` is a filled cache."""
     known = int(cache.get_seq_length())
-    end = texts[0].cached + paddings[0]
-    if texts[0].memory.numel():
-        fill_states(cache, like, [text.memory for text in texts], end)
+    end = sequences[0].cached + paddings[0]
+    if sequences[0].memory.numel():
+        fill_states(cache, like, [sequence.memory for sequence in sequences], end)
     for index, layer in zip(filled_layers(like), layers, strict=True):
         dtype = like.layers[index].keys.dtype
-        shape = len(texts), layer.heads, end, layer.head_size
+        shape = len(sequences), layer.heads, end, layer.head_size
         keys, values = torch.zeros(shape, dtype=dtype), torch.zeros(shape, dtype=dtype)
-        for row, (text, padding) in enumerate(zip(texts, paddings, strict=True)):
-            keys[row, :, padding:], values[row, :, padding:] = layer.read(text.pages, text.cached)
+        for row, (sequence, padding) in enumerate(zip(sequences, paddings, strict=True)):
+            stored = layer.read(sequence.pages, sequence.cached)
+            keys[row, :, padding:], values[row, :, padding:] = stored
         cache.update(keys[:, :, known:], values[:, :, known:], index)

@@ -33,7 +33,7 @@ _PROMPTS = [[11, 23, 37, 41], [11, 23, 37, 53]]
 _SOURCE_LENGTH = 10
 # A journal is checked for this many tokens, or for a few times its own position.
 _FARTHEST = 8192
-# Of the logits' spread. Rounding alone gives a few hundredths.
+# A share of the logits' spread. Rounding alone gives a few hundredths.
 _LARGEST_ERROR = 0.25
 # A model that was refused so often in a row is not tried again when it changes.
 _MOST_REFUSALS = 3
@@ -41,7 +41,7 @@ _log = logging.getLogger("graph_quant")
 
 
 class _CacheOfLength(DynamicCache):
-    """It has no tensors, for code that only asks how long it is."""
+    """A cache without tensors, for code that only asks how long it is."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -70,21 +70,21 @@ def check_preparation(model: PreTrainedModel, input_ids: Tensor, given: dict[str
 
 
 class Kind(NamedTuple):
-    """Which arguments `generate` gives each step."""
+    """A description of the arguments that `generate` gives each step. Each has its own decoder."""
 
     cache_name: str
     has_mask: bool
     has_position_ids: bool
     has_logits_to_keep: bool
-    # Of an encoder-decoder: its states' width and dtype, and the length of a mask that is not as
-    # long as they are.
+    # For an encoder-decoder, the width and dtype of the encoder's states, and the length of a mask
+    # that is not as long as they are.
     source: tuple[int, torch.dtype] | None = None
     odd_mask_length: int | None = None
     # If some of the cache's layers are recurrent, how many states each has room for.
     state_counts: tuple[int, ...] = ()
 
     def new_cache(self) -> Cache:
-        """It keeps every position, so that a sliding window shows in the mask."""
+        """Returns a cache that keeps every position, so that a sliding window shows in the mask."""
         own = DynamicCache()
         own.layers += [caches.new_layer(x) if x else DynamicLayer() for x in self.state_counts]
         return EncoderDecoderCache(own, DynamicCache()) if self.source else own
@@ -100,7 +100,7 @@ def _tensors_of(model: PreTrainedModel) -> list[Tensor]:
 
 
 class Builder:
-    """`functions` and `copies` collect what the decoder relies on."""
+    """The trial steps that make a decoder. `functions` and `copies` collect what it relies on."""
 
     def __init__(self, model: PreTrainedModel, forward: CompiledForward, kind: Kind) -> None:
         self._model, self._forward, self._kind = model, forward, kind
@@ -130,7 +130,7 @@ class Builder:
 
     @in_plain_modes()
     def run_prompts(self) -> Tensor:
-        """Returns their logits, from the model's own Python."""
+        """Returns the trial prompts' logits, from the model's own Python."""
         vocabulary = self._model.config.get_text_config(decoder=True).vocab_size
         self._prompts = prompts = torch.tensor(_PROMPTS) * vocabulary // 100
         cache = self._kind.new_cache()
@@ -154,7 +154,7 @@ class Builder:
         return cache
 
     def _step_arguments(self, position: int) -> dict[str, Any]:
-        """Without the token and the cache."""
+        """Returns the arguments of a step at that position, without the token and the cache."""
         given = self._source_arguments(1)
         if self._kind.has_mask and not self._kind.source:
             given["attention_mask"] = torch.ones(1, position + 1, dtype=torch.int64)
@@ -196,7 +196,7 @@ class Builder:
 
     @in_plain_modes()
     def build(self, expected: Tensor) -> Decoder:
-        """`expected` is what `run_prompts` gave."""
+        """Returns a decoder that has been checked against `expected`, from `run_prompts`."""
         lowered = self.lower_at(len(_PROMPTS[0]))
         refuse_unless(torch.equal(*expected[:, :-1]), "a prompt's tokens see later ones")
         self.masks_source = any(x.any() for x in lowered.hidden_sources)
@@ -209,19 +209,22 @@ class Builder:
         return decoder
 
     def _check(self, decoder: Decoder, expected: Tensor) -> None:
-        """The journal was made after these positions, and of one token at a time."""
+        """Compares the decoder's logits for a trial prompt with the model's.
+
+        This also tests the journal, which was made at a later position and for one token at a time.
+        """
         prompt = self._prompts[0].numpy()
         refuse_unless(decoder.reach(len(prompt), self.lower_at) == len(prompt), decoder.limit)
-        texts = [decoder.new_sequence() for _ in prompt]
+        sequences = [decoder.new_sequence() for _ in prompt]
         found = torch.empty_like(expected)
-        for index, text in enumerate(texts):
+        for index, sequence in enumerate(sequences):
             if self._kind.source:
                 seen = self._source_mask()[0] == 1 if self.masks_source else None
-                caches.add_source(text, self._source_cache, 0, seen, is_int8=decoder.is_int8)
-            text.set_tokens(prompt[: index + 1])
-            text.ask_for_logits(found[index])
+                caches.add_source(sequence, self._source_cache, 0, seen, is_int8=decoder.is_int8)
+            sequence.set_tokens(prompt[: index + 1])
+            sequence.ask_for_logits(found[index])
         with decoder.steps.joined() as caller:
-            decoder.steps.run(caller, texts)
+            decoder.steps.run(caller, sequences)
         # The first token's logits are the noisiest, and a fault there would reach the others.
         error = (found - expected)[1:].std(1).mean()
         spread = expected[1:].std(1).mean()
@@ -230,8 +233,11 @@ class Builder:
 
 
 class _SavedAttributes:
-    """What a model holds before a trial. Dynamic RoPE, for one, remembers the longest text so far,
-    and a trial must not decide what the model's own Python does afterwards."""
+    """A copy of what a model holds before a trial.
+
+    Dynamic RoPE, for one, remembers the longest sequence so far, and a trial must not decide what
+    the model's own Python does afterwards.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         holders = torch_modules.all_tensor_holders(model)
@@ -247,7 +253,7 @@ class WatchedDecoder:
 
     def __init__(self, model: PreTrainedModel, builder: Builder) -> None:
         self._model, self.builder = model, builder
-        # A prompt may reset what an earlier text has left in the model, as dynamic RoPE does.
+        # A prompt may reset what an earlier sequence has left in the model, as dynamic RoPE does.
         expected = builder.run_prompts()
         self._guard = ModelGuard(model, {})
         self.decoder = builder.build(expected)
@@ -277,7 +283,10 @@ class WatchedDecoder:
         return self._guard.holds() and self.builder.copies.are_unchanged()
 
     def seems_current(self) -> bool:
-        """It is quicker, and misses only a tensor whose shape or strides were changed in place."""
+        """Whether the model is unchanged, by a quicker check than `is_current`.
+
+        It misses only a tensor whose shape or strides were changed in place.
+        """
         return self._guard.has_same_members() and self.builder.copies.are_unchanged()
 
 
@@ -293,6 +302,8 @@ class _Refused:
 
 
 class Decoders:
+    """A model's decoders, or the reasons why it has none, by the kind of request."""
+
     def __init__(self) -> None:
         self._known: dict[Kind, WatchedDecoder | _Refused] = {}
         self._building = Lock()

@@ -1,4 +1,4 @@
-"""`generate_batch` on the native loop, where padding and texts that have ended cost nothing.
+"""`generate_batch` on the native loop, where padding and sequences that have ended cost nothing.
 
 The library's scheduler reads less of a config than `generate` does, and nothing of the model's own
 config if it is given another. A call that needs more than the native loop has goes to it.
@@ -12,9 +12,9 @@ import transformers
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-# The texts of a group are in memory together.
+# The sequences of a group are in memory together.
 _GROUP = 32
-# They change no result.
+# These keywords change no result.
 _IGNORED = frozenset({"progress_bar", "warmup"})
 _NO_SETTINGS = ("transformers_version", "_from_model_config")
 # The processors that read no token and no length, with the setting that makes each.
@@ -29,7 +29,7 @@ _WARPERS = {
 def _settings_for_generate(
     model: PreTrainedModel, config: GenerationConfig
 ) -> dict[str, Any] | None:
-    """The keywords with which `generate` does as the scheduler would. None if there are none."""
+    """Returns the keywords with which `generate` does as the scheduler would, if there are any."""
     has_one_answer = (config.num_beams or 1) == (config.num_return_sequences or 1) == 1
     is_plain = has_one_answer and not getattr(config, "continuous_batching_config", None)
     make_processors = getattr(model, "_get_logits_processor", None)
@@ -58,7 +58,7 @@ def _settings_for_generate(
 def _generate_group(
     model: PreTrainedModel, prompts: list[list[int]], settings: dict[str, Any]
 ) -> list[list[int]]:
-    """The new tokens of each prompt, up to the one that ends it."""
+    """Returns the new tokens of each prompt, up to the one that ends it."""
     longest = max(map(len, prompts))
     input_ids = torch.tensor([[0] * (longest - len(x)) + list(x) for x in prompts])
     mask = torch.tensor([[0] * (longest - len(x)) + [1] * len(x) for x in prompts])
@@ -78,7 +78,7 @@ def generate_batch(
     *args: object,
     **kwargs: object,
 ) -> dict[str, GenerationOutput]:
-    """As the library's method of that name."""
+    """Generates for many prompts, as the library's method of that name does."""
     config = generation_config or model.generation_config
     count = kwargs.get("max_new_tokens")
     count = config.max_new_tokens if count is None else count

@@ -77,7 +77,7 @@ def _check_method(name: str, request: Request, keywords: dict[str, Any]) -> None
 def _prepare(
     name: str, request: Request, keywords: dict[str, Any], stack: contextlib.ExitStack
 ) -> tuple[Batch, Kind]:
-    """Raises a Refusal before it has changed anything."""
+    """Returns the request's batch and kind. A `Refusal` leaves everything unchanged."""
     model = request.model
     forward: CompiledForward = vars(model)["forward"]
     _check_model(model)
@@ -92,7 +92,7 @@ def _prepare(
 def _decode(
     name: str, current: call_state.Loop, input_ids: Tensor, keywords: dict[str, Any]
 ) -> Tensor | ModelOutput | None:
-    """None if the library's own method is to run."""
+    """Runs the native loop, or returns None if the library's own method is to run."""
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1" or is_inside_a_call():
         return None
     with contextlib.ExitStack() as stack:
@@ -152,7 +152,7 @@ def _twin_class(kind: type) -> type:
 
 
 def with_native_loop(model: PreTrainedModel) -> PreTrainedModel:
-    """What to call the class's `generate` on."""
+    """Returns the object to call the class's `generate` on: the model's twin, or the model."""
     if torch_modules.has_forward_hooks(model) or any(torch_modules.global_forward_hooks()):
         # They must be given the model itself.
         note_own_loop(model, "it has hooks")

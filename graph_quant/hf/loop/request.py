@@ -1,4 +1,4 @@
-"""What `generate` hands to its decoding method, and whether the native loop can take it."""
+"""The arguments that `generate` hands to its decoding method, and the native loop's checks."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -37,7 +37,7 @@ class Request:
     criteria: StoppingCriteriaList
     config: GenerationConfig
     streamer: BaseStreamer | None
-    # Those for the model's `forward`.
+    # The keywords for the model's `forward`.
     arguments: dict[str, Any]
     # Whether the user's code runs between the steps.
     has_callbacks: bool
@@ -57,7 +57,7 @@ class Request:
 
     @property
     def mask_name(self) -> str:
-        """That of the prompts."""
+        """The name of the prompts' mask among the arguments."""
         return "decoder_attention_mask" if self.has_encoder else "attention_mask"
 
     @property
@@ -86,7 +86,7 @@ class Request:
         return bool(self.config.return_dict_in_generate or self._has_users_cache)
 
     def kind(self) -> Kind:
-        """Raises a Refusal for a request of no kind that the loop takes."""
+        """Returns the request's kind, or raises a `Refusal` if the loop does not take it."""
         self._check_arguments()
         self._check_numbers()
         refuse_unless(len(self.paddings) == len(self.prompts), "its mask has other rows")
@@ -149,7 +149,7 @@ class Request:
             refuse_unless((self.config.num_beams or 1) == 1, "its beams continue a cache")
 
     def _check_numbers(self) -> None:
-        """The library only compares lengths, and so takes floats and tensors for them too."""
+        """Refuses lengths that are floats or tensors, which the library takes too."""
         limited = (self.config, *self.criteria, *self.processors)
         lengths = [getattr(x, name, None) for x in limited for name in _LENGTHS]
         logits_to_keep = self.arguments.get("logits_to_keep")
@@ -160,7 +160,7 @@ class Request:
 
     @cached_property
     def paddings(self) -> list[int]:
-        """How many tokens come before each prompt. Leaving them out must change nothing."""
+        """The number of padding tokens before each prompt. Leaving them out must change nothing."""
         mask, position_ids = self.arguments.get(self.mask_name), self.arguments.get("position_ids")
         rows, length = self.prompts.shape
         if mask is None:

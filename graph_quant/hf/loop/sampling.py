@@ -25,7 +25,7 @@ _NO_DISTRIBUTION = (
 
 
 class Sampler:
-    """If nothing needs to see the scores, the decoder picks the tokens by itself."""
+    """The loop of one request. If nothing needs to see the scores, the decoder picks the tokens."""
 
     def __init__(self, request: Request, batch: Batch, most_drafted: int) -> None:
         self._request, self._batch, self._most_drafted = request, batch, most_drafted
@@ -69,7 +69,7 @@ class Sampler:
                 self._may_pick = bool(self._is_running.all())
             else:
                 self._let_decoder_pick(rules)
-        # For the library's warning about a text that is longer than the model's limit.
+        # For the library's warning about a sequence that is longer than the model's limit.
         for criterion in request.criteria:
             if self._may_pick and type(criterion) is MaxLengthCriteria:
                 criterion(self._input_ids[:, :-1], None)
@@ -101,11 +101,11 @@ class Sampler:
         ]
         batch.pick_tokens(pickings, pause, end, is_streaming=is_streaming)
 
-        statuses = [text.status for text in batch.texts]
+        statuses = [sequence.status for sequence in batch.sequences]
         if Status.NO_DISTRIBUTION in statuses:
             raise GraphQuantError(_NO_DISTRIBUTION)
-        rows = zip(batch.texts, batch.paddings, strict=True)
-        picked = [text.tokens[length - padding :] for text, padding in rows]
+        rows = zip(batch.sequences, batch.paddings, strict=True)
+        picked = [sequence.tokens[length - padding :] for sequence, padding in rows]
         tokens = np.full((len(picked), max(map(len, picked))), self._pad_token, np.int64)
         for row, own in zip(tokens, picked, strict=True):
             row[: len(own)] = own
@@ -148,7 +148,7 @@ class Sampler:
         self._stream(tokens[:, None])
 
     def _stream(self, tokens: Tensor) -> None:
-        """With drafts, the library streams a row of tokens, and otherwise one for each row."""
+        """Streams tokens as the library does: a whole row with drafts, or else one for each row."""
         if self._request.streamer is not None:
             for part in [tokens] if self._most_drafted else tokens.unbind(1):
                 self._request.streamer.put(part)

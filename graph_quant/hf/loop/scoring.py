@@ -15,7 +15,7 @@ from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.ops import ops
 
 _FOREVER = sys.maxsize // 2
-# For each that hides tokens: the attribute that has them, and the lengths at which it hides them.
+# The processors that hide tokens: the attribute that lists them, and the lengths at which they do.
 _HIDERS: dict[type, tuple[str, Callable[[LogitsProcessor], tuple[int, int]]]] = {
     transformers.MinLengthLogitsProcessor: ("eos_token_id", lambda x: (0, x.min_length)),
     transformers.MinNewTokensLengthLogitsProcessor: (
@@ -28,7 +28,7 @@ _HIDERS: dict[type, tuple[str, Callable[[LogitsProcessor], tuple[int, int]]]] = 
         lambda x: (x.begin_index, x.begin_index + 1),
     ),
 }
-# The attribute that each has for the op's settings, in the order that they apply.
+# The processors that are settings of the op, with their attributes, in the order that they apply.
 _SETTINGS: dict[type, str] = {
     transformers.RepetitionPenaltyLogitsProcessor: "penalty",
     transformers.TemperatureLogitsWarper: "temperature",
@@ -58,7 +58,7 @@ class Rules:
     hidden: list[tuple[int, int, int]] = field(default_factory=list)
 
     def takes(self, processor: LogitsProcessor) -> bool:
-        """Whether the op would apply it after those that it has."""
+        """Whether the op would apply that processor after those that it already has."""
         order = list(_NEUTRAL)
         # Hidden tokens come with the penalty, before or after it.
         first_later = 1 if type(processor) in _HIDERS else order.index(_SETTINGS[type(processor)])
@@ -118,6 +118,8 @@ def _in_stages(
 
 
 class Scoring:
+    """A list of logits processors, in which each run of native ones is one call of an op."""
+
     def __init__(self, processors: LogitsProcessorList, paddings: Sequence[int]) -> None:
         self._paddings = paddings
         self._stages = _in_stages(processors, paddings)
@@ -127,7 +129,7 @@ class Scoring:
         self._unforced_stages = _in_stages(others, paddings) if forcers else self._stages
 
     def as_rules(self) -> Rules | None:
-        """For all but the forced lengths. None if one call of the op cannot do it all."""
+        """Returns the rules for all but the forced lengths, or None if one op cannot do it all."""
         first, *others = self._unforced_stages or [Rules()]
         return first if isinstance(first, Rules) and not others else None
 

@@ -158,5 +158,5 @@ def test_kept_prompts_stay_within_their_pages():
     fast = new_pair("llama", reuse_prompts=4 * PAGE)[1]
     with calls_of(KeptPrompts, "keep") as keep:
         fast.generate(**prompts(*[3] * 30), **tokens(1))
-    texts = keep.call_args.args[0]._texts.values()
+    texts = keep.call_args.args[0]._sequences.values()
     assert sum(len(text.pages) for text in texts) == 4
