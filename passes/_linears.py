@@ -10,8 +10,8 @@ from torch.fx.node import Argument
 
 from graph_quant._support.tensors import identity
 from graph_quant.config import Config
-from graph_quant.graph.constants import constant_of, source_of
-from graph_quant.graph.editing import Builder, find
+from graph_quant.graph.constants import constant_of, origin_of, source_of
+from graph_quant.graph.editing import Builder, drop_dead_nodes, find, replace
 from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten, calls, item_of
 from graph_quant.graph.origins import Origin
@@ -19,19 +19,24 @@ from graph_quant.graph.weights import LayerNodes, NodeWeight, site_of
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.geometry import Window
 from graph_quant.quant.table import ROUTER, find_routers, mark_heads
+from graph_quant.record import Layer
 
 _LAYER = ("weight", "weight_scale", "weight_blocks", "bias")
+# What `normalize` leaves. Both begin with an input, a matrix and a bias.
+FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)
+_UINT8 = {"quant_min": 0, "quant_max": 255}
+_PLAIN_QPARAMS = {**_UINT8, "symmetric": False, "eps": 0.0, "scale_dtype": None}
 
 
 def layers_in(linear: Node) -> list[LayerNodes]:
-    """One for each weight of a quantized op."""
+    """Returns the nodes of each weight of a quantized op."""
     given = arguments(linear)
     flat = [*(given.get(name) for name in _LAYER), *(given.get("more") or ())]
     return [LayerNodes._make(flat[first : first + 4]) for first in range(0, len(flat), 4)]
 
 
 def window_in(product: Node) -> tuple[Any, ...]:
-    """The arguments that make a Window. A linear has none."""
+    """Returns a convolution's `Window` arguments, and () for a linear."""
     given = arguments(product)
     return tuple(given[name] for name in Window._fields if "kernel" in given)
 
@@ -42,7 +47,7 @@ def out_features(linear: Node) -> int:
 
 
 def is_plain_linear(node: Argument) -> bool:
-    """A quantized linear with nothing in its output stage yet."""
+    """Whether a node is a quantized linear with nothing in its output stage yet."""
     if not calls(node, ops.linear.default):
         return False
     given = arguments(node)
@@ -50,7 +55,7 @@ def is_plain_linear(node: Argument) -> bool:
 
 
 def merge_key(node: Node) -> Hashable | None:
-    """Equal for linears that can be joined; None for one that cannot."""
+    """Returns a key that is equal for linears that can be joined, or None if this one cannot."""
     if not is_plain_linear(node) or arguments(node)["more"]:
         return None
     given = arguments(node)
@@ -67,13 +72,8 @@ def join(group: list[Node], builder: Builder, activation: str = "none") -> Node:
     return builder.op(ops.linear.default, given)
 
 
-# What `normalize` leaves. Both begin with an input, a matrix and a bias.
-FLOAT_PRODUCTS = (aten.linear.default, stock_ops.convolution)
-_UINT8 = {"quant_min": 0, "quant_max": 255}
-
-
 def product_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
-    """Those of the float linears and convolutions."""
+    """Returns the weights of the float linears and convolutions."""
     found = (site_of(node, arguments(node)["weight"]) for node in find(module, *FLOAT_PRODUCTS))
     sites = [site for site in found if site and site.weight.dim() == 2]
     changing = changing_constants(module)
@@ -93,6 +93,13 @@ def product_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
     return weights
 
 
+def float_records(node: Node, kind: str, reason: str) -> list[Layer]:
+    """Returns a line of the summary for each matrix parameter that a node reads."""
+    sites = filter(None, (site_of(node, x) for x in node.all_input_nodes))
+    matrices = (site for site in sites if site.weight.dim() == 2)
+    return [x.in_float(kind, reason) for x in matrices if origin_of(x.weight_node).is_parameter]
+
+
 @dataclass
 class Quantization:
     """The nodes that quantize one activation to uint8."""
@@ -103,12 +110,12 @@ class Quantization:
     zero_point: Node
     group_size: int
     is_dynamic: bool
-    # What is quantized is x itself, or the node that rotates it by this constant.
+    # The constant by which x is rotated before it is quantized.
     rotation: Node | None = None
 
     @property
     def readers(self) -> list[Node]:
-        """Those that come between x and the codes, the last first."""
+        """The nodes between x and the codes, from the codes backwards."""
         between = [self.codes, self.scale.all_input_nodes[0]]
         return [*between, self.codes.all_input_nodes[0]] if self.rotation else between
 
@@ -118,9 +125,16 @@ class Quantization:
         sources = [self.x, self.codes.all_input_nodes[0]]
         return all(user in self.readers for source in sources for user in source.users)
 
+    def replace_by(self, items: list[Node]) -> None:
+        """Replaces the codes, the scale and the zero point, and drops what computed them."""
+        between = self.readers[1:]
+        for old, new in zip((self.codes, self.scale, self.zero_point), items, strict=True):
+            replace(old, new)
+        drop_dead_nodes(between)
 
-def read_rotation(node: Argument, inverse: bool = False) -> tuple[Argument, Node | None]:
-    """The node's input and rotation if it rotates that way, and else the node and None."""
+
+def read_rotation(node: Argument, *, inverse: bool = False) -> tuple[Argument, Node | None]:
+    """Returns a rotation's input and factors. For any other node, returns it and None."""
     if calls(node, ops.rotate.default):
         given = arguments(node)
         is_plain = inverse or given["dtype"] in (None, torch.float32)
@@ -136,41 +150,39 @@ def read_quantization(codes: Argument) -> Quantization | None:
     x, scale, zero_point, block = (given[k] for k in ("x", "scale", "zero_point", "block_size"))
     if any(given[name] != x for name, x in _UINT8.items()) or given["dtype"] or len(block) > 1:
         return None
-    chooser, plain = item_of(scale, 0), {"symmetric": False, "eps": 0.0, "scale_dtype": None}
+    chooser = item_of(scale, 0)
     is_dynamic = (
         calls(chooser, ops.choose_qparams.default)
         and chooser is item_of(zero_point, 1)
-        and arguments(chooser) == {"x": x, "block_size": block, **_UINT8, **plain}
+        and arguments(chooser) == {"x": x, "block_size": block, **_PLAIN_QPARAMS}
     )
     source, rotation = read_rotation(x) if is_dynamic else (x, None)
     assert isinstance(source, Node)
-    return Quantization(
-        source, codes, scale, zero_point, block[0] if block else 0, is_dynamic, rotation
-    )
+    group_size = block[0] if block else 0
+    return Quantization(source, codes, scale, zero_point, group_size, is_dynamic, rotation)
 
 
 def read_round_trip(x: Argument) -> Quantization | None:
-    """The quantization that `x` undoes, as `insert_choose_qparams` leaves it."""
+    """Returns the quantization that `x` undoes, as `insert_choose_qparams` leaves it."""
     x, rotation = read_rotation(x, inverse=True)
     found = read_quantization(x.args[0]) if calls(x, ops.dequantize.default) else None
     undoes = found and (rotation and rotation.target) == (found.rotation and found.rotation.target)
     return found if undoes else None
 
 
-def qparams_constants(builder: Builder, qparams: tuple[float, int], place: str) -> list[Node]:
-    scale, zero_point = qparams
+def qparams_constants(builder: Builder, qparams: tuple[float, int], layer: str) -> list[Node]:
+    scale = torch.tensor(qparams[0], dtype=torch.float32)
+    zero_point = torch.tensor(qparams[1], dtype=torch.int32)
     return [
-        builder.constant(torch.tensor(scale, dtype=torch.float32), Origin(f"{place}.input_scale")),
-        builder.constant(
-            torch.tensor(zero_point, dtype=torch.int32), Origin(f"{place}.input_zero_point")
-        ),
+        builder.constant(scale, Origin(f"{layer}.input_scale")),
+        builder.constant(zero_point, Origin(f"{layer}.input_zero_point")),
     ]
 
 
 def quantize_rows(
     builder: Builder, x: Node, block: list[int], qparams: Sequence[Node] | None = None
 ) -> list[Node]:
-    """The nodes of the codes, the scale and the zero point, which are chosen unless given."""
+    """Returns nodes for the codes, and for the qparams, which are chosen unless given."""
     qparams = qparams or builder.items(builder.call(ops.choose_qparams.default, x, block), 2)
     return [builder.call(ops.quantize.default, x, *qparams, block), *qparams]
 

@@ -30,38 +30,49 @@ from graph_quant.graph.nodes import (
     spec_of,
 )
 from graph_quant.ops import LINEARS, ops, ops_where
-from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
+from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast, rank_of
 from graph_quant.passes.lower_to_program import is_size
 
-# Pooling by a mask, picking a token and attending from a decoder read only some. Any op that is not
-# known here may read them all.
-
-
+_READERS = (
+    ops.attention.default,
+    aten.masked_fill.Scalar,
+    aten.index.Tensor,
+    aten.gather.default,
+    aten.slice.Tensor,
+    aten.select.int,
+)
+_OURS = (*ops_where(lambda spec: spec.row_arguments), ops.attention.default)
+_ALONG_AN_AXIS = (
+    aten.split_with_sizes.default,
+    aten.split.Tensor,
+    aten.chunk.default,
+    aten.slice.Tensor,
+    aten.cat.default,
+)
 # An added score this low leaves a weight of zero. Older models mask with -10000.
 _HIDDEN = -5000.0
-# Takes a builder and the positions so far, a (batch, length) boolean. Gives the ones to add.
-Read = Callable[[Builder, Node], Node]
+# Builds the positions that a later op reads. Its node is the (batch, length) boolean so far.
+_Read = Callable[[Builder, Node], Node]
 # Whether a node's value is known without running the layers whose padding is left out.
-IsIndependent = Callable[[Any], bool]
+_IsIndependent = Callable[[Any], bool]
 
 
-def keys_seen(builder: Builder, mask: Node) -> Node:
-    """Those that any query may see. It broadcasts to (batch, length)."""
+def _keys_seen(builder: Builder, mask: Node) -> Node:
+    """Returns the keys that any query may see, which broadcast to (batch, length)."""
     is_boolean = dtype_of(mask) == torch.bool
     seen = mask if is_boolean else builder.call(aten.gt.Scalar, mask, _HIDDEN)
-    for _ in range(len(shape_of(mask) or ()), 4):
+    for _ in range(rank_of(mask), 4):
         seen = builder.call(aten.unsqueeze.default, seen, 0)
     return builder.call(aten.amax.default, seen, [1, 2])
 
 
-def _where_nonzero(factor: Node, is_inverted: bool, builder: Builder, _: Node) -> Node:
-    flags = builder.call(aten.eq.Scalar if is_inverted else aten.ne.Scalar, factor, 0)
-    return builder.call(aten.any.dim, flags, 2)
+def _compared_with_zero(factor: Node, comparison: OpOverload, builder: Builder, _: Node) -> Node:
+    return builder.call(aten.any.dim, builder.call(comparison, factor, 0), 2)
 
 
-def _marked(op: OpOverload, place: tuple[Any, ...], builder: Builder, real: Node) -> Node:
-    """The positions that `op` would write to."""
-    return builder.call(op, builder.call(aten.zeros_like.default, real), *place)
+def _marked(op: OpOverload, where: tuple[Any, ...], builder: Builder, real: Node) -> Node:
+    """Returns the positions that `op` would write to."""
+    return builder.call(op, builder.call(aten.zeros_like.default, real), *where)
 
 
 def _in_slice(start: object, end: object, step: int, builder: Builder, real: Node) -> Node:
@@ -80,8 +91,8 @@ def _indexed(indices: list[Node], builder: Builder, real: Node) -> Node:
     return _marked(aten.index_put.default, (indices, mark), builder, real)
 
 
-def _is_a_mask(node: Argument, x: Node, is_independent: IsIndependent) -> bool:
-    """Whether it has a value for each position of `x`."""
+def _is_a_mask(node: Argument, x: Node, is_independent: _IsIndependent) -> bool:
+    """Whether a node is independent, and has a value for each position of `x`."""
     if (shape := shape_of(node)) is None:
         # As `zero_padding` writes its own, in a graph whose new nodes get no shapes.
         has_positions = calls(node, aten.unsqueeze.default) and bool(node.args[1] == 2)
@@ -90,40 +101,43 @@ def _is_a_mask(node: Argument, x: Node, is_independent: IsIndependent) -> bool:
     return has_positions and is_independent(node)
 
 
-def read_through_a_product(node: Node, is_independent: IsIndependent) -> Read | None:
-    """Of `x * mask`, which is zero wherever the mask is, whatever `x` holds."""
+def _read_through_a_product(node: Node, is_independent: _IsIndependent) -> _Read | None:
+    """Returns the positions that `x * mask` reads, which are those where the mask is not zero."""
     if not calls(node, aten.mul.Tensor):
         return None
     masks = (x for x in node.args if _is_a_mask(x, node, is_independent))
     mask: Any = next(masks, None)
-    return mask and functools.partial(_where_nonzero, mask, False)
+    return mask and functools.partial(_compared_with_zero, mask, aten.ne.Scalar)
 
 
-def is_handed_over(reader: Node) -> bool:
-    """The caller gets zeros at the padded positions."""
+def _is_handed_over(reader: Node) -> bool:
+    """Whether a reader gives its input to the caller, who gets zeros at the padded positions."""
     return (
         reader.op == "output" or isinstance(reader.target, type) or calls(reader, without_gradient)
     )
 
 
-def read_by(reader: Node, x: Node, is_independent: IsIndependent) -> Read | None:
-    """None if it may read every position of `x`."""
+def _read_by(reader: Node, x: Node, is_independent: _IsIndependent) -> _Read | None:
+    """Returns the positions of `x` that a later op reads, or None if it may read them all.
+
+    Pooling by a mask, picking a token and attending from a decoder read only some.
+    """
     reads_only_x = all(other is x or is_independent(other) for other in reader.all_input_nodes)
     # An attention's keys and values are two nodes.
     if not (reads_only_x or calls(reader, ops.attention.default)):
         return None
     if calls(reader, aten.mul.Tensor):
-        return read_through_a_product(reader, is_independent)
+        return _read_through_a_product(reader, is_independent)
     if not calls(reader, *_READERS):
         return None
     given = arguments(reader)
     if calls(reader, ops.attention.default):
         is_masked = given["mask"] is not None and is_independent(given["mask"])
         if is_masked and given["query"] is not x:
-            return lambda builder, _: keys_seen(builder, given["mask"])
+            return lambda builder, _: _keys_seen(builder, given["mask"])
     elif calls(reader, aten.masked_fill.Scalar):
         if _is_a_mask(given["mask"], x, is_independent):
-            return functools.partial(_where_nonzero, given["mask"], True)
+            return functools.partial(_compared_with_zero, given["mask"], aten.eq.Scalar)
     elif calls(reader, aten.index.Tensor):
         indices = given["indices"]
         if len(indices) == 2 and all(dtype_of(index) == torch.int64 for index in indices):
@@ -139,39 +153,26 @@ def read_by(reader: Node, x: Node, is_independent: IsIndependent) -> Read | None
     return None
 
 
-_READERS = (
-    ops.attention.default,
-    aten.masked_fill.Scalar,
-    aten.index.Tensor,
-    aten.gather.default,
-    aten.slice.Tensor,
-    aten.select.int,
-)
+def _batch_and_length(node: Node) -> tuple[Any, ...]:
+    return (shape_of(node) or ())[:2]
 
 
-_OURS = (*ops_where(lambda spec: spec.row_arguments), ops.attention.default)
-_ALONG_AN_AXIS = (
-    aten.split_with_sizes.default,
-    aten.split.Tensor,
-    aten.chunk.default,
-    aten.slice.Tensor,
-    aten.cat.default,
-)
+def _is_float_rows(node: Node) -> bool:
+    return rank_of(node) == 3 and dtype_of(node) in KERNEL_FLOATS
 
 
 def _row_inputs(node: Node) -> list[Node] | None:
-    """The inputs that have positions, if the node treats each position alone."""
+    """Returns the inputs that have positions, if the node treats each position alone."""
     if calls(node, operator.getitem):
         return node.all_input_nodes if _row_inputs(node.all_input_nodes[0]) else None
     if not (is_op(node) and is_pure(node)):
         return None
     given = arguments(node)
-    target = op_of(node)
     if (spec := spec_of(node)) and calls(node, *_OURS):
         names = spec.row_arguments or ("query", "key", "value")
         rows = [given[name] for name in names if given[name] is not None]
         # After a state is loaded, values between our ops have no shapes. A region's edges do.
-        is_rows = shape_of(rows[0]) is None or len(shape_of(rows[0]) or ()) == 3
+        is_rows = shape_of(rows[0]) is None or rank_of(rows[0]) == 3
         return rows if is_rows and not spec.why_rows_mix() else None
     if calls(node, aten.layer_norm.default, aten.rms_norm.default):
         rows = [given["input"]] if len(given["normalized_shape"]) == 1 else []
@@ -182,41 +183,45 @@ def _row_inputs(node: Node) -> list[Node] | None:
         if given["dim"] == -1 and calls(node.args[0], *LINEARS):
             return node.all_input_nodes[:1]
     elif (
-        torch.Tag.pointwise in target.tags
+        torch.Tag.pointwise in op_of(node).tags
         or is_float_cast(node)
         or calls(node, aten.contiguous.default)
     ):
-        rows = [x for x in node.all_input_nodes if len(shape_of(x) or ()) > 1]
+        rows = [x for x in node.all_input_nodes if rank_of(x) > 1]
     else:
         return None
-    fits = all(len(shape_of(x) or ()) == 3 and dtype_of(x) in KERNEL_FLOATS for x in rows)
     is_known = all(shape_of(x) is not None or is_size(x) for x in node.all_input_nodes)
-    return rows if rows and fits and is_known else None
+    return rows if rows and all(map(_is_float_rows, rows)) and is_known else None
 
 
 @dataclass
 class Region:
     # In the graph's order, each with its inputs that have positions.
+    """Connected nodes around self-attentions, each of which treats its positions alone."""
+
     nodes: dict[Node, list[Node]]
     attentions: list[Node]
     # The positions that later ops read.
-    reads: list[Read] = field(default_factory=list)
+    reads: list[_Read] = field(default_factory=list)
 
     @property
     def entries(self) -> list[Node]:
-        return [
-            *dict.fromkeys(x for rows in self.nodes.values() for x in rows if x not in self.nodes)
-        ]
+        inputs = (x for rows in self.nodes.values() for x in rows)
+        return [*dict.fromkeys(x for x in inputs if x not in self.nodes)]
 
     def readers(self, node: Node) -> list[Node]:
-        """Those outside."""
+        """Returns the node's users outside the region."""
         return [user for user in node.users if user not in self.nodes]
 
+    def value_readers(self, node: Node) -> list[Node]:
+        """Returns the users outside the region that read more than the node's size."""
+        return [x for x in self.readers(node) if not calls(x, aten.sym_size.int)]
+
     def real_positions(self, builder: Builder) -> Node:
-        """A boolean (batch, length)."""
+        """Builds a (batch, length) boolean of the positions that are not padding."""
         call = builder.call
         masks = dict.fromkeys(arguments(node)["mask"] for node in self.attentions)
-        real, *others = (keys_seen(builder, mask) for mask in masks)
+        real, *others = (_keys_seen(builder, mask) for mask in masks)
         whole = self.whole_entry
         sizes = [call(aten.sym_size.int, whole, axis) for axis in (0, 1)]
         real = call(aten.expand.default, real, sizes)
@@ -227,12 +232,12 @@ class Region:
     @property
     def whole_entry(self) -> Node | None:
         """An input that has the batch and the length themselves, and is not broadcast."""
-        size = (shape_of(self.attentions[0]) or ())[:2]
-        return next((x for x in self.entries if (shape_of(x) or ())[:2] == size), None)
+        size = _batch_and_length(self.attentions[0])
+        return next((x for x in self.entries if _batch_and_length(x) == size), None)
 
 
 def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Node]:
-    """The inputs of the linears that a query or a key comes from."""
+    """Returns the inputs of the linears that a query or a key comes from."""
     if calls(node, *LINEARS) and node in rowwise:
         return {rowwise[node][0]}
     return _sources(rowwise[node][0], rowwise) if node in rowwise else set()
@@ -244,7 +249,7 @@ def _is_masked_self_attention(node: Node, rowwise: dict[Node, list[Node]]) -> bo
 
 
 def _later_nodes(region: Region, graph: fx.Graph) -> set[Node]:
-    """Those outside the region that depend on its values."""
+    """Returns the nodes outside the region that depend on its values."""
     later: set[Node] = set()
     for node in graph.nodes:
         is_outside = node not in region.nodes and not calls(node, aten.sym_size.int)
@@ -260,17 +265,16 @@ def _find_reads(region: Region, later: set[Node], read_later: Collection[Node]) 
         return node not in region.nodes and node not in later
 
     for node in region.nodes:
-        readers = [x for x in region.readers(node) if not calls(x, aten.sym_size.int)]
-        inner = [x for x in readers if not is_handed_over(x)]
+        inner = [x for x in region.value_readers(node) if not _is_handed_over(x)]
         if not inner and node not in read_later:
             continue
-        if masked := read_through_a_product(node, is_independent):
+        if masked := _read_through_a_product(node, is_independent):
             region.reads.append(masked)
             continue
         if node in read_later:
             return "code outside the fused ops may read its padded positions"
         for reader in inner:
-            if (read := read_by(reader, node, is_independent)) is None:
+            if (read := _read_by(reader, node, is_independent)) is None:
                 return f"a later op, {reader.target}, may read its padded positions"
             region.reads.append(read)
     return None
@@ -283,19 +287,28 @@ def _flaw(region: Region, later: set[Node]) -> str | None:
     if any(mask in region.nodes for mask in masks):
         return "its mask is computed from its values"
     edges = [*region.entries, *(x for x in region.nodes if region.readers(x))]
-    is_plain = all(len(shape_of(x) or ()) == 3 and dtype_of(x) in KERNEL_FLOATS for x in edges)
-    lengths = {
-        (shape_of(x) or (0, 0))[:2]
-        for x in region.nodes
-        if shape_of(x) and len(shape_of(x) or ()) == 3
-    }
-    is_plain = is_plain and len(lengths) == 1 and region.whole_entry is not None
+    lengths = {_batch_and_length(x) for x in region.nodes if rank_of(x) == 3}
+    has_one_length = len(lengths) == 1 and region.whole_entry is not None
+    is_plain = all(map(_is_float_rows, edges)) and has_one_length
     return None if is_plain else "its values change their shape on the way"
 
 
+def _connected(seed: Node, members: dict[Node, list[Node]]) -> set[Node]:
+    found, waiting = {seed}, [seed]
+    while waiting:
+        node = waiting.pop()
+        near = {*members[node], *(x for x in node.users if node in members.get(x, ()))}
+        fresh = (near & members.keys()) - found
+        waiting += fresh
+        found |= fresh
+    return found
+
+
 def padded_regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> Iterator[Region | str]:
-    """Each region, or why its padding must be computed. `read_later` has the outputs that go to
-    more of the model's code, and not to its caller."""
+    """Yields each region, or why its padding must be computed.
+
+    `read_later` has the outputs that go to more of the model's code, and not to its caller.
+    """
     rowwise = {node: rows for node in graph.nodes if (rows := _row_inputs(node))}
     seeds = [x for x in rowwise if calls(x, ops.attention.default)]
     for node in [x for x in seeds if not _is_masked_self_attention(x, rowwise)]:
@@ -307,15 +320,9 @@ def padded_regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> Iterat
         if calls(node, *_OURS) or any(x in members for x in rows):
             members[node] = rows
     while seeds:
-        found, waiting = {seeds[0]}, [seeds[0]]
-        while waiting:
-            node = waiting.pop()
-            near = {*members[node], *(x for x in node.users if node in members.get(x, ()))}
-            waiting += (fresh := (near & members.keys()) - found)
-            found |= fresh
-        region = Region(
-            {x: members[x] for x in members if x in found}, [x for x in seeds if x in found]
-        )
+        found = _connected(seeds[0], members)
+        nodes = {x: rows for x, rows in members.items() if x in found}
+        region = Region(nodes, attentions=[x for x in seeds if x in found])
         seeds = [x for x in seeds if x not in found]
         later = _later_nodes(region, graph)
         yield _flaw(region, later) or _find_reads(region, later, read_later) or region

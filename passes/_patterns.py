@@ -1,4 +1,4 @@
-"""Matches a formula in a graph.
+"""Helpers for recognizing things in a graph: formulas, casts, activations and attention heads.
 
 A pattern is written as the formula itself, over variables that bind the nodes that they meet.
 Casts between floats of 32 bits or fewer are looked through, as 16-bit models are full of them.
@@ -24,16 +24,29 @@ from graph_quant.graph.nodes import (
     op_of,
     shape_of,
 )
-from graph_quant.ops import stock_ops
-from graph_quant.ops.output_stage import leaky_relu_name, slope_of
+from graph_quant.ops.output_stage import PLAIN_ACTIVATIONS, leaky_relu_name, slope_of
 
 KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-CASTS = (aten.to, aten.type_as, aten._to_copy)
+_CASTS = (aten.to, aten.type_as, aten._to_copy)
+COPIES = (aten.contiguous.default, aten.clone.default)
 MUL, ADD = aten.mul.Tensor, aten.add.Tensor
+# The `end` that export gives a slice which has none.
+SLICE_END = 2**63 - 1
+_ACTIVATION_NAMES: dict[Target, str] = {op: name for name, op in PLAIN_ACTIVATIONS.items()}
+
+
+def rank_of(node: Argument) -> int:
+    """Returns a value's number of axes, or 0 if its shape is unknown."""
+    return len(shape_of(node) or ())
+
+
+def set_arguments(node: Node, **changes: Argument) -> None:
+    node.args = tuple((arguments(node) | changes).values())
+    node.kwargs = {}
 
 
 def is_float_cast(node: Argument) -> TypeGuard[Node]:
-    if not (isinstance(node, Node) and is_op(node) and op_of(node).overloadpacket in CASTS):
+    if not (isinstance(node, Node) and is_op(node) and op_of(node).overloadpacket in _CASTS):
         return False
     if dtype_of(node) not in KERNEL_FLOATS:
         return False
@@ -49,7 +62,7 @@ def uncast(node: Argument) -> Argument:
 
 
 def unwidened(node: Argument) -> Argument:
-    """The same values in their first dtype."""
+    """Returns the node before any casts to float32, which has the same values."""
     while is_float_cast(node) and dtype_of(node) == torch.float32:
         node = node.args[0]
     return node
@@ -85,7 +98,7 @@ def op_pattern(op: Target, *operands: object) -> Pattern:
     return _Op(op, operands)
 
 
-# By each variable's name, the node or the number that it met.
+# The node or the number that each variable has met, by the variable's name.
 Bindings = dict[str, Any]
 
 
@@ -107,7 +120,7 @@ def _match_each(
 
 
 def match(pattern: object, value: Argument, bound: Bindings | None = None) -> Bindings | None:
-    """A sum or a product matches with its operands in either order."""
+    """Returns the variables' bindings, or None. Sums and products match in either order."""
     bound = bound or {}
     if isinstance(pattern, Variable):
         value = unwidened(value)
@@ -124,30 +137,18 @@ def match(pattern: object, value: Argument, bound: Bindings | None = None) -> Bi
     return found
 
 
-_WITHOUT_SETTINGS = {
-    "relu": aten.relu.default,
-    "silu": aten.silu.default,
-    "quick_gelu": stock_ops.quick_gelu,
-    "relu6": aten.relu6.default,
-    "hardswish": aten.hardswish.default,
-    "hardsigmoid": aten.hardsigmoid.default,
-    "sigmoid": aten.sigmoid.default,
-    "tanh": aten.tanh.default,
-}
-_NAMES = {op: name for name, op in _WITHOUT_SETTINGS.items()}
-
-
 def activation_name(node: Argument) -> str | None:
-    """None if the node is no activation that the kernels have."""
+    """Returns the kernels' name for the activation that a node computes, or None."""
     if calls(node, aten.gelu.default):
         return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu"
     if calls(node, aten.hardtanh.default):
-        return "relu6" if [*arguments(node).values()][1:] == [0, 6] else None
+        given = arguments(node)
+        return "relu6" if (given["min_val"], given["max_val"]) == (0, 6) else None
     if calls(node, aten.leaky_relu.default):
         slope = arguments(node)["negative_slope"]
         is_number = isinstance(slope, int | float) and math.isfinite(slope)
         return leaky_relu_name(slope) if is_number else None
-    return _NAMES[node.target] if calls(node, *_NAMES) else None
+    return _ACTIVATION_NAMES[node.target] if calls(node, *_ACTIVATION_NAMES) else None
 
 
 def stock_activation(builder: Builder, x: Node, name: str) -> Node:
@@ -155,10 +156,7 @@ def stock_activation(builder: Builder, x: Node, name: str) -> Node:
         return builder.call(aten.gelu.default, x, approximate="none" if name == "gelu" else "tanh")
     if (slope := slope_of(name)) is not None:
         return builder.call(aten.leaky_relu.default, x, slope)
-    return builder.call(_WITHOUT_SETTINGS[name], x)
-
-
-COPIES = (aten.contiguous.default, aten.clone.default)
+    return builder.call(PLAIN_ACTIVATIONS[name], x)
 
 
 def swaps_heads_and_length(node: Argument) -> bool:
@@ -169,33 +167,30 @@ def swaps_heads_and_length(node: Argument) -> bool:
     return False
 
 
+def rows_shape(heads: Node) -> tuple[Any, ...]:
+    batch, count, length, size = shape_of(heads) or ()
+    return batch, length, count * size
+
+
 def as_rows(builder: Builder, heads: Node) -> Node:
-    """(batch, heads, length, size) to (batch, length, heads * size)."""
+    """Reshapes (batch, heads, length, size) to (batch, length, heads * size)."""
     heads = uncopied(heads)
     if not swaps_heads_and_length(heads):
-        return builder.call(
-            aten.flatten.using_ints, builder.call(aten.transpose.int, heads, 1, 2), 2
-        )
-    split, shape = heads.args[0], shape_of(heads) or ()
-    if (
-        calls(split, aten.unflatten.int)
-        and split.args[1] == 2
-        and len(arguments(split)["sizes"]) == 2
-    ):
-        return split.all_input_nodes[0]
-    if calls(split, aten.reshape.default) and shape_of(split.args[0]) == (
-        shape[0],
-        shape[2],
-        shape[1] * shape[3],
-    ):
+        split = builder.call(aten.transpose.int, heads, 1, 2)
+        return builder.call(aten.flatten.using_ints, split, 2)
+    split = input_of(heads)
+    if calls(split, aten.unflatten.int):
+        given = arguments(split)
+        if given["dim"] == 2 and len(given["sizes"]) == 2:
+            return input_of(split)
+    if calls(split, aten.reshape.default) and shape_of(split.args[0]) == rows_shape(heads):
         return input_of(split)
     return builder.call(aten.flatten.using_ints, split, 2)
 
 
 def as_heads(builder: Builder, rows: Node, heads: int, size: int) -> Node:
-    return builder.call(
-        aten.transpose.int, builder.call(aten.unflatten.int, rows, 2, [heads, size]), 1, 2
-    )
+    split = builder.call(aten.unflatten.int, rows, 2, [heads, size])
+    return builder.call(aten.transpose.int, split, 1, 2)
 
 
 def uncopied(node: Node) -> Node:

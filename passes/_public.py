@@ -24,7 +24,7 @@ finishing: Hook[[GraphModule], AbstractContextManager[None]] = Hook()
 
 
 def _is_missing(needed: Callable[..., GraphModule], module: GraphModule) -> bool:
-    """To run it again would undo a `skip` that it was given, or add to the user's own nodes."""
+    """Whether a pass has yet to run. A second run would undo a `skip`, or add duplicate nodes."""
     is_past_it = own_summary(module).config is not None or find(module, ops.quantize.default)
     return not is_past_it and needed.__name__ not in vars(module).get(_HISTORY, ())
 
@@ -35,9 +35,10 @@ def public_pass(
     *,
     picks_layers: bool = False,
 ) -> Callable[Concatenate[GraphModule, Options], GraphModule]:
-    """Without the pass that it `needs`, it would do nothing. That one then runs first.
+    """Wraps a pass for users.
 
-    `picks_layers` says that it decides which of the graph's products are quantized.
+    The pass that it `needs` runs first, unless it has run already. `picks_layers` says that it
+    decides which of the graph's products are quantized.
     """
 
     @functools.wraps(bare)

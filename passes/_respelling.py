@@ -1,4 +1,4 @@
-"""Each spelling of a product with a constant, as `linear`, or as a convolution over a matrix.
+"""The rules that respell each product with a constant as `linear`, or as a convolution.
 
 A rule returns the node that replaces its own, the reason why none can, or None if the node
 has no constant weight.
@@ -32,14 +32,27 @@ from graph_quant.ops import stock_ops
 from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
 from graph_quant.passes._linears import patches_of
+from graph_quant.passes._patterns import rank_of
 from graph_quant.quant.weight import reason_to_stay_float
 
 Outcome = Node | str | None
 _BATCHED = "its weight is a batch of matrices"
-CONVOLUTION_OPS = (
+_CONVOLUTIONS = (
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convolution),
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
 )
+
+
+def _fixed(node: Argument) -> Tensor | None:
+    """Returns a node's constant, unless that is part of the model's changing state."""
+    tensor = constant_of(node)
+    is_fixed_tensor = isinstance(node, Node) and tensor is not None and not origin_of(node).is_state
+    return tensor if is_fixed_tensor else None
+
+
+def _is_plain_bias(bias: Argument, weight: Tensor) -> bool:
+    stored = constant_of(bias)
+    return bias is None or (stored is not None and stored.shape == weight.shape[:1])
 
 
 def _linear(
@@ -52,23 +65,23 @@ def _linear(
     is_flipped: bool = False,
     is_reshaped: bool = False,
 ) -> Node:
-    """`weight` is (out, in), derived from the constant `base`."""
-    builder, stored = Builder(node), constant_of(bias)
-    origin = derived_origin(base, weight, is_reshaped)
+    """Builds a linear. Its (out, in) `weight` is derived from the constant `base`."""
+    builder = Builder(node)
+    origin = derived_origin(base, weight, is_reshaped=is_reshaped)
     was_derived = origin_of(base).is_derived
     origin = dataclasses.replace(origin, is_flipped=is_flipped, is_derived=was_derived)
     weight_node = builder.constant(weight, origin)
-    if bias is None or (stored is not None and stored.shape == weight.shape[:1]):
+    if _is_plain_bias(bias, weight):
         return builder.call(aten.linear.default, x, weight_node, bias)
     return builder.call(aten.add.Tensor, builder.call(aten.linear.default, x, weight_node), bias)
 
 
-def linear(node: Node) -> Outcome:
+def _respell_linear(node: Node) -> Outcome:
     x, weight_node, bias = arguments(node).values()
-    weight, stored = constant_of(weight_node), constant_of(bias)
+    weight = constant_of(weight_node)
     if weight is not None and weight.dim() != 2:
         return "its weight is a vector"
-    if weight is None or bias is None or (stored is not None and stored.shape == weight.shape[:1]):
+    if weight is None or _is_plain_bias(bias, weight):
         return None
     return _linear(node, x, weight_node, weight, bias)
 
@@ -78,7 +91,9 @@ def _product(
 ) -> Outcome:
     on_right = _fixed(right) is not None
     origin, x = (right, left) if on_right else (left, right)
-    weight, shape, call = _fixed(origin), shape_of(x), Builder(node).call
+    weight = _fixed(origin)
+    shape = shape_of(x)
+    call = Builder(node).call
     if weight is None:
         return None
     if weight.dim() == 1:
@@ -99,11 +114,11 @@ def _product(
     return y if bias is None else call(aten.add.Tensor, y, bias)
 
 
-def matmul(node: Node) -> Outcome:
+def _respell_matmul(node: Node) -> Outcome:
     return _product(node, *arguments(node).values())
 
 
-def addmm(node: Node) -> Outcome:
+def _respell_addmm(node: Node) -> Outcome:
     bias, left, right, beta, alpha = arguments(node).values()
     if isinstance(beta, Node) or isinstance(alpha, Node):
         return "its factors are computed while it runs"
@@ -115,18 +130,6 @@ def addmm(node: Node) -> Outcome:
     elif beta != 1:
         bias = Builder(node).call(aten.mul.Tensor, bias, beta)
     return _product(node, left, right, bias, alpha)
-
-
-def _is_plain(node: Node) -> bool:
-    order = order_at(node) or []
-    return order == sorted(order)
-
-
-def _fixed(node: Argument) -> Tensor | None:
-    """A constant that is not the model's state."""
-    tensor = constant_of(node)
-    is_fixed_tensor = isinstance(node, Node) and tensor is not None and not origin_of(node).is_state
-    return tensor if is_fixed_tensor else None
 
 
 def _contract(node: Node, operands: list[Node], labels: list[str], result: str) -> Outcome:
@@ -149,7 +152,8 @@ def _contract(node: Node, operands: list[Node], labels: list[str], result: str) 
         or any(shape[x_axes.index(axis)] != sizes[axis] for axis in summed)
     ):
         return "its equation is not a matrix product"
-    call, made_sizes = Builder(node).call, [sizes[axis] for axis in made]
+    call = Builder(node).call
+    made_sizes = [sizes[axis] for axis in made]
     if kept + summed != list(x_axes):
         x = call(aten.permute.default, x, [x_axes.index(axis) for axis in kept + summed])
     if len(summed) > 1:
@@ -160,8 +164,9 @@ def _contract(node: Node, operands: list[Node], labels: list[str], result: str) 
         y = call(aten.unflatten.int, y, -1, made_sizes)
     if kept + made != list(result):
         y = call(aten.permute.default, y, [(kept + made).index(axis) for axis in result])
-    is_in_order = kept + made == list(result) and _is_plain(node)
-    return y if is_in_order else Builder(node).in_order(y, order_at(node))
+    order = order_at(node)
+    is_in_order = kept + made == list(result) and (order is None or order == sorted(order))
+    return y if is_in_order else Builder(node).in_order(y, order)
 
 
 def _ranks(operands: list[Node]) -> list[int] | None:
@@ -170,7 +175,7 @@ def _ranks(operands: list[Node]) -> list[int] | None:
     return None if None in shapes else [len(shape or ()) for shape in shapes]
 
 
-def einsum(node: Node) -> Outcome:
+def _respell_einsum(node: Node) -> Outcome:
     equation, operands, _ = arguments(node).values()
     ranks = _ranks(operands)
     if len(operands) != 2 or ranks is None:
@@ -192,7 +197,7 @@ def einsum(node: Node) -> Outcome:
     return _contract(node, list(operands), labels, result.replace("...", digits))
 
 
-def tensordot(node: Node) -> Outcome:
+def _respell_tensordot(node: Node) -> Outcome:
     left, right, left_summed, right_summed = arguments(node).values()
     ranks = _ranks([left, right])
     if ranks is None:
@@ -214,7 +219,8 @@ def _over_patches(node: Node, window: Window, weight: Tensor) -> Node:
 
 def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
     given, builder = arguments(node), Builder(node)
-    origin, matrix = origin_of(given["weight"]), window.matrix_of(weight).contiguous()
+    origin = origin_of(given["weight"])
+    matrix = window.matrix_of(weight).contiguous()
     place = origin.place
     if place and (place.transposed or place.shape != weight.shape):
         place = derived_origin(given["weight"], weight.clone()).place
@@ -230,19 +236,18 @@ def _over_taps(node: Node, window: Window, weight: Tensor) -> Node:
 def _with_output_padding(
     builder: Builder, y: Node, wanted: list[int | Node], most: list[int]
 ) -> Node:
-    """`y` has the `most` output padding."""
-    first_axis = len(shape_of(y) or ()) - len(most)
-    for axis, (extra, computed) in enumerate(
-        zip(wanted * len(most), most, strict=False), first_axis
-    ):
+    """Cuts `y`, which has the `most` output padding, down to the `wanted` padding."""
+    first_axis = rank_of(y) - len(most)
+    paddings = zip(wanted * len(most), most, strict=False)
+    for axis, (extra, computed) in enumerate(paddings, first_axis):
         unpadded = builder.call(operator.sub, builder.call(aten.sym_size.int, y, axis), computed)
         length = builder.call(operator.add, unpadded, extra)
         y = builder.call(aten.slice.Tensor, y, axis, 0, length)
     return y
 
 
-def convolution(node: Node) -> Outcome:
-    """Puts the channels last for the product, and then back."""
+def _respell_convolution(node: Node) -> Outcome:
+    """Respells a convolution with its channels last, and then moves them back."""
     given, builder = arguments(node), Builder(node)
     weight = _fixed(given["weight"])
     if weight is None:
@@ -251,25 +256,24 @@ def convolution(node: Node) -> Outcome:
     known = (given["input"], given["weight"], given["bias"], *extras)
     if any(x not in known for x in node.all_input_nodes):
         return "its stride or padding is computed while it runs"
-    is_transposed, rank = given.get("transposed", "output_padding" in given), weight.dim() - 2
+    is_transposed = given.get("transposed", "output_padding" in given)
     window = Window.of(weight.shape[2:], given | {"output_padding": 0}, is_transposed)
     # With `output_size`, the output padding depends on the input. The most is computed, and cut.
     most = [max(pair) - 1 for pair in zip(window.stride, window.dilation, strict=True)]
     is_cut = any(isinstance(x, Node) for x in extras)
-    window = Window.of(
-        window.kernel, given | {"output_padding": most if is_cut else extras}, is_transposed
-    )
+    padding = most if is_cut else extras
+    window = Window.of(window.kernel, given | {"output_padding": padding}, is_transposed)
     if reason := reason_to_stay_float(weight) or window.reason_to_stay_float(weight.shape):
         return reason
     y = (_over_taps if window.taps(weight.shape) else _over_patches)(node, window, weight)
-    y = builder.call(aten.movedim.int, y, -1, -rank - 1)
+    y = builder.call(aten.movedim.int, y, -1, 1 - weight.dim())
     if is_cut:
         return builder.in_order(_with_output_padding(builder, y, extras, most), order_at(node))
     has_channels_last = order_at(node) == [0, *range(2, weight.dim()), 1]
     return y if has_channels_last else builder.in_order(y, order_at(node))
 
 
-def embedding_bag(node: Node) -> Outcome:
+def _respell_embedding_bag(node: Node) -> Outcome:
     """Looks the rows up first, so that the table is an ordinary embedding."""
     given = arguments(node)
     table, indices, padding = given["weight"], given["indices"], given.get("padding_idx")
@@ -278,42 +282,38 @@ def embedding_bag(node: Node) -> Outcome:
         return None
     call = Builder(node).call
     rows = call(aten.embedding.default, table, indices)
-    places = call(
-        aten.cumsum.default, call(aten.ones_like.default, indices), 0, dtype=dtype_of(indices)
-    )
+    ones = call(aten.ones_like.default, indices)
+    bag_indices = call(aten.cumsum.default, ones, 0, dtype=dtype_of(indices))
     if padding is None:
-        places = call(aten.sub.Tensor, places, 1)
+        bag_indices = call(aten.sub.Tensor, bag_indices, 1)
     else:
         rows = call(aten.constant_pad_nd.default, rows, [0, 0, 1, 0])
-        places = call(aten.mul.Tensor, places, call(aten.ne.Scalar, indices, padding % len(stored)))
+        is_real = call(aten.ne.Scalar, indices, padding % len(stored))
+        bag_indices = call(aten.mul.Tensor, bag_indices, is_real)
         given["padding_idx"] = 0
-    return call(op_of(node), *{**given, "weight": rows, "indices": places}.values())
-
-
-def _refuse(reason: str) -> Callable[[Node], Outcome]:
-    return lambda node: reason
+    return call(op_of(node), *{**given, "weight": rows, "indices": bag_indices}.values())
 
 
 RULES: dict[Hashable, Callable[[Node], Outcome]] = {
-    aten.linear: linear,
-    aten.matmul: matmul,
-    aten.linalg_matmul: matmul,
-    aten.mm: matmul,
-    aten.bmm: matmul,
-    aten.mv: matmul,
-    aten.addmm: addmm,
-    aten.addmv: addmm,
-    aten.einsum: einsum,
-    aten.tensordot: tensordot,
-    **dict.fromkeys(CONVOLUTION_OPS, convolution),
-    aten.embedding_bag: embedding_bag,
-    aten.baddbmm: _refuse(_BATCHED),
-    aten.bilinear: _refuse("bilinear layers are not quantized"),
+    aten.linear: _respell_linear,
+    aten.matmul: _respell_matmul,
+    aten.linalg_matmul: _respell_matmul,
+    aten.mm: _respell_matmul,
+    aten.bmm: _respell_matmul,
+    aten.mv: _respell_matmul,
+    aten.addmm: _respell_addmm,
+    aten.addmv: _respell_addmm,
+    aten.einsum: _respell_einsum,
+    aten.tensordot: _respell_tensordot,
+    **dict.fromkeys(_CONVOLUTIONS, _respell_convolution),
+    aten.embedding_bag: _respell_embedding_bag,
+    aten.baddbmm: lambda node: _BATCHED,
+    aten.bilinear: lambda node: "bilinear layers are not quantized",
 }
 
 
 def _stored_weight(operand: Node) -> tuple[Node, bool]:
-    """With whether it holds its inputs first, as the product takes them."""
+    """Returns a grouped product's weight before any transpose, and whether that is (in, out)."""
     if calls(operand, aten.transpose.int):
         given = arguments(operand)
         if {given["dim0"] % 3, given["dim1"] % 3} == {1, 2}:
@@ -321,29 +321,30 @@ def _stored_weight(operand: Node) -> tuple[Node, bool]:
     return operand, True
 
 
-def _respelled(node: Node, changing: set[Node]) -> Node | None:
+def _respell_grouped_product(node: Node, changing: set[Node]) -> Node | None:
     x, operand, ends, *others = arguments(node).values()
     source, is_transposed = _stored_weight(operand)
     weight = constant_of(source)
     if weight is None or weight.dim() != 3 or ends is None or any(others) or source in changing:
         return None
-    origin, builder, count = origin_of(source), Builder(node), len(weight)
+    origin = origin_of(source)
     if origin.place is None or origin.place.shape != weight.shape:
         return None
-    place = dataclasses.replace(origin.place, transposed=is_transposed, experts=count)
+    place = dataclasses.replace(origin.place, transposed=is_transposed, experts=len(weight))
     matrix = (weight.mT if is_transposed else weight).flatten(0, 1)
-    constant = builder.constant(matrix, dataclasses.replace(origin, place=place))
-    call = builder.call
-    # The rows are sorted by expert, and `ends` says where those of each end.
+    constant = Builder(node).constant(matrix, dataclasses.replace(origin, place=place))
+    call = Builder(node).call
+    # The rows are sorted by expert, and `ends` says where each expert's rows end.
     rows = call(aten.arange.default, call(aten.sym_size.int, x, 0))
     is_past_end = call(aten.ge.Tensor, call(aten.unsqueeze.default, rows, 1), ends)
     indices = call(aten.sum.dim_IntList, is_past_end, [1], True)
-    y = call(stock_ops.experts, call(aten.unsqueeze.default, x, 1), constant, None, count, indices)
+    x = call(aten.unsqueeze.default, x, 1)
+    y = call(stock_ops.experts, x, constant, None, len(weight), indices)
     return call(aten.select.int, y, 1, 0)
 
 
 def respell_grouped_products(module: GraphModule) -> None:
     for node in list(filter(is_op, module.graph.nodes)):
         is_grouped = torch_ops.overload_packet_name(node.target)[1] in GROUPED_PRODUCTS
-        if is_grouped and (product := _respelled(node, changing_constants(module))) is not None:
+        if is_grouped and (product := _respell_grouped_product(node, changing_constants(module))):
             replace(node, product)

@@ -35,7 +35,7 @@ _FUNCTIONS: dict[Target, torch_ops.OpOverload] = {
 
 
 class _Hoister:
-    """Moves tensors to the root, one buffer for each, so the model's own layers can go."""
+    """A mover of tensors to the root, one buffer for each, so the model's layers can go."""
 
     def __init__(self, module: GraphModule) -> None:
         self._origins = origins_in(module) if any(module.children()) else {}
@@ -44,7 +44,8 @@ class _Hoister:
     def __call__(self, anchor: Node, tensor: Tensor, source: str) -> Node:
         if identity(tensor) in self._names:
             return Builder(anchor).attribute(self._names[identity(tensor)])
-        origin = self._origins.get(source) or Origin.of(source, nn.Parameter(tensor, False))
+        origin = self._origins.get(source)
+        origin = origin or Origin.of(source, nn.Parameter(tensor, requires_grad=False))
         node = Builder(anchor).constant(tensor, origin)
         self._names[identity(tensor)] = str(node.target)
         return node
@@ -76,9 +77,8 @@ def _respell_function(node: Node) -> Node | None:
     if not args and "input" in kwargs:
         args = [kwargs.pop("input")]
     if node.target is functional.embedding:
-        given = (
-            dict(zip(("input", "weight", "padding_idx", "max_norm"), args, strict=False)) | kwargs
-        )
+        leading = ("input", "weight", "padding_idx", "max_norm")
+        given = dict(zip(leading, args, strict=False)) | kwargs
         if given.get("max_norm") is not None:
             return None
         return Builder(node).call(aten.embedding.default, given["weight"], given["input"])

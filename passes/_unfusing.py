@@ -7,36 +7,37 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.calls import Function
-from graph_quant._support.compat import torch_ops
 from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
-from graph_quant.graph.nodes import arguments, aten, calls, is_op, only_user, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, only_user, shape_of, spec_of
 from graph_quant.graph.weights import LayerNodes
-from graph_quant.ops import ops, stock_ops
+from graph_quant.ops import PRODUCTS, ops, stock_ops
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes._linears import layers_in, out_features, patches_of
-from graph_quant.passes._patterns import stock_activation
+from graph_quant.passes._patterns import rank_of, stock_activation
 
 
 def _shaped_like(node: Node, other: Node) -> Node:
-    node.meta.update({"val": other.meta["val"]} if "val" in other.meta else {})
+    if "val" in other.meta:
+        node.meta["val"] = other.meta["val"]
     return node
 
 
 def _stand_for(values: Node, node: Node) -> None:
-    """Codes and their qparams become the floats that they stood for."""
+    """Replaces the codes and qparams that a node gives by the floats that they stood for."""
     for reader in (*node.users, node):
         reader.meta.pop("val", None)
     replace_items(node, [values] * 4)
 
 
 class Unfuser(abc.ABC):
-    """Has a method for each op. A subclass says what becomes of the weights."""
+    """A rewriter with a method named after each op. A subclass says what becomes of the weights."""
 
     def __init__(self, module: GraphModule) -> None:
-        self.module, self._is_functional = module, is_functional(module.graph)
+        self.module = module
+        self._is_functional = is_functional(module.graph)
 
     @abc.abstractmethod
     def float_weight(self, node: Node, layer: LayerNodes, width: int) -> Node: ...
@@ -49,11 +50,10 @@ class Unfuser(abc.ABC):
 
     def run(self) -> None:
         for node in list(self.module.graph.nodes):
-            namespace, name = (
-                torch_ops.overload_packet_name(node.target) if is_op(node) else ("", "")
-            )
-            if namespace == "graph_quant" and hasattr(self, name):
-                getattr(self, name)(node)
+            if (spec := spec_of(node)) and hasattr(self, spec.name):
+                getattr(self, spec.name)(node)
+            elif calls(node, *PRODUCTS):
+                self.linear(node)
 
     def _products(self, node: Node) -> list[Node]:
         given = arguments(node)
@@ -63,16 +63,17 @@ class Unfuser(abc.ABC):
 
     def _output_stage(self, node: Node, parts: list[Node]) -> Node:
         given, builder = arguments(node), Builder(node)
-        name, up = function_name(given["activation"]), None
-        y, residual = parts[0], given.get("residual")
+        name = function_name(given["activation"])
+        residual = given.get("residual")
+        y, up = parts[0], None
         if given.get("norm"):
             y = _shaped_like(y, node)
             y = builder.call(stock_ops.channel_norm, y, *given["norm"], given["eps"])
         if given["activation"].endswith(GATE):
-            y, up = (
-                parts if parts[1:] else builder.items(builder.call(aten.chunk.default, y, 2, -1), 2)
-            )
-        elif parts[1:]:
+            if len(parts) == 1:
+                parts = builder.items(builder.call(aten.chunk.default, y, 2, -1), 2)
+            y, up = parts
+        elif len(parts) > 1:
             y = builder.call(aten.cat.default, parts, -1)
 
         def then(op: Function, other: Node) -> Node:
@@ -87,6 +88,7 @@ class Unfuser(abc.ABC):
         return y if residual is None else then(aten.add.Tensor, residual)
 
     def linear(self, node: Node) -> None:
+        """Unfuses a linear, or any other product that has no method of its own."""
         user = only_user(node)
         if calls(user, ops.recurrent.default):
             return
@@ -98,8 +100,6 @@ class Unfuser(abc.ABC):
         for copy in [x for part in parts for x in part.users if calls(x, aten.contiguous.default)]:
             replace(copy, copy.all_input_nodes[0])
         node.graph.erase_node(node)
-
-    dynamic_linear = static_linear = convolution = dynamic_convolution = linear
 
     def linear_quantize(self, node: Node) -> None:
         node.meta.pop("val", None)
@@ -117,7 +117,7 @@ class Unfuser(abc.ABC):
         kernel, stride, padding, dilation = (given[name] for name in Window._fields[:4])
         x = builder.call(aten.movedim.int, given["x"], -1, -len(kernel) - 1)
         layer = given["weight"], given["bias"]
-        if len(shape_of(given["weight"]) or ()) == 2:
+        if rank_of(given["weight"]) == 2:
             rows = patches_of(builder, x, stock_ops.by_axis(kernel, stride, padding, dilation))
             y = builder.call(aten.linear.default, rows, *layer)
         else:
@@ -147,7 +147,7 @@ class Unfuser(abc.ABC):
         replace(node, x if self._is_functional else Builder(node).call(aten.clone.default, x))
 
     def rotate(self, node: Node) -> None:
-        """Each weight knows its own rotation."""
+        """Drops a rotation, since each weight applies its own."""
         x = node.all_input_nodes[0]
         if arguments(node)["inverse"]:
             x = Builder(node).call(aten.to.dtype, x, arguments(node)["dtype"] or torch.float32)
@@ -167,7 +167,7 @@ class Unfuser(abc.ABC):
         _stand_for(_shaped_like(self._spelled_out_norm(node), arguments(node)["x"]), node)
 
     def rms_norm(self, builder: Builder, given: dict[str, Any]) -> Node:
-        """ATen's wants its weight in the input's dtype."""
+        """Keeps our op, since ATen's wants its weight in the input's dtype."""
         return builder.op(ops.norm.default, given)
 
     def dequantize(self, node: Node) -> None:

@@ -7,16 +7,12 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
-from graph_quant.graph.nodes import arguments, dtype_of
-from graph_quant.ops import ops
+from graph_quant.graph.nodes import arguments, dtype_of, op_of
+from graph_quant.ops import ON_CODES, ops
+from graph_quant.ops.linear import PER_TOKEN
 from graph_quant.ops.qparams import activation_block
 from graph_quant.passes._linears import patches_of, quantize_rows
 from graph_quant.passes._patterns import KERNEL_FLOATS
-
-_ON_CODES = {
-    ops.dynamic_linear.default: ops.linear.default,
-    ops.dynamic_convolution.default: ops.convolution.default,
-}
 
 
 def _quantized(
@@ -29,16 +25,20 @@ def _quantized(
 
 @functional_pass
 def expand_dynamic_linears(module: GraphModule) -> None:
-    """dynamic_linear(x, w)  ->  linear(quantize(x, *choose_qparams(x)), w)"""
+    """Splits each whole quantized layer into a quantization and a product.
+
+    dynamic_linear(x, w)  ->  linear(quantize(x, *choose_qparams(x)), w)
+    """
     shared: dict[Hashable, dict[str, Node]] = {}
-    for node in find(module, *_ON_CODES):
+    for node in find(module, *ON_CODES):
         given, builder = arguments(node), Builder(node)
         x, rotation = given["x"], given["rotation"]
         if dtype_of(x) not in KERNEL_FLOATS or (rotation and constant_of(rotation) is None):
             continue
         if window := given.get("window"):
             x = patches_of(builder, x, window)
-        if (key := (x, given.get("group_size", -1), rotation)) not in shared:
-            shared[key] = _quantized(builder, x, rotation, key[1])
+        key = x, rotation, given.get("group_size", PER_TOKEN)
+        if key not in shared:
+            shared[key] = _quantized(builder, *key)
         given["dtype"] = None if dtype_of(x) == torch.float32 else dtype_of(x)
-        replace(node, builder.op(_ON_CODES[node.target], given | shared[key]))
+        replace(node, builder.op(ON_CODES[op_of(node)], given | shared[key]))

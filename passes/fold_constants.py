@@ -71,8 +71,12 @@ def _origin(node: Node, value: Tensor, base: Node | None) -> Origin:
 
 @graph_pass
 def fold_constants(module: GraphModule) -> None:
-    """linear(x, chunk(weight)[0] * mask)  ->  linear(x, constant)"""
-    changing, exposed = changing_constants(module), exposed_values(module.graph)
+    """Replaces each value that depends only on constants by a new constant.
+
+    linear(x, chunk(weight)[0] * mask)  ->  linear(x, constant)
+    """
+    changing = changing_constants(module)
+    exposed = exposed_values(module.graph)
     if not is_functional(module.graph):
         exposed.update(reaching_writes(module.graph))
     values: dict[Node, Any] = {}
@@ -84,11 +88,13 @@ def fold_constants(module: GraphModule) -> None:
         if node in changing:
             continue
         if (tensor := constant_of(node)) is not None:
-            values[node], origins[node] = tensor.detach(), (tensor.numel(), node)
+            values[node] = tensor.detach()
+            origins[node] = tensor.numel(), node
             if origin_of(node).is_parameter:
                 from_parameters.add(node)
         elif node.op != "get_attr" and all(x in values for x in inputs) and _can_fold(node):
-            value, known = _evaluate(node, values), [origins[x] for x in inputs if x in origins]
+            value = _evaluate(node, values)
+            known = [origins[x] for x in inputs if x in origins]
             is_made = not known or calls(node, *_REPEATERS)
             is_large = isinstance(value, Tensor) and value.numel() > _MOST_MADE_VALUES
             if node not in exposed and not (is_made and is_large):

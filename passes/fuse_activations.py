@@ -1,4 +1,4 @@
-"""Runs an activation that no output stage has taken on the native op, so that a run goes on."""
+"""Runs lone activations on the native op, so that they do not split a stretch of native steps."""
 
 from torch.fx import GraphModule, Node
 
@@ -10,14 +10,17 @@ from graph_quant.passes._patterns import KERNEL_FLOATS, activation_name
 
 @functional_pass
 def fuse_activations(module: GraphModule) -> None:
-    """sigmoid(norm(x))  ->  activate(norm(x), "sigmoid")"""
+    """Replaces each lone activation after one of our ops by `activate`.
+
+    sigmoid(norm(x))  ->  activate(norm(x), "sigmoid")
+    """
     follows_ours: set[Node] = set()
     for node in list(module.graph.nodes):
         if not (is_our_op(node) or follows_ours.intersection(node.all_input_nodes)):
             continue
         follows_ours.add(node)
         name = activation_name(node)
-        # The op's result is contiguous, and ATen's lies as its input does.
+        # The op's result is contiguous, while ATen's has its input's strides.
         if name and is_contiguous(node) and dtype_of(node) in KERNEL_FLOATS:
             fused = Builder(node).call(ops.activate.default, node.args[0], name)
             replace(node, fused)

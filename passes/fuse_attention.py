@@ -19,7 +19,15 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.ops import ops
-from graph_quant.passes._patterns import COPIES, as_heads, as_rows, swaps_heads_and_length, uncopied
+from graph_quant.passes._patterns import (
+    COPIES,
+    as_heads,
+    as_rows,
+    rows_shape,
+    set_arguments,
+    swaps_heads_and_length,
+    uncopied,
+)
 
 
 def _before_repeat(node: Node) -> Node:
@@ -34,35 +42,31 @@ def _before_repeat(node: Node) -> Node:
     before, during, after = shape_of(source), shape_of(expanded), shape_of(node)
     if not (before and during and after) or len(before) != 4 or len(during) != 5:
         return node
-    repeats = during[:2] + during[3:] == before and after == (
-        before[0],
-        during[1] * during[2],
-        *before[2:],
-    )
-    return source if repeats else node
+    only_repeats = during[:2] + during[3:] == before
+    joins_heads = only_repeats and after == (before[0], during[1] * during[2], *before[2:])
+    return source if joins_heads else node
 
 
 def _in_place(builder: Builder, heads: Node) -> Node:
-    """The kernel reads a cache as it lies."""
+    """Returns keys or values in the layout that they have, since the kernel reads both."""
     heads = uncopied(heads)
     return as_rows(builder, heads) if swaps_heads_and_length(heads) else heads
 
 
 def _unscaled(query: Node, scale: float) -> tuple[Node, float]:
-    """A power of two moves from the queries to the scores without changing a bit."""
-    if calls(query, aten.mul.Tensor):
-        source, factor = query.args
-        is_exact = (
-            isinstance(factor, float) and math.frexp(factor)[0] == 0.5 and 2**-8 <= factor < 1
-        )
-        if is_exact and dtype_of(source) == dtype_of(query) == torch.float32:
-            return source, scale * factor  # type: ignore[return-value, operator]
+    """Moves a power of two from the queries to the scale, which changes no bit."""
+    if not calls(query, aten.mul.Tensor):
+        return query, scale
+    source, factor = arguments(query).values()
+    is_exact = isinstance(factor, float) and math.frexp(factor)[0] == 0.5 and 2**-8 <= factor < 1
+    if is_exact and dtype_of(source) == dtype_of(query) == torch.float32:
+        return source, scale * factor
     return query, scale
 
 
 def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
-    q, k, mask = shape_of(given["query"]), shape_of(key), given["attn_mask"]
-    v = shape_of(value)
+    q, k, v = map(shape_of, (given["query"], key, value))
+    mask = given["attn_mask"]
     if not (q and k and v and len(q) == len(k) == len(v) == 4) or v[:3] != k[:3] or q[0] != k[0]:
         return False
     if not all(map(is_fixed, (q[1], q[3], k[1], v[3]))) or q[1] % k[1]:
@@ -77,40 +81,39 @@ def _fits(given: dict[str, Any], key: Node, value: Node) -> bool:
 
 
 def _rejoined(node: Node) -> Node | None:
-    """The node that turns the result back into (batch, length, heads * size), if it is alone."""
-    shape, user = shape_of(node) or (), only_user(node)
+    """Returns the result's only reader, if that reshapes it to (batch, length, heads * size)."""
+    user = only_user(node)
     if user is None or not swaps_heads_and_length(user):
         return None
     user = only_user(user)
     while calls(user, *COPIES):
         user = only_user(user)
     joins = calls(user, aten.reshape.default, aten.flatten.using_ints)
-    return user if joins and shape_of(user) == (shape[0], shape[2], shape[1] * shape[3]) else None
+    return user if joins and shape_of(user) == rows_shape(node) else None
 
 
 def replace_attention(
     node: Node, given: dict[str, Any], cap: float = 0.0, sinks: Node | None = None
 ) -> None:
-    """If the op can take it. `given` has the arguments of `scaled_dot_product_attention`."""
+    """Replaces an attention if the op can take it. `given` has the arguments of ATen's op."""
     key, value = (_before_repeat(given[name]) for name in ("key", "value"))
     if (shape_of(key) or ())[:3] != (shape_of(value) or ())[:3]:
         key, value = given["key"], given["value"]
     if not _fits(given, key, value):
         return
-    builder, (_, heads, _, size) = Builder(node), shape_of(given["query"]) or (0, 0, 0, 0)
+    builder = Builder(node)
+    _, heads, _, size = shape_of(given["query"]) or ()
     value_size = (shape_of(value) or ())[3]
     is_narrower = value_size != size
     if is_narrower:
         value = builder.call(aten.pad.default, uncopied(value), [0, int(size) - int(value_size)])
-    rows = [as_rows(builder, given["query"]), *(_in_place(builder, x) for x in (key, value))]
+    query = as_rows(builder, given["query"])
+    key, value = (_in_place(builder, x) for x in (key, value))
     scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
-    query, scale = _unscaled(rows[0], scale)
-    fused = builder.op(
-        ops.attention.default,
-        {"query": query, "key": rows[1], "value": rows[2], "mask": given["attn_mask"]}
-        | {"head_size": size, "scale": scale, "causal": given["is_causal"]}
-        | {"cap": cap, "sinks": sinks},
-    )
+    query, scale = _unscaled(query, scale)
+    tensors = {"query": query, "key": key, "value": value, "mask": given["attn_mask"]}
+    settings = {"head_size": size, "scale": scale, "causal": given["is_causal"], "cap": cap}
+    fused = builder.op(ops.attention.default, {**tensors, **settings, "sinks": sinks})
     if is_narrower:
         wide = as_heads(builder, fused, heads, size)
         replace(node, builder.call(aten.slice.Tensor, wide, 3, 0, int(value_size)))
@@ -122,7 +125,10 @@ def replace_attention(
 
 @functional_pass
 def fuse_attention(module: GraphModule) -> None:
-    """merge_heads(sdpa(split_heads(q), split_heads(k), split_heads(v)))  ->  attention(q, k, v)"""
+    """Replaces attention, and the reshaping of its heads, by the `attention` op.
+
+    merge_heads(sdpa(split_heads(q), split_heads(k), split_heads(v)))  ->  attention(q, k, v)
+    """
     for node in find(module, aten.scaled_dot_product_attention.default):
         replace_attention(node, arguments(node))
 
@@ -130,6 +136,6 @@ def fuse_attention(module: GraphModule) -> None:
 @graph_pass
 def set_attention_precision(module: GraphModule, config: Config) -> None:
     """Lets fused attention multiply in the type that the config names."""
-    flag = {"bfloat16": "bfloat16", "int8": "integers"}.get(config.attention)
-    for node in find(module, ops.attention.default) if flag else ():
-        node.args, node.kwargs = tuple((arguments(node) | {flag: True}).values()), {}
+    if flag := {"bfloat16": "bfloat16", "int8": "integers"}.get(config.attention):
+        for node in find(module, ops.attention.default):
+            set_arguments(node, **{flag: True})

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, drop_dead_nodes, find, functional_pass, replace
+from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_contiguous
 from graph_quant.ops import ops
@@ -47,7 +47,7 @@ def _as_our_arguments(norm: Node) -> dict[str, Any]:
 
 
 def _quantization_after(norm: Node) -> Quantization | None:
-    """The first one with dynamic qparams for each row or group."""
+    """Returns the first quantization of a norm's result with dynamic qparams by row or group."""
     rotated = [user for user in norm.users if read_rotation(user)[1]]
     for source in (norm, *rotated):
         for user in source.users:
@@ -59,7 +59,9 @@ def _quantization_after(norm: Node) -> Quantization | None:
 
 @functional_pass
 def fuse_norm(module: GraphModule) -> None:
-    """y = layer_norm(x); quantize(y, *choose_qparams(y))  ->  norm_quantize(x)
+    """Fuses each norm with the quantization of its result.
+
+    y = layer_norm(x); quantize(y, *choose_qparams(y))  ->  norm_quantize(x)
 
     A norm with no quantization after it goes to the native op too.
     """
@@ -68,7 +70,8 @@ def fuse_norm(module: GraphModule) -> None:
         if reason := _reason_to_skip(norm):
             logging.getLogger("graph_quant").debug("%s is not fused: %s.", norm.name, reason)
             continue
-        given, found = _as_our_arguments(norm), _quantization_after(norm)
+        given = _as_our_arguments(norm)
+        found = _quantization_after(norm)
         builder = Builder(norm)
         if not found:
             # ATen's RMSNorm keeps its input's strides.
@@ -77,11 +80,8 @@ def fuse_norm(module: GraphModule) -> None:
             if not (keeps_strides or calls(norm, ops.norm.default)) and _has_channels(norm):
                 replace(norm, builder.op(ops.norm.default, given))
             continue
-        between = found.readers[1:]
         given |= {"group_size": found.group_size, "keep_values": not found.reads_alone}
         given["rotation"] = found.rotation and builder.moved(found.rotation)
         *quantized, values = builder.items(builder.op(ops.norm_quantize.default, given), 4)
-        for old, new in zip((found.codes, found.scale, found.zero_point), quantized, strict=True):
-            replace(old, new)
-        drop_dead_nodes(between)
+        found.replace_by(quantized)
         replace(norm, values)

@@ -1,5 +1,6 @@
 """Moves the norm, activation, gate and residual add after a product into its kernel."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,54 +31,51 @@ _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 _STAGED = ops_where(lambda spec: spec.takes_output_stage)
 
 
-def _gated_pair(product: Node) -> list[Node] | None:
-    """[gate, up] if the product is activation(gate) * up and nothing else reads them."""
+def _gatings(product: Node) -> Iterator[tuple[Node, Node, str]]:
+    """Yields the gate, `up` and the activation's name, if the product is activation(gate) * up.
+
+    Nothing else may read the three.
+    """
     for activation, up in (product.args, product.args[::-1]):
-        if not (
-            isinstance(activation, Node) and isinstance(up, Node) and activation_name(activation)
-        ):
-            continue
-        gate = input_of(activation)
-        readers = [only_user(node) for node in (gate, activation, up)]
-        joinable = merge_key(gate) is not None and merge_key(gate) == merge_key(up)
-        if readers == [activation, product, product] and joinable:
-            return [gate, up] if out_features(gate) == out_features(up) else None
-    return None
+        name = activation_name(activation)
+        if name and isinstance(activation, Node) and isinstance(up, Node):
+            gate = input_of(activation)
+            if [*map(only_user, (gate, activation, up))] == [activation, product, product]:
+                yield gate, up, name
 
 
-def _packed_pair(product: Node) -> tuple[Node, str] | None:
-    """The linear and the activation, if the product is activation(first half) * second half."""
-    for activation, up in (product.args, product.args[::-1]):
-        name, halves = activation_name(activation), item_of(up, 1)
-        if not (name and isinstance(activation, Node) and isinstance(up, Node) and halves):
-            continue
-        gate = activation.all_input_nodes[0]
-        if item_of(gate, 0) is not halves or not calls(halves, *_SPLITS):
-            continue
-        linear, whole, half = halves.all_input_nodes[0], shape_of(halves.args[0]), shape_of(up)
-        is_plain = is_plain_linear(linear) or calls(linear, ops.experts.default)
-        if not (is_plain and whole and half) or arguments(linear)["activation"] != "none":
-            continue
-        readers = [only_user(node) for node in (linear, gate, activation, up)]
-        is_alone = readers == [halves, activation, product, product] and len(halves.users) == 2
-        is_last_axis = arguments(halves)["dim"] in (-1, len(whole) - 1)
-        if not (is_alone and is_last_axis and is_fixed(half[-1]) and shape_of(gate) == half):
-            continue
-        is_one_weight = not arguments(linear).get("more")
-        if is_one_weight and whole[-1] == 2 * half[-1] and half[-1] % PANEL == 0:
-            return linear, name
-    return None
+def _can_join(gate: Node, up: Node) -> bool:
+    key = merge_key(gate)
+    return key is not None and key == merge_key(up) and out_features(gate) == out_features(up)
 
 
-def _fuse_gates(module: GraphModule) -> None:
-    for product in find(module, aten.mul.Tensor):
-        if pair := _gated_pair(product):
-            activation = f"{activation_name(only_user(pair[0]))}{GATE}"
-            replace(product, join(pair, Builder(product), activation))
-        elif packed := _packed_pair(product):
-            linear, name = packed
+def _split_linear(gate: Node, up: Node) -> Node | None:
+    """Returns the linear whose result's two halves are `gate` and `up`, if it can gate them."""
+    halves = item_of(up, 1)
+    if item_of(gate, 0) is not halves or not calls(halves, *_SPLITS):
+        return None
+    linear = input_of(halves)
+    whole, half = shape_of(linear), shape_of(up)
+    is_plain = is_plain_linear(linear) or calls(linear, ops.experts.default)
+    if not (is_plain and whole and half) or arguments(linear)["activation"] != "none":
+        return None
+    is_alone = only_user(linear) is halves and len(halves.users) == 2
+    is_last_axis = arguments(halves)["dim"] in (-1, len(whole) - 1)
+    if not (is_alone and is_last_axis and is_fixed(half[-1]) and shape_of(gate) == half):
+        return None
+    is_one_weight = not arguments(linear).get("more")
+    return linear if is_one_weight and whole[-1] == 2 * half[-1] and half[-1] % PANEL == 0 else None
+
+
+def _gated(product: Node) -> Node | None:
+    """Builds one op for a product of the form activation(gate) * up."""
+    for gate, up, name in _gatings(product):
+        if _can_join(gate, up):
+            return join([gate, up], Builder(product), name + GATE)
+        if linear := _split_linear(gate, up):
             given = arguments(linear) | {"activation": name + GATE}
-            replace(product, Builder(product).op(op_of(linear), given))
+            return Builder(product).op(op_of(linear), given)
+    return None
 
 
 def _absorb(linear: Node, user: Node, **changes: object) -> Node:
@@ -97,22 +95,28 @@ def _residual(linear: Node, user: Argument) -> Node | None:
 
 
 def _next_stage(product: Node, user: Node) -> dict[str, Any] | None:
-    """The arguments with which the product does what its user does, if it can."""
-    given, activation = arguments(product), activation_name(user)
-    has_activation, has_residual = given["activation"] != "none", given["residual"] is not None
+    """Returns the arguments with which a product also does its user's work, if it can."""
+    given = arguments(product)
+    has_activation = given["activation"] != "none"
+    has_residual = given["residual"] is not None
     if calls(user, stock_ops.channel_norm) and user.args[0] is product:
         is_first = not (has_activation or has_residual or given["norm"] or given.get("more"))
         return {"norm": [*user.args[1:5]], "eps": user.args[5]} if is_first else None
-    if activation and not has_activation:
-        return {"activation": activation + LAST * has_residual}
+    if (activation := activation_name(user)) and not has_activation:
+        return {"activation": activation + LAST if has_residual else activation}
     residual = None if has_residual else _residual(product, user)
     return None if residual is None else {"residual": residual}
 
 
 @functional_pass
 def fuse_output_stage(module: GraphModule) -> None:
-    """gelu(linear(x)) + r  ->  linear(x, "gelu", r);  silu(gate(x)) * up(x)  ->  one linear"""
-    _fuse_gates(module)
+    """Moves what follows each product into that product's op.
+
+    gelu(linear(x)) + r  ->  linear(x, "gelu", r);  silu(gate(x)) * up(x)  ->  one linear
+    """
+    for product in find(module, aten.mul.Tensor):
+        if gated := _gated(product):
+            replace(product, gated)
     drop_dead_nodes(reversed(module.graph.nodes))
     for product in find(module, *_STAGED):
         while (user := only_user(product)) and (changes := _next_stage(product, user)):

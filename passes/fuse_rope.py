@@ -23,6 +23,7 @@ from graph_quant.passes._patterns import (
     as_heads,
     as_rows,
     match,
+    rank_of,
     unwidened,
 )
 
@@ -41,7 +42,7 @@ def _is_half(node: Argument, x: Node, which: int) -> bool:
 
 
 def _is_turned(node: Argument, x: Node) -> bool:
-    """cat(-second half, first half)"""
+    """Whether a node is cat(-second half of x, first half of x)."""
     if not calls(node, aten.cat.default) or arguments(node)["dim"] not in (-1, 3):
         return False
     negated, *rest = arguments(node)["tensors"]
@@ -50,8 +51,8 @@ def _is_turned(node: Argument, x: Node) -> bool:
 
 
 def _without_heads(builder: Builder, table: Node) -> Node:
-    """As (batch or 1, length or 1, size)."""
-    rank = len(shape_of(table) or ())
+    """Returns a table of angles as (batch or 1, length or 1, size)."""
+    rank = rank_of(table)
     if rank < 4:
         return table if rank == 3 else builder.call(aten.unsqueeze.default, table, 0)
     if calls(table, aten.unsqueeze.default) and arguments(table)["dim"] in (1, -3):
@@ -60,7 +61,8 @@ def _without_heads(builder: Builder, table: Node) -> Node:
 
 
 def _as_rope(node: Node) -> Node | None:
-    found, shape = match(_ROPE, node), shape_of(node) or ()
+    found = match(_ROPE, node)
+    shape = shape_of(node) or ()
     if not (found and len(shape) == 4 and is_fixed(shape[3]) and shape[3]):
         return None
     if calls(found["x"], aten.cat.default) and not calls(found["turned"], aten.cat.default):
@@ -86,7 +88,10 @@ def _as_rope(node: Node) -> Node | None:
 
 @functional_pass
 def fuse_rope(module: GraphModule) -> None:
-    """x * cos + cat(-x[..., half:], x[..., :half]) * sin  ->  rope(x, cos, sin)"""
+    """Replaces spelled-out rotary position embedding by the `rope` op.
+
+    x * cos + cat(-x[..., half:], x[..., :half]) * sin  ->  rope(x, cos, sin)
+    """
     exposed = exposed_values(module.graph)
     for node in find(module, ADD):
         order = order_at(node) if node in exposed else None

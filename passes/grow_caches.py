@@ -1,4 +1,4 @@
-"""Grows key-value caches in place."""
+"""Grows KV caches in place."""
 
 from torch.fx import GraphModule
 
@@ -6,11 +6,13 @@ from graph_quant.graph.editing import Builder, drop_dead_nodes, find, replace
 from graph_quant.graph.effects import exposed_values
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
 from graph_quant.ops import ops
-from graph_quant.passes._patterns import COPIES, KERNEL_FLOATS, uncopied
+from graph_quant.passes._patterns import COPIES, KERNEL_FLOATS, rank_of, uncopied
 
 
 def grow_caches(module: GraphModule) -> None:
-    """attention(q, cat([cache, k], 2), ...)  ->  attention(q, append(cache, k), ...)
+    """Replaces each concatenation that grows a KV cache by `append`.
+
+    attention(q, cat([cache, k], 2), ...)  ->  attention(q, append(cache, k), ...)
 
     The result may share its memory with `cache`, so only the cache's owner may ask for this.
     """
@@ -18,7 +20,7 @@ def grow_caches(module: GraphModule) -> None:
     for node in find(module, aten.cat.default):
         given = arguments(node)
         parts = given["tensors"]
-        if not (len(parts) == 2 and len(shape_of(parts[1]) or ()) == 4 and given["dim"] in (2, -2)):
+        if not (len(parts) == 2 and rank_of(parts[1]) == 4 and given["dim"] in (2, -2)):
             continue
         is_read = any(
             calls(user, ops.attention.default) and node in user.args[1:3] for user in node.users

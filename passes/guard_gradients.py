@@ -10,7 +10,7 @@ from graph_quant.ops import ops
 
 
 def _may_be_float(node: Node) -> bool:
-    """A traced graph knows no dtypes, and the guard then looks as it runs."""
+    """Whether a value may be a float tensor. A traced graph has no dtypes, so any value may."""
     dtype = dtype_of(node)
     return "val" not in node.meta if dtype is None else dtype.is_floating_point
 
@@ -30,7 +30,7 @@ def _cuts_gradients(node: Node, module: GraphModule) -> bool:
 
 
 def _results(graph: fx.Graph) -> list[tuple[Node, Node]]:
-    """Each value that the caller gets, with the node that hands it over."""
+    """Returns each value that the caller gets, with the node that hands it over."""
     found, waiting = [], [graph.output_node()]
     while waiting:
         holder = waiting.pop()
@@ -43,16 +43,18 @@ def _results(graph: fx.Graph) -> list[tuple[Node, Node]]:
 
 
 def remove_gradient_guards(graph: fx.Graph) -> None:
-    """An export has the op in the guard's place."""
-    for guard in [
-        x for x in graph.nodes if calls(x, without_gradient, ops.forbid_gradient.default)
-    ]:
+    """Removes each guard, and the op that an export has in its place."""
+    guards = [x for x in graph.nodes if calls(x, without_gradient, ops.forbid_gradient.default)]
+    for guard in guards:
         guard.replace_all_uses_with(guard.all_input_nodes[0])
         graph.erase_node(guard)
 
 
 def guard_gradients(module: GraphModule) -> None:
-    """y = f(graph_quant.linear(x))  ->  without_gradient(y, [x])"""
+    """Guards each output that an input reaches through one of our ops.
+
+    y = f(graph_quant.linear(x))  ->  without_gradient(y, [x])
+    """
     graph = module.graph
     remove_gradient_guards(graph)
     inputs = [] if IS_SIDE in vars(module) else _float_inputs(graph)

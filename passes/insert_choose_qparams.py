@@ -19,8 +19,8 @@ from graph_quant.passes._linears import (
     quantize_rows,
     read_rotation,
     read_round_trip,
-    window_in,
 )
+from graph_quant.passes._patterns import set_arguments
 
 # On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
 FIXED = "graph_quant.fixed"
@@ -36,7 +36,8 @@ def _round_trip(
 ) -> Node:
     builder, block = Builder(linear), activation_block(group_size)
     if rotation:
-        x = builder.call(ops.rotate.default, x, factors := builder.attribute(rotation))
+        factors = builder.attribute(rotation)
+        x = builder.call(ops.rotate.default, x, factors)
     elif dtype == torch.float64:
         # The kernels work in float32, and fusing must not change the bits.
         x = builder.call(aten.to.dtype, x, torch.float32)
@@ -59,7 +60,9 @@ def _suits(existing: Quantization | None, scheme: Scheme, rotation: str | None) 
 
 @graph_pass
 def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> None:
-    """linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)
+    """Quantizes and dequantizes the input of each product that is to be quantized.
+
+    linear(x, w)  ->  linear(dequantize(quantize(x, *choose_qparams(x))), w)
 
     Where the scheme rotates, x is rotated first and the dequantized values are rotated back.
     """
@@ -73,9 +76,9 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
         entry = entries.get(node)
         if entry is None:
             continue
-        x, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
+        x = arguments(node)["input"]
         is_quantized = calls(read_rotation(x, inverse=True)[0], ops.dequantize.default)
-        # A weight that is yet to be rounded follows the graph's own nodes.
+        # An existing quantization stays, unless the weight is already rounded for another.
         if is_quantized and entry.values is None:
             continue
         scheme, rotation = buffers.planned(entry)
@@ -84,4 +87,4 @@ def insert_choose_qparams(module: GraphModule, config: Config | None = None) -> 
         key = (x, scheme.activation_group, rotation, entry.owner.form.dtype, node.meta.get(FIXED))
         if key not in shared:
             shared[key] = _round_trip(node, *key)
-        node.args, node.kwargs = (shared[key], weight, bias, *window_in(node)), {}
+        set_arguments(node, input=shared[key])

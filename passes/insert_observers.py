@@ -1,6 +1,5 @@
 """Puts observers where the `choose_qparams` nodes are, and later folds them to constants."""
 
-import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +13,14 @@ from graph_quant.graph.editing import Builder, find, graph_pass, replace, replac
 from graph_quant.graph.nodes import arguments, aten, calls, module_path
 from graph_quant.ops import ops, stock_ops
 from graph_quant.passes._linears import qparams_constants, read_round_trip
+from graph_quant.passes._patterns import set_arguments
 from graph_quant.quant.observers import MinMaxObserver
 
 _OBSERVED = "graph_quant.observer"
 
 
 def _remove_rotations(module: GraphModule) -> None:
-    """Those whose linears are still float ones. An integer weight is rotated already."""
+    """Removes the rotations before float linears. An integer weight is rotated already."""
     for back in find(module, ops.rotate.default):
         if found := read_round_trip(back):
             dequantized, rotated = back.all_input_nodes[0], found.readers[-1]
@@ -44,54 +44,56 @@ def _feeds_a_convolution(node: Node) -> bool:
 def insert_observers(
     module: GraphModule, observer: Callable[[], nn.Module] = MinMaxObserver
 ) -> None:
-    """choose_qparams(x)  ->  observer(x); choose_qparams(x)
+    """Adds an observer before each `choose_qparams`, for calibration.
+
+    choose_qparams(x)  ->  observer(x); choose_qparams(x)
 
     Calibrated layers are not rotated, so an observer sees the activation itself. Convolutions
     other than 1x1 ones stay dynamic.
     """
     _remove_rotations(module)
-    for chooser in itertools.filterfalse(
-        _feeds_a_convolution, find(module, ops.choose_qparams.default)
-    ):
+    for chooser in find(module, ops.choose_qparams.default):
+        if _feeds_a_convolution(chooser):
+            continue
         name = f"observer_{chooser.name}"
         module.add_module(name, observer())
         with module.graph.inserting_before(chooser):
             chooser.meta[_OBSERVED] = module.graph.call_module(name, chooser.args[:1])
 
 
-def _fixed_qparams(observer: Any, place: str) -> tuple[float, int]:
+def _layer_of(chooser: Node) -> str:
+    return module_path(chooser) or chooser.name
+
+
+def _fixed_qparams(module: GraphModule, chooser: Node) -> tuple[float, int]:
+    observer: Any = module.get_submodule(chooser.meta[_OBSERVED].target)
+    where = f"the input of {_layer_of(chooser)}"
     if hasattr(observer, "min_val") and (observer.min_val > observer.max_val).any():
-        raise GraphQuantError(f"no batch reached {place}; calibrate on batches that are not empty")
+        raise GraphQuantError(f"no batch reached {where}; calibrate on batches that are not empty")
     scale, zero_point = observer.calculate_qparams()
-    if (
-        scale.numel() != 1
-        or not 0 <= zero_point.item() <= 255
-        or getattr(observer, "quant_min", 0) < 0
-    ):
+    is_signed = getattr(observer, "quant_min", 0) < 0
+    if scale.numel() != 1 or not 0 <= zero_point.item() <= 255 or is_signed:
         raise GraphQuantError(
             "calibration needs an observer that gives one scale and zero point for uint8 codes"
         )
     if not scale.isfinite().all():
-        raise GraphQuantError(f"the batches gave NaN or an infinity at {place}; leave those out")
+        raise GraphQuantError(f"the batches gave NaN or an infinity at {where}; leave those out")
     return float(scale), int(zero_point)
 
 
 @graph_pass
 def fold_observers(module: GraphModule) -> None:
-    """observer(x); choose_qparams(x)  ->  the observer's scale and zero point"""
+    """Replaces each observed `choose_qparams` by constants.
+
+    observer(x); choose_qparams(x)  ->  the observer's scale and zero point
+    """
     choosers = [node for node in find(module, ops.choose_qparams.default) if _OBSERVED in node.meta]
-    places = [module_path(chooser) or chooser.name for chooser in choosers]
-    fixed = [
-        _fixed_qparams(
-            module.get_submodule(chooser.meta[_OBSERVED].target), f"the input of {place}"
-        )
-        for chooser, place in zip(choosers, places, strict=True)
-    ]
-    for chooser, place, qparams in zip(choosers, places, fixed, strict=True):
+    # All are checked before the graph changes.
+    fixed = {chooser: _fixed_qparams(module, chooser) for chooser in choosers}
+    for chooser, qparams in fixed.items():
         module.graph.erase_node(chooser.meta[_OBSERVED])
         # One scale now serves the whole tensor.
         for reader in {reader for item in chooser.users for reader in item.users}:
             if calls(reader, ops.quantize.default, ops.dequantize.default):
-                given = {**arguments(reader), "block_size": []}
-                reader.args, reader.kwargs = tuple(given.values()), {}
-        replace_items(chooser, qparams_constants(Builder(chooser), qparams, place))
+                set_arguments(reader, block_size=[])
+        replace_items(chooser, qparams_constants(Builder(chooser), qparams, _layer_of(chooser)))

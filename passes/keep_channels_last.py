@@ -20,13 +20,19 @@ from graph_quant.graph.nodes import (
     same_shape_and_dtype,
     shape_of,
 )
-from graph_quant.ops import CONVOLUTIONS, LINEARS, ops, stock_ops
+from graph_quant.ops import PRODUCTS, ops, stock_ops
 from graph_quant.passes._linears import FLOAT_PRODUCTS
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, activation_name
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, activation_name, rank_of
 from graph_quant.passes.lower_to_program import pads_with_zeros
 
+_PRODUCTS = (*FLOAT_PRODUCTS, *PRODUCTS)
+_STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")
+# A value with its channels last, and the axis that they came from, counted from the end.
+_ChannelsLast = tuple[Node | None, int]
+_NOT_MOVED: _ChannelsLast = (None, 0)
 
-class Pooling(NamedTuple):
+
+class _Pooling(NamedTuple):
     kind: str
     kernel: list[int]
     stride: list[int]
@@ -34,20 +40,20 @@ class Pooling(NamedTuple):
     ceil_mode: bool
 
 
-_WHOLE_PICTURE = Pooling("mean", [], [], [], False)
+_WHOLE_PICTURE = _Pooling("mean", [], [], [], ceil_mode=False)
 
 
 def _pair(sizes: int | list[int]) -> list[int]:
     return [sizes, sizes] if isinstance(sizes, int) else [sizes[0], sizes[-1]]
 
 
-def pooling_of(node: Node) -> Pooling | None:
-    """Of a (batch, channels, height, width) input. A mean may also drop the last two axes."""
+def _pooling_of(node: Node) -> _Pooling | None:
+    """Reads a pooling of (batch, channels, height, width). A mean may drop the last two axes."""
     windowed = (aten.max_pool2d.default, aten.avg_pool2d.default)
     if not calls(node, *windowed, aten.adaptive_avg_pool2d.default, aten.mean.dim):
         return None
     x, given = node.args[0], arguments(node)
-    is_picture = len(shape_of(x) or ()) == 4 and dtype_of(x) == dtype_of(node) in KERNEL_FLOATS
+    is_picture = rank_of(x) == 4 and dtype_of(x) == dtype_of(node) in KERNEL_FLOATS
     if not is_picture or len(node.all_input_nodes) > 1:
         return None
     if calls(node, aten.mean.dim):
@@ -57,20 +63,14 @@ def pooling_of(node: Node) -> Pooling | None:
     if given.get("divisor_override") or _pair(given.get("dilation", 1)) != [1, 1]:
         return None
     mean = "mean_with_padding" if given.get("count_include_pad") else "mean"
-    kind, kernel = "max" if node.target is windowed[0] else mean, _pair(given["kernel_size"])
+    kind = "max" if calls(node, aten.max_pool2d.default) else mean
+    kernel = _pair(given["kernel_size"])
     stride, padding = _pair(given["stride"] or kernel), _pair(given["padding"])
-    return Pooling(kind, kernel, stride, padding, given["ceil_mode"])
+    return _Pooling(kind, kernel, stride, padding, given["ceil_mode"])
 
 
-_PRODUCTS = (*FLOAT_PRODUCTS, *LINEARS, *CONVOLUTIONS, ops.float_convolution.default)
-_STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")
-# A value with its channels last, and the axis that they came from, counted from the end.
-ChannelsLast = tuple[Node | None, int]
-_NOT_MOVED: ChannelsLast = (None, 0)
-
-
-def _moved(node: Argument) -> ChannelsLast:
-    """For a value that is another with its last axis moved."""
+def _moved(node: Argument) -> _ChannelsLast:
+    """Returns the value whose last axis a node has moved, and where that axis went."""
     if calls(node, aten.contiguous.default):
         return _moved(node.args[0])
     if not calls(node, aten.movedim.int):
@@ -86,14 +86,14 @@ def _sets_order(node: Node) -> bool:
 
 
 def _pin_exposed(module: GraphModule, seeds: set[Node], exposed: set[Node]) -> bool:
-    """Strides will change downstream, but not where the caller sees them. False if it cannot."""
+    """Keeps the strides that the caller sees, since others will change. Returns whether it can."""
     reached, readers = set(seeds), {}
     for node in module.graph.nodes:
         if calls(node, *_PRODUCTS) or not reached.intersection(node.all_input_nodes):
             continue
         reached.add(node)
         maker = node.all_input_nodes[0] if calls(node, operator.getitem) else node
-        if node in exposed and len(shape_of(node) or ()) > 1 and not may_be_view(maker):
+        if node in exposed and rank_of(node) > 1 and not may_be_view(maker):
             seen_by = (
                 x for x in node.users if x.op == "output" or (x in exposed and may_be_view(x))
             )
@@ -118,7 +118,7 @@ def _is_per_channel(other: Argument, node: Node, axis: int) -> bool:
 
 
 def _norm_arguments(node: Node, x: Argument) -> list[Argument] | None:
-    """Those of `channel_norm`, if the node scales or shifts each channel of `x`."""
+    """Returns the arguments of `channel_norm`, if the node scales or shifts each channel of `x`."""
     y, axis = _moved(x)
     is_read_once = isinstance(x, Node) and y and only_user(x) and only_user(y)
     if not (is_read_once and dtype_of(node) in KERNEL_FLOATS and same_shape_and_dtype(x, node)):
@@ -133,11 +133,12 @@ def _norm_arguments(node: Node, x: Argument) -> list[Argument] | None:
         return [y, None, None, *parts, 0.0] if calls(y, *_PRODUCTS) else None
     given = arguments(item_of(node, 0) or node)
     is_fixed = not given.get("training") and isinstance(given["eps"], float)
-    fits = is_fixed and calls(y, *_PRODUCTS) and axis + len(shape_of(node) or ()) == 1
+    fits = is_fixed and calls(y, *_PRODUCTS) and axis + rank_of(node) == 1
     return [y, *(given[name] for name in _STATISTICS)] if fits else None
 
 
-def _with_channels_last(node: Node) -> ChannelsLast:
+def _with_channels_last(node: Node) -> _ChannelsLast:
+    """Rebuilds a node on the channels-last form of its input, if it can be."""
     call, operands = Builder(node).call, node.args[:1]
     if calls(item_of(node, 0), aten._native_batch_norm_legit_no_training.default):
         operands = node.all_input_nodes[0].args[:1]
@@ -156,7 +157,7 @@ def _with_channels_last(node: Node) -> ChannelsLast:
         if pads_with_zeros(node):
             sizes = arguments(node)["pad"]
             is_spatial = len(sizes) <= 2 * (-axis - 1)
-            return call(aten.pad.default, y, [0, 0, *sizes]) if is_spatial else None, axis
+            return (call(aten.pad.default, y, [0, 0, *sizes]), axis) if is_spatial else _NOT_MOVED
         if found := _norm_arguments(node, x):
             return call(stock_ops.channel_norm, *found), axis
         if calls(node, ADD) and all(same_shape_and_dtype(x, node) for x in operands):
@@ -167,13 +168,13 @@ def _with_channels_last(node: Node) -> ChannelsLast:
 
 
 def _pooled(node: Node) -> Node | None:
-    pooling = pooling_of(node)
+    pooling = _pooling_of(node)
     y, axis = _moved(node.args[0]) if pooling else _NOT_MOVED
     if pooling is None or axis != -3:
         return None
     call = Builder(node).call
     pooled = call(ops.pool.default, y, *pooling)
-    if len(shape_of(node) or ()) == 2:
+    if rank_of(node) == 2:
         return call(aten.flatten.using_ints, pooled, 1)
     return call(aten.movedim.int, pooled, -1, axis)
 
@@ -185,7 +186,9 @@ def _last(x: Argument, axis: int, builder: Builder) -> Node:
 
 @functional_pass
 def keep_channels_last(module: GraphModule) -> None:
-    """relu(batch_norm(channels_first(y)))  ->  channels_first(relu(channel_norm(y)))
+    """Moves norms, activations, sums and pooling to before each change of layout.
+
+    relu(batch_norm(channels_first(y)))  ->  channels_first(relu(channel_norm(y)))
 
     Other ops get a view, and torch keeps its layout through them.
     """

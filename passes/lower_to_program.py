@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from graph_quant._support.calls import Function, map_leaves
 from graph_quant._support.compat import torch_ops
+from graph_quant.formats.base import ceil_div
 from graph_quant.graph.effects import exposed_values, is_functional, is_pure, is_write_back
 from graph_quant.graph.guards import GUARDS
 from graph_quant.graph.nodes import (
@@ -24,22 +25,22 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.graph.observed import Size
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, SLICE_END, is_float_cast, rank_of
 from graph_quant.program.native_steps import is_op_step
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step
 
-_VIEWS = {
-    aten.flatten.using_ints: "flatten",
-    aten.movedim.int: "movedim",
-    aten.permute.default: "permute",
-    aten.reshape.default: "reshape",
-    aten.select.int: "select",
-    aten.transpose.int: "transpose",
-    aten.unflatten.int: "unflatten",
-    aten.unsqueeze.default: "unsqueeze",
-}
+# Each has a native step with the same name and arguments.
+_VIEWS = (
+    aten.flatten.using_ints,
+    aten.movedim.int,
+    aten.permute.default,
+    aten.reshape.default,
+    aten.select.int,
+    aten.transpose.int,
+    aten.unflatten.int,
+    aten.unsqueeze.default,
+)
 _BINARY = {ADD: "add", MUL: "mul", aten.sub.Tensor: "sub"}
-_END = 2**63 - 1
 
 
 class _Native(NamedTuple):
@@ -70,12 +71,12 @@ def pads_with_zeros(node: Node) -> bool:
 
 def _split(node: Node, given: dict[str, Any]) -> _Native | None:
     x, how, axis = given.values()
-    length = (shape_of(x) or [None] * 9)[axis]
     if not calls(node, aten.split_with_sizes.default):
+        length = shape[axis] if (shape := shape_of(x)) else None
         if not (is_fixed(length) and isinstance(how, int) and length):
             return None
         length = int(length)
-        each = -(-length // how) if calls(node, aten.chunk.default) else how
+        each = ceil_div(length, how) if calls(node, aten.chunk.default) else how
         how = [min(each, length - start) for start in range(0, length, each)]
     return _Native("split_with_sizes", [x, how, axis], len(how)) if how else None
 
@@ -94,7 +95,7 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> _Native | None:
     if calls(node, aten.cat.default):
         # An empty vector joins tensors of any rank, as a new cache does.
         parts = [x for x in given["tensors"] if shape_of(x) != (0,)]
-        is_one_rank = len({len(shape_of(x) or ()) for x in parts}) == 1
+        is_one_rank = len({rank_of(x) for x in parts}) == 1
         return _Native("cat", [parts, given["dim"]]) if is_one_rank else None
     if calls(node, aten.clone.default):
         return _Native("contiguous", inputs)
@@ -104,29 +105,28 @@ def _arithmetic(node: Node, given: dict[str, Any]) -> _Native | None:
         return _Native("mul", [given["self"], -1.0])
     if calls(node, *_BINARY) and given.get("alpha", 1) == 1 and isinstance(given["self"], Node):
         other = given["other"]
+        if isinstance(other, Node):
+            return _Native(_BINARY[node.target], [given["self"], other])
         # In 16 bits, ATen rounds a number before it adds it.
-        if isinstance(other, Node) or dtype == KERNEL_FLOATS[0] or calls(node, MUL):
-            name = _BINARY[node.target]
-            return _Native(
-                name, [given["self"], other if isinstance(other, Node) else float(other)]
-            )
+        if dtype == torch.float32 or calls(node, MUL):
+            return _Native(_BINARY[node.target], [given["self"], float(other)])
     return None
 
 
-def _native_step(node: Node, is_exposed: bool) -> _Native | None:
+def _native_step(node: Node, *, is_exposed: bool) -> _Native | None:
     if not is_op(node):
         return None
-    given, (namespace, name) = arguments(node), torch_ops.overload_packet_name(op_of(node))
+    given = arguments(node)
+    namespace, name = torch_ops.overload_packet_name(op_of(node))
     if namespace == "graph_quant":
         results = len(torch_ops.schema(op_of(node)).returns)
         step = _Native(name, [*given.values()], results if results > 1 else None)
         return step if is_op_step(name) else None
-    if node.target in _VIEWS and shape_of(node.args[0]) != ():
-        return _Native(_VIEWS[node.target], [*given.values()])
-    if calls(node, aten.sym_size.int):
-        return _Native("sym_size", [*given.values()])
+    is_view = calls(node, *_VIEWS) and shape_of(node.args[0]) != ()
+    if is_view or calls(node, aten.sym_size.int):
+        return _Native(name, [*given.values()])
     if calls(node, aten.slice.Tensor) and given["step"] == 1:
-        end = _END if given["end"] is None else given["end"]
+        end = SLICE_END if given["end"] is None else given["end"]
         return _Native("slice", [given["self"], given["dim"], given["start"] or 0, end])
     if calls(node, aten.split_with_sizes.default, aten.split.Tensor, aten.chunk.default):
         return _split(node, given)
@@ -145,11 +145,15 @@ def _stretches(graph: fx.Graph, exposed: set[Node]) -> Iterator[dict[Node, _Nati
     What needs nothing from the open stretch goes before it, and what does but cannot join it goes
     after. The items of a native step's results stay with that step.
     """
+    if not is_functional(graph):
+        yield dict.fromkeys(graph.nodes)
+        return
     stretch: dict[Node, _Native | None] = {}
     after: dict[Node, _Native | None] = {}
     keeps_order = False
     for node in graph.nodes:
-        step, inputs = _native_step(node, node in exposed), node.all_input_nodes
+        step = _native_step(node, is_exposed=node in exposed)
+        inputs = node.all_input_nodes
         is_ours = step is not None and is_op_step(step.name)
         if is_ours and any(x in after for x in inputs):
             yield from (stretch, after)
@@ -160,10 +164,9 @@ def _stretches(graph: fx.Graph, exposed: set[Node]) -> Iterator[dict[Node, _Nati
             source = stretch.get(inputs[0])
             can_join = source is not None and source.item_count is not None
         else:
-            is_read_by_item = step is not None and (
-                not step.item_count or all(map(_is_item, node.users))
-            )
-            can_join = is_read_by_item and (is_ours or reads_stretch)
+            is_list = step is not None and step.item_count
+            is_read_whole = is_list and not all(map(_is_item, node.users))
+            can_join = step is not None and not is_read_whole and (is_ours or reads_stretch)
         has_effect = node.op != "placeholder" and not is_pure(node)
         # A write must follow every read.
         is_late = has_effect and (keeps_order or node.op == "output" or is_write_back(node))
@@ -186,7 +189,7 @@ def call_module(module: Function, /, *args: object, **kwargs: object) -> object:
 
 
 class Lowering:
-    """Adds a graph's nodes to a program. `slots` may have those of its inputs and attributes."""
+    """The lowering of one graph into a builder. `slots` may have its inputs and attributes."""
 
     def __init__(self, builder: ProgramBuilder, slots: dict[Node, Slot]) -> None:
         self._builder, self._slots = builder, slots
@@ -204,12 +207,10 @@ class Lowering:
 
     def _add_native(self, node: Node, step: _Native) -> None:
         gives_size = step.name == "sym_size"
-        results = tuple(
-            self._builder.new_slot(is_size=gives_size) for _ in range(step.item_count or 1)
-        )
-        self._builder.steps.append(
-            Step(step.name, tuple(self._with_slots(step.operands)), results=results)
-        )
+        count = step.item_count or 1
+        results = tuple(self._builder.new_slot(is_size=gives_size) for _ in range(count))
+        operands = tuple(self._with_slots(step.operands))
+        self._builder.steps.append(Step(step.name, operands, results=results))
         if step.item_count:
             self._items[node] = results
         else:
@@ -249,9 +250,7 @@ class Lowering:
 
     def add_with_native_steps(self, graph: fx.Graph, exposed: set[Node]) -> None:
         """Adds all the nodes. Those that are `exposed` keep the strides that torch gives them."""
-        for nodes in (
-            _stretches(graph, exposed) if is_functional(graph) else [dict.fromkeys(graph.nodes)]
-        ):
+        for nodes in _stretches(graph, exposed):
             # One of our ops alone is quicker to call by itself.
             is_worthwhile = sum(is_op_step(step and step.name) for step in nodes.values()) > 1
             for node, step in nodes.items():

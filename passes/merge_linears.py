@@ -19,10 +19,19 @@ _READ_ANY_STRIDES = (
 )
 
 
+def _takes_any_strides(user: Node) -> bool:
+    if calls(user, *_VIEWS):
+        return all(map(_takes_any_strides, user.users))
+    return calls(user, *_READ_ANY_STRIDES)
+
+
 @functional_pass
 def merge_linears(module: GraphModule) -> None:
-    """linear(x, q), linear(x, k), linear(x, v)  ->  split(linear(x, qkv))"""
-    # A slice would give them another offset in memory.
+    """Merges the linears that share an input into one op.
+
+    linear(x, q), linear(x, k), linear(x, v)  ->  split(linear(x, qkv))
+    """
+    # These ops would notice that a slice has another offset in memory.
     if find(module, *STRIDE_READERS):
         return
     exposed = exposed_values(module.graph)
@@ -31,7 +40,8 @@ def merge_linears(module: GraphModule) -> None:
         if key := merge_key(node):
             by_input[key].append(node)
     for group in (group for group in by_input.values() if len(group) > 1):
-        builder, widths = Builder(group[0]), [out_features(linear) for linear in group]
+        builder = Builder(group[0])
+        widths = [out_features(linear) for linear in group]
         split = builder.call(aten.split_with_sizes.default, join(group, builder), widths, -1)
         parts = builder.items(split, len(group))
         # A slice has other strides than the tensor that it stands for.
@@ -40,9 +50,3 @@ def merge_linears(module: GraphModule) -> None:
                 parts[index] = builder.call(aten.contiguous.default, parts[index])
         for linear, part in zip(group, parts, strict=True):
             replace(linear, part)
-
-
-def _takes_any_strides(user: Node) -> bool:
-    if calls(user, *_VIEWS):
-        return all(map(_takes_any_strides, user.users))
-    return calls(user, *_READ_ANY_STRIDES)

@@ -4,9 +4,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, input_of, op_of, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, input_of, op_of
 from graph_quant.ops import ops
-from graph_quant.passes._patterns import KERNEL_FLOATS
+from graph_quant.passes._patterns import KERNEL_FLOATS, rank_of
 
 
 def _picks_rows(node: Node) -> bool:
@@ -20,7 +20,10 @@ def _picks_rows(node: Node) -> bool:
 
 @functional_pass
 def narrow_lookups(module: GraphModule) -> None:
-    """embedding(ids, table)[rows]  ->  embedding(ids[rows], table)"""
+    """Moves the indexing of a looked-up table to before the lookup.
+
+    embedding(ids, table)[rows]  ->  embedding(ids[rows], table)
+    """
     for node in find(module, aten.index.Tensor, aten.slice.Tensor, aten.index_select.default):
         rows = input_of(node)
         lookup = rows.args[0] if calls(rows, aten.to.dtype) else rows
@@ -28,9 +31,9 @@ def narrow_lookups(module: GraphModule) -> None:
             continue
         given, builder = arguments(lookup), Builder(node)
         is_only_reader = len(rows.users) == len(lookup.users) == 1
-        # A cast from a narrow dtype would have rounded twice.
+        # A cast from a 16-bit dtype would have rounded twice.
         is_exact = rows is lookup or given["dtype"] in (None, torch.float32)
-        is_of_rows = len(shape_of(given["indices"]) or ()) == 1
+        is_of_rows = rank_of(given["indices"]) == 1
         if is_only_reader and is_exact and is_of_rows and dtype_of(node) in KERNEL_FLOATS:
             picked = builder.call(op_of(node), given["indices"], *node.args[1:], **node.kwargs)
             changes = {"indices": picked, "dtype": dtype_of(node)}

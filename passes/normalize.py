@@ -1,5 +1,6 @@
 """Gives every product with a constant weight one spelling."""
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
@@ -9,6 +10,7 @@ from graph_quant.graph.effects import changing_constants, is_functional, may_be_
 from graph_quant.graph.nodes import aten, calls, is_op, only_user, op_of, shape_of
 from graph_quant.graph.weights import CHANGING, Site, site_of
 from graph_quant.ops import stock_ops
+from graph_quant.passes._linears import float_records
 from graph_quant.passes._respelling import RULES, Outcome, respell_grouped_products
 from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
@@ -37,13 +39,10 @@ def _is_wanted(site: Site, config: Config) -> bool:
 
 
 def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
-    changing, left_in_float = changing_constants(module), []
-    for node in list(module.graph.nodes):
-        rule = (
-            RULES.get(op_of(node).overloadpacket)
-            if is_op(node) and "out" not in node.kwargs
-            else None
-        )
+    changing = changing_constants(module)
+    left_in_float = []
+    for node in [x for x in module.graph.nodes if is_op(x) and "out" not in x.kwargs]:
+        rule = RULES.get(op_of(node).overloadpacket)
         sites = [site for x in node.all_input_nodes if rule and (site := site_of(node, x))]
         if rule is None or not sites:
             continue
@@ -68,9 +67,12 @@ def _respell_products(module: GraphModule, config: Config) -> list[Layer]:
     return left_in_float
 
 
+def _is_float_matrix(weight: Tensor) -> bool:
+    return weight.is_floating_point() and sum(size > 1 for size in weight.shape) > 1
+
+
 def _unreached_weights(module: GraphModule) -> list[Layer]:
-    """Weights that reach a product only through an index or a view, or that feed a product
-    which has no rule."""
+    """Lists the weights that reach a product by an index or a view, or whose op has no rule."""
     layers = []
     for node in filter(is_op, module.graph.nodes):
         target = op_of(node)
@@ -81,46 +83,41 @@ def _unreached_weights(module: GraphModule) -> list[Layer]:
             while is_op(source) and (may_be_view(source) or calls(source, *_PICKS)):
                 source = source.all_input_nodes[0]
             site = site_of(node, source)
-            if (
-                site
-                and site.weight.is_floating_point()
-                and sum(n > 1 for n in site.weight.shape) > 1
-            ):
-                if source is not operand:
-                    layers.append(site.in_float("product", "its weight is picked while it runs"))
-                elif not has_rule:
-                    layers.append(site.in_float("product", f"{target} has no int8 form"))
+            if not (site and _is_float_matrix(site.weight)):
+                continue
+            if source is not operand:
+                layers.append(site.in_float("product", "its weight is picked while it runs"))
+            elif not has_rule:
+                layers.append(site.in_float("product", f"{target} has no int8 form"))
     return layers
 
 
 def _lift_reshape(linear: Node) -> None:
-    """reshape(linear(reshape(x))) -> reshape(linear(x)), where x's rows are the same rows."""
+    """Drops a reshape before a linear, where one follows it and the rows stay the same.
+
+    reshape(linear(reshape(x)))  ->  reshape(linear(x))
+    """
     inner, outer = linear.args[0], only_user(linear)
     if not (calls(inner, aten.reshape.default) and calls(outer, aten.reshape.default)):
         return
     before, after = shape_of(inner.args[0]), shape_of(inner)
     if before and after and before[-1] == after[-1]:
-        lifted = Builder(linear).call(
-            op_of(linear), inner.args[0], *linear.args[1:], **linear.kwargs
-        )
+        operands = inner.args[0], *linear.args[1:]
+        lifted = Builder(linear).call(op_of(linear), *operands, **linear.kwargs)
         linear.replace_all_uses_with(lifted)
 
 
 def _not_yet_rewritten(module: GraphModule) -> list[Layer]:
-    """So that the summary is whole after any choice of passes."""
+    """Lists the layers that later passes rewrite, so the summary is whole without those."""
     layers = []
     for node in module.graph.nodes:
         if calls(node, *_KINDS):
-            kind = _KINDS[node.target]
-            sites = filter(None, (site_of(node, x) for x in node.all_input_nodes))
-            tables = (
-                x for x in sites if x.weight.dim() == 2 and origin_of(x.weight_node).is_parameter
-            )
-            layers += [site.in_float(kind, NOT_REWRITTEN) for site in tables]
+            layers += float_records(node, _KINDS[node.target], NOT_REWRITTEN)
         elif node.op == "call_module":
             layer = module.get_submodule(node.target)
             if weights := [x for x in layer.parameters() if x.dim() > 1]:
-                size, kind = sum(x.numel() for x in weights), type(layer).__name__.lower()
+                size = sum(x.numel() for x in weights)
+                kind = type(layer).__name__.lower()
                 reason = "a traced graph calls it as a module; export the model instead"
                 layers.append(Layer(node.target, kind, size, byte_count(weights), reason=reason))
     known = {layer.name for layer in own_summary(module).layers}
@@ -129,16 +126,19 @@ def _not_yet_rewritten(module: GraphModule) -> list[Layer]:
 
 @graph_pass
 def normalize(module: GraphModule, config: Config | None = None) -> None:
-    """addmm(bias, x, weight), x @ weight.T, nn.Linear, a 1x1 convolution ...  ->  linear
+    """Respells each product with a constant weight as a linear or a convolution.
+
+    addmm(bias, x, weight), x @ weight.T, nn.Linear, a 1x1 convolution ...  ->  linear
 
     Any other convolution gets its channels last, and its weight as a matrix.
     """
     respell_traced(module)
-    # Before a transposed weight is folded into a new constant.
+    # This must come before a transposed weight is folded into a new constant.
     respell_grouped_products(module)
     fold_constants(module)
     add_layers(module, _respell_products(module, config_or_default(config)))
     add_layers(module, _unreached_weights(module))
     add_layers(module, _not_yet_rewritten(module))
-    for linear in find(module, aten.linear.default) if is_functional(module.graph) else ():
-        _lift_reshape(linear)
+    if is_functional(module.graph):
+        for linear in find(module, aten.linear.default):
+            _lift_reshape(linear)

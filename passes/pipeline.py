@@ -46,9 +46,9 @@ from graph_quant.record import attach_summary, log_surprises, own_summary, summa
 
 Pass = Callable[..., GraphModule]
 
-# It leaves a float graph with one spelling of each layer.
+# These leave a float graph with one spelling of each layer.
 PREPARE = (simplify, normalize, simplify)
-# Here come `insert_choose_qparams`, and before or after it the steps that need data.
+# `insert_choose_qparams`, and the steps that need data, come between these two stages.
 QUANTIZE_WEIGHTS = (rewrite_linear, rewrite_embedding, rewrite_recurrent, rewrite_experts)
 _FUSE_LAYOUTS_AND_ATTENTION = (
     keep_channels_last,
@@ -94,7 +94,7 @@ def prepare(module: GraphModule, config: Config) -> GraphModule:
 
 
 def weight_table(module: GraphModule, config: Config) -> WeightTable[NodeWeight]:
-    """Of every float weight in a prepared graph and its branches."""
+    """Returns the table of every float weight in a prepared graph and its branches."""
     weights = []
     for graph in graphs_of(module):
         weights += product_weights(graph, config) + lookup_weights(graph, config)
@@ -113,12 +113,12 @@ def keep_raw_features_in_float(module: GraphModule, config: Config) -> None:
 
 def fuse(module: GraphModule, /) -> GraphModule:
     """Runs every fusion."""
-    # More of the graph is now in our ops.
+    # Fusing puts more of the graph in our ops, so the gradient guards are placed again.
     return run_passes(module, (*FUSE, graph_pass(guard_gradients)), Config())
 
 
 def convert(module: GraphModule, config: Config) -> GraphModule:
-    """What follows `insert_choose_qparams`."""
+    """Runs the passes that follow `insert_choose_qparams`."""
     with recompiling_once(module):
         run_passes(module, QUANTIZE_WEIGHTS, config)
         if config.fuse:
@@ -144,15 +144,15 @@ def finish(module: GraphModule, config: Config) -> GraphModule:
 
 
 def with_skipped_padding(module: GraphModule, config: Config) -> GraphModule:
-    for reason in zero_padding(module) if config.skip_padding else ():
-        logging.getLogger("graph_quant").warning(
-            "This model's padding is still computed: %s.", reason
-        )
+    if config.skip_padding:
+        logger = logging.getLogger("graph_quant")
+        for reason in zero_padding(module):
+            logger.warning("This model's padding is still computed: %s.", reason)
     return module
 
 
 def forget_capture(module: GraphModule) -> None:
-    """Keeps, as plain data, what the state's keys and the later passes need."""
+    """Drops the capture's metadata, except plain data for the state's keys and later passes."""
     module.meta = {ORIGINS: origins(module)}
     for node in module.graph.nodes:
         path, value = module_path(node), described(node)

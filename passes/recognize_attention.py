@@ -1,4 +1,4 @@
-"""Replaces spelled-out attention by one op."""
+"""Finds attention that a model spells out as two products and a softmax."""
 
 import functools
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from torch.fx.node import Argument
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
 from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, item_of, only_user, shape_of
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast, rank_of
 from graph_quant.passes.fuse_attention import replace_attention
 
 _LAST_AXIS = (-1, 3)
 
 
 class _Scores(NamedTuple):
-    """cap * tanh(product * scale / cap) + biases, or without a cap, product * scale + biases."""
+    """Attention scores: cap * tanh(product * scale / cap) + biases, where a cap of 0 is none."""
 
     product: Node
     scale: float
@@ -25,7 +25,7 @@ class _Scores(NamedTuple):
 
 
 def _own_source(node: Argument) -> Node | None:
-    """Behind any casts, if nothing else reads it or them."""
+    """Returns the node behind any casts, if nothing else reads it or them."""
     while isinstance(node, Node) and only_user(node):
         if not is_float_cast(node):
             return node
@@ -45,13 +45,8 @@ def _read_scores(node: Argument) -> _Scores | None:
         if not calls(node, ADD, MUL, aten.div.Tensor) or node.kwargs:
             break
         other = node.args[1]
-        if (
-            node.target is ADD
-            and scale == 1
-            and not cap
-            and isinstance(other, Node)
-            and shape_of(other)
-        ):
+        is_outermost = scale == 1 and not cap
+        if node.target is ADD and is_outermost and isinstance(other, Node) and shape_of(other):
             biases.append(other)
         elif node.target is not ADD and isinstance(other, int | float) and other:
             scale *= other if node.target is MUL else 1 / other
@@ -62,7 +57,7 @@ def _read_scores(node: Argument) -> _Scores | None:
 
 
 def _softmax_input(node: Argument) -> Argument:
-    """Without any subtraction of each row's largest score, which changes nothing."""
+    """Returns a softmax's scores, before any subtraction of each row's largest one."""
     if not calls(node, aten.softmax.int) or arguments(node)["dim"] not in _LAST_AXIS:
         return None
     shifted = _own_source(node.args[0])
@@ -76,7 +71,7 @@ def _softmax_input(node: Argument) -> Argument:
 
 
 def _scores_and_sinks(weights: Argument) -> tuple[Argument, Node | None]:
-    """softmax(cat([scores, sinks]))[..., :-1], or softmax(scores)"""
+    """Reads softmax(cat([scores, sinks]))[..., :-1], or softmax(scores)."""
     if not calls(weights, aten.slice.Tensor):
         return _softmax_input(weights), None
     given = arguments(weights)
@@ -90,7 +85,7 @@ def _scores_and_sinks(weights: Argument) -> tuple[Argument, Node | None]:
 
 
 def _before_transposing(node: Argument) -> Node | None:
-    """If the node swaps the last two of four axes."""
+    """Returns a node's input, if the node swaps the last two of four axes."""
     if not calls(node, aten.transpose.int):
         return None
     x, first, second = arguments(node).values()
@@ -101,16 +96,15 @@ def _recognize(output: Node) -> None:
     scores, sinks = _scores_and_sinks(_own_source(output.args[0]))
     if not (found := _read_scores(scores)):
         return
-    (query, turned), value, biases = found.product.args, output.args[1], found.biases
+    query, turned = found.product.args
+    value, biases = output.args[1], found.biases
     q, k, v = (shape_of(x) or () for x in (query, turned, value))
     if not (len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] and v[:3] == (*k[:2], k[3])):
         return
-    dtypes = {dtype_of(x) for x in (query, value, *biases)}
-    if (
-        len(dtypes) > 1
-        or dtype_of(query) not in KERNEL_FLOATS
-        or any(len(shape_of(x) or ()) < 2 for x in biases)
-    ):
+    has_one_dtype = len({dtype_of(x) for x in (query, value, *biases)}) == 1
+    if not has_one_dtype or dtype_of(query) not in KERNEL_FLOATS:
+        return
+    if any(rank_of(bias) < 2 for bias in biases):
         return
     call = Builder(output).call
     key = _before_transposing(turned) or call(aten.transpose.int, turned, 2, 3)
@@ -118,14 +112,17 @@ def _recognize(output: Node) -> None:
     if not found.cap and sinks is None:
         attention = aten.scaled_dot_product_attention.default
         return replace(output, call(attention, query, key, value, mask, scale=found.scale))
-    # Only our op has these.
+    # Only our op has a cap and sinks.
     given = {"query": query, "key": key, "value": value, "attn_mask": mask, "scale": found.scale}
     replace_attention(output, given | {"is_causal": False, "dropout_p": 0.0}, found.cap, sinks)
 
 
 @functional_pass
 def recognize_attention(module: GraphModule) -> None:
-    """softmax(q @ k.T * scale + mask) @ v  ->  scaled_dot_product_attention(q, k, v, mask)"""
+    """Replaces spelled-out attention by one op.
+
+    softmax(q @ k.T * scale + mask) @ v  ->  scaled_dot_product_attention(q, k, v, mask)
+    """
     exposed = exposed_values(module.graph)
     for node in find(module, aten.matmul.default):
         if node not in exposed:

@@ -23,7 +23,7 @@ _X, _WEIGHT, _EPS = Variable("x"), Variable("weight"), Variable("eps")
 
 
 def _gelu_formulas() -> Iterator[tuple[Pattern, str]]:
-    """Each with the `approximate` argument of the op that it equals."""
+    """Yields each spelling of GELU, with the `approximate` argument of the op that it equals."""
     slope, cubic = math.sqrt(2 / math.pi), 0.044715
     tanh_arguments = (
         (_X + _X**3 * cubic) * slope,
@@ -91,7 +91,10 @@ def _as_single_op(node: Node) -> Node | None:
 
 @functional_pass
 def recognize_formulas(module: GraphModule) -> None:
-    """0.5 * x * (1 + tanh(...))  ->  gelu(x);  w * x * rsqrt(mean(x**2) + eps)  ->  rms_norm"""
+    """Replaces each spelled-out activation or RMSNorm by one op.
+
+    0.5 * x * (1 + tanh(...))  ->  gelu(x);  w * x * rsqrt(mean(x**2) + eps)  ->  rms_norm
+    """
     # From the end, so that a formula comes before any shorter one inside it.
     for node in [node for node in reversed(module.graph.nodes) if calls(uncast(node), MUL)]:
         if node.users and (single := _as_single_op(node)) is not None:

@@ -17,7 +17,7 @@ from graph_quant.record import add_layers
 
 
 def _kept_in_float(module: GraphModule) -> set[Hashable]:
-    """The constants that something other than a lookup reads."""
+    """Returns the constants that something other than a lookup reads."""
     return {
         identity(tensor)
         for node in module.graph.find_nodes(op="get_attr")
@@ -28,7 +28,8 @@ def _kept_in_float(module: GraphModule) -> set[Hashable]:
 
 def lookup_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
     sites = (site_of(node, node.args[0]) for node in find(module, aten.embedding.default))
-    choice, changing = config if config.embeddings else None, changing_constants(module)
+    choice = config if config.embeddings else None
+    changing = changing_constants(module)
     weights = [NodeWeight.at(site, "embedding", choice, changing) for site in sites if site]
     kept, buffers = _kept_in_float(module), WeightBuffers(module)
     for weight in weights:
@@ -45,7 +46,10 @@ def _is_read_by_a_product(module: GraphModule, codes: Node) -> bool:
 
 @graph_pass
 def rewrite_embedding(module: GraphModule, config: Config | None = None) -> None:
-    """embedding(table, indices)  ->  graph_quant.embedding(indices, int8 table)"""
+    """Quantizes each embedding table, and replaces its lookups.
+
+    embedding(table, indices)  ->  graph_quant.embedding(indices, int8 table)
+    """
     weights = lookup_weights(module, config_or_default(config))
     buffers, layers = WeightBuffers(module), []
     for weight in table_of(weights).weights:

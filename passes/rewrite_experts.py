@@ -23,7 +23,10 @@ def expert_weights(module: GraphModule, config: Config) -> list[NodeWeight]:
 
 @graph_pass
 def rewrite_experts(module: GraphModule, config: Config | None = None) -> None:
-    """grouped_mm(x, w, ends)  ->  graph_quant.experts(x, int8 w, indices)"""
+    """Quantizes the weights of each mixture of experts, and replaces its products.
+
+    grouped_mm(x, w, ends)  ->  graph_quant.experts(x, int8 w, indices)
+    """
     table = table_of(expert_weights(module, config_or_default(config)))
     buffers, layers = WeightBuffers(module), []
     for weight in table.weights:

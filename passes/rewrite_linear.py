@@ -18,7 +18,7 @@ _FLOAT_INPUT = "insert_choose_qparams has not quantized its input"
 
 
 def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
-    """The graph's own nodes say how the activation is quantized."""
+    """Returns the scheme with the activation quantization that the graph's own nodes have."""
     factors, size = constant_of(quantization.rotation), quantization.group_size
     scheme = dataclasses.replace(scheme, rotation=0 if factors is None else factors.shape[1])
     if not quantization.is_dynamic:
@@ -32,7 +32,10 @@ def _with_activations(scheme: Scheme, quantization: Quantization) -> Scheme:
 
 @graph_pass
 def rewrite_linear(module: GraphModule, config: Config | None = None) -> None:
-    """linear(dequantize(codes, *qparams), w)  ->  graph_quant.linear(codes, *qparams, int8 w)"""
+    """Quantizes the weight of each product whose input is quantized, and replaces the product.
+
+    linear(dequantize(codes, *qparams), w)  ->  graph_quant.linear(codes, *qparams, int8 w)
+    """
     table = table_of(product_weights(module, config_or_default(config)))
     buffers, layers = WeightBuffers(module), []
     for weight in table.weights:

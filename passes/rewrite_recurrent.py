@@ -3,13 +3,13 @@
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
-from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
 from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten
 from graph_quant.graph.weights import NodeWeight, Site, WeightBuffers, site_of, table_of
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.recurrent import GATE_COUNTS
+from graph_quant.passes._linears import float_records
 from graph_quant.passes.guard_gradients import guard_gradients
 from graph_quant.record import Layer, add_layers
 
@@ -45,7 +45,7 @@ class RecurrentNode:
 
     @property
     def sites(self) -> list[Site]:
-        """Of its weights, if it could be quantized."""
+        """The sites of its weights, or none if it cannot be quantized."""
         sites = [site for site in self._found.values() if site]
         return sites if len(sites) == len(self._found) and not self._has_projection else []
 
@@ -60,30 +60,20 @@ class RecurrentNode:
     def weights(self, config: Config, changing: set[Node]) -> list[NodeWeight]:
         return [NodeWeight.at(site, self.mode, config, changing) for site in self.sites]
 
-    def float_records(self, reason: str) -> list[Layer]:
-        sites = filter(None, (site_of(self.node, source) for source in self.node.all_input_nodes))
-        matrices = (site for site in sites if site.weight.dim() == 2)
-        return [
-            site.in_float(self.mode, reason)
-            for site in matrices
-            if origin_of(site.weight_node).is_parameter
-        ]
 
+class _Rewriter(RecurrentNode):
+    """A rewriter of one op. It reads the node anew, as an earlier rewrite may change its inputs."""
 
-class _Rewriter:
     def __init__(self, node: Node, weights: list[NodeWeight], buffers: WeightBuffers) -> None:
-        # Read only now, since rewriting one layer replaces the inputs of the next.
-        float_op = RecurrentNode(node)
-        self.node, self.given = node, float_op.given
-        self.mode, self.directions = float_op.mode, float_op.directions
-        self.weights = {weight.site.weight_node: weight for weight in weights}
+        super().__init__(node)
+        self._weights = {weight.site.weight_node: weight for weight in weights}
         self.buffers, self.call = buffers, Builder(node).call
         state = self.given.get("hx", [self.given.get("hidden"), self.given.get("cell")])
         self.states = list(state) if isinstance(state, list | tuple) else [state]
         self.layers: list[Layer] = []
 
     def _operands(self, matrix: Node, bias: Node | None) -> dict[str, object]:
-        weight = self.weights[matrix]
+        weight = self._weights[matrix]
         assert weight.entry is not None
         storage = self.buffers.planned(weight.entry)
         stored, record = self.buffers.nodes(weight, storage)
@@ -91,32 +81,36 @@ class _Rewriter:
         width, group_size = weight.form.in_features, storage.scheme.activation_group
         return {**stored._asdict(), "bias": bias, "in_features": width, "group_size": group_size}
 
-    def _run(self, x: Node, states: list[Node], direction: list[Node], reverse: bool) -> list[Node]:
+    def _run(
+        self, x: Node, states: list[Node], direction: list[Node], *, reverse: bool
+    ) -> list[Node]:
         w_ih, w_hh, *biases = direction
         b_ih, b_hh = biases or (None, None)
-        builder, (hidden, cell) = Builder(self.node), [*states, None][:2]
+        builder = Builder(self.node)
+        cell = states[1] if len(states) > 1 else None
         given = self._operands(w_ih, b_ih) | {"x": x}
         gates = builder.op(ops.dynamic_linear.default, given)
         given = self._operands(w_hh, b_hh) | {"gates": gates, "reverse": reverse}
-        given |= {"batch_sizes": self.given.get("batch_sizes"), "hidden": hidden, "cell": cell}
+        given |= {"batch_sizes": self.given.get("batch_sizes"), "hidden": states[0], "cell": cell}
         step = builder.op(ops.recurrent.default, given | {"mode": self.mode})
         return builder.items(step, 1 + len(states))
 
     def rewrite_cell(self) -> None:
         x = self.call(aten.unsqueeze.default, self.given["input"], 0)
-        _, *states = self._run(x, self.states, self.directions[0], False)
+        _, *states = self._run(x, self.states, self.directions[0], reverse=False)
         if self.mode == "lstm":
             replace_items(self.node, states)
         else:
             replace(self.node, states[0])
 
     def rewrite_direction(self) -> None:
-        results = self._run(self.given["x"], self.states, self.directions[0], self.given["reverse"])
-        replace_items(self.node, results)
+        x, reverse = self.given["x"], self.given["reverse"]
+        replace_items(self.node, self._run(x, self.states, self.directions[0], reverse=reverse))
 
     def rewrite_layers(self) -> None:
         x = self.node.all_input_nodes[0]
-        batch_first, ways = self.given.get("batch_first"), 2 if self.given["bidirectional"] else 1
+        batch_first = self.given.get("batch_first")
+        ways = 2 if self.given["bidirectional"] else 1
         if batch_first:
             x = self.call(aten.transpose.int, x, 0, 1)
         results = []
@@ -128,15 +122,17 @@ class _Rewriter:
                 x = outputs[0] if ways == 1 else self.call(aten.cat.default, outputs, -1)
         if batch_first:
             x = self.call(aten.transpose.int, x, 0, 1)
-        last_states = list(zip(*results, strict=True))[1:]
-        replace_items(
-            self.node, [x, *(self.call(aten.stack.default, list(s)) for s in last_states)]
-        )
+        _, *last_states = zip(*results, strict=True)
+        stacked = [self.call(aten.stack.default, list(states)) for states in last_states]
+        replace_items(self.node, [x, *stacked])
 
 
 @graph_pass
 def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None:
-    """lstm(x, ...)  ->  graph_quant.recurrent(dynamic_linear(x, ...), ...) for each direction"""
+    """Quantizes the weights of each recurrent layer or cell, and replaces its op.
+
+    lstm(x, ...)  ->  graph_quant.recurrent(dynamic_linear(x, ...), ...) for each direction
+    """
     config, changing = config_or_default(config), changing_constants(module)
     chosen, layers = {}, []
     for node in find(module, *RECURRENT_OPS):
@@ -144,7 +140,7 @@ def rewrite_recurrent(module: GraphModule, config: Config | None = None) -> None
         weights = [] if float_op.obstacle else table_of(float_op.weights(config, changing)).weights
         reasons = [float_op.obstacle, *(weight.reason for weight in weights)]
         if reason := next(filter(None, reasons), None):
-            layers += float_op.float_records(reason)
+            layers += float_records(node, float_op.mode, reason)
         else:
             chosen[node] = weights
 

@@ -20,6 +20,7 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.ops import ops_where
+from graph_quant.passes._patterns import SLICE_END
 
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.alpha_dropout)
 _CASTS = (aten.to, aten.type_as, aten._to_copy, aten.clone)
@@ -27,7 +28,6 @@ _CASTS = (aten.to, aten.type_as, aten._to_copy, aten.clone)
 _RESHAPERS = (aten.reshape, aten.expand, aten.flatten, aten.alias, aten.detach, aten.view_as)
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 _CONTIGUOUS_PRODUCTS = ops_where(lambda spec: spec.takes_output_stage)
-_WHOLE_AXIS = 2**63 - 1
 
 
 def _swapped_axes(node: Node) -> set[int] | None:
@@ -37,12 +37,12 @@ def _swapped_axes(node: Node) -> set[int] | None:
     return {arguments(node)[name] % len(shape) for name in ("dim0", "dim1")}
 
 
-def _keeps_values(node: Node, given: dict[str, Any], is_exposed: bool) -> bool:
+def _keeps_values(node: Node, given: dict[str, Any], *, is_exposed: bool) -> bool:
     """Whether the op does nothing where it keeps the shape and the dtype."""
     target = op_of(node)
     if target is aten.slice.Tensor:
         # Equal symbolic sizes do not prove it: `x[:2]` and `x` differ only below size 2.
-        return not given["start"] and given["end"] in (None, _WHOLE_AXIS) and given["step"] == 1
+        return not given["start"] and given["end"] in (None, SLICE_END) and given["step"] == 1
     if target.overloadpacket in _RESHAPERS:
         return True
     # The caller could tell a new tensor from an old one, and under autocast a last cast matters.
@@ -57,8 +57,9 @@ def _keeps_values(node: Node, given: dict[str, Any], is_exposed: bool) -> bool:
 
 
 def _equivalent_input(node: Node, exposed: set[Node]) -> Node | None:
-    """An earlier node with the same value, if there is one."""
-    given, source = arguments(node), node.args[0] if node.args else None
+    """Returns an earlier node with the same value, if there is one."""
+    given = arguments(node)
+    source = node.args[0] if node.args else None
     if not isinstance(source, Node):
         return None
     if op_of(node).overloadpacket in _DROPOUTS:
@@ -67,8 +68,8 @@ def _equivalent_input(node: Node, exposed: set[Node]) -> Node | None:
         return source if len(node.args) + len(node.kwargs) == 1 else None
     if (axes := _swapped_axes(node)) and axes == _swapped_axes(source):
         return input_of(source)
-    is_idle = _keeps_values(node, given, node in exposed) and same_shape_and_dtype(node, source)
-    return source if is_idle else None
+    keeps_values = _keeps_values(node, given, is_exposed=node in exposed)
+    return source if keeps_values and same_shape_and_dtype(node, source) else None
 
 
 def _key(node: Node) -> Hashable:
@@ -82,7 +83,10 @@ def _names_a_layer(node: Node) -> bool:
 
 @functional_pass
 def simplify(module: GraphModule) -> None:
-    """view(transpose(transpose(dropout(x))), x.shape)  ->  x"""
+    """Drops ops that do nothing, and merges those that compute the same value.
+
+    view(transpose(transpose(dropout(x))), x.shape)  ->  x
+    """
     exposed = exposed_values(module.graph)
     seen: dict[Hashable, Node] = {}
     for node in module.graph.nodes:

@@ -10,6 +10,7 @@ from graph_quant.graph.effects import is_functional
 from graph_quant.graph.nodes import arguments, aten, calls
 from graph_quant.ops import ops
 from graph_quant.passes._padded_regions import Region, padded_regions
+from graph_quant.passes._patterns import set_arguments
 
 _NO_ATTENTION = "it has no fused self-attention with a mask and without a cache"
 
@@ -19,21 +20,21 @@ def _regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> list[Region 
 
 
 def zero_padding(module: GraphModule, read_later: Collection[Node] = ()) -> list[str]:
-    """y = encoder(x, mask)  ->  y.masked_fill(padded, 0). Returns why any padding is computed.
+    """Zeroes the padded positions of each region, and returns why any padding is computed.
+
+    y = encoder(x, mask)  ->  y.masked_fill(padded, 0)
 
     This alone sets what the graph gives, in every form that it is saved in.
     """
-    regions, graph = _regions(module.graph, read_later), module.graph
+    graph = module.graph
+    regions = _regions(graph, read_later)
     for region in (x for x in regions if isinstance(x, Region)):
-        call = (builder := Builder(graph.output_node())).call
-        padded = call(
-            aten.unsqueeze.default,
-            call(aten.logical_not.default, region.real_positions(builder)),
-            2,
-        )
+        builder = Builder(graph.output_node())
+        is_padding = builder.call(aten.logical_not.default, region.real_positions(builder))
+        padded = builder.call(aten.unsqueeze.default, is_padding, 2)
         for node in region.nodes:
-            if readers := [x for x in region.readers(node) if not calls(x, aten.sym_size.int)]:
-                zeroed = call(aten.masked_fill.Scalar, node, padded, 0)
+            if readers := region.value_readers(node):
+                zeroed = builder.call(aten.masked_fill.Scalar, node, padded, 0)
                 zeroed.meta["val"] = node.meta["val"]
                 for reader in readers:
                     reader.replace_input_with(node, zeroed)
@@ -47,12 +48,16 @@ def _is_zeroed(reader: Node) -> bool:
 
 
 def pack_padding(graph: fx.Graph) -> None:
-    """Runs the regions that `zero_padding` has closed off on their real rows alone."""
+    """Runs the regions that `zero_padding` has closed off on their real rows alone.
+
+    encoder(x, mask)  ->  unpack_rows(encoder(pack_rows(x, real), mask), real)
+    """
     for region in (x for x in _regions(graph) if isinstance(x, Region)):
         exits = {node: readers for node in region.nodes if (readers := region.readers(node))}
         if not all(_is_zeroed(x) for readers in exits.values() for x in readers):
             continue
-        builder, whole = Builder(graph.output_node(), infers=False), region.whole_entry
+        builder = Builder(graph.output_node(), infers=False)
+        whole = region.whole_entry
         assert whole is not None
         real = region.real_positions(builder)
         packed = {x: builder.call(ops.pack_rows.default, x, real) for x in region.entries}
@@ -60,7 +65,7 @@ def pack_padding(graph: fx.Graph) -> None:
             for x in packed.keys() & rows:
                 node.replace_input_with(x, packed[x])
         for node in region.attentions:
-            node.args, node.kwargs = tuple((arguments(node) | {"real": real}).values()), {}
+            set_arguments(node, real=real)
         for node, readers in exits.items():
             unpacked = builder.call(ops.unpack_rows.default, node, real)
             for reader in readers:

@@ -19,7 +19,7 @@ from graph_quant.formats.eight_bit import PairSafeInt8, Table, Uint8
 from graph_quant.formats.four_bit import FourBit, TwoLevel
 
 
-class Half(WeightFormat):
+class _Half(WeightFormat):
     """Plain float16 values."""
 
     parts = ("codes",)
@@ -39,11 +39,11 @@ UINT8 = Uint8()
 FOUR_BIT = FourBit()
 TWO_LEVEL = TwoLevel()
 TABLE = Table()
-HALF = Half()
+HALF = _Half()
 
 
 def format_of(weight: PackedWeight) -> PackedFormat:
-    """Tells the format from the codes. Those of no format count as int8, whose checks then fail."""
+    """Returns a weight's format. Codes of no format count as int8, whose checks then fail."""
     return next((x for x in (UINT8, FOUR_BIT, TWO_LEVEL) if x.has_codes(weight.codes)), INT8)
 
 

@@ -1,4 +1,4 @@
-"""What every weight format has, and the panels that the packed ones are laid out in."""
+"""The base classes of the weight formats, and the panels that packed weights are laid out in."""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -66,7 +66,7 @@ def check_tensor(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int
 
 def check_scale(name: str, scale: Tensor, shape: tuple[int, ...]) -> None:
     check_tensor(name, scale, torch.float32, shape)
-    # It reads the bits, since an older file has denormals.
+    # The bits are compared, since an older file has denormals.
     is_valid = (scale.view(torch.int32) > 0) & scale.isfinite()
     require(bool(is_valid.all()), f"{name} is not positive and finite")
 
@@ -113,7 +113,7 @@ class WeightCodes(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """How a scheme divides the rows of a weight."""
+    """The groups and blocks into which a scheme divides the rows of a weight."""
 
     # The number of values that share a scale, or -1 for a whole row.
     group: int
@@ -160,6 +160,8 @@ class PackedFormat(WeightFormat):
     parts = PackedWeight._fields
     bits: int
     codes_dtype: torch.dtype
+    # The last axes of the codes: the 4 bytes that each channel of a panel has in one step.
+    step_shape: tuple[int, ...]
 
     @abc.abstractmethod
     def round(self, rows: Tensor, grouping: Grouping, feedback: Tensor | None) -> WeightCodes: ...
@@ -172,14 +174,14 @@ class PackedFormat(WeightFormat):
 
     @abc.abstractmethod
     def check_panels(self, weight: PackedWeight, in_features: int, block_size: int) -> None:
-        """Refuses codes whose sums are not those in `blocks`, which so serve as a checksum."""
+        """Refuses codes whose sums differ from those in `blocks`, which serve as a checksum."""
 
     @abc.abstractmethod
     def block_shapes(self, in_features: int) -> list[tuple[tuple[int, int], Grouping]]:
         """Lists each (blocks, words) that a row may have in `blocks`, with the row's grouping."""
 
     def has_codes(self, codes: Tensor) -> bool:
-        return codes.dtype == self.codes_dtype and codes.dim() == (3 if self.bits == 4 else 4)
+        return codes.dtype == self.codes_dtype and codes.dim() == 2 + len(self.step_shape)
 
     def quantize(self, rows: Tensor, grouping: Grouping, feedback: Tensor | None) -> PackedWeight:
         return self.pack(self.round(rows, grouping, feedback))
@@ -188,9 +190,8 @@ class PackedFormat(WeightFormat):
         """Reads the block size from the tensors' shapes, and refuses shapes that do not fit."""
         codes, scale, blocks = weight
         panels = ceil_div(scale.shape[0], PANEL)
-        step = (4 * PANEL,) if self.bits == 4 else (PANEL, 4)
         steps = ceil_div(in_features, 32 // self.bits)
-        if not self.has_codes(codes) or codes.shape != (panels, steps, *step):
+        if not self.has_codes(codes) or codes.shape != (panels, steps, *self.step_shape):
             raise GraphQuantError(
                 f"weight is not a packed weight of {scale.shape[0]} x {in_features}: "
                 f"it is {codes.dtype} of shape {list(codes.shape)}"
@@ -204,7 +205,8 @@ class PackedFormat(WeightFormat):
         )
 
     def check(self, parts: Sequence[Tensor], shape: tuple[int, int], grouping: Grouping) -> None:
-        weight, width = PackedWeight(*parts), shape[1]
+        weight = PackedWeight(*parts)
+        width = shape[1]
         check_scale("scale", weight.scale, shape[:1])
         found = self.grouping_of(weight, width)
         has_same_blocks = ceil_div(width, found.block_size) == ceil_div(width, grouping.block_size)
@@ -213,12 +215,8 @@ class PackedFormat(WeightFormat):
             "its tensors are not those of its scheme",
         )
         panels = max(_CHECKED_AT_ONCE // (width * PANEL), 1)
-        pieces = (
-            weight.codes.split(panels),
-            weight.scale.split(panels * PANEL),
-            weight.blocks.split(panels),
-        )
-        for piece in zip(*pieces, strict=True):
+        codes, blocks = weight.codes.split(panels), weight.blocks.split(panels)
+        for piece in zip(codes, weight.scale.split(panels * PANEL), blocks, strict=True):
             self.check_panels(PackedWeight(*piece), width, found.block_size)
 
 

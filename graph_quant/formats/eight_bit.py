@@ -65,10 +65,16 @@ def _check_pair_sums(lowest: Tensor, highest: Tensor) -> None:
     )
 
 
+def _block_scale(weight: PackedWeight) -> Tensor | None:
+    has_scales = weight.blocks.shape[2] == 2
+    return weight.block_words()[..., 1].contiguous().view(torch.float32) if has_scales else None
+
+
 class _EightBit(base.PackedFormat):
-    """A block's first word has its zero point and its sum. A second word has its scale."""
+    """A packed 8-bit format. A block's words are its zero point and sum, and then any scale."""
 
     bits = 8
+    step_shape = (base.PANEL, 4)
 
     def block_shapes(self, in_features: int) -> list[tuple[tuple[int, int], Grouping]]:
         return [
@@ -86,10 +92,7 @@ class _EightBit(base.PackedFormat):
 
     def unpack(self, weight: PackedWeight, in_features: int, block_size: int) -> WeightCodes:
         codes = base.from_panels(weight.codes, len(weight.scale)).flatten(1)[:, :in_features]
-        words = weight.block_words()
-        has_scales = words.shape[-1] == 2
-        block_scale = words[..., 1].contiguous().view(torch.float32) if has_scales else None
-        return WeightCodes(codes, weight.scale, None, block_scale, block_size, self.bits)
+        return WeightCodes(codes, weight.scale, None, _block_scale(weight), block_size, self.bits)
 
     def _pair_sums(self, codes: Tensor) -> Tensor:
         return base.pair_sums(codes.contiguous().view(torch.int32)[..., 0])
@@ -101,8 +104,8 @@ class _EightBit(base.PackedFormat):
         # Each code was read with 128 added, and so were the zeros that fill the last step.
         centered_sums = sums - 128 * (counts + -counts % 4) - (first >> 16) * counts
         require(torch.equal(centered_sums, first << 16 >> 16), base.MISMATCH)
-        if weight.blocks.shape[2] == 2:
-            base.check_block_scales(weight.block_words()[..., 1].contiguous().view(torch.float32))
+        if (block_scale := _block_scale(weight)) is not None:
+            base.check_block_scales(block_scale)
 
 
 class PairSafeInt8(_EightBit):

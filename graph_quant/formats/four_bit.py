@@ -34,10 +34,10 @@ _ROW_REACH = 70
 _COMPENSATED_ROW_REACH = 62
 
 # Steps and zero points to try, each with one for every group.
-Candidates = list[tuple[Tensor, Tensor]]
+_Candidates = list[tuple[Tensor, Tensor]]
 
 
-def _best(groups: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
+def _best(groups: Tensor, candidates: _Candidates) -> tuple[Tensor, Tensor]:
     """Picks the candidate with the least squared error in each group."""
     errors = []
     for scale, zero_point in candidates:
@@ -49,13 +49,14 @@ def _best(groups: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
     return scales.float().gather(-1, best).squeeze(-1), zero_points.gather(-1, best).squeeze(-1)
 
 
-def _scales(groups: Tensor, symmetric: bool) -> Candidates:
+def _scales(groups: Tensor, symmetric: bool) -> _Candidates:
+    """Proposes bfloat16 steps that cover several shares of each group's range."""
     bounds = torch.stack([groups.amin(-1), groups.amax(-1)], -1)
     options = ([-1], 0, 15, symmetric, LEAST_SCALE, torch.bfloat16)
     return [ops.choose_qparams(bounds * x, *options) for x in _CLIP_RATIOS]
 
 
-def _multipliers(groups: Tensor, symmetric: bool) -> Candidates:
+def _multipliers(groups: Tensor, symmetric: bool) -> _Candidates:
     """Proposes whole-numbered steps for groups that are in units of each row's scale."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     needed = (low / -8).maximum(high / 7) if symmetric else (high - low) / 15
@@ -69,9 +70,11 @@ def _multipliers(groups: Tensor, symmetric: bool) -> Candidates:
     return candidates
 
 
-def _compensated_group(columns: Tensor, candidates: Candidates, feedback: Tensor) -> list[Tensor]:
+def _compensated_group(columns: Tensor, candidates: _Candidates, feedback: Tensor) -> list[Tensor]:
     """Rounds with every candidate, and keeps for each row the one that harms its outputs least.
-    Returns the codes, the errors over the feedback's diagonal, the step and the zero point."""
+
+    Returns the codes, the errors over the feedback's diagonal, the step and the zero point.
+    """
     step, zero_point = (torch.stack(x).flatten().float() for x in zip(*candidates, strict=True))
     errors = columns.repeat(1, len(candidates))
     codes = torch.empty_like(errors)
@@ -86,10 +89,11 @@ def _compensated_group(columns: Tensor, candidates: Candidates, feedback: Tensor
 
 
 def _compensated(
-    rows: Tensor, group: int, propose: Callable[[Tensor], Candidates], feedback: Tensor
+    rows: Tensor, group: int, propose: Callable[[Tensor], _Candidates], feedback: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Rounds group by group, and lets the later columns take up each column's error."""
-    columns, groups = rows.T.clone(memory_format=torch.contiguous_format), []
+    columns = rows.T.clone(memory_format=torch.contiguous_format)
+    groups = []
     for first in range(0, len(columns), group):
         own, later = slice(first, first + group), slice(first + group, None)
         candidates = propose(columns[own].T.contiguous()[:, None])
@@ -101,7 +105,7 @@ def _compensated(
 
 
 def _round_groups(
-    rows: Tensor, grouping: Grouping, propose: Callable[..., Candidates], feedback: Tensor | None
+    rows: Tensor, grouping: Grouping, propose: Callable[..., _Candidates], feedback: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the codes, and the best of the proposed steps and zero points for each group."""
     propose = functools.partial(propose, symmetric=grouping.is_symmetric)
@@ -128,6 +132,7 @@ class FourBit(base.PackedFormat):
     """Codes with one word for each block: a bfloat16 scale, a 12-bit sum and a zero point."""
 
     bits = 4
+    step_shape = (4 * base.PANEL,)
     codes_dtype = torch.uint8
 
     def block_shapes(self, in_features: int) -> list[tuple[tuple[int, int], Grouping]]:
@@ -170,6 +175,7 @@ class TwoLevel(base.PackedFormat):
     """
 
     bits = 4
+    step_shape = (4 * base.PANEL,)
     codes_dtype = torch.int8
 
     def takes(self, in_features: int) -> bool:

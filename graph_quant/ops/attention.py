@@ -17,6 +17,22 @@ def _sizes(x: Tensor, head_size: int) -> tuple[int, ...]:
     return tuple(x.shape[:3]) if x.dim() == 4 else (x.shape[0], x.shape[2] // head_size, x.shape[1])
 
 
+def _broadcasts(x: Tensor, shape: list[int]) -> bool:
+    sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+    return all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _check_mask(mask: Tensor, shape: list[int]) -> None:
+    require(
+        mask.dtype in (torch.bool, *FLOAT_DTYPES),
+        f"mask must have a boolean or floating-point dtype, not {mask.dtype}",
+    )
+    if not (1 <= mask.dim() <= 4 and mask.shape[-1] == shape[3] and _broadcasts(mask, shape)):
+        raise GraphQuantError(
+            f"mask {list(mask.shape)} must broadcast to {shape} and have its last size"
+        )
+
+
 class Attention(OpSpec, op="attention"):
     """Float attention on (batch, length, heads * head_size) tensors.
 
@@ -43,22 +59,15 @@ class Attention(OpSpec, op="attention"):
     sinks: Tensor | None
 
     def describe(self) -> Tensor:
-        query, mask, head_size, real, sinks = (
-            self.query,
-            self.mask,
-            self.head_size,
-            self.real,
-            self.sinks,
-        )
+        query, head_size = self.query, self.head_size
         require(self.cap >= 0, "cap must not be negative")
         require(head_size >= 1, f"head_size must be positive, not {head_size}")
         for name, x in (("query", query), ("key", self.key), ("value", self.value)):
             check_float(x.dtype, name)
-            has_heads = (
-                name != "query" and x.dim() == 4 and x.shape[1] > 0 and x.shape[3] == head_size
-            )
+            is_split = x.dim() == 4 and x.shape[1] > 0 and x.shape[3] == head_size
+            is_joined = x.dim() == 3 and x.shape[2] > 0 and x.shape[2] % head_size == 0
             require(
-                has_heads or (x.dim() == 3 and x.shape[2] > 0 and x.shape[2] % head_size == 0),
+                is_joined or (is_split and name != "query"),
                 f"{name} must have shape [batch, length, heads * {head_size}]",
             )
         q, k, v = (_sizes(x, head_size) for x in (query, self.key, self.value))
@@ -67,30 +76,16 @@ class Attention(OpSpec, op="attention"):
                 f"key {list(self.key.shape)} and value {list(self.value.shape)} "
                 f"do not fit query {list(query.shape)}"
             )
-        full = [*q, k[2]]
-        if real is not None:
-            check_real(real)
-            full = [real.shape[0], q[1], real.shape[1], real.shape[1]]
-        if mask is not None:
-            require(
-                mask.dtype in (torch.bool, *FLOAT_DTYPES),
-                f"mask must have a boolean or floating-point dtype, not {mask.dtype}",
-            )
-            sizes = zip(reversed(mask.shape), reversed(full), strict=False)
-            if not (
-                1 <= mask.dim() <= 4
-                and mask.shape[-1] == full[3]
-                and all(size in (1, wanted) for size, wanted in sizes)
-            ):
-                raise GraphQuantError(
-                    f"mask {list(mask.shape)} must broadcast to {full} and have its last size"
-                )
-        if sinks is not None:
-            check_float(sinks.dtype, "sinks")
-            fits = sinks.dim() == 4 and all(
-                size in (1, wanted)
-                for size, wanted in zip(sinks.shape, [*full[:3], 1], strict=True)
-            )
+        scores_shape = [*q, k[2]]
+        if self.real is not None:
+            check_real(self.real)
+            batch, length = self.real.shape
+            scores_shape = [batch, q[1], length, length]
+        if self.mask is not None:
+            _check_mask(self.mask, scores_shape)
+        if self.sinks is not None:
+            check_float(self.sinks.dtype, "sinks")
+            fits = self.sinks.dim() == 4 and _broadcasts(self.sinks, [*scores_shape[:3], 1])
             require(fits, "sinks must have four axes, and broadcast to [batch, heads, length, 1]")
         return query.new_empty(query.shape)
 

@@ -8,6 +8,10 @@ from graph_quant.ops.checks import check_float
 from graph_quant.ops.spec import OpSpec
 
 
+def _differs_only_in_length(cache: Tensor, added: Tensor) -> bool:
+    return cache.dim() == 4 and all(cache.size(axis) == added.size(axis) for axis in (0, 1, 3))
+
+
 class Append(OpSpec, op="append"):
     """Adds positions to a (batch, heads, length, size) KV cache.
 
@@ -23,15 +27,8 @@ class Append(OpSpec, op="append"):
         cache, added = self.cache, self.added
         check_float(added.dtype, "added")
         is_new = cache.shape == (0,)
-        require(
-            added.dim() == 4
-            and cache.dtype == added.dtype
-            and (
-                is_new
-                or (cache.dim() == 4 and all(cache.size(i) == added.size(i) for i in (0, 1, 3)))
-            ),
-            "added does not fit the cache",
-        )
+        fits = added.dim() == 4 and (is_new or _differs_only_in_length(cache, added))
+        require(fits and cache.dtype == added.dtype, "added does not fit the cache")
         batch, heads, length, size = added.shape
         return added.new_empty(batch, heads, length if is_new else length + cache.shape[2], size)
 

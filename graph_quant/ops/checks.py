@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_quant._support.errors import require
+from graph_quant._support.errors import GraphQuantError, require
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -24,16 +24,19 @@ def check_vector(tensor: Tensor | None, length: int, name: str) -> None:
         )
 
 
-def is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+def check_in_features(x: Tensor, in_features: int) -> None:
+    if x.dim() == 0 or not in_features or x.shape[-1] != in_features:
+        raise GraphQuantError(
+            f"the input has shape {list(x.shape)}, "
+            f"but the layer takes a last dimension (in_features) of {in_features}"
+        )
 
 
 def check_qparams_dtypes(scale: Tensor, zero_point: Tensor) -> None:
     check_float(scale.dtype, "scale")
-    require(
-        is_integer(zero_point.dtype),
-        f"zero_point must have an integer dtype, not {zero_point.dtype}",
-    )
+    dtype = zero_point.dtype
+    is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    require(is_integer, f"zero_point must have an integer dtype, not {dtype}")
 
 
 def check_zero_points(zero_point: Tensor, low: int, high: int) -> None:

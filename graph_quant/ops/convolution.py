@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,40 +10,30 @@ from graph_quant._support.errors import GraphQuantError, require
 from graph_quant.formats import INT8, format_of, unpack
 from graph_quant.ops import qparams, stock_ops
 from graph_quant.ops.checks import check_float, check_vector, check_zero_points
-from graph_quant.ops.geometry import MOST_CHANNELS, MOST_EXTENT, Window, output_size
-from graph_quant.ops.linear import WeightedOp, check_codes, check_weight, totals
+from graph_quant.ops.geometry import MOST_CHANNELS, MOST_EXTENT, Window
+from graph_quant.ops.linear import PER_TOKEN, WeightedOp, check_codes, check_weight, totals
 from graph_quant.ops.output_stage import WithOutputStage, fma
 from graph_quant.ops.rotate import check_rotation, rotate
 
-_PER_POSITION = -1
 
-
-def check_window(window: Window) -> None:
+def _check_window(window: Window) -> None:
     rank = len(window.kernel)
+    lengths = len(window.stride), len(window.dilation), len(window.padding)
     require(
-        rank in (1, 2)
-        and (len(window.stride), len(window.dilation), len(window.padding))
-        == (rank, rank, 2 * rank),
+        rank in (1, 2) and lengths == (rank, rank, 2 * rank),
         "kernel, stride and dilation must have an entry for each of 1 or 2 axes, and padding two",
     )
     require(1 <= window.groups <= MOST_EXTENT, "groups is out of range")
 
 
-def output_sizes(window: Window, sizes: Sequence[int]) -> list[int]:
-    axes = window.by_axis
-    return [
-        output_size(size, axes[5 * i : 5 * i + 5], window.transposed)
-        for i, size in enumerate(sizes)
-    ]
-
-
 def _first_axis(x: Tensor, window: Window) -> int:
+    """Returns the index of the first spatial axis."""
     return x.dim() - len(window.kernel) - 1 - (window.groups > 1)
 
 
 def _seen_by(tap: tuple[int, ...], values: Tensor, window: Window, first: int) -> Tensor:
     """Returns the input that one tap reads for each output position, or zero in the padding."""
-    for axis, size in enumerate(output_sizes(window, values.shape[first : first + len(tap)])):
+    for axis, size in enumerate(window.output_sizes(values.shape[first : first + len(tap)])):
         shift = tap[axis] * window.dilation[axis] - window.padding[2 * axis]
         outputs = torch.arange(size)
         stride, length = window.stride[axis], values.shape[first + axis]
@@ -57,7 +46,9 @@ def _seen_by(tap: tuple[int, ...], values: Tensor, window: Window, first: int) -
     return values
 
 
-class _ConvolutionOp(WithOutputStage):
+class ConvolutionOp(WithOutputStage):
+    """A convolution with an output stage, quantized or float."""
+
     follows_autocast = True
 
     x: Tensor
@@ -80,27 +71,28 @@ class _ConvolutionOp(WithOutputStage):
         return y
 
 
-class QuantizedConvolutionOp(_ConvolutionOp, WeightedOp):
+class _QuantizedConvolutionOp(ConvolutionOp, WeightedOp):
     """A convolution whose weight has a row for each tap and output channel."""
 
     def describe_product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         window, in_features = self.window, self.in_features
-        check_window(window)
-        check_weight(self.packed, None, in_features, _PER_POSITION)
+        _check_window(window)
+        check_weight(self.packed, None, in_features, PER_TOKEN)
         has_row_scales = format_of(self.packed) is INT8 and self.weight_blocks.shape[2] == 1
         require(
             has_row_scales and in_features <= MOST_CHANNELS,
             "a convolution takes int8 weights with one scale a row, "
             f"and up to {MOST_CHANNELS} channels",
         )
-        first, rank = _first_axis(x, window), len(window.kernel)
+        first = _first_axis(x, window)
+        rank = len(window.kernel)
         channel_axes = (window.groups, in_features) if window.groups > 1 else (in_features,)
         if first < 0 or x.shape[first + rank :] != channel_axes:
             raise GraphQuantError(
                 f"the input has shape {list(x.shape)} with its channels last, but the layer takes "
                 f"{rank} spatial axes and {window.groups} group(s) of {in_features} channels"
             )
-        sizes = output_sizes(window, x.shape[first : first + rank])
+        sizes = window.output_sizes(x.shape[first : first + rank])
         rows, taps = self.weight_scale.shape[0], math.prod(window.kernel)
         require(
             rows % (taps * window.groups) == 0,
@@ -119,12 +111,13 @@ class QuantizedConvolutionOp(_ConvolutionOp, WeightedOp):
         first_axis = _first_axis(codes, self.window)
         inputs = [x if self.groups > 1 else x.unsqueeze(-2) for x in (codes, scale, zero_point)]
         channels = len(weight.scale) // math.prod(self.kernel)
-        each = channels // self.groups
+        per_group = channels // self.groups
         total = torch.zeros(channels, dtype=torch.float32)
         for index, tap in enumerate(itertools.product(*map(range, self.kernel))):
-            first_row, products = index * channels, []
+            first_row = index * channels
+            products = []
             for group in range(self.groups):
-                rows = slice(first_row + group * each, first_row + (group + 1) * each)
+                rows = slice(first_row + group * per_group, first_row + (group + 1) * per_group)
                 own = weight._replace(codes=weight.codes[rows], scale=weight.scale[rows])
                 its_codes, its_scale, its_zero_point = (x.select(-2, group) for x in inputs)
                 products.append(totals(its_codes, its_scale, its_zero_point, own, self.in_features))
@@ -133,7 +126,7 @@ class QuantizedConvolutionOp(_ConvolutionOp, WeightedOp):
         return self.finished(self.scaled(total, total.new_ones(channels), self.bias), dtype)
 
 
-class Convolution(QuantizedConvolutionOp, op="convolution"):
+class Convolution(_QuantizedConvolutionOp, op="convolution"):
     """Convolves an input that is quantized already, with one scale for each position."""
 
     takes_output_stage = True
@@ -146,28 +139,29 @@ class Convolution(QuantizedConvolutionOp, op="convolution"):
     def describe(self) -> Tensor:
         check_float(self.dtype, "dtype")
         y = self.describe_product(self.codes, self.dtype or torch.float32)
-        check_codes(self.codes, self.scale, self.zero_point, _PER_POSITION)
+        check_codes(self.codes, self.scale, self.zero_point, PER_TOKEN)
         return y
 
     def reference(self) -> Tensor:
         return self.product(self.codes, self.scale, self.zero_point, self.dtype)
 
 
-class DynamicConvolution(QuantizedConvolutionOp, op="dynamic_convolution"):
+class DynamicConvolution(_QuantizedConvolutionOp, op="dynamic_convolution"):
     """Rotates and quantizes each position of a float input, and convolves it."""
 
     is_layer = True
+    on_codes = Convolution
 
     def describe(self) -> Tensor:
         check_float(self.x.dtype, "the input")
         return self.describe_product(self.x, self.x.dtype)
 
     def reference(self) -> Tensor:
-        quantized = qparams.quantize_activation(rotate(self.x, self.rotation), _PER_POSITION)
+        quantized = qparams.quantize_activation(rotate(self.x, self.rotation), PER_TOKEN)
         return self.product(*quantized, self.x.dtype)
 
 
-class FloatConvolution(_ConvolutionOp, op="float_convolution"):
+class FloatConvolution(ConvolutionOp, op="float_convolution"):
     """Convolves in float. The weight is as torch holds it, or is flattened to a matrix."""
 
     takes_output_stage = True
@@ -178,13 +172,14 @@ class FloatConvolution(_ConvolutionOp, op="float_convolution"):
         x, weight, kernel, groups = self.x, self.weight, self.kernel, self.groups
         check_float(x.dtype, "the input")
         check_float(weight.dtype, "weight")
-        check_window(self.window)
+        _check_window(self.window)
         require(
             x.dim() == len(kernel) + 2 and x.shape[-1] > 0 and x.shape[-1] % groups == 0,
             f"the layer takes a batch, {len(kernel)} spatial axes "
             f"and {groups} group(s) of channels",
         )
-        sizes, inputs = output_sizes(self.window, x.shape[1:-1]), x.shape[-1] // groups
+        sizes = self.window.output_sizes(x.shape[1:-1])
+        inputs = x.shape[-1] // groups
         fits = weight.shape[1:] in ((inputs, *kernel), (inputs * math.prod(kernel),))
         require(
             fits and weight.shape[0] % groups == 0, "weight does not fit the input and the kernel"

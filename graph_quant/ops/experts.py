@@ -6,12 +6,11 @@ from torch import Tensor
 from graph_quant._support.errors import require
 from graph_quant.formats.base import PANEL
 from graph_quant.ops.checks import check_float
-from graph_quant.ops.linear import WeightedOp, check_weight
+from graph_quant.ops.linear import PER_TOKEN, WeightedOp, check_weight
 from graph_quant.ops.output_stage import WithOutputStage
 from graph_quant.ops.rotate import check_rotation
 from graph_quant.ops.spec import ops
 
-_PER_TOKEN = -1
 # The names of torch's product of rows that are sorted by expert, and of transformers' stand-in.
 GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm", "grouped_mm_fallback")
 
@@ -42,7 +41,8 @@ class Experts(WeightedOp, WithOutputStage, op="experts"):
             1 <= count <= rows and rows % count == 0,
             f"the weight's {rows} rows do not divide among {count} experts",
         )
-        channels, halves = rows // count, 2 if self.is_gated else 1
+        channels = rows // count
+        halves = 2 if self.is_gated else 1
         require(
             channels % (halves * PANEL) == 0,
             "each expert needs a multiple of 16 channels, or of 32 with a gated activation",
@@ -70,8 +70,9 @@ class Experts(WeightedOp, WithOutputStage, op="experts"):
         return y
 
     def reference(self) -> Tensor:
-        inputs, result = self.x.expand(*self.indices.shape, -1), self.describe().zero_()
-        settings = self.in_features, self.group_size or _PER_TOKEN, self.activation
+        inputs = self.x.expand(*self.indices.shape, -1)
+        result = self.describe().zero_()
+        settings = self.in_features, self.group_size or PER_TOKEN, self.activation
         for index in set(self.indices.unique().tolist()) - {self.count}:
             require(
                 0 <= index < self.count, f"index {index} is out of range for {self.count} experts"

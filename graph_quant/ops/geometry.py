@@ -22,14 +22,14 @@ _LEAST_CHANNEL_PAIRS = 128
 
 
 def tap_rows(weight: Tensor, groups: int, transposed: bool) -> Tensor:
-    """A row for each tap and output channel, over the input channels of its group."""
+    """Returns a row for each tap and output channel, over the input channels of its group."""
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     return weight.flatten(2).permute(2, 0, 1).flatten(0, 1)
 
 
 class Window(NamedTuple):
-    """In the order that the ops take them."""
+    """A convolution's geometry, in the order that the ops take it."""
 
     kernel: list[int]
     stride: list[int]
@@ -41,22 +41,22 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Sequence[int], given: Mapping[str, Any], transposed: bool) -> "Window":
-        """`given` maps the names of torch's arguments to their values."""
+        """Builds a window from `given`, which maps torch's argument names to their values."""
 
         def per_axis(name: str, default: int) -> list[int]:
             value = given.get(name) or default
-            return (([value] if isinstance(value, int) else [*value]) * len(kernel))[: len(kernel)]
+            values = [value] if isinstance(value, int) else [*value]
+            return (values * len(kernel))[: len(kernel)]
 
         dilation = per_axis("dilation", 1)
-        if isinstance(given.get("padding"), str):
-            is_same = given["padding"] == "same"
-            spans = [
-                step * (size - 1) * is_same for size, step in zip(kernel, dilation, strict=True)
-            ]
+        if given.get("padding") == "same":
+            spans = [step * (size - 1) for size, step in zip(kernel, dilation, strict=True)]
             pairs = [(span // 2, span - span // 2) for span in spans]
+        elif given.get("padding") == "valid":
+            pairs = [(0, 0)] * len(kernel)
         else:
             both = zip(per_axis("padding", 0), per_axis("output_padding", 0), strict=True)
-            pairs = [(size, size - extra * transposed) for size, extra in both]
+            pairs = [(size, size - extra if transposed else size) for size, extra in both]
         padding = [size for pair in pairs for size in pair]
         return cls(
             [*kernel], per_axis("stride", 1), padding, dilation, given.get("groups", 1), transposed
@@ -64,13 +64,13 @@ class Window(NamedTuple):
 
     @classmethod
     def from_axes(cls, axes: Sequence[int]) -> "Window":
-        """The inverse of `by_axis`."""
+        """Builds a window from what `by_axis` gives."""
         padding = [size for pair in zip(axes[2::5], axes[3::5], strict=True) for size in pair]
-        return cls([*axes[0::5]], [*axes[1::5]], padding, [*axes[4::5]], 1, False)
+        return cls([*axes[0::5]], [*axes[1::5]], padding, [*axes[4::5]], 1, transposed=False)
 
     @property
     def by_axis(self) -> list[int]:
-        """As a linear over patches takes it."""
+        """The kernel, stride, two paddings and dilation of each axis in turn, as one list."""
         return stock_ops.by_axis(*self[:4])
 
     @property
@@ -79,16 +79,21 @@ class Window(NamedTuple):
         return any(self.padding) or not (is_patch or set(self.kernel) == {1})
 
     def taps(self, shape: Sequence[int]) -> int:
-        """For a weight of that shape. 0 where the convolution is a linear over its patches."""
+        """Returns the taps for a weight of that shape, or 0 to run as a linear over patches."""
         is_wide = self._overlaps and shape[1] >= _LEAST_FOR_TAPS
         return math.prod(self.kernel) if is_wide or self.groups > 1 or self.transposed else 0
 
     def matrix_of(self, weight: Tensor) -> Tensor:
-        return (
-            tap_rows(weight, self.groups, self.transposed)
-            if self.taps(weight.shape)
-            else weight.flatten(1)
-        )
+        if self.taps(weight.shape):
+            return tap_rows(weight, self.groups, self.transposed)
+        return weight.flatten(1)
+
+    def output_sizes(self, sizes: Sequence[int]) -> list[int]:
+        axes = self.by_axis
+        return [
+            output_size(size, axes[5 * i : 5 * i + 5], transposed=self.transposed)
+            for i, size in enumerate(sizes)
+        ]
 
     def reason_to_stay_float(self, shape: Sequence[int]) -> str | None:
         outputs, inputs = shape[0] // self.groups, shape[1]
@@ -110,12 +115,13 @@ class Window(NamedTuple):
         return None
 
 
-def output_size(size: int, axis: Sequence[int], transposed: bool) -> int:
-    """`axis` has a kernel, a stride, two paddings and a dilation."""
+def output_size(size: int, axis: Sequence[int], *, transposed: bool = False) -> int:
+    """Returns an output's length. `axis` has a kernel, a stride, two paddings and a dilation."""
     kernel, stride, before, after, dilation = axis
+    least_padding = -MOST_EXTENT if transposed else 0
     require(
         min(kernel, stride, dilation) >= 1
-        and min(before, after) >= -MOST_EXTENT * transposed
+        and min(before, after) >= least_padding
         and max(axis) <= MOST_EXTENT,
         "kernel, stride, padding or dilation is out of range",
     )
@@ -131,14 +137,13 @@ def output_size(size: int, axis: Sequence[int], transposed: bool) -> int:
 
 
 def describe_patches(x: Tensor, window: Sequence[int], in_features: int) -> Tensor:
-    rank, taps = len(window) // 5, 1
+    rank = len(window) // 5
     if len(window) % 5 or rank > 3 or x.dim() - rank not in (1, 2):
         raise GraphQuantError(
             f"an input of shape {list(x.shape)} does not have the axes of window {list(window)}"
         )
-    sizes = [output_size(x.shape[i - rank], window[5 * i : 5 * i + 5], False) for i in range(rank)]
-    for size in window[::5]:
-        taps *= size
+    sizes = Window.from_axes(window).output_sizes(x.shape[-rank:])
+    taps = math.prod(window[::5])
     if x.shape[-rank - 1] * taps != in_features:
         raise GraphQuantError(
             f"the input has shape {list(x.shape)}, "

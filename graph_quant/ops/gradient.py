@@ -9,7 +9,7 @@ from torch.autograd.function import FunctionCtx
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops.spec import OpSpec
 
-NO_GRADIENT = (
+_NO_GRADIENT = (
     "no gradient can pass a quantized graph, a saved model or a quantized recurrent layer, so "
     "this one would be wrong. Detach that input; or use quantize_dynamic, whose linears and "
     "convolutions pass gradients on"
@@ -24,7 +24,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: FunctionCtx, gradient: Tensor) -> NoReturn:
-        raise GraphQuantError(NO_GRADIENT)
+        raise GraphQuantError(_NO_GRADIENT)
 
 
 def forbid_gradient(result: Tensor, inputs: list[Tensor]) -> Tensor:

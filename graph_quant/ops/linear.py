@@ -12,6 +12,7 @@ from graph_quant.formats.base import PANEL, PackedWeight, WeightCodes
 from graph_quant.ops import qparams, stock_ops
 from graph_quant.ops.checks import (
     check_float,
+    check_in_features,
     check_qparams_dtypes,
     check_vector,
     check_zero_points,
@@ -22,7 +23,10 @@ from graph_quant.ops.qparams import ONE_SCALE
 from graph_quant.ops.rotate import check_rotation, rotate
 from graph_quant.ops.spec import OpSpec, ops
 
+# The most products that one integer sum holds.
 _MAX_SPAN = 32768
+# Two values of `group_size`: one scale for each token, and one for the whole tensor.
+PER_TOKEN = -1
 _PER_TENSOR = 0
 
 
@@ -30,12 +34,14 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
     block_size = block_size_of(packed, in_features)
     check_vector(bias, packed.scale.shape[0], "bias")
     require(group >= -1, f"group_size must be positive, -1 (token) or 0 (tensor), not {group}")
+    if not 0 < group < in_features:
+        return
     require(
-        not (0 < group < in_features and format_of(packed) is TWO_LEVEL),
+        format_of(packed) is not TWO_LEVEL,
         f"a two-level weight takes one scale for a row, not group_size {group}",
     )
     require(
-        not 0 < group < in_features or group % block_size == 0,
+        group % block_size == 0,
         f"group_size {group} is not a multiple of the weight's block size, {block_size}",
     )
 
@@ -43,7 +49,7 @@ def check_weight(packed: PackedWeight, bias: Tensor | None, in_features: int, gr
 def check_codes(codes: Tensor, scale: Tensor, zero_point: Tensor, group_size: int) -> None:
     require(codes.dtype == torch.uint8, f"codes must have dtype uint8, not {codes.dtype}")
     check_qparams_dtypes(scale, zero_point)
-    if group_size == 0:
+    if group_size == _PER_TENSOR:
         fits = scale.numel() == 1
     else:
         fits = list(scale.shape) == qparams.qparams_shape(codes, [group_size])
@@ -58,7 +64,8 @@ def totals(
     codes: Tensor, scale: Tensor, zero_point: Tensor, weight: WeightCodes, group: int
 ) -> Tensor:
     """Multiplies quantized rows by a weight, but not yet by the scales of the weight's rows."""
-    centered, in_features = weight.centered(), codes.shape[-1]
+    centered = weight.centered()
+    in_features = codes.shape[-1]
     span = _MAX_SPAN if weight.block_scale is None else weight.block_size
     total = scale.new_zeros((*codes.shape[:-1], len(weight.scale)), dtype=torch.float32)
     for index, first in enumerate(range(0, in_features, group)):
@@ -84,7 +91,7 @@ class WeightedOp(OpSpec):
     weight_blocks: Tensor
     bias: Tensor | None
     in_features: int
-    # How many activations share a scale. -1 is a token, and 0 the whole tensor.
+    # How many activations share a scale.
     group_size: int = _PER_TENSOR
     rotation: Tensor | None = None
 
@@ -129,10 +136,8 @@ class LinearOp(WeightedOp, WithOutputStage):
             check_weight(weight, bias, self.in_features, self.group_size)
             weights.append(weight)
         layouts = [(format_of(weight), *weight.blocks.shape[1:]) for weight in weights]
-        require(
-            all(x == layouts[0] for x in layouts),
-            "the weights of one linear must have the same scheme",
-        )
+        has_one_scheme = all(layout == layouts[0] for layout in layouts)
+        require(has_one_scheme, "the weights of one linear must have the same scheme")
         require(not self.norm or len(weights) == 1, "a linear with a norm takes one weight")
         widths = [weight.scale.shape[0] for weight in weights]
         if not self.is_gated:
@@ -146,11 +151,7 @@ class LinearOp(WeightedOp, WithOutputStage):
 
     def describe_product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         width = self._output_width()
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise GraphQuantError(
-                f"the input has shape {list(x.shape)}, "
-                f"but the layer takes a last dimension (in_features) of {self.in_features}"
-            )
+        check_in_features(x, self.in_features)
         check_rotation(self.rotation, self.in_features)
         y = x.new_empty((*x.shape[:-1], width), dtype=dtype)
         self.check_output_stage(self.weight_scale.shape[0], y)
@@ -220,16 +221,15 @@ class DynamicLinear(LinearOp, op="dynamic_linear"):
     """Rotates and quantizes a float input, or the patches of its `window`, and multiplies it."""
 
     is_layer = True
+    on_codes = Linear
     row_arguments = ("x", "residual")
 
     window: list[int]
 
     def why_rows_mix(self) -> str | None:
-        return (
-            "it has a convolution that has no native step"
-            if self.window
-            else super().why_rows_mix()
-        )
+        if self.window:
+            return "it has a convolution that has no native step"
+        return super().why_rows_mix()
 
     def describe(self) -> Tensor:
         x = self.x

@@ -58,7 +58,7 @@ _library, library_file = _load()
 
 
 def available_paths() -> list[str]:
-    """The kernel paths that this machine can run, slowest first."""
+    """Returns the kernel paths that this machine can run, slowest first."""
     if _library is None:
         return [REFERENCE]
     return str(_library.graph_quant_available_paths().decode()).split()

@@ -13,18 +13,19 @@ from graph_quant.ops import stock_ops
 from graph_quant.ops.checks import check_float
 from graph_quant.ops.spec import OpSpec
 
+# Suffixes of an activation's name. With GATE, its result multiplies the other half of the channels.
+# With LAST, it is applied after the residual is added.
+GATE, LAST = "_gate", "_last"
+# The activations that are one call without settings, as a graph spells them.
+PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    name: getattr(torch.ops.aten, name).default
+    for name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid", "sigmoid", "tanh")
+} | {"quick_gelu": stock_ops.quick_gelu}
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **PLAIN_ACTIVATIONS,
     "none": torch.clone,
-    "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "quick_gelu": stock_ops.quick_gelu,
-    "relu6": functional.relu6,
-    "hardswish": functional.hardswish,
-    "hardsigmoid": functional.hardsigmoid,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
 }
 _LEAKY_RELU = re.compile(r"leaky_relu\((-?\d+\.?\d*(?:e[-+]?\d+)?)\)")
 
@@ -39,7 +40,7 @@ def slope_of(name: str) -> float | None:
     return float(found[1]) if found else None
 
 
-def function_named(name: str) -> Callable[[Tensor], Tensor]:
+def _function_named(name: str) -> Callable[[Tensor], Tensor]:
     if (slope := slope_of(name)) is not None:
         return functools.partial(functional.leaky_relu, negative_slope=slope)
     if name not in _FUNCTIONS:
@@ -57,22 +58,19 @@ class Activate(OpSpec, op="activate"):
 
     def describe(self) -> Tensor:
         check_float(self.x.dtype, "the input")
-        function_named(self.activation)
+        _function_named(self.activation)
         return self.x.new_empty(self.x.shape)
 
     def reference(self) -> Tensor:
         x = self.x
         # A row at a time, since torch rounds the last values of a tensor in another way.
         rows = x.float().contiguous().reshape(len(x) if x.dim() > 1 and x.numel() else 1, -1)
-        results = [*map(function_named(self.activation), rows)]
+        results = [*map(_function_named(self.activation), rows)]
         return torch.stack(results).reshape(x.shape).to(x.dtype)
 
 
-# After an activation's name: it multiplies the other half of the channels; it follows the residual.
-GATE, LAST = "_gate", "_last"
-
-
 def function_name(activation: str) -> str:
+    """Returns an activation's name without its suffix."""
     return activation.removesuffix(GATE if activation.endswith(GATE) else LAST)
 
 
@@ -95,7 +93,7 @@ class WithOutputStage(OpSpec):
 
     def check_output_stage(self, channels: int, y: Tensor) -> None:
         """Checks the stage of a product that has that many channels, and the result `y`."""
-        function_named(function_name(self.activation))
+        _function_named(function_name(self.activation))
         norm = self.norm or ()
         require(len(norm) in (0, 4), "norm must hold a mean, a variance, a gain and a shift")
         for part in (part for part in norm if part is not None):
@@ -128,7 +126,8 @@ class WithOutputStage(OpSpec):
 
     def finished(self, y: Tensor, dtype: torch.dtype | None) -> Tensor:
         """Applies the activation and adds the residual."""
-        activate, residual = function_named(function_name(self.activation)), self.residual
+        activate = _function_named(function_name(self.activation))
+        residual = self.residual
         if residual is not None and self.activation.endswith(LAST):
             y, residual = y + residual.float(), None
         if self.is_gated:

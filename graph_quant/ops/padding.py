@@ -25,7 +25,8 @@ def pack_rows(x: Tensor, real: Tensor) -> Tensor:
 
 
 def unpack_rows(x: Tensor, real: Tensor) -> Tensor:
-    kept, rows = spanned(real), x.new_zeros(*real.shape, x.shape[2])
+    kept = spanned(real)
+    rows = x.new_zeros(*real.shape, x.shape[2])
     require(x.shape[1] == kept.sum(), "the input does not have the rows that real spans")
     rows[kept] = x[0]
     return rows

@@ -27,18 +27,21 @@ from graph_quant.ops.stock_ops import hadamard
 PAGE = 32
 LARGEST_HEAD = 512
 _SCALE_BYTES = 2 * 4 * PAGE
-_LONGEST_KEY, _LARGEST_VALUE, _LARGEST_NARROW_CODE = 32000, 8000, 127
+# In int16, the limits are on a key's norm and on a value's largest code.
+_LONGEST_KEY = 32000
+_LARGEST_VALUE = 8000
+_LARGEST_INT8_CODE = 127
 
 
 def _rounded(x: Tensor, extent: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The codes and the scales that take `extent` to `limit`."""
+    """Returns the codes and the scales that take `extent` to `limit`."""
     codes = (x * (limit / extent)[..., None]).nan_to_num(0, 0, 0).round()
     return codes, extent / limit
 
 
 @dataclass(frozen=True)
 class PagedLayer:
-    """Where one layer lies in each page."""
+    """The part of each page that holds one layer."""
 
     offset: int
     heads: int
@@ -63,7 +66,7 @@ class PagedLayer:
         return self.offset + self.heads * (_SCALE_BYTES + code_bytes)
 
     def _views(self, pages: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each has the axes of `pages` but its last, and then the heads."""
+        """Returns the key scales, value scales, keys and values, with an axis for the heads."""
         heads = pages[..., self.offset : self.end].unflatten(-1, (self.heads, -1))
         key_scales, value_scales = heads[..., :_SCALE_BYTES].view(torch.float32).chunk(2, -1)
         keys, values = heads[..., _SCALE_BYTES:].view(self._code_dtype).chunk(2, -1)
@@ -72,12 +75,15 @@ class PagedLayer:
         return key_scales, value_scales, keys, values
 
     def store(self, page: Tensor, slot: int, key: Tensor, value: Tensor) -> None:
-        """Of one position, as (heads, head_size)."""
+        """Writes one position's key and value, each (heads, head_size), into a page."""
         padded = (functional.pad(x.float(), (0, self._size - self.head_size)) for x in (key, value))
         key, value = (hadamard(x, self._rotation_block) for x in padded)
-        narrow_limits = _LARGEST_NARROW_CODE, _LARGEST_NARROW_CODE
-        key_limit, value_limit = narrow_limits if self.is_int8 else (_LONGEST_KEY, _LARGEST_VALUE)
-        key_extent = key.abs().amax(-1) if self.is_int8 else key.norm(dim=-1)
+        if self.is_int8:
+            key_extent = key.abs().amax(-1)
+            key_limit = value_limit = _LARGEST_INT8_CODE
+        else:
+            key_extent = key.norm(dim=-1)
+            key_limit, value_limit = _LONGEST_KEY, _LARGEST_VALUE
         key_scales, value_scales, keys, values = self._views(page)
         key_codes, key_scales[:, slot] = _rounded(key, key_extent, key_limit)
         value_codes, value_scales[:, slot] = _rounded(value, value.abs().amax(-1), value_limit)
@@ -85,7 +91,7 @@ class PagedLayer:
         values[:, slot // 2, slot % 2] = value_codes
 
     def read(self, pages: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
-        """The keys and the values, as (heads, length, head_size)."""
+        """Returns the keys and the values, as (heads, length, head_size)."""
         own_part = PagedLayer(0, self.heads, self.head_size, self.is_int8)
         stacked = torch.stack([page[self.offset : self.end] for page in pages])
         key_scales, value_scales, keys, values = own_part._views(stacked)
@@ -99,7 +105,7 @@ class PagedLayer:
 
 
 def paged_layers(keys: Sequence[Tensor], is_int8: bool) -> list[PagedLayer]:
-    """For each layer's keys, whose last axes are (heads, length, head_size)."""
+    """Lays out a page for each layer's keys, whose last axes are (heads, length, head_size)."""
     layers: list[PagedLayer] = []
     for x in keys:
         offset = layers[-1].end if layers else 0
@@ -112,6 +118,7 @@ class PackPages(OpSpec, op="pack_pages"):
 
     keys: list[Tensor]
     values: list[Tensor]
+    # Whether the codes are int8.
     narrow: bool
 
     def describe(self) -> Tensor:
@@ -134,9 +141,8 @@ class PackPages(OpSpec, op="pack_pages"):
 
     def reference(self) -> Tensor:
         pages = self.describe().zero_()
-        for layer, key, value in zip(
-            paged_layers(self.keys, self.narrow), self.keys, self.values, strict=True
-        ):
+        layers = paged_layers(self.keys, self.narrow)
+        for layer, key, value in zip(layers, self.keys, self.values, strict=True):
             for position in range(key.shape[1]):
                 page, slot = divmod(position, PAGE)
                 layer.store(pages[page], slot, key[:, position], value[:, position])

@@ -11,20 +11,20 @@ from graph_quant.ops.spec import OpSpec
 _KINDS = ("max", "mean", "mean_with_padding")
 
 
-def _pooled_size(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
+def _pooled_size(size: int, kernel: int, stride: int, padding: int, *, ceil_mode: bool) -> int:
     require(
         1 <= stride <= MOST_EXTENT and 0 <= 2 * padding <= min(kernel, MOST_EXTENT),
         "the stride is out of range, or the padding is more than half of the kernel",
     )
     # With `ceil_mode`, a last window may reach past the padding, if it starts before that.
     after = min(padding + stride - 1, kernel - 1) if ceil_mode else padding
-    return output_size(size, [kernel, stride, padding, after, 1], False)
+    return output_size(size, [kernel, stride, padding, after, 1])
 
 
 class Pool(OpSpec, op="pool"):
     """Pools a (batch, height, width, channels) tensor. An empty kernel covers the whole picture."""
 
-    stock_form = stock_ops.pool
+    stock_form = staticmethod(stock_ops.pool)
 
     x: Tensor
     kind: str
@@ -47,7 +47,7 @@ class Pool(OpSpec, op="pool"):
             "kernel, stride and padding must all have two entries, or none",
         )
         axes = zip(x.shape[1:3], self.kernel, self.stride, self.padding, strict=False)
-        sizes = [_pooled_size(*axis, self.ceil_mode) for axis in axes] or [1, 1]
+        sizes = [_pooled_size(*axis, ceil_mode=self.ceil_mode) for axis in axes] or [1, 1]
         return x.new_empty((x.shape[0], *sizes, x.shape[3]))
 
     def reference(self) -> Tensor:

@@ -78,9 +78,8 @@ def check_code_range(quant_min: int, quant_max: int, limits: tuple[int, int]) ->
 def _check_qparams(x: Tensor, scale: Tensor, zero_point: Tensor, block_size: Sequence[int]) -> None:
     check_qparams_dtypes(scale, zero_point)
     shape = qparams_shape(x, block_size)
-    if zero_point.shape != scale.shape or not (
-        list(scale.shape) == shape or math.prod(shape) == scale.numel() == 1
-    ):
+    fits = list(scale.shape) == shape or math.prod(shape) == scale.numel() == 1
+    if zero_point.shape != scale.shape or not fits:
         raise GraphQuantError(
             f"scale {list(scale.shape)} and zero_point {list(zero_point.shape)} must have shape "
             f"{shape}, one entry to a block"
@@ -88,6 +87,7 @@ def _check_qparams(x: Tensor, scale: Tensor, zero_point: Tensor, block_size: Seq
 
 
 def _block_ranges(x: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Returns each block's least and greatest value, widened to include zero."""
     if x.numel() == 0:
         zeros = x.new_zeros(qparams_shape(x, block_size))
         return zeros, zeros
@@ -110,21 +110,30 @@ def _per_value(per_block: Tensor, x: Tensor, block_size: Sequence[int]) -> Tenso
 
 
 def _cast_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts a scale. In 16 bits it rounds up, so that the codes still cover the range."""
     cast = scale.to(dtype)
     if dtype.itemsize == 2:
         cast = torch.where(cast < scale, cast.nextafter(cast.new_tensor(math.inf)), cast)
     return cast
 
 
-class ChooseQparams(OpSpec, op="choose_qparams"):
-    """Gives each block of `x` the scale and zero point that cover its range."""
-
-    row_arguments = ("x",)
+class _BlockwiseOp(OpSpec):
+    """An op with one scale and zero point for each block of `x`."""
 
     x: Tensor
     block_size: Sequence[int]
     quant_min: int
     quant_max: int
+
+    def why_rows_mix(self) -> str | None:
+        return None if len(self.block_size) == 1 else ONE_SCALE
+
+
+class ChooseQparams(_BlockwiseOp, op="choose_qparams"):
+    """Gives each block of `x` the scale and zero point that cover its range."""
+
+    row_arguments = ("x",)
+
     symmetric: bool
     eps: float
     scale_dtype: torch.dtype | None
@@ -141,10 +150,9 @@ class ChooseQparams(OpSpec, op="choose_qparams"):
 
     def reference(self) -> tuple[Tensor, Tensor]:
         quant_min = self.quant_min
-        dtype, arithmetic = self.scale_dtype or torch.float32, _arithmetic_dtype(self.x.dtype)
-        low, high = (
-            bound.double() for bound in _block_ranges(self.x.to(arithmetic), self.block_size)
-        )
+        dtype = self.scale_dtype or torch.float32
+        arithmetic = _arithmetic_dtype(self.x.dtype)
+        low, high = (x.double() for x in _block_ranges(self.x.to(arithmetic), self.block_size))
         half_span = torch.maximum(-low, high) if self.symmetric else high / 2 - low / 2
         # Zero for a finite range and NaN otherwise. Dividing by a tensor is a true division.
         poison = (low - low) + (high - high)
@@ -162,9 +170,6 @@ class ChooseQparams(OpSpec, op="choose_qparams"):
             zero_point = quant_min - (low / scale).round().nan_to_num(0)
         return scale.contiguous(), zero_point.clamp(quant_min, self.quant_max).int().contiguous()
 
-    def why_rows_mix(self) -> str | None:
-        return None if len(self.block_size) == 1 else ONE_SCALE
-
 
 class ChooseQparamsPerTensor(OpSpec, op="choose_qparams_per_tensor"):
     """Gives torch's own dynamic scale and zero point for a whole tensor, as Python numbers."""
@@ -176,9 +181,7 @@ class ChooseQparamsPerTensor(OpSpec, op="choose_qparams_per_tensor"):
         _check_numeric(self.x)
         # Any stand-in for these Python numbers would be baked into a traced graph.
         if self.x.is_meta or torch_shapes.fake_mode_of(self.x):
-            raise torch_shapes.depends_on_data(
-                torch.ops.graph_quant.choose_qparams_per_tensor.default
-            )
+            raise torch_shapes.depends_on_data(self.overload)
 
     def reference(self) -> tuple[float, int]:
         low, high = (bound.reshape(()) for bound in _block_ranges(self.x.float(), []))
@@ -187,7 +190,8 @@ class ChooseQparamsPerTensor(OpSpec, op="choose_qparams_per_tensor"):
             "x holds NaN or an infinity (as float32), so it has no finite range",
         )
         # The tensors are float32 and the numbers doubles: each step rounds where torch's does.
-        top, floor = 127 if self.reduce_range else 255, low.new_tensor(6.1e-5)
+        top = 127 if self.reduce_range else 255
+        floor = low.new_tensor(6.1e-5)
         scale = (high.item() - low.item()) / top
         if low.new_tensor(scale).item() < _SCALE_FLOORS[torch.float32]:
             scale = 0.1
@@ -205,17 +209,13 @@ class ChooseQparamsPerTensor(OpSpec, op="choose_qparams_per_tensor"):
         return scale, round(min(max(zero_point, 0), top))
 
 
-class Quantize(OpSpec, op="quantize"):
+class Quantize(_BlockwiseOp, op="quantize"):
     """Rounds `x` to codes."""
 
     row_arguments = ("x", "scale", "zero_point")
 
-    x: Tensor
     scale: Tensor
     zero_point: Tensor
-    block_size: Sequence[int]
-    quant_min: int
-    quant_max: int
     dtype: torch.dtype | None
 
     def describe(self) -> Tensor:
@@ -226,19 +226,16 @@ class Quantize(OpSpec, op="quantize"):
         return x.new_empty(x.shape, dtype=self.dtype or torch.uint8)
 
     def reference(self) -> Tensor:
-        x, dtype = self.x, self.dtype
+        x = self.x
         check_zero_points(self.zero_point, self.quant_min, self.quant_max)
-        dtype, arithmetic = dtype or torch.uint8, _arithmetic_dtype(x.dtype, self.scale.dtype)
-        steps = x.to(arithmetic) * _per_value(
-            self.scale.to(arithmetic).reciprocal(), x, self.block_size
-        )
+        dtype = self.dtype or torch.uint8
+        arithmetic = _arithmetic_dtype(x.dtype, self.scale.dtype)
+        reciprocal = _per_value(self.scale.to(arithmetic).reciprocal(), x, self.block_size)
+        steps = x.to(arithmetic) * reciprocal
         if not dtype.is_floating_point:
             steps = steps.round().nan_to_num(-math.inf)
         codes = steps.double() + _per_value(self.zero_point.double(), x, self.block_size)
         return codes.clamp(self.quant_min, self.quant_max).to(dtype).contiguous()
-
-    def why_rows_mix(self) -> str | None:
-        return None if len(self.block_size) == 1 else ONE_SCALE
 
 
 class Dequantize(OpSpec, op="dequantize"):
@@ -258,17 +255,14 @@ class Dequantize(OpSpec, op="dequantize"):
         return codes.new_empty(codes.shape, dtype=self.dtype or torch.float32)
 
     def reference(self) -> Tensor:
-        codes, dtype = self.codes, self.dtype
+        codes = self.codes
         check_zero_points(self.zero_point, *_code_limits(codes.dtype))
-        dtype = dtype or torch.float32
-        arithmetic, limit = (
-            _arithmetic_dtype(codes.dtype, self.scale.dtype, dtype),
-            torch.finfo(dtype).max,
-        )
-        steps = codes.to(arithmetic) - _per_value(
-            self.zero_point.to(arithmetic), codes, self.block_size
-        )
-        values = steps * _per_value(self.scale.to(arithmetic), codes, self.block_size)
+        dtype = self.dtype or torch.float32
+        arithmetic = _arithmetic_dtype(codes.dtype, self.scale.dtype, dtype)
+        zero_point = _per_value(self.zero_point.to(arithmetic), codes, self.block_size)
+        scale = _per_value(self.scale.to(arithmetic), codes, self.block_size)
+        values = (codes.to(arithmetic) - zero_point) * scale
+        limit = torch.finfo(dtype).max
         return values.clamp(-limit, limit).to(dtype).contiguous()
 
 

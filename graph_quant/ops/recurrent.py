@@ -58,7 +58,8 @@ class Recurrent(WeightedOp, op="recurrent"):
 
     def reference(self) -> tuple[Tensor, Tensor, Tensor]:
         gates = self.gates
-        rows, (batch, size) = gates.float().contiguous().flatten(0, -2), self.hidden.shape
+        rows = gates.float().contiguous().flatten(0, -2)
+        batch, size = self.hidden.shape
         sizes = [batch] * len(gates) if self.batch_sizes is None else self.batch_sizes.tolist()
         require(
             sum(sizes) == len(rows)

@@ -13,7 +13,7 @@ class Rope(OpSpec, op="rope"):
 
     row_arguments = ("x", "cos", "sin")
     reads_any_strides = True
-    stock_form = stock_ops.rope
+    stock_form = staticmethod(stock_ops.rope)
 
     x: Tensor
     cos: Tensor

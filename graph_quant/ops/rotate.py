@@ -5,7 +5,7 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.ops import stock_ops
-from graph_quant.ops.checks import check_float
+from graph_quant.ops.checks import check_float, check_in_features
 from graph_quant.ops.spec import OpSpec
 
 
@@ -20,15 +20,11 @@ def check_rotation(rotation: Tensor | None, width: int) -> None:
         )
 
 
-def rotate(
-    x: Tensor, rotation: Tensor | None, inverse: bool = False, dtype: torch.dtype | None = None
-) -> Tensor:
+def rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
     y = x.float()
-    if rotation is not None and inverse:
-        y = stock_ops.hadamard(y, rotation.shape[1]) / (rotation.flatten() * rotation.shape[1])
-    elif rotation is not None:
+    if rotation is not None:
         y = stock_ops.hadamard(y * rotation.flatten(), rotation.shape[1])
-    return y.to(dtype or torch.float32).contiguous()
+    return y.contiguous()
 
 
 class Rotate(OpSpec, op="rotate"):
@@ -45,13 +41,14 @@ class Rotate(OpSpec, op="rotate"):
         x, rotation = self.x, self.rotation
         check_float(x.dtype, "the input")
         check_float(self.dtype, "dtype")
-        if x.dim() == 0 or not rotation.numel() or x.shape[-1] != rotation.numel():
-            raise GraphQuantError(
-                f"the input has shape {list(x.shape)}, "
-                f"but the layer takes a last dimension (in_features) of {rotation.numel()}"
-            )
+        check_in_features(x, rotation.numel())
         check_rotation(rotation, rotation.numel())
         return x.new_empty(x.shape, dtype=self.dtype or torch.float32)
 
     def reference(self) -> Tensor:
-        return rotate(self.x, self.rotation, self.inverse, self.dtype)
+        if self.inverse:
+            block = self.rotation.shape[1]
+            y = stock_ops.hadamard(self.x.float(), block) / (self.rotation.flatten() * block)
+        else:
+            y = rotate(self.x, self.rotation)
+        return y.to(self.dtype or torch.float32).contiguous()

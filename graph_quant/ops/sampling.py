@@ -19,6 +19,10 @@ def _check_scores(scores: Tensor) -> None:
     )
 
 
+def _is_int64_matrix(x: Tensor) -> bool:
+    return x.dtype == torch.int64 and x.dim() == 2
+
+
 class AdjustScores(OpSpec, op="adjust_scores"):
     """Applies the sampling options to each row of scores.
 
@@ -32,22 +36,18 @@ class AdjustScores(OpSpec, op="adjust_scores"):
     hidden: Tensor
 
     def describe(self) -> Tensor:
-        scores = self.scores
+        scores, sequences, settings, hidden = self.scores, self.texts, self.settings, self.hidden
         _check_scores(scores)
         require(
-            self.texts.dtype == torch.int64
-            and self.texts.dim() == 2
-            and self.texts.shape[0] == scores.shape[0],
+            _is_int64_matrix(sequences) and sequences.shape[0] == scores.shape[0],
             "texts must be int64 with a row for each of the scores'",
         )
         require(
-            self.settings.dtype == torch.float64 and self.settings.shape == (5,),
+            settings.dtype == torch.float64 and settings.shape == (5,),
             "settings must be 5 float64 values",
         )
         require(
-            self.hidden.dtype == torch.int64
-            and self.hidden.dim() == 2
-            and self.hidden.shape[1] == 3,
+            _is_int64_matrix(hidden) and hidden.shape[1] == 3,
             "hidden must be int64 of shape [count, 3]",
         )
         return scores.new_empty(scores.shape)
@@ -61,8 +61,8 @@ class AdjustScores(OpSpec, op="adjust_scores"):
             return tokens[(tokens >= 0) & (tokens < vocabulary)]
 
         result = self.scores.clone(memory_format=torch.contiguous_format)
-        for row, text in zip(result, self.texts, strict=True):
-            seen = in_vocabulary(text)
+        for row, sequence in zip(result, self.texts, strict=True):
+            seen = in_vocabulary(sequence)
             row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
             row[in_vocabulary(self.hidden[applies, 0])] = -math.inf
             row /= temperature
@@ -95,13 +95,11 @@ class DrawTokens(OpSpec, op="draw_tokens"):
 
     def describe(self) -> Tensor:
         _check_scores(self.scores)
-        require(
-            all(
-                x.dtype == torch.int64 and x.shape == self.scores.shape[:1]
-                for x in (self.seeds, self.positions)
-            ),
-            "seeds and positions must be int64 with a value for each row",
-        )
+        for x in (self.seeds, self.positions):
+            require(
+                x.dtype == torch.int64 and x.shape == self.scores.shape[:1],
+                "seeds and positions must be int64 with a value for each row",
+            )
         return self.seeds.new_empty(self.seeds.shape)
 
     def reference(self) -> Tensor:
@@ -126,12 +124,12 @@ def draw_token(scores: Tensor, seed: int, position: int) -> int:
     return int((totals <= _uniform_at(seed, position) * totals[-1]).sum())
 
 
-def draft_from_text(text: list[int], most: int) -> list[int]:
+def draft_from_sequence(tokens: list[int], most: int) -> list[int]:
     """Drafts what followed the longest earlier match of the end. A short match drafts little."""
     for match in range(_LONGEST_MATCH, 0, -1):
-        starts = [x for x in range(match, len(text)) if text[x - match : x] == text[-match:]]
+        starts = [x for x in range(match, len(tokens)) if tokens[x - match : x] == tokens[-match:]]
         if starts and match == _LONGEST_MATCH:
-            return text[starts[0] :][:most]
+            return tokens[starts[0] :][:most]
         if starts:
-            return text[starts[-1] :][: min(most, match)]
+            return tokens[starts[-1] :][: min(most, match)]
     return []

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from graph_quant._support.calls import Function
+from graph_quant._support.calls import Function, Kwargs, leaves_of
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 
@@ -18,7 +18,7 @@ from graph_quant.ops import native  # noqa: F401
 
 ops: Any = torch.ops.graph_quant
 _library = torch.library.Library("graph_quant", "FRAGMENT")
-# By each op's name.
+# Each op's spec, by the op's name.
 SPECS: dict[str, type["OpSpec"]] = {}
 
 
@@ -52,6 +52,8 @@ class OpSpec:
     has_quantized_weight = False
     # Whether it does the whole work of a quantized layer, from float values to float values.
     is_layer = False
+    # The op that does the same work on an input that is quantized already.
+    on_codes: "type[OpSpec] | None" = None
     # Whether it is a product that the passes may give a norm, an activation and a residual.
     takes_output_stage = False
     # The arguments that have a row for each token, if the op treats each of those rows alone.
@@ -60,7 +62,7 @@ class OpSpec:
     reads_any_strides = False
     # Whether, under autocast, it gives the dtype that the float op in its place would.
     follows_autocast = False
-    # A function of `stock_ops` that takes the same arguments, for portable and ONNX files.
+    # What portable and ONNX files call in its place: a `staticmethod` with the same arguments.
     stock_form: Function | None = None
 
     def __init__(self, **arguments: Any) -> None:
@@ -72,8 +74,10 @@ class OpSpec:
         macro, cls.signature = _SCHEMAS[op]
         if not hasattr(ops, op):
             _library.define(op + cls.signature)
-        cls.name, cls.overload = op, getattr(ops, op).default
-        cls.is_native, cls.is_step = macro != "GQ_PYTHON_OP", macro == "GQ_STEP_OP"
+        cls.name = op
+        cls.overload = getattr(ops, op).default
+        cls.is_native = macro != "GQ_PYTHON_OP"
+        cls.is_step = macro == "GQ_STEP_OP"
         SPECS[op] = cls
         cls.register()
 
@@ -86,7 +90,7 @@ class OpSpec:
         raise NotImplementedError
 
     def why_rows_mix(self) -> str | None:
-        """Says why this call's rows affect each other, though it has `row_arguments`."""
+        """Returns why this call's rows affect each other in spite of `row_arguments`, or None."""
         return None
 
     def _checked_reference(self) -> Any:
@@ -94,7 +98,8 @@ class OpSpec:
         return self.reference()
 
     def _under_autocast(self) -> Tensor:
-        arguments, dtype = vars(self), torch.get_autocast_dtype("cpu")
+        arguments = vars(self)
+        dtype = torch.get_autocast_dtype("cpu")
         if (residual := arguments.get("residual")) is not None:
             dtype = torch.promote_types(dtype, residual.dtype)
             if (x := arguments.get("x")) is not None:
@@ -107,7 +112,7 @@ class OpSpec:
     @classmethod
     def _kernel(cls, method: Callable[[Any], object], *given: object) -> object:
         arguments = torch_ops.named_arguments(cls.overload, given, {})
-        _check_one_device(cls.name, arguments.values())
+        _check_one_device(cls.name, arguments)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not cls.is_native):
             return method(cls(**arguments))
 
@@ -132,9 +137,8 @@ class OpSpec:
         _library.impl(cls.name, functools.partial(cls._kernel, method), dispatch_key)
 
 
-def _check_one_device(name: str, arguments: Iterable[object]) -> None:
-    flat = (x for value in arguments for x in (value if isinstance(value, list) else [value]))
-    devices = {str(value.device) for value in flat if isinstance(value, Tensor)}
+def _check_one_device(name: str, arguments: Kwargs) -> None:
+    devices = {str(value.device) for value in leaves_of(arguments) if isinstance(value, Tensor)}
     if len(devices) > 1:
         raise GraphQuantError(
             f"graph_quant::{name} got tensors on the devices {' and '.join(sorted(devices))}; "

@@ -7,7 +7,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int) -> Tensor:
-    """Rows of (..., blocks, codes) to (..., width) floats. Bytes that are unsigned hold nibbles."""
+    """Dequantizes (..., blocks, codes) to (..., width) floats. A uint8 byte holds two nibbles."""
     if codes.dtype == torch.uint8:
         high = torch.bitwise_right_shift(codes, 4)
         codes = torch.cat([torch.bitwise_and(codes, 15), high], -1)
@@ -18,7 +18,7 @@ def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int) 
 
 
 def hadamard(x: Tensor, block: int) -> Tensor:
-    """Each block of the last axis times a Hadamard matrix, with sums in the kernels' order."""
+    """Multiplies each block of the last axis by a Hadamard matrix, in the kernels' order."""
     for stage in range(7):
         distance = 1 << stage
         if distance < block:
@@ -86,7 +86,7 @@ def experts(
     count: int,
     indices: Tensor,
 ) -> Tensor:
-    """As our op. `weight` is (count, out_features, in_features), or has its first axes joined."""
+    """Computes the `experts` op. `weight` is (count, out, in), or (count * out, in)."""
     # A mode that watches the weight sees one product, as it does in the model's own code.
     if has_torch_function_variadic(input):
         y: Tensor = handle_torch_function(experts, (input,), input, weight, bias, count, indices)
@@ -95,16 +95,16 @@ def experts(
     rows = input.to(torch.float32).expand(-1, indices.size(1), -1).flatten(0, 1)
     result = rows.new_zeros([rows.size(0), matrices.size(1)])
     for index in range(count):
-        places = torch.nonzero(indices.flatten() == index).flatten()
-        y = functional.linear(rows.index_select(0, places), matrices[index].to(torch.float32))
-        result = result.index_put([places], y if bias is None else y + bias[index].to(y.dtype))
+        picked = torch.nonzero(indices.flatten() == index).flatten()
+        y = functional.linear(rows.index_select(0, picked), matrices[index].to(torch.float32))
+        result = result.index_put([picked], y if bias is None else y + bias[index].to(y.dtype))
     return result.unflatten(0, [indices.size(0), indices.size(1)]).to(input.dtype)
 
 
 def pool(
     x: Tensor, kind: str, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
 ) -> Tensor:
-    """As our op, with the channels last."""
+    """Computes the `pool` op, on values with their channels last."""
     picture = x.movedim(-1, 1)
     if len(kernel) == 0:
         y = picture.amax([2, 3], True) if kind == "max" else picture.mean([2, 3], True)
@@ -116,7 +116,7 @@ def pool(
 
 
 def patches(x: Tensor, window: list[int]) -> Tensor:
-    """Each patch of a channels-first `x` as a row. `window` comes from `by_axis`."""
+    """Returns each patch of a channels-first `x` as a row. `window` comes from `by_axis`."""
     rank = len(window) // 5
     padding: list[int] = []
     for axis in range(rank):
@@ -136,18 +136,13 @@ def by_axis(
 ) -> list[int]:
     window: list[int] = []
     for axis in range(len(kernel)):
-        window += [
-            kernel[axis],
-            stride[axis],
-            padding[2 * axis],
-            padding[2 * axis + 1],
-            dilation[axis],
-        ]
+        before, after = padding[2 * axis], padding[2 * axis + 1]
+        window += [kernel[axis], stride[axis], before, after, dilation[axis]]
     return window
 
 
 def kernel_of(rows: Tensor, kernel: list[int], groups: int, transposed: bool) -> Tensor:
-    """A convolution's weight as torch holds it, from a row for each tap and output channel."""
+    """Rebuilds a weight as torch holds it, from a row for each tap and output channel."""
     taps = 1
     for size in kernel:
         taps *= size
@@ -168,15 +163,19 @@ def convolution(
     groups: int,
     transposed: bool,
 ) -> Tensor:
-    """On channels-last values and a matrix, as our op takes them."""
+    """Convolves channels-last values with a matrix, as the `convolution` op takes them."""
     rank = len(kernel)
     x = (input.flatten(-2) if groups > 1 else input).movedim(-1, -rank - 1)
     has_batch = x.dim() > rank + 1
     x = x if has_batch else x.unsqueeze(0)
-    before, extra, uneven = padding[0::2], [0] * rank, [0] * (2 * rank)
+    before = padding[0::2]
+    extra, uneven = [0] * rank, [0] * (2 * rank)
     for axis in range(rank):
-        extra[axis] = before[axis] - padding[2 * axis + 1] if transposed else 0
-        uneven[2 * (rank - axis) - 1] = 0 if transposed else padding[2 * axis + 1] - before[axis]
+        after = padding[2 * axis + 1]
+        if transposed:
+            extra[axis] = before[axis] - after
+        else:
+            uneven[2 * (rank - axis) - 1] = after - before[axis]
     if max(uneven) > 0:
         x = functional.pad(x, uneven)
     weight = kernel_of(weight, kernel, groups, transposed)
@@ -212,7 +211,7 @@ def channel_terms(
     shift: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The factor and the offset of a BatchNorm, or of the part of it that is given."""
+    """Returns the factor and the offset of a BatchNorm, or of the part of it that is given."""
     factor = torch.ones(width, dtype=torch.float32) if gain is None else gain.flatten().float()
     offset = torch.zeros_like(factor) if shift is None else shift.flatten().float()
     if variance is not None:
@@ -230,7 +229,7 @@ def channel_norm(
     shift: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """BatchNorm over the last axis."""
+    """Applies a BatchNorm over the last axis."""
     factor, offset = channel_terms(x.size(-1), mean, variance, gain, shift, eps)
     return torch.addcmul(offset, x, factor).to(x.dtype)
 
@@ -260,9 +259,8 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads = x.float().unflatten(2, [x.size(2) // cos.size(2), cos.size(2)])
     low, high = heads.chunk(2, 3)
-    turned = heads * cos.float().unsqueeze(2) + torch.cat([-high, low], 3) * sin.float().unsqueeze(
-        2
-    )
+    swapped = torch.cat([-high, low], 3)
+    turned = heads * cos.float().unsqueeze(2) + swapped * sin.float().unsqueeze(2)
     return turned.flatten(2).to(x.dtype).contiguous()
 
 
@@ -279,11 +277,8 @@ def attention(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    q, k, v = (
-        split_heads(query, head_size),
-        split_heads(key, head_size),
-        split_heads(value, head_size),
-    )
+    q = split_heads(query, head_size)
+    k, v = split_heads(key, head_size), split_heads(value, head_size)
     grouped = q.size(1) != k.size(1)
     heads = functional.scaled_dot_product_attention(
         q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
@@ -294,7 +289,7 @@ def attention(
 def attention_weights(
     scores: Tensor, mask: Tensor | None, cap: float, sinks: Tensor | None
 ) -> Tensor:
-    """From scaled (batch, heads, queries, keys) scores."""
+    """Turns scaled (batch, heads, queries, keys) scores into attention weights."""
     if cap != 0:
         scores = torch.tanh(scores / cap) * cap
     if mask is not None and mask.dtype == torch.bool:
@@ -319,7 +314,7 @@ def spelled_out_attention(
     cap: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """For what `scaled_dot_product_attention` lacks. It is computed in float32."""
+    """Attends in float32, with the cap and sinks that `scaled_dot_product_attention` lacks."""
     q = split_heads(query.float(), head_size)
     k, v = split_heads(key.float(), head_size), split_heads(value.float(), head_size)
     repeats = q.size(1) // k.size(1)
@@ -384,6 +379,6 @@ def direction(
     mode: str,
     reverse: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One direction of one recurrent layer."""
+    """Runs one direction of one recurrent layer."""
     gates = linear(x, w_ih.to(torch.float32), b_ih)
     return recurrent(gates, batch_sizes, hidden, cell, w_hh.to(torch.float32), b_hh, mode, reverse)

@@ -1,8 +1,8 @@
-"""Reference of the decoding loop, which runs one program on the rows of many texts.
+"""The reference of the `decode` op, which runs one program on the rows of many sequences.
 
 The program's inputs are the rows' tokens, their positions, the rows that need logits, the
-`tables` and the held tensors. Its output is those logits. The op changes the texts' tensors in
-place, and may return after any step. The kernel returns when a text wants no more steps, when
+`tables` and the held tensors. Its output is those logits. The op changes the sequences' tensors in
+place, and may return after any step. The kernel returns when a sequence wants no more steps, when
 `signal` is not zero, or after `seconds`. The reference takes one step.
 """
 
@@ -24,18 +24,18 @@ GREEDY = -1
 
 
 class Field(enum.IntEnum):
-    """The places in a text's state."""
+    """The indices of the values in a sequence's state."""
 
     # How many positions have their keys and values in the pages.
     CACHED = 0
     # How many tokens are known.
     LENGTH = 1
-    # The text wants no more steps once it is this long. Drafts may take it further.
+    # The sequence wants no more steps once it is this long. Drafts may take it further.
     PAUSE = 2
     # The length that its tokens, its pages and the tables have room for.
     END = 3
     STATUS = 4
-    # For sampling, or GREEDY.
+    # The seed for sampling, or GREEDY.
     SEED = 5
     MOST_DRAFTED = 6
     SOURCE_LENGTH = 7
@@ -48,11 +48,11 @@ class Status(enum.IntEnum):
 
 
 class SequenceTensors(NamedTuple):
-    """In the op's `texts`, the text's pages follow these."""
+    """The tensors of one sequence, apart from its pages."""
 
     state: Tensor
     tokens: Tensor
-    # As in `adjust_scores`.
+    # The arguments of `adjust_scores` with these names.
     settings: Tensor
     hidden: Tensor
     # The tokens that end it.
@@ -66,7 +66,7 @@ class SequenceTensors(NamedTuple):
 
 
 class _Row(NamedTuple):
-    text: SequenceTensors
+    sequence: SequenceTensors
     pages: Sequence[Tensor]
     position: int
 
@@ -79,7 +79,7 @@ def wants_a_step(state: Sequence[int], gives_logits: bool) -> bool:
 
 def _paged_attention(
     rows: list[_Row],
-    narrow: bool,
+    is_int8: bool,
     _batch: None,
     query: Tensor,
     key: Tensor | None,
@@ -95,37 +95,37 @@ def _paged_attention(
     cap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The last values in each row of `bias` go to the last keys."""
-    layer, outputs = PagedLayer(offset, key_heads, head_size, narrow), []
-    for index, (text, pages, position) in enumerate(rows):
+    """Stores each row's key and value, and attends. `bias` is aligned with the last keys."""
+    layer = PagedLayer(offset, key_heads, head_size, is_int8)
+    sinks = None if sinks is None else sinks.reshape(1, -1, 1, 1)
+    outputs = []
+    for index, (sequence, pages, position) in enumerate(rows):
         if key is not None and value is not None:
             added = (x[index].reshape(key_heads, head_size) for x in (key, value))
             layer.store(pages[position // PAGE], position % PAGE, *added)
-        length = int(text.state[Field.SOURCE_LENGTH]) if reads_source else position + 1
+        length = int(sequence.state[Field.SOURCE_LENGTH]) if reads_source else position + 1
         first = 0 if first_keys is None else int(first_keys[length - 1, column])
-        read = layer.read([*text.source] if reads_source else pages, length)
+        read = layer.read([*sequence.source] if reads_source else pages, length)
         keys, values = (x[:, first:].contiguous() for x in read)
         queries = query[index].reshape(key_heads, -1, head_size).contiguous()
         scores = (queries @ keys.mT * scale).reshape(1, -1, 1, length - first)
         mask = None if bias is None else bias[:, None, first - length :]
-        weights = attention_weights(
-            scores, mask, cap, None if sinks is None else sinks.reshape(1, -1, 1, 1)
-        )
+        weights = attention_weights(scores, mask, cap, sinks)
         outputs.append(weights.reshape(key_heads, -1, length - first) @ values)
     return torch.stack(outputs).reshape(query.shape)
 
 
 def _read_memory(rows: list[_Row], _batch: None, offset: int, count: int) -> Tensor:
-    return torch.stack([row.text.memory[None, offset : offset + count] for row in rows])
+    return torch.stack([row.sequence.memory[None, offset : offset + count] for row in rows])
 
 
 def _write_memory(rows: list[_Row], _batch: None, x: Tensor, offset: int) -> Tensor:
     for row, values in zip(rows, x, strict=True):
-        row.text.memory[offset : offset + values.numel()] = values[0]
+        row.sequence.memory[offset : offset + values.numel()] = values[0]
     return x
 
 
-def _texts(
+def _sequences(
     tensors: Sequence[Tensor], page_counts: Sequence[int]
 ) -> Iterator[tuple[SequenceTensors, Sequence[Tensor]]]:
     fixed = len(SequenceTensors._fields)
@@ -134,33 +134,35 @@ def _texts(
         tensors = tensors[fixed + count :]
 
 
-def _write_draft(text: SequenceTensors) -> int:
-    """After the known tokens. Returns its length."""
-    state = text.state.tolist()
+def _write_draft(sequence: SequenceTensors) -> int:
+    """Writes a draft after the known tokens, and returns its length."""
+    state = sequence.state.tolist()
     length = state[Field.LENGTH]
     room = min(state[Field.MOST_DRAFTED], state[Field.END] - length - 1)
-    if text.logits.numel() or text.memory.numel() or room <= 0:
+    if sequence.logits.numel() or sequence.memory.numel() or room <= 0:
         return 0
-    draft = sampling.draft_from_text(text.tokens[:length].tolist(), room)
-    text.tokens[length : length + len(draft)] = text.tokens.new_tensor(draft)
+    draft = sampling.draft_from_sequence(sequence.tokens[:length].tolist(), room)
+    sequence.tokens[length : length + len(draft)] = sequence.tokens.new_tensor(draft)
     return len(draft)
 
 
-def _add_tokens(text: SequenceTensors, logits: Tensor) -> None:
-    """One for each row of logits, for as long as they are the drafted ones."""
-    state, seed = text.state, int(text.state[Field.SEED])
+def _add_tokens(sequence: SequenceTensors, logits: Tensor) -> None:
+    """Adds a token for each row of logits, until one differs from the draft."""
+    state = sequence.state
+    seed = int(state[Field.SEED])
     for row in logits:
         length = int(state[Field.LENGTH])
-        known = text.tokens[None, :length]
-        scores = ops.adjust_scores(row[None], known, text.settings, text.hidden)[0]
+        known = sequence.tokens[None, :length]
+        scores = ops.adjust_scores(row[None], known, sequence.settings, sequence.hidden)[0]
         is_greedy = seed == GREEDY
         token = int(scores.argmax()) if is_greedy else sampling.draw_token(scores, seed, length)
         if token < 0:
             state[Field.STATUS] = Status.NO_DISTRIBUTION
             break
-        was_drafted = token == text.tokens[length]
-        text.tokens[length], state[Field.LENGTH] = token, length + 1
-        if token in text.stops:
+        was_drafted = token == sequence.tokens[length]
+        sequence.tokens[length] = token
+        state[Field.LENGTH] = length + 1
+        if token in sequence.stops:
             state[Field.STATUS] = Status.STOPPED
         if not was_drafted or state[Field.STATUS] != Status.RUNNING:
             break
@@ -173,6 +175,7 @@ class Decode(ProgramOp, op="decode"):
     steps: str
     tables: list[Tensor]
     held: int
+    # The tensors of each sequence, and then its pages.
     texts: list[Tensor]
     page_counts: list[int]
     # Whether the KV cache is in int8.
@@ -184,19 +187,20 @@ class Decode(ProgramOp, op="decode"):
         rows: list[_Row] = []
         scored: list[int] = []
         shares: list[tuple[SequenceTensors, int]] = []
-        for text, pages in _texts(self.texts, self.page_counts):
-            state = text.state.tolist()
-            if wants_a_step(state, bool(text.logits.numel())):
-                drafted, cached = _write_draft(text), state[Field.CACHED]
-                end = cached + 1 if text.memory.numel() else state[Field.LENGTH] + drafted
-                rows += [_Row(text, pages, position) for position in range(cached, end)]
+        for sequence, pages in _sequences(self.texts, self.page_counts):
+            state = sequence.state.tolist()
+            if wants_a_step(state, gives_logits=bool(sequence.logits.numel())):
+                drafted = _write_draft(sequence)
+                cached = state[Field.CACHED]
+                end = cached + 1 if sequence.memory.numel() else state[Field.LENGTH] + drafted
+                rows += [_Row(sequence, pages, position) for position in range(cached, end)]
                 scored += range(len(rows) - drafted - 1, len(rows))
-                shares.append((text, drafted + 1))
+                shares.append((sequence, drafted + 1))
         if not rows:
             return []
 
         inputs = [
-            torch.stack([row.text.tokens[row.position] for row in rows])[:, None],
+            torch.stack([row.sequence.tokens[row.position] for row in rows])[:, None],
             self.signal.new_tensor([row.position for row in rows]),
             self.signal.new_tensor(scored),
         ]
@@ -208,12 +212,13 @@ class Decode(ProgramOp, op="decode"):
         }
         (logits,) = interpret(self.steps, [*inputs, *self.tables], [], self.held, own_steps)
         counts = [count for _, count in shares]
-        for (text, _), own_logits in zip(shares, logits[:, 0].split(counts), strict=True):
-            if text.memory.numel() and text.state[Field.CACHED] + 1 < text.state[Field.LENGTH]:
-                text.state[Field.CACHED] += 1
-            elif text.logits.numel():
-                text.logits.copy_(own_logits[0])
-                text.state[Field.CACHED] = text.state[Field.LENGTH]
+        for (sequence, _), own_logits in zip(shares, logits[:, 0].split(counts), strict=True):
+            cached, length = sequence.state[Field.CACHED], sequence.state[Field.LENGTH]
+            if sequence.memory.numel() and cached + 1 < length:
+                sequence.state[Field.CACHED] += 1
+            elif sequence.logits.numel():
+                sequence.logits.copy_(own_logits[0])
+                sequence.state[Field.CACHED] = length
             else:
-                _add_tokens(text, own_logits)
+                _add_tokens(sequence, own_logits)
         return []

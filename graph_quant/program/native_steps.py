@@ -1,8 +1,9 @@
 """The references of the native steps that are not ops of ours.
 
-Only the programs of `decode` have the `ROW_STEPS`. Their tensors are float32 of shape
-(rows, 1, columns). So are indices and masks, but for those of `take_rows` and `take_columns`.
-`take_rows` takes any tensor. A row divides into stretches of `count` columns.
+Only the programs of `decode` have the `ROW_STEPS`. Their tensors, even indices and masks, are
+float32 of shape (rows, 1, columns). The exceptions are the integer indices of `take_rows` and
+`take_columns`, and the input of `take_rows`, which is any tensor.
+A row divides into stretches of `count` columns.
 """
 
 from collections.abc import Callable, Mapping

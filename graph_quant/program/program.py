@@ -18,7 +18,7 @@ Values = dict[int, Any]
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for one of a program's values. Sizes are numbered apart from the other values."""
+    """The name of one of a program's values. Sizes are numbered apart from the other values."""
 
     index: int
     is_size: bool = False
@@ -41,7 +41,7 @@ def filled(template: Any, values: Values) -> Any:
 
 
 def _reader(template: Any) -> Callable[[Values], Any]:
-    """Returns a function that does what `filled` does, and sooner for the usual arguments."""
+    """Returns a function that does what `filled` does, but faster for the usual arguments."""
     if type(template) is Slot:
         return operator.itemgetter(template.key)
     if type(template) is list and all(type(item) is Slot for item in template):
@@ -69,6 +69,7 @@ class Step:
     gives_list: bool = False
     # A guard raises if the program is not right for its inputs.
     is_guard: bool = False
+    # A step with an effect runs even if nothing reads its results.
     has_effect: bool = False
 
     @property
@@ -121,7 +122,7 @@ class Program:
 
     inputs: dict[Slot, str]
     weights: dict[Slot, str]
-    # The guards are among them, since some can only check what earlier steps have computed.
+    # The guards are among the steps, since some can only check what earlier steps have computed.
     steps: tuple[Step, ...]
     # Slots, in any nest of lists, tuples and dicts.
     outputs: Any
@@ -139,7 +140,7 @@ class Program:
 
     @cached_property
     def _last_uses(self) -> list[list[int]]:
-        """For each step, the keys of the results that nothing needs after it."""
+        """The keys of the values that can be freed after each step."""
         needed = {*self._given_keys, *(slot.key for slot in slots_in(self.outputs))}
         last_uses = []
         for step in reversed(self.steps):
@@ -174,7 +175,7 @@ class Program:
 
 
 class ProgramBuilder:
-    """Collects the parts of a program, and gives each value a new slot."""
+    """A program under construction, which gives each value a new slot."""
 
     def __init__(self, first_index: int = 0) -> None:
         self.inputs: dict[Slot, str] = {}
@@ -183,7 +184,7 @@ class ProgramBuilder:
         self._indices = itertools.count(first_index)
 
     def new_slot(self, *, is_size: bool = False) -> Slot:
-        return Slot(next(self._indices), is_size)
+        return Slot(next(self._indices), is_size=is_size)
 
     def add_input(self, name: str, *, is_size: bool = False) -> Slot:
         slot = self.new_slot(is_size=is_size)

@@ -22,8 +22,9 @@ from graph_quant.program.native_steps import with_references
 from graph_quant.program.program import Program, Slot, Step, slots_in
 from graph_quant.program.text import from_text, to_text
 
+_parsed = functools.lru_cache(64)(from_text)
 _numbers = itertools.count(1)
-# By their numbers. The second reference is there for its callback.
+# Weak references to each `Held`, by its number. The second is there only for its callback.
 _held: dict[int, tuple[weakref.ref["Held"], weakref.ref["Held"]]] = {}
 # No callback may run once torch is being torn down.
 atexit.register(_held.clear)
@@ -33,7 +34,9 @@ class Held:
     """Weights that the kernels check once, and keep for as long as this object lives."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors, self.number, self._is_native = tensors, next(_numbers), False
+        self.tensors = tensors
+        self.number = next(_numbers)
+        self._is_native = False
         # Neither callback is Python code, since an interrupt that landed in one would be lost.
         forget = functools.partial(_held.pop, self.number)
         _held[self.number] = (
@@ -42,14 +45,14 @@ class Held:
         )
 
     def ready(self) -> int:
-        """Returns the `held` argument of an op, whose inputs these tensors then follow."""
+        """Hands the tensors to the kernels once, and returns the `held` argument of an op.
+
+        The op then takes these tensors as its last inputs.
+        """
         if not self._is_native and native.current_path() != native.REFERENCE:
-            torch.ops.graph_quant.hold([torch.empty(0, device="cpu"), *self.tensors], self.number)
+            ops.hold([torch.empty(0, device="cpu"), *self.tensors], self.number)
             self._is_native = True
         return self.number
-
-
-_parsed = functools.lru_cache(64)(from_text)
 
 
 def interpret(
@@ -69,7 +72,7 @@ def interpret(
 
 
 class ProgramOp(OpSpec):
-    """An op whose steps check their own arguments, and each meet autocast as they would alone."""
+    """An op that runs steps. Each step checks its own arguments, and handles autocast itself."""
 
     def describe(self) -> Any:
         return self.reference()
@@ -103,6 +106,7 @@ class Hold(ProgramOp, op="hold"):
 def _as_one_call(
     steps: list[Step], weights: Mapping[Slot, str], read_later: set[Slot]
 ) -> list[Step]:
+    """Replaces a stretch of native steps by one call of `run`, and the reads of its sizes."""
     made = [slot for step in steps for slot in step.results]
     read = dict.fromkeys(slot for step in steps for slot in step.reads)
     for slot in made:
@@ -135,7 +139,7 @@ def _run_with_held(held: Held, text: str, tensors: list[Tensor], sizes: list[int
 
 
 class BoundProgram:
-    """A program with its weights, as a function of its inputs. It suits many calls.
+    """A program with its weights, as a function of its inputs, for repeated calls.
 
     `runnable` is the result of `bundled`, which callers keep since it takes time to make.
     """

@@ -1,5 +1,6 @@
 """The text in which the `run` and `decode` ops take a program. docs/format.md describes it."""
 
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -32,13 +33,13 @@ def step_text(tensor_count: int, name: object, operands: Sequence[object] = ()) 
 def to_text(program: Program) -> str:
     """Writes a program of native steps. The text numbers the values in the order they appear."""
     numbered: dict[Slot, Slot] = {}
-    counts = {True: 0, False: 0}
+    tensor_indices, size_indices = itertools.count(), itertools.count()
 
     def define(slots: Sequence[Slot]) -> int:
         """Numbers the slots, and returns how many of them are tensors."""
         for slot in slots:
-            numbered[slot] = Slot(counts[slot.is_size], slot.is_size)
-            counts[slot.is_size] += 1
+            index = next(size_indices if slot.is_size else tensor_indices)
+            numbered[slot] = Slot(index, is_size=slot.is_size)
         return sum(not slot.is_size for slot in slots)
 
     def renumbered(operands: object) -> Any:
@@ -57,13 +58,14 @@ def _operands(tokens: Iterator[str]) -> Iterator[Any]:
         if mark == "]":
             return
         if mark in "%#":
-            yield Slot(int(rest), mark == "#")
+            yield Slot(int(rest), is_size=mark == "#")
         elif mark == "[":
             yield list(_operands(tokens))
         elif mark == "~":
             yield struct.unpack(">d", bytes.fromhex(rest))[0]
         elif mark == ":":
-            yield dtype if isinstance(dtype := vars(torch).get(rest), torch.dtype) else rest
+            dtype = vars(torch).get(rest)
+            yield dtype if isinstance(dtype, torch.dtype) else rest
         else:
             yield None if mark == "_" else int(token)
 
