@@ -181,13 +181,15 @@ def run_both(source: nn.Module, q: nn.Module, call: Arguments) -> OutputPairs:
 
 
 def _layer_errors(
-    source: nn.Module, q: nn.Module, record: Summary, call: Arguments
+    model: nn.Module, source: nn.Module, q: nn.Module, record: Summary, call: Arguments
 ) -> _LayerErrors | None:
     """Returns a watcher of the layers, or None for a loaded file, which cannot be watched."""
     if isinstance(q, torch.jit.ScriptModule) or hasattr(q, "range_constraints"):
         return None
     if isinstance(q, fx.GraphModule):
-        subject = GraphSubject(source, call, Config(**record.config or {}))
+        # A ScriptModule needs its copy, which is in eval mode.
+        captured = source if isinstance(model, torch.jit.ScriptModule) else model
+        subject = GraphSubject(captured, call, Config(**record.config or {}))
         return _LayerErrors(subject, with_own_state(q), record)
     return _LayerErrors(EagerSubject(source), q, record)
 
@@ -216,7 +218,7 @@ def compare(model: nn.Module, q: nn.Module, batches: Iterable[object]) -> Report
     calls = iter(each_batch(batches))
     first = next(calls)
     source = runnable_copy(model, *first)
-    layers = _layer_errors(source, q, record, first)
+    layers = _layer_errors(model, source, q, record, first)
     errors: dict[str, Error] = {}
     with torch.no_grad():
         for call in itertools.chain([first], calls):

@@ -1,13 +1,15 @@
 """Captures a model as an FX graph that has the model's signature and refuses what it cannot do."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from graph_quant._support.compat import torch_dynamo, torch_shapes
+from graph_quant._support.compat import torch_dynamo, torch_shapes, torch_trees
 from graph_quant._support.copying import Isolation, eval_copy, isolated, script_copy
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.locks import expect_tracing
@@ -29,7 +31,7 @@ from graph_quant.capture.variants import size_rules
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import graphs_of
-from graph_quant.graph.module import CapturedModule, with_own_state
+from graph_quant.graph.module import CapturedModule, copy_graph, with_own_state
 from graph_quant.graph.nodes import shape_of
 from graph_quant.record import CaptureRecord, Summary, attach_summary, describe_source, summary
 
@@ -46,6 +48,10 @@ class Captured:
     varying: list[bool]
     # The copy of the model whose memory the constants lie in.
     model: nn.Module
+
+
+# Each capture with its model and example, which must stay alive for their ids to be its key.
+_KEPT: ContextVar[dict[Hashable, tuple[Captured, object]] | None] = ContextVar("kept", default=None)
 
 
 def as_module(model: object) -> nn.Module:
@@ -198,7 +204,30 @@ class _Capture:
         )
 
 
+@contextlib.contextmanager
+def reusing_captures() -> Iterator[None]:
+    """Captures a model once for each example in the block, which must change neither."""
+    token = _KEPT.set({})
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
+
 def capture_call(model: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Captured:
+    kept = _KEPT.get()
+    if kept is None:
+        return _capture_anew(model, args, kwargs)
+    leaves, structure = torch_trees.tree_flatten((tuple(args), dict(kwargs)))
+    given = [model, *leaves]
+    key = str(structure), *map(id, given)
+    if key not in kept:
+        kept[key] = _capture_anew(model, args, kwargs), given
+    captured, _ = kept[key]
+    return replace(captured, module=copy_graph(captured.module))
+
+
+def _capture_anew(model: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Captured:
     expect_tracing()
     source = as_module(model)
     return isolated(source, lambda isolation: _Capture(source, args, kwargs, isolation).run())

@@ -18,6 +18,7 @@ from graph_quant._support.errors import GraphQuantError, naming_write_errors
 from graph_quant._support.tensors import identity
 from graph_quant.accuracy.fitting.synthetic import writes_text
 from graph_quant.api import Data
+from graph_quant.capture import reusing_captures
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.signature import ignore_keywords
 from graph_quant.cli.checking import Check, advice, check, probed_inputs
@@ -304,7 +305,8 @@ def _quantize(options: argparse.Namespace) -> Result:
 def run(options: argparse.Namespace) -> str | None:
     """Runs the command, and returns the error if the result is past a limit."""
     # A factory or a library may print.
-    with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
+    output = contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext()
+    with output, reusing_captures():
         result = _quantize(options)
     print(result.to_json() if options.json else result)
     return result.error

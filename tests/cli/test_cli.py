@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import graph_quant as gq
+from graph_quant import capture
 from graph_quant.cli.options import add_arguments, config_from
 from graph_quant.ops import native
-from helpers import assert_close, mlp
+from helpers import assert_close, calls_of, mlp
 
 
 def test_a_factory(command):
@@ -179,3 +180,9 @@ def test_data_that_is_all_nan_checks_nothing(command, tmp_path, factory):
     torch.save(torch.full((8, 32 if factory == "good" else 64), torch.nan), "x.pt")
     status, _, err = command(f"quantize factories:{factory} -o m.pt --data x.pt")
     assert (status, "all NaN" in err, (tmp_path / "m.pt").exists()) == (1, True, False)
+
+
+def test_tuning_quantizing_and_the_report_share_one_capture(command):
+    with calls_of(capture, "_capture_anew") as capturing:
+        assert command("quantize factories:good -o m.pt --min-sqnr 20 --report r.txt")[0] == 0
+    assert capturing.call_count == 1
