@@ -26,11 +26,12 @@ from graph_quant.graph.nodes import (
     dtype_of,
     is_op,
     op_of,
+    rank_of,
     shape_of,
     spec_of,
 )
 from graph_quant.ops import LINEARS, ops, ops_where
-from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast, rank_of
+from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
 from graph_quant.passes.lower_to_program import is_size
 
 _READERS = (

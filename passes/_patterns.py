@@ -35,16 +35,6 @@ SLICE_END = 2**63 - 1
 _ACTIVATION_NAMES: dict[Target, str] = {op: name for name, op in PLAIN_ACTIVATIONS.items()}
 
 
-def rank_of(node: Argument) -> int:
-    """Returns a value's number of axes, or 0 if its shape is unknown."""
-    return len(shape_of(node) or ())
-
-
-def set_arguments(node: Node, **changes: Argument) -> None:
-    node.args = tuple((arguments(node) | changes).values())
-    node.kwargs = {}
-
-
 def is_float_cast(node: Argument) -> TypeGuard[Node]:
     if not (isinstance(node, Node) and is_op(node) and op_of(node).overloadpacket in _CASTS):
         return False

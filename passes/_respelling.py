@@ -26,13 +26,13 @@ from graph_quant.graph.nodes import (
     is_op,
     op_of,
     order_at,
+    rank_of,
     shape_of,
 )
 from graph_quant.ops import stock_ops
 from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
 from graph_quant.passes._linears import patches_of
-from graph_quant.passes._patterns import rank_of
 from graph_quant.quant.weight import reason_to_stay_float
 
 Outcome = Node | str | None

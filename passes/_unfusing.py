@@ -9,14 +9,14 @@ from torch.fx import GraphModule, Node
 from graph_quant._support.calls import Function
 from graph_quant.graph.editing import Builder, replace, replace_items
 from graph_quant.graph.effects import is_functional
-from graph_quant.graph.nodes import arguments, aten, calls, only_user, shape_of, spec_of
+from graph_quant.graph.nodes import arguments, aten, calls, only_user, rank_of, shape_of, spec_of
 from graph_quant.graph.weights import LayerNodes
 from graph_quant.ops import PRODUCTS, ops, stock_ops
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.output_stage import GATE, LAST, function_name
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes._linears import layers_in, out_features, patches_of
-from graph_quant.passes._patterns import rank_of, stock_activation
+from graph_quant.passes._patterns import stock_activation
 
 
 def _shaped_like(node: Node, other: Node) -> Node:

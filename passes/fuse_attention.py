@@ -16,6 +16,7 @@ from graph_quant.graph.nodes import (
     input_of,
     is_fixed,
     only_user,
+    set_arguments,
     shape_of,
 )
 from graph_quant.ops import ops
@@ -24,7 +25,6 @@ from graph_quant.passes._patterns import (
     as_heads,
     as_rows,
     rows_shape,
-    set_arguments,
     swaps_heads_and_length,
     uncopied,
 )

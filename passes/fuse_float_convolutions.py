@@ -6,10 +6,19 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, is_fixed, order_at, shape_of
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    is_fixed,
+    order_at,
+    rank_of,
+    shape_of,
+)
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.geometry import MOST_EXTENT, Window
-from graph_quant.passes._patterns import KERNEL_FLOATS, rank_of
+from graph_quant.passes._patterns import KERNEL_FLOATS
 
 _CONVOLUTIONS = (
     *(aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding),

@@ -12,6 +12,7 @@ from graph_quant.graph.nodes import (
     dtype_of,
     is_fixed,
     order_at,
+    rank_of,
     same_shape_and_dtype,
     shape_of,
 )
@@ -23,7 +24,6 @@ from graph_quant.passes._patterns import (
     as_heads,
     as_rows,
     match,
-    rank_of,
     unwidened,
 )
 

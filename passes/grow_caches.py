@@ -4,9 +4,9 @@ from torch.fx import GraphModule
 
 from graph_quant.graph.editing import Builder, drop_dead_nodes, find, replace
 from graph_quant.graph.effects import exposed_values
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, shape_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, rank_of, shape_of
 from graph_quant.ops import ops
-from graph_quant.passes._patterns import COPIES, KERNEL_FLOATS, rank_of, uncopied
+from graph_quant.passes._patterns import COPIES, KERNEL_FLOATS, uncopied
 
 
 def grow_caches(module: GraphModule) -> None:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from graph_quant.config import Config, Scheme, config_or_default
 from graph_quant.graph.editing import Builder, graph_pass
 from graph_quant.graph.effects import may_write
-from graph_quant.graph.nodes import arguments, aten, calls, module_path
+from graph_quant.graph.nodes import arguments, aten, calls, module_path, set_arguments
 from graph_quant.graph.weights import WeightBuffers, table_of
 from graph_quant.ops import ops
 from graph_quant.ops.qparams import activation_block
@@ -20,7 +20,6 @@ from graph_quant.passes._linears import (
     read_rotation,
     read_round_trip,
 )
-from graph_quant.passes._patterns import set_arguments
 
 # On a linear's node: the scale and zero point that a calibration gave its input, as numbers.
 FIXED = "graph_quant.fixed"

@@ -10,10 +10,9 @@ from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
-from graph_quant.graph.nodes import arguments, aten, calls, module_path
+from graph_quant.graph.nodes import arguments, aten, calls, module_path, set_arguments
 from graph_quant.ops import ops, stock_ops
 from graph_quant.passes._linears import qparams_constants, read_round_trip
-from graph_quant.passes._patterns import set_arguments
 from graph_quant.quant.observers import MinMaxObserver
 
 _OBSERVED = "graph_quant.observer"

@@ -17,12 +17,13 @@ from graph_quant.graph.nodes import (
     item_of,
     only_user,
     order_at,
+    rank_of,
     same_shape_and_dtype,
     shape_of,
 )
 from graph_quant.ops import PRODUCTS, ops, stock_ops
 from graph_quant.passes._linears import FLOAT_PRODUCTS
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, activation_name, rank_of
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, activation_name
 from graph_quant.passes.lower_to_program import pads_with_zeros
 
 _PRODUCTS = (*FLOAT_PRODUCTS, *PRODUCTS)

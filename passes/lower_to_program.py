@@ -22,10 +22,11 @@ from graph_quant.graph.nodes import (
     is_fixed,
     is_op,
     op_of,
+    rank_of,
     shape_of,
 )
 from graph_quant.graph.observed import Size
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, SLICE_END, is_float_cast, rank_of
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, SLICE_END, is_float_cast
 from graph_quant.program.native_steps import is_op_step
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step
 

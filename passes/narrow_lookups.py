@@ -4,9 +4,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, input_of, op_of
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, input_of, op_of, rank_of
 from graph_quant.ops import ops
-from graph_quant.passes._patterns import KERNEL_FLOATS, rank_of
+from graph_quant.passes._patterns import KERNEL_FLOATS
 
 
 def _picks_rows(node: Node) -> bool:

@@ -8,8 +8,17 @@ from torch.fx.node import Argument
 
 from graph_quant.graph.editing import Builder, find, functional_pass, replace
 from graph_quant.graph.effects import exposed_values
-from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, item_of, only_user, shape_of
-from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast, rank_of
+from graph_quant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    item_of,
+    only_user,
+    rank_of,
+    shape_of,
+)
+from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
 from graph_quant.passes.fuse_attention import replace_attention
 
 _LAST_AXIS = (-1, 3)

@@ -7,10 +7,9 @@ from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, sort_nodes
 from graph_quant.graph.effects import is_functional
-from graph_quant.graph.nodes import arguments, aten, calls
+from graph_quant.graph.nodes import arguments, aten, calls, set_arguments
 from graph_quant.ops import ops
 from graph_quant.passes._padded_regions import Region, padded_regions
-from graph_quant.passes._patterns import set_arguments
 
 _NO_ATTENTION = "it has no fused self-attention with a mask and without a cache"
 

@@ -35,16 +35,16 @@ class _Globals(dict[str, object]):
         return self.original[name]
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _global_names(inner) if isinstance(inner, types.CodeType) else ()
+        yield from global_names(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _used_globals(function: Function) -> dict[str, object]:
     scope = function.__globals__
     scope = {**scope.original, **scope} if isinstance(scope, _Globals) else scope
-    return {name: scope[name] for name in _global_names(function.__code__) if name in scope}
+    return {name: scope[name] for name in global_names(function.__code__) if name in scope}
 
 
 def _content(cell: types.CellType) -> object:

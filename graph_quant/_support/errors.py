@@ -73,11 +73,9 @@ def depth_of(value: object) -> int:
     """Returns how deeply lists, tuples and dicts are nested, counting no further than the limit."""
     level = [value]
     for depth in range(MOST_LEVELS + 1):
-        containers = (
-            x.values() if isinstance(x, Mapping) else x
-            for x in level
-            if isinstance(x, Mapping | list | tuple)
-        )
+        # Each only once, or one that holds itself twice would double at every level.
+        distinct = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}
+        containers = (x.values() if isinstance(x, Mapping) else x for x in distinct.values())
         if not (level := [item for container in containers for item in container]):
             return depth
     return MOST_LEVELS + 1

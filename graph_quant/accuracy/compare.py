@@ -13,6 +13,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.metrics import (
     Error,
     OutputPairs,
+    Padding,
     add_output_errors,
     check_something_was_compared,
     paired,
@@ -22,7 +23,6 @@ from graph_quant.accuracy.subjects import EagerSubject, GraphSubject, Subject
 from graph_quant.accuracy.watching import Lookup, Product, Recurrence, WeightUse, WeightWatcher
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments, NoFastPaths, each_batch, named_tensors
-from graph_quant.capture.padding import Padding
 from graph_quant.config import Config
 from graph_quant.eager.kinds import BARE_WEIGHTS
 from graph_quant.eager.matrices import Matrix

@@ -12,10 +12,9 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from graph_quant.accuracy.metrics import may_be_logits
+from graph_quant.accuracy.metrics import Padding, may_be_logits
 from graph_quant.accuracy.watching import Lookup, Product, WeightUse, WeightWatcher
 from graph_quant.capture.call import Arguments, named_tensors
-from graph_quant.capture.padding import Padding
 from graph_quant.config import Scheme
 from graph_quant.quant.weight import QuantizedWeight
 

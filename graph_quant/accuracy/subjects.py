@@ -14,7 +14,7 @@ from graph_quant.capture import capture_call, runnable_copy
 from graph_quant.capture.call import Arguments
 from graph_quant.config import Config
 from graph_quant.eager.convert import fill, record_layers
-from graph_quant.eager.derived import fix_weights
+from graph_quant.eager.kinds import fix_weights
 from graph_quant.eager.plan import plan
 from graph_quant.graph.module import with_own_state
 from graph_quant.graph.weights import record_decisions

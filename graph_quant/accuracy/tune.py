@@ -18,6 +18,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.metrics import (
     Error,
     OutputPairs,
+    Padding,
     add_output_errors,
     check_something_was_compared,
     paired,
@@ -25,7 +26,6 @@ from graph_quant.accuracy.metrics import (
 from graph_quant.accuracy.sensitivity import Trial, add_noise_estimates, relative_projection
 from graph_quant.accuracy.subjects import subject_for
 from graph_quant.capture.call import Arguments, each_batch, named_tensors
-from graph_quant.capture.padding import Padding
 from graph_quant.config import TABLE, Config, Scheme, config_or_default
 from graph_quant.eager.selection import with_opt_outs
 from graph_quant.quant.table import LayerWeight

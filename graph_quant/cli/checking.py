@@ -13,11 +13,15 @@ import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.timing import median_seconds
 from graph_quant.accuracy.compare import output_row, run_both
-from graph_quant.accuracy.metrics import Error, add_output_errors, check_something_was_compared
+from graph_quant.accuracy.metrics import (
+    Error,
+    Padding,
+    add_output_errors,
+    check_something_was_compared,
+)
 from graph_quant.accuracy.report import LayerRow, OutputRow
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments, Call
-from graph_quant.capture.padding import Padding
 from graph_quant.capture.signature import describe_input
 from graph_quant.cli.hugging_face import Embed, Embeddings
 from graph_quant.cli.model_inputs import Inputs

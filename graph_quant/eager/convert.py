@@ -17,10 +17,9 @@ from graph_quant._support.placement import guard_placement
 from graph_quant._support.tensors import HeapTrimmer, is_dense, is_mapped
 from graph_quant.config import Config, Scheme
 from graph_quant.eager.adoption import adopt_states
-from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.gradients import FloatParameters
-from graph_quant.eager.kinds import Matrices, make_quantized
+from graph_quant.eager.kinds import Matrices, fix_weights, make_quantized
 from graph_quant.eager.layers import QuantizedLayer
 from graph_quant.eager.libraries import connect_libraries
 from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, joined, plan, weights_of

@@ -14,18 +14,15 @@ from graph_quant.eager.lazy_weight import ReadOnly, is_traced
 from graph_quant.eager.matrices import Geometry
 from graph_quant.ops import ops, stock_ops
 from graph_quant.ops.geometry import Window
-from graph_quant.program.program import Slot
-from graph_quant.program.text import step_text
+from graph_quant.program.program import Program, Slot, Step
+from graph_quant.program.text import to_text
 from graph_quant.quant.weight import Form
 
 # The number of spatial axes of each.
 _RANKS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
 # A program for the `run` op, which makes its one input contiguous.
-_CONTIGUOUS = (
-    step_text(1, "inputs")
-    + step_text(1, "contiguous", [Slot(0)])
-    + step_text(0, "return", [Slot(1)])
-)
+_STEP = Step("contiguous", (Slot(0),), results=(Slot(1),))
+_CONTIGUOUS = to_text(Program({Slot(0): "x"}, {}, (_STEP,), [Slot(1)]))
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 

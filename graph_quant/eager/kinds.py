@@ -2,16 +2,47 @@
 
 from typing import cast
 
+import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.pickling import class_pickled_as
 from graph_quant.eager import convolution, experts, layers, recurrent
 from graph_quant.eager.attention import QuantizedMultiheadAttention
-from graph_quant.eager.derived import fix_weights
 from graph_quant.eager.layers import QuantizedLayer, quantized_class
 from graph_quant.eager.matrices import Matrix, matrix_of
 from graph_quant.quant.table import Entry
+
+
+def has_derived_weights(layer: nn.Module) -> bool:
+    return bool(torch_modules.weight_hooks(layer)) or parametrize.is_parametrized(layer)
+
+
+def refresh_weights(layer: nn.Module) -> None:
+    """Recomputes weights that hooks derive, which they do only when the layer is called."""
+    training = layer.training
+    layer.training = False
+    try:
+        for hook, _ in torch_modules.weight_hooks(layer):
+            hook(layer, ())
+    finally:
+        layer.training = training
+
+
+def fix_weights(layer: nn.Module) -> None:
+    """Makes each derived weight a plain parameter with its current value."""
+    for _, remove in torch_modules.weight_hooks(layer):
+        remove()
+    if parametrize.is_parametrized(layer):
+        # Torch's own removal changes a class that the source model shares.
+        with torch.no_grad():
+            values = {name: getattr(layer, name) for name in layer.parametrizations}  # type: ignore[union-attr]
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        del layer.parametrizations
+        for name, value in values.items():
+            layer.register_parameter(name, nn.Parameter(value, requires_grad=False))
+
 
 # Each quantized class, with its kind in the summary. Pickles label the classes by their names.
 KINDS: dict[type[QuantizedLayer], str] = {

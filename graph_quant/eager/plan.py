@@ -11,13 +11,14 @@ from torch.nn.utils import parametrize
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
-from graph_quant.eager.derived import has_derived_weights, refresh_weights
 from graph_quant.eager.experts import has_experts_interface
 from graph_quant.eager.kinds import (
     BARE_WEIGHTS,
     KINDS,
+    has_derived_weights,
     is_unbuilt,
     kind_of,
+    refresh_weights,
     replacement_for,
 )
 from graph_quant.eager.layers import QuantizedLayer

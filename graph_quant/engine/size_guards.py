@@ -82,7 +82,7 @@ class SizeObserver:
         def as_operand(leaf: object) -> object:
             value = leaf.meta["val"] if isinstance(leaf, Node) else leaf
             if isinstance(value, Observed):
-                return Slot(value.place)
+                return Slot(value.value_index)
             return value.source if isinstance(value, Size) else value
 
         if calls(node, aten.sym_size.int):
@@ -101,12 +101,14 @@ class SizeObserver:
     def guards(self, sources: list[Source]) -> SizeGuards:
         equalities = self._equalities.pairs()
         mentioned = [*sources, *(x for pair in equalities for x in pair)]
-        needed = {x.place for x in mentioned if isinstance(x, Source) and x.axis is not None}
+        needed = {x.value_index for x in mentioned if isinstance(x, Source) and x.axis is not None}
         added: list[Step] = []
         for step in reversed(self._added):
             if needed.intersection(slot.index for slot in step.results):
                 added.append(step)
                 leaves = leaves_of((step.args, step.kwargs))
                 needed.update(slot.index for slot in step.reads)
-                needed.update(x.place for x in leaves if type(x) is Source and x.axis is not None)
+                needed.update(
+                    x.value_index for x in leaves if type(x) is Source and x.axis is not None
+                )
         return SizeGuards(added[::-1], equalities, sources)

@@ -212,7 +212,7 @@ def load_archive(file: File, stream: IO[bytes], *, trust_code: bool) -> nn.Modul
     return module
 
 
-def load_float_script(file: File, trust_code: bool) -> torch.jit.ScriptModule:
+def load_float_script(file: File, *, trust_code: bool) -> torch.jit.ScriptModule:
     name = name_of(file)
     advice = "a model in a file must be TorchScript, as torch.jit.save writes it"
     with opened(file) as stream:
@@ -233,7 +233,7 @@ def load_float_script(file: File, trust_code: bool) -> torch.jit.ScriptModule:
             raise GraphQuantError(f"torch cannot load {name}: {first_line(error)}") from error
 
 
-def load_float_program(file: File, trust_code: bool) -> torch.export.ExportedProgram:
+def load_float_program(file: File, *, trust_code: bool) -> torch.export.ExportedProgram:
     name = name_of(file)
     with opened(file) as stream:
         if not trust_code:

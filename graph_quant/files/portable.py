@@ -46,7 +46,7 @@ class PortableRewriter(Unfuser):
         remove_gradient_guards(self.module.graph)
         super().run()
         for node in list(self.module.graph.nodes):
-            if (spec := spec_of(node)) and (stock_form := type(spec).stock_form):
+            if (spec := spec_of(node)) and (stock_form := spec.stock_form):
                 replace(node, Builder(node).call(stock_form, *arguments(node).values()))
 
     def _portable(self, layer: LayerNodes, width: int) -> PortableWeight:

@@ -147,7 +147,7 @@ class WeightFormat(abc.ABC):
     def quantize(
         self, rows: Tensor, grouping: Grouping, feedback: Tensor | None
     ) -> Sequence[Tensor]:
-        """Returns the `parts` for float32 rows. quant/compensation.py describes `feedback`."""
+        """Returns the `parts` for float32 rows. fitting/compensation.py describes `feedback`."""
 
     @abc.abstractmethod
     def check(self, parts: Sequence[Tensor], shape: tuple[int, int], grouping: Grouping) -> None:

@@ -49,7 +49,7 @@ def source_of(node: Node) -> str:
     return origin_of(node).source
 
 
-def derived_origin(node: Node, tensor: Tensor, is_reshaped: bool = False) -> Origin:
+def derived_origin(node: Node, tensor: Tensor, *, is_reshaped: bool = False) -> Origin:
     """Returns the origin of a tensor that was made from this constant.
 
     Unless it is a plain view or a reshape of the source, it gets a numbered key of its own.

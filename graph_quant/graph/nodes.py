@@ -182,3 +182,13 @@ def signature(value: object) -> Hashable:
     if isinstance(value, torch_shapes.SYMBOLIC):
         return torch_shapes.symbol_of(value)
     return repr(value)
+
+
+def rank_of(node: Argument) -> int:
+    """Returns a value's number of axes, or 0 if its shape is unknown."""
+    return len(shape_of(node) or ())
+
+
+def set_arguments(node: Node, **changes: Argument) -> None:
+    node.args = tuple((arguments(node) | changes).values())
+    node.kwargs = {}

@@ -16,7 +16,7 @@ from torch.fx import Node
 class Source(NamedTuple):
     """An axis of a value, or with no axis, a number that an op was given."""
 
-    place: int
+    value_index: int
     axis: int | None
 
 
@@ -124,5 +124,5 @@ class Observed(NamedTuple):
     dtype: torch.dtype
     # How its axes lay in memory. None if it was not dense.
     order: list[int] | None
-    place: int
+    value_index: int
     observer: Observer

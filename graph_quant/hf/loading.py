@@ -21,7 +21,7 @@ from graph_quant.accuracy.fitting.fit import Fitter
 from graph_quant.config import Config
 from graph_quant.eager.adoption import check_layer_takes
 from graph_quant.eager.convert import fill, finish, quantize_layers
-from graph_quant.eager.derived import fix_weights
+from graph_quant.eager.kinds import fix_weights
 from graph_quant.eager.plan import plan
 from graph_quant.hf.checkpoint import Checkpoint
 from graph_quant.quant.state import StateReader

@@ -1,4 +1,4 @@
-"""The attention op."""
+"""The attention op, and the ops that feed it: growing a KV cache, and leaving padding out."""
 
 import math
 
@@ -7,9 +7,69 @@ from torch import Tensor
 
 from graph_quant._support.errors import GraphQuantError, require
 from graph_quant.ops.checks import FLOAT_DTYPES, check_float
-from graph_quant.ops.padding import check_real, pack_rows, spanned, unpack_rows
 from graph_quant.ops.spec import OpSpec
 from graph_quant.ops.stock_ops import spelled_out_attention
+
+
+def check_real(real: Tensor) -> None:
+    require(
+        real.dtype == torch.bool and real.dim() == 2,
+        "real must be a boolean (batch, length) tensor",
+    )
+
+
+def spanned(real: Tensor) -> Tensor:
+    """Marks the positions from each sequence's first real position to its last."""
+    return (real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0)
+
+
+def pack_rows(x: Tensor, real: Tensor) -> Tensor:
+    return x.expand(*real.shape, -1)[spanned(real)][None]
+
+
+def unpack_rows(x: Tensor, real: Tensor) -> Tensor:
+    kept = spanned(real)
+    rows = x.new_zeros(*real.shape, x.shape[2])
+    require(x.shape[1] == kept.sum(), "the input does not have the rows that real spans")
+    rows[kept] = x[0]
+    return rows
+
+
+class PackRows(OpSpec, op="pack_rows"):
+    """Joins the positions that `real` spans into one sequence."""
+
+    x: Tensor
+    real: Tensor
+
+    def describe(self) -> Tensor:
+        x = self.x
+        check_real(self.real)
+        fits = x.dim() == 3 and all(x.shape[axis] in (1, self.real.shape[axis]) for axis in (0, 1))
+        require(fits, "the input does not fit real")
+        check_float(x.dtype, "the input")
+        return x.new_empty(1, torch.sym_int(spanned(self.real).sum().item()), x.shape[2])
+
+    def reference(self) -> Tensor:
+        return pack_rows(self.x, self.real)
+
+
+class UnpackRows(OpSpec, op="unpack_rows"):
+    """Undoes `pack_rows`, with zeros at the padded positions."""
+
+    x: Tensor
+    real: Tensor
+
+    def describe(self) -> Tensor:
+        x = self.x
+        check_real(self.real)
+        require(
+            x.dim() == 3 and x.shape[0] == 1, "the input does not have the rows that real spans"
+        )
+        check_float(x.dtype, "the input")
+        return x.new_empty(*self.real.shape, x.shape[2])
+
+    def reference(self) -> Tensor:
+        return unpack_rows(self.x, self.real)
 
 
 def _sizes(x: Tensor, head_size: int) -> tuple[int, ...]:
@@ -108,3 +168,31 @@ def _within(seen: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return seen
     return mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
+
+
+def _differs_only_in_length(cache: Tensor, added: Tensor) -> bool:
+    return cache.dim() == 4 and all(cache.size(axis) == added.size(axis) for axis in (0, 1, 3))
+
+
+class Append(OpSpec, op="append"):
+    """Adds positions to a (batch, heads, length, size) KV cache.
+
+    The kernel returns a view of a larger buffer, which it grows in place.
+    """
+
+    reads_any_strides = True
+
+    cache: Tensor
+    added: Tensor
+
+    def describe(self) -> Tensor:
+        cache, added = self.cache, self.added
+        check_float(added.dtype, "added")
+        is_new = cache.shape == (0,)
+        fits = added.dim() == 4 and (is_new or _differs_only_in_length(cache, added))
+        require(fits and cache.dtype == added.dtype, "added does not fit the cache")
+        batch, heads, length, size = added.shape
+        return added.new_empty(batch, heads, length if is_new else length + cache.shape[2], size)
+
+    def reference(self) -> Tensor:
+        return torch.cat([self.cache, self.added], 2)

@@ -5,12 +5,13 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
+from graph_quant._support.locks import cached_property
 
 # What a running program has computed, by the keys of the slots.
 Values = dict[int, Any]

@@ -284,7 +284,7 @@ class Adopter:
     weights share no memory with the state.
     """
 
-    def __init__(self, entries: StateReader, assign: bool) -> None:
+    def __init__(self, entries: StateReader, *, assign: bool) -> None:
         self._entries, self._assign = entries, assign
         # By the key of tied weights: each stored value, and what has become of it.
         self._adopted: dict[Hashable, list[tuple[Stored, Entry | Tensor]]] = defaultdict(list)

@@ -248,7 +248,7 @@ class _Rebuilt:
         weights = [_weight_at(site) for site in self._sites[index]]
         record = own_summary(graphs_of(self._module)[index])
         reasons = {layer.name: layer.reason for layer in record.left_in_float}
-        adopter = Adopter(reader.entries, self._assign)
+        adopter = Adopter(reader.entries, assign=self._assign)
         for site_index, value in enumerate(self._read(index, reader)):
             weight = weights[site_index]
             origin = origin_of(weight.site.weight_node)

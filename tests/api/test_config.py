@@ -93,3 +93,10 @@ def test_json_round_trip():
 def test_bad_settings(text, cause):
     with pytest.raises(gq.GraphQuantError, match=cause):
         gq.Config.from_json(text)
+
+
+def test_overrides_that_hold_themselves_are_refused():
+    overrides = {}
+    overrides.update(a=overrides, b=overrides)
+    with pytest.raises(gq.GraphQuantError, match="the config"):
+        gq.Config(overrides=overrides)

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.calls import Args, Function, Kwargs
+from graph_quant._support.copying import global_names
 from graph_quant.engine.inputs import has_plain_memory
 from graph_quant.engine.replay.model_guard import is_other_code
 
@@ -95,13 +96,6 @@ def limited(model: nn.Module) -> Iterator[_Meter]:
         watchdog.join()
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
-
-
 def _is_user_class(kind: type) -> bool:
     return any(inspect.isfunction(x) and is_other_code(x) for x in vars(kind).values())
 
@@ -158,7 +152,7 @@ class _Snapshot:
 
     def _save_globals(self, function: types.FunctionType) -> list[object]:
         scope = function.__globals__
-        before = {name: scope.get(name, _ABSENT) for name in _names_in(function.__code__)}
+        before = {name: scope.get(name, _ABSENT) for name in global_names(function.__code__)}
 
         def restore() -> None:
             for name, value in before.items():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graph_quant._support.copying import Isolation, isolated
+from graph_quant.accuracy.fitting.compensation import bounded_feedback
 from graph_quant.accuracy.fitting.containment import restoring_outside_state
 from graph_quant.accuracy.fitting.measuring import (
     InputStatistics,
@@ -24,14 +25,13 @@ from graph_quant.accuracy.fitting.measuring import (
 )
 from graph_quant.accuracy.fitting.observing import FloatModel
 from graph_quant.accuracy.fitting.sequential import inputs_in_turn
+from graph_quant.accuracy.metrics import Padding
 from graph_quant.accuracy.sensitivity import Trial, add_noise_estimates, divergence_of
 from graph_quant.capture.call import Arguments
-from graph_quant.capture.padding import Padding
 from graph_quant.config import LARGEST_ROTATION, SMALLEST_ROTATION, TABLE, Config, Scheme
 from graph_quant.formats.base import ceil_div, row_chunks
 from graph_quant.graph.origins import tensors_by_source
 from graph_quant.ops.recurrent import GATE_COUNTS
-from graph_quant.quant.compensation import bounded_feedback
 from graph_quant.quant.raw_features import leave_raw_features_in_float
 from graph_quant.quant.rotation import rotation_for, smoothing
 from graph_quant.quant.table import TOO_SENSITIVE, Entry, LayerWeight, WeightTable

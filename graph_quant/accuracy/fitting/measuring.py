@@ -26,9 +26,9 @@ from graph_quant.accuracy.fitting.synthetic import (
     maker_of_pictures,
     maker_of_tokens,
 )
+from graph_quant.accuracy.metrics import Padding
 from graph_quant.accuracy.watching import Lookup, Product, WeightUse, WeightWatcher
 from graph_quant.capture.call import Arguments
-from graph_quant.capture.padding import Padding
 from graph_quant.quant.table import Entry
 
 _ROWS_TO_SMOOTH = 8

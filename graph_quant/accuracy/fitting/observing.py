@@ -12,7 +12,7 @@ from graph_quant._support.copying import Isolation
 from graph_quant.accuracy.watching import Product, WeightUse, WeightWatcher
 from graph_quant.capture import inference_copy
 from graph_quant.capture.call import Arguments
-from graph_quant.eager.derived import fix_weights
+from graph_quant.eager.kinds import fix_weights
 from graph_quant.graph.constants import attribute
 from graph_quant.quant.table import Entry
 

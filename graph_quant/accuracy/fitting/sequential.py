@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from graph_quant.accuracy.fitting.compensation import Moments
 from graph_quant.accuracy.fitting.observing import FloatModel
+from graph_quant.accuracy.metrics import Padding
 from graph_quant.accuracy.watching import Product
 from graph_quant.capture.call import Arguments
-from graph_quant.capture.padding import Padding
 from graph_quant.formats.base import ceil_div
 from graph_quant.ops import ops
-from graph_quant.quant.compensation import Moments
 from graph_quant.quant.table import Entry
 
 # Each call holds a thread and one layer's activations.

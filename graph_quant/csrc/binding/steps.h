@@ -35,7 +35,7 @@ Tensor transpose(Tensor& x, int64_t a, int64_t b);
 Tensor unflatten(Tensor& x, int64_t axis, Shape& sizes);
 Tensor unsqueeze(Tensor& x, int64_t axis);
 
-// Of float32 tensors of shape (rows, 1, columns). graph_quant/ops/row_steps.py defines them.
+// Of float32 tensors of shape (rows, 1, columns). graph_quant/program/native_steps.py defines them.
 Tensor take_rows(Tensor& x, Tensor& indices);
 Tensor take_columns(Tensor& x, Tensor& indices);
 Tensor apply(Tensor& x, std::string& name);

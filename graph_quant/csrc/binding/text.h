@@ -1,4 +1,4 @@
-// One text of `decode`. graph_quant/ops/decode.py describes its tensors.
+// One text of `decode`. graph_quant/program/decode_op.py describes its tensors.
 #pragma once
 
 #include "batch.h"

@@ -4,8 +4,8 @@ from tiny_models import tiny
 from torch import nn
 
 import graph_quant as gq
+from graph_quant.accuracy.fitting.compensation import Moments
 from graph_quant.accuracy.fitting.synthetic import own_text
-from graph_quant.quant.compensation import Moments
 from helpers import Net, assert_same_bits, calls_of, mlp, ops, relative_error
 
 
