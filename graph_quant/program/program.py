@@ -48,6 +48,10 @@ def _reader(template: Any) -> Callable[[Values], Any]:
     if type(template) is list and all(type(item) is Slot for item in template):
         keys = [slot.key for slot in template]
         return lambda values: [*map(values.__getitem__, keys)]
+    if type(template) is list and not any(
+        isinstance(x, list | tuple | dict | slice) for x in template
+    ):
+        return lambda values: [values[x.key] if type(x) is Slot else x for x in template]
     return partial(filled, template)
 
 
@@ -86,17 +90,22 @@ class Step:
         """The position of each argument that has a slot in it, and the function that reads it."""
         return [(index, _reader(x)) for index, x in enumerate(self.args) if slots_in(x)]
 
+    @cached_property
+    def _result_keys(self) -> list[int]:
+        return [slot.key for slot in self.results]
+
     def run(self, values: Values) -> None:
         """Calls the function, and adds its results to the values."""
         assert not isinstance(self.op, str), "a native step is bundled before it runs"
         args = list(self.args)
         for index, read in self._readers:
             args[index] = read(values)
-        result = self.op(*args, **(filled(self.kwargs, values) if self.kwargs else {}))
+        result = self.op(*args, **filled(self.kwargs, values)) if self.kwargs else self.op(*args)
         if self.gives_list:
-            values.update(zip([slot.key for slot in self.results], result, strict=True))
-        elif self.results:
-            values[self.results[0].key] = result
+            values.update(zip(self._result_keys, result, strict=True))
+        else:
+            for key in self._result_keys:
+                values[key] = result
 
     def __str__(self) -> str:
         keywords = [f"{name}={_shown(value)}" for name, value in self.kwargs.items()]

@@ -157,10 +157,14 @@ class BoundProgram:
             held = Held([by_slot[slot] for slot in tensors[passed:]])
             return replace(step, op=_run_with_held, args=(held, text, tensors[:passed], sizes))
 
-        self._runnable = runnable.with_steps(map(holding_weights, runnable.steps))
+        steps = tuple(map(holding_weights, runnable.steps))
+        # Only the weights that no `run` holds are passed at each call.
+        unheld = {x: program.weights[x] for step in steps for x in step.reads if x in by_slot}
+        self._runnable = replace(runnable, weights=unheld, steps=steps)
+        self._unheld = [by_slot[slot] for slot in unheld]
 
     def __call__(self, *inputs: object) -> Any:
-        return self._runnable.run(*inputs, *self.weights)
+        return self._runnable.run(*inputs, *self._unheld)
 
     def __repr__(self) -> str:
         return f"<a program of {len(self.program.steps)} steps>"

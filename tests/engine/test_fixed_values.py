@@ -8,7 +8,7 @@ from zoo import ZOO
 
 import graph_quant as gq
 from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
-from graph_quant.engine.replay.journal import Journal
+from graph_quant.engine.replay.journal import Expected, Journal, TensorLike, expect
 from graph_quant.program.program import Program, Slot, Step
 from helpers import assert_close, calls_of
 
@@ -56,3 +56,19 @@ def test_a_table_is_kept_only_if_nothing_can_change_it(name):
     }
     journal = Journal(Program({INPUT: "x"}, {}, tuple(actions), result), 0, 0, [])
     assert len(with_fixed_values(journal, Seen(tensors, writes)).program.steps) == left
+
+
+def test_a_joined_guard_finds_a_wrong_shape_before_any_effect():
+    tokens, effects = Slot(0, is_size=True), []
+    pick, double = call(torch.nonzero, 1, INPUT), call(torch.add, 2, TABLE, TABLE)
+    expected = Expected([TensorLike((3, 1), None, torch.int64)])
+    guards = [Step(expect, ([slot], expected, tokens), is_guard=True) for slot in (TABLE, SUM)]
+    steps = pick, guards[0], double, guards[1], Step(effects.append, (SUM,), has_effect=True)
+    seen = Seen({slot: torch.ones(3) for slot in (INPUT, TABLE, SUM)}, {pick: set(), double: set()})
+    journal = Journal(Program({tokens: "tokens", INPUT: "x"}, {}, steps, SUM), 0, 0, [])
+    program = with_fixed_values(journal, seen).program
+    assert len(program.guards) == 1
+    with pytest.raises(RuntimeError):
+        program.run(0, torch.tensor([1, 0, 1]))
+    assert not effects
+    assert program.run(0, torch.ones(3)).flatten().tolist() == [0, 2, 4]

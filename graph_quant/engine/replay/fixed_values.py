@@ -1,6 +1,6 @@
 """Takes out of a journal what is the same at every replay, such as a table of rotary angles."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -8,7 +8,15 @@ from torch import Tensor
 from graph_quant._support.calls import leaves_of
 from graph_quant._support.tensors import storage_of
 from graph_quant.engine.inputs import has_plain_memory
-from graph_quant.engine.replay.journal import Copies, Journal, bytes_of, new_container, store
+from graph_quant.engine.replay.journal import (
+    Copies,
+    Journal,
+    bytes_of,
+    expect,
+    joined_guard,
+    new_container,
+    store,
+)
 from graph_quant.program.program import Slot, Step, slots_in
 
 # A model has a journal for each size of input, and each keeps its own values.
@@ -81,6 +89,28 @@ class _Folding:
         return True
 
 
+def _with_joined_guards(steps: Iterable[Step], seen: Seen) -> Iterator[Step]:
+    """Checks the shapes that a row of torch's functions gives in one guard, which is quicker.
+
+    None of those functions has an effect, so a wrong shape can do no harm before it is found.
+    """
+    waiting: list[Step] = []
+    made: set[Slot] = set()
+    for step in steps:
+        is_function = step in seen.writes and not step.has_effect
+        if step.op is expect and made.issuperset(step.args[0]):
+            waiting.append(step)
+            continue
+        if waiting and not (is_function or step.is_guard):
+            yield joined_guard(waiting)
+            waiting = []
+        if is_function:
+            made.update(slot for slot in step.results if slot in seen.tensors)
+        yield step
+    if waiting:
+        yield joined_guard(waiting)
+
+
 def with_fixed_values(journal: Journal, seen: Seen) -> Journal:
     """Returns a journal whose program has those values as weights."""
     program = journal.program
@@ -99,5 +129,5 @@ def with_fixed_values(journal: Journal, seen: Seen) -> Journal:
     copies.take()
     reads = (slot for step in folding.steps for slot in step.reads)
     names = {slot: f"fixed_{slot.index}" for slot in reads if slot in folding.fixed}
-    folded = replace(program, weights=names, steps=tuple(folding.steps))
+    folded = replace(program, weights=names, steps=tuple(_with_joined_guards(folding.steps, seen)))
     return replace(journal, program=folded, weights=seen.tensors_at(names), copies=copies)

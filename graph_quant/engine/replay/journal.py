@@ -12,7 +12,7 @@ from torch import Tensor
 from graph_quant._support.tensors import identity, span_of
 from graph_quant.engine.replay.call_state import CallState, members_of
 from graph_quant.engine.replay.lengths import Growing
-from graph_quant.program.program import Program, filled
+from graph_quant.program.program import Program, Step, filled
 
 
 class Copies:
@@ -84,6 +84,14 @@ def expect(found: list[object], expected: Expected, tokens: int) -> None:
     for value, wanted in zip(found, expected.values, strict=True):
         if value is not wanted and not _is_as_expected(value, wanted, tokens):
             raise RuntimeError("a value is not what it was before")
+
+
+def joined_guard(guards: Sequence[Step]) -> Step:
+    """Returns one step that does the work of these calls of `expect`."""
+    slots = [slot for guard in guards for slot in guard.args[0]]
+    values = [value for guard in guards for value in guard.args[1].values]
+    tokens = guards[0].args[2]
+    return Step(expect, (slots, Expected(values), tokens), is_guard=True)
 
 
 def expect_same(found: object, twin: object) -> None:
