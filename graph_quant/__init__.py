@@ -14,6 +14,7 @@ from graph_quant.config import Config
 from graph_quant.eager.summary import current_summary as summary
 from graph_quant.files.lowering import to_torchscript
 from graph_quant.files.save_load import load, save
+from graph_quant.fx_mode import convert_fx, prepare_fx
 from graph_quant.old_names import provide_old_names
 from graph_quant.ops.native import use_kernels
 from graph_quant.quant.qparams import choose_qparams, dequantize_tensor, quantize_tensor
@@ -27,10 +28,12 @@ __all__ = [
     "choose_qparams",
     "compare",
     "compile",
+    "convert_fx",
     "dequantize_tensor",
     "load",
     "observers",
     "passes",
+    "prepare_fx",
     "quantize",
     "quantize_dynamic",
     "quantize_tensor",

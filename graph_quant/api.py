@@ -22,6 +22,7 @@ from graph_quant.capture.call import Arguments, each_batch, split_batch
 from graph_quant.capture.result_check import FLOOR_DB, check_floor_argument, check_result
 from graph_quant.capture.scripted.entry import quantize_script
 from graph_quant.config import Config, config_or_default
+from graph_quant.eager import torch_ao
 from graph_quant.eager.convert import quantize_layers, refuse_other_schemes
 from graph_quant.eager.selection import Spec, with_opt_outs
 from graph_quant.engine.compiled import compile_in_place
@@ -55,19 +56,6 @@ def _data_calls(model: object, data: Data) -> list[Arguments] | None:
     if data != "self":
         raise GraphQuantError(f'data takes batches of inputs, or "self", not {data[:40]!r}')
     return own_text(model)
-
-
-def _converted(
-    module: fx.GraphModule,
-    float_graph: CapturedModule,
-    config: Config,
-    captured: Captured,
-    floor_db: float | None,
-) -> fx.GraphModule:
-    check_result(finished(finish(module, config)), captured, floor_db)
-    # Padding is skipped only after the check, since the float model does not give zeros there.
-    keep_float_graph(with_skipped_padding(module, config), float_graph)
-    return module
 
 
 def quantize(
@@ -117,6 +105,35 @@ def quantize(
     return as_graph(model)
 
 
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A graph with `choose_qparams` nodes and fitted weights, and what converting it needs."""
+
+    module: fx.GraphModule
+    float_graph: CapturedModule
+    config: Config
+    captured: Captured
+
+    @classmethod
+    def of(
+        cls, captured: Captured, call: Arguments, config: Config, calls: list[Arguments] | None
+    ) -> "Prepared":
+        module = prepare(captured.module, config)
+        float_graph = copy_graph(module)
+        table = weight_table(module, config)
+        record = own_summary(module)
+        record.notes += Fitter(calls, call).fit(captured.model, table)
+        record_decisions(table)
+        attach_summary(module, record)
+        return cls(insert_choose_qparams(module, config), float_graph, config, captured)
+
+    def converted(self, floor_db: float | None) -> fx.GraphModule:
+        check_result(finished(finish(self.module, self.config)), self.captured, floor_db)
+        # Padding is skipped only after the check, since the float model does not give zeros there.
+        keep_float_graph(with_skipped_padding(self.module, self.config), self.float_graph)
+        return self.module
+
+
 def _quantized_graph(
     model: nn.Module | torch.export.ExportedProgram,
     call: Arguments,
@@ -125,16 +142,7 @@ def _quantized_graph(
     floor_db: float | None,
 ) -> fx.GraphModule:
     captured = capture_call(model, *call)
-    config = with_opt_outs(config, model)
-    module = prepare(captured.module, config)
-    float_graph = copy_graph(module)
-    table = weight_table(module, config)
-    record = own_summary(module)
-    record.notes += Fitter(calls, call).fit(captured.model, table)
-    record_decisions(table)
-    attach_summary(module, record)
-    module = insert_choose_qparams(module, config)
-    return _converted(module, float_graph, config, captured, floor_db)
+    return Prepared.of(captured, call, with_opt_outs(config, model), calls).converted(floor_db)
 
 
 def calibrate(
@@ -172,7 +180,7 @@ def calibrate(
         for batch in tqdm(itertools.chain([first], calls), "calibrating", total, unit="batch"):
             args, kwargs = torch_trees.tree_clone(tuple(batch))
             observed(*args, **kwargs)
-    return _converted(fold_observers(module), float_graph, config, captured, floor_db)
+    return Prepared(fold_observers(module), float_graph, config, captured).converted(floor_db)
 
 
 def quantize_dynamic(
@@ -196,7 +204,14 @@ def quantize_dynamic(
     if mapping:
         raise GraphQuantError("mapping is not supported: layers keep their classes; leave it out")
     fitter = Fitter(_data_calls(model, data))
-    return quantize_layers(model, qconfig_spec, dtype, fitter.fit, inplace=inplace)
+    if not torch_ao.has_its_layers(model):
+        return quantize_layers(model, qconfig_spec, dtype, fitter.fit, inplace=inplace)
+    model = model if inplace else copy.deepcopy(model)
+    with torch_ao.as_float_layers(model) as their_state:
+        quantize_layers(model, qconfig_spec, dtype, fitter.fit, inplace=True)
+    # Those layers get their own codes back.
+    model.load_state_dict(their_state, strict=False)
+    return model
 
 
 def compile(model: Model, config: Config | None = None) -> Model:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.pickling import pickled_as
-from graph_quant.eager import format1
+from graph_quant.eager import format1, torch_ao
 from graph_quant.eager.encoder import leave_fast_paths
 from graph_quant.eager.kinds import (
     Matrices,
@@ -252,6 +252,7 @@ def before_loading(
     if state.pop(prefix + _DONE, None) is not None:
         return
     with torch.no_grad():
+        torch_ao.migrate(state, prefix, module)
         loader = _Loader(module, state, prefix, assign=torch_modules.load_assigns(metadata))
         missing.extend(loader.load())
     leave_fast_paths(module)

@@ -14,7 +14,7 @@ from graph_quant.config import HALF, Config
 from graph_quant.eager.kinds import KINDS, replacement_for
 from graph_quant.quant.table import Choice
 
-_FOR_TABLES = "torch.quint8"
+TABLE_DTYPES = ("torch.quint8", "torch.quint4x2")
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _LIKE_A_LINEAR = ("linear", "attention", "experts")
@@ -26,7 +26,7 @@ Spec = Config | Collection[Selector] | Mapping[Selector, object] | None
 
 def _choice_for_dtype(dtype: torch.dtype) -> Choice:
     # By name: the qint8 dtype is on its way out of torch.
-    if str(dtype) in ("torch.qint8", "torch.int8", _FOR_TABLES):
+    if str(dtype) in ("torch.qint8", "torch.int8", *TABLE_DTYPES):
         return Config()
     if dtype is torch.float16:
         return HALF
@@ -35,7 +35,7 @@ def _choice_for_dtype(dtype: torch.dtype) -> Choice:
     )
 
 
-def _choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
+def choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
     if qconfig is None or isinstance(qconfig, Config):
         return qconfig
     if isinstance(qconfig, torch.dtype):
@@ -58,7 +58,7 @@ def _choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
 
 def _read_spec(model: nn.Module, spec: Spec, dtype: torch.dtype) -> dict[Selector, Choice]:
     default = _choice_for_dtype(dtype)
-    if spec is None and str(dtype) == _FOR_TABLES:
+    if spec is None and str(dtype) in TABLE_DTYPES:
         return dict.fromkeys(_TABLES, default)
     if spec is None or isinstance(spec, Config):
         if spec is not None and default == HALF:
@@ -79,7 +79,7 @@ def _read_spec(model: nn.Module, spec: Spec, dtype: torch.dtype) -> dict[Selecto
         if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, nn.Module)):
             raise GraphQuantError(f"qconfig_spec holds {key!r}, not a layer type or a module name")
     if isinstance(spec, Mapping):
-        return {key: _choice_for_qconfig(key, qconfig) for key, qconfig in spec.items()}
+        return {key: choice_for_qconfig(key, qconfig) for key, qconfig in spec.items()}
     return dict.fromkeys(spec, default)
 
 

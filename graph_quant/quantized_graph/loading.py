@@ -20,6 +20,7 @@ from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.locks import cached_property
 from graph_quant._support.placement import Change, without_casts
 from graph_quant.config import HALF, Config
+from graph_quant.eager import torch_ao
 from graph_quant.graph.constants import add_constant, constant_of, origin_of, origins
 from graph_quant.graph.editing import Builder, graphs_of, tidy
 from graph_quant.graph.module import CapturedModule, copy_graph, own_attributes
@@ -341,6 +342,7 @@ def _translate_state(
 
     It rebuilds the graph if the state needs other nodes.
     """
+    torch_ao.migrate(state, prefix, module)
     migrate_experts(state, prefix, module)
     paths = _key_prefixes(module)
     entries = StateReader(state, prefix)
