@@ -13,7 +13,7 @@ from torch import fx, nn
 from tqdm.auto import tqdm
 
 from graph_quant._support.compat import torch_trees
-from graph_quant._support.copying import Model
+from graph_quant._support.copying import Model, copy_model
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.accuracy.fitting.fit import Fitter
 from graph_quant.accuracy.fitting.synthetic import own_text
@@ -206,7 +206,7 @@ def quantize_dynamic(
     fitter = Fitter(_data_calls(model, data))
     if not torch_ao.has_its_layers(model):
         return quantize_layers(model, qconfig_spec, dtype, fitter.fit, inplace=inplace)
-    model = model if inplace else copy.deepcopy(model)
+    model = model if inplace else copy_model(model, share_parameters=False)
     with torch_ao.as_float_layers(model) as their_state:
         quantize_layers(model, qconfig_spec, dtype, fitter.fit, inplace=True)
     # Those layers get their own codes back.

@@ -176,3 +176,13 @@ def test_a_table_whose_scales_may_have_been_freed_is_refused():
     state = theirs(trained()).state_dict()
     with pytest.raises(gq.GraphQuantError, match="may have freed"):
         gq.quantize_dynamic(Model(), PLAIN).load_state_dict(state)
+
+
+def test_its_module_is_copied_like_any_other_model():
+    their_model = theirs(trained())
+    nn.utils.weight_norm(their_model.mix)
+    seen = []
+    their_model.register_forward_hook(lambda module, *_: seen.append(module is their_model))
+    gq.quantize_dynamic(their_model)(IDS)
+    assert seen[-1]
+    assert "torch.ao" in type(their_model.head[0]).__module__
