@@ -19,14 +19,18 @@ from graph_quant.capture.call import Arguments, split_batch
 from graph_quant.capture.result_check import FLOOR_DB
 from graph_quant.config import HALF, Config
 from graph_quant.eager.convert import refuse_other_schemes
-from graph_quant.eager.selection import TABLE_DTYPES, choice_for_qconfig, with_opt_outs
+from graph_quant.eager.selection import (
+    TABLE_DTYPES,
+    TABLE_LAYERS,
+    choice_for_qconfig,
+    with_opt_outs,
+)
 from graph_quant.graph.module import copy_graph
 from graph_quant.graph.origins import layer_name
 
 # In the `meta` of a prepared graph.
 _PREPARED = "graph_quant.prepared"
 _DYNAMIC_LAYERS = (nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
 _BY_CALL_ORDER = "module_name_object_type_order"
 
 
@@ -84,7 +88,7 @@ def _is_quantized(name: str, module: nn.Module, qconfigs: _QConfigs) -> bool:
         )
     with quietly():
         is_for_tables = str(qconfig.weight().dtype) in TABLE_DTYPES
-    if isinstance(module, _TABLES):
+    if isinstance(module, TABLE_LAYERS):
         return is_for_tables
     is_convolution = any(weight.dim() > 2 for weight in module.parameters(recurse=False))
     return (

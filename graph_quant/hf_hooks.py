@@ -4,6 +4,7 @@ Importing it needs transformers, and takes seconds.
 """
 
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -48,5 +49,5 @@ def _with_native_loop(model: nn.Module) -> nn.Module:
 
 @compiled.batch_generator.provide
 def _batch_generator(model: nn.Module) -> Function:
-    owner = _loop_module(model, "many_prompts") or type(model)
-    return getattr(owner, "generate_batch")  # noqa: B009
+    owner: Any = _loop_module(model, "many_prompts") or type(model)
+    return owner.generate_batch

@@ -15,7 +15,7 @@ from graph_quant.eager.kinds import KINDS, replacement_for
 from graph_quant.quant.table import Choice
 
 TABLE_DTYPES = ("torch.quint8", "torch.quint4x2")
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
+TABLE_LAYERS = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _LIKE_A_LINEAR = ("linear", "attention", "experts")
 # A layer's type, or its name.
@@ -59,14 +59,14 @@ def choice_for_qconfig(key: Selector, qconfig: Any) -> Choice:
 def _read_spec(model: nn.Module, spec: Spec, dtype: torch.dtype) -> dict[Selector, Choice]:
     default = _choice_for_dtype(dtype)
     if spec is None and str(dtype) in TABLE_DTYPES:
-        return dict.fromkeys(_TABLES, default)
+        return dict.fromkeys(TABLE_LAYERS, default)
     if spec is None or isinstance(spec, Config):
         if spec is not None and default == HALF:
             raise GraphQuantError("dtype=torch.float16 cannot be combined with a Config")
         kinds: list[Selector] = [nn.Linear, nn.RNNBase, nn.RNNCellBase]
         if spec is not None:
             kinds += _CONVOLUTIONS
-            kinds += _TABLES if spec.embeddings else ()
+            kinds += TABLE_LAYERS if spec.embeddings else ()
         return dict.fromkeys(kinds, spec or default)
     if isinstance(spec, str) or not isinstance(spec, Collection):
         raise GraphQuantError(

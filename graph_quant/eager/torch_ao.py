@@ -98,12 +98,7 @@ def migrate(
     state: dict[str, Any], prefix: str, module: nn.Module, *, source_is_alive: bool = False
 ) -> None:
     """Gives the layers in a state that torch.ao has saved our keys, with the same values."""
-    keys = [
-        key
-        for key in state
-        if key.startswith(prefix) and ("_packed_" in key or "_all_weight_" in key)
-    ]
-    matches = [found for key in keys if (found := _KEY.fullmatch(key))]
+    matches = [found for key in state if key.startswith(prefix) and (found := _KEY.fullmatch(key))]
     own_keys = {prefix + key for key in module.state_dict()} if matches else set()
     for found in matches:
         layer = found["layer"]

@@ -48,10 +48,6 @@ def _reader(template: Any) -> Callable[[Values], Any]:
     if type(template) is list and all(type(item) is Slot for item in template):
         keys = [slot.key for slot in template]
         return lambda values: [*map(values.__getitem__, keys)]
-    if type(template) is list and not any(
-        isinstance(x, list | tuple | dict | slice) for x in template
-    ):
-        return lambda values: [values[x.key] if type(x) is Slot else x for x in template]
     return partial(filled, template)
 
 

@@ -235,13 +235,19 @@ def find_routers(matrices: Mapping[str, Tensor], expert_counts: Mapping[str, int
     """
     routers: set[str] = set()
     for mixture, count in expert_counts.items():
-        ranks = {}
-        for name, matrix in matrices.items():
-            if len(matrix) == count and not name.startswith(f"{mixture}."):
-                depth = _shared_depth(name, mixture)
-                branch_size = sum(_shared_depth(name, other) > depth for other in matrices)
-                ranks[name] = depth, -branch_size
-        routers.update(name for name in ranks if ranks[name] == max(ranks.values()))
+        depths = {
+            name: _shared_depth(name, mixture)
+            for name, matrix in matrices.items()
+            if len(matrix) == count and not name.startswith(f"{mixture}.")
+        }
+        deepest = max(depths.values(), default=0)
+        branch_sizes = {
+            name: sum(_shared_depth(name, other) > deepest for other in matrices)
+            for name, depth in depths.items()
+            if depth == deepest
+        }
+        smallest = min(branch_sizes.values(), default=0)
+        routers.update(name for name, size in branch_sizes.items() if size == smallest)
     return routers
 
 
