@@ -13,6 +13,7 @@ from tools.bench import (
     long_speech,
     models,
     other_forms,
+    own_models,
     saving,
     scaling,
     serving,
@@ -28,6 +29,7 @@ SECTIONS = (
     "speech",
     "first_calls",
     "models",
+    "own_models",
     "convolutions",
     "long_inputs",
     "conversions",
@@ -62,6 +64,7 @@ def main() -> None:
             lambda: models.run(options.threads, options.rounds, options.data),
             models.tables,
         ),
+        "own_models": (lambda: own_models.run(options.rounds), own_models.table),
         "convolutions": (lambda: other_forms.run_convolutions(options.rounds), other_forms.table),
         "long_inputs": (lambda: other_forms.run_long_inputs(options.rounds), other_forms.table),
         "conversions": (
