@@ -38,7 +38,7 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.graph.origins import Origin, origins_in
-from graph_quant.graph.size_rules import Rule, text_of
+from graph_quant.program.size_rules import Rule, text_of
 
 _NUMBER_CASTS = {torch.SymInt: torch.sym_int, torch.SymFloat: torch.sym_float}
 

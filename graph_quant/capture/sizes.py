@@ -13,7 +13,7 @@ from torch.fx import Node
 from graph_quant._support.compat import torch_shapes
 from graph_quant._support.tensors import axis_order, in_order
 from graph_quant.capture.export import Exported
-from graph_quant.graph.size_rules import OPERATIONS, Rule
+from graph_quant.program.size_rules import OPERATIONS, Rule
 
 if TYPE_CHECKING:
     # Slow to import, and a saved model needs none of it.

@@ -24,7 +24,7 @@ from graph_quant.graph.constants import constant_of, origin_of
 from graph_quant.graph.effects import is_pure
 from graph_quant.graph.nodes import arguments, aten, is_op, shape_of
 from graph_quant.graph.origins import Origin
-from graph_quant.graph.size_rules import Rule, axes_in, holds, joined
+from graph_quant.program.size_rules import Rule, axes_in, holds, joined
 
 if TYPE_CHECKING:
     import sympy

@@ -33,5 +33,9 @@ GQ_KERNEL(float, softmax_numerators, (const float* scores, int64_t count, float 
 GQ_KERNEL(void, float_strip, (const Stencil&, const Output&, const Strip&))
 GQ_KERNEL(void, pool, (const PoolWindow&, float* result))
 GQ_KERNEL(float, sum, (const float* x, int64_t count))
+// The function must be one that the lane's type has.
+GQ_KERNEL(void, map_tile, (Function, Lane, const Tile&))
+GQ_KERNEL(float, dot_product, (const float* x, const float* y, int64_t count))
+GQ_KERNEL(void, add_scaled_codes, (const int8_t* codes, float scale, int64_t count, float* sums))
 
 #undef GQ_KERNEL

@@ -276,6 +276,29 @@ constexpr int64_t partial_floats(int64_t size) { return size + kKeyAlign; }
 
 enum class Cell { lstm, gru, rnn_tanh, rnn_relu };
 
+// The types that element-wise functions compute in. A boolean is a byte that is 0 or 1.
+enum class Lane { boolean, int64, float32, float64 };
+
+// clang-format off
+enum class Function {
+  // For every lane. The comparisons give booleans, and the first operand of `where` is one.
+  eq, ne, lt, le, gt, ge, maximum, minimum, sign, where,
+  // For booleans and integers.
+  bitwise_and, bitwise_or, bitwise_xor,
+  // For integers and floats.
+  add, sub, mul, neg, abs, pow, trunc_divide, floor_divide, fmod, remainder,
+  // For floats.
+  div, floor, ceil, round, trunc, sqrt, erf, exp, expm1, log, log1p, sin, cos,
+};
+// clang-format on
+
+// A function with fewer operands has its last one repeated. The result overlaps none of them.
+struct Tile {
+  const void* operands[3];
+  int64_t count;
+  void* result;
+};
+
 struct Path {
   // The tile takes codes less 128, since Arm's dot product wants equal signs.
   bool signed_codes;

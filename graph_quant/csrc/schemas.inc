@@ -64,7 +64,7 @@ GQ_STEP_OP(float_convolution,
 GQ_STEP_OP(pool,
            "(Tensor x, str kind, int[] kernel, int[] stride, int[] padding, bool ceil_mode=False) "
            "-> Tensor")
-GQ_STEP_OP(activate, "(Tensor x, str activation) -> Tensor")
+GQ_OP(activate, "(Tensor x, str activation) -> Tensor")
 GQ_STEP_OP(embedding,
            "(Tensor indices, Tensor weight, Tensor weight_scale, Tensor? weight_blocks, int width, "
            "ScalarType? dtype=None, Tensor? rotation=None) -> Tensor")
@@ -80,7 +80,7 @@ GQ_STEP_OP(rope, "(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 GQ_STEP_OP(append, "(Tensor cache, Tensor added) -> Tensor")
 GQ_STEP_OP(pack_rows, "(Tensor x, Tensor real) -> Tensor")
 GQ_STEP_OP(unpack_rows, "(Tensor x, Tensor real) -> Tensor")
-GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes, int held=0) -> Tensor[]")
+GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes, int held=0, bool returns_refusal=False) -> Tensor[]")
 GQ_OP(hold, "(Tensor[] tensors, int number) -> Tensor[]")
 GQ_OP(decode,
       "(str steps, Tensor[] tables, int held, Tensor(a!)[] texts, int[] page_counts, bool narrow, "
@@ -90,7 +90,7 @@ GQ_OP(adjust_scores, "(Tensor scores, Tensor texts, Tensor settings, Tensor hidd
 GQ_OP(draw_tokens, "(Tensor scores, Tensor seeds, Tensor positions) -> Tensor")
 // Only a call that asks for a gradient reaches it, so a file still loads and runs without Python.
 GQ_PYTHON_OP(forbid_gradient, "(Tensor(a) result, Tensor[] inputs) -> Tensor(a)")
-GQ_OP(recurrent,
+GQ_STEP_OP(recurrent,
       "(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weight, "
       "Tensor weight_scale, Tensor weight_blocks, Tensor? bias, str mode, bool reverse, "
       "int group_size, Tensor? rotation=None) -> (Tensor, Tensor, Tensor)")

@@ -12,7 +12,6 @@ from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.decoding.rows import Arithmetic, Fixed, Rows
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.output_stage import leaky_relu_name
-from graph_quant.program.native_steps import FUNCTIONS
 
 # An op's arguments, by name.
 Given = dict[str, Any]
@@ -44,7 +43,8 @@ class AtenOps:
             "bitwise_not logical_not neg pow": self._unary,
             "scatter": self._scatter,
             "topk": self._top_k,
-            " ".join([*_ACTIVATIONS, *FUNCTIONS]): self._function,
+            " ".join(_ACTIVATIONS): self._activation,
+            "exp log reciprocal rsqrt softplus sqrt": self._function,
         }
         self._rules = {name: rule for names, rule in rules.items() for name in names.split()}
 
@@ -71,23 +71,28 @@ class AtenOps:
         source = given["src" if name == "copy" else "self"]
         columns = self._columns(source).expand(result.shape)
         if result.dtype == torch.bool and source.dtype != torch.bool:
-            is_zero = self._math.unary("apply", columns, "is_zero")
-            return self._math.unary("apply", is_zero, "is_zero")
+            return self._math.is_zero(self._math.is_zero(columns))
         return columns if result.is_floating_point() or not source.is_floating_point() else None
 
     def _zeros(self, name: str, given: Given, result: Tensor) -> Tensor:
         one_column = self._columns(given["self"]).flatten()[:1]
         return self._math.fill(one_column, None, 0)[0].expand(result.shape)
 
-    def _function(self, name: str, given: Given, result: Tensor) -> Tensor | None:
+    def _activation(self, name: str, given: Given, result: Tensor) -> Tensor:
         if name == "gelu" and given["approximate"] == "tanh":
             name = "gelu_tanh"
         if name == "leaky_relu":
             name = leaky_relu_name(given["negative_slope"])
-        if name == "softplus" and (given["beta"], given["threshold"]) != (1, 20):
-            return None
-        step = "apply" if name in FUNCTIONS else "activate"
-        return self._math.unary(step, self._columns(given["self"]), name)
+        return self._math.unary("activate", self._columns(given["self"]), name)
+
+    def _function(self, name: str, given: Given, result: Tensor) -> Tensor | None:
+        x = self._columns(given["self"])
+        if name == "softplus":
+            is_usual = (given["beta"], given["threshold"]) == (1, 20)
+            return self._math.softplus(x) if is_usual else None
+        if name in ("reciprocal", "rsqrt"):
+            return self._math.reciprocal(self._math.unary("sqrt", x) if name == "rsqrt" else x)
+        return self._math.unary(name, x)
 
     def _unary(self, name: str, given: Given, result: Tensor) -> Tensor | None:
         exponent = given.get("exponent")
@@ -97,9 +102,9 @@ class AtenOps:
         if name == "neg":
             return self._math.binary("mul", x, -1.0)
         if name != "pow":
-            return self._math.unary("apply", x, "is_zero") if result.dtype == torch.bool else None
+            return self._math.is_zero(x) if result.dtype == torch.bool else None
         if exponent in _POWERS:
-            return self._math.unary("apply", x, _POWERS[exponent])
+            return self._function(_POWERS[exponent], given, result)
         return self._math.binary("mul", x, x) if exponent == 2 else None
 
     def _binary(self, name: str, given: Given, result: Tensor) -> Tensor | None:
@@ -128,22 +133,21 @@ class AtenOps:
         x = self._columns(given["self"])
         count = x.numel() // result.numel()
         for axis in given.get("dim") or range(x.dim()):
-            x = self._math.reduce("max" if name == "amax" else "sum", x, axis)
+            x = self._math.reduce("amax" if name == "amax" else "sum", x, axis)
         x = self._math.binary("div", x, float(count)) if name == "mean" else x
         return x.reshape(result.shape)
 
     def _softmax(self, name: str, given: Given, result: Tensor) -> Tensor:
         x, axis = self._columns(given["self"]), given["dim"]
-        shifted = self._math.binary("sub", x, self._math.reduce("max", x, axis))
-        powers = self._math.unary("apply", shifted, "exp")
+        shifted = self._math.binary("sub", x, self._math.reduce("amax", x, axis))
+        powers = self._math.unary("exp", shifted)
         return self._math.binary("div", powers, self._math.reduce("sum", powers, axis))
 
     def _top_k(self, name: str, given: Given, result: Tensor) -> list[Tensor] | None:
         x = self._columns(given["self"]).movedim(given["dim"], -1)
         if not given["largest"]:
             return None
-        shape = (*x.shape[:-1], given["k"])
-        indices = self._rows.step(shape, "top_k", self._rows.gathered(x), x.shape[-1], given["k"])
+        indices = self._math.top_indices(x, given["k"])
         return [y.movedim(-1, given["dim"]) for y in (self._math.pick(x, indices), indices)]
 
     def _along_an_axis(self, given: Given) -> tuple[Tensor, Tensor]:

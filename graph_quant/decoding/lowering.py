@@ -29,7 +29,6 @@ from graph_quant.engine.lifting import name_of
 from graph_quant.engine.replay.call_state import CallState
 from graph_quant.engine.replay.journal import Copies, Journal, new_container, store
 from graph_quant.ops.pages import LARGEST_HEAD, paged_layers
-from graph_quant.program.native_steps import with_references
 from graph_quant.program.program import Program, Slot, Step, Values, filled
 from graph_quant.program.running import BoundProgram
 
@@ -111,7 +110,7 @@ class _Follower(torch_ops.OpWatcher):
         refuse_unless(not reads_length, "an op outside its attention needs the cache's length")
         self._dependence.add_constants([*plan.weights])
         args = (*step.args, *plan.weights)
-        self._run(replace(step, op=with_references(plan.program).run, args=args), values)
+        self._run(replace(step, op=plan.program.run, args=args), values)
 
     def _follow_guard(self, step: Step, values: Values) -> None:
         """Gives the position program each guard on what it computes."""

@@ -200,5 +200,5 @@ class RowOps:
         self._note_lookup(given["indices"], len(table))
         # In its own dtype, since it is too large to copy.
         held = rows.writer.hold(rows.dependence.kept(table, table))
-        found = rows.writer.add("take_rows", held, rows.writer.add("select", TOKENS, 1, 0))
+        found = rows.writer.take_rows(held, rows.writer.add("select", TOKENS, 1, 0))
         return rows.step(shape, "to", rows.writer.add("unsqueeze", found, 1), torch.float32)

@@ -46,6 +46,9 @@ class _ProgramWriter(ProgramBuilder):
     def add(self, name: str, *operands: object) -> Slot:
         return self.call(name, *operands, has_effect=name in (ATTENTION, WRITE_MEMORY))
 
+    def take_rows(self, x: Slot, indices: Slot) -> Slot:
+        return self.add("index", x, 0, [indices], False)
+
     def columns_of(self, value: Slot, shape: torch.Size) -> Tensor:
         start = self._starts[-1]
         self._values.append(value)
@@ -70,7 +73,7 @@ class _ProgramWriter(ProgramBuilder):
             indices[owners == owner] += width - self._starts[owner]
             width += self._starts[owner + 1] - self._starts[owner]
         joined = parts[0] if len(parts) == 1 else self.add("cat", parts, 2)
-        return self.add("take_columns", joined, self.hold(indices))
+        return self.add("index", joined, 2, [self.hold(indices)], False)
 
     def finish(self, logits: Slot) -> Program:
         """Returns the program. After its last store, it computes only the rows that need logits."""
@@ -84,7 +87,7 @@ class _ProgramWriter(ProgramBuilder):
             if not (isinstance(x, Slot) and x in with_all_rows):
                 return x
             if x not in scored:
-                scored[x] = self.add("take_rows", x, _SCORED)
+                scored[x] = self.take_rows(x, _SCORED)
             return scored[x]
 
         for step in later_steps:
@@ -117,7 +120,7 @@ class Rows:
         if not isinstance(value, OfPosition):
             raise Refusal("it mixes a token's values with others in a way that has no native step")
         if value.slot not in self._table_columns:
-            rows = self.writer.add("take_rows", self.table(value.slot, is_bias=False), _POSITIONS)
+            rows = self.writer.take_rows(self.table(value.slot, is_bias=False), _POSITIONS)
             self._table_columns[value.slot] = self.writer.columns_of(rows, x.shape)
         return self._table_columns[value.slot]
 
@@ -220,9 +223,31 @@ class Arithmetic:
             return float(x)
         return Fixed(x) if self._rows.is_constant(x) else self._rows.columns(x)
 
-    def unary(self, step: str, x: Tensor, name: str) -> Tensor:
+    def unary(self, name: str, x: Tensor, *operands: object) -> Tensor:
         own = _without_repeats(x, x.dim())
-        return self._rows.step(own.shape, step, self._rows.gathered(own), name).expand(x.shape)
+        return self._rows.step(own.shape, name, self._rows.gathered(own), *operands).expand(x.shape)
+
+    def reciprocal(self, x: Tensor) -> Tensor:
+        return self._rows.step(x.shape, "div", 1.0, self._rows.gathered(x))
+
+    def is_zero(self, x: Tensor) -> Tensor:
+        return self._as_columns(x.shape, self._add("eq", self._rows.gathered(x), 0.0))
+
+    def softplus(self, x: Tensor) -> Tensor:
+        values = self._rows.gathered(x)
+        smooth = self._add("log1p", self._add("exp", values))
+        return self._rows.step(x.shape, "where", self._add("gt", values, 20.0), values, smooth)
+
+    def _as_columns(self, shape: Sequence[int], value: Slot) -> Tensor:
+        """Returns the columns of a value that has any shape after its rows, and any dtype."""
+        floats = self._add("to", value, torch.float32)
+        return self._rows.step(shape, "reshape", floats, [-1, 1, math.prod(shape)])
+
+    def _in_shape(self, x: Tensor, *sizes: int) -> Slot:
+        return self._add("reshape", self._rows.gathered(x), [-1, *sizes])
+
+    def _along_the_last_axis(self, x: Tensor) -> Slot:
+        return self._in_shape(x, x.numel() // x.shape[-1], x.shape[-1])
 
     def binary(self, name: str, left: Tensor | Fixed, right: Term) -> Tensor:
         """Adds an element-wise step that broadcasts. At least one term must hold columns."""
@@ -253,18 +278,29 @@ class Arithmetic:
         if x.shape[axis] == 1:
             return x
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        inner = math.prod(x.shape[axis + 1 :])
-        return self._rows.step(shape, "reduce", self._rows.gathered(x), x.shape[axis], inner, name)
+        outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+        values = self._in_shape(x, outer, x.shape[axis], inner)
+        return self._as_columns(shape, self._add(name, values, [2], False))
 
     def fill(self, x: Tensor, mask: Tensor | None, value: float) -> Tensor:
-        flags = None if mask is None else self._rows.gathered(mask.expand(x.shape))
-        return self._rows.step(x.shape, "fill", self._rows.gathered(x), flags, float(value))
+        values = self._rows.gathered(x)
+        if mask is None:
+            return self._rows.step(x.shape, "full_like", values, float(value))
+        flags = self._add("to", self._rows.gathered(mask.expand(x.shape)), torch.bool)
+        return self._rows.step(x.shape, "where", flags, float(value), values)
+
+    def top_indices(self, x: Tensor, k: int) -> Tensor:
+        indices = self._add("top_indices", self._along_the_last_axis(x), k, 2, True)
+        return self._as_columns((*x.shape[:-1], k), indices)
 
     def pick(self, x: Tensor, indices: Tensor) -> Tensor:
-        values, picks = map(self._rows.gathered, (x, indices))
-        return self._rows.step(indices.shape, "pick", values, x.shape[-1], picks)
+        picks = self._add("to", self._along_the_last_axis(indices), torch.int64)
+        picked = self._add("gather", self._along_the_last_axis(x), 2, picks)
+        return self._as_columns(indices.shape, picked)
 
     def mark(self, indices: Tensor, count: int) -> Tensor:
         """Returns ones at those indices of a last axis of `count` values, and zeros elsewhere."""
-        shape, k = (*indices.shape[:-1], count), indices.shape[-1]
-        return self._rows.step(shape, "mark", self._rows.gathered(indices), k, count)
+        picks = self._add("unsqueeze", self._along_the_last_axis(indices), 3)
+        places = self._rows.writer.hold(torch.arange(count, dtype=torch.float32, device="cpu"))
+        is_marked = self._add("amax", self._add("eq", picks, places), [2], False)
+        return self._as_columns((*indices.shape[:-1], count), is_marked)

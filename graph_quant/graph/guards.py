@@ -11,8 +11,8 @@ from torch import Tensor
 from graph_quant._support.compat import torch_dynamo, torch_ops, torch_shapes
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import overlap
-from graph_quant.graph import size_rules
 from graph_quant.ops import gradient, ops
+from graph_quant.program import size_rules
 
 WAY_OUT = "Quantize again with such an example, or use quantize_dynamic, which needs none."
 
@@ -103,6 +103,9 @@ def without_gradient(result: object, inputs: Sequence[object]) -> Any:
     An export keeps the op, since it cannot know whether a later call will want a gradient.
     """
     if not (isinstance(result, Tensor) and result.is_floating_point()):
+        return result
+    is_real = type(result) is Tensor and not torch.compiler.is_dynamo_compiling()
+    if is_real and not torch.is_grad_enabled():
         return result
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     if torch.compiler.is_dynamo_compiling():

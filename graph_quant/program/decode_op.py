@@ -17,7 +17,7 @@ from torch import Tensor
 from graph_quant.ops import ops, sampling
 from graph_quant.ops.pages import PAGE, PagedLayer
 from graph_quant.ops.stock_ops import attention_weights
-from graph_quant.program.native_steps import ROW_STEPS
+from graph_quant.program.native_steps import REFERENCES
 from graph_quant.program.running import ProgramOp, interpret
 
 GREEDY = -1
@@ -115,6 +115,14 @@ def _paged_attention(
     return torch.stack(outputs).reshape(query.shape)
 
 
+def _in_doubles(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *operands: function(x.double(), *operands).float()
+
+
+# In float32, torch rounds a value differently by its place in the tensor.
+_ALIKE_IN_ANY_ROW = {x: _in_doubles(REFERENCES[x]) for x in ("exp", "log", "log1p", "sum")}
+
+
 def _read_memory(rows: list[_Row], _batch: None, offset: int, count: int) -> Tensor:
     return torch.stack([row.sequence.memory[None, offset : offset + count] for row in rows])
 
@@ -205,7 +213,7 @@ class Decode(ProgramOp, op="decode"):
             self.signal.new_tensor(scored),
         ]
         own_steps: dict[str, Callable[..., Tensor]] = {
-            **ROW_STEPS,
+            **_ALIKE_IN_ANY_ROW,
             "paged_attention": functools.partial(_paged_attention, rows, self.narrow),
             "read_memory": functools.partial(_read_memory, rows),
             "write_memory": functools.partial(_write_memory, rows),

@@ -18,7 +18,7 @@ from graph_quant._support.calls import Function
 from graph_quant._support.errors import require
 from graph_quant.ops import native, ops
 from graph_quant.ops.spec import OpSpec
-from graph_quant.program.native_steps import with_references
+from graph_quant.program.native_steps import FailedGuard, with_references
 from graph_quant.program.program import Program, Slot, Step, slots_in
 from graph_quant.program.text import from_text, to_text
 
@@ -85,15 +85,26 @@ class ProgramOp(OpSpec):
 
 
 class Run(ProgramOp, op="run"):
-    """Runs a program of native steps."""
+    """Runs a program of native steps.
+
+    With `returns_refusal`, a guard that fails gives one result too many in place of an error. Each
+    then has the message's bytes. Only TorchScript's own code can raise `torch.jit.Error`.
+    """
 
     steps: str
     inputs: list[Tensor]
     sizes: list[int]
     held: int
+    returns_refusal: bool
 
     def reference(self) -> list[Tensor]:
-        return interpret(self.steps, self.inputs, self.sizes, self.held)
+        try:
+            return interpret(self.steps, self.inputs, self.sizes, self.held)
+        except FailedGuard as refusal:
+            if not self.returns_refusal:
+                raise
+            message = torch.tensor([*str(refusal).encode()], dtype=torch.uint8, device="cpu")
+            return [message] * (len(_parsed(self.steps, len(self.sizes)).outputs) + 1)
 
 
 class Hold(ProgramOp, op="hold"):
@@ -103,10 +114,8 @@ class Hold(ProgramOp, op="hold"):
         return []
 
 
-def _as_one_call(
-    steps: list[Step], weights: Mapping[Slot, str], read_later: set[Slot]
-) -> list[Step]:
-    """Replaces a stretch of native steps by one call of `run`, and the reads of its sizes."""
+def _as_one_call(steps: list[Step], weights: Mapping[Slot, str], read_later: set[Slot]) -> Step:
+    """Returns the call of `run` for a stretch of native steps."""
     made = [slot for step in steps for slot in step.results]
     read = dict.fromkeys(slot for step in steps for slot in step.reads)
     for slot in made:
@@ -114,13 +123,15 @@ def _as_one_call(
     sizes = [slot for slot in read if slot.is_size]
     # The weights come last, where `BoundProgram` can take them off.
     tensors = sorted((slot for slot in read if not slot.is_size), key=weights.__contains__)
-    # The op returns only tensors, so a size that is needed later is read from its tensor again.
-    size_steps = [x for x in steps if x.op == "sym_size" and x.results[0] in read_later]
-    measured = {step.args[0] for step in size_steps}
-    outputs = [x for x in made if x in measured or (x in read_later and not x.is_size)]
+    outputs = [slot for slot in made if slot in read_later]
     text = to_text(Program(dict.fromkeys(tensors + sizes, ""), {}, tuple(steps), outputs))
-    call = Step(ops.run.default, (text, tensors, sizes), results=tuple(outputs), gives_list=True)
-    return [call, *(replace(step, op=torch.ops.aten.sym_size.int) for step in size_steps)]
+    return Step(
+        ops.run.default,
+        (text, tensors, sizes),
+        results=tuple(outputs),
+        gives_list=True,
+        is_guard=any(step.is_guard for step in steps),
+    )
 
 
 def bundled(program: Program) -> Program:
@@ -129,7 +140,7 @@ def bundled(program: Program) -> Program:
     stretches: list[list[Step]] = []
     for is_native, backwards in itertools.groupby(reversed(program.steps), lambda x: x.is_native):
         steps = list(backwards)[::-1]
-        stretches.append(_as_one_call(steps, program.weights, read_later) if is_native else steps)
+        stretches.append([_as_one_call(steps, program.weights, read_later)] if is_native else steps)
         read_later.update(slot for step in steps for slot in step.reads)
     return program.with_steps(step for steps in reversed(stretches) for step in steps)
 

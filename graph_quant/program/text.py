@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from graph_quant._support.calls import map_leaves
 from graph_quant._support.errors import require
+from graph_quant.program.native_steps import SIZE_STEPS
 from graph_quant.program.program import Program, Slot, Step
 
 _MOST_RESULTS = 2**20
@@ -21,8 +23,10 @@ def _token(operand: Any) -> str:
         return " ".join(["[", *map(_token, operand), "]"])
     if isinstance(operand, float):
         return f"~{struct.pack('>d', operand).hex()}"
-    if isinstance(operand, str | torch.dtype):
+    if isinstance(operand, torch.dtype):
         return f":{str(operand).removeprefix('torch.')}"
+    if isinstance(operand, str):
+        return ":" + urllib.parse.quote(operand, safe="()+", errors="replace")
     return "_" if operand is None else str(int(operand))
 
 
@@ -65,7 +69,7 @@ def _operands(tokens: Iterator[str]) -> Iterator[Any]:
             yield struct.unpack(">d", bytes.fromhex(rest))[0]
         elif mark == ":":
             dtype = vars(torch).get(rest)
-            yield dtype if isinstance(dtype, torch.dtype) else rest
+            yield dtype if isinstance(dtype, torch.dtype) else urllib.parse.unquote(rest)
         else:
             yield None if mark == "_" else int(token)
 
@@ -83,7 +87,7 @@ def from_text(text: str, size_count: int) -> Program:
         operands = tuple(_operands(iter(tokens)))
         results = [Slot(len(tensors) + index) for index in range(int(count))]
         tensors += results
-        if name == "sym_size":
+        if name in SIZE_STEPS:
             results = [Slot(len(sizes), is_size=True)]
             sizes += results
         if name == "inputs":

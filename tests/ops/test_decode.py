@@ -18,6 +18,10 @@ POSITIONS, SCORED = Slot(1), Slot(2)
 NO_SIGNAL = torch.zeros(1, dtype=torch.int64)
 
 
+def take_rows(x, indices):
+    return step_text(1, "index", [x, 0, [indices], False])
+
+
 def finish(program, tables, texts, narrow=False):
     while any(text.wants_a_step() for text in texts):
         tensors = [x for text in texts for x in text.tensors()]
@@ -38,12 +42,12 @@ class Problem:
 
     def program(self, reads_source=False):
         q, k, v, first_keys, bias = map(Slot, range(3, 8))
-        lookups = [step_text(1, "take_rows", [x, POSITIONS]) for x in (q, k, v)]
+        lookups = [take_rows(x, POSITIONS) for x in (q, k, v)]
         added = [None, None] if reads_source else [Slot(9), Slot(10)]
         place = reads_source, 0, self.layer.heads, self.layer.head_size, self.scale
         mask = first_keys, 0, bias if self.has_bias else None
         attention = step_text(1, "paged_attention", [None, Slot(8), *added, *place, *mask])
-        ending = [step_text(1, "take_rows", [Slot(11), SCORED]), step_text(0, "return", [Slot(12)])]
+        ending = [take_rows(Slot(11), SCORED), step_text(0, "return", [Slot(12)])]
         return "".join([step_text(8, "inputs"), *lookups, attention, *ending])
 
     def outputs(self, lengths, texts=None, reads_source=False):
@@ -153,7 +157,7 @@ def test_packed_pages_read_back_and_serve_as_a_source(path, narrow):
 def counting(next_tokens):
     """A program and its table. The best token at each position is the given one."""
     table = torch.eye(10)[next_tokens][:, None]
-    steps = [step_text(1, "take_rows", x) for x in ([Slot(3), POSITIONS], [Slot(4), SCORED])]
+    steps = [take_rows(*x) for x in ([Slot(3), POSITIONS], [Slot(4), SCORED])]
     return "".join([step_text(4, "inputs"), *steps, step_text(0, "return", [Slot(5)])]), [table]
 
 

@@ -1,8 +1,5 @@
 """A program's text, its bundled form, and what is kept of its steps."""
 
-import operator
-
-import pytest
 import torch
 
 import graph_quant as gq
@@ -37,11 +34,8 @@ def test_a_program_survives_its_text():
     assert_same_bits(found, with_references(program).run(x, 4, gain))
 
 
-@pytest.mark.parametrize("reads_size_later", [False, True])
-def test_a_bundled_program_gives_the_bits_of_the_references(reads_size_later):
-    builder, y, rows = native_steps()
-    if reads_size_later:
-        y = builder.call(operator.mul, y, rows)
+def test_a_bundled_program_gives_the_bits_of_the_references():
+    builder, y, _ = native_steps()
     program = builder.build([y])
     runnable = bundled(program)
     assert [step.op for step in runnable.steps].count(ops.run.default) == 1

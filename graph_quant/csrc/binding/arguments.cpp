@@ -137,6 +137,41 @@ Rotation read_rotation(Tensor& rotation, int64_t width) {
   return {rotation.dense<float>(), block};
 }
 
+Table read_table(Tensor& codes, Tensor& scale, Tensor& blocks, int64_t width, Tensor& rotation) {
+  Table table{{}, read_rotation(rotation, width)};
+  Weight& weight = table.weight;
+  if (blocks && scale) {
+    Tensor no_bias;
+    weight = read_weight(codes, scale, blocks, no_bias, width);
+    return table;
+  }
+  if (scale) {
+    GQ_CHECK(scale.dtype() == DType::float32 && scale.dim() == 1 && codes.dtype() == DType::int8 &&
+                 codes.has_shape({scale.size(0), width}),
+             "weight must be int8 rows of ", width, " with a float32 weight_scale for each, not ",
+             codes.dtype(), " ", codes.shape(), " with ", scale.dtype(), " ", scale.shape());
+    weight.scale = scale.dense<float>();
+  } else {
+    GQ_CHECK(codes.dtype() == DType::float32 && codes.dim() == 2 && codes.size(1) == width,
+             "weight must be float32 rows of ", width);
+  }
+  weight.codes = codes.make_dense(codes.dtype()).data<uint8_t>();
+  weight.in_features = width;
+  weight.out_features = codes.size(0);
+  return table;
+}
+
+const int64_t* read_indices(Tensor& indices, const Table& table) {
+  GQ_CHECK(indices.dtype() == DType::int64 || indices.dtype() == DType::int32,
+           "indices must have dtype int64 or int32, not ", indices.dtype());
+  const int64_t *const rows = indices.dense<int64_t>(), count = table.weight.out_features;
+  for (int64_t i = 0; i < indices.numel(); ++i) {
+    GQ_CHECK(rows[i] >= 0 && rows[i] < count, "index ", rows[i], " is out of range for a table of ",
+             count, " rows");
+  }
+  return rows;
+}
+
 int64_t read_group_size(int64_t group_size, const Weight& weight) {
   GQ_CHECK(group_size >= -1, "group_size must be positive, -1 (token) or 0 (tensor), not ",
            group_size);

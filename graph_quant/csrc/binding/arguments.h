@@ -29,6 +29,12 @@ Weight read_weight(Tensor& codes, Tensor& scale, Tensor& blocks, Tensor& bias, i
 // Absent for an absent tensor.
 Rotation read_rotation(Tensor&, int64_t width);
 
+// `blocks` is absent for plain int8 rows, and `scale` too for float rows.
+Table read_table(Tensor& codes, Tensor& scale, Tensor& blocks, int64_t width, Tensor& rotation);
+
+// Refuses an index that is not a row of the table.
+const int64_t* read_indices(Tensor& indices, const Table&);
+
 // The number of values that share qparams within a row; -1 and 0 mean all of them.
 int64_t read_group_size(int64_t group_size, const Weight&);
 

@@ -11,11 +11,9 @@
     call_boxed(#name, name, stack, inputs);                    \
   }
 
-#define GQ_DEFINE_STEP_OP(name)                              \
-  GQ_DEFINE_OP(name)                                         \
-  void name##_step(const Operands& operands, Frame& frame) { \
-    step_calls::call<name>(operands, frame);                 \
-  }
+#define GQ_DEFINE_STEP_OP(name) \
+  GQ_DEFINE_OP(name)            \
+  void name##_step(const Step& step, Frame& frame) { step_calls::call<name>(step, frame); }
 
 #define GQ_WEIGHT_PARAMETERS \
   Tensor &weight, Tensor &weight_scale, Tensor &weight_blocks, OptionalTensor &bias
@@ -25,7 +23,7 @@ namespace gq::ops {
 #define GQ_OP(name, signature) void name##_boxed(Boxed* stack, uint64_t inputs, uint64_t outputs);
 #define GQ_STEP_OP(name, signature) \
   GQ_OP(name, signature)            \
-  void name##_step(const Operands& operands, Frame& frame);
+  void name##_step(const Step&, Frame&);
 #define GQ_PYTHON_OP(name, signature)
 #include "../schemas.inc"
 

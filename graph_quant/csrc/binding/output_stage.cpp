@@ -107,8 +107,7 @@ FloatResult::FloatResult(Output& out, const Shape& shape, Tensor& residual, DTyp
 
 Tensor FloatResult::take() {
   values_.make_dense(dtype_);
-  steps::TensorOrNumber addend{added_later_};
-  return added_later_ ? steps::add(values_, addend) : std::move(values_);
+  return added_later_ ? steps::add(values_, added_later_).evaluate() : std::move(values_);
 }
 
 }  // namespace gq

@@ -3,6 +3,7 @@
 #include "../drivers/runtime.h"
 #include "arguments.h"
 #include "ops.h"
+#include "strided.h"
 
 namespace gq::ops {
 
@@ -16,7 +17,7 @@ Tensor pack_rows(Tensor& x, Tensor& real) {
   check_float(x, "the input");
   make_rows_dense(x, x.dtype());
   const Tensor packed = Tensor::empty({1, row_count(spans), x.size(2)}, x.dtype());
-  const RowFinder rows(x, {real.size(0), real.size(1), x.size(2)});
+  const Strided rows(x, {real.size(0), real.size(1), 1});
   const int64_t bytes = x.size(2) * bytes_of(x.dtype());
   for_rows(packed.numel() ? real.size(0) : 0, real.size(1) * bytes / 8,
            [&](int64_t begin, int64_t end) {

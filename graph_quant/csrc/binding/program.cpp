@@ -1,7 +1,9 @@
 #include "program.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <unordered_map>
 
 namespace gq {
 namespace {
@@ -16,6 +18,18 @@ int64_t read_integer(const char* text, int base = 10) {
   return number;
 }
 
+// A word has %XX for each byte that could be mistaken for the text's own.
+std::string unquoted(std::string_view word) {
+  std::string plain;
+  for (size_t at = 0; at < word.size(); ++at) {
+    const bool is_quoted = word[at] == '%';
+    plain +=
+        is_quoted ? char(read_integer(std::string(word.substr(at + 1, 2)).c_str(), 16)) : word[at];
+    at += 2 * is_quoted;
+  }
+  return plain;
+}
+
 Operand read_operand(const std::string& token) {
   Operand operand;
   const char* const rest = token.c_str() + 1;
@@ -27,7 +41,7 @@ Operand read_operand(const std::string& token) {
     operand.kind = Kind::real;
     std::memcpy(&operand.real, &bits, sizeof bits);
   } else if (token[0] == ':') {
-    operand = {Kind::word, 0, 0, rest};
+    operand = {Kind::word, 0, 0, unquoted(rest)};
   } else if (token != "_") {
     operand = {Kind::integer, read_integer(token.c_str())};
   }
@@ -57,7 +71,38 @@ void for_tensors(const Operands& operands, Visit visit) {
   }
 }
 
+// Chains each element-wise step whose only reader is another, unless much is computed between them,
+// for which the chain's operands would stay in memory.
+void chain_steps(Program& program) {
+  std::vector<int64_t> read_counts(program.tensor_count);
+  for (const int64_t index : program.outputs) ++read_counts[index];
+  for (const Step& step : program.steps)
+    for_tensors(step.operands, [&](int64_t index) { ++read_counts[index]; });
+  std::unordered_map<int64_t, Step*> recent;
+  int64_t next_index = program.input_count;
+  for (Step& step : program.steps) {
+    if (step.kind->is_element_wise) {
+      for_tensors(step.operands, [&](int64_t index) {
+        if (read_counts[index] == 1 && recent.count(index)) recent[index]->is_chained = true;
+      });
+      recent[next_index] = &step;
+    } else if (!step.kind->is_view && step.result_count) {
+      recent.clear();
+    }
+    next_index += step.result_count;
+  }
+}
+
 }  // namespace
+
+Expression Frame::take_expression(int64_t index) {
+  const auto found = std::find_if(expressions.begin(), expressions.end(),
+                                  [&](const auto& waiting) { return waiting.first == index; });
+  GQ_CHECK(found != expressions.end(), "the program is damaged");
+  Expression taken = std::move(found->second);
+  expressions.erase(found);
+  return taken;
+}
 
 Program::Program(const std::string& text) {
   constexpr int64_t kMostResults = 1 << 20;
@@ -82,6 +127,7 @@ Program::Program(const std::string& text) {
     if (name != "return") tensor_count += results;
   }
 
+  chain_steps(*this);
   std::vector<bool> escapes(tensor_count), is_read_later(tensor_count);
   for (const int64_t index : outputs) escapes[index] = is_read_later[index] = true;
   int64_t first = tensor_count, next_weight = -1;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "boxing.h"
+#include "expression.h"
 
 namespace gq {
 
@@ -21,19 +22,31 @@ struct Batch;
 
 // A step's results go at the ends.
 struct Frame {
+  // Removes and returns the result of a chained step.
+  Expression take_expression(int64_t index);
+
+  // A chained step's result is absent here, and waits among the expressions with its index.
   Tensors tensors;
-  Shape sizes;
+  std::vector<Number> sizes = {};
+  std::vector<std::pair<int64_t, Expression>> expressions = {};
   // Null outside `decode`.
   const Batch* batch = nullptr;
 };
 
+// A guard's error, whose message is for the user as it stands.
+struct Refusal : std::invalid_argument {
+  using invalid_argument::invalid_argument;
+};
+
 using Operands = std::vector<Operand>;
+struct Step;
 
 struct StepKind {
   std::string_view name;
-  void (*call)(const Operands&, Frame&);
+  void (*call)(const Step&, Frame&);
   // Whether its results may lie in its first operand's memory.
-  bool is_view;
+  bool is_view = false;
+  bool is_element_wise = false;
 };
 
 const StepKind& step_kind(std::string_view name);
@@ -44,6 +57,8 @@ struct Step {
   int64_t result_count;
   // Whether a result's memory leaves the run.
   bool escapes = false;
+  // Whether its result is left for an element-wise step to compute, as a part of its own.
+  bool is_chained = false;
   // The results of steps that nothing reads after this one.
   std::vector<int64_t> last_reads;
   // The input that is the codes of the next linear after this step.

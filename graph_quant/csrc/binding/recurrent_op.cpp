@@ -64,6 +64,6 @@ std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batc
   return {converted(std::move(output), dtype), converted(std::move(last_hidden), dtype),
           converted(std::move(last_cell), dtype)};
 }
-GQ_DEFINE_OP(recurrent)
+GQ_DEFINE_STEP_OP(recurrent)
 
 }  // namespace gq::ops

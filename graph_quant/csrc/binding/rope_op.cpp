@@ -1,6 +1,7 @@
 #include "../drivers/runtime.h"
 #include "arguments.h"
 #include "ops.h"
+#include "strided.h"
 
 namespace gq::ops {
 
@@ -16,7 +17,8 @@ Tensor rope(Tensor& x, Tensor& cos, Tensor& sin) {
   for (Tensor* tensor : {&x, &cos, &sin}) make_rows_dense(*tensor, DType::float32);
   const Shape shape = x.shape();
   Tensor result = Tensor::empty(shape, DType::float32);
-  const RowFinder rows(x, shape), cosines(cos, shape), sines(sin, shape);
+  const Shape starts = with_last(shape, 1);
+  const Strided rows(x, starts), cosines(cos, starts), sines(sin, starts);
   const int64_t width = shape[2], half = cos.size(2) / 2;
   for_rows(width ? shape[0] * shape[1] : 0, width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {

@@ -5,15 +5,9 @@
 #include "running.h"
 
 namespace gq::ops {
+namespace {
 
-Tensors run(std::string& steps, Tensors& inputs, Shape& sizes, int64_t held) {
-  const Program& program = parsed(steps);
-  inputs.reserve(program.input_count);
-  if (held) append_held(held, inputs);
-  GQ_CHECK(int64_t(inputs.size()) == program.input_count, "the program takes ", program.input_count,
-           " tensors, not ", inputs.size());
-  // The caller keeps the inputs, so that none is freed inside the parallel region.
-  Frame frame{inputs, sizes};
+Tensors outputs_of(const Program& program, Frame frame) {
   frame.tensors.reserve(program.tensor_count);
   Team::lead([&] {
     for (const Step& step : program.steps) {
@@ -22,10 +16,34 @@ Tensors run(std::string& steps, Tensors& inputs, Shape& sizes, int64_t held) {
     }
   });
   Tensors outputs;
+  outputs.reserve(program.outputs.size());
   for (const int64_t index : program.outputs) outputs.push_back(frame.tensors[index]);
   frame = {};
   trim_arena();
   return outputs;
+}
+
+Tensor bytes_of(std::string_view text) {
+  const Tensor bytes = Tensor::empty({int64_t(text.size())}, DType::uint8);
+  std::copy(text.begin(), text.end(), bytes.data<char>());
+  return bytes;
+}
+
+}  // namespace
+
+Tensors run(std::string& steps, Tensors& inputs, Shape& sizes, int64_t held, bool returns_refusal) {
+  const Program& program = parsed(steps);
+  inputs.reserve(program.input_count);
+  if (held) append_held(held, inputs);
+  GQ_CHECK(int64_t(inputs.size()) == program.input_count, "the program takes ", program.input_count,
+           " tensors, not ", inputs.size());
+  try {
+    // The caller keeps the inputs, so that none is freed inside the parallel region.
+    return outputs_of(program, {inputs, {sizes.begin(), sizes.end()}});
+  } catch (const Refusal& refusal) {
+    if (!returns_refusal) throw;
+    return Tensors(program.outputs.size() + 1, bytes_of(refusal.what()));
+  }
 }
 GQ_DEFINE_OP(run)
 

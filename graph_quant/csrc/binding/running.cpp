@@ -20,9 +20,11 @@ void run_step(const Step& step, Frame& frame) try {
     team->expect(weight.data<char>(), weight.numel());
   }
   const size_t expected = frame.tensors.size() + step.result_count;
-  step.kind->call(step.operands, frame);
+  step.kind->call(step, frame);
   GQ_CHECK(frame.tensors.size() == expected, "the program is damaged");
   for (const int64_t index : step.last_reads) frame.tensors[index] = {};
+} catch (const Refusal&) {
+  throw;
 } catch (const std::exception& error) {
   fail(step.kind->name, ": ", error.what());
 }

@@ -1,57 +1,46 @@
-// The table of the steps that a program may have.
+// Finds the steps that a program may have, by their names.
+#include <unordered_map>
+
 #include "batch.h"
 #include "ops.h"
 
 namespace gq {
 namespace {
 
-#define GQ_KIND(name, is_view) {#name, step_calls::call<steps::name>, is_view}
-constexpr StepKind kKinds[] = {
-#define GQ_STEP_OP(name, signature) {#name, ops::name##_step, false},
+StepKinds op_steps() {
+  return {
+#define GQ_STEP_OP(name, signature) {#name, ops::name##_step},
 #define GQ_OP(name, signature)
 #define GQ_PYTHON_OP(name, signature)
 #include "../schemas.inc"
-    GQ_KIND(add, false),
-    GQ_KIND(cat, false),
-    GQ_KIND(mul, false),
-    GQ_KIND(pad, false),
-    GQ_KIND(sub, false),
-    GQ_KIND(sym_size, false),
-    GQ_KIND(contiguous, true),
-    GQ_KIND(flatten, true),
-    GQ_KIND(movedim, true),
-    GQ_KIND(permute, true),
-    GQ_KIND(reshape, true),
-    GQ_KIND(select, true),
-    GQ_KIND(slice, true),
-    GQ_KIND(split_with_sizes, true),
-    GQ_KIND(to, true),
-    GQ_KIND(transpose, true),
-    GQ_KIND(unflatten, true),
-    GQ_KIND(unsqueeze, true),
-    GQ_KIND(apply, false),
-    GQ_KIND(div, false),
-    GQ_KIND(fill, false),
-    GQ_KIND(mark, false),
-    GQ_KIND(maximum, false),
-    GQ_KIND(minimum, false),
-    GQ_KIND(pick, false),
-    GQ_KIND(read_memory, false),
-    GQ_KIND(reduce, false),
-    GQ_KIND(top_k, false),
-    GQ_KIND(write_memory, true),
-    GQ_KIND(paged_attention, false),
-    GQ_KIND(take_columns, false),
-    GQ_KIND(take_rows, false),
-};
+  };
+}
+
+StepKinds decoding_steps() {
+  return {GQ_STEP(paged_attention), GQ_STEP(read_memory), GQ_VIEW_STEP(write_memory)};
+}
+
+using KindsByName = std::unordered_map<std::string_view, StepKind>;
+
+const KindsByName* all_kinds() {
+  auto* const all = new KindsByName;
+  for (const auto kinds : {op_steps, decoding_steps, copy_steps, element_steps, product_steps,
+                           reduction_steps, size_steps, view_steps}) {
+    for (const StepKind& kind : kinds()) all->emplace(kind.name, kind);
+  }
+  return all;
+}
+
+// Never destroyed, since another thread may be running a program at the process's end.
+const KindsByName* const kKinds = all_kinds();
 
 }  // namespace
 
 const StepKind& step_kind(std::string_view name) {
-  for (const StepKind& kind : kKinds) {
-    if (kind.name == name) return kind;
-  }
-  fail("the program has the step '", name, "', which needs a newer graph-quant");
+  const auto found = kKinds->find(name);
+  GQ_CHECK(found != kKinds->end(), "the program has the step '", name,
+           "', which needs a newer graph-quant");
+  return found->second;
 }
 
 }  // namespace gq

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <tuple>
 #include <utility>
 
 #include "../drivers/drivers.h"
 #include "../drivers/runtime.h"
 #include "arena.h"
+#include "strided.h"
 
 namespace gq {
 namespace {
@@ -78,12 +80,27 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   return out << ']';
 }
 
-Shape dense_strides(const Shape& shape) {
-  Shape strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis-- > 1;) {
-    GQ_CHECK(!__builtin_mul_overflow(strides[axis], std::max<int64_t>(shape[axis], 1),
-                                     &strides[axis - 1]),
-             "a tensor of shape ", shape, " is too large");
+int64_t count_of(const Shape& shape) {
+  // So that no count of bytes overflows.
+  constexpr int64_t kMostValues = int64_t{1} << 56;
+  int64_t room = 1;
+  for (const int64_t size : shape) {
+    GQ_CHECK(size >= 0, "the shape ", shape, " has a negative size");
+    GQ_CHECK(
+        !__builtin_mul_overflow(room, std::max<int64_t>(size, 1), &room) && room <= kMostValues,
+        "a tensor of shape ", shape, " is too large");
+  }
+  return std::count(shape.begin(), shape.end(), 0) ? 0 : room;
+}
+
+Shape dense_strides(const Shape& shape, const Shape& order) {
+  count_of(shape);
+  Shape strides(shape.size());
+  int64_t step = 1;
+  for (size_t place = shape.size(); place-- > 0;) {
+    const int64_t axis = order.empty() ? place : order[place];
+    strides[axis] = step;
+    step *= std::max<int64_t>(shape[axis], 1);
   }
   return strides;
 }
@@ -184,8 +201,7 @@ Tensor Tensor::view(Shape sizes, Shape strides, int64_t offset) const {
   view.strides_ = owner.strides.data();
   view.dim_ = int64_t(owner.sizes.size());
   view.dtype_ = dtype_;
-  view.numel_ = 1;
-  for (const int64_t size : owner.sizes) view.numel_ *= size;
+  view.numel_ = count_of(owner.sizes);
   view.data_ = view.numel_ ? data<char>() + offset * bytes_of(dtype_) : data_;
   return view;
 }
@@ -202,16 +218,12 @@ Tensor Tensor::storage() const {
   return view({root().storage_size}, {1}, -offset);
 }
 
-Tensor Tensor::empty(const Shape& shape, DType dtype) {
-  Shape strides = dense_strides(shape);
+Tensor Tensor::empty(const Shape& shape, DType dtype, Shape strides) {
+  if (strides.empty()) strides = dense_strides(shape);
   if (ArenaUse::is_on()) {
-    int64_t bytes = bytes_of(dtype);
-    GQ_CHECK(shape.empty() || !(__builtin_mul_overflow(bytes, shape[0], &bytes) ||
-                                __builtin_mul_overflow(bytes, strides[0], &bytes)),
-             "a tensor of shape ", shape, " is too large");
     Tensor tensor = Tensor().view(shape, std::move(strides), 0);
     tensor.dtype_ = dtype;
-    tensor.data_ = (tensor.owner_->block = take_block(bytes)).data;
+    tensor.data_ = (tensor.owner_->block = take_block(tensor.numel_ * bytes_of(dtype))).data;
     return tensor;
   }
   Handle handle = nullptr;
@@ -245,6 +257,23 @@ bool Tensor::is_contiguous() const {
   return true;
 }
 
+Shape Tensor::axis_order() const {
+  if (is_contiguous()) return {};
+  // An axis of one value, or one along which it is repeated, keeps its place.
+  Shape order(dim_), moving;
+  std::iota(order.begin(), order.end(), 0);
+  const auto moves = [&](int64_t axis) { return sizes_[axis] > 1 && strides_[axis]; };
+  std::copy_if(order.begin(), order.end(), std::back_inserter(moving), moves);
+  const auto is_outer = [&](int64_t a, int64_t b) { return strides_[a] > strides_[b]; };
+  if (std::is_sorted(moving.begin(), moving.end(), is_outer)) return {};
+  std::stable_sort(moving.begin(), moving.end(), is_outer);
+  auto next = moving.begin();
+  for (int64_t& axis : order) {
+    if (moves(axis)) axis = *next++;
+  }
+  return order;
+}
+
 bool Tensor::transpose_from(const Tensor& from) const {
   if (dtype_ != DType::float32 || from.dtype_ != dtype_ || !is_contiguous()) return false;
   // The source is matrices whose rows run over axes `first` to `split`, and columns over the rest.
@@ -265,29 +294,9 @@ bool Tensor::transpose_from(const Tensor& from) const {
 
 void Tensor::copy_from(const Tensor& from) const {
   if (!numel_ || transpose_from(from)) return;
-  const auto source = element_of(from.dtype_), target = element_of(dtype_);
-  const bool is_same = dtype_ == from.dtype_ && (is_float(dtype_) || is_integer(dtype_));
-  const bool converts =
-      source && target && (source == Element::float32) != (target == Element::float32);
-  if (!(is_same || converts) || !dim_ || stride(-1) != 1 || from.stride(-1) != 1) {
-    return succeed(
-        api.aoti_torch_copy_(with_handle().owner_->handle, from.with_handle().owner_->handle, 0),
-        "copy a tensor");
-  }
-  const Shape sizes = shape();
-  const RowFinder sources(from, sizes), targets(*this, sizes);
-  const int64_t width = size(-1), bytes = width * bytes_of(dtype_);
-  for_rows(numel_ / width, width / 2, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (is_same) {
-        std::memcpy(targets.at<void>(row), sources.at<void>(row), bytes);
-      } else if (target == Element::float32) {
-        widen(sources.at<void>(row), *source, width, targets.at<float>(row));
-      } else {
-        narrow(sources.at<float>(row), width, *target, targets.at<void>(row));
-      }
-    }
-  });
+  if (is_computable(dtype_) && is_computable(from.dtype_)) return copy_values(from, *this);
+  succeed(api.aoti_torch_copy_(with_handle().owner_->handle, from.with_handle().owner_->handle, 0),
+          "copy a tensor");
 }
 
 Tensor Tensor::copy_as(DType dtype) const {
@@ -299,19 +308,6 @@ Tensor Tensor::copy_as(DType dtype) const {
 Tensor& Tensor::make_dense(DType dtype) {
   if (owner_ && (dtype_ != dtype || !is_contiguous())) *this = copy_as(dtype);
   return *this;
-}
-
-RowFinder::RowFinder(const Tensor& x, const Shape& shape) : data_(x.data<char>()) {
-  for (int64_t back = 2; back <= int64_t(shape.size()); ++back) {
-    const int64_t size = shape[shape.size() - back];
-    const bool moves = back <= x.dim() && x.size(-back) != 1;
-    const int64_t bytes = moves ? x.stride(-back) * bytes_of(x.dtype()) : 0;
-    if (!axes_.empty() && axes_.back().size * axes_.back().bytes == bytes) {
-      axes_.back().size *= size;
-    } else if (size != 1) {
-      axes_.push_back({size, bytes});
-    }
-  }
 }
 
 }  // namespace gq

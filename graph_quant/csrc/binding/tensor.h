@@ -43,11 +43,11 @@ std::ostream& operator<<(std::ostream&, DType);
 using Shape = std::vector<int64_t>;
 std::ostream& operator<<(std::ostream&, const Shape&);
 
-template <class... Parts>
+template <class Error = std::invalid_argument, class... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw std::invalid_argument(message.str());
+  throw Error(message.str());
 }
 
 // The message is built only on failure.
@@ -62,7 +62,8 @@ class Tensor {
   // Takes ownership. Copies of a Tensor share its memory.
   explicit Tensor(Handle);
 
-  static Tensor empty(const Shape&, DType);
+  // `strides` must be dense. Without them it is contiguous.
+  static Tensor empty(const Shape&, DType, Shape strides = {});
 
   // Reads the tensor's description. Apart from the constructor, which must not refuse it.
   void describe();
@@ -93,6 +94,8 @@ class Tensor {
   Shape shape() const { return Shape(sizes_, sizes_ + dim_); }
   Shape strides() const { return Shape(strides_, strides_ + dim_); }
   bool is_contiguous() const;
+  // Its axes as they lie in memory, from the outermost. Empty if that is their own order.
+  Shape axis_order() const;
   bool has_shape(std::initializer_list<int64_t> sizes) const;
 
   template <class T>
@@ -130,29 +133,10 @@ class Tensor {
   DType dtype_ = DType::float32;
 };
 
-Shape dense_strides(const Shape&);
-
-// Finds the rows of a tensor that is broadcast to `shape`.
-class RowFinder {
- public:
-  RowFinder(const Tensor&, const Shape& shape);
-
-  template <class T>
-  T* at(int64_t row) const {
-    char* start = data_;
-    for (size_t i = 0; i + 1 < axes_.size(); row /= axes_[i++].size) {
-      start += row % axes_[i].size * axes_[i].bytes;
-    }
-    return reinterpret_cast<T*>(axes_.empty() ? start : start + row * axes_.back().bytes);
-  }
-
- private:
-  struct Axis {
-    int64_t size, bytes;
-  };
-  char* data_;
-  std::vector<Axis> axes_;  // the innermost first
-};
+// `order` is as `Tensor::axis_order` gives it.
+Shape dense_strides(const Shape&, const Shape& order = {});
+// How many values a tensor of that shape has. It refuses a shape that no tensor can have.
+int64_t count_of(const Shape&);
 
 inline Tensor converted(Tensor tensor, DType dtype) { return std::move(tensor.make_dense(dtype)); }
 

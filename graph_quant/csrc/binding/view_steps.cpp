@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "steps.h"
+#include "step_calls.h"
 
 namespace gq::steps {
 namespace {
@@ -45,7 +45,11 @@ int64_t axis_of(int64_t axis, int64_t rank) {
   return axis < 0 ? axis + rank : axis;
 }
 
-int64_t sym_size(Tensor& x, int64_t axis) { return x.size(axis_of(axis, x.dim())); }
+int64_t count_between(const Tensor& x, int64_t first, int64_t end) {
+  int64_t count = 1;
+  for (int64_t axis = first; axis < end; ++axis) count *= x.size(axis);
+  return count;
+}
 
 Tensor contiguous(Tensor& x) { return x.make_dense(x.dtype()); }
 
@@ -58,6 +62,7 @@ Tensor reshape(Tensor& x, Shape& sizes) {
 }
 
 Tensor flatten(Tensor& x, int64_t first, int64_t last) {
+  if (!x.dim()) return unsqueeze(x, 0);
   first = axis_of(first, x.dim());
   Shape sizes = x.shape();
   for (last = axis_of(last, x.dim()); last > first; sizes.erase(sizes.begin() + last--)) {
@@ -80,6 +85,42 @@ Tensor unsqueeze(Tensor& x, int64_t axis) {
   strides.insert(strides.begin() + axis, axis < x.dim() ? sizes[axis] * strides[axis] : 1);
   sizes.insert(sizes.begin() + axis, 1);
   return x.view(std::move(sizes), std::move(strides));
+}
+
+// Drops those of the axes that have one value.
+Tensor squeeze(Tensor& x, Shape& axes) {
+  for (int64_t& axis : axes) axis = axis_of(axis, std::max<int64_t>(x.dim(), 1));
+  Shape sizes, strides;
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    if (x.size(axis) == 1 && std::count(axes.begin(), axes.end(), axis)) continue;
+    sizes.push_back(x.size(axis));
+    strides.push_back(x.stride(axis));
+  }
+  return x.view(std::move(sizes), std::move(strides));
+}
+
+Tensor expand(Tensor& x, Shape& sizes) {
+  const int64_t added = int64_t(sizes.size()) - x.dim();
+  GQ_CHECK(added >= 0, "shape ", x.shape(), " does not expand to ", sizes);
+  Shape strides(sizes.size(), 0);
+  for (int64_t axis = 0; axis < x.dim(); ++axis) {
+    int64_t& size = sizes[added + axis];
+    if (size == -1) size = x.size(axis);
+    GQ_CHECK(size == x.size(axis) || x.size(axis) == 1, "shape ", x.shape(), " does not expand to ",
+             sizes);
+    if (size == x.size(axis)) strides[added + axis] = x.stride(axis);
+  }
+  return x.view(sizes, std::move(strides));
+}
+
+Tensor expand_as(Tensor& x, Tensor& other) {
+  Shape sizes = other.shape();
+  return expand(x, sizes);
+}
+
+Tensor reshape_as(Tensor& x, Tensor& other) {
+  Shape sizes = other.shape();
+  return reshape(x, sizes);
 }
 
 Tensor permute(Tensor& x, Shape& axes) {
@@ -125,12 +166,26 @@ Tensor select(Tensor& x, int64_t axis, int64_t index) {
                 (index + (index < 0) * size) * x.stride(axis));
 }
 
-Tensor slice(Tensor& x, int64_t axis, int64_t start, int64_t end) {
+// A step of 0 means 1.
+Tensor slice(Tensor& x, int64_t axis, int64_t start, int64_t end, int64_t step) {
   axis = axis_of(axis, x.dim());
   const int64_t size = x.size(axis);
   start = std::clamp<int64_t>(start < 0 ? start + size : start, 0, size);
   end = std::clamp<int64_t>(end < 0 ? end + size : end, start, size);
-  return x.narrowed(axis, start, end - start);
+  GQ_CHECK(step >= 0, "the step must be positive");
+  if (step <= 1 || end - start <= 1) return x.narrowed(axis, start, end - start);
+  Shape sizes = x.shape(), strides = x.strides();
+  sizes[axis] = (end - start - 1) / step + 1;
+  strides[axis] *= std::min(step, size);
+  return x.view(std::move(sizes), std::move(strides), start * x.stride(axis));
+}
+
+Tensor narrow(Tensor& x, int64_t axis, int64_t start, int64_t length) {
+  axis = axis_of(axis, x.dim());
+  const int64_t size = x.size(axis), first = start < 0 ? start + size : start;
+  GQ_CHECK(first >= 0 && length >= 0 && length <= size - first, length, " values from ", start,
+           " are out of range for size ", size);
+  return x.narrowed(axis, first, length);
 }
 
 Tensors split_with_sizes(Tensor& x, Shape& sizes, int64_t axis) {
@@ -148,3 +203,18 @@ Tensors split_with_sizes(Tensor& x, Shape& sizes, int64_t axis) {
 }
 
 }  // namespace gq::steps
+
+namespace gq {
+
+StepKinds view_steps() {
+  return {
+      GQ_VIEW_STEP(contiguous), GQ_VIEW_STEP(expand),    GQ_VIEW_STEP(expand_as),
+      GQ_VIEW_STEP(flatten),    GQ_VIEW_STEP(movedim),   GQ_VIEW_STEP(narrow),
+      GQ_VIEW_STEP(permute),    GQ_VIEW_STEP(reshape),   GQ_VIEW_STEP(reshape_as),
+      GQ_VIEW_STEP(select),     GQ_VIEW_STEP(slice),     GQ_VIEW_STEP(split_with_sizes),
+      GQ_VIEW_STEP(squeeze),    GQ_VIEW_STEP(transpose), GQ_VIEW_STEP(unflatten),
+      GQ_VIEW_STEP(unsqueeze),
+  };
+}
+
+}  // namespace gq

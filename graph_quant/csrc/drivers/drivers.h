@@ -77,8 +77,40 @@ struct Pooling {
 // Both have their channels last. Each window must hold a position.
 void pool(const float* x, const Pooling&, float* y);
 
-// `weight.blocks` is null for a plain int8 table, one row after another.
-void embedding(const int64_t* indices, int64_t count, const Weight& weight, Rotation, float* rows);
+// `weight.blocks` is null for plain int8 rows, and `weight.scale` too for float rows.
+struct Table {
+  Weight weight;
+  Rotation rotation = {};
+};
+
+void embedding(const int64_t* indices, int64_t count, const Table&, float* rows);
+
+enum class BagMode { sum, mean, max };
+
+// A bag has the indices from its bound to the next, less those that equal `padding_index`.
+struct Bags {
+  const int64_t *indices, *bounds;
+  int64_t count;
+  BagMode mode;
+  const float* factors;  // one for each index, or null
+  int64_t padding_index;
+};
+
+// An empty bag gives zeros.
+void embedding_bag(const Bags&, const Table&, float* rows);
+
+// Float matrices of one shape.
+struct Matrices {
+  std::vector<const float*> starts;
+  int64_t row_stride, column_stride;
+};
+
+// None of the sizes is zero.
+struct Product {
+  int64_t count, rows, depth, columns;
+};
+
+void matmul(const Matrices& a, const Matrices& b, const Product&, float* result);
 
 // The inverse gives back what was rotated.
 void rotate(const float* x, int64_t rows, int64_t width, Rotation, bool inverse, float* y);

@@ -75,7 +75,13 @@ void read_plain_row(const Weight& weight, int64_t index, float* __restrict row) 
   for (int64_t k = 0; k < width; ++k) row[k] = codes[k] * scale;
 }
 
+void read_float_row(const Weight& weight, int64_t index, float* __restrict row) {
+  const int64_t bytes = weight.in_features * sizeof(float);
+  std::memcpy(row, weight.codes + index * bytes, bytes);
+}
+
 auto row_reader(const Weight& weight) {
+  if (!weight.scale) return read_float_row;
   if (!weight.blocks) return read_plain_row;
   switch (weight.format) {
     case WeightFormat::int8:
@@ -89,21 +95,73 @@ auto row_reader(const Weight& weight) {
   }
 }
 
+void read_row(const Path& kernels, const Table& table, int64_t index, float* row) {
+  const auto& [weight, rotation] = table;
+  row_reader(weight)(weight, index, row);
+  if (!rotation.block) return;
+  kernels.rotate(row, weight.in_features, {nullptr, rotation.block}, row);
+  for (int64_t k = 0; k < weight.in_features; ++k) row[k] *= rotation.factors[k];
+}
+
+// The rows of a large table are seldom in cache.
+void prefetch_row(const Weight& weight, int64_t index) {
+  if (weight.blocks) return;
+  const int64_t bytes = weight.in_features * (weight.scale ? 1 : sizeof(float));
+  for (int64_t at = 0; at < std::min<int64_t>(bytes, 256); at += 64)
+    __builtin_prefetch(weight.codes + index * bytes + at);
+  if (weight.scale) __builtin_prefetch(weight.scale + index);
+}
+
+void pool_bag(const Path& kernels, const Bags& bags, int64_t bag, const Table& table,
+              float* __restrict pooled) {
+  constexpr int64_t kAhead = 24;
+  thread_local Scratch<float> scratch;
+  const Weight& weight = table.weight;
+  const int64_t width = weight.in_features, last = bags.bounds[bags.count] - 1;
+  const bool adds_codes = weight.scale && !weight.blocks && !table.rotation.block &&
+                          !bags.factors && bags.mode != BagMode::max;
+  float* const row = adds_codes ? nullptr : scratch.reserve(width);
+  std::fill_n(pooled, width, 0.0f);
+  int64_t count = 0;
+  for (int64_t i = bags.bounds[bag]; i < bags.bounds[bag + 1]; ++i) {
+    prefetch_row(weight, bags.indices[std::min(i + kAhead, last)]);
+    const int64_t index = bags.indices[i];
+    if (index == bags.padding_index) continue;
+    ++count;
+    if (adds_codes) {
+      const auto* const codes = reinterpret_cast<const int8_t*>(weight.codes) + index * width;
+      kernels.add_scaled_codes(codes, weight.scale[index], width, pooled);
+      continue;
+    }
+    read_row(kernels, table, index, row);
+    if (bags.mode != BagMode::max) {
+      kernels.scale_and_add(row, width, bags.factors ? bags.factors[i] : 1, pooled, pooled);
+    } else {
+      for (int64_t k = 0; k < width; ++k)
+        pooled[k] = count == 1 || row[k] > pooled[k] ? row[k] : pooled[k];
+    }
+  }
+  if (bags.mode != BagMode::mean || !count) return;
+  for (int64_t k = 0; k < width; ++k) pooled[k] /= float(count);
+}
+
 }  // namespace
 
-void embedding(const int64_t* indices, int64_t count, const Weight& weight, Rotation rotation,
-               float* rows) {
-  const auto read_row = row_reader(weight);
+void embedding(const int64_t* indices, int64_t count, const Table& table, float* rows) {
   const Path& kernels = path();
-  const int64_t width = weight.in_features;
+  const int64_t width = table.weight.in_features;
   for_rows(count, width, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      float* const row = rows + i * width;
-      read_row(weight, indices[i], row);
-      if (!rotation.block) continue;
-      kernels.rotate(row, width, {nullptr, rotation.block}, row);
-      for (int64_t k = 0; k < width; ++k) row[k] *= rotation.factors[k];
-    }
+    for (int64_t i = begin; i < end; ++i) read_row(kernels, table, indices[i], rows + i * width);
+  });
+}
+
+void embedding_bag(const Bags& bags, const Table& table, float* rows) {
+  const Path& kernels = path();
+  const int64_t width = table.weight.in_features;
+  const int64_t mean_size = 1 + bags.bounds[bags.count] / std::max<int64_t>(bags.count, 1);
+  for_rows(bags.count, mean_size * width / 2, [&](int64_t begin, int64_t end) {
+    for (int64_t bag = begin; bag < end; ++bag)
+      pool_bag(kernels, bags, bag, table, rows + bag * width);
   });
 }
 

@@ -30,6 +30,7 @@ def _either(on_numbers: Function, on_tensors: Function) -> Function:
 # Files hold these names. Each has its function, then its text as Python and TorchScript read it.
 OPERATIONS: dict[str, tuple[Function, str]] = {
     "add": (operator.add, "({0} + {1})"),
+    "sub": (operator.sub, "({0} - {1})"),
     "mul": (operator.mul, "({0} * {1})"),
     "truediv": (operator.truediv, "({0} / {1})"),
     "floordiv": (operator.floordiv, "({0} // {1})"),
