@@ -32,7 +32,7 @@ from graph_quant.graph.nodes import (
 )
 from graph_quant.ops import LINEARS, ops, ops_where
 from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
-from graph_quant.passes.lower_to_program import is_size
+from graph_quant.passes._translator import is_size
 
 _READERS = (
     ops.attention.default,

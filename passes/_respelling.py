@@ -22,9 +22,7 @@ from graph_quant.graph.nodes import (
     arguments,
     aten,
     calls,
-    dtype_of,
     is_op,
-    op_of,
     order_at,
     rank_of,
     shape_of,
@@ -33,6 +31,7 @@ from graph_quant.ops import stock_ops
 from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
 from graph_quant.passes._linears import patches_of
+from graph_quant.passes._traced_layers import bag_of_rows
 from graph_quant.quant.weight import reason_to_stay_float
 
 Outcome = Node | str | None
@@ -278,20 +277,15 @@ def _respell_embedding_bag(node: Node) -> Outcome:
     given = arguments(node)
     table, indices, padding = given["weight"], given["indices"], given.get("padding_idx")
     stored = constant_of(table)
-    if stored is None or dtype_of(indices) is None:
+    is_plain = all(calls(x, operator.getitem) and x.args[1] == 0 for x in node.users)
+    if stored is None or not is_plain:
         return None
-    call = Builder(node).call
-    rows = call(aten.embedding.default, table, indices)
-    ones = call(aten.ones_like.default, indices)
-    bag_indices = call(aten.cumsum.default, ones, 0, dtype=dtype_of(indices))
-    if padding is None:
-        bag_indices = call(aten.sub.Tensor, bag_indices, 1)
-    else:
-        rows = call(aten.constant_pad_nd.default, rows, [0, 0, 1, 0])
-        is_real = call(aten.ne.Scalar, indices, padding % len(stored))
-        bag_indices = call(aten.mul.Tensor, bag_indices, is_real)
-        given["padding_idx"] = 0
-    return call(op_of(node), *{**given, "weight": rows, "indices": bag_indices}.values())
+    mode, factors = stock_ops.BAG_MODES[given["mode"]], given["per_sample_weights"]
+    options = None if padding is None else padding % len(stored), given["include_last_offset"]
+    pooled = bag_of_rows(Builder(node), table, indices, given["offsets"], mode, factors, *options)
+    for item in list(node.users):
+        replace(item, pooled)
+    return pooled
 
 
 RULES: dict[Hashable, Callable[[Node], Outcome]] = {

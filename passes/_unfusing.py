@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.calls import Function
-from graph_quant.graph.editing import Builder, replace, replace_items
+from graph_quant.graph.editing import Builder, replace, replace_nested
 from graph_quant.graph.effects import is_functional
 from graph_quant.graph.nodes import arguments, aten, calls, only_user, rank_of, shape_of, spec_of
 from graph_quant.graph.weights import LayerNodes
@@ -29,7 +29,7 @@ def _stand_for(values: Node, node: Node) -> None:
     """Replaces the codes and qparams that a node gives by the floats that they stood for."""
     for reader in (*node.users, node):
         reader.meta.pop("val", None)
-    replace_items(node, [values] * 4)
+    replace_nested(node, [values] * 4)
 
 
 class Unfuser(abc.ABC):
@@ -96,7 +96,7 @@ class Unfuser(abc.ABC):
         if not (is_merged and calls(user, aten.split_with_sizes.default)):
             return replace(node, self._output_stage(node, self._products(node)))
         parts = self._products(node)
-        replace_items(user, parts)
+        replace_nested(user, parts)
         for copy in [x for part in parts for x in part.users if calls(x, aten.contiguous.default)]:
             replace(copy, copy.all_input_nodes[0])
         node.graph.erase_node(node)

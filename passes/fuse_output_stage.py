@@ -19,6 +19,7 @@ from graph_quant.graph.nodes import (
     item_of,
     only_user,
     op_of,
+    rank_of,
     same_shape_and_dtype,
     shape_of,
 )
@@ -94,14 +95,27 @@ def _residual(linear: Node, user: Argument) -> Node | None:
     return other if fits and isinstance(other, Node) and other is not linear else None
 
 
+def _norm_of_channels(node: Node) -> dict[str, Any] | None:
+    """Returns a product's `norm` and `eps`, if the node is a BatchNorm over the last axis."""
+    if calls(node, stock_ops.channel_norm):
+        return {"norm": [*node.args[1:5]], "eps": node.args[5]}
+    if not calls(node, aten.batch_norm.default) or rank_of(node) != 2:
+        return None
+    given = arguments(node)
+    terms = [given[name] for name in ("running_mean", "running_var", "weight", "bias")]
+    is_fixed_norm = not given["training"] and isinstance(given["eps"], float)
+    fits = is_fixed_norm and dtype_of(node) == torch.float32
+    return {"norm": terms, "eps": given["eps"]} if fits else None
+
+
 def _next_stage(product: Node, user: Node) -> dict[str, Any] | None:
     """Returns the arguments with which a product also does its user's work, if it can."""
     given = arguments(product)
     has_activation = given["activation"] != "none"
     has_residual = given["residual"] is not None
-    if calls(user, stock_ops.channel_norm) and user.args[0] is product:
+    if user.args[:1] == (product,) and (norm := _norm_of_channels(user)):
         is_first = not (has_activation or has_residual or given["norm"] or given.get("more"))
-        return {"norm": [*user.args[1:5]], "eps": user.args[5]} if is_first else None
+        return norm if is_first else None
     if (activation := activation_name(user)) and not has_activation:
         return {"activation": activation + LAST if has_residual else activation}
     residual = None if has_residual else _residual(product, user)

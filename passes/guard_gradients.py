@@ -42,6 +42,28 @@ def _results(graph: fx.Graph) -> list[tuple[Node, Node]]:
     return found
 
 
+def passing_gradients(graph: fx.Graph) -> set[Node]:
+    """Returns the nodes that carry an input's gradient from an output which has no guard for it."""
+    inputs = set(_float_inputs(graph))
+    sources: dict[Node, set[Node]] = {}
+    for node in graph.nodes:
+        is_integer = not _may_be_float(node) and dtype_of(node) is not None
+        stops_them = is_integer or is_our_op(node) or calls(node, aten.sym_size.int)
+        operands = [] if stops_them else node.all_input_nodes
+        sources[node] = {node} & inputs or set().union(*map(sources.__getitem__, operands))
+    # For each value, the inputs whose gradients the outputs after it let through.
+    allowed: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
+    for result, _ in _results(graph):
+        allowed[result] = set(inputs)
+    for node in reversed(graph.nodes):
+        passed = allowed[node] & sources[node]
+        if calls(node, without_gradient):
+            passed -= set(node.all_input_nodes[1:])
+        for operand in node.all_input_nodes:
+            allowed[operand] |= passed
+    return {node for node in graph.nodes if allowed[node] & sources[node]}
+
+
 def remove_gradient_guards(graph: fx.Graph) -> None:
     """Removes each guard, and the op that an export has in its place."""
     guards = [x for x in graph.nodes if calls(x, without_gradient, ops.forbid_gradient.default)]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
+from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_nested
 from graph_quant.graph.nodes import arguments, aten, calls, module_path, set_arguments
 from graph_quant.ops import ops, stock_ops
 from graph_quant.passes._linears import qparams_constants, read_round_trip
@@ -95,4 +95,4 @@ def fold_observers(module: GraphModule) -> None:
         for reader in {reader for item in chooser.users for reader in item.users}:
             if calls(reader, ops.quantize.default, ops.dequantize.default):
                 set_arguments(reader, block_size=[])
-        replace_items(chooser, qparams_constants(Builder(chooser), qparams, _layer_of(chooser)))
+        replace_nested(chooser, qparams_constants(Builder(chooser), qparams, _layer_of(chooser)))

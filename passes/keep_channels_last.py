@@ -24,7 +24,6 @@ from graph_quant.graph.nodes import (
 from graph_quant.ops import PRODUCTS, ops, stock_ops
 from graph_quant.passes._linears import FLOAT_PRODUCTS
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, activation_name
-from graph_quant.passes.lower_to_program import pads_with_zeros
 
 _PRODUCTS = (*FLOAT_PRODUCTS, *PRODUCTS)
 _STATISTICS = ("running_mean", "running_var", "weight", "bias", "eps")
@@ -42,6 +41,13 @@ class _Pooling(NamedTuple):
 
 
 _WHOLE_PICTURE = _Pooling("mean", [], [], [], ceil_mode=False)
+
+
+def _pads_with_zeros(node: Node) -> bool:
+    if not calls(node, aten.pad.default, aten.constant_pad_nd.default):
+        return False
+    given = arguments(node)
+    return given.get("mode", "constant") == "constant" and given["value"] in (None, 0)
 
 
 def _pair(sizes: int | list[int]) -> list[int]:
@@ -146,7 +152,7 @@ def _with_channels_last(node: Node) -> _ChannelsLast:
     elif calls(node, MUL, ADD) and arguments(node).get("alpha", 1) == 1:
         operands = node.args[:2]
     elif not (
-        calls(node, aten.batch_norm.default) or activation_name(node) or pads_with_zeros(node)
+        calls(node, aten.batch_norm.default) or activation_name(node) or _pads_with_zeros(node)
     ):
         return _NOT_MOVED
     for x in operands:
@@ -155,7 +161,7 @@ def _with_channels_last(node: Node) -> _ChannelsLast:
             continue
         if activation_name(node):
             return call(function_of(node), y, *node.args[1:], **node.kwargs), axis
-        if pads_with_zeros(node):
+        if _pads_with_zeros(node):
             sizes = arguments(node)["pad"]
             is_spatial = len(sizes) <= 2 * (-axis - 1)
             return (call(aten.pad.default, y, [0, 0, *sizes]), axis) if is_spatial else _NOT_MOVED

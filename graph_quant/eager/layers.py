@@ -6,7 +6,6 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.hooks import Hook
@@ -15,6 +14,7 @@ from graph_quant.config import Scheme
 from graph_quant.eager.deferral import with_later_ops_deferred
 from graph_quant.eager.lazy_weight import READ_ONLY, LazyWeight, weight_of
 from graph_quant.eager.matrices import Matrix
+from graph_quant.ops import stock_ops
 from graph_quant.quant.state import entries_of
 from graph_quant.quant.weight import Form, QuantizedWeight
 
@@ -215,18 +215,7 @@ class QuantizedEmbeddingBag(_Lookup, nn.EmbeddingBag):  # type: ignore[override]
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        # The bags are taken over the rows that were looked up, after a row 0 for padding.
-        rows = functional.pad(self.matrix.lookup(input.reshape(-1)), [0, 0, 1, 0])
-        indices = torch.arange(1, input.numel() + 1, dtype=input.dtype).reshape(input.shape)
-        padding = self.padding_idx
-        if padding is not None:
-            indices = indices * (input != padding)
-        return functional.embedding_bag(
-            indices,
-            rows,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=0,
+        rows, has_last = self.matrix.lookup(input), self.include_last_offset
+        return stock_ops.bag(
+            rows, input, offsets, self.mode, per_sample_weights, self.padding_idx, has_last
         )

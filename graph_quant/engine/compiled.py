@@ -129,8 +129,8 @@ class CompiledForward(_Method):
         if reason := torch_dispatch.reason_not_to_compile():
             self.plans.note(f"every call, because {reason}")
         self._replays = Replays(module, self.plans)
-        # Kept apart from `plans`, since the native loop also takes ops that these note as unfused.
-        self._step_plans = Plans(config)
+        # The native loop lowers these plans' ops in its own way.
+        self._step_plans = Plans(config, native_steps=False)
         self._attachments: dict[type, Any] = {}
         if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
             vars(module).setdefault("generate", CompiledGenerate(module))

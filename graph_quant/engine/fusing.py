@@ -220,12 +220,17 @@ def _view_steps(trace: Trace, sources: list[Source]) -> list[Step]:
     return [replace(view, args=map_leaves(with_plans_sizes, view.args)) for view in views]
 
 
-def _as_program(graph: fx.Graph, trace: Trace, sources: list[Source]) -> Program:
+def _as_program(
+    graph: fx.Graph, trace: Trace, sources: list[Source], *, native_steps: bool
+) -> Program:
     views = _view_steps(trace, sources)
     slots = {node: node.meta[_SLOT] for node in graph.nodes if _SLOT in node.meta}
     builder = ProgramBuilder(first_index=len(trace.layouts) + len(sources))
     lowering = Lowering(builder, slots)
-    lowering.add_with_native_steps(graph, exposed=set())
+    if native_steps:
+        lowering.add_with_native_steps(graph, exposed=set(), in_torch=set())
+    else:
+        lowering.add_calls(graph)
     steps = [*builder.steps, _output_step(graph, trace, lowering.outputs), *views]
     return _program_for(trace, steps, len(sources))
 
@@ -252,7 +257,7 @@ def _skip_padding(module: _Module, trace: Trace) -> list[str]:
     return [f"padding is computed: {reason}" for reason in dict.fromkeys(reasons)]
 
 
-def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config) -> Plan:
+def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config, *, native_steps: bool) -> Plan:
     observer = SizeObserver(trace.layouts, trace.sizes)
     module = _as_module(trace, inputs, observer)
     equal_inputs = _share_rotations(module, inputs)
@@ -262,7 +267,7 @@ def fuse(trace: Trace, inputs: Sequence[Tensor], config: Config) -> Plan:
     set_attention_precision(module, config)
     notes = _skip_padding(module, trace) if config.skip_padding else []
     sources = _sizes_as_inputs(module.graph, observer)
-    program = _as_program(module.graph, trace, sources)
+    program = _as_program(module.graph, trace, sources, native_steps=native_steps)
     # A module and its graph refer to each other, and would keep the weights until a collection.
     for index in trace.weights:
         del vars(module)[f"input_{index}"]

@@ -91,8 +91,8 @@ class Plans:
     Threads share it without a lock. At worst two of them fuse the same trace.
     """
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, *, native_steps: bool = True) -> None:
+        self.config, self._native_steps = config, native_steps
         self.notes: Memo[str, None] = Memo(_MOST_NOTES)
         self._calls_to_rest = 0
         # None until the first call.
@@ -131,7 +131,7 @@ class Plans:
         self._calls_fused += len(trace.calls)
         try:
             with collector_paused():
-                plan = fuse(trace, inputs, self.config)
+                plan = fuse(trace, inputs, self.config, native_steps=self._native_steps)
             sizes = plan.size_guards.sizes_for(trace.layouts, trace.sizes)
             assert sizes is not None, "a plan does not fit the call that it was made for"
         except Exception as error:

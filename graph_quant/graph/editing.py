@@ -139,12 +139,14 @@ def replace(old: Node, new: Node) -> None:
     old.graph.erase_node(old)
 
 
-def replace_items(old: Node, items: list[Node]) -> None:
-    """Replaces a node that returns a tuple."""
+def replace_nested(old: Node, new: Any) -> None:
+    """Replaces a node by another, or by tuples of nodes if that is what it returns."""
+    if isinstance(new, Node):
+        return replace(old, new)
     for user in list(old.users):
         if user.target is operator.getitem and isinstance(user.args[1], int):
-            replace(user, items[user.args[1]])
-    spell_out(old, tuple(items))
+            replace_nested(user, new[user.args[1]])
+    spell_out(old, tuple(new))
 
 
 def spell_out(old: Node, container: fx.node.Argument) -> None:

@@ -28,7 +28,7 @@ from graph_quant.graph.nodes import (
     op_of,
     retarget,
 )
-from graph_quant.ops import stock_ops
+from graph_quant.ops import stock_ops, stock_sequences
 
 _IN_PLACE_OPERATORS = {
     getattr(operator, name)
@@ -50,7 +50,10 @@ _UNDECLARED_VIEWS = {
 _OUT_OF_PLACE = {
     getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
     for overload, names in {
-        "default": "relu gelu silu sigmoid tanh hardtanh hardswish leaky_relu clamp detach",
+        "default": (
+            "relu gelu silu sigmoid tanh hardtanh hardsigmoid hardswish leaky_relu relu6 clamp "
+            "detach"
+        ),
         "Tensor": "add sub mul div bitwise_and bitwise_or",
         "Scalar": "masked_fill",
     }.items()
@@ -58,12 +61,14 @@ _OUT_OF_PLACE = {
 } | {aten.__iand__.Tensor: aten.bitwise_and.Tensor, aten.__ior__.Tensor: aten.bitwise_or.Tensor}
 # What the passes put in place of float ops.
 _RESPELLINGS = (
+    stock_ops.bag,
     stock_ops.channel_norm,
     stock_ops.convolution,
     stock_ops.experts,
     stock_ops.patches,
     stock_ops.pool,
     stock_ops.quick_gelu,
+    stock_sequences.layers,
 )
 # Their results depend on how their first input lies in memory.
 STRIDE_READERS = (
@@ -100,7 +105,7 @@ def may_write(node: Node) -> bool:
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     home = str(getattr(node.target, "__module__", "torch"))
     if node.op == "call_function" and not home.startswith(("torch", "_operator")):
-        return home != stock_ops.__name__
+        return home not in (stock_ops.__name__, stock_sequences.__name__)
     return bool(
         node.target in _IN_PLACE_OPERATORS
         or name.endswith("_")

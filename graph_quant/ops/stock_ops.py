@@ -234,6 +234,40 @@ def channel_norm(
     return torch.addcmul(offset, x, factor).to(x.dtype)
 
 
+# In the order of ATen's numbers for them.
+BAG_MODES = ("sum", "mean", "max")
+
+
+def bag(
+    rows: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    padding_index: int | None,
+    include_last_offset: bool,
+) -> Tensor:
+    """Pools the rows that were looked up for `indices`, as `nn.EmbeddingBag` does."""
+    rows = rows.flatten(0, -2)
+    positions = torch.ones_like(indices).flatten().cumsum(0, dtype=indices.dtype)
+    positions = positions.reshape_as(indices)
+    padding_position: int | None = None
+    if padding_index is None:
+        positions = positions - 1
+    else:
+        rows = functional.pad(rows, [0, 0, 1, 0])
+        positions, padding_position = positions * (indices != padding_index), 0
+    return functional.embedding_bag(
+        positions,
+        rows,
+        offsets,
+        mode=mode,
+        per_sample_weights=per_sample_weights,
+        include_last_offset=include_last_offset,
+        padding_idx=padding_position,
+    )
+
+
 def lookup(
     indices: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor | None, width: int
 ) -> Tensor:

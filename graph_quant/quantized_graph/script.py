@@ -26,6 +26,7 @@ from graph_quant.capture import capture
 from graph_quant.graph.constants import origins
 from graph_quant.graph.keywords import accept_keywords
 from graph_quant.graph.module import Branch, CapturedModule
+from graph_quant.passes._public import HISTORY
 from graph_quant.passes.guard_gradients import guard_gradients
 from graph_quant.quant.state import refusal
 from graph_quant.quantized_graph.script_source import Source, cannot_lower
@@ -67,6 +68,7 @@ def with_guards(module: fx.GraphModule) -> fx.GraphModule:
         for value in values
     ]
     captured = capture(module, *torch_export.unflatten_inputs(module, leaves))
+    vars(captured)[HISTORY] = vars(module).get(HISTORY, ())
     guard_gradients(captured)
     captured.recompile()
     return captured

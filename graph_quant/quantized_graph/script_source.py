@@ -18,14 +18,17 @@ from torch.fx import Node
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.graph import guards
+from graph_quant.graph.editing import find
 from graph_quant.graph.keywords import safe_name
 from graph_quant.graph.module import Branch, copy_graph
 from graph_quant.graph.nodes import aten
-from graph_quant.graph.size_rules import text_of
+from graph_quant.ops import ops
+from graph_quant.passes._public import has_run
 from graph_quant.passes.lower_to_program import call_method, call_module, lower_to_program
 from graph_quant.passes.skip_padding import pack_padding
 from graph_quant.program.program import Program, Slot, Step
 from graph_quant.program.running import bundled
+from graph_quant.program.size_rules import text_of
 from graph_quant.record import own_summary
 
 _TEMPLATES: dict[Hashable, str] = {
@@ -155,6 +158,19 @@ def _gradient_guard(text: _Text, step: Step) -> list[str]:
     ]
 
 
+def _guarded_run(text: _Text, step: Step) -> list[str]:
+    """Returns the statements for a call of `run` that has guards, which raise as the others do."""
+    steps, tensors, sizes = map(text, step.args)
+    sizes = f"torch.jit.annotate(List[int], {sizes})"
+    codes = "torch.jit.annotate(List[int], gq_run[0].long().tolist())"
+    message = f"''.join([chr(gq_code) for gq_code in {codes}])"
+    return [
+        f"gq_run = torch.ops.graph_quant.run({steps}, {tensors}, {sizes}, 0, True)",
+        f"if len(gq_run) > {len(step.results)}: raise RuntimeError({message})",
+        *(f"{text(result)} = gq_run[{index}]" for index, result in enumerate(step.results)),
+    ]
+
+
 _GUARD_WRITERS: dict[Hashable, Callable[..., _Checks]] = {
     guards.check_tensor: _tensor_checks,
     guards.check_constant: _constant_checks,
@@ -188,13 +204,17 @@ def _annotation(kind: object) -> str:
     return f"{name}[{', '.join(parts)}]"
 
 
+def is_fused(module: fx.GraphModule) -> bool:
+    settings = own_summary(module).config
+    return bool(settings.get("fuse")) if settings else has_run("fuse", module)
+
+
 def program_of(module: fx.GraphModule) -> Program:
     """Returns the program that a call of the graph runs. Its weights are the graph's attributes."""
-    settings = own_summary(module).config or {}
-    if settings.get("fuse") and settings.get("skip_padding"):
+    if is_fused(module) and (own_summary(module).config or {}).get("skip_padding"):
         module = copy_graph(module)
         pack_padding(module.graph)
-    return lower_to_program(module.graph, native_steps=bool(settings.get("fuse")))
+    return lower_to_program(module.graph, native_steps=is_fused(module))
 
 
 @functools.cache
@@ -216,7 +236,7 @@ class Source:
         }
         self.names.update({n: getattr(typing, n) for n in "Any Dict List Optional Tuple".split()})
         self._program = bundled(program_of(module))
-        self._is_captured = any(step.op is guards.check_tensor for step in self._program.guards)
+        self._is_captured = bool(find(module, guards.check_tensor))
         self._records = {
             x for step in self._program.steps if isinstance(step.op, type) for x in step.results
         }
@@ -359,6 +379,8 @@ class Source:
             return [f"{self._value(where)}[{self._index(index)}] = {self._value(value)}"]
         if step.op is guards.without_gradient:
             return _gradient_guard(self._value, step)
+        if step.op is ops.run.default and step.is_guard:
+            return _guarded_run(self._value, step)
         if write := _GUARD_WRITERS.get(step.op):
             checks = write(self._value, *step.args)
             lines = [f"if {fails}: raise RuntimeError({message})" for fails, message in checks]

@@ -8,6 +8,7 @@ from graph_quant.accuracy import subjects
 from graph_quant.accuracy.fitting import fit, measuring
 from graph_quant.capture import runnable_copy
 from graph_quant.capture.call import Arguments
+from graph_quant.quantized_graph.module import finished
 from helpers import assert_same_bits, calls_of, mlp
 
 
@@ -32,6 +33,5 @@ def test_a_config_gets_the_same_weights_whatever_was_tried_before():
     graph_subject = subjects.GraphSubject(model, Arguments((x,), {}), gq.Config())
     for config in (gq.Config("int4"), gq.Config(), gq.Config(skip=["0.0"]), gq.Config("uint8")):
         assert_same_bits(subject.quantized(config)[0](x), gq.quantize_dynamic(model, config)(x))
-        assert_same_bits(
-            graph_subject.quantized(config)[0](x), gq.quantize(model, x, config=config)(x)
-        )
+        graph = finished(graph_subject.quantized(config)[0])
+        assert_same_bits(graph.state_dict(), gq.quantize(model, x, config=config).state_dict())

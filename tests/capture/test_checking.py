@@ -1,5 +1,7 @@
 """The checks that stand behind the passes and the lowering. Each test breaks one of those."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from graph_quant import api
 from graph_quant._support.compat import torch_script
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import aten
-from graph_quant.quantized_graph import script_source
+from graph_quant.passes._translator import SIZE_FUNCTIONS
 from helpers import Net, assert_close, holding, mlp
 
 
@@ -39,7 +41,9 @@ def test_a_broken_lowering_saves_nothing(monkeypatch, tmp_path):
     q = gq.quantize(
         Net(lambda m, x: m.fc(x) * (x.shape[0] + 2), fc=nn.Linear(8, 8)), torch.randn(3, 8)
     )
-    monkeypatch.setitem(script_source._TEMPLATES, script_source.operator.add, "{} - {}")
+    # The graph has made its own program by now.
+    q(torch.randn(3, 8))
+    monkeypatch.setitem(SIZE_FUNCTIONS, operator.add, "sub")
     with pytest.raises(gq.GraphQuantError, match="gives other outputs"):
         gq.save(q, tmp_path / "model.pt")
     assert not list(tmp_path.iterdir())

@@ -151,3 +151,8 @@ def replace_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
     """Replaces the graph, and keeps the way that the module takes and returns its values."""
     graph._codegen = module.graph._codegen
     module.graph = graph
+
+
+def has_trees(module: nn.Module) -> bool:
+    """Whether a graph's code unpacks its arguments and packs its results, as an export's does."""
+    return hasattr(module, "_in_spec")

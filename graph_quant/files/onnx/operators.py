@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant.graph import size_rules
 from graph_quant.ops import stock_ops
+from graph_quant.program import size_rules
 
 # On a node, the name that it is to have, which is all that ONNX Runtime says of one that fails.
 NAME = "graph_quant.name"
