@@ -4,7 +4,7 @@ docs/passes.md describes them. The names here are for users. The package itself 
 passes from their own modules, and those only edit the graph.
 """
 
-from graph_quant.passes._public import public_pass
+from graph_quant.passes._public import public_pass, with_example_inputs
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.fuse_attention import fuse_attention
 from graph_quant.passes.fuse_norm import fuse_norm
@@ -24,7 +24,7 @@ from graph_quant.passes.simplify import simplify
 
 simplify = public_pass(simplify)
 fold_constants = public_pass(fold_constants)
-normalize = public_pass(normalize)
+normalize = with_example_inputs(public_pass(normalize))
 insert_choose_qparams = public_pass(insert_choose_qparams, needs=normalize, picks_layers=True)
 insert_observers = public_pass(insert_observers, needs=insert_choose_qparams)
 fold_observers = public_pass(fold_observers)

@@ -10,23 +10,30 @@ from torch.fx import GraphModule
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.hooks import Hook
-from graph_quant.config import config_or_default
+from graph_quant.config import Config, config_or_default
 from graph_quant.graph.editing import find
 from graph_quant.ops import ops
 from graph_quant.passes.pipeline import keep_raw_features_in_float
 from graph_quant.record import own_summary
 
 # The names of the passes that the user has run. Copies and pickles keep it.
-_HISTORY = "graph_quant_passes"
+HISTORY = "graph_quant_passes"
 Options = ParamSpec("Options")
 # Surrounds each pass, and leaves the graph with the source model's `state_dict` keys.
 finishing: Hook[[GraphModule], AbstractContextManager[None]] = Hook()
+# Puts in a graph's place, in the same object, its capture on these arguments.
+capturing: Hook[[GraphModule, object], None] = Hook()
+
+
+def has_run(name: str, module: GraphModule) -> bool:
+    """Whether the user has run the pass of that name on the graph."""
+    return name in vars(module).get(HISTORY, ())
 
 
 def _is_missing(needed: Callable[..., GraphModule], module: GraphModule) -> bool:
     """Whether a pass has yet to run. A second run would undo a `skip`, or add duplicate nodes."""
     is_past_it = own_summary(module).config is not None or find(module, ops.quantize.default)
-    return not is_past_it and needed.__name__ not in vars(module).get(_HISTORY, ())
+    return not is_past_it and not has_run(needed.__name__, module)
 
 
 def public_pass(
@@ -55,7 +62,28 @@ def public_pass(
             if picks_layers:
                 keep_raw_features_in_float(module, config_or_default(given.get("config")))
             bare(module, *args, **kwargs)
-            vars(module)[_HISTORY] = (*vars(module).get(_HISTORY, ()), bare.__name__)
+            vars(module)[HISTORY] = (*vars(module).get(HISTORY, ()), bare.__name__)
         return module
 
+    return run
+
+
+def with_example_inputs(
+    public: Callable[[GraphModule, Config | None], GraphModule],
+) -> Callable[..., GraphModule]:
+    """Lets the first pass take the arguments of one call, from which the graph gets its shapes."""
+
+    @functools.wraps(public, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+    def run(
+        module: GraphModule, /, config: Config | None = None, example_inputs: object = None
+    ) -> GraphModule:
+        if example_inputs is not None and isinstance(module, GraphModule):
+            if has_run(public.__name__, module):
+                raise GraphQuantError(
+                    f"{public.__name__} has run on this graph; pass example_inputs the first time"
+                )
+            capturing(module, example_inputs)
+        return public(module, config)
+
+    del run.__wrapped__
     return run

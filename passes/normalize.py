@@ -1,27 +1,19 @@
 """Gives every product with a constant weight one spelling."""
 
-import operator
-from collections.abc import Callable, Hashable
-
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import Target
-from torch.nn import functional
-from torch.nn.utils import parametrize
 
-from graph_quant._support.compat import torch_modules, torch_ops
-from graph_quant._support.tensors import identity
+from graph_quant._support.compat import torch_modules
 from graph_quant.config import Config, config_or_default
-from graph_quant.graph.constants import constant_of, origin_of, source_of
+from graph_quant.graph.constants import origin_of
 from graph_quant.graph.editing import Builder, find, graph_pass, replace
 from graph_quant.graph.effects import changing_constants, is_functional, may_be_view
 from graph_quant.graph.nodes import aten, calls, is_op, only_user, op_of, shape_of
-from graph_quant.graph.origins import Origin, origins_in
 from graph_quant.graph.weights import CHANGING, Site, site_of
 from graph_quant.ops import stock_ops
 from graph_quant.passes._linears import float_records
 from graph_quant.passes._respelling import RULES, Outcome, respell_grouped_products
+from graph_quant.passes._traced import respell_traced
 from graph_quant.passes.fold_constants import fold_constants
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS
 from graph_quant.record import (
@@ -33,94 +25,6 @@ from graph_quant.record import (
     byte_count,
     own_summary,
 )
-
-_FUNCTIONS: dict[Target, torch_ops.OpOverload] = {
-    functional.linear: aten.linear.default,
-    torch.addmm: aten.addmm.default,
-    "addmm": aten.addmm.default,
-    torch.mm: aten.mm.default,
-    "mm": aten.mm.default,
-    torch.matmul: aten.matmul.default,
-    "matmul": aten.matmul.default,
-    operator.matmul: aten.matmul.default,
-    torch.relu: aten.relu.default,
-    "relu": aten.relu.default,
-    functional.relu: aten.relu.default,
-    functional.silu: aten.silu.default,
-    functional.gelu: aten.gelu.default,
-}
-
-
-class _Hoister:
-    """A mover of tensors to the root, one buffer for each, so the model's layers can go."""
-
-    def __init__(self, module: GraphModule) -> None:
-        self._origins = origins_in(module) if any(module.children()) else {}
-        self._names: dict[Hashable, str] = {}
-
-    def __call__(self, anchor: Node, tensor: Tensor, source: str) -> Node:
-        if identity(tensor) in self._names:
-            return Builder(anchor).attribute(self._names[identity(tensor)])
-        origin = self._origins.get(source)
-        origin = origin or Origin.of(source, nn.Parameter(tensor, requires_grad=False))
-        node = Builder(anchor).constant(tensor, origin)
-        self._names[identity(tensor)] = str(node.target)
-        return node
-
-
-def _respell_module(node: Node, layer: nn.Module, hoist: Callable[..., Node]) -> Node | None:
-    kind: type[nn.Module] = parametrize.type_before_parametrizations(layer)
-    if torch_modules.has_forward_hooks(layer) or len(node.all_input_nodes) != 1:
-        return None
-    x, call = node.all_input_nodes[0], Builder(node).call
-
-    def member(name: str) -> Node | None:
-        tensor = getattr(layer, name)
-        return None if tensor is None else hoist(node, tensor, f"{node.target}.{name}")
-
-    if kind.forward is nn.Linear.forward:
-        return call(aten.linear.default, x, member("weight"), member("bias"))
-    if kind is nn.Embedding and layer.max_norm is None:
-        return call(aten.embedding.default, member("weight"), x)
-    if kind is nn.GELU:
-        return call(aten.gelu.default, x, approximate=layer.approximate)
-    if kind in (nn.ReLU, nn.SiLU) and not layer.inplace:
-        return call(aten.relu.default if kind is nn.ReLU else aten.silu.default, x)
-    return None
-
-
-def _respell_function(node: Node) -> Node | None:
-    args, kwargs = list(node.args), dict(node.kwargs)
-    if not args and "input" in kwargs:
-        args = [kwargs.pop("input")]
-    if node.target is functional.embedding:
-        leading = ("input", "weight", "padding_idx", "max_norm")
-        given = dict(zip(leading, args, strict=False)) | kwargs
-        if given.get("max_norm") is not None:
-            return None
-        return Builder(node).call(aten.embedding.default, given["weight"], given["input"])
-    op = _FUNCTIONS.get(node.target)
-    if op is None or kwargs.pop("inplace", False):
-        return None
-    names = [parameter.name for parameter in torch_ops.schema(op).arguments]
-    if len(args) > len(names) or not set(kwargs) <= set(names):
-        return None
-    return Builder(node).call(op, *args, **kwargs)
-
-
-def respell_traced(module: GraphModule) -> None:
-    hoist = _Hoister(module)
-    for node in list(module.graph.nodes):
-        new = None
-        if node.op == "call_module":
-            new = _respell_module(node, module.get_submodule(node.target), hoist)
-        elif node.op in ("call_function", "call_method"):
-            new = _respell_function(node)
-        elif "." in str(node.target) and (tensor := constant_of(node)) is not None:
-            new = hoist(node, tensor, source_of(node))
-        if new is not None:
-            replace(node, new)
-
 
 _KINDS = {
     aten.embedding.default: "embedding",
@@ -215,7 +119,11 @@ def _not_yet_rewritten(module: GraphModule) -> list[Layer]:
             if weights := [x for x in layer.parameters() if x.dim() > 1]:
                 size = sum(x.numel() for x in weights)
                 kind = type(layer).__name__.lower()
-                reason = "a traced graph calls it as a module; export the model instead"
+                reason = (
+                    "it has hooks"
+                    if torch_modules.has_forward_hooks(layer)
+                    else "a traced graph has no shapes for it; pass example_inputs to normalize"
+                )
                 layers.append(Layer(node.target, kind, size, byte_count(weights), reason=reason))
     known = {layer.name for layer in own_summary(module).layers}
     return [layer for layer in layers if layer.name not in known]

@@ -3,11 +3,11 @@
 from torch.fx import GraphModule, Node
 
 from graph_quant.config import Config, config_or_default
-from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_items
+from graph_quant.graph.editing import Builder, find, graph_pass, replace, replace_nested
 from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import arguments, aten
 from graph_quant.graph.weights import NodeWeight, Site, WeightBuffers, site_of, table_of
-from graph_quant.ops import ops, stock_ops
+from graph_quant.ops import ops, stock_ops, stock_sequences
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.passes._linears import float_records
 from graph_quant.passes.guard_gradients import guard_gradients
@@ -17,7 +17,7 @@ _LAYERS = {
     getattr(getattr(aten, mode), overload): mode
     for mode in GATE_COUNTS
     for overload in ("input", "data")
-}
+} | {stock_sequences.layers: ""}
 _CELLS = {getattr(aten, f"{mode}_cell").default: mode for mode in GATE_COUNTS}
 RECURRENT_OPS = (*_LAYERS, *_CELLS, stock_ops.direction)
 
@@ -99,13 +99,13 @@ class _Rewriter(RecurrentNode):
         x = self.call(aten.unsqueeze.default, self.given["input"], 0)
         _, *states = self._run(x, self.states, self.directions[0], reverse=False)
         if self.mode == "lstm":
-            replace_items(self.node, states)
+            replace_nested(self.node, states)
         else:
             replace(self.node, states[0])
 
     def rewrite_direction(self) -> None:
         x, reverse = self.given["x"], self.given["reverse"]
-        replace_items(self.node, self._run(x, self.states, self.directions[0], reverse=reverse))
+        replace_nested(self.node, self._run(x, self.states, self.directions[0], reverse=reverse))
 
     def rewrite_layers(self) -> None:
         x = self.node.all_input_nodes[0]
@@ -124,7 +124,7 @@ class _Rewriter(RecurrentNode):
             x = self.call(aten.transpose.int, x, 0, 1)
         _, *last_states = zip(*results, strict=True)
         stacked = [self.call(aten.stack.default, list(states)) for states in last_states]
-        replace_items(self.node, [x, *stacked])
+        replace_nested(self.node, [x, *stacked])
 
 
 @graph_pass
