@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -39,6 +40,16 @@ class _Running(RunsItsProgram, CapturedModule):
         return reduced_graph(plain)
 
 
+class _UsersGraph(RunsItsProgram):
+    def __reduce__(self) -> Reduced:
+        """Returns FX's own pickle. That traces the code again, but must not enter our functions."""
+        for node in self.graph.nodes:
+            if inspect.isfunction(node.target) and node.target.__module__.startswith("graph_quant"):
+                node.meta["is_wrapped"] = True
+        self.recompile()
+        return super().__reduce__()
+
+
 class _Finished(WithSourceKeys):
     def __prepare_scriptable__(self) -> nn.Module:
         """Returns what `torch.jit.script` compiles instead, since it cannot read FX's own code."""
@@ -47,7 +58,7 @@ class _Finished(WithSourceKeys):
 
 @functools.cache
 def _finished_class(base: type) -> type:
-    bases = (_Finished, base) if base is _Running else (_Finished, RunsItsProgram, base)
+    bases = (_Finished, base) if base is _Running else (_Finished, _UsersGraph, base)
     return type(base.__name__, bases, {"__module__": base.__module__})
 
 
