@@ -28,6 +28,7 @@ from graph_quant.passes._translator import (
     is_size,
 )
 from graph_quant.passes.guard_gradients import passing_gradients
+from graph_quant.program.native_steps import SIZE_STEPS
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step
 
 # Nodes in the graph's order. Those of a stretch have their translations, but for the items.
@@ -104,23 +105,27 @@ class Lowering:
 
     def _add_stretch(self, stretch: _Nodes, translator: Translator) -> None:
         # The `run` op returns only tensors, so each stretch computes the sizes that it needs.
-        sizes: dict[Node, Slot] = {}
+        sizes: dict[str, Slot] = {}
+        # The guards' conditions have much in common, and each size is computed only once.
+        twins: dict[Slot, Slot] = {}
 
-        def size_of(node: Node) -> Slot:
-            operands = map_leaves(as_operand, node.args)
-            if node.target in SIZE_READERS:
-                return self._builder.call(SIZE_READERS[node.target], *operands, is_size=True)
-            if node.target is operator.neg:
-                return self._builder.call("number", "sub", 0, *operands, is_size=True)
-            name = SIZE_FUNCTIONS[node.target]
-            return self._builder.call("number", name, *operands, is_size=True)
+        def size(name: str, *operands: object) -> Slot:
+            key = repr((name, operands))
+            if key not in sizes:
+                sizes[key] = self._builder.call(name, *operands, is_size=True)
+            return sizes[key]
 
         def as_operand(x: object) -> Any:
+            if isinstance(x, Slot):
+                return twins.get(x, x)
             if not (isinstance(x, Node) and translator.is_native_size(x)):
                 return self._with_slots(x)
-            if x not in sizes:
-                sizes[x] = size_of(x)
-            return sizes[x]
+            operands = map_leaves(as_operand, x.args)
+            if x.target in SIZE_READERS:
+                return size(SIZE_READERS[x.target], *operands)
+            if x.target is operator.neg:
+                return size("number", "sub", 0, *operands)
+            return size("number", SIZE_FUNCTIONS[x.target], *operands)
 
         for node, translation in stretch.items():
             if translation is None:
@@ -128,7 +133,10 @@ class Lowering:
                 continue
             for step in translation.steps:
                 args = map_leaves(as_operand, step.args)
-                self._builder.steps.append(replace(step, args=args))
+                if step.op in SIZE_STEPS:
+                    twins[step.results[0]] = size(str(step.op), *args)
+                else:
+                    self._builder.steps.append(replace(step, args=args))
             result = self._with_slots(translation.result)
             if isinstance(result, list):
                 self._items[node] = result

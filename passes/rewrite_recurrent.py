@@ -81,23 +81,30 @@ class _Rewriter(RecurrentNode):
         width, group_size = weight.form.in_features, storage.scheme.activation_group
         return {**stored._asdict(), "bias": bias, "in_features": width, "group_size": group_size}
 
-    def _run(
+    def _arguments(
         self, x: Node, states: list[Node], direction: list[Node], *, reverse: bool
-    ) -> list[Node]:
+    ) -> dict[str, object]:
+        """Adds the product of a direction's input, and returns the arguments of its op."""
         w_ih, w_hh, *biases = direction
         b_ih, b_hh = biases or (None, None)
-        builder = Builder(self.node)
         cell = states[1] if len(states) > 1 else None
         given = self._operands(w_ih, b_ih) | {"x": x}
-        gates = builder.op(ops.dynamic_linear.default, given)
-        given = self._operands(w_hh, b_hh) | {"gates": gates, "reverse": reverse}
-        given |= {"batch_sizes": self.given.get("batch_sizes"), "hidden": states[0], "cell": cell}
-        step = builder.op(ops.recurrent.default, given | {"mode": self.mode})
-        return builder.items(step, 1 + len(states))
+        gates = Builder(self.node).op(ops.dynamic_linear.default, given)
+        given = self._operands(w_hh, b_hh) | {"gates": gates, "reverse": reverse, "mode": self.mode}
+        return given | {
+            "batch_sizes": self.given.get("batch_sizes"),
+            "hidden": states[0],
+            "cell": cell,
+        }
+
+    def _run(self, given: dict[str, object]) -> list[Node]:
+        builder = Builder(self.node)
+        step = builder.op(ops.recurrent.default, given)
+        return builder.items(step, 1 + len(self.states))
 
     def rewrite_cell(self) -> None:
         x = self.call(aten.unsqueeze.default, self.given["input"], 0)
-        _, *states = self._run(x, self.states, self.directions[0], reverse=False)
+        _, *states = self._run(self._arguments(x, self.states, self.directions[0], reverse=False))
         if self.mode == "lstm":
             replace_nested(self.node, states)
         else:
@@ -105,7 +112,8 @@ class _Rewriter(RecurrentNode):
 
     def rewrite_direction(self) -> None:
         x, reverse = self.given["x"], self.given["reverse"]
-        replace_nested(self.node, self._run(x, self.states, self.directions[0], reverse=reverse))
+        given = self._arguments(x, self.states, self.directions[0], reverse=reverse)
+        replace_nested(self.node, self._run(given))
 
     def rewrite_layers(self) -> None:
         x = self.node.all_input_nodes[0]
@@ -113,13 +121,17 @@ class _Rewriter(RecurrentNode):
         ways = 2 if self.given["bidirectional"] else 1
         if batch_first:
             x = self.call(aten.transpose.int, x, 0, 1)
-        results = []
-        for index, direction in enumerate(self.directions):
-            states = [self.call(aten.select.int, state, 0, index) for state in self.states]
-            results.append(self._run(x, states, direction, reverse=index % ways == 1))
-            if index % ways == ways - 1:
-                outputs = [result[0] for result in results[-ways:]]
-                x = outputs[0] if ways == 1 else self.call(aten.cat.default, outputs, -1)
+        results: list[list[Node]] = []
+        for first in range(0, len(self.directions), ways):
+            calls = []
+            for index in range(first, first + ways):
+                states = [self.call(aten.select.int, state, 0, index) for state in self.states]
+                direction = self.directions[index]
+                calls.append(self._arguments(x, states, direction, reverse=index > first))
+            # Neighbouring ops run side by side.
+            results += map(self._run, calls)
+            outputs = [result[0] for result in results[first:]]
+            x = outputs[0] if ways == 1 else self.call(aten.cat.default, outputs, -1)
         if batch_first:
             x = self.call(aten.transpose.int, x, 0, 1)
         _, *last_states = zip(*results, strict=True)

@@ -149,8 +149,18 @@ class _LayerErrors:
             elif isinstance(waiting.use, Product | Lookup):
                 self._measure_own(stored, waiting.use, waiting.expected)
                 self._measure_carried(stored.layer, waiting.expected, found.result())
-        while isinstance(found, Recurrence) and self._open_recurrences:
-            self._measure_carried(*self._open_recurrences.pop(), found.result())
+        if isinstance(found, Recurrence):
+            self._close_recurrences(waiting.expected, found.result())
+
+    def _close_recurrences(self, expected: Tensor, found: Tensor) -> None:
+        """Measures both weights of the direction whose last float state is `expected`."""
+        still_open = []
+        for layer, hidden in self._open_recurrences:
+            if torch.equal(hidden.nan_to_num(), expected.nan_to_num()):
+                self._measure_carried(layer, hidden, found)
+            else:
+                still_open.append((layer, hidden))
+        self._open_recurrences = still_open
 
     def _measure_rounding(self, stored: _Stored, use: Recurrence) -> None:
         rounded = stored.values.dequantize() if stored.values else use.weight

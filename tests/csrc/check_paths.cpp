@@ -283,8 +283,8 @@ void absorb_recurrence(int kind, int batch) {
   for (float& scale : weight.scale) scale = 1e-3f;
   const vector<float> gates = random_floats(3 * batch * width);
   vector<float> hidden = random_floats(batch * size), cell = hidden, output(3 * batch * size);
-  recurrent({Cell(kind), gates.data(), nullptr, 3, batch, size, false}, weight.view, hidden.data(),
-            cell.data(), output.data());
+  recurrent({{Cell(kind), gates.data(), nullptr, 3, batch, size, false, weight.view, hidden.data(),
+              cell.data(), output.data()}});
   absorb(output);
 }
 

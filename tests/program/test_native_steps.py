@@ -381,3 +381,13 @@ def test_a_row_has_the_same_bits_whatever_the_other_rows_and_the_threads_are(ste
 def test_a_step_refuses_operands_that_it_cannot_take(step, cause):
     with pytest.raises(RuntimeError, match=cause):
         run_step(*step, inputs=[torch.randn(3, 4), torch.tensor([[0, 4]])])
+
+
+@pytest.mark.parametrize("name", "cos erf exp expm1 log log1p sin".split())
+def test_a_function_is_within_a_few_units_in_the_last_place(path, name):
+    x = torch.cat([torch.linspace(-9, 9, 40_001), torch.logspace(-30, 30, 6001)])
+    expected = getattr(torch, name)(x.double()).float()
+    # Near its roots, a sine is only as exact as its argument.
+    atol = 1e-7 if name in ("cos", "sin") else 0
+    found = run_step(name, X, inputs=[x])
+    torch.testing.assert_close(found, expected, rtol=5e-7, atol=atol, equal_nan=True)

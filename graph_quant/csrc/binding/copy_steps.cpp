@@ -137,10 +137,13 @@ Tensor checked_indices(Tensor indices, Shape shape, int64_t size, bool may_be_ne
            "indices must have dtype int64 or int32, not ", indices.dtype());
   if (indices.shape() != shape) indices = expand(indices, shape);
   const int64_t *const values = indices.dense<int64_t>(), least = may_be_negative ? -size : 0;
-  for (int64_t i = 0; i < indices.numel(); ++i) {
-    GQ_CHECK(values[i] >= least && values[i] < size, "index ", values[i],
-             " is out of range for size ", size);
-  }
+  // Signs are compared, since the compiler can vectorize that.
+  uint64_t signs = 0;
+  for (int64_t i = 0, end = indices.numel(); i < end; ++i)
+    signs |= (uint64_t(values[i]) - least) | (uint64_t(size) - 1 - values[i]);
+  const auto is_outside = [&](int64_t value) { return value < least || value >= size; };
+  GQ_CHECK(!(signs >> 63), "index ", *std::find_if(values, values + indices.numel(), is_outside),
+           " is out of range for size ", size);
   return indices;
 }
 
@@ -151,12 +154,16 @@ Tensor index(Tensor& x, int64_t first, Tensors& indices, bool may_be_negative) {
   GQ_CHECK(end <= x.dim(), "shape ", x.shape(), " has too few axes");
   Shape picked;
   for (const Tensor& own : indices) picked = broadcast(picked, own.shape());
-  std::vector<int64_t> rows(count_of(picked), 0);
+  // What each index picks is copied in one piece, and the axes before may have any strides.
+  const Shape sizes = x.shape(), strides = x.strides();
+  const auto from = [&](const Shape& all) { return Shape(all.begin() + end, all.end()); };
+  if (!x.view(from(sizes), from(strides)).is_contiguous()) x.make_dense(x.dtype());
+  std::vector<int64_t> offsets(count_of(picked), 0);
   for (int64_t axis = first; axis < end; ++axis) {
-    const int64_t size = x.size(axis);
+    const int64_t size = x.size(axis), step = x.stride(axis) * bytes_of(x.dtype());
     const Tensor own = checked_indices(indices[axis - first], picked, size, may_be_negative);
     const int64_t* value = own.data<int64_t>();
-    for (int64_t& row : rows) row = row * size + *value + (*value < 0) * size, ++value;
+    for (int64_t& offset : offsets) offset += (*value + (*value < 0) * size) * step, ++value;
   }
   Shape shape = x.shape();
   shape.insert(shape.erase(shape.begin() + first, shape.begin() + end), picked.begin(),
@@ -165,15 +172,18 @@ Tensor index(Tensor& x, int64_t first, Tensors& indices, bool may_be_negative) {
   if (!result.numel()) return result;
 
   const int64_t width = count_between(x, end, x.dim()), bytes = width * bytes_of(x.dtype());
-  const int64_t block_bytes = count_between(x, first, end) * bytes, count = rows.size();
-  const char* const values = x.make_dense(x.dtype()).data<char>();
+  const int64_t count = offsets.size();
+  Shape outer = sizes;
+  std::fill(outer.begin() + first, outer.end(), 1);
+  const Strided blocks(x, outer);
   for_rows(result.numel() / width, 1 + width / 2, [&](int64_t begin, int64_t stop) {
-    const char* block = values + begin / count * block_bytes;
     char* to = result.data<char>() + begin * bytes;
-    for (int64_t left = stop - begin, i = begin % count; left > 0; --left, to += bytes) {
-      const char* const from = block + rows[i] * bytes;
-      bytes == 4 ? void(std::memcpy(to, from, 4)) : copy_short(to, from, bytes);
-      if (++i == count) i = 0, block += block_bytes;
+    while (begin < stop) {
+      const char* const block = blocks.at<char>(begin / count);
+      for (int64_t i = begin % count; i < count && begin < stop; ++i, ++begin, to += bytes) {
+        const char* const source = block + offsets[i];
+        bytes == 4 ? void(std::memcpy(to, source, 4)) : copy_short(to, source, bytes);
+      }
     }
   });
   return result;

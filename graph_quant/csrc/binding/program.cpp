@@ -93,6 +93,23 @@ void chain_steps(Program& program) {
   }
 }
 
+// Makes one step of the last two if they are independent recurrences, as a layer's directions are.
+// `first_result` is the index of the last step's.
+void pair_directions(std::vector<Step>& steps, int64_t first_result) {
+  if (steps.size() < 2) return;
+  Step &first = steps.end()[-2], &second = steps.back();
+  bool are_a_pair = first.kind == second.kind && second.kind->name == "recurrent";
+  for_tensors(second.operands,
+              [&](int64_t index) { are_a_pair &= index < first_result - first.result_count; });
+  if (!are_a_pair) return;
+  const auto as_list = [](Step& step) {
+    return Operand{Kind::list, 0, 0, "", std::move(step.operands)};
+  };
+  first = {
+      &kRecurrentPair, {as_list(first), as_list(second)}, first.result_count + second.result_count};
+  steps.pop_back();
+}
+
 }  // namespace
 
 Expression Frame::take_expression(int64_t index) {
@@ -123,6 +140,7 @@ Program::Program(const std::string& text) {
       input_count = results;
     } else if (name != "return") {
       steps.push_back({&step_kind(name), std::move(operands), results});
+      pair_directions(steps, tensor_count);
     }
     if (name != "return") tensor_count += results;
   }

@@ -51,6 +51,9 @@ struct StepKind {
 
 const StepKind& step_kind(std::string_view name);
 
+// Two `recurrent` steps that run side by side. Its operands are the lists of theirs.
+extern const StepKind kRecurrentPair;
+
 struct Step {
   const StepKind* kind;
   Operands operands;

@@ -28,12 +28,23 @@ const int64_t* read_batch_sizes(Tensor& batch_sizes, int64_t batch, int64_t rows
   return sizes;
 }
 
-}  // namespace
+using Results = std::tuple<Tensor, Tensor, Tensor>;
 
-std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batch_sizes,
-                                             Tensor& hidden, OptionalTensor& cell,
-                                             GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse,
-                                             int64_t group_size, OptionalTensor& rotation) {
+// A checked call whose results are yet to be computed. It points into the call's arguments.
+struct Direction {
+  Results results() {
+    return {converted(std::move(output), dtype), converted(std::move(hidden), dtype),
+            converted(std::move(cell), dtype)};
+  }
+
+  Recurrence problem;
+  Tensor output, hidden, cell;
+  DType dtype;
+};
+
+Direction read_direction(Tensor& gates, OptionalTensor& batch_sizes, Tensor& hidden,
+                         OptionalTensor& cell, GQ_WEIGHT_PARAMETERS, std::string& mode,
+                         bool reverse, int64_t group_size, OptionalTensor& rotation) {
   const auto [kind, gate_count] = read_mode(mode);
   check_float(gates, "gates");
   check_float(hidden, "hidden");
@@ -57,13 +68,44 @@ std::tuple<Tensor, Tensor, Tensor> recurrent(Tensor& gates, OptionalTensor& batc
   Tensor output = Tensor::empty(with_last(gates.shape(), size), DType::float32);
   Tensor last_hidden = hidden.copy_as(DType::float32);
   Tensor last_cell = cell ? cell.copy_as(DType::float32) : Tensor::empty({0}, DType::float32);
-  gq::recurrent({kind, gates.dense<float>(), sizes, steps, batch, group, reverse,
-                 read_rotation(rotation, size)},
-                packed, last_hidden.data<float>(), cell ? last_cell.data<float>() : nullptr,
-                output.data<float>());
-  return {converted(std::move(output), dtype), converted(std::move(last_hidden), dtype),
-          converted(std::move(last_cell), dtype)};
+  const Recurrence problem{kind,
+                           gates.dense<float>(),
+                           sizes,
+                           steps,
+                           batch,
+                           group,
+                           reverse,
+                           packed,
+                           last_hidden.data<float>(),
+                           cell ? last_cell.data<float>() : nullptr,
+                           output.data<float>(),
+                           read_rotation(rotation, size)};
+  return {problem, std::move(output), std::move(last_hidden), std::move(last_cell), dtype};
+}
+
+void call_pair(const Step& step, Frame& frame) {
+  auto first = step_calls::arguments_for(read_direction, step.operands[0].items, frame);
+  auto second = step_calls::arguments_for(read_direction, step.operands[1].items, frame);
+  Direction both[] = {std::apply(read_direction, first), std::apply(read_direction, second)};
+  gq::recurrent({both[0].problem, both[1].problem});
+  for (Direction& direction : both) {
+    Results results = direction.results();
+    step_calls::keep(frame, results);
+  }
+}
+
+}  // namespace
+
+Results recurrent(Tensor& gates, OptionalTensor& batch_sizes, Tensor& hidden, OptionalTensor& cell,
+                  GQ_WEIGHT_PARAMETERS, std::string& mode, bool reverse, int64_t group_size,
+                  OptionalTensor& rotation) {
+  Direction direction = read_direction(gates, batch_sizes, hidden, cell, weight, weight_scale,
+                                       weight_blocks, bias, mode, reverse, group_size, rotation);
+  gq::recurrent({direction.problem});
+  return direction.results();
 }
 GQ_DEFINE_STEP_OP(recurrent)
 
 }  // namespace gq::ops
+
+const gq::StepKind gq::kRecurrentPair{"recurrent", ops::call_pair};

@@ -14,18 +14,21 @@ namespace {
 // Contiguous values as (outer, count, inner), of which the middle axis is reduced. They are
 // float32, float64 or int64. No axes means all of them.
 struct Folded {
-  Folded(Tensor x, Shape axes, bool keeps_axes) {
+  // With `is_any_order`, the reduced values may come in the order that they have in memory.
+  Folded(Tensor x, Shape axes, bool keeps_axes, bool is_any_order = true) {
     std::vector<bool> is_reduced(x.dim(), axes.empty());
     for (const int64_t axis : axes) {
       const int64_t own = axis_of(axis, std::max<int64_t>(x.dim(), 1));
       if (x.dim()) is_reduced[own] = true;
     }
-    Shape kept, reduced;
     for (int64_t axis = 0; axis < x.dim(); ++axis) {
-      (is_reduced[axis] ? reduced : kept).push_back(axis);
       if (keeps_axes || !is_reduced[axis])
         result_shape.push_back(is_reduced[axis] ? 1 : x.size(axis));
     }
+    if (is_any_order) follow_memory(x, is_reduced);
+    Shape kept, reduced;
+    for (int64_t axis = 0; axis < x.dim(); ++axis)
+      (is_reduced[axis] ? reduced : kept).push_back(axis);
     int64_t first = reduced.empty() ? 0 : reduced[0];
     if (!reduced.empty() && reduced.back() - first >= int64_t(reduced.size())) {
       first = kept.size();
@@ -38,6 +41,19 @@ struct Folded {
     inner = count_between(x, end, x.dim());
     const DType real = x.dtype() == DType::float64 ? DType::float64 : DType::float32;
     values = converted(x, is_float(x.dtype()) ? real : DType::int64);
+  }
+
+  // Orders the axes as they lie in memory, which spares a copy, unless the result would change.
+  static void follow_memory(Tensor& x, std::vector<bool>& is_reduced) {
+    Shape order = x.axis_order(), kept;
+    std::vector<bool> in_order;
+    for (const int64_t axis : order) {
+      in_order.push_back(is_reduced[axis]);
+      if (!is_reduced[axis]) kept.push_back(axis);
+    }
+    if (order.empty() || !std::is_sorted(kept.begin(), kept.end())) return;
+    x = permute(x, order);
+    is_reduced = in_order;
   }
 
   // Calls `visit` with a pointer to the values.
@@ -156,6 +172,11 @@ template <bool Largest>
 Tensor extreme(Tensor& given, Shape& axes, bool keeps_axes) {
   const Folded x(given, axes, keeps_axes);
   check_not_empty(x);
+  if (!Largest && x.inner == 1 && element_of(given.dtype())) {
+    // Only the largest value of a row has a kernel.
+    Tensor negated = mul(given, Number(-1)).evaluate();
+    return mul(extreme<true>(negated, axes, keeps_axes), Number(-1)).evaluate();
+  }
   const Tensor result = Tensor::empty(x.result_shape, x.values.dtype());
   x.with_values([&](auto* values) {
     using T = ValueAt<decltype(values)>;
@@ -181,7 +202,7 @@ Tensor extreme(Tensor& given, Shape& axes, bool keeps_axes) {
 // Of equal values, the first wins.
 template <bool Largest>
 Tensor index_of_extreme(Tensor& given, Shape& axes, bool keeps_axes) {
-  const Folded x(given, axes, keeps_axes);
+  const Folded x(given, axes, keeps_axes, false);
   check_not_empty(x);
   const Tensor result = Tensor::empty(x.result_shape, DType::int64);
   x.with_values([&](auto* values) {
@@ -202,12 +223,18 @@ Tensor index_of_extreme(Tensor& given, Shape& axes, bool keeps_axes) {
 }
 
 Tensor cumsum(Tensor& given, int64_t axis) {
-  const Folded x(given, {axis}, true);
+  const Folded x(given, {axis}, true, false);
   const Tensor result = Tensor::empty(given.shape(), x.values.dtype());
   x.with_values([&](auto* values) {
     using T = ValueAt<decltype(values)>;
     x.for_columns([&](int64_t block, int64_t column, int64_t columns) {
       Total<T> totals[Folded::kMostColumns];
+      if (x.inner == 1) {
+        const T* const row = values + block * x.count;
+        std::inclusive_scan(row, row + x.count, result.data<T>() + block * x.count,
+                            std::plus<Total<T>>(), Total<T>{});
+        return;
+      }
       std::fill_n(totals, columns, 0);
       for (int64_t row = 0; row < x.count; ++row) {
         const int64_t at = (block * x.count + row) * x.inner + column;
@@ -263,7 +290,7 @@ Tensor softmax(Tensor& x, int64_t axis) {
 // equal values the first wins.
 Tensor top_indices(Tensor& given, int64_t k, int64_t axis, bool largest) {
   const Tensor rows = movedim(given, axis, -1);
-  const Folded x(rows, {-1}, true);
+  const Folded x(rows, {-1}, true, false);
   GQ_CHECK(k >= 0 && k <= x.count, "k is out of range");
   Tensor result = Tensor::empty(with_last(rows.shape(), k), DType::int64);
   x.with_values([&](auto* values) {

@@ -7,14 +7,22 @@
 namespace gq::ops {
 namespace {
 
+// A run with so little work, about a megabyte of weights, is quicker without waking any thread.
+constexpr double kMostSoloWorkers = 10;
+
 Tensors outputs_of(const Program& program, Frame frame) {
   frame.tensors.reserve(program.tensor_count);
-  Team::lead([&] {
-    for (const Step& step : program.steps) {
-      const ArenaUse arena(!step.escapes);
-      run_step(step, frame);
-    }
-  });
+  auto next = program.steps.begin();
+  const auto run_next = [&] {
+    const ArenaUse arena(!next->escapes);
+    run_step(*next++, frame);
+  };
+  for (Solo solo(kMostSoloWorkers); !solo.is_over() && next != program.steps.end();) run_next();
+  if (next != program.steps.end()) {
+    Team::lead([&] {
+      while (next != program.steps.end()) run_next();
+    });
+  }
   Tensors outputs;
   outputs.reserve(program.outputs.size());
   for (const int64_t index : program.outputs) outputs.push_back(frame.tensors[index]);

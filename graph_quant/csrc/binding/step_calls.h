@@ -73,14 +73,20 @@ void keep(Frame& frame, std::tuple<Results...>& results) {
 }
 
 template <class Result, class... Arguments>
-void call_with(Result (*function)(Arguments...), const Step& step, Frame& frame) {
+std::tuple<std::decay_t<Arguments>...> arguments_for(Result (*)(Arguments...),
+                                                     const Operands& operands, Frame& frame) {
   static const Operand& none = *new Operand;
-  GQ_CHECK(step.operands.size() <= sizeof...(Arguments), "it needs a newer graph-quant");
+  GQ_CHECK(operands.size() <= sizeof...(Arguments), "it needs a newer graph-quant");
   size_t at = 0;
   const auto next = [&]() -> const Operand& {
-    return at < step.operands.size() ? step.operands[at++] : none;
+    return at < operands.size() ? operands[at++] : none;
   };
-  std::tuple<std::decay_t<Arguments>...> arguments{read<std::decay_t<Arguments>>(next(), frame)...};
+  return {read<std::decay_t<Arguments>>(next(), frame)...};
+}
+
+template <class Result, class... Arguments>
+void call_with(Result (*function)(Arguments...), const Step& step, Frame& frame) {
+  auto arguments = arguments_for(function, step.operands, frame);
   const auto call = [&](auto&... argument) {
     return function(std::forward<Arguments>(argument)...);
   };

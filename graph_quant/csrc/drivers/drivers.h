@@ -162,17 +162,21 @@ struct Attention {
 // The output is (batch, position, heads * head_size).
 void attention(const Attention&, float* output);
 
+// One direction of a recurrent layer.
 struct Recurrence {
   Cell kind;
   const float* input_gates;
   const int64_t* batch_sizes;  // null if every step has the whole batch
   int64_t steps, batch, group_size;
   bool reverse;
+  Weight weight;
+  // The first two go in as the first state, and come out as the last.
+  float *hidden, *cell, *output;
   Rotation rotation = {};
 };
 
-// `hidden` and `cell` go in as the first state and come out as the last.
-void recurrent(const Recurrence&, const Weight&, float* hidden, float* cell, float* output);
+// The directions must not read each other's results.
+void recurrent(const std::vector<Recurrence>& directions);
 
 // A tensor cut into blocks; the last on each axis may be shorter. The rank is at least 1.
 struct Blocks {

@@ -8,8 +8,11 @@ void linear(const LinearInput& input, Weights weights, const Output& out) {
   if (input.rows == 0 || out.width == 0) return;
   const Path& kernels = path();
   const int64_t in_features = weights.parts->in_features;
-  const int64_t products =
-      std::max(input.rows, kLeastCountedRows) * in_features * out.width * (out.gated ? 2 : 1);
+  // Quantizing a row takes as long as about this many channels, which counts in a narrow layer.
+  const int64_t preparing = input.codes ? 0 : 64 * input.rows;
+  const int64_t channels =
+      std::max(input.rows, kLeastCountedRows) * out.width * (out.gated ? 2 : 1);
+  const int64_t products = (channels + preparing) * in_features;
   const int workers = workers_for(products, kLeastProductsPerWorker);
   const Strips strips(weights, out, input.rows < kLeastRowsPerWorker ? workers : 1);
   const RowPreparer preparer(kernels, input, *weights.parts, strips.most_channels());

@@ -6,8 +6,8 @@ namespace gq {
 namespace {
 
 constexpr int64_t kStripWidth = 64, kMostBlockRows = 192;
-// For so few rows, transposing the second matrix would cost more than multiplying by it.
-constexpr int64_t kMostDotRows = 3;
+// For so few rows or columns, laying out the second matrix would cost more than it gains.
+constexpr int64_t kMostDots = 3;
 constexpr int64_t kLeastProductsPerWorker = 100'000;
 
 // Returns some columns of the second matrix as (depth, stride).
@@ -38,7 +38,8 @@ void matmul(const Matrices& a, const Matrices& b, const Product& shape, float* r
   const auto [count, rows, depth, columns] = shape;
   const Path& kernels = path();
   const int64_t strips = ceil_div(columns, kStripWidth), blocks = ceil_div(rows, kMostBlockRows);
-  const bool takes_dots = rows <= kMostDotRows && a.column_stride == 1 && b.row_stride == 1;
+  const bool takes_dots =
+      std::min(rows, columns) <= kMostDots && a.column_stride == 1 && b.row_stride == 1;
   std::vector<int64_t> offsets(takes_dots ? 0 : depth);
   for (size_t k = 0; k < offsets.size(); ++k) offsets[k] = k * a.column_stride;
   float ones[kStripWidth];

@@ -25,6 +25,7 @@ constexpr int kMaxWorkers = 128;
 
 // As many workers as get `least_each` of the work; waking one costs microseconds.
 inline int workers_for(int64_t work, int64_t least_each) {
+  if (Solo::takes(double(work) / double(least_each))) return 1;
   const Team* team = Team::current();
   // A team is awake already.
   if (team) least_each /= 4;

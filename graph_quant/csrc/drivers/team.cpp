@@ -3,6 +3,7 @@
 #include <chrono>
 #include <exception>
 #include <thread>
+#include <utility>
 
 #include "runtime.h"
 
@@ -10,6 +11,7 @@ namespace gq {
 namespace {
 
 thread_local Team* led = nullptr;
+thread_local Solo* solo = nullptr;
 
 // Spins for as long as a step between two jobs takes, and then gives the core to others.
 template <class Condition>
@@ -96,5 +98,9 @@ void Team::follow(int worker) {
     --busy_;
   }
 }
+
+Solo::Solo(double workers) : workers_left_(workers), outer_(std::exchange(solo, this)) {}
+Solo::~Solo() { solo = outer_; }
+bool Solo::takes(double workers) { return solo && (solo->workers_left_ -= workers) > 0; }
 
 }  // namespace gq

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 
@@ -51,6 +52,23 @@ class Team {
   std::atomic<int64_t> expected_bytes_{0};
   alignas(64) std::atomic<int> busy_{0};
   std::atomic<bool> has_failed_{false};
+};
+
+// While one exists, this thread does its drivers' work alone, until they have asked for that many
+// workers in all.
+class Solo {
+ public:
+  explicit Solo(double workers = HUGE_VAL);
+  ~Solo();
+
+  bool is_over() const { return workers_left_ <= 0; }
+
+  // Whether this thread is to do work for that many workers alone.
+  static bool takes(double workers);
+
+ private:
+  double workers_left_;
+  Solo* const outer_;
 };
 
 }  // namespace gq

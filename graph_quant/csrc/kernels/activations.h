@@ -39,7 +39,10 @@ GQ_INLINE Floats one_plus_exp2(Floats x) {
   return exp2_in_range(smaller(splat(127.0f), larger(splat(-64.0f), x))) + 1.0f;
 }
 
-GQ_INLINE Floats sigmoid(Floats x) { return 1.0f / one_plus_exp2(x * -kLog2E); }
+GQ_INLINE Floats sigmoid(Floats x) {
+  const Floats power = x * -kLog2E;
+  return (power > 127.0f ? Floats{} : splat(1.0f)) / one_plus_exp2(power);
+}
 
 // x / (1 + 2^power); the cap on the power would leave a huge negative x a trace.
 GQ_INLINE Floats self_gate(Floats x, Floats power) {

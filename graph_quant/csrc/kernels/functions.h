@@ -1,5 +1,5 @@
 // Elementary functions of float vectors, within a few units in the last place. Infinities and NaN
-// give what the C library gives. The polynomials are Taylor's.
+// give what the C library gives. The polynomials are Taylor's, or minimax fits for `erf`.
 #pragma once
 
 #include "activations.h"
@@ -57,6 +57,17 @@ GQ_INLINE Floats log(Floats x) {
 GQ_INLINE Floats log1p(Floats x) {
   const Floats sum = x + 1.0f;
   return (sum == 1.0f) | (sum == kInfinity) ? x : log(sum) * (x / (sum - 1.0f));
+}
+
+GQ_INLINE Floats erf(Floats x) {
+  const Floats near_zero =
+      x * polynomial(x * x, {-6.20319493e-04f, 5.03217094e-03f, -2.67914568e-02f, 1.12824552e-01f,
+                             -3.76125505e-01f, 1.12837916f});
+  const Floats log2_tail = polynomial(smaller(splat(4.0f), magnitude(x)) - 1.0f,
+                                      {-1.84309178e-03f, 1.35477068e-02f, -5.96785454e-02f,
+                                       -1.21634842f, -3.80723055f, -2.66841671f});
+  const Floats far = 1.0f - exp2_in_range(log2_tail);
+  return magnitude(x) >= 0.875f ? (x < 0.0f ? -far : far) : near_zero;
 }
 
 // The sine of x plus that many right angles.

@@ -176,13 +176,10 @@ template <int R, bool TwoLevel>
 void multiply_one_sum_panels(const Panels& panels, int64_t count, const Rows& rows, int64_t row,
                              Prefetcher& prefetcher, float* totals) {
   constexpr int P = TwoLevel ? two_level_panels(R) : tile_panels(R);
-  int64_t p = 0;
-  for (; p + P <= count; p += P) {
-    multiply_one_sum<R, P, TwoLevel>(panels.from(p), rows, row, prefetcher, totals + p * kPanel);
-  }
-  for (; p < count; ++p) {
-    multiply_one_sum<R, 1, TwoLevel>(panels.from(p), rows, row, prefetcher, totals + p * kPanel);
-  }
+  for_panel_tiles<P, !TwoLevel>(count, [&](int64_t p, auto width) GQ_LAMBDA {
+    multiply_one_sum<R, decltype(width)::value, TwoLevel>(panels.from(p), rows, row, prefetcher,
+                                                          totals + p * kPanel);
+  });
 }
 
 }  // namespace

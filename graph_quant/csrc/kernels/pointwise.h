@@ -91,8 +91,8 @@ void map_bits(Function function, Typed<T> typed) {
 // The caller refuses a divisor of zero. One of -1 could overflow, which traps.
 GQ_INLINE int64_t quotient_of(int64_t a, int64_t b) { return b == -1 ? -uint64_t(a) : a / b; }
 GQ_INLINE int64_t rest_of(int64_t a, int64_t b) { return b == -1 ? 0 : a % b; }
-GQ_INLINE float rest_of(float a, float b) { return __builtin_fmodf(a, b); }
 GQ_INLINE double rest_of(double a, double b) { return __builtin_fmod(a, b); }
+GQ_INLINE float rest_of(float a, float b) { return __builtin_fmodf(a, b); }
 
 // Whether a quotient that was rounded toward zero lies above the true one.
 template <class T>
@@ -165,7 +165,6 @@ void map_reals(Function function, Typed<T> typed) {
     GQ_CASE(round, GQ_LIBRARY(rint, a));
     GQ_CASE(trunc, GQ_LIBRARY(trunc, a));
     GQ_CASE(sqrt, GQ_LIBRARY(sqrt, a));
-    GQ_CASE(erf, GQ_LIBRARY(erf, a));
     default:
       return map_any(function, typed);
   }
@@ -174,6 +173,7 @@ void map_reals(Function function, Typed<T> typed) {
 void map_doubles(Function function, Typed<double> typed) {
   using T = double;
   switch (function) {
+    GQ_CASE(erf, __builtin_erf(a));
     GQ_CASE(exp, __builtin_exp(a));
     GQ_CASE(expm1, __builtin_expm1(a));
     GQ_CASE(log, __builtin_log(a));
@@ -187,6 +187,8 @@ void map_doubles(Function function, Typed<double> typed) {
 
 void map_floats(Function function, Typed<float> typed) {
   switch (function) {
+    case Function::erf:
+      return typed.map_vectors([](Floats x) GQ_LAMBDA { return erf(x); });
     case Function::exp:
       return typed.map_vectors([](Floats x) GQ_LAMBDA { return exp(x); });
     case Function::expm1:

@@ -12,17 +12,12 @@ namespace {
 template <int R, WeightFormat Format, bool ScalePerBlock>
 void multiply_panels(const Weight& weight, const Rows& rows, int64_t row, int64_t column,
                      int64_t columns, Prefetcher& prefetcher, float* totals) {
-  constexpr int P = tile_panels(R);
+  constexpr bool kIsDefault = Format == WeightFormat::int8 && !ScalePerBlock;
   const int64_t first = column / kPanel, count = (columns + kPanel - 1) / kPanel;
-  int64_t p = 0;
-  for (; p + P <= count; p += P) {
-    multiply_tile<R, P, Format, ScalePerBlock>(weight, rows, row, first + p, prefetcher,
-                                               totals + p * kPanel);
-  }
-  for (; p < count; ++p) {
-    multiply_tile<R, 1, Format, ScalePerBlock>(weight, rows, row, first + p, prefetcher,
-                                               totals + p * kPanel);
-  }
+  for_panel_tiles<tile_panels(R), kIsDefault>(count, [&](int64_t p, auto width) GQ_LAMBDA {
+    multiply_tile<R, decltype(width)::value, Format, ScalePerBlock>(
+        weight, rows, row, first + p, prefetcher, totals + p * kPanel);
+  });
 }
 
 using MultiplyPanels = void (*)(const Weight&, const Rows&, int64_t, int64_t, int64_t, Prefetcher&,

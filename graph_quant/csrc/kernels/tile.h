@@ -19,6 +19,17 @@ constexpr int tile_panels(int rows) {
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
+// Calls `multiply(first, panels)` for each tile of `count` panels, of which `panels` is a constant.
+// A tile of one panel is half as fast, but each width that a last tile may have adds code.
+template <int P, bool HasEveryWidth, class Multiply>
+GQ_INLINE void for_panel_tiles(int64_t count, Multiply multiply) {
+  constexpr int kMostLeft = HasEveryWidth && P > 1 ? P - 1 : 1;
+  int64_t first = 0;
+  for (; first + P <= count; first += P) multiply(first, Constant<P>{});
+  for (; first < count; first += kMostLeft)
+    with_constant<kMostLeft>(count - first, [&](auto left) GQ_LAMBDA { multiply(first, left); });
+}
+
 // A short tile is likely the strip's only one, and must ask for as much as it reads.
 constexpr int prefetch_lines(int rows, int panels) { return rows <= 4 ? panels : (panels + 1) / 2; }
 
