@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import graph_quant as gq
+from graph_quant.engine import plans, strategy
 from graph_quant.ops import native
 
 settings.register_profile(
@@ -55,6 +56,14 @@ def survived_faults():
     log.setLevel(level)
     if handler.errors:
         raise AssertionError("compiling fell back after this error") from handler.errors[0]
+
+
+@pytest.fixture(autouse=True)
+def _fusing_tiny_models(request, monkeypatch):
+    """Makes `compile` fuse and replay the tests' models, which are too small to gain by it."""
+    if "real_costs" not in request.keywords:
+        monkeypatch.setattr(plans, "is_worth_fusing", lambda trace: True)
+        monkeypatch.setattr(strategy, "LEAST_REPLAYED_MODULES", 0)
 
 
 @pytest.fixture(params=native.available_paths())

@@ -90,10 +90,19 @@ def _note_cut(leaf: Tensor, layer: nn.Module, *, is_cut: bool) -> None:
         _cut_by[leaf].discard(id(layer))
 
 
+def _is_wanted_leaf(leaf: Tensor | bool) -> bool:
+    return leaf if isinstance(leaf, bool) else not stayed_in_float(leaf)
+
+
+def has_wanted_leaf(x: Tensor) -> bool:
+    """Whether `x` comes from a tensor that requires a gradient and did not just stay in float."""
+    return any(map(_is_wanted_leaf, _leaves(x)))
+
+
 def _is_wanted(x: Tensor, layer: nn.Module) -> bool:
     """Whether `x` has a leaf that did not stay in float. If not, its leaves refuse a gradient."""
     leaves = list(_leaves(x))
-    is_wanted = any(y if isinstance(y, bool) else not stayed_in_float(y) for y in leaves)
+    is_wanted = any(map(_is_wanted_leaf, leaves))
     if x.grad_fn:
         x.grad_fn.metadata[_IS_WANTED] = is_wanted  # type: ignore[index]
     for leaf in leaves:

@@ -17,9 +17,12 @@ from graph_quant._support.pickling import Reduced, class_pickled_as, pickled_as,
 from graph_quant.config import Config
 from graph_quant.eager import deferral
 from graph_quant.eager.layers import QuantizedLayer
+from graph_quant.eager.libraries import is_embedder
 from graph_quant.engine import pending
-from graph_quant.engine.plans import Plans, size_class
+from graph_quant.engine.costs import size_class
+from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import (
+    DECLINING,
     NEEDS_GRADIENT,
     Recorder,
     call_eagerly,
@@ -27,16 +30,19 @@ from graph_quant.engine.recorder import (
     is_inside_a_call,
     may_be_trained,
     record_watching_gradients,
+    without_unwanted_gradients,
 )
 from graph_quant.engine.replay import call_state
-from graph_quant.engine.replay.call_state import CallState, Growth, cache_addresses
+from graph_quant.engine.replay.call_state import CacheGrowth, CallState, cache_addresses
 from graph_quant.engine.replay.journal import Journal
 from graph_quant.engine.replay.journal_recorder import JournaledCall, JournalRecorder
-from graph_quant.engine.replay.replays import NEVER, NOT_YET, ForwardCall, Replays
+from graph_quant.engine.replay.replays import NOT_MADE, ForwardCall, Replays
+from graph_quant.engine.strategy import Strategy, strategy_for
 
 Attachment = TypeVar("Attachment")
 # The attributes of a method that libraries read.
 _READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
+_QUANTIZE_IS_FASTER = "gq.quantize would be faster"
 
 
 # Gives the object to call `generate` on: the model, or a twin of it that has the native loop.
@@ -49,6 +55,12 @@ batch_generator: Hook[[nn.Module], Function] = Hook()
 def generate_batch(model: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Replaces the `generate_batch` method of a compiled model."""
     return batch_generator(model)(model, *args, **kwargs)
+
+
+@pickled_as("eval_if_training")
+def eval_if_training(model: nn.Module) -> nn.Module:
+    """Replaces the `eval` of a compiled embedder, whose `encode` calls it before each query."""
+    return type(model).eval(model) if torch_modules.has_part_in_training(model) else model
 
 
 def note_own_loop(model: nn.Module, reason: object) -> None:
@@ -129,12 +141,18 @@ class CompiledForward(_Method):
         if reason := torch_dispatch.reason_not_to_compile():
             self.plans.note(f"every call, because {reason}")
         self._replays = Replays(module, self.plans)
+        # None until the first call.
+        self._strategy: Strategy | None = None
+        # By their size class, whether calls run uncompiled. The first of each class decides.
+        self._is_uncompiled: dict[int, bool] = {}
         # The native loop lowers these plans' ops in its own way.
         self._step_plans = Plans(config, native_steps=False)
         self._attachments: dict[type, Any] = {}
         if any(kind.__name__ == "GenerationMixin" for kind in type(module).__mro__):
             vars(module).setdefault("generate", CompiledGenerate(module))
             vars(module).setdefault("generate_batch", functools.partial(generate_batch, module))
+        if is_embedder(module):
+            vars(module).setdefault("eval", functools.partial(eval_if_training, module))
 
     def __reduce__(self) -> Reduced:
         state = self._module, self.plans.config, self._own_forward, self._returns_to_caller
@@ -168,8 +186,9 @@ class CompiledForward(_Method):
             members["forward"] = self._own_forward
         if isinstance(members.get("generate"), CompiledGenerate):
             del members["generate"]
-        if getattr(members.get("generate_batch"), "func", None) is generate_batch:
-            del members["generate_batch"]
+        for name, function in (("generate_batch", generate_batch), ("eval", eval_if_training)):
+            if getattr(members.get(name), "func", None) is function:
+                del members[name]
 
     def attachment(self, kind: type[Attachment]) -> Attachment:
         """Returns this object's one instance of that class. A copy of the model gets its own."""
@@ -178,12 +197,13 @@ class CompiledForward(_Method):
 
     def journal(self, kwargs: Kwargs, farthest: int) -> tuple[JournaledCall, Journal | None]:
         """Journals a call that has a KV cache, for at most `farthest` more tokens."""
+        growth = CacheGrowth(kwargs, farthest)
         recorder = JournalRecorder(
-            self._step_plans, has_cache=True, owned_cache=cache_addresses(kwargs), farthest=farthest
+            self._step_plans, growth.horizon(), has_cache=True, owned_cache=cache_addresses(kwargs)
         )
-        call = JournaledCall(recorder, CallState(((), kwargs)), Growth(kwargs))
-        forward = functools.partial(self.__wrapped__, **kwargs)
-        result = _restoring_on_error(call.run, functools.partial(recorder.call, forward))
+        call = JournaledCall(recorder, CallState(((), kwargs)), growth)
+        record = functools.partial(recorder.call, functools.partial(self.__wrapped__, **kwargs))
+        result = _restoring_on_error(call.run, self._module, record)
         return call, call.as_journal(result)
 
     def _may_zero_padding(self) -> bool:
@@ -197,54 +217,72 @@ class CompiledForward(_Method):
             self.plans.note(NEEDS_GRADIENT)
         return needs_it
 
-    def _recorded(self, request: ForwardCall, *, is_always_so: bool) -> object:
-        """Makes a call that was not replayed, and records it unless that is wrong or too costly.
-
-        `is_always_so` says that no later replay will make up for the recording's cost.
-        """
-        plans, arguments = self.plans, (request.args, request.kwargs)
+    def _recorded(self, request: ForwardCall) -> object:
+        """Makes a call that is not replayed, and records it unless it may need a gradient."""
         call = functools.partial(request.forward, *request.args, **request.kwargs)
-        # Skipped padding and int8 attention are part of the result.
-        is_optional = not plans.config.skip_padding and plans.config.attention == "float32"
         try:
-            size = size_class(arguments) if is_always_so and is_optional else None
-            runs_eagerly = size in plans.losing_sizes or self._needs_gradient(arguments)
+            runs_eagerly = self._needs_gradient((request.args, request.kwargs))
         except RecursionError:
             # An argument nests very deeply or contains itself, and pytree takes no depth limit.
             runs_eagerly = True
         if runs_eagerly:
             return call_eagerly(call)
         recorder = Recorder(
-            plans, returns_to_caller=request.returns_to_caller, owned_cache=request.owned_cache
+            self.plans, returns_to_caller=request.returns_to_caller, owned_cache=request.owned_cache
         )
+        if self._strategy is Strategy.FUSE:
+            return self._replays.observe(lambda: record_watching_gradients(recorder, call))
         result = record_watching_gradients(recorder, call)
-        if size is not None and recorder.cost.is_a_loss:
-            plans.losing_sizes.add(size)
-            plans.note("small calls, whose many short ops cost more to record than fusing saves")
+        size = size_class(request.args, request.kwargs)
+        if self._is_uncompiled.setdefault(size, not recorder.has_fused):
+            why = "they cost more to record than fusing saves"
+            self.plans.note(f"small calls, because {why}; {_QUANTIZE_IS_FASTER}")
+        else:
+            self.plans.note(f"the model's Python at each call; {_QUANTIZE_IS_FASTER}")
         return result
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        forward = self.__wrapped__
-        if torch_dispatch.reason_not_to_compile():
+        # An uncompiled call may take only microseconds, so its way through here calls little.
+        module, thread = self._module, deferral.thread
+        forward = self._own_forward or types.MethodType(type(module).forward, module)
+        if torch.compiler.is_dynamo_compiling() or thread.recorder is not None:
             return forward(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or is_inside_a_call():
-            return forward(*args, **kwargs)
-        return _restoring_on_error(self._outermost_call, forward, args, kwargs)
+        if not (self._is_uncompiled and self._is_uncompiled.get(size_class(args, kwargs))):
+            return self._outermost_call(forward, args, kwargs)
+        try:
+            thread.recorder = DECLINING
+            result = forward(*args, **kwargs)
+        finally:
+            thread.recorder = None
+        return without_unwanted_gradients(module, result) if torch.is_grad_enabled() else result
+
+    def _decide(self) -> None:
+        strategy = strategy_for(self._module, self.plans.config)
+        self.plans.has_float_convolutions = _has_float_convolutions(self._module)
+        self.plans.weighs_costs = strategy is Strategy.WEIGH
+        self._strategy = strategy
 
     def _outermost_call(self, forward: Function, args: Args, kwargs: Kwargs) -> object:
+        if torch_dispatch.reason_not_to_compile() or is_inside_a_call():
+            return forward(*args, **kwargs)
+        if self._strategy is None:
+            self._decide()
+        if self._strategy is not Strategy.STEP_ASIDE:
+            return _restoring_on_error(self._compiled_call, forward, args, kwargs)
+        result = forward(*args, **kwargs)
+        is_attached = torch.is_grad_enabled()
+        return without_unwanted_gradients(self._module, result) if is_attached else result
+
+    def _compiled_call(self, forward: Function, args: Args, kwargs: Kwargs) -> object:
         if not can_record(self.plans):
             return call_eagerly(functools.partial(forward, *args, **kwargs))
-        if self.plans.has_float_convolutions is None:
-            self.plans.has_float_convolutions = _has_float_convolutions(self._module)
         outer = call_state.thread.loop
         own_loop = outer if outer is not None and outer.model is self._module else None
         request = ForwardCall(
             forward, args, kwargs, own_loop, returns_to_caller=self._may_zero_padding()
         )
-        result = self._replays.call(request)
-        if result is NOT_YET or result is NEVER:
-            return self._recorded(request, is_always_so=result is NEVER)
-        return result
+        result = self._replays.call(request) if self._strategy is Strategy.FUSE else NOT_MADE
+        return self._recorded(request) if result is NOT_MADE else result
 
 
 def _has_float_convolutions(module: nn.Module) -> bool:

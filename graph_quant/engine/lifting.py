@@ -12,6 +12,7 @@ from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_le
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.locks import cached_property
+from graph_quant._support.tracing import tracing
 from graph_quant.engine.inference import INDEXING, can_wait, infer
 from graph_quant.engine.layouts import Layout, signature
 from graph_quant.engine.memo import Memo
@@ -263,4 +264,6 @@ def lifted(function: Function, args: Args, kwargs: Kwargs) -> Call | None:
     key = function, signature((args, kwargs))
     if key in _known:
         return _known.get(key)
-    return _known.keep(key, _lift(function, args, kwargs))
+    # What runs on stand-ins is not the model's code.
+    with tracing(None):
+        return _known.keep(key, _lift(function, args, kwargs))

@@ -17,15 +17,16 @@ from graph_quant._support.calls import Args, Function, Kwargs, leaves_of
 from graph_quant._support.compat import torch_dispatch, torch_ops, torch_trees
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.errors import GraphQuantError
+from graph_quant._support.tracing import tracing
 from graph_quant.eager import deferral
-from graph_quant.eager.gradients import stayed_in_float
+from graph_quant.eager.gradients import has_wanted_leaf, stayed_in_float
 from graph_quant.eager.libraries import has_users_hooks
 from graph_quant.engine import pending
 from graph_quant.engine.fusing import unfused
 from graph_quant.engine.inputs import Inputs, KnownWeights, has_plain_memory
 from graph_quant.engine.lifting import name_of
 from graph_quant.engine.pending import NOT_NOTED, Pending, dispatch_now, has_gradient
-from graph_quant.engine.plans import Estimate, Plans, SizedPlan
+from graph_quant.engine.plans import Plans, SizedPlan
 from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
@@ -106,9 +107,12 @@ class _FloatConvolutions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+DECLINING = _Declining()
+
+
 def call_eagerly(function: Callable[[], Result]) -> Result:
     try:
-        deferral.thread.recorder = _Declining()
+        deferral.thread.recorder = DECLINING
         return function()
     finally:
         deferral.thread.recorder = None
@@ -157,7 +161,9 @@ class Recorder:
         self.modes: list[TorchFunctionMode] = []
         if plans.has_float_convolutions:
             self.modes.append(_FloatConvolutions(self))
-        self.cost = Estimate()
+        self.has_fused = False
+        # After recordings that were a loss, ever more layers run before the next one begins.
+        self._losses_in_a_row = self._layers_to_skip = 0
         self.weights: KnownWeights = {}
         has_barrier = self.always_has_barrier or self.uncopied
         self._barrier = _Barrier(self.before_op) if has_barrier else None
@@ -250,6 +256,9 @@ class Recorder:
         """Returns the recording that a quantized layer is to join, and begins one if needed."""
         if self.recording is not None and self.recording.is_full:
             self.recording.run()
+        if self._layers_to_skip:
+            self._layers_to_skip -= 1
+            return None
         return self.recording or self._begin()
 
     def note_product(self, op: Callable[..., Tensor], args: Args) -> Tensor | None:
@@ -270,7 +279,9 @@ class Recorder:
         return None if result is NOT_NOTED else result
 
     def plan_for(self, trace: Trace, recording: Recording, held: list[Pending]) -> SizedPlan:
-        return self.plans.plan_for(trace, recording.inputs.tensors)
+        # What the passes call is not the model's code.
+        with tracing(None):
+            return self.plans.plan_for(trace, recording.inputs.tensors)
 
     def after_run(self, held: list[Pending]) -> None:
         self._unsettled += [x for x in held if type(x) is Pending]
@@ -295,7 +306,9 @@ class Recorder:
                     sized = SizedPlan(unfused(trace), trace.sizes)
                 else:
                     sized = self.plan_for(trace, recording, held)
-                self.cost = self.cost.plus(sized.cost)
+                self.has_fused |= not sized.is_a_loss
+                self._losses_in_a_row = self._losses_in_a_row + 1 if sized.is_a_loss else 0
+                self._layers_to_skip = 2**self._losses_in_a_row // 4
                 values = sized.plan.run(recording.inputs.tensors, sized.sizes)
             recording.finish(held, values)
             self.recording = None
@@ -317,6 +330,19 @@ def may_be_trained(model: nn.Module, arguments: object) -> bool:
     """
     given = torch_trees.tree_flatten(arguments)[0]
     return has_users_hooks(model) or any(map(_wants_gradient, (*given, *model.parameters())))
+
+
+def without_unwanted_gradients(model: nn.Module, result: object) -> object:
+    """Detaches the result of an uncompiled call wherever a recorded one would have no gradient."""
+    if type(result) is Tensor and not result.requires_grad:
+        return result
+    leaves = torch_trees.tree_flatten(result)[0]
+    attached = [x for x in leaves if isinstance(x, Tensor) and x.grad_fn]
+    if not attached or any(map(has_wanted_leaf, attached)):
+        return result
+    if has_users_hooks(model) or torch_dispatch.has_watcher():
+        return result
+    return torch_trees.tree_map(lambda x: x.detach() if isinstance(x, Tensor) else x, result)
 
 
 class _GradientWatch(TorchFunctionMode):

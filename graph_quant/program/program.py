@@ -87,6 +87,10 @@ class Step:
         return [(index, _reader(x)) for index, x in enumerate(self.args) if slots_in(x)]
 
     @cached_property
+    def _has_keyword_slots(self) -> bool:
+        return bool(slots_in(self.kwargs))
+
+    @cached_property
     def _result_keys(self) -> list[int]:
         return [slot.key for slot in self.results]
 
@@ -96,7 +100,8 @@ class Step:
         args = list(self.args)
         for index, read in self._readers:
             args[index] = read(values)
-        result = self.op(*args, **filled(self.kwargs, values)) if self.kwargs else self.op(*args)
+        kwargs = filled(self.kwargs, values) if self._has_keyword_slots else self.kwargs
+        result = self.op(*args, **kwargs)
         if self.gives_list:
             values.update(zip(self._result_keys, result, strict=True))
         else:

@@ -108,8 +108,8 @@ def test_other_sizes_need_no_new_plan(name):
     model, inputs = tiny(name)
     plain, fast = pair(model)
     # Its batch is as large as its number of heads, and as its length.
-    fast(**inputs(4, 4))
-    fast(**inputs(1, 4))
+    for shape in [(4, 4), (1, 4)] * 2:
+        fast(**inputs(*shape))
     with calls_of(plans, "fuse") as fuse:
         for shape in [(2, 9), (5, 16), (1, 7), (3, 64)]:
             given = inputs(*shape)
@@ -163,24 +163,6 @@ def test_compiling_imports_neither_dynamo_nor_sympy():
         "q(torch.randn(2, 3, 32))\n"
         "assert not {'torch._dynamo', 'sympy'} & (set(sys.modules) - before)"
     )
-
-
-@torch.no_grad()
-def test_a_model_of_many_short_ops_runs_eagerly_and_says_so():
-    def forward(m, x):
-        for _ in range(40):
-            x = m.a(x).cumsum(0).sin().flip(0).cos()
-        return x
-
-    plain, fast = net_pair(forward)
-    small, large = torch.randn(2, 32), torch.randn(4000, 32)
-    fast(small)
-    assert "graph_quant::run" not in ops_run_by(lambda: fast(small))
-    assert_same_bits(fast(small), plain(small))
-    assert "cost more to record" in eager_notes(fast)
-    with calls_of(plans.Plans, "plan_for") as plan_for:
-        fast(large)
-    assert plan_for.called
 
 
 @torch.no_grad()

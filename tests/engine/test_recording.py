@@ -171,7 +171,8 @@ def test_a_write_to_a_tensor_without_other_views_is_fused():
 
     (plain, fast), x = net_pair(forward), torch.randn(3, 32)
     assert_close(fast(x), plain(x), 1e-3)
-    assert not eager_notes(fast)
+    assert "breaks" not in eager_notes(fast)
+    assert [op for op in ops_run_by(lambda: fast(x)) if "graph_quant" in op] == ["graph_quant::run"]
 
 
 def layout_and_sharing(tensors):

@@ -98,7 +98,7 @@ def test_the_users_file_runs_at_each_call_whatever_its_name(name, tmp_path):
     _, fast = pair(nn.Sequential(nn.Linear(32, 32), noisy(), nn.Linear(32, 32)))
     x = torch.randn(3, 32)
     assert len({float(fast(x).sum()) for _ in range(10)}) == 10
-    assert f"{name}.forward" in eager_notes(fast)
+    assert "the model's Python at each call" in eager_notes(fast)
 
 
 def test_all_of_the_standard_library_counts_as_pythons_own():

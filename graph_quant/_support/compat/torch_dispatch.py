@@ -160,7 +160,8 @@ class ThreadState:
             if frame.f_globals is vars(contextlib):
                 with contextlib.suppress(RuntimeError):
                     frame.clear()
-        sys.settrace(self._tracer)
+        if sys.gettrace() is not self._tracer:
+            sys.settrace(self._tracer)
         while dispatch_mode_count() > self._dispatch_modes:
             _pop_dispatch_mode(None)
         while function_mode_count() > self._function_modes:

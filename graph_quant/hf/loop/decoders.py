@@ -23,7 +23,7 @@ from graph_quant.engine.recorder import call_eagerly
 from graph_quant.engine.replay.journal import Copies, Journal
 from graph_quant.engine.replay.journal_recorder import JournaledCall
 from graph_quant.engine.replay.model_guard import Functions, ModelGuard, Unwatchable
-from graph_quant.engine.replay.replays import is_training
+from graph_quant.engine.strategy import is_training
 from graph_quant.hf.loop import caches
 
 _STOCK = GenerationMixin.prepare_inputs_for_generation
