@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from tabulate import tabulate
 from torch import nn
 from zoo import ZOO
 
 import graph_quant as gq
 
 PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
-HEADINGS = ["architecture", "quantized", "dB", "loop", "ops outside", "most of them"]
+HEADINGS = ["architecture", "quantized", "dB", "loop", "ops outside", "which, the commonest first"]
 # These compute nothing.
 FREE = set(
     "_local_scalar_dense alias as_strided chunk detach detach_ empty empty_strided expand "
@@ -123,7 +122,9 @@ def measure(name):
     sizes = [sum(x.parameters for x in layers) for layers in (record.quantized, record.layers)]
     measured = of_generating if architecture.generates else of_one_call
     db, loop, outside = measured(architecture, model, fast)
-    commonest = ", ".join(f"`{op}`" for op, _ in outside.most_common(3))
+    commonest = ", ".join(
+        f"`{op}`" for op, _ in sorted(outside.items(), key=lambda x: (-x[1], x[0]))
+    )
     return Row(sizes[0] / sizes[1], db, loop, outside.total(), commonest)
 
 
@@ -142,7 +143,8 @@ def published():
 def publish():
     rows = {name: measure(name) for name in ZOO}
     cells = [[f"`{name}`", f"{x.share:.1%}", f"{x.db:.0f}", *x[2:]] for name, x in rows.items()]
-    table = tabulate(cells, HEADINGS, "github", disable_numparse=True)
+    lines = [HEADINGS, ["---"] * len(HEADINGS), *cells]
+    table = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
     text = f"<!-- zoo -->\n{table}\n\nWith transformers {transformers.__version__}.\n<!-- /zoo -->"
     PAGE.write_text(re.sub("<!-- zoo -->.*<!-- /zoo -->", text, PAGE.read_text(), flags=re.S))
 

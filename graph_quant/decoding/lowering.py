@@ -237,7 +237,7 @@ def lower(
         "it has logits for tokens that it cannot read",
     )
     output = rows.gathered(rows.columns(logits))
-    end = journal.position + journal.horizon + 1
+    end = journal.lengths.stop
     return Lowered(
         program=rows.writer.finish(output),
         weights=rows.writer.held,

@@ -26,13 +26,13 @@ formulas = st.sampled_from(
 
 @given(st.integers(1, 40), formulas, numbers, comparisons, numbers)
 def test_what_python_finds_out_holds_up_to_the_horizon(start, formula, constant, compare, limit):
-    horizon = Horizon(512)
+    horizon = Horizon(512, start - 1)
     answer = compare(formula(length_or_int(start, 1, horizon), constant), limit)
-    for tokens in range(horizon.tokens + 1):
+    for tokens in range(-horizon.fewer, horizon.more + 1):
         assert compare(formula(start + tokens, constant), limit) is answer
 
 
 def test_the_horizon_is_the_last_token_before_a_branch_turns():
     horizon = Horizon(512)
     assert length_or_int(5, 1, horizon) + 1 < 20
-    assert (horizon.tokens, horizon.reason) == (13, "")
+    assert (horizon.more, horizon.reason) == (13, "")

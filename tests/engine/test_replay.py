@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import ctypes
 import functools
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -53,6 +56,88 @@ def test_a_replay_gives_what_the_recorded_call_gave(name, mode):
         layers = [x.past_key_values.layers[1] for x in (found, expected)]
         assert vars(layers[0]).keys() == vars(layers[1]).keys()
         assert_same_bits(*(x.keys for x in layers))
+
+
+@pytest.mark.parametrize("name", ["bert", "distilbert", "mpnet", "llama", "t5"])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_one_journal_serves_longer_and_shorter_texts_with_the_recorded_bits(name, batch):
+    plain, fast, inputs = tiny_pair(name)
+    if name == "t5":
+        plain, fast = plain.encoder, fast.encoder
+
+    def given(length):
+        return {key: x for key, x in inputs(batch, length).items() if "decoder" not in key}
+
+    calls = [given(length) for length in (5, 3, 17, 40, 17, 6)]
+    expected = [copy.deepcopy(fast)(**call)[0] for call in calls]
+    for length in (9, 11):
+        fast(**given(length))
+    with calls_of(Recorder, "call") as recorded:
+        found = [fast(**call)[0] for call in calls]
+    assert not recorded.called
+    assert_same_bits(found, expected)
+    assert_close(fast(**(one_token := given(1)))[0], plain(**one_token)[0], 0.02)
+
+
+def test_a_text_that_is_too_long_for_the_model_gives_the_models_error():
+    plain, fast, inputs = tiny_pair("bert")
+    replayed(lambda: fast(**inputs(1, 9)))
+    given = inputs(1, plain.config.max_position_embeddings + 1)
+    for model in (plain, fast):
+        with pytest.raises(RuntimeError, match="size of"):
+            model(**given)
+    with pytest.raises((IndexError, RuntimeError), match="range"):
+        fast(**inputs(1, 9) | {"input_ids": torch.full((1, 9), 10**6)})
+    with calls_of(Recorder, "call") as recorded:
+        fast(**inputs(1, 12))
+    assert not recorded.called
+
+
+def test_a_model_that_reads_the_length_as_a_number_gets_a_journal_for_each():
+    plain, fast, inputs = tiny_pair("bert")
+    for model in (plain, fast):
+        layer(model).chunk_size_feed_forward = 2
+    for length in (4, 8, 6):
+        given = inputs(1, length)
+        assert_close(
+            replayed(lambda given=given: fast(**given)).logits, plain(**given).logits, 0.01
+        )
+    with pytest.raises(ValueError, match="multiple of the chunk size"):
+        fast(**inputs(1, 5))
+
+
+def test_a_length_that_the_model_keeps_is_a_plain_number():
+    _, fast, inputs = tiny_pair("bert")
+    stock = modeling_bert.BertIntermediate.forward
+
+    def forward(self, hidden_states):
+        self.last_shape, self.last_length = hidden_states.shape, hidden_states.shape[1]
+        return stock(self, hidden_states)
+
+    # With the library's globals, it counts as the library's code.
+    own = types.FunctionType(forward.__code__, vars(modeling_bert), closure=forward.__closure__)
+    with mock.patch.object(modeling_bert.BertIntermediate, "forward", own):
+        for length in (5, 6, 7, 8):
+            fast(**inputs(1, length))
+            part = layer(fast).intermediate
+            assert [*map(type, (*part.last_shape, part.last_length))] == [int] * 4
+            assert part.last_length == length
+
+
+def test_a_native_tracer_is_left_in_place():
+    _, fast, inputs = tiny_pair("bert")
+    given, lines, earlier = inputs(1, 5), [], sys.gettrace()
+    tracer = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(
+        lambda *_: lines.append(1) or 0
+    )
+    ctypes.pythonapi.PyEval_SetTrace(tracer, ctypes.py_object(object()))
+    try:
+        replayed(lambda: fast(**given))
+        lines.clear()
+        inputs(1, 5)
+    finally:
+        sys.settrace(earlier)
+    assert lines
 
 
 def test_a_replay_follows_the_branch_that_the_values_choose():

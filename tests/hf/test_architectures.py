@@ -40,3 +40,5 @@ def test_it_keeps_to_its_row(name):
     assert found.loop == row.loop
     # A later release of the library may add a few ops of its own.
     assert found.outside <= row.outside + (0 if transformers.__version__ == version else 8)
+    if transformers.__version__ == version:
+        assert {*found.commonest.split(", ")} <= {*row.commonest.split(", "), ""}

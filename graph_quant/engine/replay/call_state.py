@@ -18,12 +18,15 @@ from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import axis_order
 from graph_quant.eager.libraries import has_users_hooks, library_of
 from graph_quant.engine.layouts import SELF_DESCRIBING, signature
+from graph_quant.engine.replay.lengths import Horizon
 
 CONSTANTS = SELF_DESCRIBING | {bool, float}
 CACHED = ("keys", "values")
 # What a fast tokenizer keeps on a batch is of no concern to a model.
 _TOKENIZERS_NOTES = "_encodings"
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+# A journal serves at most this many more tokens in each row, and in all rows together.
+_FARTHEST, _MOST_ADDED_TOKENS = 512, 2048
 # The arguments of `generate` that bring in the user's own code.
 _CALLBACKS = (
     "custom_generate logits_processor monitor_progress prefix_allowed_tokens_fn stopping_criteria "
@@ -121,17 +124,54 @@ def _position_of(cache: object) -> int:
 
 
 class Growth:
-    """A guess at which of a call's sizes will grow with the sequence.
+    """A guess at which of a call's sizes follow the sequence's length. Here, none do.
 
-    If it is wrong, the call's journal will not fit the next call.
+    If it is wrong, the call's journal will not fit a call of another length.
     """
 
-    def __init__(self, kwargs: Kwargs) -> None:
-        # How many tokens the cache has taken. 0 if there is none that grows.
-        self.position = _position_of(cache_in(kwargs))
+    # The sequence's length.
+    position = 0
+
+    def horizon(self) -> Horizon:
+        """Returns the other lengths that a journal should try to serve."""
+        return Horizon(0)
+
+    def axis_of(self, x: Tensor, key: object) -> int | None:
+        return None
+
+    def counts_tokens(self, value: object, key: object) -> bool:
+        return False
+
+
+class TextGrowth(Growth):
+    """The growth of a call that takes whole texts, whose tokens are on the second axis."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self._batch, self.position = tokens.shape
+        # Whether the journal is to serve this length alone.
+        self.is_fixed = False
+
+    def horizon(self) -> Horizon:
+        if self.is_fixed:
+            return Horizon(0)
+        # Ops are tried at the farthest length, which would take much memory for a large batch.
+        return Horizon(min(_FARTHEST, _MOST_ADDED_TOKENS // self._batch), self.position - 2)
+
+    def axis_of(self, x: Tensor, key: object) -> int | None:
+        return 1 if x.dim() > 1 and x.shape[1] == self.position else None
+
+
+class CacheGrowth(Growth):
+    """The growth of a call that adds to a KV cache. Its position is the cache's length."""
+
+    def __init__(self, kwargs: Kwargs, farthest: int = _FARTHEST) -> None:
+        self.position, self._farthest = _position_of(cache_in(kwargs)), farthest
         tokens = (x for x in map(kwargs.get, _TOKENS) if isinstance(x, Tensor) and x.dim() > 1)
         self._end = self.position + next((x.shape[1] for x in tokens), 0)
         self._has_encoder = "encoder_outputs" in kwargs
+
+    def horizon(self) -> Horizon:
+        return Horizon(self._farthest)
 
     def axis_of(self, x: Tensor, key: object) -> int | None:
         if not self.position or x.dim() < 2 or (key == "attention_mask" and self._has_encoder):
@@ -142,6 +182,16 @@ class Growth:
 
     def counts_tokens(self, value: object, key: object) -> bool:
         return key == "cumulative_length" and type(value) is int and value == self.position > 0
+
+
+def growth_of(state: CallState, kwargs: Kwargs) -> Growth:
+    if cache_in(kwargs) is not None:
+        return CacheGrowth(kwargs)
+    for x in state.values:
+        is_text = type(x) is Tensor and x.dtype in (torch.int64, torch.int32) and not x.is_nested
+        if is_text and x.dim() == 2 and len(x) > 0 and x.shape[1] > 1:
+            return TextGrowth(x)
+    return Growth()
 
 
 def kind_of_call(state: CallState, growth: Growth) -> Hashable | None:

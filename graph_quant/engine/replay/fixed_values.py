@@ -1,7 +1,11 @@
-"""Takes out of a journal what is the same at every replay, such as a table of rotary angles."""
+"""Takes out of a journal what is the same at every replay, or at every replay of one length.
 
-from collections.abc import Iterable, Iterator
+Rotary angles and a sliding window's mask are such values.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,6 +13,7 @@ from graph_quant._support.calls import leaves_of
 from graph_quant._support.tensors import storage_of
 from graph_quant.engine.inputs import has_plain_memory
 from graph_quant.engine.replay.journal import (
+    MOST_KEPT_BYTES,
     Copies,
     Journal,
     bytes_of,
@@ -17,12 +22,12 @@ from graph_quant.engine.replay.journal import (
     new_container,
     store,
 )
-from graph_quant.program.program import Slot, Step, slots_in
+from graph_quant.engine.replay.lengths import Growing
+from graph_quant.program.program import Program, Slot, Step, slots_in
 
-# A model has a journal for each size of input, and each keeps its own values.
-_MOST_KEPT_BYTES = 2**20
-# Each replay compares this much of the model's tensors with a copy.
-_MOST_COMPARED_BYTES = 2**22
+# Each replay compares this much of the model's tensors with a copy. A lookup by position costs less
+# than comparing its table, so the second limit is for what depends on the length.
+_MOST_COMPARED_BYTES, _MOST_COMPARED_FOR_A_LENGTH = 2**22, 2**16
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,26 @@ class Seen:
         return {storage_of(x) for x in self.tensors_at(slots) if has_plain_memory(x)}
 
 
+class _Known(NamedTuple):
+    """The slots that count as fixed from the start, and the storages that were made for them."""
+
+    slots: set[Slot]
+    made: set[int]
+    most_compared_bytes: int
+
+
 class _Folding:
     """One pass of constant folding over the steps, which leaves `changing` storages alone."""
 
-    def __init__(self, steps: Iterable[Step], seen: Seen, changing: set[int]) -> None:
+    def __init__(
+        self, steps: Iterable[Step], seen: Seen, known: _Known, changing: set[int]
+    ) -> None:
         self._seen, self._changing = seen, changing
-        self.fixed: set[Slot] = set()
+        self._most_compared_bytes = known.most_compared_bytes
+        self.fixed = set(known.slots)
         # The storages that the fixed steps have made.
-        self.made: set[int] = set()
+        self.made = set(known.made)
+        self.folded: list[Step] = []
         self.origins: list[Tensor] = []
         self.steps: list[Step] = []
         self.changed: set[int] = set()
@@ -55,11 +72,14 @@ class _Folding:
         read_by_others: set[int] = set()
         for step in steps:
             checked = [slot for slot in step.reads if not slot.is_size]
-            if step.is_guard and self.fixed.issuperset(checked):
-                continue
             written = seen.writes.get(step, set())
             is_private = written <= self.made - read_by_others
-            if not (step in seen.writes and is_private and self._fold(step)):
+            is_foldable = (step in seen.writes and is_private) or step.op is Growing.after
+            if (step.is_guard and self.fixed.issuperset(checked)) or (
+                is_foldable and self._fold(step)
+            ):
+                self.folded.append(step)
+            else:
                 self.steps.append(step)
                 self.changed |= written
                 read_by_others |= seen.storages(step.reads)
@@ -80,7 +100,7 @@ class _Folding:
         origins = [] if is_view else [x for x in operands if storage_of(x) not in self.made]
         kept = self._kept_bytes + sum(x.untyped_storage().nbytes() for x in new)
         compared = self._compared_bytes + sum(len(bytes_of(x)) for x in origins if x.numel())
-        if kept > _MOST_KEPT_BYTES or compared > _MOST_COMPARED_BYTES:
+        if kept > MOST_KEPT_BYTES or compared > self._most_compared_bytes:
             return False
         self._kept_bytes, self._compared_bytes = kept, compared
         self.fixed.update(step.results)
@@ -111,23 +131,44 @@ def _with_joined_guards(steps: Iterable[Step], seen: Seen) -> Iterator[Step]:
         yield joined_guard(waiting)
 
 
-def with_fixed_values(journal: Journal, seen: Seen) -> Journal:
-    """Returns a journal whose program has those values as weights."""
-    program = journal.program
-    handing_over = [step for step in program.steps if step.op in (new_container, store)]
-    returned = slots_in([program.outputs, *(step.args for step in handing_over)])
+def _fold(steps: Sequence[Step], outputs: object, seen: Seen, known: _Known) -> _Folding:
+    handing_over = [step for step in steps if step.op in (new_container, store)]
+    returned = slots_in([outputs, *(step.args for step in handing_over)])
     changing: set[int] = set()
     while True:
-        folding = _Folding(program.steps, seen, changing)
+        folding = _Folding(steps, seen, known, changing)
         # The caller may write to what it gets.
         changed = folding.changed | seen.storages(returned)
         if changed <= changing:
-            break
+            return folding
         changing |= changed
+
+
+def _names_of(slots: set[Slot], steps: Iterable[Step]) -> dict[Slot, str]:
+    """Names those of the slots that the steps read."""
+    return {slot: f"fixed_{slot.index}" for step in steps for slot in step.reads if slot in slots}
+
+
+def with_fixed_values(journal: Journal, seen: Seen, *, repeats_lengths: bool = False) -> Journal:
+    """Returns a journal whose program has those values as weights.
+
+    `repeats_lengths` says that a length may come again, which a KV cache's does not.
+    """
+    program = journal.program
+    always = _fold(program.steps, program.outputs, seen, _Known(set(), set(), _MOST_COMPARED_BYTES))
+    steps, origins = always.steps, always.origins + journal.relied_on
+    constants = names = _names_of(always.fixed, steps)
+    of_length = None
+    if repeats_lengths:
+        tokens = next(iter(program.inputs))
+        known = _Known({tokens, *always.fixed}, always.made, _MOST_COMPARED_FOR_A_LENGTH)
+        folding = _fold(steps, program.outputs, seen, known)
+        steps, origins = folding.steps, origins + folding.origins
+        names = _names_of(folding.fixed - {tokens}, steps)
+        of_length = Program({tokens: "tokens"}, constants, tuple(folding.folded), [*names])
     copies = Copies()
-    copies.add(folding.origins + journal.relied_on)
+    copies.add(origins)
     copies.take()
-    reads = (slot for step in folding.steps for slot in step.reads)
-    names = {slot: f"fixed_{slot.index}" for slot in reads if slot in folding.fixed}
-    folded = replace(program, weights=names, steps=tuple(_with_joined_guards(folding.steps, seen)))
-    return replace(journal, program=folded, weights=seen.tensors_at(names), copies=copies)
+    folded = replace(program, weights=names, steps=tuple(_with_joined_guards(steps, seen)))
+    weights = seen.tensors_at(constants)
+    return replace(journal, program=folded, weights=weights, of_length=of_length, copies=copies)

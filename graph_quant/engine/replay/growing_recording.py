@@ -1,11 +1,13 @@
 """A recording that also works out how each of its sizes grows with the sequence."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs, map_leaves
+from graph_quant._support.tracing import tracing
 from graph_quant.engine.inputs import Inputs, KnownWeights
 from graph_quant.engine.layouts import Layout, UnknownArgument, signature
 from graph_quant.engine.lifting import Call, lifted
@@ -13,7 +15,7 @@ from graph_quant.engine.pending import NOT_NOTED, Pending
 from graph_quant.engine.plans import SizedPlan
 from graph_quant.engine.recording import Recording, Rules, as_layout
 from graph_quant.engine.replay.journal import Expected, TensorLike, expect, grown_shape
-from graph_quant.engine.replay.lengths import Growing, Horizon, Length
+from graph_quant.engine.replay.lengths import Growing, Horizon, Length, as_it_is_now
 from graph_quant.engine.trace import Trace
 from graph_quant.program.program import ProgramBuilder, Slot, Step
 
@@ -27,8 +29,14 @@ def grown(layout: Layout, slopes: Slopes | None, tokens: int) -> Layout:
     return layout.resized(grown_shape(layout.shape, slopes, tokens))
 
 
-def as_it_is_now(leaf: object) -> object:
-    return leaf.growth.start if type(leaf) is Length else leaf
+def _slopes_toward(
+    step: int, now: Sequence[int], numbers_after: Callable[[int], Sequence[int] | None]
+) -> list[int] | None:
+    """Returns the numbers' slopes from a sequence that is one token longer, or one shorter."""
+    near = numbers_after(step)
+    if near is None or len(near) != len(now):
+        return None
+    return [(b - a) * step for a, b in zip(now, near, strict=True)]
 
 
 class Tracked(NamedTuple):
@@ -42,9 +50,9 @@ class Tracker(ProgramBuilder):
     Any other tensor is the model's own, and stands in the program as it is.
     """
 
-    def __init__(self, farthest: int) -> None:
+    def __init__(self, horizon: Horizon) -> None:
         super().__init__()
-        self.horizon = Horizon(farthest)
+        self.horizon = horizon
         self.tokens = self.add_input("tokens", is_size=True)
         self.containers = self.add_input("containers")
         # What each slot held in the journaled call.
@@ -57,6 +65,8 @@ class Tracker(ProgramBuilder):
     def track(self, x: Tensor, slopes: Slopes | None, slot: Slot | None = None) -> Tracked:
         known = x.known if type(x) is Pending else x
         grows = slopes is not None and any(slopes)
+        if slopes is not None:
+            self.horizon.keep_sizes(known.shape, slopes)
         like = TensorLike(tuple(known.shape), slopes if grows else None, known.dtype)
         tracked = Tracked(slot or self.new_slot(), like)
         self.tensors[tracked.slot] = x
@@ -87,6 +97,7 @@ class Tracker(ProgramBuilder):
     def expect(self, slots: Sequence[Slot], expected: list[object]) -> None:
         self.guard(expect, list(slots), Expected(expected), self.tokens)
 
+    @tracing(None)
     def even_slopes(
         self, now: Sequence[int], numbers_after: Callable[[int], Sequence[int] | None]
     ) -> list[int]:
@@ -95,17 +106,20 @@ class Tracker(ProgramBuilder):
         A size is a sum, a product, a minimum or a maximum of others. If it lies on one line now,
         after one token and at the horizon, then so it does in between.
         """
-        following = numbers_after(1) if self.horizon.tokens else None
-        if following is None or len(following) != len(now):
-            self.horizon.tokens = 0
+        horizon = self.horizon
+        slopes = _slopes_toward(1, now, numbers_after) if horizon.more else None
+        if slopes is None:
+            horizon.more = 0
+            slopes = _slopes_toward(-1, now, numbers_after) if horizon.fewer else None
+        if slopes is None:
+            horizon.close()
             return [0] * len(now)
-        slopes = [b - a for a, b in zip(now, following, strict=True)]
 
         def is_even(tokens: int) -> bool:
             expected = [x + slope * tokens for x, slope in zip(now, slopes, strict=True)]
             return numbers_after(tokens) == expected
 
-        self.horizon.require(is_even)
+        horizon.require(is_even)
         return slopes
 
 
@@ -186,19 +200,31 @@ class GrowingRecording(Recording):
         for x in (*args, *kwargs.values()) if kwargs else args:
             self._met_growth |= type(x) is Pending and x.number in self._slopes
         result = NOT_NOTED if self._met_growth else super().note(function, args, kwargs)
-        return self._note_growing(function, args, kwargs or {}) if self._met_growth else result
+        if not self._met_growth:
+            return result
+        now = map_leaves(as_it_is_now, (args, kwargs))
+        return self._note_growing(
+            function, args, kwargs or {}, partial(super().note, function, *now)
+        )
+
+    def note_product(self, op: Callable[..., Tensor], args: Args) -> Any:
+        note = partial(super().note_product, op, args)
+        return self._note_growing(op, args, {}, note) if self.slopes_of(args[0]) else note()
 
     def _as_growing(self, leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return _GrowingLayout(as_layout(leaf), self.slopes_of(leaf))
         return leaf.growth if type(leaf) is Length else leaf
 
-    def _note_growing(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _note_growing(
+        self, function: Function, args: Args, kwargs: Kwargs, note: Callable[[], object]
+    ) -> Any:
+        """Defers a call through `note`, and works out how its results grow."""
         # Before the call, which may give a tensor another number.
         given = map_leaves(self._as_growing, (tuple(args), kwargs))
         try:
             self._allows_growth = True
-            result = super().note(function, *map_leaves(as_it_is_now, (args, kwargs)))
+            result = note()
         finally:
             self._allows_growth = False
         if result is NOT_NOTED:
@@ -236,6 +262,7 @@ class GrowingRecording(Recording):
         for number, layout in enumerate(results, self.result_count - len(results)):
             if any(its_slopes := tuple(next(rest) for _ in layout.shape)):
                 self._slopes[number] = its_slopes
+                self._tracker.horizon.keep_sizes(layout.shape, its_slopes)
 
     def _growing_sizes(self, trace: Trace, sized: SizedPlan) -> list[Growing]:
         def sizes_after(tokens: int) -> list[int] | None:

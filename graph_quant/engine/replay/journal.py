@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from graph_quant._support.tensors import identity, span_of
+from graph_quant.engine.memo import Memo
 from graph_quant.engine.replay.call_state import CallState, members_of
 from graph_quant.engine.replay.lengths import Growing
 from graph_quant.program.program import Program, Step, filled
+
+# Of the values that a journal keeps for one length, and how many lengths it keeps them for.
+MOST_KEPT_BYTES, _MOST_KEPT_LENGTHS = 2**20, 128
 
 
 class Copies:
@@ -50,7 +54,7 @@ class Diverged(Exception):
     """The error for a replay in which the model's Python would see other values than before."""
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(4096)
 def grown_shape(shape: tuple[int, ...], slopes: tuple[int, ...], tokens: int) -> tuple[int, ...]:
     return tuple(size + tokens * slope for size, slope in zip(shape, slopes, strict=True))
 
@@ -116,26 +120,40 @@ def store(containers: Sequence[object], index: int, key: object, value: object) 
 
 @dataclass(frozen=True)
 class Journal:
-    """A call's program. Its inputs are the number of tokens since, and a `CallState`'s contents."""
+    """A call's program. Its inputs are the number of added tokens, and a `CallState`'s contents."""
 
     program: Program
-    # The cache's length when it was made, and for how many more tokens it is right.
+    # The sequence's length when it was made, and the lengths that it is right for.
     position: int
-    horizon: int
+    lengths: range
     # The model's tensors whose values the program relies on.
     relied_on: list[Tensor]
     weights: list[Tensor] = field(default_factory=list)
+    # If there is one, it makes the program's weights from the added tokens and those above.
+    of_length: Program | None = None
     copies: Copies = field(default_factory=Copies)
+    _by_length: Memo[int, list[Any]] = field(default_factory=lambda: Memo(_MOST_KEPT_LENGTHS))
+
+    def _weights_after(self, tokens: int) -> list[Any]:
+        if self.of_length is None:
+            return self.weights
+        weights = self._by_length.get(tokens)
+        if weights is None:
+            weights = self.of_length.run(tokens, *self.weights)
+            if sum(x.nbytes for x in weights if isinstance(x, Tensor)) <= MOST_KEPT_BYTES:
+                self._by_length.keep(tokens, weights)
+        return weights
 
     def replay(self, state: CallState, position: int) -> object:
         """Returns the call's result. If it raises Diverged, it has changed nothing."""
         tokens = position - self.position
-        if not (0 <= tokens <= self.horizon and self.copies.are_unchanged()):
+        if not (position in self.lengths and self.copies.are_unchanged()):
             raise Diverged
-        values = self.program.start(tokens, state.containers, *state.values, *self.weights)
         has_had_effect = False
         try:
             with torch.no_grad():
+                weights = self._weights_after(tokens)
+                values = self.program.start(tokens, state.containers, *state.values, *weights)
                 for step in self.program.execute(values):
                     has_had_effect |= step.has_effect
         except Exception as error:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.tensors import collector_paused, storage_of
+from graph_quant._support.tracing import tracing
 from graph_quant.eager.lazy_weight import ReadOnly
 from graph_quant.engine import pending
 from graph_quant.engine.layouts import layout_of
@@ -33,7 +34,6 @@ from graph_quant.engine.replay.growing_recording import (
     Tracked,
     TrackedInputs,
     Tracker,
-    as_it_is_now,
     grown,
 )
 from graph_quant.engine.replay.journal import (
@@ -42,8 +42,8 @@ from graph_quant.engine.replay.journal import (
     new_container,
     store,
 )
-from graph_quant.engine.replay.lengths import FARTHEST, Growing, Length, length_or_int
-from graph_quant.engine.replay.model_guard import Functions, function_tracer, tracing
+from graph_quant.engine.replay.lengths import Growing, Horizon, Length, as_it_is_now, length_or_int
+from graph_quant.engine.replay.model_guard import Functions, function_tracer
 from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
 from graph_quant.program.program import Slot, Step
@@ -115,17 +115,17 @@ class JournalRecorder(Recorder):
     def __init__(
         self,
         plans: Plans,
+        horizon: Horizon,
         *,
         has_cache: bool,
         returns_to_caller: bool = False,
         owned_cache: Collection[int] | None = None,
-        farthest: int = FARTHEST,
     ) -> None:
         super().__init__(plans, returns_to_caller=returns_to_caller, owned_cache=owned_cache)
         self.modes.insert(0, _Mode(self._see))
         self._has_cache = has_cache
-        self.tracker = Tracker(farthest)
-        self.horizon = self.tracker.horizon
+        self.tracker = Tracker(horizon)
+        self.horizon = horizon
         # For each function that ran at once, the storages that it wrote to.
         self.writes: dict[Step, set[int]] = {}
         self.has_had_effect = False
@@ -170,8 +170,8 @@ class JournalRecorder(Recorder):
         return math.prod(sizes)
 
     def plan_for(self, trace: Trace, recording: Any, held: list[Pending]) -> SizedPlan:
+        sized = super().plan_for(trace, recording, held)
         with tracing(None):
-            sized = self.plans.plan_for(trace, recording.inputs.tensors)
             recording.add_to_journal(trace, sized, held)
         return sized
 
@@ -307,6 +307,24 @@ def _items(holder: Any) -> list[tuple[Any, Any]]:
     return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
 
 
+def _with_numbers(value: Any) -> object:
+    if type(value) not in (tuple, torch.Size):
+        return as_it_is_now(value)
+    items = [*map(_with_numbers, value)]
+    return value if all(map(operator.is_, items, value)) else type(value)(items)
+
+
+def _put_numbers_in(holder: Any) -> bool:
+    """Replaces each `Length` in a dict or a list by its number. Returns whether there was one."""
+    if isinstance(holder, tuple):
+        return False
+    plain = ((key, value, _with_numbers(value)) for key, value in _items(holder))
+    changes = {key: number for key, value, number in plain if number is not value}
+    for key, number in changes.items():
+        holder[key] = number
+    return bool(changes)
+
+
 class JournaledCall:
     """One call under a `JournalRecorder`, in which each size that will grow is a `Length`."""
 
@@ -343,29 +361,37 @@ class JournaledCall:
         self.ran_other_code = True
         self.horizon.end(f"it calls {name}")
 
-    def run(self, record: Callable[[], object]) -> object:
+    def run(self, model: nn.Module, record: Callable[[], object]) -> object:
+        """Makes the call, and leaves no `Length` in the model, the arguments or the result."""
         tracer = function_tracer(self.functions, self._see_other_code)
         try:
             # The collector's callbacks and finalizers would count as the model's code.
             with collector_paused(), tracing(tracer):
-                return record()
+                result = record()
         finally:
             self._after = [_items(holder) for holder in self._holders]
-            for holder, items in zip(self._holders, self._after, strict=True):
-                for key, value in items:
-                    if type(value) is Length:
-                        holder[key] = value.growth.start
+            for holder in self._holders:
+                _put_numbers_in(holder)
+            if [part for part in model.modules() if _put_numbers_in(vars(part))]:
+                self.horizon.end("it changes the model")
+        box = [result]
+        if [x for x in CallState(box).containers if _put_numbers_in(members_of(x))]:
+            self.horizon.end("it returns a length")
+        return box[0]
 
     def undo(self) -> bool:
-        """Puts the cache back as it was. Returns False if the call may have done more."""
+        """Puts the arguments back as they were. Returns False if the call may have done more."""
         if self.ran_other_code or self._recorder.has_had_effect or not self._growth.position:
             return False
-        for holder, before, after in zip(self._holders, self._before, self._after, strict=True):
-            if len(before) != len(after):
-                return False
-            for key, value in before:
-                if holder[key] is not value:
-                    holder[key] = value
+        for holder, before in zip(self._holders, self._before, strict=True):
+            if isinstance(holder, list):
+                holder[:] = [value for _, value in before]
+            elif isinstance(holder, dict):
+                for key in holder.keys() - dict(before).keys():
+                    dict.__delitem__(holder, key)
+                for key, value in before:
+                    if holder.get(key, _ABSENT) is not value:
+                        holder[key] = value
         return True
 
     def _template(self, value: object) -> object:
@@ -409,4 +435,6 @@ class JournaledCall:
         if self.horizon.reason:
             return None
         program = self._tracker.build(outputs)
-        return Journal(program, self._growth.position, self.horizon.tokens, self._tracker.relied_on)
+        position = self._growth.position
+        lengths = range(position - self.horizon.fewer, position + self.horizon.more + 1)
+        return Journal(program, position, lengths, self._tracker.relied_on)

@@ -1,12 +1,12 @@
 """Symbolic sizes that grow with the sequence, which the model's Python gets while it is journaled.
 
-Each is `start + slope * n`, after n more tokens. Whatever Python finds out about one must stay true
-for as long as the journal is replayed, so each comparison can bring the horizon nearer.
+Each is `start + slope * n`, for a sequence that is n tokens longer. Whatever Python finds out about
+one must be true wherever the journal is replayed, so each comparison can bring the horizon nearer.
 """
 
 import bisect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,22 +17,45 @@ from graph_quant._support.calls import Function
 FARTHEST = 512
 
 
-class Horizon:
-    """The number of further tokens for which a journal is right."""
+def _farthest(limit: int, holds_at: Callable[[int], bool]) -> int:
+    """Returns how far a condition holds, up to the limit. Once false, it must stay false."""
+    if not limit or holds_at(limit):
+        return limit
+    return bisect.bisect_left(range(1, limit + 1), True, key=lambda n: not holds_at(n))
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
-        # Why it is not right even for another call at this token.
+
+class Horizon:
+    """For how many `more` tokens, and how many `fewer`, a journal is right."""
+
+    def __init__(self, more: int, fewer: int = 0) -> None:
+        self.more, self.fewer = more, fewer
+        # Why it is not right even for another call of this length.
         self.reason = ""
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self.more or self.fewer)
+
+    def close(self) -> None:
+        self.more = self.fewer = 0
+
     def end(self, reason: str) -> None:
-        self.tokens, self.reason = 0, self.reason or reason
+        self.close()
+        self.reason = self.reason or reason
 
     def require(self, holds_after: Callable[[int], bool]) -> None:
-        """Shortens the horizon to where a condition holds. Once false, it must stay false."""
-        if self.tokens and not holds_after(self.tokens):
-            later = range(1, self.tokens + 1)
-            self.tokens = bisect.bisect_left(later, True, key=lambda n: not holds_after(n))
+        """Shortens the horizon, on both sides, to where a condition holds."""
+        self.more = _farthest(self.more, holds_after)
+        self.fewer = _farthest(self.fewer, lambda tokens: holds_after(-tokens))
+
+    def keep_sizes(self, shape: Sequence[int], slopes: Sequence[int]) -> None:
+        """Shortens the horizon so that no size shrinks to 1, which would broadcast."""
+        for size, slope in zip(shape, slopes, strict=True):
+            room = max(size - 2, 0) // abs(slope or 1)
+            if slope > 0:
+                self.fewer = min(self.fewer, room)
+            elif slope < 0:
+                self.more = min(self.more, room)
 
 
 class Growing(NamedTuple):
@@ -107,7 +130,7 @@ class Length(torch.SymInt):
         return int
 
     def __index__(self) -> int:
-        if self.horizon.tokens:
+        if self.horizon.is_open:
             self.horizon.end("it reads the length as a plain number")
         return self.growth.start
 
@@ -142,4 +165,8 @@ class Length(torch.SymInt):
 
 
 def length_or_int(start: int, slope: int, horizon: Horizon) -> Any:
-    return Length(Growing(start, slope), horizon) if slope and horizon.tokens else start
+    return Length(Growing(start, slope), horizon) if slope and horizon.is_open else start
+
+
+def as_it_is_now(leaf: object) -> object:
+    return leaf.growth.start if type(leaf) is Length else leaf

@@ -5,7 +5,6 @@ call's functions name. So the guard needs no list of what matters, and covers mo
 """
 
 import collections
-import contextlib
 import contextvars
 import enum
 import functools
@@ -17,7 +16,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -43,7 +42,8 @@ _HELPER_PACKAGES = ("packaging", "typing_extensions")
 # The recorder itself, and the dispatcher's machinery that it calls.
 _INTERNALS = (
     "graph_quant.engine graph_quant.eager.deferral graph_quant._support graph_quant.ops "
-    "graph_quant.formats graph_quant.program torch._ torch.overrides torch.utils._p"
+    "graph_quant.formats graph_quant.program torch._ torch.jit._builtins torch.overrides "
+    "torch.utils._p"
 ).split()
 # Unlike the rest of the standard library, these give other results at each call.
 _STATEFUL = ("random", "unittest")
@@ -52,6 +52,7 @@ _IS_PYTHON_CLASS = 1 << 9
 _CHANGEABLE = (list, set, collections.deque, collections.OrderedDict, types.CellType)
 # They lead to the whole process, and to nothing that a result depends on.
 _DEAD_ENDS = (logging.Logger, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_ATOMS = frozenset({bool, bytes, float, int, str, types.NoneType})
 _DEAD_MODULES = ("torch._ops", "typing")
 _describe = operator.attrgetter("shape", "dtype", "requires_grad")
 # Its referent marks where one container's members end and the next one's begin.
@@ -127,17 +128,6 @@ def function_tracer(found: Functions, report: Callable[[str], None]) -> Callable
             report(f"{frame.f_globals.get('__name__')}.{code.co_name}")
 
     return see_call
-
-
-@contextlib.contextmanager
-def tracing(tracer: Callable[..., object] | None) -> Iterator[None]:
-    """Sets this thread's trace function for the block."""
-    earlier = sys.gettrace()
-    try:
-        sys.settrace(tracer)  # type: ignore[arg-type]
-        yield
-    finally:
-        sys.settrace(earlier)
 
 
 class Unwatchable(Exception):
@@ -259,7 +249,7 @@ class _Search:
             self.objects += (x, _SEPARATOR)
         elif is_instance:
             self.objects.append(x)
-        self._waiting += gc.get_referents(x)
+        self._waiting += [y for y in gc.get_referents(x) if type(y) not in _ATOMS]
 
 
 def _are_same(a: list[object], b: list[object]) -> bool:

@@ -1,7 +1,7 @@
 """The journals of one compiled module: when one is made, and when it is replayed."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ from torch import nn
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_dispatch
+from graph_quant._support.tensors import collector_paused
+from graph_quant._support.tracing import tracing
 from graph_quant.eager.libraries import has_users_hooks
-from graph_quant.eager.matrices import Matrix
 from graph_quant.engine.memo import Memo
 from graph_quant.engine.plans import Plans
 from graph_quant.engine.recorder import may_be_trained, record_watching_gradients
@@ -20,8 +21,10 @@ from graph_quant.engine.replay.call_state import (
     CallState,
     Growth,
     Loop,
+    TextGrowth,
     cache_addresses,
     cache_in,
+    growth_of,
     kind_of_call,
 )
 from graph_quant.engine.replay.fixed_values import Seen, with_fixed_values
@@ -31,12 +34,13 @@ from graph_quant.engine.replay.model_guard import (
     Functions,
     ModelGuard,
     Unwatchable,
+    function_tracer,
     is_other_code,
 )
+from graph_quant.engine.strategy import is_training
 
-# What `call` gives if it has not made the call, and whether that will change for later ones.
-NOT_YET = object()
-NEVER = object()
+# What `call` gives if it has not made the call.
+NOT_MADE = object()
 _MOST_KINDS, _MOST_SIGHTINGS, _MOST_JOURNALS_OF_A_KIND = 128, 1024, 8
 _FREE_FAILURES, _LASTING, _LONGEST_PAUSE = 4, 5, 1024
 
@@ -97,15 +101,29 @@ class Replays:
         # For each kind of call that has been seen, and for the whole model.
         self._backoffs: Memo[Hashable, _Backoff] = Memo(_MOST_SIGHTINGS)
         self._backoff = _Backoff()
+        # The kinds of call that need a journal for each length.
+        self._fixed_kinds: Memo[Hashable, None] = Memo(_MOST_SIGHTINGS)
+
+    def observe(self, record: Callable[[], object]) -> object:
+        """Makes a call that is not journaled. The first one shows which functions to watch."""
+        if self._functions or self._ran_other_code:
+            return record()
+        found: Functions = {}
+        other_code: list[str] = []
+        with collector_paused(), tracing(function_tracer(found, other_code.append)):
+            result = record()
+        self._functions, self._ran_other_code = self._functions | found, bool(other_code)
+        return result
 
     def call(self, request: ForwardCall) -> object:
-        """Replays or journals the call and returns its result, or else returns NOT_YET or NEVER."""
+        """Replays or journals the call and returns its result, or else returns NOT_MADE."""
         if is_other_code(request.forward):
-            return NEVER
-        state, growth = CallState((request.args, request.kwargs)), Growth(request.kwargs)
+            return NOT_MADE
+        state = CallState((request.args, request.kwargs))
+        growth = growth_of(state, request.kwargs)
         kind = kind_of_call(state, growth)
         if kind is None:
-            return NEVER
+            return NOT_MADE
         modes = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -114,19 +132,19 @@ class Replays:
             torch_dispatch.function_mode_count() and torch.get_default_device(),
         )
         kind = kind, modes, request.returns_to_caller, request.grows_caches
+        if kind in self._fixed_kinds:
+            kind, growth = (kind, growth.position), Growth()
         backoff = self._backoffs.get(kind)
         if backoff is None:
             # Many kinds never come again.
             self._backoffs.keep(kind, _Backoff())
-            return NEVER if self._backoff.is_pausing() else NOT_YET
+            return NOT_MADE
         result = self._replay(kind, state, growth, request.loop)
-        if result is not NOT_YET:
+        if result is not NOT_MADE:
             backoff.failures = self._backoff.failures = 0
             return result
-        if _takes_a_prompt(request, state):
-            return NOT_YET
-        if backoff.is_pausing() or self._backoff.is_pausing():
-            return NEVER
+        if _takes_a_prompt(request, state) or backoff.is_pausing() or self._backoff.is_pausing():
+            return NOT_MADE
         # A new journal counts as a failure until it has been replayed.
         backoff.fail()
         return self._journal(kind, request, state, growth, backoff)
@@ -154,13 +172,13 @@ class Replays:
         watched = self._watched
         journals = watched.journals.get(kind) if watched else None
         if not journals or self._current(loop) is not watched:
-            return NOT_YET
+            return NOT_MADE
         for journal in journals:
             try:
                 return journal.replay(state, growth.position)
             except Diverged:
                 continue
-        return NOT_YET
+        return NOT_MADE
 
     def _explain(self, backoff: _Backoff, reason: str) -> None:
         if backoff.failures > _FREE_FAILURES:
@@ -170,6 +188,14 @@ class Replays:
         """Backs off for long, since another try would end the same way."""
         backoff.fail(is_lasting=True)
         self._explain(backoff, reason)
+
+    def _fail(self, kind: Hashable, growth: Growth, backoff: _Backoff, reason: str) -> None:
+        """Gives up on a kind of call, unless journals of one length each may yet do."""
+        has_journals = self._watched is not None and kind in self._watched.journals
+        if isinstance(growth, TextGrowth) and not has_journals:
+            self._fixed_kinds.keep(kind, None)
+        else:
+            self._give_up(backoff, reason)
 
     def _watch(self, earlier: _Watched | None) -> _Watched | None:
         try:
@@ -192,16 +218,20 @@ class Replays:
     ) -> object:
         if has_users_hooks(self._model):
             self._give_up(self._backoff, "it has hooks")
-            return NOT_YET
+            return NOT_MADE
         if is_training(self._model):
             # Some layers then draw random numbers in Python.
             self._give_up(self._backoff, "it is in training mode")
-            return NOT_YET
+            return NOT_MADE
         if torch.is_grad_enabled() and may_be_trained(self._model, state.values):
-            return NOT_YET
+            return NOT_MADE
+        if self._ran_other_code and isinstance(growth, TextGrowth):
+            # Such code may take no Length, and could not be run a second time.
+            growth.is_fixed = True
         watched = self._current() or (self._watch(None) if self._functions else None)
         recorder = JournalRecorder(
             self._plans,
+            growth.horizon(),
             has_cache=cache_in(request.kwargs) is not None,
             returns_to_caller=request.returns_to_caller,
             owned_cache=request.owned_cache,
@@ -209,13 +239,13 @@ class Replays:
         call = JournaledCall(recorder, state, growth)
         forward = functools.partial(request.forward, *request.args, **request.kwargs)
         try:
-            result = call.run(lambda: record_watching_gradients(recorder, forward))
+            result = call.run(self._model, lambda: record_watching_gradients(recorder, forward))
         except Exception:
             if not call.undo():
                 raise
             # Some code may take no Length. If the call itself is at fault, it will fail again.
-            self._give_up(backoff, "it needs the length as a plain number")
-            return NOT_YET
+            self._fail(kind, growth, backoff, "it needs the length as a plain number")
+            return NOT_MADE
         journal = call.as_journal(result)
         ran_other_code_before = self._ran_other_code
         self._ran_other_code = call.ran_other_code
@@ -224,7 +254,7 @@ class Replays:
             if ran_other_code_before:
                 self._give_up(self._backoff, call.horizon.reason)
         elif journal is None:
-            self._give_up(backoff, call.horizon.reason)
+            self._fail(kind, growth, backoff, call.horizon.reason)
         elif watched is not None and self._current() is not watched:
             self._explain(backoff, "it changes the model")
         elif watched is None or not call.functions.keys() <= watched.guard.functions.keys():
@@ -232,16 +262,19 @@ class Replays:
             self._functions = self._functions | call.functions
             self._watch(watched)
         else:
-            journal = with_fixed_values(journal, Seen(recorder.tracker.tensors, recorder.writes))
+            seen = Seen(recorder.tracker.tensors, recorder.writes)
+            journal = with_fixed_values(
+                journal, seen, repeats_lengths=isinstance(growth, TextGrowth)
+            )
             earlier = watched.journals.get(kind, [])
             watched.journals.keep(kind, [journal, *earlier][:_MOST_JOURNALS_OF_A_KIND])
+            # One may be narrow by chance, as when its length is the number of heads.
+            are_narrow = [len(x.lengths) == 1 for x in (journal, *earlier)]
+            are_too_many = sum(are_narrow) > 1 or len(are_narrow) > _MOST_JOURNALS_OF_A_KIND
+            if isinstance(growth, TextGrowth) and are_too_many:
+                self._fixed_kinds.keep(kind, None)
             self._explain(backoff, "it branches on values or lengths that keep changing")
         return result
-
-
-def is_training(model: nn.Module) -> bool:
-    """Whether any module is in training mode. A `Matrix` has no mode of its own."""
-    return any(x.training for x in model.modules() if not isinstance(x, Matrix))
 
 
 def _takes_a_prompt(request: ForwardCall, state: CallState) -> bool:
