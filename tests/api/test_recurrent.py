@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import graph_quant as gq
-from helpers import Net, assert_all_int8, assert_close, reloaded
+from helpers import Net, assert_all_int8, assert_close, assert_same_bits, reloaded, threads
 
 
 class Tagger(nn.Module):
@@ -85,3 +85,21 @@ def test_a_projected_lstm_is_reported(quantize):
     q, x = quantize(model, torch.randn(3, 2, 20)), torch.randn(7, 4, 20)
     assert all("proj_size" in layer.reason for layer in gq.summary(q).layers)
     assert_close(reloaded(q)(x), model(x), 1e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 9, 26])
+@pytest.mark.parametrize("ways", [1, 2])
+def test_directions_and_parts_of_a_batch_give_the_same_bits_on_any_threads(batch, ways):
+    model = Packs(nn.LSTM(20, 200, bidirectional=ways == 2)).eval()
+    x, lengths = torch.randn(batch, 30, 20), torch.randint(1, 31, (batch,))
+    graph = gq.passes.fuse(
+        gq.passes.rewrite_recurrent(torch.fx.symbolic_trace(nn.Sequential(model.rnn)))
+    )
+    layers = gq.quantize_dynamic(model)
+    with threads(1):
+        expected = graph(x.transpose(0, 1)), layers(x, lengths)
+    for count in (2, 5):
+        with threads(count):
+            assert_same_bits((graph(x.transpose(0, 1)), layers(x, lengths)), expected)
+    assert_close(expected[0], model.rnn(x.transpose(0, 1)))
+    assert_close(expected[1], model(x, lengths))

@@ -145,3 +145,13 @@ def test_a_failed_capture_leaves_the_graph_as_it_was():
     with pytest.raises(gq.GraphQuantError):
         passes.normalize(graph, example_inputs=(x[:, :5],))
     assert_same_bits(graph(x), model(x))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Identity])
+@pytest.mark.parametrize("shape", [(5, 32), (5, 48, 32)])
+def test_a_batch_norm_takes_axis_1_whatever_the_rank_turns_out_to_be(path, activation, shape):
+    model = nn.Sequential(nn.Linear(32, 48), nn.BatchNorm1d(48), activation(), nn.Linear(48, 16))
+    model[1].running_mean.normal_()
+    model[1].running_var.uniform_(0.2, 3)
+    x = torch.randn(shape)
+    assert_close(quantized(model)(x), model(x))

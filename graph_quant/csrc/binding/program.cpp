@@ -63,21 +63,10 @@ Operands read_operands(std::istream& line) {
   return operands;
 }
 
-template <class Visit>
-void for_tensors(const Operands& operands, Visit visit) {
-  for (const Operand& operand : operands) {
-    if (operand.kind == Kind::tensor) visit(operand.integer);
-    for_tensors(operand.items, visit);
-  }
-}
-
 // Chains each element-wise step whose only reader is another, unless much is computed between them,
 // for which the chain's operands would stay in memory.
 void chain_steps(Program& program) {
-  std::vector<int64_t> read_counts(program.tensor_count);
-  for (const int64_t index : program.outputs) ++read_counts[index];
-  for (const Step& step : program.steps)
-    for_tensors(step.operands, [&](int64_t index) { ++read_counts[index]; });
+  const std::vector<int64_t> read_counts = program.read_counts();
   std::unordered_map<int64_t, Step*> recent;
   int64_t next_index = program.input_count;
   for (Step& step : program.steps) {
@@ -93,23 +82,6 @@ void chain_steps(Program& program) {
   }
 }
 
-// Makes one step of the last two if they are independent recurrences, as a layer's directions are.
-// `first_result` is the index of the last step's.
-void pair_directions(std::vector<Step>& steps, int64_t first_result) {
-  if (steps.size() < 2) return;
-  Step &first = steps.end()[-2], &second = steps.back();
-  bool are_a_pair = first.kind == second.kind && second.kind->name == "recurrent";
-  for_tensors(second.operands,
-              [&](int64_t index) { are_a_pair &= index < first_result - first.result_count; });
-  if (!are_a_pair) return;
-  const auto as_list = [](Step& step) {
-    return Operand{Kind::list, 0, 0, "", std::move(step.operands)};
-  };
-  first = {
-      &kRecurrentPair, {as_list(first), as_list(second)}, first.result_count + second.result_count};
-  steps.pop_back();
-}
-
 }  // namespace
 
 Expression Frame::take_expression(int64_t index) {
@@ -119,6 +91,14 @@ Expression Frame::take_expression(int64_t index) {
   Expression taken = std::move(found->second);
   expressions.erase(found);
   return taken;
+}
+
+std::vector<int64_t> Program::read_counts() const {
+  std::vector<int64_t> counts(tensor_count);
+  for (const int64_t index : outputs) ++counts[index];
+  for (const Step& step : steps)
+    for_tensors(step.operands, [&](int64_t index) { ++counts[index]; });
+  return counts;
 }
 
 Program::Program(const std::string& text) {
@@ -140,11 +120,11 @@ Program::Program(const std::string& text) {
       input_count = results;
     } else if (name != "return") {
       steps.push_back({&step_kind(name), std::move(operands), results});
-      pair_directions(steps, tensor_count);
     }
     if (name != "return") tensor_count += results;
   }
 
+  join_steps(*this);
   chain_steps(*this);
   std::vector<bool> escapes(tensor_count), is_read_later(tensor_count);
   for (const int64_t index : outputs) escapes[index] = is_read_later[index] = true;

@@ -39,6 +39,16 @@ struct Refusal : std::invalid_argument {
 };
 
 using Operands = std::vector<Operand>;
+
+// Calls `visit` with the index of each tensor among the operands.
+template <class Visit>
+void for_tensors(const Operands& operands, Visit visit) {
+  for (const Operand& operand : operands) {
+    if (operand.kind == Operand::Kind::tensor) visit(operand.integer);
+    for_tensors(operand.items, visit);
+  }
+}
+
 struct Step;
 
 struct StepKind {
@@ -51,7 +61,7 @@ struct StepKind {
 
 const StepKind& step_kind(std::string_view name);
 
-// Two `recurrent` steps that run side by side. Its operands are the lists of theirs.
+// Two `recurrent` steps that run side by side. They are its parts.
 extern const StepKind kRecurrentPair;
 
 struct Step {
@@ -66,15 +76,22 @@ struct Step {
   std::vector<int64_t> last_reads;
   // The input that is the codes of the next linear after this step.
   int64_t next_weight = -1;
+  // The steps that `join_steps` has made it from.
+  std::vector<Step> parts;
 };
 
 // Every index in it names a tensor that exists by then.
 struct Program {
   explicit Program(const std::string& text);
 
+  // How often each tensor is read or returned.
+  std::vector<int64_t> read_counts() const;
+
   int64_t input_count = 0, tensor_count = 0;
   std::vector<Step> steps;
   std::vector<int64_t> outputs;
 };
+
+void join_steps(Program&);
 
 }  // namespace gq

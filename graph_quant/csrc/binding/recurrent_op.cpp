@@ -84,8 +84,8 @@ Direction read_direction(Tensor& gates, OptionalTensor& batch_sizes, Tensor& hid
 }
 
 void call_pair(const Step& step, Frame& frame) {
-  auto first = step_calls::arguments_for(read_direction, step.operands[0].items, frame);
-  auto second = step_calls::arguments_for(read_direction, step.operands[1].items, frame);
+  auto first = step_calls::arguments_for(read_direction, step.parts[0].operands, frame);
+  auto second = step_calls::arguments_for(read_direction, step.parts[1].operands, frame);
   Direction both[] = {std::apply(read_direction, first), std::apply(read_direction, second)};
   gq::recurrent({both[0].problem, both[1].problem});
   for (Direction& direction : both) {

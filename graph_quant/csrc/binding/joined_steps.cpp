@@ -1,0 +1,128 @@
+// Joins neighbouring steps that are quicker together. Their results stay the same, within rounding.
+#include <algorithm>
+
+#include "program.h"
+
+namespace gq {
+namespace {
+
+using Kind = Operand::Kind;
+using Steps = std::vector<Step>;
+
+// The places of some operands of `dynamic_linear`.
+enum {
+  kActivation = 7,
+  kResidual = 8,
+  kMore = 9,
+  kNorm = 11,
+  kEps = 12,
+  kWindow = 13,
+  kCount = 14
+};
+
+// The first part has the norm and any activation in its output stage, and the others are the steps
+// as they were. Only a matrix has its channels, which the norm takes from axis 1, on its last axis.
+void call_normed_linear(const Step& step, Frame& frame) {
+  const auto call = [&](const Step& part) { part.kind->call(part, frame); };
+  if (frame.tensors[step.operands[0].integer].dim() == 2) {
+    frame.tensors.resize(frame.tensors.size() + step.result_count - 1);
+    call(step.parts[0]);
+  } else {
+    std::for_each(step.parts.begin() + 1, step.parts.end(), call);
+  }
+}
+
+const StepKind kNormedLinear{"dynamic_linear", call_normed_linear};
+
+// Its operands are all those of its parts, which shows what it reads.
+Step joined(const StepKind& kind, Steps::iterator first, Steps::iterator end) {
+  Step whole{&kind, {}, 0};
+  for (auto part = first; part != end; ++part) {
+    whole.operands.insert(whole.operands.end(), part->operands.begin(), part->operands.end());
+    whole.result_count += part->result_count;
+  }
+  whole.parts.assign(first, end);
+  return whole;
+}
+
+// Goes through a program's steps. `result_` is the index of the first result of the one at `step_`.
+class Joiner {
+ public:
+  explicit Joiner(Program& program)
+      : steps_(program.steps), read_counts_(program.read_counts()), result_(program.input_count) {}
+
+  void run() {
+    Steps all;
+    for (step_ = steps_.begin(); step_ != steps_.end(); result_ += all.back().result_count) {
+      if (are_directions()) {
+        all.push_back(take(kRecurrentPair, 2));
+      } else if (is_plain_linear() && is_norm_of_axis_1()) {
+        all.push_back(take_normed_linear());
+      } else {
+        all.push_back(*step_++);
+      }
+    }
+    steps_ = std::move(all);
+  }
+
+ private:
+  bool is(int64_t ahead, std::string_view name) const {
+    return ahead < steps_.end() - step_ && step_[ahead].kind->name == name;
+  }
+
+  // Whether that step is the only reader of the one before it, through its first operand.
+  bool continues(int64_t ahead, std::string_view name, size_t operand_count) const {
+    if (!is(ahead, name) || step_[ahead].operands.size() != operand_count) return false;
+    const Operand& x = step_[ahead].operands[0];
+    return step_[ahead].result_count == 1 && x.kind == Kind::tensor &&
+           x.integer == result_ + ahead - 1 && read_counts_[x.integer] == 1;
+  }
+
+  // Two recurrences of which the second reads nothing from the first.
+  bool are_directions() const {
+    if (!is(0, "recurrent") || !is(1, "recurrent")) return false;
+    bool is_independent = true;
+    for_tensors(step_[1].operands, [&](int64_t index) { is_independent &= index < result_; });
+    return is_independent;
+  }
+
+  bool is_plain_linear() const {
+    const Operands& given = step_->operands;
+    return is(0, "dynamic_linear") && step_->result_count == 1 && given.size() == kCount &&
+           given[0].kind == Kind::tensor && given[kActivation].word == "none" &&
+           given[kResidual].kind == Kind::none && given[kMore].items.empty() &&
+           given[kNorm].items.empty() && given[kWindow].items.empty();
+  }
+
+  bool is_norm_of_axis_1() const {
+    return continues(1, "batch_norm", 4) && step_[1].operands[3].integer == 1;
+  }
+
+  Step take(const StepKind& kind, int64_t count) {
+    step_ += count;
+    return joined(kind, step_ - count, step_);
+  }
+
+  // A traced graph has no ranks, and so its passes could not fuse these.
+  Step take_normed_linear() {
+    const bool activates = continues(2, "activate", 2);
+    Step fused = *step_;
+    fused.operands[kNorm] = step_[1].operands[1];
+    fused.operands[kEps] = step_[1].operands[2];
+    if (activates) fused.operands[kActivation] = step_[2].operands[1];
+    Step whole = take(kNormedLinear, 2 + activates);
+    whole.parts.insert(whole.parts.begin(), std::move(fused));
+    return whole;
+  }
+
+  Steps& steps_;
+  const std::vector<int64_t> read_counts_;
+  Steps::iterator step_;
+  int64_t result_;
+};
+
+}  // namespace
+
+void join_steps(Program& program) { Joiner(program).run(); }
+
+}  // namespace gq
