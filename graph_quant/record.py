@@ -26,6 +26,7 @@ TENSOR_INDEX_KEY = "graph_quant_tensors"
 # The record's name among the extra files of a TorchScript or .pt2 archive.
 ARCHIVE_RECORD = "graph_quant.json"
 SKIPPED = "skipped by the settings"
+NOT_BY_DEFAULT = "as in torch.ao, the default leaves it out; pass gq.Config() to quantize it"
 NOT_A_PARAMETER = "its matrix is a buffer or a constant; an override that names it quantizes it"
 NOT_REWRITTEN = "no pass has rewritten it"
 LOADED_IN_FLOAT = "it was loaded in float"
@@ -216,7 +217,9 @@ def log_surprises(record: Summary, config: Config) -> None:
     for pattern in (*config.skip, *config.overrides):
         if not any(matches(pattern, layer.name) for layer in record.layers):
             log.warning("The glob %r matches no layer.", pattern)
-    unasked = [layer for layer in record.left_in_float if layer.reason != SKIPPED]
+    unasked = [
+        layer for layer in record.left_in_float if layer.reason not in (SKIPPED, NOT_BY_DEFAULT)
+    ]
     if unasked:
         log.warning(
             "%d layer(s) stay in float, such as %s: %s. graph_quant.summary(q) lists them.",

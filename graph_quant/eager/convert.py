@@ -26,6 +26,8 @@ from graph_quant.eager.plan import ModelPlan, ModuleWeight, adapters_in, joined,
 from graph_quant.eager.selection import Spec, select
 from graph_quant.quant.table import Choice, WeightTable, quantized_record
 from graph_quant.record import (
+    NOT_BY_DEFAULT,
+    SKIPPED,
     Summary,
     attach_summary,
     describe_source,
@@ -163,6 +165,9 @@ def finish(model: nn.Module, planned: ModelPlan, spec: Spec, notes: Sequence[str
     """Readies a filled model, completes its summary and logs what the caller may not expect."""
     _align_mapped_matrices(model)
     record = record_layers(model, planned)
+    for layer in record.layers:
+        if spec is None and layer.reason == SKIPPED and layer.kind in ("convolution", "embedding"):
+            layer.reason = NOT_BY_DEFAULT
     describe_source(record, model)
     record.notes += notes
     record.ties += [names for names in planned.ties if names not in record.ties]

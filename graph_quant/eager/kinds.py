@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.pickling import class_pickled_as
-from graph_quant.eager import convolution, experts, layers, recurrent
+from graph_quant.eager import convolution, experts, layers, own_linear, recurrent
 from graph_quant.eager.attention import QuantizedMultiheadAttention
 from graph_quant.eager.layers import QuantizedLayer, quantized_class
 from graph_quant.eager.matrices import Matrix, matrix_of
@@ -48,6 +48,8 @@ def fix_weights(layer: nn.Module) -> None:
 KINDS: dict[type[QuantizedLayer], str] = {
     layers.QuantizedLinear: "linear",
     layers.QuantizedConv1D: "linear",
+    own_linear.QuantizedOwnTransposedLinear: "linear",
+    own_linear.QuantizedOwnLinear: "linear",
     convolution.QuantizedConv1d: "convolution",
     convolution.QuantizedConv2d: "convolution",
     convolution.QuantizedConv3d: "convolution",
@@ -100,7 +102,7 @@ def replacement_for(layer: nn.Module) -> type[QuantizedLayer] | None:
         if not experts.has_experts_interface(layer):
             return None
         return experts.QuantizedTransposedExperts if layer.is_transposed else found
-    return found
+    return found or own_linear.own_linear_class(layer)
 
 
 class Matrices:

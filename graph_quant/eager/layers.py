@@ -5,7 +5,7 @@ import traceback
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.hooks import Hook
@@ -123,6 +123,14 @@ class QuantizedLayer(nn.Module):
                 destination.update(entries_of(prefix + name, weight))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if isinstance(x, fx.Proxy):
+            # FX keeps torch's own layers whole too, but knows those by their package's name.
+            tracer: Any = x.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+        return super().__call__(*args, **kwargs)
+
     def __setstate__(self, state: dict[str, object]) -> None:
         nn.Module.__setstate__(self, state)
         # Each layer can load a state by itself.
@@ -145,7 +153,7 @@ def quantized_class(quantized: Any, own: type) -> type[QuantizedLayer]:
     """Returns a class with the user's methods, whose `super()` reaches the quantized ones."""
     if issubclass(quantized, own):
         return quantized
-    stock = [base for base in own.__mro__ if quantized.replaces(base)][-1]
+    stock = next(filter(quantized.replaces, reversed(own.__mro__)), nn.Module)
     if issubclass(quantized, stock):
         bases = (own, quantized)
     elif own is stock:

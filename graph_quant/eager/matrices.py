@@ -161,14 +161,16 @@ class PackedMatrix(Table):
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting() and (
-            x.is_nested or (x.requires_grad and torch.is_grad_enabled())
+            x.is_nested
+            or x.layout != torch.strided
+            or (x.requires_grad and torch.is_grad_enabled())
         ):
             return self._unusual_product(x, bias)
         return self._product(x, bias)
 
     @torch.jit.unused
     def _unusual_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Multiplies an input that is nested or requires a gradient."""
+        """Multiplies an input that is nested, is sparse or requires a gradient."""
         if x.layout == torch.jagged:
             parts: Any = x
             if not x.is_contiguous():
@@ -178,6 +180,9 @@ class PackedMatrix(Table):
             )
         if x.is_nested:
             return torch.nested.as_nested_tensor([self.linear(part, bias) for part in x.unbind()])
+        if x.layout != torch.strided:
+            # As a dense tensor, it might not fit in memory.
+            return functional.linear(x, self.dequantized(), bias)
         if not vars(self).get("passes_gradients", True):
             return self._product(x, bias)
         return with_gradient(

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from graph_quant._support.calls import Args, Function, Kwargs
-from graph_quant._support.compat import torch_dispatch, torch_modules
+from graph_quant._support.compat import torch_dispatch, torch_modules, torch_script
 from graph_quant._support.hooks import Hook
 from graph_quant._support.pickling import Reduced, class_pickled_as, pickled_as, reduced
 from graph_quant.config import Config
@@ -41,7 +41,10 @@ from graph_quant.engine.strategy import Strategy, strategy_for
 
 Attachment = TypeVar("Attachment")
 # The attributes of a method that libraries read.
-_READ_FROM_METHODS = "__name__ __qualname__ __code__ __func__ __self__ __annotations__".split()
+_READ_FROM_METHODS = (
+    "__annotations__ __closure__ __code__ __defaults__ __func__ __globals__ __name__ __qualname__ "
+    "__self__"
+).split()
 _QUANTIZE_IS_FASTER = "gq.quantize would be faster"
 
 
@@ -96,6 +99,11 @@ class _Method:
 
     _module: nn.Module
     __wrapped__: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The class for `isinstance`. TorchScript compiles only what passes for a method."""
+        return types.MethodType if torch_script.is_compiling() else type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _READ_FROM_METHODS:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
@@ -49,6 +50,7 @@ class Pending(Tensor):
 
     shape = _described("shape", lambda x: x.known.shape)
     dtype = _described("dtype", lambda x: x.known.dtype)
+    layout = _described("layout", lambda x: torch.strided)
     is_nested = _described("is_nested", lambda x: False)
     requires_grad = _described("requires_grad", lambda x: False)
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import linecache
 import re
-import traceback
 import weakref
 from typing import Any, cast
 
@@ -108,15 +107,10 @@ def _holder_of(module: fx.GraphModule) -> tuple[nn.Module, Source, str]:
     return holder.train(module.training), source, file
 
 
-def _is_being_scripted() -> bool:
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("torch.jit.") for name in callers)
-
-
 @functools.lru_cache(64)
 def _stand_in_class(holder_class: type) -> type:
     def getattribute(self: nn.Module, name: str) -> object:
-        if _is_being_scripted():
+        if torch_script.is_compiling():
             return object.__getattribute__(self, name)
         if name == "__class__":
             # `isinstance` would not believe a class that has changed while it asked.

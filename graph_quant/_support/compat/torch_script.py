@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any
@@ -155,3 +156,9 @@ def add_script_attribute(module: torch.jit.ScriptModule, name: str, text: str) -
         module._c.setattr(name, text)
     else:
         module._c._register_attribute(name, torch._C.StringType.get(), text)
+
+
+def is_compiling() -> bool:
+    """Whether this thread is inside TorchScript's compiler."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.jit.") for name in callers)
