@@ -14,6 +14,7 @@ from tools.bench import (
     models,
     other_forms,
     own_models,
+    queries,
     saving,
     scaling,
     serving,
@@ -30,6 +31,7 @@ SECTIONS = (
     "first_calls",
     "models",
     "own_models",
+    "queries",
     "convolutions",
     "long_inputs",
     "conversions",
@@ -65,6 +67,7 @@ def main() -> None:
             models.tables,
         ),
         "own_models": (lambda: own_models.run(options.rounds), own_models.table),
+        "queries": (lambda: queries.run(options.rounds), queries.table),
         "convolutions": (lambda: other_forms.run_convolutions(options.rounds), other_forms.table),
         "long_inputs": (lambda: other_forms.run_long_inputs(options.rounds), other_forms.table),
         "conversions": (
