@@ -341,6 +341,16 @@ def _einsum(t: Translation) -> Slot:
     return t.step("permute", t.step("reshape", product, sizes), order)
 
 
+@RULES.of("scaled_dot_product_attention")
+def _attention(t: Translation) -> Slot:
+    given = t.given
+    need(not (given["dropout_p"] or given["enable_gqa"]) and dtype_of(t.x) != torch.float64)
+    need(isinstance(given["is_causal"], bool) and not isinstance(given["scale"], Node))
+    scale = None if given["scale"] is None else float(given["scale"])
+    tensors = [given[name] for name in ("query", "key", "value", "attn_mask")]
+    return t.step("scaled_dot_product_attention", *tensors, given["is_causal"], scale)
+
+
 def _float_table(t: Translation, table: Node) -> list[Operand]:
     need(dtype_of(table) == torch.float32)
     return [table, None, None, t.fixed_size(table, 1)]

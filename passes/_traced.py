@@ -28,6 +28,7 @@ def _spellings(name: str, op: torch_ops.OpOverload) -> dict[Target, torch_ops.Op
 # Only tensors take these, and they are respelled wherever they stand.
 _OF_TENSORS: dict[Target, torch_ops.OpOverload] = {
     functional.linear: aten.linear.default,
+    functional.scaled_dot_product_attention: aten.scaled_dot_product_attention.default,
     operator.matmul: aten.matmul.default,
     torch.cat: aten.cat.default,
     torch.stack: aten.stack.default,
@@ -92,13 +93,17 @@ class _Respeller:
         return bag_of_rows(builder, given["weight"], given["input"], *options)
 
     def _indexed(self, node: Node) -> Node | None:
-        """Respells `x.shape[i]`, and the indexing of a tensor by numbers and slices."""
+        """Respells `x.shape[i]`, `x.unbind()[i]`, and indexing by numbers and slices."""
         x: Any = node.args[0]
         index, call = node.args[1], Builder(node).call
         is_shape = calls(x, getattr) and x.args[1] == "shape"
         is_size = isinstance(x, Node) and x.target == "size" and len(x.args) + len(x.kwargs) == 1
         if (is_shape or is_size) and self._is_tensor(x.args[0]) and type(index) is int:
             return call(aten.sym_size.int, x.args[0], index)
+        is_unbound = isinstance(x, Node) and x.target in ("unbind", torch.unbind) and not x.kwargs
+        if is_unbound and x.args[0] in self._tensors and type(index) is int:
+            source, axis, *_ = (*x.args, 0)
+            return call(aten.select.int, source, axis, index)
         parts = index if isinstance(index, tuple) else (index,)
         numbers = [
             y for p in parts for y in ((p.start, p.stop, p.step) if type(p) is slice else [0])
@@ -171,8 +176,13 @@ class _Respeller:
             while before.next is not node:
                 before = before.next
                 self._note(before)
-            if new is not None:
-                replace_nested(node, new)
+            if new is None:
+                continue
+            tuples = node.all_input_nodes[:1] if calls(node, operator.getitem) else []
+            replace_nested(node, new)
+            # A shape or a tuple whose items have all been respelled.
+            for unread in (x for x in tuples if not x.users):
+                graph.erase_node(unread)
 
 
 def respell_traced(module: GraphModule) -> None:

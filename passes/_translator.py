@@ -60,7 +60,8 @@ SIZE_READERS = {aten.sym_size.int: "sym_size", aten.sym_numel.default: "sym_nume
 _KEEP_FLOATS = frozenset(
     "abs add batch_norm bmm cat contiguous div exp flatten gelu hardsigmoid hardswish layer_norm "
     "leaky_relu linear log_softmax matmul mean mul neg permute relu relu6 reshape rsub select "
-    "sigmoid silu slice softmax squeeze stack sub sum tanh transpose unsqueeze".split()
+    "scaled_dot_product_attention sigmoid silu slice softmax squeeze stack sub sum tanh "
+    "transpose unsqueeze".split()
 )
 
 

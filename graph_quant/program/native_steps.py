@@ -131,6 +131,9 @@ REFERENCES: dict[str, Function] = {
     "number": _number,
     "pad": torch.constant_pad_nd,
     "require": _require,
+    "scaled_dot_product_attention": lambda q, k, v, mask, is_causal, scale: (
+        functional.scaled_dot_product_attention(q, k, v, mask, 0.0, bool(is_causal), scale=scale)
+    ),
     "slice": torch.ops.aten.slice,
     "sym_numel": Tensor.numel,
     "sym_size": Tensor.size,

@@ -295,6 +295,27 @@ def test_a_product(case, name):
     return case.check(PRODUCTS[name], a, b, slack=100)
 
 
+@each_of("plain causal boolean added")
+@cases(40)
+def test_attention(case, name):
+    outer = case.draw(st.lists(st.sampled_from([1, 2, 3]), max_size=3))
+    queries, keys, size, value_size = (case.one_of(1, 3, 9, 17) for _ in range(4))
+
+    def tensor(*ends):
+        shape = [*(case.one_of(x, x, 1) for x in outer), *ends]
+        return case.tensor(shape, [torch.float32], finite=True) / 3
+
+    def attend(q, k, v, bias):
+        mask = {"boolean": bias > -1, "added": bias}.get(name)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=name == "causal", scale=scale
+        )
+
+    scale, bias = case.one_of(None, 0.3), torch.randn(case.one_of(1, queries), keys)
+    tensors = tensor(queries, size), tensor(keys, size), tensor(keys, value_size)
+    return case.check(attend, *tensors, bias, slack=10)
+
+
 NORMS = {
     "layer_norm": lambda x, w: F.layer_norm(x.movedim(1, -1), w.shape, w, -w),
     "batch_norm": lambda x, w: F.batch_norm(x, w, w * w + 1, -w, w),

@@ -21,6 +21,16 @@ def test_a_plain_model_is_one_call_in_memory_and_in_its_file(name):
     assert_close(q(*inputs), fx.Interpreter(q).run(*inputs), 0.01)
 
 
+@pytest.mark.parametrize("name", ["ranker", "transformer"])
+def test_a_traced_model_is_one_call_too(name):
+    model, inputs = MODELS[name].build().eval(), MODELS[name].inputs(3)
+    graph = gq.passes.rewrite_embedding(gq.passes.rewrite_linear(fx.symbolic_trace(model)))
+    expected = graph(*inputs)
+    gq.passes.fuse(graph)
+    assert_close(graph(*inputs), expected, 0.01)
+    assert [x for x in ops_run_by(lambda: graph(*inputs)) if "::" in x] == ["graph_quant::run"]
+
+
 def test_a_native_guard_raises_the_error_of_each_form(path):
     model = Net(lambda m, größe: m.fc(größe).sigmoid() * größe, fc=nn.Linear(8, 8))
     q, x = gq.quantize(model, torch.randn(3, 8)), torch.randn(3, 9)

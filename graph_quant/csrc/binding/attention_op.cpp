@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "ops.h"
+#include "strided.h"
 
 namespace gq::ops {
 namespace {
@@ -96,3 +97,50 @@ Tensor attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask
 GQ_DEFINE_STEP_OP(attention)
 
 }  // namespace gq::ops
+
+namespace gq::steps {
+
+Tensor scaled_dot_product_attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask,
+                                    bool causal, Number scale) {
+  GQ_CHECK(std::min({query.dim(), key.dim(), value.dim()}) >= 2 && query.size(-1) == key.size(-1) &&
+               key.size(-2) == value.size(-2) && !(mask && causal),
+           "key ", key.shape(), " and value ", value.shape(), " do not fit query ", query.shape());
+  const int64_t queries = query.size(-2), keys = key.size(-2), value_size = value.size(-1);
+  const int64_t size = std::max(query.size(-1), value_size);
+  const double factor =
+      scale.is_real ? scale.real : 1 / std::sqrt(std::max<double>(query.size(-1), 1));
+  Shape outer;
+  for (const Shape& own : {query.shape(), key.shape(), value.shape()})
+    outer = broadcast(outer, Shape(own.begin(), own.end() - 2));
+  const auto with_ends = [&](int64_t rows, int64_t columns) {
+    Shape shape = outer;
+    shape.insert(shape.end(), {rows, columns});
+    return shape;
+  };
+  Shape shape = with_ends(queries, value_size);
+  if (!count_of(shape)) return Tensor::empty(shape, query.dtype());
+
+  // The op takes one axis of the batch and one of the heads, and heads of one size.
+  const int64_t heads = outer.empty() ? 1 : outer.back(), batch = count_of(outer) / heads;
+  const auto by_head = [&](Tensor x, int64_t rows, int64_t columns) {
+    Shape whole = with_ends(rows, columns), flat{batch, heads, rows, columns};
+    x = expand(x, whole);
+    return reshape(x, flat);
+  };
+  const auto widened = [&](Tensor& x) {
+    Shape added{0, size - x.size(-1)};
+    return by_head(added[1] ? pad(x, added, 0) : x, x.size(-2), size);
+  };
+  Tensor q = widened(query), k = widened(key), v = widened(value);
+  Shape rows{batch, queries, heads * size}, split{batch, queries, heads, size};
+  q = movedim(q, 1, 2);
+  q = reshape(q, rows);
+  OptionalTensor bias, none;
+  if (mask) bias = by_head(mask, queries, keys);
+  Tensor y = ops::attention(q, k, v, bias, size, factor, causal, false, none, false, 0, none);
+  y = reshape(y, split);
+  y = movedim(y, 1, 2).narrowed(3, 0, value_size);
+  return reshape(y, shape);
+}
+
+}  // namespace gq::steps

@@ -53,36 +53,6 @@ Tensor stack(Tensors& parts, int64_t axis) {
   return cat(parts, axis);
 }
 
-// The sizes are pairs, from the last axis on.
-Tensor pad(Tensor& x, Shape& sizes, Number value) {
-  const int64_t axes = sizes.size() / 2;
-  GQ_CHECK(sizes.size() % 2 == 0 && axes <= x.dim(), sizes, " does not fit shape ", x.shape());
-  Shape shape = x.shape();
-  Tensor kept = x;
-  for (int64_t i = 0, axis = x.dim() - 1; i < axes; ++i, --axis) {
-    const int64_t before = sizes[2 * i], after = sizes[2 * i + 1];
-    const auto is_usable = [](int64_t size) { return size >= -INT32_MAX && size <= INT32_MAX; };
-    GQ_CHECK(is_usable(before) && is_usable(after), sizes, " is out of range");
-    // A negative size cuts.
-    const int64_t start = std::max<int64_t>(-before, 0);
-    const int64_t length = shape[axis] - start + std::min<int64_t>(after, 0);
-    GQ_CHECK(length >= 0, sizes, " cuts more than there is of shape ", x.shape());
-    kept = kept.narrowed(axis, start, length);
-    shape[axis] += before + after;
-  }
-  const Tensor result = empty_in_order_of(x, shape, x.dtype());
-  const Tensor filler = Expression::full({}, value, x.dtype()).evaluate();
-  Tensor inside = result;
-  for (int64_t i = 0, axis = x.dim() - 1; i < axes; ++i, --axis) {
-    const int64_t start = std::max<int64_t>(sizes[2 * i], 0), end = start + kept.size(axis);
-    copy_values(filler, inside.narrowed(axis, 0, start));
-    copy_values(filler, inside.narrowed(axis, end, shape[axis] - end));
-    inside = inside.narrowed(axis, start, end - start);
-  }
-  inside.copy_from(kept);
-  return result;
-}
-
 Tensor roll(Tensor& x, int64_t shift, int64_t axis) {
   axis = axis_of(axis, x.dim());
   const int64_t size = x.size(axis), moved = size ? (shift % size + size) % size : 0;
@@ -225,6 +195,37 @@ Tensor gather(Tensor& x, int64_t axis, Tensor& given) {
 }
 
 }  // namespace
+
+// The sizes are pairs, from the last axis on.
+Tensor pad(Tensor& x, Shape& sizes, Number value) {
+  const int64_t axes = sizes.size() / 2;
+  GQ_CHECK(sizes.size() % 2 == 0 && axes <= x.dim(), sizes, " does not fit shape ", x.shape());
+  Shape shape = x.shape();
+  Tensor kept = x;
+  for (int64_t i = 0, axis = x.dim() - 1; i < axes; ++i, --axis) {
+    const int64_t before = sizes[2 * i], after = sizes[2 * i + 1];
+    const auto is_usable = [](int64_t size) { return size >= -INT32_MAX && size <= INT32_MAX; };
+    GQ_CHECK(is_usable(before) && is_usable(after), sizes, " is out of range");
+    // A negative size cuts.
+    const int64_t start = std::max<int64_t>(-before, 0);
+    const int64_t length = shape[axis] - start + std::min<int64_t>(after, 0);
+    GQ_CHECK(length >= 0, sizes, " cuts more than there is of shape ", x.shape());
+    kept = kept.narrowed(axis, start, length);
+    shape[axis] += before + after;
+  }
+  const Tensor result = empty_in_order_of(x, shape, x.dtype());
+  const Tensor filler = Expression::full({}, value, x.dtype()).evaluate();
+  Tensor inside = result;
+  for (int64_t i = 0, axis = x.dim() - 1; i < axes; ++i, --axis) {
+    const int64_t start = std::max<int64_t>(sizes[2 * i], 0), end = start + kept.size(axis);
+    copy_values(filler, inside.narrowed(axis, 0, start));
+    copy_values(filler, inside.narrowed(axis, end, shape[axis] - end));
+    inside = inside.narrowed(axis, start, end - start);
+  }
+  inside.copy_from(kept);
+  return result;
+}
+
 }  // namespace gq::steps
 
 namespace gq {

@@ -100,6 +100,8 @@ Tensor embedding_bag(Tensor& indices, OptionalTensor& offsets, std::string_view 
 
 namespace gq {
 
-StepKinds product_steps() { return {GQ_STEP(embedding_bag), GQ_STEP(matmul)}; }
+StepKinds product_steps() {
+  return {GQ_STEP(embedding_bag), GQ_STEP(matmul), GQ_STEP(scaled_dot_product_attention)};
+}
 
 }  // namespace gq

@@ -19,9 +19,14 @@ Expression activate(Expression x, const std::string& name);
 
 Tensor expand(Tensor& x, Shape& sizes);
 Tensor movedim(Tensor& x, int64_t from, int64_t to);
+Tensor pad(Tensor& x, Shape& sizes, Number value);
 Tensor permute(Tensor& x, Shape& axes);
 Tensor reshape(Tensor& x, Shape& sizes);
 Tensor unsqueeze(Tensor& x, int64_t axis);
+
+// For any ranks that broadcast. A scale that is no float stands for the default.
+Tensor scaled_dot_product_attention(Tensor& query, Tensor& key, Tensor& value, OptionalTensor& mask,
+                                    bool causal, Number scale);
 
 // From either end.
 int64_t axis_of(int64_t axis, int64_t rank);
