@@ -1,6 +1,7 @@
 """Maps a graph's constants to the source model's `state_dict` keys, and back."""
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -162,6 +163,14 @@ def read(entries: StateReader, use: Use) -> Stored | None:
             return place.from_source(value, use.shape)
         if use.layer is not None and use.fits(value):
             return value
+    # Fusing may have changed the order in which a layer reads the tensor in its different forms.
+    stem = use.own_key.rpartition(":")[0]
+    others = (
+        entries.get(key) for key in entries.names() if re.fullmatch(rf"{re.escape(stem)}:\d+", key)
+    )
+    for other in others if parts and use.layer is not None else ():
+        if isinstance(other, QuantizedWeight) and use.fits(other):
+            return other
     if not parts:
         return None
     key, value = parts[0]

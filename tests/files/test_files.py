@@ -235,3 +235,15 @@ def test_a_call_may_skip_parameters(names, tmp_path):
     keywords = {name: torch.randn(3, 32) for name in names}
     for form in every_form(gq.quantize(model, x, keywords), tmp_path):
         assert_close(form(x, **keywords), model(x, **keywords))
+
+
+def test_a_weight_that_is_read_both_ways_loads_in_both_forms_whatever_fusing_reorders(tmp_path):
+    def forward(m, x):
+        transposed = x @ m.a.weight
+        return m.b(m.a(x).tanh()).relu() + transposed
+
+    model, x = Net(forward, a=nn.Linear(32, 32), b=nn.Linear(32, 32)), torch.randn(3, 32)
+    gq.save(q := gq.quantize(model, x), tmp_path / "model.safetensors")
+    loaded = gq.load(tmp_path / "model.safetensors", model=model)
+    assert not gq.summary(loaded).left_in_float
+    assert_same_bits(loaded(x), q(x))
