@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from graph_quant._support.compat import torch_dynamo, torch_modules, torch_script
 from graph_quant._support.copying import Isolation, copy_model
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant.capture.call import Call, Outcome, agree, outcome
+from graph_quant.capture.call import Call, Outcome, agree, flatten_output, outcome
 from graph_quant.capture.signature import example_inputs
 from graph_quant.eager.convolution import QuantizedConvolution
 from graph_quant.eager.summary import current_summary
@@ -126,6 +126,14 @@ def reference_run(module: fx.GraphModule, call: Call) -> tuple[list[Tensor], Out
     return None
 
 
+def _native_outcome(module: fx.GraphModule, call: Call, tensors: list[Tensor]) -> Outcome:
+    """Runs a graph as its callers do. Under the modes of `outcome`, it runs node by node."""
+    inputs = [x.clone() for x in tensors]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        leaves, structure = flatten_output(call.run(with_own_state(module), inputs))
+    return Outcome(leaves, structure, inputs)
+
+
 def check_lowered(module: fx.GraphModule, lowered: nn.Module, kind: str) -> None:
     """Checks a lowered module against its graph, if that has an example. Both keep their state."""
     if own_summary(module).example is None:
@@ -141,7 +149,12 @@ def check_lowered(module: fx.GraphModule, lowered: nn.Module, kind: str) -> None
             getattr(lowered, name).copy_(getattr(module, name))
     # Lowering turns the model's output classes into tuples and dicts.
     found.structure = expected.structure
-    if len(found.leaves) != len(expected.leaves) or not agree(expected, found):
+    is_whole = len(found.leaves) == len(expected.leaves)
+    # A native step's last bits differ from a node's, which can move integer codes after it.
+    if not (
+        is_whole
+        and (agree(expected, found) or agree(_native_outcome(module, call, tensors), found))
+    ):
         what = f"fails ({first_line(found.error)})" if found.error else "gives other outputs"
         raise GraphQuantError(
             f"as {kind}, this module {what}, so nothing was saved; save it in another format, "

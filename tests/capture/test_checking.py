@@ -1,6 +1,6 @@
 """The checks that stand behind the passes and the lowering. Each test breaks one of those."""
 
-import operator
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from graph_quant import api
 from graph_quant._support.compat import torch_script
 from graph_quant.graph.editing import Builder
 from graph_quant.graph.nodes import aten
-from graph_quant.passes._translator import SIZE_FUNCTIONS
+from graph_quant.quantized_graph import script_source
 from helpers import Net, assert_close, holding, mlp
 
 
@@ -41,9 +41,13 @@ def test_a_broken_lowering_saves_nothing(monkeypatch, tmp_path):
     q = gq.quantize(
         Net(lambda m, x: m.fc(x) * (x.shape[0] + 2), fc=nn.Linear(8, 8)), torch.randn(3, 8)
     )
-    # The graph has made its own program by now.
-    q(torch.randn(3, 8))
-    monkeypatch.setitem(SIZE_FUNCTIONS, operator.add, "sub")
+    stock = script_source.bundled
+
+    def with_a_fault(program):
+        steps = [replace(x, op="div") if x.op == "mul" else x for x in program.steps]
+        return stock(program.with_steps(steps))
+
+    monkeypatch.setattr(script_source, "bundled", with_a_fault)
     with pytest.raises(gq.GraphQuantError, match="gives other outputs"):
         gq.save(q, tmp_path / "model.pt")
     assert not list(tmp_path.iterdir())

@@ -55,6 +55,8 @@ def test_every_form_agrees(tmp_path_factory, program, example, others):
     )
     exact = saved_forms(fused, program, tmp_path_factory.mktemp("fuzz"))
     close = {"unfused": unfused, "adopted": adopted, "portable": reloaded(fused, portable=True)}
+    # An exported program runs the graph's nodes, whose last bits are not the native steps'.
+    exported, by_nodes = exact.pop("program"), copy.deepcopy(fused)
     close["drop-in"] = gq.quantize_dynamic(model)
     close["compiled"] = gq.compile(gq.quantize_dynamic(model))
     for shape in (example, *others):
@@ -79,4 +81,8 @@ def test_every_form_agrees(tmp_path_factory, program, example, others):
             assert_close(call(form, given)[1], expected, 0.06)
         for form in exact.values():
             assert_close(call(form, given)[1], found, 1e-6)
+        # Under any mode, a graph runs node by node.
+        with torch.device("cpu"):
+            of_nodes = call(by_nodes, given)[1]
+        assert_close(call(exported, given)[1], of_nodes, 1e-6)
     assert "a fault in graph-quant" not in str(gq.summary(close["compiled"]))

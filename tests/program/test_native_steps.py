@@ -412,3 +412,10 @@ def test_a_function_is_within_a_few_units_in_the_last_place(path, name):
     atol = 1e-7 if name in ("cos", "sin") else 0
     found = run_step(name, X, inputs=[x])
     torch.testing.assert_close(found, expected, rtol=5e-7, atol=atol, equal_nan=True)
+
+
+def test_softmax_and_sigmoid_keep_small_values_and_reach_zero_as_in_torch(path):
+    x = torch.tensor([[0.0, -1, -30, -60, -80, -200, -1e9, -math.inf] * 3])
+    pairs = [(("softmax", X, 1), x.softmax(1)), (("activate", X, "sigmoid"), x.sigmoid())]
+    for step, expected in pairs:
+        torch.testing.assert_close(run_step(*step, inputs=[x]).log(), expected.log())

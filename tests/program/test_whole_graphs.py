@@ -5,7 +5,15 @@ import torch
 from torch import fx, nn
 
 import graph_quant as gq
-from helpers import Net, assert_close, assert_same_bits, every_form, ops_run_by, reloaded
+from helpers import (
+    Net,
+    assert_close,
+    assert_same_bits,
+    every_form,
+    ops_run_by,
+    relative_error,
+    reloaded,
+)
 from tools.bench.plain_models import MODELS
 
 
@@ -54,3 +62,15 @@ def test_a_replaced_buffer_is_used_at_the_next_call():
     q(x)
     q.load_state_dict(q.state_dict() | {"gain": torch.zeros(8)}, assign=True)
     assert_same_bits(q(x), x)
+
+
+def test_a_deep_graph_is_saved_though_its_nodes_round_otherwise():
+    def forward(m, x):
+        for layer in m.layers:
+            x = layer(x.softmax(-1) * 99 + x.sin() * 3)
+        return x
+
+    layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(12))
+    q = gq.quantize(Net(forward, layers=layers), x := torch.randn(300, 256), floor_db=None)
+    assert relative_error(q(x), fx.Interpreter(q).run(x)) > 1e-3
+    assert_same_bits(reloaded(q)(x), q(x))

@@ -276,11 +276,15 @@ Tensor softmax(Tensor& x, int64_t axis) {
   const Tensor result = Tensor::empty(x.shape(), DType::float32);
   const Path& kernels = path();
   for_rows(x.numel() / width, 16 + 2 * width, [&](int64_t begin, int64_t end) {
+    thread_local Scratch<float> scratch;
+    float* const shifted = scratch.reserve(width);
     for (int64_t at = begin * width; at < end * width; at += width) {
       float* const row = result.data<float>() + at;
       const float highest = kernels.highest_score(scores + at, width);
-      const float total = kernels.softmax_numerators(scores + at, width, highest, row);
-      kernels.scale_and_add(row, width, 1 / total, nullptr, row);
+      // Attention's own kernel cuts small powers to zero, whose logarithms would then be infinite.
+      for (int64_t i = 0; i < width; ++i) shifted[i] = scores[at + i] - highest;
+      kernels.map_tile(Function::exp, Lane::float32, {{shifted, shifted, shifted}, width, row});
+      kernels.scale_and_add(row, width, 1 / sum_of_floats(row, width), nullptr, row);
     }
   });
   return converted(result, dtype);
