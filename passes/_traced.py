@@ -102,8 +102,8 @@ class _Respeller:
             return call(aten.sym_size.int, x.args[0], index)
         is_unbound = isinstance(x, Node) and x.target in ("unbind", torch.unbind) and not x.kwargs
         if is_unbound and x.args[0] in self._tensors and type(index) is int:
-            source, axis, *_ = (*x.args, 0)
-            return call(aten.select.int, source, axis, index)
+            axis = x.args[1] if len(x.args) > 1 else 0
+            return call(aten.select.int, x.args[0], axis, index)
         parts = index if isinstance(index, tuple) else (index,)
         numbers = [
             y for p in parts for y in ((p.start, p.stop, p.step) if type(p) is slice else [0])
