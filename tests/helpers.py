@@ -5,6 +5,7 @@ import pickletools
 import resource
 import subprocess
 import sys
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
@@ -83,6 +84,10 @@ def count(q, op):
 def reloaded(q, **options):
     buffer = io.BytesIO()
     gq.save(q, buffer, **options)
+    if options.get("portable"):
+        with zipfile.ZipFile(buffer) as archive:
+            code = [archive.read(name) for name in archive.namelist() if name.endswith(".py")]
+        assert not any(b"ops.graph_quant" in source for source in code)
     buffer.seek(0)
     return gq.load(buffer)
 

@@ -24,6 +24,7 @@ from graph_quant.ops import stock_ops
 from graph_quant.passes._linears import layers_in, window_in
 from graph_quant.passes._unfusing import Unfuser
 from graph_quant.passes.guard_gradients import remove_gradient_guards
+from graph_quant.record import attach_summary, own_summary
 
 _Made = TypeVar("_Made")
 
@@ -150,6 +151,10 @@ def make_portable(module: GraphModule, *, for_torchscript: bool) -> None:
                 f"{node.target} is not a stock op, so this model has no portable form; "
                 "save it without portable=True"
             )
+    # Each side of a branch too, since it is lowered alone.
+    record = own_summary(module)
+    record.portable = True
+    attach_summary(module, record)
 
 
 class PortableMatrix(Matrix):

@@ -214,7 +214,8 @@ def program_of(module: fx.GraphModule) -> Program:
     if is_fused(module) and (own_summary(module).config or {}).get("skip_padding"):
         module = copy_graph(module)
         pack_padding(module.graph)
-    return lower_to_program(module.graph, native_steps=is_fused(module))
+    may_use_our_ops = is_fused(module) and not own_summary(module).portable
+    return lower_to_program(module.graph, native_steps=may_use_our_ops)
 
 
 @functools.cache

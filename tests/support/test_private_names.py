@@ -20,6 +20,8 @@ with mock.patch.object(operator, "attrgetter", as_if_renamed(operator.attrgetter
     import graph_quant as gq, graph_quant.api
 
 x, model = torch.randn(3, 32), torch.nn.Sequential(torch.nn.Linear(32, 16)).eval()
+# Enough modules for a replay to pay.
+model.extend(torch.nn.Identity() for _ in range(20)).eval()
 assert gq.load(sys.argv[1])(x).shape == (3, 16)
 fast = gq.compile(gq.quantize_dynamic(model))
 with torch.no_grad():
