@@ -71,25 +71,25 @@ def _compared_with_zero(factor: Node, comparison: OpOverload, builder: Builder, 
     return builder.call(aten.any.dim, builder.call(comparison, factor, 0), 2)
 
 
-def _marked(op: OpOverload, where: tuple[Any, ...], builder: Builder, real: Node) -> Node:
-    """Returns the positions that `op` would write to."""
-    return builder.call(op, builder.call(aten.zeros_like.default, real), *where)
+def _marked(builder: Builder, like: Node, axis: int, indices: Node) -> Node:
+    blank = builder.call(aten.zeros_like.default, like)
+    return builder.call(aten.scatter.value, blank, axis, indices, True)
 
 
-def _in_slice(start: object, end: object, step: int, builder: Builder, real: Node) -> Node:
-    part = builder.call(aten.slice.Tensor, real, 1, start, end, step)
-    marks = builder.call(aten.ones_like.default, part)
-    return _marked(aten.slice_scatter.default, (marks, 1, start, end, step), builder, real)
+def _picked(op: OpOverload, where: tuple[Any, ...], builder: Builder, real: Node) -> Node:
+    """Returns the positions that `op` reads, by running it on the positions' numbers."""
+    call = builder.call
+    flat = call(aten.flatten.using_ints, real)
+    ones = call(aten.ones_like.default, flat, dtype=torch.int64)
+    numbers = call(aten.sub.Tensor, call(aten.cumsum.default, ones, 0), ones)
+    sizes = [call(aten.sym_size.int, real, axis) for axis in (0, 1)]
+    picks = call(op, call(aten.reshape.default, numbers, sizes), *where)
+    marks = _marked(builder, flat, 0, call(aten.flatten.using_ints, picks))
+    return call(aten.reshape.default, marks, sizes)
 
 
 def _gathered(index: Node, builder: Builder, real: Node) -> Node:
-    positions = builder.call(aten.flatten.using_ints, index, 1)
-    return _marked(aten.scatter.value, (1, positions, True), builder, real)
-
-
-def _indexed(indices: list[Node], builder: Builder, real: Node) -> Node:
-    mark = builder.call(aten.new_ones.default, real, [])
-    return _marked(aten.index_put.default, (indices, mark), builder, real)
+    return _marked(builder, real, 1, builder.call(aten.flatten.using_ints, index, 1))
 
 
 def _is_a_mask(node: Argument, x: Node, is_independent: _IsIndependent) -> bool:
@@ -142,15 +142,16 @@ def _read_by(reader: Node, x: Node, is_independent: _IsIndependent) -> _Read | N
     elif calls(reader, aten.index.Tensor):
         indices = given["indices"]
         if len(indices) == 2 and all(dtype_of(index) == torch.int64 for index in indices):
-            return functools.partial(_indexed, indices)
+            return functools.partial(_picked, aten.index.Tensor, (indices,))
     elif given["dim"] not in (1, -2):
         return None
     elif calls(reader, aten.gather.default):
         return functools.partial(_gathered, given["index"])
     elif calls(reader, aten.slice.Tensor):
-        return functools.partial(_in_slice, given["start"], given["end"], given["step"])
+        where = 1, given["start"], given["end"], given["step"]
+        return functools.partial(_picked, aten.slice.Tensor, where)
     elif isinstance(index := given["index"], int):
-        return functools.partial(_in_slice, index, index + 1 or None, 1)
+        return functools.partial(_picked, aten.select.int, (1, index))
     return None
 
 

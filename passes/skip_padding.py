@@ -2,16 +2,27 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 
 from graph_quant.graph.editing import Builder, sort_nodes
 from graph_quant.graph.effects import is_functional
-from graph_quant.graph.nodes import arguments, aten, calls, set_arguments
+from graph_quant.graph.nodes import (
+    Described,
+    arguments,
+    aten,
+    calls,
+    described,
+    function_of,
+    is_op,
+    set_arguments,
+)
 from graph_quant.ops import ops
 from graph_quant.passes._padded_regions import Region, padded_regions
 
 _NO_ATTENTION = "it has no fused self-attention with a mask and without a cache"
+_ANY_SIZE = 512
 
 
 def _regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> list[Region | str]:
@@ -42,6 +53,32 @@ def zero_padding(module: GraphModule, read_later: Collection[Node] = ()) -> list
     return [x for x in regions if isinstance(x, str)] if regions else [_NO_ATTENTION]
 
 
+def _describe_new_nodes(graph: fx.Graph) -> None:
+    """Gives each op that lacks them its dtype and its rank, so that it can be a native step.
+
+    A finished graph has no fake tensors to infer with, so each op runs on an empty stand-in.
+    """
+    examples: dict[Node, object] = {}
+    for node in graph.nodes:
+        if value := described(node):
+            sizes = [size if isinstance(size, int) else _ANY_SIZE for size in value.sizes]
+            examples[node] = torch.empty(sizes, dtype=value.dtype, device="meta")
+        elif (
+            is_op(node)
+            and node.all_input_nodes
+            and all(x in examples for x in node.all_input_nodes)
+        ):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), examples.__getitem__)
+            try:
+                examples[node] = result = function_of(node)(*args, **kwargs)
+            except (RuntimeError, IndexError):
+                # The stand-ins' sizes need not fit each other. The op then stays in torch.
+                continue
+            if isinstance(result, torch.Tensor) and node.meta.get("val") is None:
+                unknown = tuple(f"{node.name}_size_{axis}" for axis in range(result.dim()))
+                node.meta["val"] = Described(unknown, result.dtype)
+
+
 def _is_zeroed(reader: Node) -> bool:
     return calls(reader, aten.masked_fill.Scalar, aten.sym_size.int)
 
@@ -67,6 +104,7 @@ def pack_padding(graph: fx.Graph) -> None:
             set_arguments(node, real=real)
         for node, readers in exits.items():
             unpacked = builder.call(ops.unpack_rows.default, node, real)
+            unpacked.meta["val"] = node.meta.get("val")
             for reader in readers:
                 if not calls(reader, aten.sym_size.int):
                     reader.replace_input_with(node, unpacked)
@@ -76,3 +114,4 @@ def pack_padding(graph: fx.Graph) -> None:
         for x, new in packed.items():
             new.meta["val"] = x.meta.get("val")
     sort_nodes(graph)
+    _describe_new_nodes(graph)

@@ -26,7 +26,7 @@ _METHODS = (
 _FUNCTIONS = (
     "abs add bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clone cos cumsum "
     "div eq erf exp expm1 floor floor_divide fmod gather ge gt le log log1p log_softmax lt matmul "
-    "mul ne neg pow remainder round sign sin softmax sqrt stack sub trunc where"
+    "mul ne neg pow remainder round scatter sign sin softmax sqrt stack sub trunc where"
 )
 
 

@@ -264,6 +264,7 @@ GATHERS = {
     "two indices": lambda x, at: x[at.flatten()[:1] % len(x), at],
     "index_select": lambda x, at: x.index_select(1, at.flatten()),
     "gather": lambda x, at: x.gather(1, at.flatten()[None, :, None].expand(len(x), -1, 1)),
+    "scatter": lambda x, at: x.scatter(1, at.long().flatten()[None, :, None].expand(2, -1, 1), 3),
     "embedding": lambda x, at: F.embedding(at, x[0]),
 }
 
@@ -388,6 +389,7 @@ def test_a_row_has_the_same_bits_whatever_the_other_rows_and_the_threads_are(ste
     [
         (("index", X, 0, [AT], True), "out of range"),
         (("gather", X, 1, AT), "out of range"),
+        (("scatter", X, 1, AT, 1), "out of range"),
         (("embedding_bag", AT, None, "sum", None, -1, False, X, None, None, 4), "out of range"),
         (("top_indices", X, 5, 1, True), "out of range"),
         (("sum", X, [2], False), "out of range"),

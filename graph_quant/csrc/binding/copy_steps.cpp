@@ -177,13 +177,38 @@ void gather_values(const Tensor& x, int64_t axis, const Tensor& indices, const T
   });
 }
 
-Tensor gather(Tensor& x, int64_t axis, Tensor& given) {
-  axis = axis_of(axis, x.dim());
+// The indices of a gather or a scatter along that axis.
+Tensor indices_along(const Tensor& x, int64_t axis, Tensor& given) {
   for (int64_t other = 0; other < x.dim(); ++other) {
     GQ_CHECK(given.dim() == x.dim() && (other == axis || given.size(other) <= x.size(other)),
              "indices of shape ", given.shape(), " do not fit shape ", x.shape());
   }
-  const Tensor indices = checked_indices(given, given.shape(), x.size(axis), false);
+  return checked_indices(given, given.shape(), x.size(axis), false);
+}
+
+Tensor scatter(Tensor& x, int64_t axis, Tensor& given, Number value) {
+  axis = axis_of(axis, x.dim());
+  const Tensor result = x.copy_as(x.dtype());
+  if (!given.numel()) return result;
+  const Tensor indices = indices_along(x, axis, given);
+  const Tensor filler = Expression::full({}, value, x.dtype()).evaluate();
+  const int64_t bytes = bytes_of(x.dtype()), width = indices.size(-1);
+  Shape strides = result.strides();
+  const int64_t step = std::exchange(strides[axis], 0), column_step = strides.back();
+  const Shape rows = with_last(indices.shape(), 1);
+  const Strided starts(result.view(rows, strides), rows);
+  for (int64_t row = 0; row < indices.numel() / width; ++row) {
+    char* const to = starts.at<char>(row);
+    const int64_t* const picks = indices.data<int64_t>() + row * width;
+    for (int64_t i = 0; i < width; ++i)
+      std::copy_n(filler.data<char>(), bytes, to + (picks[i] * step + i * column_step) * bytes);
+  }
+  return result;
+}
+
+Tensor gather(Tensor& x, int64_t axis, Tensor& given) {
+  axis = axis_of(axis, x.dim());
+  const Tensor indices = indices_along(x, axis, given);
   const Tensor result = Tensor::empty(indices.shape(), x.dtype());
   const int64_t bytes = bytes_of(x.dtype());
   const auto copy = bytes == 8   ? gather_values<uint64_t>
@@ -231,8 +256,8 @@ Tensor pad(Tensor& x, Shape& sizes, Number value) {
 namespace gq {
 
 StepKinds copy_steps() {
-  return {GQ_STEP(arange), GQ_STEP(cat),    GQ_STEP(flip), GQ_STEP(gather), GQ_STEP(index),
-          GQ_STEP(pad),    GQ_STEP(repeat), GQ_STEP(roll), GQ_STEP(stack)};
+  return {GQ_STEP(arange), GQ_STEP(cat),    GQ_STEP(flip), GQ_STEP(gather),  GQ_STEP(index),
+          GQ_STEP(pad),    GQ_STEP(repeat), GQ_STEP(roll), GQ_STEP(scatter), GQ_STEP(stack)};
 }
 
 }  // namespace gq
