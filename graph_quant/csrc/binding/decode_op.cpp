@@ -8,7 +8,7 @@
 #include "running.h"
 #include "text.h"
 
-namespace gq::ops {
+namespace gq {
 namespace {
 
 // A long prompt takes several steps, so that the other texts do not stand still meanwhile.
@@ -94,19 +94,11 @@ void take_step(const Program& program, const std::vector<Text*>& texts, bool nar
 
 }  // namespace
 
-Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_tensors,
-               Shape& page_counts, bool narrow, Tensor& signal, double seconds) {
-  const Program& program = parsed(steps);
-  GQ_CHECK(signal.dtype() == DType::int64 && signal.numel() == 1, "signal must be one int64");
-  if (held) append_held(held, tables);
-  // The weights empty the caches at each step, so what describes them must lie close together.
-  std::vector<int64_t> numbers;
-  int64_t axes = 0;
-  for (const Tensor& tensor : tables) axes += tensor.dim();
-  numbers.reserve(2 * axes);
+void decode_texts(const Program& program, const Tensors& weights, Tensors& text_tensors,
+                  const Shape& page_counts, bool narrow, const int64_t* signal, double seconds) {
   Frame frame{Tensors(kOwnInputs)};
   frame.tensors.reserve(program.tensor_count);
-  for (const Tensor& tensor : tables) frame.tensors.push_back(tensor.borrowed(numbers));
+  frame.tensors.insert(frame.tensors.end(), weights.begin(), weights.end());
   GQ_CHECK(int64_t(frame.tensors.size()) == program.input_count && program.outputs.size() == 1,
            "the program does not fit its tensors");
   std::vector<Text> texts = read_texts(text_tensors, page_counts);
@@ -119,14 +111,27 @@ Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_
       if (chosen.empty()) break;
       take_step(program, chosen, narrow, frame);
       goes_on = std::all_of(chosen.begin(), chosen.end(), std::mem_fn(&Text::wants_a_step)) &&
-                !__atomic_load_n(signal.data<int64_t>(), __ATOMIC_RELAXED) &&
+                !__atomic_load_n(signal, __ATOMIC_RELAXED) &&
                 std::chrono::steady_clock::now() < deadline;
     }
   });
   frame = {};
   trim_arena();
+}
+
+namespace ops {
+
+Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_tensors,
+               Shape& page_counts, bool narrow, Tensor& signal, double seconds) {
+  GQ_CHECK(signal.dtype() == DType::int64 && signal.numel() == 1, "signal must be one int64");
+  if (held) append_held(held, tables);
+  // The weights empty the caches at each step, so what describes them must lie close together.
+  std::vector<int64_t> numbers;
+  decode_texts(parsed(steps), borrowed(tables, numbers), text_tensors, page_counts, narrow,
+               signal.data<int64_t>(), seconds);
   return {};
 }
 GQ_DEFINE_OP(decode)
 
-}  // namespace gq::ops
+}  // namespace ops
+}  // namespace gq

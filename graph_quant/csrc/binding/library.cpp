@@ -1,4 +1,4 @@
-// Registers the ops when the library loads, and exports the switch between paths.
+// Registers the ops if torch is there when the library loads, and exports the switch between paths.
 #include "../drivers/dispatch.h"
 #include "held.h"
 #include "ops.h"
@@ -36,9 +36,9 @@ void register_kernels() {
 
 std::string start() {
   try {
-    resolve_torch_api();
     // Chooses the path, before any op can run.
     path();
+    resolve_torch_api();
     define_schemas();
     register_kernels();
     return "";
@@ -47,7 +47,7 @@ std::string start() {
   }
 }
 
-const std::string load_error = start();
+std::string load_error = start();
 
 std::string join_paths() {
   std::string names = kReference;
@@ -60,8 +60,11 @@ std::string join_paths() {
 
 #define GQ_EXPORT extern "C" __attribute__((visibility("default")))
 
-// Empty if the ops are registered.
-GQ_EXPORT const char* graph_quant_load_error() { return gq::load_error.c_str(); }
+// Empty if the ops are registered. The runtime may have loaded the library before torch was there.
+GQ_EXPORT const char* graph_quant_load_error() {
+  if (!gq::has_torch()) gq::load_error = gq::start();
+  return gq::load_error.c_str();
+}
 
 // Separated by spaces, slowest first.
 GQ_EXPORT const char* graph_quant_available_paths() {
@@ -80,7 +83,7 @@ GQ_EXPORT void graph_quant_release(int64_t number, void*) { gq::release_held(num
 // Returns 0, and changes nothing, if the path is not available. No op may be running.
 GQ_EXPORT int graph_quant_select_path(const char* name) {
   using namespace gq;
-  if (!load_error.empty()) return 0;
+  if (!load_error.empty()) return select_path(name);
   if (std::string(name) == kReference) {
     if (kernels) api.aoti_torch_delete_library_object(std::exchange(kernels, nullptr));
     return 1;

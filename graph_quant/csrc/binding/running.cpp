@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "../drivers/team.h"
+#include "arena.h"
 
 namespace gq {
 
@@ -27,6 +28,29 @@ void run_step(const Step& step, Frame& frame) try {
   throw;
 } catch (const std::exception& error) {
   fail(step.kind->name, ": ", error.what());
+}
+
+Tensors run_program(const Program& program, Frame frame) {
+  // A run with so little work, about a megabyte of weights, is quicker without waking any thread.
+  constexpr double kMostSoloWorkers = 10;
+  frame.tensors.reserve(program.tensor_count);
+  auto next = program.steps.begin();
+  const auto run_next = [&] {
+    const ArenaUse arena(!next->escapes);
+    run_step(*next++, frame);
+  };
+  for (Solo solo(kMostSoloWorkers); !solo.is_over() && next != program.steps.end();) run_next();
+  if (next != program.steps.end()) {
+    Team::lead([&] {
+      while (next != program.steps.end()) run_next();
+    });
+  }
+  Tensors outputs;
+  outputs.reserve(program.outputs.size());
+  for (const int64_t index : program.outputs) outputs.push_back(frame.tensors[index]);
+  frame = {};
+  trim_arena();
+  return outputs;
 }
 
 }  // namespace gq

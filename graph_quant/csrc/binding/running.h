@@ -1,4 +1,4 @@
-// What `run` and `decode` share.
+// Runs programs, for the ops `run` and `decode` and for the C interface.
 #pragma once
 
 #include "program.h"
@@ -9,5 +9,13 @@ namespace gq {
 const Program& parsed(const std::string& text);
 
 void run_step(const Step&, Frame&);
+
+// Returns the outputs. The frame has the inputs and then the weights.
+Tensors run_program(const Program&, Frame);
+
+// The decoding loop, which graph_quant/program/decode_op.py describes. `weights` begins with the
+// tables.
+void decode_texts(const Program&, const Tensors& weights, Tensors& text_tensors,
+                  const Shape& page_counts, bool narrow, const int64_t* signal, double seconds);
 
 }  // namespace gq

@@ -38,8 +38,10 @@ const KindsByName* const kKinds = all_kinds();
 
 const StepKind& step_kind(std::string_view name) {
   const auto found = kKinds->find(name);
-  GQ_CHECK(found != kKinds->end(), "the program has the step '", name,
-           "', which needs a newer graph-quant");
+  if (found == kKinds->end()) {
+    fail<std::runtime_error>("the program has the step '", name,
+                             "', which needs a newer graph-quant");
+  }
   return found->second;
 }
 

@@ -8,6 +8,7 @@
 
 #include "../drivers/drivers.h"
 #include "../drivers/runtime.h"
+#include "../drivers/thread_pool.h"
 #include "arena.h"
 #include "strided.h"
 
@@ -191,6 +192,23 @@ Tensor Tensor::borrowed(std::vector<int64_t>& numbers) const {
   return copy;
 }
 
+std::vector<Tensor> borrowed(const std::vector<Tensor>& tensors, std::vector<int64_t>& numbers) {
+  int64_t axes = 0;
+  for (const Tensor& tensor : tensors) axes += tensor.dim();
+  numbers.reserve(2 * axes);
+  std::vector<Tensor> copies;
+  copies.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) copies.push_back(tensor.borrowed(numbers));
+  return copies;
+}
+
+Tensor Tensor::over(void* data, DType dtype, const Shape& shape) {
+  Tensor tensor = Tensor().view(shape, dense_strides(shape));
+  tensor.dtype_ = dtype;
+  tensor.data_ = data;
+  return tensor;
+}
+
 Tensor Tensor::view(Shape sizes, Shape strides, int64_t offset) const {
   Tensor view;
   Owner& owner = *(view.owner_ = std::make_shared<Owner>());
@@ -220,7 +238,8 @@ Tensor Tensor::storage() const {
 
 Tensor Tensor::empty(const Shape& shape, DType dtype, Shape strides) {
   if (strides.empty()) strides = dense_strides(shape);
-  if (ArenaUse::is_on()) {
+  // A model that has threads of its own runs without torch.
+  if (ArenaUse::is_on() || ThreadPool::current()) {
     Tensor tensor = Tensor().view(shape, std::move(strides), 0);
     tensor.dtype_ = dtype;
     tensor.data_ = (tensor.owner_->block = take_block(tensor.numel_ * bytes_of(dtype))).data;
@@ -295,6 +314,7 @@ bool Tensor::transpose_from(const Tensor& from) const {
 void Tensor::copy_from(const Tensor& from) const {
   if (!numel_ || transpose_from(from)) return;
   if (is_computable(dtype_) && is_computable(from.dtype_)) return copy_values(from, *this);
+  GQ_CHECK(has_torch(), "only torch can copy ", from.dtype_, " to ", dtype_);
   succeed(api.aoti_torch_copy_(with_handle().owner_->handle, from.with_handle().owner_->handle, 0),
           "copy a tensor");
 }

@@ -1,4 +1,4 @@
-// A tensor in torch's memory or the arena's, and the checks that every op makes.
+// A tensor in torch's memory, the arena's or a caller's, and the checks that every op makes.
 #pragma once
 
 #include <memory>
@@ -64,6 +64,9 @@ class Tensor {
 
   // `strides` must be dense. Without them it is contiguous.
   static Tensor empty(const Shape&, DType, Shape strides = {});
+
+  // A contiguous tensor in memory that the caller keeps for as long as it is used.
+  static Tensor over(void* data, DType, const Shape&);
 
   // Reads the tensor's description. Apart from the constructor, which must not refuse it.
   void describe();
@@ -132,6 +135,9 @@ class Tensor {
   int64_t dim_ = 0, numel_ = 0;
   DType dtype_ = DType::float32;
 };
+
+// Borrows each tensor, and gathers all their sizes and strides in `numbers`.
+std::vector<Tensor> borrowed(const std::vector<Tensor>&, std::vector<int64_t>& numbers);
 
 // `order` is as `Tensor::axis_order` gives it.
 Shape dense_strides(const Shape&, const Shape& order = {});

@@ -13,10 +13,12 @@
 #endif
 
 #include "../drivers/runtime.h"
+#include "../drivers/thread_pool.h"
 
 namespace gq {
 namespace {
 
+std::atomic<bool> is_resolved{false};
 // A forked child lacks its parent's OpenMP threads, and would wait for them for ever.
 std::atomic<bool> threads_started{false}, threads_lost{false};
 // OpenMP 5 can end them. Parent and child then start new ones when they next need any.
@@ -64,13 +66,17 @@ void resolve_torch_api() {
   find(library, "torch_delete_stable_ivalue", api.torch_delete_stable_ivalue);
   find(library, "omp_pause_resource_all", pause_openmp);
   pthread_atfork(before_fork, nullptr, in_forked_child);
+  is_resolved = true;
 }
+
+bool has_torch() { return is_resolved; }
 
 void throw_torch_failure(const char* doing) {
   throw std::runtime_error(std::string("torch failed to ") + doing);
 }
 
 int host_thread_count() {
+  if (const ThreadPool* pool = ThreadPool::current()) return pool->size();
   if (threads_lost) return 1;
   uint32_t count = 1;
   succeed(api.torch_get_num_threads(&count), "count its threads");
@@ -78,6 +84,7 @@ int host_thread_count() {
 }
 
 void host_parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
+  if (ThreadPool* pool = ThreadPool::current()) return pool->parallel_for(count, body, context);
   if (!threads_started) threads_started = true;
   succeed(api.torch_parallel_for(0, count, 1, body, context), "run the kernel (out of memory?)");
 }

@@ -60,6 +60,9 @@ extern TorchApi api;
 // Fills `api`, or throws an error that names what is missing.
 void resolve_torch_api();
 
+// Whether `resolve_torch_api` has succeeded.
+bool has_torch();
+
 [[noreturn]] void throw_torch_failure(const char* doing);
 
 inline void succeed(int32_t status, const char* doing) {
