@@ -33,6 +33,6 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("graph_quant.libgraph_quant", [], optional=True)],
+    ext_modules=[Extension("graph_quant_runtime.libgraph_quant", [], optional=True)],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
 )

@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-SOURCES = Path(__file__).resolve().parents[1] / "graph_quant" / "csrc"
+ROOT = Path(__file__).resolve().parents[1]
+SOURCES = ROOT / "graph_quant" / "csrc"
 LIBRARY_NAME = "libgraph_quant.dylib" if sys.platform == "darwin" else "libgraph_quant.so"
 
 # No contraction: every path must round in the same places. Nothing reads errno or float traps.
@@ -126,8 +127,9 @@ class Toolchain:
             link_flags = ["-dynamiclib", f"-Wl,-install_name,@rpath/{LIBRARY_NAME}"]
         else:
             link_flags = ["-shared", f"-Wl,-soname,{LIBRARY_NAME}", "-ldl", "-pthread"]
-        self.build(output, sorted(SOURCES.glob("binding/*.cpp")), *link_flags)
+        sources = sorted([*SOURCES.glob("binding/*.cpp"), *SOURCES.glob("runtime/*.cpp")])
+        self.build(output, sources, *link_flags)
 
 
 if __name__ == "__main__":
-    Toolchain().build_library(SOURCES.parent / LIBRARY_NAME)
+    Toolchain().build_library(ROOT / "graph_quant_runtime" / LIBRARY_NAME)

@@ -5,16 +5,10 @@ import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from graph_quant_runtime.errors import GraphQuantError as GraphQuantError
+from graph_quant_runtime.errors import require as require
+
 MOST_LEVELS = 32
-
-
-class GraphQuantError(RuntimeError):
-    """An error that names what went wrong and the way out. Models and files are unchanged."""
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise GraphQuantError(message)
 
 
 def first_line(error: BaseException) -> str:

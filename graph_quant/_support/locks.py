@@ -1,23 +1,16 @@
-"""The locks that threads share, and how a forked child gets them back."""
+"""The locks around imports and exports, which a fork waits for."""
 
 import contextlib
 import importlib
-import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+
+from graph_quant_runtime.locks import around_fork
 
 _LONGEST_WAIT_SECONDS = 60
 _COMPILER = "torch._dynamo.convert_frame"
-
-
-def around_fork(**hooks: Callable[[], object]) -> None:
-    """Calls `os.register_at_fork`, on a system that has it."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**hooks)
 
 
 def _delay_forks_while_held(locks: "Callable[[], list[threading.RLock]]") -> None:
@@ -45,55 +38,6 @@ def import_without_forks(name: str) -> ModuleType:
     """Imports a module. A child that was forked meanwhile would wait for that import for good."""
     with _importing:
         return importlib.import_module(name)
-
-
-class Lock:
-    """A reentrant lock that is free in a forked child if another thread held it.
-
-    The child must be able to start again whatever that thread had half done.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        _locks.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def free_if_orphaned(self) -> None:
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
-        else:
-            self._lock = threading.RLock()
-
-
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-
-
-def _free_orphaned_locks() -> None:
-    for lock in _locks:
-        lock.free_if_orphaned()
-
-
-around_fork(after_in_child=_free_orphaned_locks)
-
-if TYPE_CHECKING:
-    from functools import cached_property as cached_property
-else:
-
-    class cached_property:
-        """A `functools.cached_property` without the lock that it takes before Python 3.12."""
-
-        def __init__(self, compute: Callable[[Any], object]) -> None:
-            self._compute, self.__doc__ = compute, compute.__doc__
-
-        def __get__(self, instance: object, owner: type | None = None) -> object:
-            if instance is None:
-                return self
-            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 _turn_lock = threading.RLock()

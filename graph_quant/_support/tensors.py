@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from graph_quant._support.locks import Lock, around_fork
+from graph_quant_runtime.locks import Lock, around_fork
 
 _WEIGHTS_TO_A_RELEASE = 10_000_000
 

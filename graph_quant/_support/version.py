@@ -3,8 +3,7 @@
 import sys
 
 from graph_quant._support.errors import GraphQuantError
-
-__version__ = "0.2.0"
+from graph_quant_runtime.version import __version__
 
 # Covers the op schemas, the weight layout, the metadata and the state_dict keys.
 FORMAT_VERSION = 2

@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from graph_quant._support.calls import Args, Function, Kwargs
 from graph_quant._support.compat import torch_ops
-from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import span_of, storage_of
 from graph_quant.engine.inputs import has_plain_memory
 from graph_quant.ops import ops, stock_ops
@@ -24,6 +23,7 @@ from graph_quant.ops.experts import GROUPED_PRODUCTS
 from graph_quant.ops.geometry import Window
 from graph_quant.ops.recurrent import GATE_COUNTS
 from graph_quant.quant.weight import QuantizedWeight
+from graph_quant_runtime.locks import cached_property
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding")
 # The names of the arguments, by the function's name.

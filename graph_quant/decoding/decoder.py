@@ -2,23 +2,30 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from graph_quant._support.compat import torch_dispatch
 from graph_quant._support.errors import first_line
-from graph_quant._support.locks import Lock
+from graph_quant._support.tensors import memory_of
 from graph_quant.config import Config
 from graph_quant.decoding.lowering import Lowered
 from graph_quant.decoding.positions import Tables
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.decoding.sequence import KeptPrompts, TokenSequence
-from graph_quant.decoding.sharing import SharedSteps
+from graph_quant.engine.inputs import has_plain_memory
 from graph_quant.ops import ops
+from graph_quant.program.program import Program
 from graph_quant.program.running import Held
 from graph_quant.program.text import to_text
+from graph_quant_runtime.kept_prompts import KeptPrompts
+from graph_quant_runtime.locks import Lock
+from graph_quant_runtime.program import Array
+from graph_quant_runtime.sequence import TokenSequence
+from graph_quant_runtime.sharing import SharedSteps
 
 
 @contextlib.contextmanager
@@ -34,14 +41,13 @@ def _take_steps(
     held: Held,
     is_int8: bool,
     sequences: Sequence[TokenSequence],
-    signal: Tensor,
+    signal: Array,
     seconds: float,
 ) -> None:
-    tensors = [x for sequence in sequences for x in sequence.tensors()]
+    tensors = [torch.from_numpy(x) for sequence in sequences for x in sequence.arrays()]
     page_counts = [len(sequence.pages) for sequence in sequences]
-    ops.decode.default(
-        program, tables.tensors, held.ready(), tensors, page_counts, is_int8, signal, seconds
-    )
+    weights, stop = (tables.tensors, held.ready()), torch.from_numpy(signal)
+    ops.decode.default(program, *weights, tensors, page_counts, is_int8, stop, seconds)
 
 
 class Decoder:
@@ -55,16 +61,40 @@ class Decoder:
         # Why the tables go no further, once that is known.
         self.limit = ""
         # A recurrent state cannot go back to where two prompts part.
-        self.prompts = KeptPrompts(0 if self.memory_size else config.reuse_prompts, weights)
+        self.kept_tokens = 0 if self.memory_size else config.reuse_prompts
+        self.prompts = KeptPrompts(self.kept_tokens)
+        self._watched = [
+            x for x in weights if self.kept_tokens and x.numel() and has_plain_memory(x)
+        ]
+        self.page_bytes = self.layers.own[-1].end if self.layers.own else 0
         self._program = to_text(lowered.program)
         given = self._program, self._tables, Held(lowered.weights), self.is_int8
         self.steps = SharedSteps(functools.partial(_take_steps, *given))
 
     def new_sequence(self) -> TokenSequence:
-        sequence = TokenSequence(self.layers.own[-1].end if self.layers.own else 0)
-        if self.memory_size:
-            sequence.memory = torch.zeros(self.memory_size, dtype=torch.float32, device="cpu")
-        return sequence
+        return TokenSequence(self.page_bytes, self.memory_size)
+
+    def drop_outdated_prompts(self) -> object:
+        """Forgets the kept prompts if a weight has changed. Returns the weights' version."""
+        # Torch counts no write through `data`, which is how PEFT swaps an adapter. Quantized
+        # codes are too many to read each time, and change only together with their scales.
+        checksum, write_counts = 0, []
+        for x in self._watched:
+            if x.is_floating_point():
+                checksum = zlib.crc32(memory_of(x), checksum)
+            elif not x.is_inference():
+                write_counts.append(x._version)
+        self.prompts.set_version((checksum, write_counts))
+        return checksum, write_counts
+
+    def standalone(self, positions: int) -> tuple[Program, list[Tensor]]:
+        """Returns the program and its weights, which begin with the tables of so many positions."""
+        program = self._lowered.program
+        inputs = [*program.inputs.items()]
+        own_count = len(inputs) - len(self._tables.tensors)
+        weights = dict(inputs[own_count:]) | program.weights
+        tensors = [*self._tables.first(positions, self._lowered.positions), *self._lowered.weights]
+        return replace(program, inputs=dict(inputs[:own_count]), weights=weights), tensors
 
     def reach(self, positions: int, lower_at: Callable[[int], Lowered]) -> int:
         """Extends the tables towards that many positions, and returns how many of those they have.

@@ -85,6 +85,12 @@ class Tables:
         # attention reads, as (positions, attentions).
         self.tensors: list[Tensor] = []
 
+    def first(self, count: int, source: PositionProgram) -> list[Tensor]:
+        """Returns the tables for no more than that many positions."""
+        are_biases = [False, *(table.is_bias for table in source.tables)]
+        pairs = zip(self.tensors, are_biases, strict=True)
+        return [table[:, -count:] if is_bias else table[:count] for table, is_bias in pairs]
+
     def add_position(self, source: PositionProgram) -> None:
         position = self.count
         masks, values = source.program.run(position, *source.weights)

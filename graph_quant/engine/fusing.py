@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from graph_quant._support.calls import leaves_of, map_leaves
 from graph_quant._support.compat import torch_ops
-from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import in_order, is_dense
 from graph_quant.config import Config
 from graph_quant.engine.size_guards import SizeGuards, SizeObserver
@@ -20,16 +19,18 @@ from graph_quant.engine.trace import Trace
 from graph_quant.graph.editing import find
 from graph_quant.graph.effects import may_return_view
 from graph_quant.graph.module import IS_SIDE
-from graph_quant.graph.nodes import arguments, calls
+from graph_quant.graph.nodes import calls
 from graph_quant.graph.observed import Size, Source
-from graph_quant.ops import LAYER_OPS, ops
+from graph_quant.ops import ops
 from graph_quant.passes.fuse_attention import set_attention_precision
 from graph_quant.passes.grow_caches import grow_caches
 from graph_quant.passes.lower_to_program import Lowering
 from graph_quant.passes.pipeline import FUSE_QUANTIZED_LAYERS, run_passes
+from graph_quant.passes.share_rotations import share_rotations
 from graph_quant.passes.skip_padding import pack_padding, zero_padding
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step, needed_steps
 from graph_quant.program.running import BoundProgram, bundled
+from graph_quant_runtime.locks import cached_property
 
 # The key of an input's slot in its node's `meta`.
 _SLOT = "graph_quant.slot"
@@ -125,27 +126,9 @@ def _as_module(trace: Trace, inputs: Sequence[Tensor], observer: SizeObserver) -
 
 
 def _share_rotations(module: _Module, inputs: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Gives the layers that read one value the same node for equal rotations.
-
-    Returns the indices of each pair of inputs that it has merged.
-    """
-    pairs: list[tuple[int, int]] = []
-    earlier: dict[object, list[Node]] = {}
-    for product in find(module, *LAYER_OPS):
-        given = arguments(product)
-        rotation = given["rotation"]
-        known = earlier.setdefault(given["x"], [])
-        if rotation is None or rotation in known:
-            continue
-        index = rotation.meta[_SLOT].index
-        twins = (x for x in known if torch.equal(inputs[x.meta[_SLOT].index], inputs[index]))
-        twin = next(twins, None)
-        if twin is None:
-            known.append(rotation)
-        else:
-            product.replace_input_with(rotation, twin)
-            pairs.append((twin.meta[_SLOT].index, index))
-    return pairs
+    """Returns the indices of each pair of inputs that are equal rotations, and now one node."""
+    pairs = share_rotations(module, lambda node: inputs[node.meta[_SLOT].index])
+    return [(kept.meta[_SLOT].index, other.meta[_SLOT].index) for kept, other in pairs]
 
 
 def _sizes_as_inputs(graph: fx.Graph, observer: SizeObserver) -> list[Source]:

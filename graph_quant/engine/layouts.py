@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import order_of
+from graph_quant_runtime.locks import cached_property
 
 _SEQUENCES = (tuple, list, torch.Size)
 # No value of one of these types equals a value of another.

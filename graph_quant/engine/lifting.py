@@ -11,13 +11,13 @@ from torch import Tensor
 from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.compat.torch_ops import OpOverload
-from graph_quant._support.locks import cached_property
 from graph_quant._support.tracing import tracing
 from graph_quant.engine.inference import INDEXING, can_wait, infer
 from graph_quant.engine.layouts import Layout, signature
 from graph_quant.engine.memo import Memo
 from graph_quant.graph.nodes import aten
 from graph_quant.program.program import Slot, Step, slots_in
+from graph_quant_runtime.locks import cached_property
 
 # These read no values.
 DESCRIPTIONS = frozenset(

@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from graph_quant._support.calls import map_leaves
-from graph_quant._support.locks import cached_property
 from graph_quant.engine.layouts import Layout
 from graph_quant.engine.lifting import Call
 from graph_quant.program.program import Slot, Step
+from graph_quant_runtime.locks import cached_property
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def can_be_shared(model: PreTrainedModel) -> bool:
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     model.generate(prompt, attention_mask=prompt, max_new_tokens=2, **plain, **greedy)
     decoders: Decoders = vars(model)["forward"].attachment(Decoders)
-    return decoders.has_any()
+    return decoders.first() is not None
 
 
 class _SharedModel:

@@ -5,44 +5,19 @@ import ctypes
 import functools
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch  # noqa: F401  (the library resolves its functions from the loaded libtorch)
 
-from graph_quant._support.errors import GraphQuantError
-
-REFERENCE = "reference"
-_PATH_VARIABLE = "GRAPH_QUANT_KERNELS"
-_PACKAGE = Path(__file__).parents[1]
-_LIBRARY_NAME = "libgraph_quant.dylib" if sys.platform == "darwin" else "libgraph_quant.so"
-
-
-def _sources(package: Path) -> dict[Path, bytes]:
-    files = (file for file in (package / "csrc").rglob("*") if file.is_file())
-    return {file.relative_to(package): file.read_bytes() for file in files}
-
-
-def _find_library() -> Path:
-    if (_PACKAGE / _LIBRARY_NAME).exists():
-        return _PACKAGE / _LIBRARY_NAME
-    # A checkout hides an installed copy, whose library serves if it has the same sources.
-    for entry in sys.path:
-        installed = Path(entry) / _PACKAGE.name
-        if (installed / _LIBRARY_NAME).exists() and _sources(installed) == _sources(_PACKAGE):
-            return installed / _LIBRARY_NAME
-    raise OSError("it was installed without them")
+from graph_quant_runtime import library
+from graph_quant_runtime.library import REFERENCE
 
 
 def _load() -> tuple[ctypes.CDLL | None, Path | None]:
     try:
-        file = _find_library()
-        library = ctypes.CDLL(str(file))
-        for name in ("load_error", "available_paths", "path", "paths_not_built"):
-            getattr(library, f"graph_quant_{name}").restype = ctypes.c_char_p
-        library.graph_quant_release.argtypes = [ctypes.c_int64, ctypes.py_object]
-        if problem := library.graph_quant_load_error():
+        loaded = library.load_library()
+        if problem := loaded.graph_quant_load_error():
             raise OSError(problem.decode())
     except OSError as error:
         logging.getLogger("graph_quant").warning(
@@ -51,7 +26,7 @@ def _load() -> tuple[ctypes.CDLL | None, Path | None]:
             error,
         )
         return None, None
-    return library, file
+    return loaded, library.library_file()
 
 
 _library, library_file = _load()
@@ -59,9 +34,7 @@ _library, library_file = _load()
 
 def available_paths() -> list[str]:
     """Returns the kernel paths that this machine can run, slowest first."""
-    if _library is None:
-        return [REFERENCE]
-    return str(_library.graph_quant_available_paths().decode()).split()
+    return library.paths_of(_library)
 
 
 def paths_not_built() -> list[str]:
@@ -77,26 +50,16 @@ def releaser(number: int) -> Callable[[object], object] | None:
     return None if _library is None else functools.partial(_library.graph_quant_release, number)
 
 
-def _select(name: str) -> None:
-    if name not in available_paths():
-        raise GraphQuantError(
-            f"kernel path {name!r} is not available here; "
-            f"give {_PATH_VARIABLE} or use_kernels one of: {', '.join(available_paths())}"
-        )
-    if _library is not None:
-        _library.graph_quant_select_path(name.encode())
-
-
 @contextlib.contextmanager
 def use_kernels(name: str) -> Iterator[None]:
     """Forces a kernel path for the whole process. No other thread may be inside an op."""
     previous = current_path()
-    _select(name)
+    library.select_path(_library, name)
     try:
         yield
     finally:
-        _select(previous)
+        library.select_path(_library, previous)
 
 
-if _forced := os.environ.get(_PATH_VARIABLE):
-    _select(_forced)
+if _forced := os.environ.get(library.PATH_VARIABLE):
+    library.select_path(_library, _forced)

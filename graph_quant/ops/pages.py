@@ -23,8 +23,8 @@ from graph_quant.formats.base import ceil_div
 from graph_quant.ops.checks import check_float
 from graph_quant.ops.spec import OpSpec
 from graph_quant.ops.stock_ops import hadamard
+from graph_quant_runtime.sequence import PAGE
 
-PAGE = 32
 LARGEST_HEAD = 512
 _SCALE_BYTES = 2 * 4 * PAGE
 # In int16, the limits are on a key's norm and on a value's largest code.

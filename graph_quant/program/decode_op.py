@@ -6,7 +6,6 @@ place, and may return after any step. The kernel returns when a sequence wants n
 `signal` is not zero, or after `seconds`. The reference takes one step.
 """
 
-import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,53 +14,23 @@ import torch
 from torch import Tensor
 
 from graph_quant.ops import ops, sampling
-from graph_quant.ops.pages import PAGE, PagedLayer
+from graph_quant.ops.pages import PagedLayer
 from graph_quant.ops.stock_ops import attention_weights
 from graph_quant.program.native_steps import REFERENCES
 from graph_quant.program.running import ProgramOp, interpret
-
-GREEDY = -1
-
-
-class Field(enum.IntEnum):
-    """The indices of the values in a sequence's state."""
-
-    # How many positions have their keys and values in the pages.
-    CACHED = 0
-    # How many tokens are known.
-    LENGTH = 1
-    # The sequence wants no more steps once it is this long. Drafts may take it further.
-    PAUSE = 2
-    # The length that its tokens, its pages and the tables have room for.
-    END = 3
-    STATUS = 4
-    # The seed for sampling, or GREEDY.
-    SEED = 5
-    MOST_DRAFTED = 6
-    SOURCE_LENGTH = 7
-
-
-class Status(enum.IntEnum):
-    RUNNING = 0
-    STOPPED = 1
-    NO_DISTRIBUTION = 2
+from graph_quant_runtime.sequence import GREEDY, PAGE, Field, Status, wants_a_step
 
 
 class SequenceTensors(NamedTuple):
-    """The tensors of one sequence, apart from its pages."""
+    """The tensors of one sequence, apart from its pages. `TokenSequence.arrays` describes them."""
 
     state: Tensor
     tokens: Tensor
-    # The arguments of `adjust_scores` with these names.
     settings: Tensor
     hidden: Tensor
-    # The tokens that end it.
     stops: Tensor
-    # If not empty, this gets the last token's logits, and the op picks no token.
     logits: Tensor
-    # The pages of what an encoder gave.
     source: Tensor
-    # What recurrent layers carry from token to token. If it is not empty, a step takes one token.
     memory: Tensor
 
 
@@ -69,12 +38,6 @@ class _Row(NamedTuple):
     sequence: SequenceTensors
     pages: Sequence[Tensor]
     position: int
-
-
-def wants_a_step(state: Sequence[int], gives_logits: bool) -> bool:
-    if gives_logits:
-        return state[Field.CACHED] < state[Field.LENGTH]
-    return state[Field.STATUS] == Status.RUNNING and state[Field.LENGTH] < state[Field.PAUSE]
 
 
 def _paged_attention(

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from graph_quant._support.calls import Args, Function, Kwargs, leaves_of, map_leaves
-from graph_quant._support.locks import cached_property
+from graph_quant_runtime.locks import cached_property
 
 # What a running program has computed, by the keys of the slots.
 Values = dict[int, Any]

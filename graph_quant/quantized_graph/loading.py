@@ -17,7 +17,6 @@ from torch.fx import GraphModule, Node
 
 from graph_quant._support.compat import torch_export, torch_modules
 from graph_quant._support.errors import GraphQuantError
-from graph_quant._support.locks import cached_property
 from graph_quant._support.placement import Change, without_casts
 from graph_quant.config import HALF, Config
 from graph_quant.eager import torch_ao
@@ -52,6 +51,7 @@ from graph_quant.record import (
     own_summary,
     summary,
 )
+from graph_quant_runtime.locks import cached_property
 
 _EDITED = (
     "this state needs other nodes than the graph has, as its schemes or rotations differ. The "

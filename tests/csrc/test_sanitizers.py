@@ -10,12 +10,12 @@ pytestmark = pytest.mark.toolchain
 
 
 def test_the_op_tests_pass_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    for folder in ("graph_quant", "tests"):
+    for folder in ("graph_quant", "graph_quant_runtime", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     checks = "-fsanitize=address,undefined,float-cast-overflow"
     toolchain = Toolchain(extra_flags=["-O0", checks, "-fno-sanitize-recover=all"])
-    toolchain.build_library(tmp_path / "graph_quant" / LIBRARY_NAME)
+    toolchain.build_library(tmp_path / "graph_quant_runtime" / LIBRARY_NAME)
     runtimes = [
         run(*toolchain.compiler, f"-print-file-name={name}").stdout.strip()
         for name in ("libasan.so", "libstdc++.so")

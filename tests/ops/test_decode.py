@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from graph_quant.decoding.sequence import Picking, TokenSequence
 from graph_quant.ops import native
 from graph_quant.ops.pages import PagedLayer
-from graph_quant.program.decode_op import Field, Status
 from graph_quant.program.program import Slot
 from graph_quant.program.text import step_text
+from graph_quant_runtime.sequence import Field, Picking, Status, TokenSequence
 from helpers import assert_close, assert_same_bits, on_every_path, ops, threads
 
 POSITIONS, SCORED = Slot(1), Slot(2)
 NO_SIGNAL = torch.zeros(1, dtype=torch.int64)
+
+
+def tensors_of(text):
+    return [*map(torch.from_numpy, text.arrays())]
 
 
 def take_rows(x, indices):
@@ -24,7 +27,7 @@ def take_rows(x, indices):
 
 def finish(program, tables, texts, narrow=False):
     while any(text.wants_a_step() for text in texts):
-        tensors = [x for text in texts for x in text.tensors()]
+        tensors = [x for text in texts for x in tensors_of(text)]
         counts = [len(text.pages) for text in texts]
         ops.decode(program, tables, 0, tensors, counts, narrow, NO_SIGNAL, 10.0)
 
@@ -54,7 +57,7 @@ class Problem:
         """Of the last position of a text of each length."""
         texts = texts or [TokenSequence(self.layer.end) for _ in lengths]
         found = torch.empty(len(lengths), self.q.shape[-1])
-        for text, length, row in zip(texts, lengths, found, strict=True):
+        for text, length, row in zip(texts, lengths, found.numpy(), strict=True):
             text.set_tokens(np.zeros(length, np.int64))
             text.ask_for_logits(row)
         tables = [self.q, self.k, self.v, self.first_keys[:, None], self.bias]
@@ -149,7 +152,7 @@ def test_packed_pages_read_back_and_serve_as_a_source(path, narrow):
     assert_close(problem.layer.read(pages.unbind(), 45), (keys, values), tolerance)
     texts = [TokenSequence(64) for _ in range(3)]
     for text, length in zip(texts, (45, 45, 20), strict=True):
-        text.set_source(pages, length)
+        text.set_source(pages.numpy(), length)
     expected = torch.stack([problem.in_float(*x) for x in ((0, 45), (2, 45), (1, 20))])
     assert_close(problem.outputs([1, 3, 2], texts, reads_source=True), expected, tolerance)
 
@@ -164,8 +167,8 @@ def counting(next_tokens):
 def picking_text(prompt, end, stops=(), **more):
     text = TokenSequence(64)
     text.set_tokens(np.array(prompt))
-    settings = torch.tensor([1, 1, 0, 1, 0], dtype=torch.float64)
-    picking = Picking(settings, torch.empty(0, 3).long(), torch.tensor(stops).long(), **more)
+    settings = np.array([1, 1, 0, 1, 0], np.float64)
+    picking = Picking(settings, np.empty((0, 3), np.int64), np.array(stops, np.int64), **more)
     text.ask_for_tokens(picking, end, end)
     return text
 
@@ -187,7 +190,7 @@ def test_a_right_draft_gives_several_tokens_in_one_step(path):
     wanted = [1, 2, 3] * 10
     text = picking_text(wanted[:14], 30, most_drafted=3)
     program, tables = counting(wanted[1:])
-    ops.decode(program, tables, 0, text.tensors(), [1], False, NO_SIGNAL + 1, 10.0)
+    ops.decode(program, tables, 0, tensors_of(text), [1], False, NO_SIGNAL + 1, 10.0)
     assert text.tokens.tolist() == wanted[:18]
 
 
@@ -196,7 +199,7 @@ def test_a_right_draft_gives_several_tokens_in_one_step(path):
     [(Field.CACHED, -1), (Field.CACHED, 9), (Field.LENGTH, 99), (Field.END, 99), (Field.PAUSE, 99)],
 )
 def test_the_kernel_refuses_a_state_that_leaves_its_tensors(field, value):
-    tensors = picking_text([1, 2], 5).tensors()
+    tensors = tensors_of(picking_text([1, 2], 5))
     tensors[0][field] = value
     with pytest.raises(RuntimeError, match="does not fit"):
         ops.decode(*counting([1] * 200), 0, tensors, [1], False, NO_SIGNAL, 10.0)
@@ -215,5 +218,5 @@ def test_the_kernel_refuses_pages_and_tables_that_are_too_small():
         problem.outputs([6])
     with pytest.raises(RuntimeError, match="cannot hold"):
         ops.decode(
-            *counting([1]), 0, picking_text([1], 2).tensors()[:-1], [0], False, NO_SIGNAL, 10.0
+            *counting([1]), 0, tensors_of(picking_text([1], 2))[:-1], [0], False, NO_SIGNAL, 10.0
         )

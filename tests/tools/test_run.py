@@ -16,6 +16,7 @@ case "$*" in $FAILS) touch "$(dirname "$0")/half-installed"; exit 1 ;; esac
 @pytest.fixture
 def set_up(tmp_path):
     (tmp_path / "graph_quant" / "csrc").mkdir(parents=True)
+    (tmp_path / "graph_quant_runtime" / "include").mkdir(parents=True)
     (tmp_path / "tools").mkdir()
     for name in ("tools/run", "tools/native_build.py", "setup.cfg"):
         shutil.copy(ROOT / name, tmp_path / name)

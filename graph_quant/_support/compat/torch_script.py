@@ -14,8 +14,8 @@ from torch import nn
 from graph_quant._support.compat.torch_modules import has_forward_hooks
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant._support.compat.versions import find
-from graph_quant._support.locks import Lock
 from graph_quant._support.quiet import quietly
+from graph_quant_runtime.locks import Lock
 
 _profiling_lock = Lock()
 

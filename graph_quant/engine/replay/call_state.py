@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import MOST_LEVELS
-from graph_quant._support.locks import cached_property
 from graph_quant._support.tensors import axis_order
 from graph_quant.eager.libraries import has_users_hooks, library_of
 from graph_quant.engine.layouts import SELF_DESCRIBING, signature
 from graph_quant.engine.replay.lengths import Horizon
+from graph_quant_runtime.locks import cached_property
 
 CONSTANTS = SELF_DESCRIBING | {bool, float}
 CACHED = ("keys", "values")

@@ -37,8 +37,8 @@ _LIBRARIES = frozenset(
     "graph_quant huggingface_hub kernels peft sentence_transformers torch transformers".split()
 )
 # The process could not have got here with a package of the user's own under such a name.
-_ALWAYS_GENUINE = ("graph_quant", "torch", "transformers")
-_HELPER_PACKAGES = ("packaging", "typing_extensions")
+_ALWAYS_GENUINE = ("graph_quant", "graph_quant_runtime", "torch", "transformers")
+_HELPER_PACKAGES = ("graph_quant_runtime", "packaging", "typing_extensions")
 # The recorder itself, and the dispatcher's machinery that it calls.
 _INTERNALS = (
     "graph_quant.engine graph_quant.eager.deferral graph_quant._support graph_quant.ops "

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from graph_quant.decoding.lowering import KeysAndValues
 from graph_quant.decoding.refusal import refuse_unless
-from graph_quant.decoding.sequence import Picking, TokenSequence
-from graph_quant.decoding.sharing import Caller
 from graph_quant.engine.recorder import call_eagerly
 from graph_quant.hf.loop import caches
 from graph_quant.hf.loop.decoders import Kind, WatchedDecoder
 from graph_quant.hf.loop.request import Request
-from graph_quant.program.decode_op import Status
+from graph_quant_runtime.sequence import Picking, Status, TokenSequence
+from graph_quant_runtime.sharing import Caller
 
 
 class Batch:
@@ -57,7 +56,7 @@ class Batch:
         repeats = max(request.config.num_beams or 1, request.config.num_return_sequences or 1)
         repeats = 1 if self._past else repeats
         self._source = self._encoded_source(kind, repeats)
-        self._weights_version = decoder.prompts.drop_if_outdated()
+        self._weights_version = decoder.drop_outdated_prompts()
         for row in range(0, len(prompts), repeats):
             padding = self.paddings[row]
             prompt = prompts[row, padding:]
@@ -92,7 +91,7 @@ class Batch:
         if kind.has_logits_to_keep:
             given["logits_to_keep"] = 1
         self._request.model(**given)
-        sequence.memory = caches.memory_of(cache)
+        sequence.memory = caches.memory_of(cache).numpy(force=True)
         sequence.set_past([], len(tokens))
         if past := caches.keys_and_values(cache)[0]:
             caches.add_past(sequence, past, row=0, padding=0, is_int8=self._decoder.is_int8)
@@ -131,7 +130,7 @@ class Batch:
 
     def _run_for_logits(self) -> Tensor:
         logits = torch.empty(len(self.sequences), self._decoder.vocabulary, dtype=torch.float32)
-        for sequence, row in zip(self.sequences, logits, strict=True):
+        for sequence, row in zip(self.sequences, logits.numpy(), strict=True):
             sequence.ask_for_logits(row)
         self._caller.is_streaming = False
         self._decoder.steps.run(self._caller, self.sequences)
@@ -230,9 +229,8 @@ class Batch:
 
     def finish(self, input_ids: Tensor) -> None:
         if self._may_share_prompts:
-            prompts = self._decoder.prompts
             if self._request.has_callbacks:
-                prompts.drop_if_outdated()
-            prompts.keep(self.sequences, self._weights_version)
+                self._decoder.drop_outdated_prompts()
+            self._decoder.prompts.keep(self.sequences, self._weights_version)
         if self._request.needs_cache:
             self._fill_cache(input_ids)

@@ -10,9 +10,10 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from graph_quant.decoding.lowering import KeysAndValues
-from graph_quant.decoding.sequence import TokenSequence
 from graph_quant.ops import ops
 from graph_quant.ops.pages import PagedLayer
+from graph_quant_runtime.program import Array
+from graph_quant_runtime.sequence import TokenSequence
 
 # An older transformers has no such class, or one that holds its states in another way.
 _RECURRENT_LAYER = getattr(cache_utils, "LinearAttentionLayer", None)
@@ -117,11 +118,11 @@ def keys_and_values(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
     return own, source
 
 
-def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, *, is_int8: bool) -> Tensor:
+def _packed(cache: KeysAndValues, row: int, positions: Tensor | slice, *, is_int8: bool) -> Array:
     keys = [x[row][:, positions] for x, _ in cache]
     values = [x[row][:, positions] for _, x in cache]
     pages: Tensor = ops.pack_pages(keys, values, is_int8)
-    return pages
+    return pages.numpy()
 
 
 def add_source(
@@ -137,7 +138,7 @@ def add_past(
     sequence: TokenSequence, cache: KeysAndValues, row: int, padding: int, *, is_int8: bool
 ) -> None:
     pages = _packed(cache, row, slice(padding, None), is_int8=is_int8)
-    sequence.set_past(pages.unbind(), max(cache[0][0].shape[2] - padding, 0))
+    sequence.set_past([*pages], max(cache[0][0].shape[2] - padding, 0))
 
 
 def extend_cache(
@@ -150,13 +151,13 @@ def extend_cache(
     """Adds the positions that a cache lacks, with zeros for padding. `like` is a filled cache."""
     known = int(cache.get_seq_length())
     end = sequences[0].cached + paddings[0]
-    if sequences[0].memory.numel():
-        fill_states(cache, like, [sequence.memory for sequence in sequences], end)
+    if sequences[0].memory.size:
+        fill_states(cache, like, [torch.from_numpy(sequence.memory) for sequence in sequences], end)
     for index, layer in zip(filled_layers(like), layers, strict=True):
         dtype = like.layers[index].keys.dtype
         shape = len(sequences), layer.heads, end, layer.head_size
         keys, values = torch.zeros(shape, dtype=dtype), torch.zeros(shape, dtype=dtype)
         for row, (sequence, padding) in enumerate(zip(sequences, paddings, strict=True)):
-            stored = layer.read(sequence.pages, sequence.cached)
+            stored = layer.read([*map(torch.from_numpy, sequence.pages)], sequence.cached)
             keys[row, :, padding:], values[row, :, padding:] = stored
         cache.update(keys[:, :, known:], values[:, :, known:], index)

@@ -12,7 +12,6 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.errors import first_line, is_out_of_memory
-from graph_quant._support.locks import Lock
 from graph_quant._support.tensors import collector_paused
 from graph_quant.decoding.decoder import Decoder, in_plain_modes
 from graph_quant.decoding.lowering import Lowered, StepInputs, lower
@@ -25,6 +24,7 @@ from graph_quant.engine.replay.journal_recorder import JournaledCall
 from graph_quant.engine.replay.model_guard import Functions, ModelGuard, Unwatchable
 from graph_quant.engine.strategy import is_training
 from graph_quant.hf.loop import caches
+from graph_quant_runtime.locks import Lock
 
 _STOCK = GenerationMixin.prepare_inputs_for_generation
 # Two prompts that differ in their last token alone, in hundredths of the vocabulary. The special
@@ -222,7 +222,7 @@ class Builder:
                 seen = self._source_mask()[0] == 1 if self.masks_source else None
                 caches.add_source(sequence, self._source_cache, 0, seen, is_int8=decoder.is_int8)
             sequence.set_tokens(prompt[: index + 1])
-            sequence.ask_for_logits(found[index])
+            sequence.ask_for_logits(found[index].numpy())
         with decoder.steps.joined() as caller:
             decoder.steps.run(caller, sequences)
         # The first token's logits are the noisiest, and a fault there would reach the others.
@@ -279,6 +279,14 @@ class WatchedDecoder:
     def reach(self, positions: int) -> int:
         return self.decoder.reach(positions, self._lower_at)
 
+    def reach_as_generate(self, positions: int) -> int:
+        """Returns how many of those positions are right for the cache that `generate` makes."""
+        reached = self.reach(positions)
+        windows = caches.windows_of(
+            DynamicCache(config=self._model.config), self.builder.filled_cache
+        )
+        return min(reached, self.decoder.reach_within(windows, 0)) if any(windows) else reached
+
     def is_current(self) -> bool:
         return self._guard.holds() and self.builder.copies.are_unchanged()
 
@@ -308,8 +316,8 @@ class Decoders:
         self._known: dict[Kind, WatchedDecoder | _Refused] = {}
         self._building = Lock()
 
-    def has_any(self) -> bool:
-        return any(isinstance(known, WatchedDecoder) for known in self._known.values())
+    def first(self) -> WatchedDecoder | None:
+        return next((x for x in self._known.values() if isinstance(x, WatchedDecoder)), None)
 
     def get(
         self, model: PreTrainedModel, forward: CompiledForward, kind: Kind, prompt_length: int

@@ -16,10 +16,10 @@ from transformers import (
 )
 from transformers.generation import BaseStreamer
 
-from graph_quant._support.locks import cached_property
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.hf.loop.caches import is_plain, is_recurrent, parts_of, state_count, states_of
 from graph_quant.hf.loop.decoders import Kind, check_preparation, has_own_preparation
+from graph_quant_runtime.locks import cached_property
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _FOLLOWED = frozenset(

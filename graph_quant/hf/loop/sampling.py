@@ -8,20 +8,14 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from transformers.utils import ModelOutput
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant.decoding.sequence import Picking
 from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.scoring import Rules, Scoring
 from graph_quant.ops import ops
-from graph_quant.ops.pages import PAGE
-from graph_quant.program.decode_op import GREEDY, Status
+from graph_quant_runtime.sequence import GREEDY, NO_DISTRIBUTION, PAGE, Picking, Status
 
 _NATIVE_CRITERIA = (EosTokenCriteria, MaxLengthCriteria)
-_NO_DISTRIBUTION = (
-    "cannot sample, since the scores hold `nan` or `inf`, or hide every token; check the "
-    "model's weights and the logits processors"
-)
 
 
 class Sampler:
@@ -96,14 +90,14 @@ class Sampler:
             pause = length + 1
             end = pause if self._other_criteria else end
         pickings = [
-            Picking(*rules.without_padding(padding), self._stops, seed, self._most_drafted)
+            Picking(*rules.without_padding(padding), self._stops.numpy(), seed, self._most_drafted)
             for padding, seed in zip(batch.paddings, self._seeds.tolist(), strict=True)
         ]
         batch.pick_tokens(pickings, pause, end, is_streaming=is_streaming)
 
         statuses = [sequence.status for sequence in batch.sequences]
         if Status.NO_DISTRIBUTION in statuses:
-            raise GraphQuantError(_NO_DISTRIBUTION)
+            raise GraphQuantError(NO_DISTRIBUTION)
         rows = zip(batch.sequences, batch.paddings, strict=True)
         picked = [sequence.tokens[length - padding :] for sequence, padding in rows]
         tokens = np.full((len(picked), max(map(len, picked))), self._pad_token, np.int64)
@@ -138,7 +132,7 @@ class Sampler:
             positions = self._input_ids.shape[1] - torch.tensor(self._batch.paddings)
             tokens = ops.draw_tokens.default(scores.float(), self._seeds, positions)
             if (tokens < 0).any():
-                raise GraphQuantError(_NO_DISTRIBUTION)
+                raise GraphQuantError(NO_DISTRIBUTION)
         else:
             tokens = scores.argmax(-1)
         if self._pads:

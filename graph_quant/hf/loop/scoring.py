@@ -10,9 +10,10 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from graph_quant._support.locks import cached_property
 from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.ops import ops
+from graph_quant_runtime.locks import cached_property
+from graph_quant_runtime.program import Array
 
 _FOREVER = sys.maxsize // 2
 # The processors that hide tokens: the attribute that lists them, and the lengths at which they do.
@@ -77,9 +78,9 @@ class Rules:
         settings = torch.tensor([*(_NEUTRAL | self.settings).values()], dtype=torch.float64)
         return settings, torch.tensor(self.hidden, dtype=torch.int64).view(-1, 3)
 
-    def without_padding(self, padding: int) -> tuple[Tensor, Tensor]:
+    def without_padding(self, padding: int) -> tuple[Array, Array]:
         settings, hidden = self.tensors
-        return settings, hidden - torch.tensor([0, padding, padding]) if padding else hidden
+        return settings.numpy(), hidden.numpy() - [0, padding, padding]
 
 
 def _is_one_of(processor: LogitsProcessor, kinds: Container[type]) -> bool:

@@ -12,10 +12,10 @@ from peft.utils.hotswap import hotswap_adapter
 from tiny_models import tiny
 
 import graph_quant as gq
-from graph_quant.decoding.sequence import KeptPrompts
 from graph_quant.hf.serving import can_be_shared
 from graph_quant.ops import ops
-from graph_quant.ops.pages import PAGE
+from graph_quant_runtime.kept_prompts import KeptPrompts
+from graph_quant_runtime.sequence import PAGE
 from helpers import assert_close, calls_of
 
 # Keeps two models on one text.

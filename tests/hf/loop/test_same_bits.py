@@ -19,7 +19,7 @@ from native_loop import (
 )
 from tiny_models import text
 
-from graph_quant.decoding.sequence import TokenSequence
+from graph_quant_runtime.sequence import TokenSequence
 from helpers import assert_same_bits, calls_of, ops, threads
 
 

@@ -12,16 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from graph_quant.decoding.sequence import TokenSequence
+from graph_quant_runtime.program import Array
+from graph_quant_runtime.sequence import TokenSequence
 
 # A step waits for the last one's callers: for this share of its time, and at most these seconds.
 _PATIENCE, _LONGEST_WAIT = 0.5, 0.005
-# Python handles an interrupt only between calls of the op, and each call costs about a millisecond.
+# Python handles an interrupt only between calls of the loop, and each costs about a millisecond.
 _SECONDS_OF_A_CALL, _SECONDS_WHILE_STREAMING = 0.1, 0.04
-# Each call of the op reads all the waiting sequences, though only some of them get a step.
+# Each call of the loop reads all the waiting sequences, though only some of them get a step.
 _MOST_SEQUENCES = 128
 
 
@@ -33,15 +32,13 @@ class Caller:
     served_at: float = 0
     # Whether it then came back soon enough to be waited for.
     is_punctual: bool = True
-    # Whether it wants its sequences back after each call of the op, however far they have got.
+    # Whether it wants its sequences back after each call of the loop, however far they have got.
     is_streaming: bool = False
 
 
 class SharedSteps:
-    def __init__(
-        self, take_steps: Callable[[Sequence[TokenSequence], Tensor, float], None]
-    ) -> None:
-        """Takes a function that returns soon after its tensor becomes 1, or after those seconds."""
+    def __init__(self, take_steps: Callable[[Sequence[TokenSequence], Array, float], None]) -> None:
+        """Takes a function that returns soon after its array becomes 1, or after those seconds."""
         self._take_steps = take_steps
         self._reset()
 
@@ -84,7 +81,7 @@ class SharedSteps:
                 wanting = [x for own in waiting.values() for x in own if x.wants_a_step()]
                 is_streaming = any(one.is_streaming for one in waiting)
                 seconds = _SECONDS_WHILE_STREAMING if is_streaming else _SECONDS_OF_A_CALL
-                self._take_steps(wanting, torch.from_numpy(self._has_newcomer), seconds)
+                self._take_steps(wanting, self._has_newcomer, seconds)
                 self._release_served(waiting, time.monotonic() - start)
         finally:
             with self._changed:

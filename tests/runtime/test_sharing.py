@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from graph_quant.decoding.sharing import SharedSteps
+from graph_quant_runtime.sharing import SharedSteps
 
 
 class Countdown:
