@@ -23,6 +23,8 @@ METADATA = "graph_quant_metadata"
 RECORD_KEY = "graph_quant"
 # A further key, in a safetensors file that holds a whole model, and not a folder's weights.
 TENSOR_INDEX_KEY = "graph_quant_tensors"
+# A further key, in a .gq file.
+PROGRAM_KEY = "graph_quant_program"
 # The record's name among the extra files of a TorchScript or .pt2 archive.
 ARCHIVE_RECORD = "graph_quant.json"
 SKIPPED = "skipped by the settings"

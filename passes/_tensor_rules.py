@@ -149,6 +149,13 @@ def _gather(t: Translation) -> Slot:
     return t.step("gather", t.x, t.given["dim"], t.given["index"])
 
 
+@RULES.of("scatter")
+def _scatter(t: Translation) -> Slot:
+    need(t.node.target is torch.ops.aten.scatter.value)
+    need(t.rank(t.x) == t.rank(t.given["index"]) > 0)
+    return t.step("scatter", *t.given.values())
+
+
 @RULES.of("index")
 def _index(t: Translation) -> Slot:
     used = {axis: x for axis, x in enumerate(t.given["indices"]) if x is not None}
@@ -270,24 +277,24 @@ def _layer_norm(t: Translation) -> Slot:
     return t.step("norm", x, weight, bias, eps, True)
 
 
-def _check_factors(*factors: Node) -> None:
+def _check_factors(t: Translation, *factors: Node) -> None:
     for x in factors:
         weight = constant_of(x)
         is_small = weight is None or weight.numel() <= _MOST_FLOAT_WEIGHTS
-        need(is_small and dtype_of(x) in (torch.float32, None))
+        need((is_small or not t.has_torch) and dtype_of(x) in (torch.float32, None))
 
 
 @RULES.of("bmm dot matmul mm mv")
 def _matmul(t: Translation) -> Slot:
     need(len(t.given) == 2)
-    _check_factors(*t.given.values())
+    _check_factors(t, *t.given.values())
     return t.step("matmul", *t.given.values())
 
 
 @RULES.of("linear")
 def _linear(t: Translation) -> Slot:
     x, weight, bias = t.given.values()
-    _check_factors(x, weight)
+    _check_factors(t, x, weight)
     product = t.step("matmul", x, t.step("transpose", weight, 0, -1))
     return product if bias is None else t.step("add", product, bias)
 
@@ -296,7 +303,7 @@ def _linear(t: Translation) -> Slot:
 def _added_product(t: Translation) -> Slot:
     bias, left, right, *factors = t.given.values()
     need(factors == [1, 1])
-    _check_factors(left, right)
+    _check_factors(t, left, right)
     return t.step("add", t.step("matmul", left, right), bias)
 
 
@@ -317,7 +324,7 @@ def _einsum(t: Translation) -> Slot:
     inputs, arrow, wanted = t.given["equation"].replace(" ", "").partition("->")
     need(arrow and "." not in inputs and len(t.given["tensors"]) == 2)
     (left, right), (a, b) = inputs.split(","), t.given["tensors"]
-    _check_factors(a, b)
+    _check_factors(t, a, b)
 
     def letters(own: str, *, in_both: bool, is_wanted: bool) -> str:
         shared = set(left) & set(right)

@@ -26,7 +26,9 @@ def need(condition: object) -> None:
 class Translation:
     """Steps whose operands are each other's slots, constants and the graph's nodes."""
 
-    def __init__(self, node: Node, builder: ProgramBuilder) -> None:
+    def __init__(self, node: Node, builder: ProgramBuilder, *, has_torch: bool) -> None:
+        # Whether the node could stay an op of torch.
+        self.has_torch = has_torch
         self.node, self._builder = node, builder
         self.given = arguments(node)
         # The first argument, which is the tensor that most ops work on.

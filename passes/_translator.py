@@ -165,11 +165,19 @@ class Translator:
     """The translator of one graph.
 
     The `exposed` nodes keep the strides that torch gives them, and `in_torch` stay torch's ops.
+    With `has_torch`, so do the ops that torch runs faster.
     """
 
     def __init__(
-        self, graph: fx.Graph, builder: ProgramBuilder, exposed: set[Node], in_torch: set[Node]
+        self,
+        graph: fx.Graph,
+        builder: ProgramBuilder,
+        exposed: set[Node],
+        in_torch: set[Node],
+        *,
+        has_torch: bool,
     ) -> None:
+        self._has_torch = has_torch
         self._builder, self._exposed, self._in_torch = builder, exposed, in_torch
         self._takes_aten = not _may_have_other_layouts(graph)
         # In a traced graph, these have no dtype but are sure to be float tensors.
@@ -241,7 +249,7 @@ class Translator:
         rule = _CHECKING_RULES.get(node.target) or _OTHER_RULES.get(node.target) or RULES.get(name)
         if rule is None and not is_our_op(node):
             return None
-        t = Translation(node, self._builder)
+        t = Translation(node, self._builder, has_torch=self._has_torch)
         if rule is not None and node.target not in _CHECKING_RULES:
             self._check_aten_call(t, name)
         t.result = (rule or _our_op)(t)

@@ -179,15 +179,15 @@ class Lowering:
             self.add(node)
 
     def add_with_native_steps(
-        self, graph: fx.Graph, *, exposed: set[Node], in_torch: set[Node]
+        self, graph: fx.Graph, *, exposed: set[Node], in_torch: set[Node], has_torch: bool = True
     ) -> None:
-        """Adds all the nodes. `Translator` describes the two sets."""
+        """Adds all the nodes. `Translator` describes the keywords."""
         if not is_functional(graph):
             return self.add_calls(graph)
-        translator = Translator(graph, self._builder, exposed, in_torch)
+        translator = Translator(graph, self._builder, exposed, in_torch, has_torch=has_torch)
         for stretch, after in _stretches(graph, translator):
             calls_from_python = [*after]
-            if _is_worthwhile(stretch, translator):
+            if not has_torch or _is_worthwhile(stretch, translator):
                 self._add_stretch(stretch, translator)
             else:
                 # Nodes compare by their places in the graph.
@@ -205,4 +205,12 @@ def lower_to_program(graph: fx.Graph, *, native_steps: bool) -> Program:
         lowering.add_with_native_steps(graph, exposed=exposed, in_torch=in_torch)
     else:
         lowering.add_calls(graph)
+    return builder.build(lowering.outputs)
+
+
+def lower_without_torch(graph: fx.Graph) -> Program:
+    """Returns a program in which each node that can be a native step is one."""
+    builder = ProgramBuilder()
+    lowering = Lowering(builder, {})
+    lowering.add_with_native_steps(graph, exposed=set(), in_torch=set(), has_torch=False)
     return builder.build(lowering.outputs)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from graph_quant._support.tensors import storage_of
 from graph_quant.config import Config
-from graph_quant.graph.constants import origins
+from graph_quant.graph.constants import constant_of, origins
 from graph_quant.graph.editing import find, graph_pass, graphs_of, recompiling_once
 from graph_quant.graph.effects import changing_constants
 from graph_quant.graph.nodes import described, module_path, set_module_path
@@ -38,6 +38,7 @@ from graph_quant.passes.rewrite_embedding import lookup_weights, rewrite_embeddi
 from graph_quant.passes.rewrite_experts import expert_weights, rewrite_experts
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode, rewrite_recurrent
+from graph_quant.passes.share_rotations import share_rotations
 from graph_quant.passes.simplify import simplify
 from graph_quant.passes.skip_padding import zero_padding
 from graph_quant.quant.raw_features import leave_raw_features_in_float
@@ -140,6 +141,16 @@ def finish(module: GraphModule, config: Config) -> GraphModule:
     record.config = dataclasses.asdict(config)
     attach_summary(module, record)
     log_surprises(summary(module), config)
+    return module
+
+
+def fuse_quantized_layers(module: GraphModule, config: Config) -> GraphModule:
+    """Fuses the capture of a model from `quantize_dynamic`, as `compile` fuses a recording."""
+    share_rotations(module, constant_of)
+    run_passes(module, FUSE_QUANTIZED_LAYERS, config)
+    set_attention_precision(module, config)
+    if config.skip_padding:
+        zero_padding(module)
     return module
 
 

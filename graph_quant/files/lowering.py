@@ -20,6 +20,10 @@ from graph_quant.graph.module import CapturedModule, with_own_state
 from graph_quant.quantized_graph.script import finish_script, script_graph, with_guards
 from graph_quant.record import METADATA, attach_summary, has_summary, own_summary, summary
 
+# Another runtime may round, and so quantize, its activations differently.
+_MOST_RELATIVE_ERROR = 0.5
+_LEAST_VALUES = 8
+
 
 def lowerable(module: nn.Module, *, portable: bool, for_torchscript: bool = True) -> nn.Module:
     """Returns the module or a copy: uncompiled, with its guards as nodes, and portable if asked."""
@@ -124,6 +128,17 @@ def reference_run(module: fx.GraphModule, call: Call) -> tuple[list[Tensor], Out
         if not expected.error:
             return tensors, expected
     return None
+
+
+def agrees_roughly(expected: Tensor, found: Tensor) -> bool:
+    """Whether two results are alike enough to rule out a wrong translation."""
+    if expected.shape != found.shape or expected.dtype != found.dtype:
+        return False
+    if not expected.is_floating_point() or expected.numel() < _LEAST_VALUES:
+        return True
+    ordinary = expected.abs() < torch.finfo(expected.dtype).max / 2
+    error = (found - expected)[ordinary].double().norm()
+    return bool(error <= _MOST_RELATIVE_ERROR * expected[ordinary].double().norm())
 
 
 def _native_outcome(module: fx.GraphModule, call: Call, tensors: list[Tensor]) -> Outcome:

@@ -7,7 +7,7 @@ from typing import IO, Any
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, naming_lack_of_memory, naming_write_errors
-from graph_quant.files import archives, tensor_files
+from graph_quant.files import archives, programs, tensor_files
 from graph_quant.files.onnx import files as onnx_files
 from graph_quant.files.skeleton import fill_skeleton, tensors_of
 from graph_quant.files.storage.ownership import check_file_is_replaceable
@@ -20,15 +20,16 @@ from graph_quant.files.streams import (
     suffix_of,
     write_atomically,
 )
+from graph_quant_runtime.program import SavedProgram
 
 
 @naming_lack_of_memory("save the model")
 def save(module: Any, file: File, *, portable: bool = False) -> None:
     """Saves a quantized module as TorchScript, or in the format that the name's ending asks for.
 
-    Those are an exported program (.pt2), ONNX (.onnx) and the tensors alone (.safetensors). An
-    earlier result at that path is replaced in one step, so a failure leaves it whole. A file from
-    elsewhere is refused.
+    Those are a program for the runtime (.gq), an exported program (.pt2), ONNX (.onnx) and the
+    tensors alone (.safetensors). An earlier result at that path is replaced in one step, so a
+    failure leaves it whole. A file from elsewhere is refused.
     """
     check_file(file, "write")
     name, suffix = name_of(file), suffix_of(file)
@@ -37,6 +38,10 @@ def save(module: Any, file: File, *, portable: bool = False) -> None:
             check_file_is_replaceable(Path(name))
         if suffix == ".onnx":
             onnx_files.save(module, file)
+        elif suffix == ".gq" and portable:
+            raise GraphQuantError("a .gq file runs on our kernels, so it has no portable form")
+        elif suffix == ".gq":
+            programs.save(module, file)
         elif suffix != ".safetensors":
             serialize = archives.serializer(module, as_program=suffix == ".pt2", portable=portable)
             write_atomically(file, serialize)
@@ -68,6 +73,8 @@ def examine(file: File) -> archives.Contents:
     if is_path(file) and os.path.isdir(name_of(file)):
         record, changed = tensor_files.examine_folder(Path(name_of(file)))
         return archives.Contents("Hugging Face folder", record, changed_files=changed)
+    if suffix_of(file) == ".gq":
+        return archives.Contents("program", programs.record_of(SavedProgram(Path(name_of(file)))))
     with opened(file) as stream:
         if suffix_of(file) == ".onnx":
             return archives.Contents("ONNX", onnx_files.read_record(stream))
@@ -84,6 +91,8 @@ def load(file: File, *, model: nn.Module | None = None, trust_code: bool = False
     Both kinds of file are code, and are screened before any of it runs. `trust_code=True` opens one
     that fails the screening.
 
+    A .gq file holds no code, and gives a module that runs its program.
+
     A .safetensors file holds no code, and needs `model`: the float architecture, which may be on
     the meta device and stays unchanged. It gives the kind of module that was saved.
     """
@@ -92,6 +101,10 @@ def load(file: File, *, model: nn.Module | None = None, trust_code: bool = False
         raise GraphQuantError(
             f"{name} is for ONNX Runtime; open it with onnxruntime.InferenceSession"
         )
+    if suffix_of(file) == ".gq":
+        if model is not None:
+            raise GraphQuantError(f"{name} holds its own program; leave out model=")
+        return programs.LoadedProgram(Path(name))
     with opened(file) as stream:
         if not _holds_tensors(file, stream):
             if model is not None:

@@ -33,7 +33,7 @@ from graph_quant.files.streams import (
     name_of,
     write_atomically,
 )
-from graph_quant.record import RECORD_KEY, TENSOR_INDEX_KEY, Summary, joined_summaries
+from graph_quant.record import PROGRAM_KEY, RECORD_KEY, TENSOR_INDEX_KEY, Summary, joined_summaries
 
 # Enough to tell a safetensors file from a zip archive.
 START_BYTES = 9
@@ -120,6 +120,8 @@ def read(file: File, stream: IO[bytes], *, keep: bool) -> tuple[dict[str, Tensor
     tensors = {}
     try:
         metadata, stored = _raw_contents(file, stream)
+        if PROGRAM_KEY in metadata:
+            raise GraphQuantError(f"{name} holds a program; load it by a path that ends in .gq")
         if not metadata.keys() & {RECORD_KEY, TENSOR_INDEX_KEY, _FILE_HEADER_CHECKSUM}:
             raise GraphQuantError(
                 f"{name} is not a graph-quant file: it has no record. Write one with "

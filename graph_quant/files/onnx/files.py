@@ -15,7 +15,13 @@ from graph_quant._support.compat import torch_export
 from graph_quant._support.errors import GraphQuantError, first_line, required
 from graph_quant.capture.call import Call, map_tensors, named_tensors
 from graph_quant.capture.export import dynamic_sizes
-from graph_quant.files.lowering import example_call, lowerable, reference_run, with_known_shapes
+from graph_quant.files.lowering import (
+    agrees_roughly,
+    example_call,
+    lowerable,
+    reference_run,
+    with_known_shapes,
+)
 from graph_quant.files.onnx import operators
 from graph_quant.files.onnx.rewriting import rewrite_for_onnx
 from graph_quant.files.storage.files import locked, real_path, scratch_folder
@@ -34,9 +40,6 @@ from graph_quant.record import RECORD_KEY, Summary, attach_summary, summary
 
 # Protobuf stops at 2 GB, and the nodes need room too.
 MOST_EMBEDDED_BYTES = 2**31 - 2**27
-# ONNX Runtime quantizes activations differently, so this finds only a wrong translation.
-_MOST_RELATIVE_ERROR = 0.5
-_LEAST_VALUES = 8
 
 
 class _Flat(nn.Module):
@@ -162,16 +165,6 @@ class Session(nn.Module):
         return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
 
-def _agrees(expected: Tensor, found: Tensor) -> bool:
-    if expected.shape != found.shape or expected.dtype != found.dtype:
-        return False
-    if not expected.is_floating_point() or expected.numel() < _LEAST_VALUES:
-        return True
-    ordinary = expected.abs() < torch.finfo(expected.dtype).max / 2
-    error = (found - expected)[ordinary].double().norm()
-    return bool(error <= _MOST_RELATIVE_ERROR * expected[ordinary].double().norm())
-
-
 def _check(module: fx.GraphModule, path: Path) -> None:
     reference = reference_run(module, example_call(module))
     try:
@@ -179,7 +172,7 @@ def _check(module: fx.GraphModule, path: Path) -> None:
         if reference:
             tensors, expected = reference
             outputs = [x for x in expected.leaves if isinstance(x, Tensor)]
-            if not all(map(_agrees, outputs, session(*tensors).values())):
+            if not all(map(agrees_roughly, outputs, session(*tensors).values())):
                 raise GraphQuantError("it gives other outputs")
     except Exception as error:
         raise GraphQuantError(

@@ -8,7 +8,8 @@ import zlib
 from pathlib import Path
 
 from graph_quant._support.errors import GraphQuantError, required
-from graph_quant.record import ARCHIVE_RECORD, RECORD_KEY, TENSOR_INDEX_KEY
+from graph_quant.record import ARCHIVE_RECORD, PROGRAM_KEY, RECORD_KEY, TENSOR_INDEX_KEY
+from graph_quant_runtime.program import FOLDER_PROGRAM
 
 MANIFEST = "graph_quant_files.json"
 # By each file's path in the folder, its CRC-32. Weights that hold their own checksums have None.
@@ -109,7 +110,7 @@ def onnx_metadata(file: object) -> dict[str, str] | None:
 def has_record(path: Path, suffix: str) -> bool:
     """Whether the file has the record that `graph_quant.save` writes."""
     if (metadata := tensor_metadata(path)) is not None:
-        return TENSOR_INDEX_KEY in metadata
+        return TENSOR_INDEX_KEY in metadata or PROGRAM_KEY in metadata
     try:
         with zipfile.ZipFile(path) as archive:
             names = (name.partition("/")[2] for name in archive.namelist())
@@ -164,7 +165,7 @@ def _is_as_listed(path: Path, checksum: int | None) -> bool:
 
 
 def owned_files(folder: Path, model_folders: set[Path]) -> set[Path]:
-    """Returns the files that we wrote: unchanged ones in the manifest, and our shards.
+    """Returns the files that we wrote: unchanged ones in the manifest, our shards and programs.
 
     Shards are sought in `model_folders`. Those older than manifests bring their configs.
     """
@@ -172,6 +173,7 @@ def owned_files(folder: Path, model_folders: set[Path]) -> set[Path]:
     owned = {folder / name for name, crc in listed.items() if _is_as_listed(folder / name, crc)}
     for model_folder in model_folders:
         owned.add(model_folder / MANIFEST)
+        owned.update(x for x in _matching(model_folder, (FOLDER_PROGRAM,)) if has_record(x, ".gq"))
         for shard in filter(is_our_shard, model_folder.glob("*.safetensors")):
             beside = _BESIDE_ADAPTERS if shard.name.startswith("adapter") else _BESIDE_WEIGHTS
             is_listed = shard.relative_to(folder).as_posix() in listed
