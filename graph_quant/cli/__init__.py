@@ -13,7 +13,7 @@ import torch
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.version import __version__
-from graph_quant.cli import describe, quantize, serve
+from graph_quant.cli import describe, export, quantize, serve
 from graph_quant.cli.options import add_arguments
 
 
@@ -29,6 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("quantize", help="quantize a model, check it and save it")
     add_arguments(command)
     command.set_defaults(run=quantize.run)
+    command = commands.add_parser("export", help="add a program for the runtime to a folder")
+    export.add_arguments(command)
+    command.set_defaults(run=export.run, json=False)
     command = commands.add_parser("serve", help="serve a quantized folder over the OpenAI API")
     serve.add_arguments(command)
     command.set_defaults(run=serve.run, json=False)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 import graph_quant as gq
 from graph_quant._support.errors import GraphQuantError, required
-from graph_quant._support.locks import cached_property
 from graph_quant.cli.conversions import ADAPTER_CONFIG, merged_with_adapter
 from graph_quant.cli.hugging_face import Embed, Embeddings, Pretrained, load_in_float32
 from graph_quant.cli.repository import Repository
 from graph_quant.eager.layers import saves_adapter_alone
 from graph_quant.record import Layer, Summary, byte_count, joined_summaries
+from graph_quant_runtime.locks import cached_property
 
 # The class that opens a folder, where that is not its own `model_type`.
 _CLASSES = {"ColBERT": "MultiVectorEncoder"}

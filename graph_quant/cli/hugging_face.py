@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from graph_quant._support.errors import GraphQuantError, first_few, first_line, required
-from graph_quant._support.locks import cached_property
 from graph_quant._support.version import transformers_problem
 from graph_quant.capture.call import named_tensors
 from graph_quant.cli.repository import Repository, refusing_unserved_files
 from graph_quant.eager.summary import current_summary
 from graph_quant.record import Summary
+from graph_quant_runtime.locks import cached_property
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -31,7 +31,7 @@ Embeddings = dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]]
 Embed = Callable[[list[str]], Embeddings]
 
 
-def _transformers() -> ModuleType:
+def imported_transformers() -> ModuleType:
     transformers = required("transformers", "a Hugging Face model", "hf")
     if problem := transformers_problem():
         raise GraphQuantError(f"{problem}; upgrade transformers")
@@ -48,7 +48,9 @@ class Mismatch(NamedTuple):
 
 
 def float_config(repository: Repository) -> "PretrainedConfig":
-    config = _transformers().AutoConfig.from_pretrained(repository.name, **repository.options)
+    config = imported_transformers().AutoConfig.from_pretrained(
+        repository.name, **repository.options
+    )
     if getattr(config, "quantization_config", None):
         raise GraphQuantError(f"{repository.name} is quantized already; start from the float model")
     return config
@@ -70,7 +72,7 @@ class Pretrained:
 
     def __init__(self, repository: Repository) -> None:
         self.repository, self.name = repository, repository.name
-        transformers = _transformers()
+        transformers = imported_transformers()
         with refusing_unserved_files():
             self.model, self._missing = self._load(transformers)
 
@@ -126,7 +128,7 @@ class Pretrained:
             return None
         with refusing_unserved_files():
             try:
-                loader = getattr(_transformers(), kind)
+                loader = getattr(imported_transformers(), kind)
                 return loader.from_pretrained(source.name, **source.options)
             except Exception as error:
                 # A processor's settings do not say of which kind it is. A tokenizer's files do.

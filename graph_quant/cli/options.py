@@ -13,6 +13,9 @@ from graph_quant.cli.data.tables import Columns, read_text
 from graph_quant.cli.result import EIGHT_BIT_LIMITS, FOUR_BIT_LIMITS, Limits
 from graph_quant.config import Config
 
+# A program has tables for each position, which take time to compute and room to store.
+DEFAULT_CONTEXT = 8192
+
 
 def _finite(text: str) -> float:
     if not math.isfinite(value := float(text)):
@@ -98,6 +101,15 @@ def _add_limits(add: Callable[..., object]) -> None:
         add(flag, metavar=metavar, type=_finite, help=f"{what} ({defaults})")
 
 
+def add_context(add: Callable[..., object]) -> None:
+    add(
+        "--context",
+        metavar="N",
+        type=_count,
+        help=f"the most tokens that a language model's program takes ({DEFAULT_CONTEXT})",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -111,7 +123,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="PATH",
         required=True,
-        help="FOLDER/, or a .pt, .pt2, .onnx or .safetensors file",
+        help="FOLDER/, or a .gq, .pt, .pt2, .onnx or .safetensors file",
     )
     add("--revision", metavar="REV", help="the branch, tag or commit of a model on the Hub")
     add(
@@ -124,6 +136,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="use stock ops only: slower than ours, but needs only torch",
     )
+    add("--no-program", action="store_true", help="write no program for the runtime into a folder")
+    add_context(add)
     add("--report", metavar="FILE", type=Path, help="each layer's error, as .html, .json or .txt")
     add("--json", action="store_true", help="print the result as JSON")
     _add_limits(parser.add_argument_group("limits, past which nothing is written").add_argument)

@@ -21,6 +21,7 @@ from graph_quant.api import Data
 from graph_quant.capture import reusing_captures
 from graph_quant.capture.call import Arguments
 from graph_quant.capture.signature import ignore_keywords
+from graph_quant.cli import export
 from graph_quant.cli.checking import Check, advice, check, probed_inputs
 from graph_quant.cli.hugging_face import Embed
 from graph_quant.cli.model_inputs import Inputs
@@ -39,6 +40,7 @@ from graph_quant.files.storage.files import (
 )
 from graph_quant.files.storage.ownership import check_file_is_replaceable, not_ours
 from graph_quant.files.streams import is_replaceable, suffix_of, write_atomically
+from graph_quant.quantized_graph.standalone import NoProgram
 from graph_quant.record import Summary, attach_summary, byte_count, own_summary
 
 # Beside a config.json, transformers would read these in place of the model's own weights.
@@ -69,6 +71,8 @@ class _Destination:
         """Refuses a destination that cannot be written."""
         if is_portable and self.form in ("folder", ".safetensors"):
             raise GraphQuantError(f"{self.path} would hold no ops, so it has no portable form")
+        if is_portable and self.form == ".gq":
+            raise GraphQuantError(f"{self.path} would run on our kernels, so it cannot be portable")
         if self.path.is_dir():
             _check_writable(self.path / "config.json")
             return folders.check_folder_is_replaceable(self.path)
@@ -230,6 +234,16 @@ def _notes_on_using_it(source: Source, destination: _Destination) -> list[str]:
     return []
 
 
+def _add_program(staged: Path, destination: _Destination, options: argparse.Namespace) -> str:
+    """Adds a program to the folder if it can have one, and returns a note that says which."""
+    _progress("writing and checking its program")
+    try:
+        kind = export.add_program(staged, options.context, trust_code=options.trust_code)
+    except NoProgram as reason:
+        return f"the folder has no program for the runtime, since {reason}"
+    return export.note_on_loading(destination.path, kind)
+
+
 def _judge(
     result: Result, source: Source, q: nn.Module, config: gq.Config, options: argparse.Namespace
 ) -> None:
@@ -297,6 +311,9 @@ def _quantize(options: argparse.Namespace) -> Result:
         )
         _judge(result, source, q, config, options)
         if result.error is None:
+            if destination.is_folder and not options.no_program:
+                result.notes.append(_add_program(path, destination, options))
+                result.saved_bytes = destination.size_of(path)
             destination.replace_with(path)
             result.notes += _notes_on_using_it(source, destination)
     return result

@@ -22,6 +22,7 @@ from graph_quant.files.storage import folders
 from graph_quant.hf.config import QuantizationConfig, add_notice
 from graph_quant.hf.quantizer import Quantizer
 from graph_quant.record import summary
+from graph_quant_runtime.program import FOLDER_PROGRAM
 
 
 @contextlib.contextmanager
@@ -69,7 +70,8 @@ def _save(
     )
 
     def is_superseded(name: str) -> bool:
-        return not saves_adapter_alone(model) and bool(weights.fullmatch(name))
+        is_old_weights = not saves_adapter_alone(model) and bool(weights.fullmatch(name))
+        return is_old_weights or name == FOLDER_PROGRAM
 
     with _writing(directory, is_superseded) as staged:
         type(model).save_pretrained(_as_saved(model), staged, **options)

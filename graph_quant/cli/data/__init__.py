@@ -12,10 +12,10 @@ import numpy as np
 from torch import nn
 
 from graph_quant._support.errors import GraphQuantError, first_line
-from graph_quant._support.locks import cached_property
 from graph_quant.capture.call import Arguments
 from graph_quant.cli.data import media, tables, tensors
 from graph_quant.cli.data.tables import Columns, Sample, TextFile, open_text
+from graph_quant_runtime.locks import cached_property
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,0 +1,132 @@
+"""The `export` command: adds a program to a folder, once it is checked against the libraries."""
+
+import argparse
+import importlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import graph_quant_runtime as runtime
+from graph_quant._support.errors import GraphQuantError, first_line, naming_write_errors
+from graph_quant.cli.conversions import ADAPTER_CONFIG
+from graph_quant.cli.export.encoders import encoder_export
+from graph_quant.cli.export.language_models import language_model_export
+from graph_quant.cli.hugging_face import imported_transformers, naming_load_errors
+from graph_quant.cli.options import add_context
+from graph_quant.cli.repository import Repository
+from graph_quant.files.programs import write_program
+from graph_quant.files.storage import folders
+from graph_quant.files.storage.ownership import MANIFEST
+from graph_quant.files.tensor_files import Shards, examine_folder
+from graph_quant.quantized_graph.standalone import NoProgram, Standalone
+from graph_quant_runtime.folder import GENERATION_CONFIG, TOKENIZER_FILE, read_text, text_checksum
+from graph_quant_runtime.library import required_library
+from graph_quant_runtime.program import FOLDER_PROGRAM
+
+# A program, and a function that raises `NoProgram` if the runtime differs from the libraries.
+Export = tuple[Standalone, Callable[[runtime.Model], None]]
+
+_WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
+# The libraries' results depend on these, in the folder or in that of one of its modules.
+_SETTINGS = ("config*.json", "*_config.json", "modules.json", "*token*.json", "*.jinja")
+# They would also change if one of these appeared.
+_OPTIONAL_SETTINGS = (ADAPTER_CONFIG, TOKENIZER_FILE, "chat_template.jinja", "modules.json")
+
+
+def _files(repository: Repository, patterns: tuple[str, ...]) -> dict[str, Path]:
+    folder = Path(repository.name)
+    modules = repository.json("modules.json") or ()
+    places = {folder, *(folder / module["path"] for module in modules)}
+    found = sorted(x for place in places for pattern in patterns for x in place.glob(pattern))
+    return {file.relative_to(folder).as_posix(): file for file in found}
+
+
+def _settings(repository: Repository) -> dict[str, int | None]:
+    files = _files(repository, _SETTINGS)
+    checksums = {name: text_checksum(read_text(file)) for name, file in files.items()}
+    for name in (GENERATION_CONFIG, MANIFEST):
+        checksums.pop(name, None)
+    return dict.fromkeys(_OPTIONAL_SETTINGS) | checksums
+
+
+def _weights(repository: Repository) -> dict[str, dict[str, torch.Tensor]]:
+    shards = {name: Shards([file]) for name, file in _files(repository, _WEIGHT_FILES).items()}
+    return {name: {key: one.tensor(key) for key in one.files} for name, one in shards.items()}
+
+
+def _export_of(repository: Repository, context: int | None) -> Export:
+    transformers = imported_transformers()
+    importlib.import_module("graph_quant.hf")
+    if repository.file(ADAPTER_CONFIG):
+        raise NoProgram("it holds an adapter; merge that into its model")
+    if repository.file("modules.json"):
+        return encoder_export(repository, None)
+    with naming_load_errors(repository.name):
+        config = transformers.AutoConfig.from_pretrained(repository.name, **repository.options)
+    name = next(iter(config.architectures or ()), "model of no named class")
+    if name.endswith("ForSequenceClassification"):
+        return encoder_export(repository, config)
+    if name.endswith(("ForCausalLM", "LMHeadModel")) and not config.is_encoder_decoder:
+        return language_model_export(repository, context)
+    raise NoProgram(
+        f"a {name} is no embedder, reranker, classifier of texts or decoder-only language model; "
+        "quantizing it with -o model.gq gives a program of its forward"
+    )
+
+
+def add_program(folder: Path, context: int | None, *, trust_code: bool) -> str:
+    """Writes a program into a quantized folder and returns its kind, or raises `NoProgram`."""
+    repository = Repository(str(folder), trust_code=trust_code)
+    record, _ = examine_folder(folder)
+    if record is None:
+        raise GraphQuantError(
+            f"{folder} holds no quantized model; write one with graph-quant quantize, or with "
+            "save_pretrained"
+        )
+    # Before the model loads, so that a save meanwhile cannot get this model's program.
+    settings, weights = _settings(repository), _weights(repository)
+    with naming_write_errors(folder), folders.staging(folder) as staged:
+        links = [staged / x.name for x in folder.glob("[!.]*") if x.name != FOLDER_PROGRAM]
+        for link in links:
+            link.symlink_to((folder / link.name).absolute())
+        try:
+            required_library()
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                saved, check = _export_of(repository, context)
+                saved = replace(saved, interface=saved.interface | {"settings": settings})
+                write_program(staged / FOLDER_PROGRAM, saved, record, weights)
+                check(runtime.load(staged, torch.get_num_threads()))
+        except (NoProgram, OSError):
+            raise
+        except Exception as error:
+            logging.getLogger("graph_quant").debug("The export failed here:", exc_info=True)
+            raise NoProgram(f"making or checking it failed ({first_line(error)[:300]})") from error
+        for link in links:
+            link.unlink()
+        folders.commit(staged, folder, is_superseded=lambda _: False)
+    return str(saved.interface["kind"])
+
+
+def note_on_loading(folder: Path, kind: str) -> str:
+    return f"graph_quant_runtime.load({str(folder)!r}) runs this {kind} without torch"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="FOLDER", type=Path, help="a folder that holds a quantized model")
+    add_context(add)
+    add("--trust-code", action="store_true", help="run the model's own code")
+
+
+def run(options: argparse.Namespace) -> None:
+    folder = options.folder
+    if not folder.is_dir():
+        raise GraphQuantError(f"{folder} is no folder; name one that holds a quantized model")
+    try:
+        kind = add_program(folder, options.context, trust_code=options.trust_code)
+    except NoProgram as error:
+        raise GraphQuantError(f"{folder} can have no program, since {error}") from error
+    print(note_on_loading(folder, kind))
