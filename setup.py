@@ -1,4 +1,4 @@
-"""Builds the kernel library with the package. Without it, the package still installs."""
+"""Builds the kernel library with the package. graph-quant installs without it, the runtime not."""
 
 import runpy
 import sys
@@ -24,6 +24,8 @@ class BuildKernels(build_ext):
             native["Toolchain"]().build_library(output)
         except native["BuildError"] as error:
             output.unlink(missing_ok=True)
+            if self.distribution.get_name() == "graph-quant-runtime":
+                raise SystemExit(f"the runtime needs its kernels: {error}") from error
             print(f"graph-quant will run on its reference ops: {error}", file=sys.stderr)
 
 

@@ -2,16 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graph_quant_runtime.errors import GraphQuantError, require
-from graph_quant_runtime.folder import check_texts, load_tokenizer
 from graph_quant_runtime.program import Array, Interface, SavedProgram
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
+from graph_quant_runtime.tokenizer import Encoding, Sample, Tokenizer, check_texts
 
 # One text, or a pair.
 Texts = Sequence[str]
@@ -19,8 +15,6 @@ Texts = Sequence[str]
 POOLING_MASK = "pooling_mask"
 # With their padding. A larger batch is no faster, and its values leave the cache.
 _TOKENS_OF_A_BATCH = 1024
-# Fewer are not worth waking the tokenizer's own threads for.
-_LEAST_TEXTS_IN_PARALLEL = 16
 
 
 def as_list(items: object, what: str) -> list[object]:
@@ -32,13 +26,9 @@ def as_list(items: object, what: str) -> list[object]:
 class Encoder:
     def __init__(self, program: SavedProgram, interface: Interface) -> None:
         self._program, self._interface = program, interface
-        self._tokenizer = load_tokenizer(program.file.parent, interface)
+        self._tokenizer = Tokenizer(program.file.parent, interface)
         self._input_names = [one["name"] for one in interface["inputs"]]
         self.max_length: int | None = interface["max_length"]
-        if self.max_length:
-            self._tokenizer.enable_truncation(
-                self.max_length, direction=interface["truncation_side"]
-            )
 
     def prompt(self, prompt: str | None, prompt_name: str | None) -> str:
         """Returns the text to put first, chosen as sentence-transformers does."""
@@ -56,13 +46,21 @@ class Encoder:
         )
         return prompts[prompt_name] or ""
 
-    def tokenize(self, samples: Sequence[Texts], prompt: str) -> "list[Encoding]":
+    def tokenize(
+        self, samples: Sequence[Texts], prompt: str, *, truncation: bool = True
+    ) -> list[Encoding]:
         check_texts(text for sample in samples for text in sample)
-        pairs = [(prompt + x[0], x[1] if len(x) > 1 else None) for x in samples]
-        if len(pairs) < _LEAST_TEXTS_IN_PARALLEL or self._program.threads == 1:
-            return [self._tokenizer.encode(first, second) for first, second in pairs]
-        inputs = [first if second is None else (first, second) for first, second in pairs]
-        return self._tokenizer.encode_batch_fast(inputs)
+        prompted: list[Sample] = [
+            (prompt + x[0], x[1]) if len(x) > 1 else prompt + x[0] for x in samples
+        ]
+        encodings = self._tokenizer.encode_all(prompted, in_parallel=self._program.threads > 1)
+        for index, encoding in enumerate(() if truncation else encodings):
+            if len(encoding) == self.max_length and self._tokenizer.is_truncated(prompted[index]):
+                raise GraphQuantError(
+                    f"text {index} is longer than the model's limit of {self.max_length} tokens; "
+                    "split it, or pass truncation=True"
+                )
+        return encodings
 
     def _prompt_length(self, prompt: str) -> int:
         if not prompt or POOLING_MASK not in self._input_names:
@@ -80,7 +78,7 @@ class Encoder:
             yield order[first : first + count]
             first += count
 
-    def _run_batch(self, encodings: "list[Encoding]", prompt_length: int) -> Array:
+    def _run_batch(self, encodings: list[Encoding], prompt_length: int) -> Array:
         interface = self._interface
         width = max(len(encodings[0]), 1)
         ids, types, mask, pooled = np.zeros((4, len(encodings), width), np.int64)
@@ -106,13 +104,7 @@ class Encoder:
             batch_size is None or (isinstance(batch_size, int) and batch_size > 0),
             f"batch_size must be a positive integer, not {batch_size!r}",
         )
-        encodings = self.tokenize(samples, prompt)
-        for index, encoding in enumerate(() if truncation else encodings):
-            require(
-                not encoding.overflowing,
-                f"text {index} is longer than the model's limit of {self.max_length} tokens; "
-                "split it, or pass truncation=True",
-            )
+        encodings = self.tokenize(samples, prompt, truncation=truncation)
         prompt_length = self._prompt_length(prompt)
         results = np.empty((len(samples), *self._interface["row_shape"]), np.float32)
         for batch in self._batches([*map(len, encodings)], batch_size):

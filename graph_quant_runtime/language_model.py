@@ -1,13 +1,13 @@
 """Generates with the program of a decoder-only language model."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graph_quant_runtime.errors import GraphQuantError, require
-from graph_quant_runtime.folder import GENERATION_CONFIG, check_texts, load_tokenizer, read_text
+from graph_quant_runtime.folder import GENERATION_CONFIG, read_text
 from graph_quant_runtime.generation_options import Generation
 from graph_quant_runtime.kept_prompts import KeptPrompts
 from graph_quant_runtime.locks import cached_property
@@ -21,10 +21,9 @@ from graph_quant_runtime.sequence import (
     TokenSequence,
 )
 from graph_quant_runtime.sharing import SharedSteps
+from graph_quant_runtime.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from graph_quant_runtime.chat_template import ChatTemplate
 
 Message = Mapping[str, object]
@@ -63,8 +62,8 @@ class LanguageModel:
             raise GraphQuantError(f"{file} is no JSON object ({error}); correct it") from error
 
     @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        return load_tokenizer(self._folder, self._interface)
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder, self._interface)
 
     @cached_property
     def _template(self) -> "ChatTemplate":
@@ -72,7 +71,7 @@ class LanguageModel:
 
         require(
             self._interface.get("chat_templates"),
-            f"{self._folder} has no chat template; pass its tokenizer's ids to generate",
+            f"{self._folder} has no chat template; pass the ids from tokenize to generate",
         )
         return ChatTemplate(self._interface["chat_templates"], self._interface["special_tokens"])
 
@@ -87,11 +86,9 @@ class LanguageModel:
     ) -> list[int]:
         _check_messages(messages)
         text = self._template.render(messages, variables)
-        tokenizer = self.tokenizer
         if len(text) > self.context * self._interface["longest_token"]:
             raise self._too_long(f"{len(text)} characters")
-        check_texts([text])
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def _checked_prompt(self, token_ids: object) -> Tokens:
         try:
@@ -132,17 +129,3 @@ class LanguageModel:
                 require(sequence.status != Status.NO_DISTRIBUTION, NO_DISTRIBUTION)
                 yield from sequence.tokens[seen:].tolist()
         self._prompts.keep([sequence])
-
-    def pieces_of(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yields the tokens' text as it comes, in whole characters."""
-        from tokenizers.decoders import DecodeStream
-
-        stream, seen, written = DecodeStream(skip_special_tokens=True), [], 0
-        for token in tokens:
-            seen.append(token)
-            if piece := stream.step(self.tokenizer, token):
-                written += len(piece)
-                yield piece
-        # The last character may be unfinished.
-        if rest := self.tokenizer.decode(seen, skip_special_tokens=True)[written:]:
-            yield rest

@@ -18,7 +18,6 @@ from graph_quant_runtime.language_model import LanguageModel, Message
 from graph_quant_runtime.program import FOLDER_PROGRAM, Flags, SavedProgram
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
     from typing_extensions import Unpack
 
 _Part = Graph | Encoder | LanguageModel
@@ -148,10 +147,13 @@ class Model:
         scores = encoder.run(samples, prefix, batch_size, truncation=truncation)
         return scores[0] if is_single else scores
 
-    @property
-    def tokenizer(self) -> "Tokenizer":
-        """A language model's tokenizer, for the ids of `generate`."""
-        return self.part(LanguageModel, "generate").tokenizer
+    def tokenize(self, text: str) -> list[int]:
+        """Returns a text's ids, as a prompt for `generate`."""
+        return self.part(LanguageModel, "generate").tokenizer.encode(text).ids
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """Returns the text of the ids from `generate`, without special tokens."""
+        return self.part(LanguageModel, "generate").tokenizer.decode([*map(int, token_ids)])
 
     def generate(
         self, token_ids: Sequence[int] | NDArray[np.integer], **options: "Unpack[GenerationOptions]"
@@ -174,7 +176,7 @@ class Model:
         """Yields the assistant's answer in pieces. The options are those of `generate`."""
         model = self.part(LanguageModel, "chat")
         prompt = model.chat_prompt(messages, {"tools": tools, **(chat_template_kwargs or {})})
-        return model.pieces_of(model.generate(prompt, options))
+        return model.tokenizer.pieces(model.generate(prompt, options))
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = True) -> Model:

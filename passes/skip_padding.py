@@ -1,6 +1,7 @@
 """Gives padded positions zeros, and then spares computing them."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import fx
@@ -58,7 +59,7 @@ def _describe_new_nodes(graph: fx.Graph) -> None:
 
     A finished graph has no fake tensors to infer with, so each op runs on an empty stand-in.
     """
-    examples: dict[Node, object] = {}
+    examples: dict[Node, Any] = {}
     for node in graph.nodes:
         if value := described(node):
             sizes = [size if isinstance(size, int) else _ANY_SIZE for size in value.sizes]

@@ -15,6 +15,7 @@ from tools.bench import (
     other_forms,
     own_models,
     queries,
+    runtime,
     saving,
     scaling,
     serving,
@@ -25,6 +26,7 @@ from tools.common import DOCS, machine, publish, update_json
 
 SECTIONS = (
     "jobs",
+    "runtime",
     "decoding",
     "shapes",
     "speech",
@@ -58,6 +60,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     sections = {
         "jobs": (lambda: jobs.run(options.rounds, options.data), jobs.table),
+        "runtime": (lambda: runtime.run(options.rounds, options.data), runtime.table),
         "decoding": (lambda: decoding.run(options.rounds, options.data), decoding.table),
         "shapes": (lambda: shapes.run(options.rounds), shapes.table),
         "speech": (lambda: long_speech.run(options.rounds), long_speech.table),

@@ -31,6 +31,12 @@ class _Classifier(nn.Module):
         return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
+def mixed_queries() -> list[str]:
+    draw = random.Random(0)
+    lengths = (draw.randint(4, _MOST_WORDS) for _ in range(_QUERY_COUNT))
+    return [" ".join(draw.choices(_WORDS, k=length)) for length in lengths]
+
+
 def _query_ms(embedder: Any) -> dict[str, dict[str, float]]:
     """Gives each query to each contender in turn, after three calls at one other length."""
     contenders = {
@@ -40,10 +46,8 @@ def _query_ms(embedder: Any) -> dict[str, dict[str, float]]:
     }
     for model in [*contenders.values()] * 3:
         model.encode(_WARM_UP)
-    draw = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_QUERY_COUNT):
-        query = " ".join(draw.choices(_WORDS, k=draw.randint(4, _MOST_WORDS)))
+    for query in mixed_queries():
         for name, model in contenders.items():
             times[name].append(1e3 * seconds_of(functools.partial(model.encode, query)))
     return {

@@ -207,7 +207,7 @@ def encoder_export(repository: Repository, config: "PretrainedConfig | None") ->
     """Exports a classifier that has this config, or else a model of sentence-transformers."""
     encoder = _open(repository, config).eval()
     tokenizer = encoder.tokenizer
-    described = describe_tokenizer(tokenizer, Path(repository.name))
+    described = describe_tokenizer(tokenizer, Path(repository.name), encoder.max_length)
     if not described:
         raise NoProgram("the tokenizers library cannot run its tokenizer")
     features = encoder.tokenized(encoder.trial_samples(TRIAL_TEXTS[:3])[0])

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graph_quant.cli.export import Export
 
 _CHECKED_TOKENS = 8
+_PROMPT = " ".join(TRIAL_TEXTS)
 _TOOL = {
     "type": "function",
     "function": {
@@ -77,8 +78,8 @@ def _check_chat(tokenizer: Any, ours: LanguageModel) -> None:
             found = None
         if found != expected:
             raise NoProgram("its chat template gives other tokens in the runtime")
-    ids = tokenizer.encode(" ".join(TRIAL_TEXTS))
-    if "".join(ours.pieces_of(ids)) != tokenizer.decode(ids, skip_special_tokens=True):
+    ids = tokenizer.encode(_PROMPT)
+    if "".join(ours.tokenizer.pieces(ids)) != tokenizer.decode(ids, skip_special_tokens=True):
         raise NoProgram("its library turns tokens into text in a way that tokenizers does not")
 
 
@@ -86,11 +87,10 @@ def _check(
     model: "PreTrainedModel", tokenizer: Any, interface: Interface, ours: runtime.Model
 ) -> None:
     _check_tokens(model, ours, interface)
-    if "tokenizer" in interface:
-        if any(ours.tokenizer.encode(text).ids != tokenizer.encode(text) for text in TRIAL_TEXTS):
-            raise NoProgram("its library prepares a text in a way that tokenizers does not")
-        if interface["chat_templates"]:
-            _check_chat(tokenizer, ours.part(LanguageModel))
+    if "tokenizer" in interface and ours.tokenize(_PROMPT) != tokenizer.encode(_PROMPT):
+        raise NoProgram("its library prepares a text in a way that tokenizers does not")
+    if interface.get("chat_templates"):
+        _check_chat(tokenizer, ours.part(LanguageModel))
 
 
 def _describe_text(tokenizer: Any, folder: Path) -> Interface:

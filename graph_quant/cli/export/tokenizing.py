@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from graph_quant_runtime.folder import TOKENIZER_FILE, read_text
 from graph_quant_runtime.program import Interface
 
@@ -21,7 +23,7 @@ def _rules(text: str) -> dict[str, object]:
     return {**json.loads(text), "padding": None, "truncation": None}
 
 
-def describe_tokenizer(tokenizer: Any, folder: Path) -> Interface:
+def describe_tokenizer(tokenizer: Any, folder: Path, max_length: int | None = None) -> Interface:
     """Returns the interface's entries for a tokenizer, or none if it is not of `tokenizers`."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
@@ -30,7 +32,11 @@ def describe_tokenizer(tokenizer: Any, folder: Path) -> Interface:
     is_in_the_file = file.is_file() and _rules(
         type(backend).from_str(read_text(file)).to_str()
     ) == _rules(text)
+    limit = {"truncation": bool(max_length), "max_length": max_length}
     return {
         "tokenizer": None if is_in_the_file else text,
+        "tokenizers_version": tokenizers.__version__,
+        # The runtime may meet another version of that library, and tries it on these.
+        "trial_texts": [(x, tokenizer.encode(x, **limit)) for x in TRIAL_TEXTS],
         "splits_special_tokens": bool(tokenizer.split_special_tokens),
     }
