@@ -233,6 +233,13 @@ def _elu(t: Translation, x: Slot) -> Slot:
     return t.step("where", t.step("gt", x, 0), x, below)
 
 
+@_formula("selu")
+def _selu(t: Translation, x: Slot) -> Slot:
+    alpha, scale = 1.6732632423543772, 1.0507009873554805
+    below = t.step("mul", t.step("expm1", x), alpha)
+    return t.step("mul", t.step("where", t.step("gt", x, 0), x, below), scale)
+
+
 @_formula("prelu")
 def _prelu(t: Translation, x: Slot) -> Slot:
     rank = t.rank(t.x)

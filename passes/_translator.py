@@ -29,8 +29,8 @@ from graph_quant.graph.nodes import (
 from graph_quant.graph.observed import Size
 from graph_quant.ops import LAYER_OPS, ops, stock_ops, stock_sequences
 
-# Importing the first fills its part of the table.
-from graph_quant.passes import _element_rules, _tensor_rules  # noqa: F401
+# Importing each fills its part of the table.
+from graph_quant.passes import _channel_rules, _element_rules, _tensor_rules  # noqa: F401
 from graph_quant.passes._translation import (
     RULES,
     NoNativeStep,
@@ -151,6 +151,7 @@ _CHECKING_RULES: dict[object, Rule] = {
 _OTHER_RULES: dict[object, Rule] = {
     ops.activate.default: lambda t: t.step("activate", *t.given.values()),
     stock_ops.channel_norm: _channel_norm,
+    stock_ops.patches: _channel_rules.patches,
     stock_ops.quick_gelu: lambda t: t.step("activate", t.x, "quick_gelu"),
 }
 

@@ -227,6 +227,25 @@ def test_a_function_along_an_axis(case, name):
     )
 
 
+# Each takes a tensor with six channels, and a small number.
+ON_CHANNELS = {
+    "avg_pool1d": lambda x, n: F.avg_pool1d(x.flatten(2), 3, n, 1, count_include_pad=n == 2),
+    "max_pool2d": lambda x, n: F.max_pool2d(x, (2, 3), n, (1, 0)),
+    "avg_pool2d": lambda x, n: F.avg_pool2d(x, n, ceil_mode=True),
+    "whole maximum": lambda x, n: F.adaptive_max_pool2d(x, 1) + F.adaptive_max_pool1d(x[0], 1),
+    "group_norm": lambda x, n: F.group_norm(x, n, x[0, :, 0, 0], x[0, :, 0, 1] if n > 1 else None),
+    "selu": lambda x, n: F.selu(x),
+}
+
+
+@each_of(ON_CHANNELS)
+@cases(12)
+def test_a_pooling_or_a_group_norm(case, name):
+    x, number = torch.randn(2, 6, case.one_of(3, 8), case.one_of(4, 7)), case.one_of(1, 2, 3)
+    x = x.contiguous(memory_format=case.one_of(torch.channels_last, torch.contiguous_format))
+    return case.check(lambda x: ON_CHANNELS[name](x, number), x, slack=10)
+
+
 # Each takes a tensor, two of its axes, and a small number.
 COPIES = {
     "cat": lambda x, a, b, n: torch.cat([x, x[:0].flatten(), x.float(), x.flip(b)], a),
