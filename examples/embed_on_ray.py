@@ -1,6 +1,6 @@
 """Embeds a corpus on Ray Data, and writes Parquet. Needs the extra `examples`.
 
-graph-quant quantize sentence-transformers/all-MiniLM-L6-v2 -o embedder/ --skip-padding
+graph-quant quantize sentence-transformers/all-MiniLM-L6-v2 -o embedder/
 python examples/embed_on_ray.py embedder/ corpus.txt vectors/
 
 It starts a local Ray unless RAY_ADDRESS names a cluster, whose nodes must all see those paths.
@@ -12,22 +12,17 @@ from typing import Any
 
 import ray
 
+import graph_quant_runtime
+
 
 class Embedder:
-    """Each worker loads and compiles once."""
+    """Each worker maps the same weights, and needs only the runtime installed."""
 
     def __init__(self, folder: str, threads: int) -> None:
-        import torch
-        from sentence_transformers import SentenceTransformer
-
-        import graph_quant as gq
-        import graph_quant.hf
-
-        torch.set_num_threads(threads)
-        self.model = gq.compile(SentenceTransformer(folder, device="cpu"))
+        self.model = graph_quant_runtime.load(folder, threads)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {**batch, "vector": self.model.encode(list(batch["text"]), show_progress_bar=False)}
+        return {**batch, "vector": self.model.encode(batch["text"])}
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def test_embedding_a_corpus(example, corpus, tmp_path):
 def test_embedding_on_ray(corpus, tmp_path):
     from pyarrow import parquet
 
-    assert main(["quantize", MINILM, "-o", f"{tmp_path}/embedder/", "--skip-padding"]) == 0
+    assert main(["quantize", MINILM, "-o", f"{tmp_path}/embedder/"]) == 0
     command = (sys.executable, "examples/embed_on_ray.py", tmp_path / "embedder", corpus)
     run(*command, tmp_path / "vectors", RAY_USAGE_STATS_ENABLED=0, RAY_ADDRESS="local")
     found = parquet.read_table(tmp_path / "vectors").to_pydict()
