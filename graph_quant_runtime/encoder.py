@@ -14,7 +14,7 @@ Texts = Sequence[str]
 # The input that is like the attention mask, but has zeros for a prompt's tokens too.
 POOLING_MASK = "pooling_mask"
 # With their padding. A larger batch is no faster, and its values leave the cache.
-_TOKENS_OF_A_BATCH = 1024
+_BATCH_TOKENS_OF_A_THREAD = 512
 
 
 def as_list(items: object, what: str) -> list[object]:
@@ -28,6 +28,7 @@ class Encoder:
         self._program, self._interface = program, interface
         self._tokenizer = Tokenizer(program.file.parent, interface)
         self._input_names = [one["name"] for one in interface["inputs"]]
+        self._batch_tokens = _BATCH_TOKENS_OF_A_THREAD * program.threads
         self.max_length: int | None = interface["max_length"]
 
     def prompt(self, prompt: str | None, prompt_name: str | None) -> str:
@@ -73,7 +74,7 @@ class Encoder:
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         first = 0
         while first < len(order):
-            count = max(1, _TOKENS_OF_A_BATCH // max(lengths[order[first]], 1))
+            count = max(1, self._batch_tokens // max(lengths[order[first]], 1))
             count = min(count, batch_size or count)
             yield order[first : first + count]
             first += count
@@ -94,7 +95,10 @@ class Encoder:
             "attention_mask": mask,
             POOLING_MASK: pooled,
         }
-        return self._program.run([arrays[name] for name in self._input_names], 1)[0]
+        (rows,) = self._program.run([arrays[name] for name in self._input_names], 1)
+        if rows.shape != (len(encodings), *interface["row_shape"]):
+            raise GraphQuantError(f"{self._program.file} is damaged: it gives shape {rows.shape}")
+        return rows
 
     def run(
         self, samples: Sequence[Texts], prompt: str, batch_size: int | None, *, truncation: bool

@@ -66,7 +66,7 @@ class LanguageModel:
         return Tokenizer(self._folder, self._interface)
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
+    def template(self) -> "ChatTemplate":
         from graph_quant_runtime.chat_template import ChatTemplate
 
         require(
@@ -85,7 +85,7 @@ class LanguageModel:
         self, messages: Sequence[Message], variables: Mapping[str, object]
     ) -> list[int]:
         _check_messages(messages)
-        text = self._template.render(messages, variables)
+        text = self.template.render(messages, variables)
         if len(text) > self.context * self._interface["longest_token"]:
             raise self._too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, add_special_tokens=False).ids

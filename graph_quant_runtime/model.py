@@ -183,7 +183,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, verify: bo
     """Opens a .gq file, or a folder that has a program.
 
     By default the model has a thread for each core that the process may use. `verify=False` skips
-    the checksums, so that a weight is read only when it is used.
+    the weights' checksums, so that a weight is read only when it is used.
     """
     require(isinstance(path, str | os.PathLike), f"expected a path, not {type(path).__name__}")
     require(

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from graph_quant_runtime.errors import GraphQuantError, require
 from graph_quant_runtime.folder import TOKENIZER_FILE, unchanged_text
+from graph_quant_runtime.heap import trim_heap
 from graph_quant_runtime.program import Interface
 
 # One text, or a pair.
@@ -104,6 +105,9 @@ class Tokenizer:
         except Exception as error:
             problem, is_alike = f"cannot run the tokenizer of {folder} ({error})", False
         require(is_alike, f"tokenizers {version} {problem}; {way_out}")
+        # Parsing takes more memory than the tokenizer keeps.
+        del source
+        trim_heap()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> Encoding:
         check_texts([text])

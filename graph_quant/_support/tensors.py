@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import gc
-import platform
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from graph_quant_runtime.heap import trim_heap
 from graph_quant_runtime.locks import Lock, around_fork
 
 _WEIGHTS_TO_A_RELEASE = 10_000_000
@@ -94,8 +94,8 @@ class HeapTrimmer:
 
     def after(self, weights: int) -> None:
         self._weights += weights
-        if self._weights >= _WEIGHTS_TO_A_RELEASE and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        if self._weights >= _WEIGHTS_TO_A_RELEASE:
+            trim_heap()
             self._weights = 0
 
 

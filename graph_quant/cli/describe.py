@@ -35,12 +35,15 @@ def inspect(options: argparse.Namespace) -> None:
         fields = json.loads(record.to_json())
         shown = {name: fields[name] for name in _FOR_SCRIPTS.split()}
         shown = {"kind": contents.kind, **shown, "changed_files": contents.changed_files}
+        shown |= {"program": contents.program} if contents.program else {}
         return print(json.dumps(shown, indent=2))
     print(f"file: {contents.kind}, {'portable' if record.portable else 'native'}")
     print(f"format version: {record.format_version}")
     print(f"written by: graph-quant {record.library_version}")
     if contents.changed_files:
         print(f"changed or removed since: {', '.join(contents.changed_files)}")
+    if contents.program:
+        print(f"program: {contents.program}")
     print(f"source: {record.source or 'none recorded'}")
     print("inputs (* is dynamic):" if record.inputs else "inputs: none recorded")
     for one in record.inputs:

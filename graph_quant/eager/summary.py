@@ -39,11 +39,12 @@ def current_summary(module: nn.Module) -> Summary:
     """Lists the layers of a quantized module, and why any stayed in float."""
     record = summary(module)
     owners = {name: part for name, part in module.named_modules() if has_own_summary(part)}
-    # No code can replace a layer of a graph or a script, so their records still hold.
+    # No code can replace a layer of a graph, a script or a program, so their records still hold.
     fixed = [
         name
         for name, part in owners.items()
         if isinstance(part, fx.GraphModule | torch.jit.ScriptModule)
+        or hasattr(type(part), "graph_quant_is_program")
     ]
     layers = [layer for layer in record.layers if _is_within(layer.name, fixed)]
     parts = dict(module.named_modules(remove_duplicate=False))

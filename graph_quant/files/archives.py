@@ -105,6 +105,8 @@ class Contents:
     checksums: frozenset[int] = frozenset()
     # In a folder: the settings and tokenizer files that are no longer as we wrote them.
     changed_files: list[str] = field(default_factory=list)
+    # In a folder: the kind of its program, or why the runtime refuses that.
+    program: str | None = None
 
 
 def examine_archive(stream: IO[bytes], name: str) -> Contents:

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, fx, nn
 
+import graph_quant_runtime
 from graph_quant._support.errors import GraphQuantError, first_line
 from graph_quant._support.tensors import axis_order, inverse
 from graph_quant.capture.call import Call, flatten_output
@@ -26,7 +27,7 @@ from graph_quant.program.text import to_text
 from graph_quant.quantized_graph.standalone import NoProgram, Standalone, dtype_name, standalone
 from graph_quant.record import PROGRAM_KEY, RECORD_KEY, Summary, attach_summary, summary
 from graph_quant_runtime.graph import Graph, assembled
-from graph_quant_runtime.program import INTERFACE_KEY, Flags, SavedProgram
+from graph_quant_runtime.program import FOLDER_PROGRAM, INTERFACE_KEY, Flags, SavedProgram
 
 PROGRAM_VERSION = 1
 _CHECKSUM_KEY = "graph_quant_crc32"
@@ -137,6 +138,16 @@ def record_of(program: SavedProgram) -> Summary:
     return Summary.from_json(program.metadata(RECORD_KEY))
 
 
+def describe_folder_program(folder: Path) -> str:
+    """Returns the kind of a folder's program, or says why it has none that runs."""
+    if not (folder / FOLDER_PROGRAM).exists():
+        return "none"
+    try:
+        return graph_quant_runtime.load(folder).kind
+    except GraphQuantError as error:
+        return f"refused: {error}"
+
+
 def _to_array(value: object, known: Mapping[str, Any]) -> object:
     if not (isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided):
         raise GraphQuantError(f"{known['name']} must be a dense tensor on the CPU device")
@@ -148,6 +159,8 @@ def _to_array(value: object, known: Mapping[str, Any]) -> object:
 
 class LoadedProgram(nn.Module):
     """A graph's .gq file as a module. It takes and gives tensors, and runs on torch's threads."""
+
+    graph_quant_is_program = True
 
     def __init__(self, path: Path) -> None:
         super().__init__()

@@ -72,7 +72,10 @@ def examine(file: File) -> archives.Contents:
     """Checks a file and reads its record, and runs none of its code."""
     if is_path(file) and os.path.isdir(name_of(file)):
         record, changed = tensor_files.examine_folder(Path(name_of(file)))
-        return archives.Contents("Hugging Face folder", record, changed_files=changed)
+        program = programs.describe_folder_program(Path(name_of(file)))
+        return archives.Contents(
+            "Hugging Face folder", record, changed_files=changed, program=program
+        )
     if suffix_of(file) == ".gq":
         return archives.Contents("program", programs.record_of(SavedProgram(Path(name_of(file)))))
     with opened(file) as stream:

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+from saved_programs import STORED
 
 from helpers import ROOT, run, run_python
 
@@ -40,7 +41,11 @@ def install_and_use(requirement, tmp_path, **environment):
         requirement,
         **environment,
     )
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "graph_quant"}
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {
+        "bin",
+        "graph_quant",
+        "graph_quant_runtime",
+    }
     assert (site / "graph_quant" / "py.typed").exists()
     assert (
         "kernel path"
@@ -69,3 +74,30 @@ def test_a_git_url_without_a_compiler(source, tmp_path):
     result = install_and_use(f"git+file://{source}", tmp_path, CXX="no-such-compiler")
     assert result.stdout.strip() == "reference"
     assert result.stderr.count("no native kernels") == 1
+
+
+def test_the_slim_distribution_runs_the_stored_programs_alone(source, tmp_path):
+    python = tmp_path / "venv" / "bin" / "python"
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    install = python, "-m", "pip", "install", source / "slim"
+    failed = run(*install, check=False, CXX="no-such-compiler")
+    assert "the runtime needs its kernels" in failed.stderr
+    run(*install, CXXFLAGS="-O0")
+    # It gets the newest tokenizers, which transformers does not admit.
+    code = """if True:
+        import importlib.util, sys, numpy as np, graph_quant_runtime as runtime
+        assert not any(map(importlib.util.find_spec, ("torch", "transformers", "graph_quant")))
+        embedder, reranker, chat = (runtime.load(f"{sys.argv[1]}/{x}") for x in sys.argv[2:])
+        texts = ["a good film", "bad " * 30, "good " * 22] * 6
+        print(embedder.encode(texts).round(3).tolist())
+        print(reranker.predict([*zip(texts, sorted(texts))]).round(3).tolist())
+        options = {"do_sample": True, "seed": 1, "max_new_tokens": 40}
+        print(ascii("".join(chat.chat([{"role": "user", "content": "a"}], **options))))
+        try:
+            embedder.encode(texts[::-1], truncation=False)
+        except runtime.GraphQuantError as error:
+            print(error)"""
+    arguments = STORED, "embedder", "reranker", "chat"
+    found = run(python, "-c", code, *arguments, cwd=tmp_path).stdout
+    assert found == run_python(code.replace("assert not any", "any"), *arguments).stdout
+    assert "text 1 is longer" in found

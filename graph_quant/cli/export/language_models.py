@@ -73,7 +73,8 @@ def _check_chat(tokenizer: Any, ours: LanguageModel) -> None:
             # Many templates refuse a system message, or tools.
             expected = None
         try:
-            found = ours.chat_prompt(chat, {"tools": tools})
+            text = ours.template.render(chat, {"tools": tools})
+            found = ours.tokenizer.encode(text, add_special_tokens=False).ids
         except GraphQuantError:
             found = None
         if found != expected:

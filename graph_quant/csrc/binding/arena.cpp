@@ -33,7 +33,12 @@ Block take_block(size_t bytes) {
   FreeBlocks& blocks = free_blocks;
   const auto found = std::find_if(blocks.rbegin(), blocks.rend(),
                                   [&](Block block) { return block.capacity == capacity; });
-  if (found == blocks.rend()) return {::operator new(capacity, kAlignment), capacity, bytes};
+  if (found == blocks.rend()) {
+    // The form that throws would end the process under the address sanitizer.
+    void* const data = ::operator new(capacity, kAlignment, std::nothrow);
+    if (!data) throw std::bad_alloc();
+    return {data, capacity, bytes};
+  }
   const Block block{found->data, capacity, std::max(found->most_used, bytes)};
   blocks.erase(std::next(found).base());
   return block;

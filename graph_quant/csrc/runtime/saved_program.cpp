@@ -38,7 +38,7 @@ void SavedProgram::reading(const std::string& file, Read read) const try {
 SavedProgram::SavedProgram(const std::string& path, bool verifies_checksums) : path_(path) {
   reading("", [&] {
     files_.emplace("", path);
-    const Json description = read_description(verifies_checksums);
+    const Json description = read_description();
     const std::vector<Json>& entries = description["weights"].items;
     for (const Json& entry : entries) map_weight(entry);
     if (verifies_checksums) verify_weights(entries);
@@ -49,15 +49,15 @@ SavedProgram::SavedProgram(const std::string& path, bool verifies_checksums) : p
   borrowed_ = borrowed(weights_, sizes_and_strides_);
 }
 
-Json SavedProgram::read_description(bool verifies_checksums) const {
+Json SavedProgram::read_description() const {
   if (!metadata(kProgram)) {
     fail<std::runtime_error>(path_, " holds no program, or its header is damaged. Write one with ",
                              "graph_quant.save, to a name that ends in .gq");
   }
   Json description = Json::parse(*metadata(kProgram));
   if (const int64_t version = description["version"].integer(); version > kProgramVersion) {
-    fail<std::runtime_error>(path_, " was saved in a newer format: its program has version ", version,
-                             ", and this runtime reads up to version ", kProgramVersion,
+    fail<std::runtime_error>(path_, " was saved in a newer format: its program has version ",
+                             version, ", and this runtime reads up to version ", kProgramVersion,
                              "; upgrade graph-quant");
   }
   uint32_t checksum = 0;
@@ -66,7 +66,7 @@ Json SavedProgram::read_description(bool verifies_checksums) const {
     checksum = crc32(*metadata(key), checksum);
   }
   const bool is_right = metadata(kChecksum) && *metadata(kChecksum) == std::to_string(checksum);
-  GQ_CHECK(is_right || !verifies_checksums, "the checksum of its header is wrong");
+  GQ_CHECK(is_right, "the checksum of its header is wrong");
   return description;
 }
 
@@ -97,7 +97,8 @@ void SavedProgram::verify_weights(const std::vector<Json>& entries) const {
   std::vector<int64_t> twins;
   int64_t total = 0;
   for (size_t i = 0; i < entries.size(); ++i) {
-    twins.push_back(first_readers.try_emplace({content(i).data(), content(i).size()}, i).first->second);
+    twins.push_back(
+        first_readers.try_emplace({content(i).data(), content(i).size()}, i).first->second);
     total += content(i).size();
   }
   std::vector<uint32_t> checksums(entries.size());
@@ -106,9 +107,8 @@ void SavedProgram::verify_weights(const std::vector<Json>& entries) const {
   });
   for (size_t i = 0; i < entries.size(); ++i) {
     const bool is_right = checksums[twins[i]] == entries[i]["crc32"].integer();
-    reading(entries[i]["file"].text, [&] {
-      GQ_CHECK(is_right, "the checksum of ", entries[i]["name"].text, " is wrong");
-    });
+    reading(entries[i]["file"].text,
+            [&] { GQ_CHECK(is_right, "the checksum of ", entries[i]["name"].text, " is wrong"); });
   }
 }
 

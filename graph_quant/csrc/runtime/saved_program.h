@@ -21,7 +21,7 @@ class SavedProgram {
   const std::string* metadata(std::string_view key) const { return files_.at("").metadata(key); }
 
  private:
-  Json read_description(bool verifies_checksums) const;
+  Json read_description() const;
   void map_weight(const Json& entry);
   void verify_weights(const std::vector<Json>& entries) const;
   // Runs `read`, and says that the file is damaged if that finds fault with it.

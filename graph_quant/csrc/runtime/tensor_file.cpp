@@ -28,7 +28,8 @@ struct OpenFile {
 
 TensorFile::TensorFile(const std::string& path) {
   const auto check_system_call = [&](bool has_succeeded) {
-    if (!has_succeeded) throw std::system_error(errno, std::generic_category(), "cannot read " + path);
+    if (!has_succeeded)
+      throw std::system_error(errno, std::generic_category(), "cannot read " + path);
   };
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const OpenFile file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
@@ -41,6 +42,10 @@ TensorFile::TensorFile(const std::string& path) {
       mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor, 0);
   check_system_call(start != MAP_FAILED);
   mapping_.reset(start, [size](void* memory) { munmap(memory, size); });
+#ifdef MADV_HUGEPAGE
+  // Where the file system allows it, what is read from disk then lies in huge pages.
+  madvise(start, size, MADV_HUGEPAGE);
+#endif
   read_header({static_cast<const char*>(start), size});
 }
 
