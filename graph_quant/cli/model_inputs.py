@@ -192,7 +192,9 @@ class _Maker:
             if isinstance(x, Tensor) and (is_open or key in self.parameters)
             if key not in self.inputs.ignored
         }
-        if "decoder_input_ids" in self.parameters and "decoder_input_ids" not in batch:
+        # A classifier such as BART's makes them from its input, and needs them to be as long.
+        makes_its_own = type(self.model).__name__.endswith(("Classification", "QuestionAnswering"))
+        if "decoder_input_ids" in self.parameters.keys() - batch.keys() and not makes_its_own:
             batch["decoder_input_ids"] = _decoder_ids(
                 self.model, batch, is_noise=self.inputs.is_noise
             )

@@ -8,7 +8,7 @@ A page holds 32 positions of every layer and head. Each head has, in this order:
     value codes           (16, size, 2)
 
 The codes are int16, or int8 of rotated heads. `size` is the head's, padded to a multiple of 16.
-Pages exist only in memory, so their layout is no part of the stored format.
+Pages exist only in memory, but a saved program has each layer's offset, so their sizes must stay.
 """
 
 from collections.abc import Sequence

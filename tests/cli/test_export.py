@@ -90,3 +90,11 @@ def test_a_program_that_differs_from_the_library_is_not_kept(command, monkeypatc
     monkeypatch.setattr(SentenceTransformer, "encode", lambda *x, **y: encode(*x, **y)[::-1])
     assert "other results than its library" in command("export out")[2]
     assert not Path("out", PROGRAM).exists()
+
+
+def test_a_classifier_with_a_decoder_is_quantized_even_if_it_has_no_program(command):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 14}
+    config = transformers.BartConfig(pad_token_id=0, bos_token_id=2, eos_token_id=3, **sizes)
+    save_encoder(Path("float"))
+    transformers.BartForSequenceClassification(config).save_pretrained("float")
+    assert command("quantize float -o out/ --floor 5")[0] == 0
