@@ -23,12 +23,18 @@ def as_list(items: object, what: str) -> list[object]:
     return list(items)
 
 
+def _prompted(sample: Texts, prompt: str) -> Sample:
+    return (prompt + sample[0], sample[1]) if len(sample) > 1 else prompt + sample[0]
+
+
 class Encoder:
     def __init__(self, program: SavedProgram, interface: Interface) -> None:
         self._program, self._interface = program, interface
         self._tokenizer = Tokenizer(program.file.parent, interface)
         self._input_names = [one["name"] for one in interface["inputs"]]
         self._batch_tokens = _BATCH_TOKENS_OF_A_THREAD * program.threads
+        # How many of an embedder's values `encode` keeps by default.
+        self.truncate_dim: int | None = interface.get("truncate_dim")
         self.max_length: int | None = interface["max_length"]
 
     def prompt(self, prompt: str | None, prompt_name: str | None) -> str:
@@ -47,21 +53,15 @@ class Encoder:
         )
         return prompts[prompt_name] or ""
 
-    def tokenize(
-        self, samples: Sequence[Texts], prompt: str, *, truncation: bool = True
-    ) -> list[Encoding]:
+    def tokenize(self, samples: Sequence[Texts], prompt: str) -> list[Encoding]:
         check_texts(text for sample in samples for text in sample)
-        prompted: list[Sample] = [
-            (prompt + x[0], x[1]) if len(x) > 1 else prompt + x[0] for x in samples
-        ]
-        encodings = self._tokenizer.encode_all(prompted, in_parallel=self._program.threads > 1)
-        for index, encoding in enumerate(() if truncation else encodings):
-            if len(encoding) == self.max_length and self._tokenizer.is_truncated(prompted[index]):
-                raise GraphQuantError(
-                    f"text {index} is longer than the model's limit of {self.max_length} tokens; "
-                    "split it, or pass truncation=True"
-                )
-        return encodings
+        prompted = [_prompted(sample, prompt) for sample in samples]
+        return self._tokenizer.encode_all(prompted, in_parallel=self._program.threads > 1)
+
+    def is_cut(self, sample: Texts, prompt: str, encoding: Encoding) -> bool:
+        """Whether the sample is longer than its encoding."""
+        is_full = len(encoding) == self.max_length
+        return is_full and self._tokenizer.is_truncated(_prompted(sample, prompt))
 
     def _prompt_length(self, prompt: str) -> int:
         if not prompt or POOLING_MASK not in self._input_names:
@@ -108,9 +108,20 @@ class Encoder:
             batch_size is None or (isinstance(batch_size, int) and batch_size > 0),
             f"batch_size must be a positive integer, not {batch_size!r}",
         )
-        encodings = self.tokenize(samples, prompt, truncation=truncation)
+        encodings = self.tokenize(samples, prompt)
+        for index, sample in enumerate(() if truncation else samples):
+            if self.is_cut(sample, prompt, encodings[index]):
+                raise GraphQuantError(
+                    f"text {index} is longer than the model's limit of {self.max_length} tokens; "
+                    "split it, or pass truncation=True"
+                )
+        return self.run_encodings(encodings, prompt, batch_size)
+
+    def run_encodings(
+        self, encodings: list[Encoding], prompt: str, batch_size: int | None = None
+    ) -> Array:
         prompt_length = self._prompt_length(prompt)
-        results = np.empty((len(samples), *self._interface["row_shape"]), np.float32)
+        results = np.empty((len(encodings), *self._interface["row_shape"]), np.float32)
         for batch in self._batches([*map(len, encodings)], batch_size):
             results[batch] = self._run_batch([encodings[index] for index in batch], prompt_length)
         return results

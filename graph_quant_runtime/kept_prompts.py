@@ -49,6 +49,7 @@ class KeptPrompts:
         with self._lock:
             sequences = [self._sequences[key] for key in self._neighbours(prompt[:-1].tobytes())]
         lengths = {x: _shared_length(x.tokens, prompt[:-1]) for x in sequences}
+        lengths = {x: length for x, length in lengths.items() if length >= x.private_length}
         best = max(lengths, key=lengths.__getitem__, default=None)
         return best.fork(lengths[best]) if best and lengths[best] else None
 

@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, tuple[type | None, ...]] = {
     "gq_run": (c_int32, c_void_p, c_char_p, c_size_t, c_void_p, c_size_t),
     "gq_free": (None, c_void_p),
     "gq_decode": (c_int32, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_void_p, c_double),
+    "gq_pick": (c_int32, c_char_p, ctypes.c_int64, c_void_p),
     "graph_quant_load_error": (c_char_p,),
     "graph_quant_available_paths": (c_char_p,),
     "graph_quant_paths_not_built": (c_char_p,),

@@ -55,7 +55,7 @@ class Model:
         flags = Flags.NONE if verify else Flags.SKIP_CHECKSUMS
         self._program = program = SavedProgram(_program_file(path), threads or 0, flags)
         try:
-            self._interface = interface = program.interface()
+            interface = program.interface()
             # One of "graph", "embedder", "reranker", "classifier" and "language model".
             self.kind: str = interface["kind"]
             require(self.kind in _KINDS, f"{path} holds a {self.kind}; upgrade graph-quant for it")
@@ -105,7 +105,7 @@ class Model:
         A text past the model's limit is cut there. Without `truncation`, it is an error.
         """
         encoder = self.part(Encoder, "encode")
-        width = self._interface["truncate_dim"] if truncate_dim is None else truncate_dim
+        width = encoder.truncate_dim if truncate_dim is None else truncate_dim
         require(
             width is None or (isinstance(width, int) and width > 0),
             f"truncate_dim must be a positive integer, not {width!r}",

@@ -51,6 +51,18 @@ def _packed(arrays: Sequence[Array]) -> bytes:
     )
 
 
+def _last_error() -> GraphQuantError:
+    return GraphQuantError(required_library().gq_last_error().decode(errors="replace"))
+
+
+def pick_token(logits: Array, tokens: Array, settings: Array, hidden: Array, seed: int) -> int:
+    """Picks as the decoding loop does. The arguments are those of `gq_pick`."""
+    token, arrays = ctypes.c_int64(), _packed([logits, tokens, settings, hidden])
+    if required_library().gq_pick(arrays, seed, ctypes.byref(token)):
+        raise _last_error()
+    return token.value
+
+
 class _Output:
     """The memory of one output, which lives for as long as the array over it does."""
 
@@ -78,12 +90,9 @@ class SavedProgram:
         require(b"\0" not in name, f"{name!r} is no path, since it holds a null character")
         self._handle = self._library.gq_open(name, threads, flags)
         if not self._handle:
-            raise self._last_error()
+            raise _last_error()
         # Not at exit, when a daemon thread may still be in a call.
         weakref.finalize(self, self._library.gq_close, self._handle).atexit = False
-
-    def _last_error(self) -> GraphQuantError:
-        return GraphQuantError(self._library.gq_last_error().decode(errors="replace"))
 
     @property
     def threads(self) -> int:
@@ -100,7 +109,7 @@ class SavedProgram:
         library = self._library
         outputs = ctypes.create_string_buffer(output_count * _ARRAY.size)
         if library.gq_run(self._handle, _packed(inputs), len(inputs), outputs, output_count):
-            raise self._last_error()
+            raise _last_error()
         return [np.asarray(_Output(library, fields)) for fields in _ARRAY.iter_unpack(outputs)]
 
     def decode(
@@ -110,4 +119,4 @@ class SavedProgram:
         counts = struct.pack(f"{len(page_counts)}q", *page_counts)
         sequences = _packed(arrays), len(arrays), counts, len(page_counts)
         if self._library.gq_decode(self._handle, *sequences, signal.ctypes.data, seconds):
-            raise self._last_error()
+            raise _last_error()

@@ -89,6 +89,8 @@ class TokenSequence:
         self.pages: list[Array] = []
         # What recurrent layers carry from token to token. With any, a step takes one token.
         self.memory: Array = np.zeros(memory_size, np.float32)
+        # Once it is kept, a prompt may reuse it only if it shares at least so many tokens.
+        self.private_length = 0
         self._picking = _NO_PICKING
         # If not empty, this gets the last token's logits, and the loop picks no token.
         self._logits: Array = _NO_LOGITS

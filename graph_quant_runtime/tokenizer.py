@@ -1,7 +1,7 @@
 """A folder's tokenizer, over the tokenizers library before or after its version 1."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,7 +37,7 @@ def check_texts(texts: Iterable[object]) -> None:
 
 class _Version0:
     def __init__(self, library: Any, source: str, interface: Interface) -> None:
-        self._library, self._backend = library, library.Tokenizer.from_str(source)
+        self._backend = library.Tokenizer.from_str(source)
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = interface["splits_special_tokens"]
@@ -51,10 +51,6 @@ class _Version0:
 
     def is_truncated(self, sample: Sample) -> bool:
         return bool(self.encode(sample).overflowing)
-
-    def new_stream(self) -> Any:
-        stream = self._library.decoders.DecodeStream(skip_special_tokens=True)
-        return functools.partial(stream.step, self._backend)
 
 
 class _Version1:
@@ -72,11 +68,8 @@ class _Version1:
     def is_truncated(self, sample: Sample) -> bool:
         return len(self.encode(sample, truncation=None)) > len(self.encode(sample))
 
-    def new_stream(self) -> Any:
-        return self._backend.decode_stream(skip_special_tokens=True).step
 
-
-def _source(folder: Path, interface: Interface) -> str:
+def tokenizer_json(folder: Path, interface: Interface) -> str:
     require(
         "tokenizer" in interface,
         f"{folder} had no {TOKENIZER_FILE} when its program was written; save a tokenizer there, "
@@ -95,7 +88,7 @@ class Tokenizer:
     def __init__(self, folder: Path, interface: Interface) -> None:
         import tokenizers
 
-        source, version = _source(folder, interface), tokenizers.__version__
+        source, version = tokenizer_json(folder, interface), tokenizers.__version__
         kind = _Version0 if version.startswith("0.") else _Version1
         problem = "gives other tokens than the library that the program was checked with"
         way_out = f"install tokenizers {interface['tokenizers_version']}"
@@ -123,17 +116,35 @@ class Tokenizer:
     def is_truncated(self, sample: Sample) -> bool:
         return self._backend.is_truncated(sample)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=True))
+    def decode(self, tokens: Sequence[int], skips_special_tokens: bool = True) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=skips_special_tokens))
 
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yields the tokens' text as it comes, in whole characters."""
-        step, seen, written = self._backend.new_stream(), [], 0
-        for token in tokens:
-            seen.append(token)
-            if piece := step(token):
-                written += len(piece)
-                yield piece
-        # The last character may be unfinished.
-        if rest := self.decode(seen)[written:]:
+        stream = TextStream(self.decode)
+        yield from filter(None, map(stream.add, tokens))
+        if rest := stream.rest():
             yield rest
+
+
+class TextStream:
+    """Turns tokens into text one at a time. A token's text can depend on the tokens around it."""
+
+    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int] = ()) -> None:
+        self._decode = decode
+        # The tokens of the last piece, and then those whose text is not out yet.
+        self._window = [*before]
+        self._known = len(before)
+
+    def rest(self) -> str:
+        """Returns the text that is not out yet, which may be an unfinished character."""
+        return self._decode(self._window)[len(self._decode(self._window[: self._known])) :]
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        piece = self.rest()
+        if not piece or piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        del self._window[: self._known]
+        self._known = len(self._window)
+        return piece

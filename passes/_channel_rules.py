@@ -10,7 +10,7 @@ from graph_quant.passes._translation import RULES, Rule, Translation, need
 from graph_quant.program.program import Slot
 
 
-def _by_axis(sizes: object, rank: int, before: int) -> list[int]:
+def _by_axis(sizes: int | list[int], rank: int, before: int) -> list[int]:
     """Returns a window's sizes for a height and a width. A line has `before` as its height's."""
     listed = [*sizes] if isinstance(sizes, list | tuple) else [sizes]
     need(all(type(size) is int for size in listed))

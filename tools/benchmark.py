@@ -83,7 +83,7 @@ def main() -> None:
         "features": (lambda: features.run(options.rounds), features.table),
         "loading": (lambda: loading.run(options.rounds), loading.table),
         "saving": (saving.run, saving.table),
-        "serving": (lambda: serving.run(options.rounds), serving.table),
+        "serving": (lambda: serving.run(options.rounds, options.data), serving.table),
     }
     for name in options.only:
         measure, describe = sections[name]

@@ -7,34 +7,23 @@ import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
 from graph_quant._support.errors import GraphQuantError
-from graph_quant._support.version import __version__
-from graph_quant.cli import describe, export, quantize, serve
+from graph_quant.cli import describe, export, quantize
 from graph_quant.cli.options import add_arguments
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+from graph_quant_runtime.command import parser_with_serve
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="graph-quant", description="Quantizes PyTorch models for the CPU.")
-    parser.add_argument("--version", action="version", version=f"graph-quant {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser, commands = parser_with_serve("Quantizes PyTorch models for the CPU.")
     command = commands.add_parser("quantize", help="quantize a model, check it and save it")
     add_arguments(command)
     command.set_defaults(run=quantize.run)
     command = commands.add_parser("export", help="add a program for the runtime to a folder")
     export.add_arguments(command)
     command.set_defaults(run=export.run, json=False)
-    command = commands.add_parser("serve", help="serve a quantized folder over the OpenAI API")
-    serve.add_arguments(command)
-    command.set_defaults(run=serve.run, json=False)
     command = commands.add_parser("inspect", help="print a file's record without running it")
     command.add_argument("file", metavar="PATH", type=Path, help="a file or a folder")
     command.add_argument("--json", action="store_true", help="print it as JSON, with every label")

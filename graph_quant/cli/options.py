@@ -12,6 +12,7 @@ from graph_quant.cli.data import Data
 from graph_quant.cli.data.tables import Columns, read_text
 from graph_quant.cli.result import EIGHT_BIT_LIMITS, FOUR_BIT_LIMITS, Limits
 from graph_quant.config import Config
+from graph_quant_runtime.server.command import count
 
 # A program has tables for each position, which take time to compute and room to store.
 DEFAULT_CONTEXT = 8192
@@ -20,12 +21,6 @@ DEFAULT_CONTEXT = 8192
 def _finite(text: str) -> float:
     if not math.isfinite(value := float(text)):
         raise argparse.ArgumentTypeError("must be a finite number")
-    return value
-
-
-def _count(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
     return value
 
 
@@ -81,7 +76,7 @@ def _add_data(add: Callable[..., object]) -> None:
     add("--text-column", metavar="NAME", default="text", help="or a number, if there is no header")
     add("--pair-column", metavar="NAME", help="the second text (text_pair, if there is one)")
     add("--label-column", metavar="NAME", help="print the task's accuracy before and after")
-    add("--samples", metavar="N", type=_count, help="how many to take from the data")
+    add("--samples", metavar="N", type=count, help="how many to take from the data")
     add(
         "--fit",
         action=argparse.BooleanOptionalAction,
@@ -105,7 +100,7 @@ def add_context(add: Callable[..., object]) -> None:
     add(
         "--context",
         metavar="N",
-        type=_count,
+        type=count,
         help=f"the most tokens that a language model's program takes ({DEFAULT_CONTEXT})",
     )
 

@@ -1,63 +1,52 @@
-"""The `serve` command."""
+"""Opens a folder that has no program for the server, through the libraries."""
 
 import argparse
-from pathlib import Path
+import importlib
+import logging
 
-from graph_quant._support.errors import GraphQuantError, first_line, required
-from graph_quant._support.version import transformers_release
+import torch
+
+from graph_quant._support.errors import GraphQuantError, required
+from graph_quant.cli.hugging_face import imported_transformers, naming_load_errors
 from graph_quant.cli.repository import Repository
-
-# Before this release of transformers, its server loads its model in another way.
-OLDEST_SERVER = (5, 27)
-_LAST_PORT = 65535
+from graph_quant_runtime.server.backends import Scorer, Writer
 
 
-def port(text: str) -> int:
-    if not 0 <= int(text) <= _LAST_PORT:
-        raise argparse.ArgumentTypeError(f"a port is a number from 0 to {_LAST_PORT}")
-    return int(text)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", metavar="FOLDER", help="a quantized folder; requests give this as their model")
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=port, default=8000, help="the port to listen on (default: %(default)s)")
-    add("--trust-code", action="store_true", help="run the model's own code")
-
-
-def _check_packages() -> None:
-    for name in ("transformers", "accelerate", "fastapi", "openai", "uvicorn"):
-        required(name, "serving", "serve")
-    if transformers_release() < OLDEST_SERVER:
-        raise GraphQuantError(
-            f"serving needs transformers {'.'.join(map(str, OLDEST_SERVER))} or newer; install "
-            "graph-quant with its extra [serve]"
-        )
-
-
-def _check_folder(folder: str) -> None:
+def open_backend(folder: str, options: argparse.Namespace) -> Writer | Scorer:
+    transformers = imported_transformers()
+    serving = importlib.import_module("graph_quant.hf.serving")
     from graph_quant.hf.config import is_ours
 
-    way_out = "write one with `graph-quant quantize MODEL -o FOLDER/`"
-    if not Path(folder).is_dir():
-        raise GraphQuantError(f"{folder} is not a folder; {way_out}")
-    if not is_ours(Repository(folder).json("config.json")):
-        raise GraphQuantError(f"{folder} holds no model that graph-quant quantized; {way_out}")
-
-
-def run(options: argparse.Namespace) -> None:
-    _check_packages()
-    _check_folder(options.folder)
-    from graph_quant.hf.serving import Server
-
-    try:
-        Server(
-            options.folder,
-            device="cpu",
-            host=options.host,
-            port=options.port,
-            trust_remote_code=options.trust_code,
+    repository = Repository(folder, trust_code=options.trust_code)
+    config = repository.json("config.json")
+    if not is_ours(config):
+        raise GraphQuantError(
+            f"{folder} holds no model that graph-quant quantized; write one with "
+            "`graph-quant quantize MODEL -o FOLDER/`"
         )
-    except (RuntimeError, ValueError) as error:
-        raise GraphQuantError(f"cannot serve {options.folder}: {first_line(error)}") from error
+    logging.getLogger("graph_quant").warning(
+        "%s has no program, so it is served through transformers. graph-quant export may add one.",
+        folder,
+    )
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    name = next(iter(config.get("architectures") or ()), "")
+    settings = repository.json("config_sentence_transformers.json") or {}
+    is_reranker = settings.get("model_type") == "CrossEncoder" or "SequenceClassification" in name
+    with naming_load_errors(folder):
+        if is_reranker or repository.file("modules.json"):
+            library = required("sentence_transformers", f"serving {folder}", "hf")
+            kind = library.CrossEncoder if is_reranker else library.SentenceTransformer
+            return serving.LibraryScorer(kind(folder, device="cpu", **repository.options))
+        if config.get("is_encoder_decoder") or not any(x in name for x in ("LM", "Generation")):
+            raise GraphQuantError(
+                f"{folder} is a {name}, and the server has routes only for decoder-only language "
+                "models, embedders and rerankers"
+            )
+        has_images = "vision_config" in config
+        loaders = ("ImageTextToText", "Processor") if has_images else ("CausalLM", "Tokenizer")
+        model, processor = (
+            getattr(transformers, loader).from_pretrained(folder, **repository.options)
+            for loader in (f"AutoModelFor{loaders[0]}", f"Auto{loaders[1]}")
+        )
+    return serving.LibraryWriter(model, processor)

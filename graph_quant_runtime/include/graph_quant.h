@@ -82,6 +82,11 @@ GQ_API int32_t gq_decode(gq_model* model, const gq_array* arrays, size_t array_c
                          const int64_t* page_counts, size_t sequence_count, const int64_t* signal,
                          double seconds);
 
+/* Picks a token as `gq_decode` does, for a caller that has asked it for logits. The four arrays are
+ * those logits, which it changes, and the sequence's tokens, settings and hidden tokens. A negative
+ * seed picks the best. The token is -1 if the logits give no distribution. */
+GQ_API int32_t gq_pick(const gq_array* arrays, int64_t seed, int64_t* token);
+
 #ifdef __cplusplus
 }
 #endif

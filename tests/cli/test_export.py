@@ -44,7 +44,7 @@ def test_a_later_save_removes_the_program_and_export_adds_one(command, has_manif
     if not has_manifest:
         Path("out/graph_quant_files.json").unlink()
     assert command("export out --context 40")[0] == 0
-    assert runtime.load("out").part(LanguageModel).context == 40
+    assert runtime.load("out").part(LanguageModel).limits.context == 40
     model = transformers.AutoModelForCausalLM.from_pretrained("out")
     model.model.norm.weight.data *= -1
     model.save_pretrained("out")

@@ -80,9 +80,8 @@ def _optimize(source: Path, target: Path) -> None:
     onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
-def _make_models(folder: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
+def make_folders(folder: Path) -> None:
+    """Writes the folders `embedder` and `chat`, and the peer's `embedder.onnx`."""
     for name, place in ((MINILM, "embedder"), (SMOLLM, "chat")):
         with contextlib.redirect_stdout(sys.stderr):
             assert not command_line(["quantize", name, "-o", f"{folder / place}/"])
@@ -93,11 +92,17 @@ def _make_models(folder: Path) -> None:
     peer.build(Source(encoder, example, [], folder, MINILM), folder / "int8")
     _optimize(folder / "int8" / "model.onnx", folder / "embedder.onnx")
 
+
+def _make_peers_chat(folder: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
     # For a first token the peer needs no cache, and its graph is smaller without one.
     decoder = _LastLogits(pretrained(SMOLLM, "AutoModelForCausalLM")[0]).eval()
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
-        exported = torch.onnx.export(decoder, (ids[:1],), dynamic_shapes=[{1: "length"}])
+        exported = torch.onnx.export(
+            decoder, (torch.arange(9)[None],), dynamic_shapes=[{1: "length"}]
+        )
     # The quantizer refuses the exporter's notes on the shapes of the weights.
     model = exported.model_proto
     del model.graph.value_info[:]
@@ -199,7 +204,8 @@ def run(rounds: int, data: Path | None) -> dict[str, Row]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         sizes = _make_venvs(folder)
-        _make_models(folder)
+        make_folders(folder)
+        _make_peers_chat(folder)
         results = measure(folder, sentences_of(data), rounds)
     return results | {"the install, with its dependencies, MB": sizes}
 

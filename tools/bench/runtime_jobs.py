@@ -17,7 +17,7 @@ NEW_TOKENS = 64
 _THREADS, _PEER_BATCH, _MOST_TOKENS = 2, 32, 256
 
 
-def _session(file: Path) -> Any:
+def peer_session(file: Path) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -50,7 +50,7 @@ def _embedder(contender: str, folder: Path) -> Callable[[list[str]], Any]:
         return _load(folder / "embedder").encode
     import numpy as np
 
-    session = _session(folder / "embedder.onnx")
+    session = peer_session(folder / "embedder.onnx")
     tokenizer = _tokenizer(folder / "embedder", for_batches=True)
 
     def encode_batch(texts: list[str]) -> Any:
@@ -76,7 +76,7 @@ def _first_piece(contender: str, folder: Path) -> tuple[object, str]:
     import numpy as np
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    session = _session(folder / "chat.onnx")
+    session = peer_session(folder / "chat.onnx")
     tokenizer = _tokenizer(folder / "chat", for_batches=False)
     source = (folder / "chat" / "chat_template.jinja").read_text()
     template = ImmutableSandboxedEnvironment().from_string(source)

@@ -101,7 +101,6 @@ def _describe_text(tokenizer: Any, folder: Path) -> Interface:
     return described | {
         "chat_templates": templates if isinstance(templates, dict) else {"default": templates},
         "special_tokens": tokenizer.special_tokens_map,
-        "longest_token": max(map(len, tokenizer.get_vocab())),
     }
 
 
@@ -132,6 +131,8 @@ def language_model_export(repository: Repository, context: int | None) -> "Expor
         "labels": [],
         "context": reached,
         "context_advice": f"shorten it{longer}",
+        "vocabulary": decoder.vocabulary,
+        "longest_token": max(map(len, tokenizer.get_vocab())) if tokenizer else 0,
         "readable_tokens": decoder.readable_tokens,
         "page_bytes": decoder.page_bytes,
         "memory_size": decoder.memory_size,

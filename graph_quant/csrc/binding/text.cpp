@@ -97,10 +97,8 @@ void Text::check_vocabulary(int64_t size) const {
 
 // Returns whether the text goes on with the token that was drafted.
 bool Text::add_token(float* scores, int64_t vocabulary) {
-  adjust_scores(rules_, {tokens_, state_.length}, scores, vocabulary);
-  const int64_t token = state_.seed < 0
-                            ? best_token(scores, vocabulary)
-                            : draw_token(scores, vocabulary, state_.seed, state_.length);
+  const int64_t token =
+      pick_token(rules_, {tokens_, state_.length}, scores, vocabulary, state_.seed);
   if (token < 0) {
     state_.status = kNoDistribution;
     return false;

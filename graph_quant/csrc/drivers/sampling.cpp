@@ -158,6 +158,12 @@ int64_t draw_token(const float* scores, int64_t count, int64_t seed, int64_t pos
   return token;
 }
 
+int64_t pick_token(const ScoreRules& rules, Tokens text, float* scores, int64_t count,
+                   int64_t seed) {
+  adjust_scores(rules, text, scores, count);
+  return seed < 0 ? best_token(scores, count) : draw_token(scores, count, seed, text.count);
+}
+
 Tokens draft_from_text(Tokens text, int64_t most) {
   constexpr int64_t kLongestMatch = 8;
   const int64_t* const end = text.values + text.count;

@@ -35,6 +35,10 @@ int64_t best_token(const float* scores, int64_t count);
 // Returns -1 if the scores give no distribution.
 int64_t draw_token(const float* scores, int64_t count, int64_t seed, int64_t position);
 
+// Adjusts the scores, and returns their best token, or with a seed that is not negative a drawn
+// one.
+int64_t pick_token(const ScoreRules&, Tokens text, float* scores, int64_t count, int64_t seed);
+
 // What followed the longest earlier match of the text's end. It may be empty.
 Tokens draft_from_text(Tokens text, int64_t most);
 

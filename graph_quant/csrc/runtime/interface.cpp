@@ -3,6 +3,7 @@
 
 #include "../../../graph_quant_runtime/include/graph_quant.h"
 #include "../binding/running.h"
+#include "../binding/score_rules.h"
 #include "../drivers/runtime.h"
 #include "../drivers/thread_pool.h"
 #include "saved_program.h"
@@ -20,9 +21,7 @@ thread_local std::string last_error;
 
 // Returns the C interface's status, since no exception may leave it.
 template <class Work>
-int32_t attempt(const gq_model* model, Work work) try {
-  GQ_CHECK(model, "the model is null");
-  const ThreadPool::Use threads(model->pool.get());
+int32_t attempt(Work work) try {
   work();
   return 0;
 } catch (const std::bad_alloc&) {
@@ -31,6 +30,15 @@ int32_t attempt(const gq_model* model, Work work) try {
 } catch (const std::exception& error) {
   last_error = error.what();
   return 1;
+}
+
+template <class Work>
+int32_t attempt(const gq_model* model, Work work) {
+  return attempt([&] {
+    GQ_CHECK(model, "the model is null");
+    const ThreadPool::Use threads(model->pool.get());
+    work();
+  });
 }
 
 bool is_in_the_interface(DType dtype) {
@@ -133,7 +141,21 @@ int32_t gq_decode(gq_model* model, const gq_array* arrays, size_t array_count,
     GQ_CHECK(page_counts && signal, "the page counts or the signal are null");
     const SavedProgram& saved = *model->saved;
     Tensors texts = tensors_over(arrays, array_count);
-    decode_texts(saved.program(), saved.weights(), texts, {page_counts, page_counts + sequence_count},
-                 saved.has_int8_cache(), signal, seconds);
+    decode_texts(saved.program(), saved.weights(), texts,
+                 {page_counts, page_counts + sequence_count}, saved.has_int8_cache(), signal,
+                 seconds);
+  });
+}
+
+int32_t gq_pick(const gq_array* arrays, int64_t seed, int64_t* token) {
+  return attempt([&] {
+    Tensors given = tensors_over(arrays, 4);
+    const Tensor &logits = given[0], &tokens = given[1];
+    GQ_CHECK(logits.dtype() == DType::float32 && logits.numel() && tokens.dtype() == DType::int64,
+             "it needs float32 logits and int64 tokens");
+    GQ_CHECK(token, "the token is null");
+    *token =
+        pick_token(read_score_rules(given[2], given[3]), {tokens.data<int64_t>(), tokens.numel()},
+                   logits.data<float>(), logits.numel(), seed);
   });
 }

@@ -1,0 +1,1 @@
+"""A server of chat, embeddings and reranking, with the interface of OpenAI's."""
