@@ -113,7 +113,7 @@ class LanguageModel:
 
         require(
             self.interface.get("chat_templates"),
-            f"{self.folder} has no chat template; pass the ids from tokenize to generate",
+            "this model has no chat template; give it a plain prompt to continue",
         )
         return ChatTemplate(self.interface["chat_templates"], self.interface["special_tokens"])
 

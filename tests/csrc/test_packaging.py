@@ -7,6 +7,8 @@ import pytest
 from saved_programs import STORED
 
 from helpers import ROOT, run, run_python
+from tools.bench.serving import served
+from tools.make_program_fixtures import MESSAGES
 
 pytestmark = pytest.mark.toolchain
 
@@ -79,7 +81,7 @@ def test_a_git_url_without_a_compiler(source, tmp_path):
 def test_the_slim_distribution_runs_the_stored_programs_alone(source, tmp_path):
     python = tmp_path / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    install = python, "-m", "pip", "install", source / "slim"
+    install = python, "-m", "pip", "install", f"{source}/slim[serve]"
     failed = run(*install, check=False, CXX="no-such-compiler")
     assert "the runtime needs its kernels" in failed.stderr
     run(*install, CXXFLAGS="-O0")
@@ -101,3 +103,9 @@ def test_the_slim_distribution_runs_the_stored_programs_alone(source, tmp_path):
     found = run(python, "-c", code, *arguments, cwd=tmp_path).stdout
     assert found == run_python(code.replace("assert not any", "any"), *arguments).stdout
     assert "text 1 is longer" in found
+    with served([python.with_name("graph-quant")], STORED / "chat") as server:
+        form = {"type": "json_schema", "json_schema": {"schema": {"const": "yes"}}}
+        request = {"model": str(STORED / "chat"), "messages": MESSAGES, "response_format": form}
+        assert (
+            server.client.chat.completions.create(**request).choices[0].message.content == '"yes"'
+        )
