@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from graph_quant_runtime.errors import GraphQuantError, require
-from graph_quant_runtime.sequence import GREEDY, Picking
+from graph_quant_runtime.sequence import GREEDY, Picking, drafts_by_default
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -162,5 +162,5 @@ class Generation:
             hidden=np.array(hidden, np.int64).reshape(-1, 3),
             stops=np.array(stops, np.int64),
             seed=_loop_seed(get("seed")) if get("do_sample") else GREEDY,
-            most_drafted=get("prompt_lookup_num_tokens", 0),
+            most_drafted=get("prompt_lookup_num_tokens", drafts_by_default()),
         )

@@ -147,7 +147,8 @@ class LanguageModel:
         sizes = self.interface["page_bytes"], self.interface["memory_size"]
         sequence = self.prompts.beginning_of(prompt) or TokenSequence(*sizes)
         sequence.set_tokens(prompt)
-        sequence.private_length = private_length
+        sequence.private_length = max(sequence.private_length, private_length)
+        sequence.window = self.interface["window"]
         logits = np.empty(self.interface["vocabulary"] if choose else 0, np.float32)
         # A reader that stops early leaves a sequence that is still worth keeping.
         with self._steps.joined() as caller, contextlib.suppress(GeneratorExit):

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ NO_DISTRIBUTION = (
     "model's weights and the logits processors"
 )
 _CACHE_LINE = 64
+_MOST_DRAFTED = 15
 GREEDY = -1
 
 
@@ -60,6 +62,11 @@ def _new_page(size: int) -> Array:
     return room[-room.ctypes.data % _CACHE_LINE :][:size]
 
 
+def drafts_by_default() -> int:
+    """Returns how many tokens the loop may draft for a request that does not say."""
+    return 0 if os.environ.get("GRAPH_QUANT_DRAFTS") == "0" else _MOST_DRAFTED
+
+
 class Picking(NamedTuple):
     """The rules for picking a sequence's tokens. `adjust_scores` takes the first two."""
 
@@ -91,6 +98,9 @@ class TokenSequence:
         self.memory: Array = np.zeros(memory_size, np.float32)
         # Once it is kept, a prompt may reuse it only if it shares at least so many tokens.
         self.private_length = 0
+        # If no layer looks back further than this, earlier pages are freed.
+        self.window: int | None = None
+        self._freed_pages = 0
         self._picking = _NO_PICKING
         # If not empty, this gets the last token's logits, and the loop picks no token.
         self._logits: Array = _NO_LOGITS
@@ -144,7 +154,18 @@ class TokenSequence:
             twin.pages[-1][:] = shared
         return twin
 
+    def _free_old_pages(self, window: int) -> None:
+        # A caller may still go back by the page of tokens that it has just got.
+        first_read = self.cached - 2 * PAGE - window
+        while (self._freed_pages + 1) * PAGE <= first_read:
+            # The loop wants a page in each place, so the first stands in for them all.
+            self.pages[self._freed_pages] = self.pages[0]
+            self._freed_pages += 1
+            self.private_length = max(self.private_length, self._freed_pages * PAGE + window)
+
     def _make_room(self, pause: int, end: int) -> None:
+        if self.window:
+            self._free_old_pages(self.window)
         self._state[Field.PAUSE], self._state[Field.END] = pause, end
         if end > len(self._tokens):
             self._tokens = np.pad(self._tokens, (0, end - len(self._tokens)))

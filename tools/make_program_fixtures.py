@@ -124,7 +124,7 @@ def main() -> None:
             transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder / name)
     save_chat_model(folder / "chat")
     for name in ("embedder", "classifier", "reranker", "chat"):
-        add_program(folder / name, None, trust_code=False)
+        add_program(folder / name, None, trust_code=False, draft_seconds=30)
     np.savez(folder / "expected.npz", **results(folder))
 
 

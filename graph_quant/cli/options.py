@@ -24,6 +24,12 @@ def _finite(text: str) -> float:
     return value
 
 
+def _seconds(text: str) -> float:
+    if (value := _finite(text)) < 0:
+        raise argparse.ArgumentTypeError("must not be negative")
+    return value
+
+
 def _value(text: str) -> object:
     try:
         return json.loads(text.lower().replace("none", "null"))
@@ -96,12 +102,19 @@ def _add_limits(add: Callable[..., object]) -> None:
         add(flag, metavar=metavar, type=_finite, help=f"{what} ({defaults})")
 
 
-def add_context(add: Callable[..., object]) -> None:
+def add_program_options(add: Callable[..., object]) -> None:
     add(
         "--context",
         metavar="N",
         type=count,
         help=f"the most tokens that a language model's program takes ({DEFAULT_CONTEXT})",
+    )
+    add(
+        "--draft-seconds",
+        metavar="S",
+        type=_seconds,
+        default=45,
+        help="how long a language model may write text to learn its drafts from (%(default)s)",
     )
 
 
@@ -132,7 +145,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="use stock ops only: slower than ours, but needs only torch",
     )
     add("--no-program", action="store_true", help="write no program for the runtime into a folder")
-    add_context(add)
+    add_program_options(add)
     add("--report", metavar="FILE", type=Path, help="each layer's error, as .html, .json or .txt")
     add("--json", action="store_true", help="print the result as JSON")
     _add_limits(parser.add_argument_group("limits, past which nothing is written").add_argument)

@@ -238,7 +238,12 @@ def _add_program(staged: Path, destination: _Destination, options: argparse.Name
     """Adds a program to the folder if it can have one, and returns a note that says which."""
     _progress("writing and checking its program")
     try:
-        kind = export.add_program(staged, options.context, trust_code=options.trust_code)
+        kind = export.add_program(
+            staged,
+            options.context,
+            trust_code=options.trust_code,
+            draft_seconds=options.draft_seconds,
+        )
     except NoProgram as reason:
         return f"the folder has no program for the runtime, since {reason}"
     return export.note_on_loading(destination.path, kind)

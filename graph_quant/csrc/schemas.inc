@@ -84,7 +84,7 @@ GQ_OP(run, "(str steps, Tensor[] inputs, int[] sizes, int held=0, bool returns_r
 GQ_OP(hold, "(Tensor[] tensors, int number) -> Tensor[]")
 GQ_OP(decode,
       "(str steps, Tensor[] tables, int held, Tensor(a!)[] texts, int[] page_counts, bool narrow, "
-      "Tensor signal, float seconds) -> Tensor[]")
+      "Tensor signal, float seconds, Tensor? drafts=None) -> Tensor[]")
 GQ_OP(pack_pages, "(Tensor[] keys, Tensor[] values, bool narrow) -> Tensor")
 GQ_OP(adjust_scores, "(Tensor scores, Tensor texts, Tensor settings, Tensor hidden) -> Tensor")
 GQ_OP(draw_tokens, "(Tensor scores, Tensor seeds, Tensor positions) -> Tensor")

@@ -40,6 +40,7 @@ def _take_steps(
     tables: Tables,
     held: Held,
     is_int8: bool,
+    drafts: Tensor | None,
     sequences: Sequence[TokenSequence],
     signal: Array,
     seconds: float,
@@ -47,11 +48,13 @@ def _take_steps(
     tensors = [torch.from_numpy(x) for sequence in sequences for x in sequence.arrays()]
     page_counts = [len(sequence.pages) for sequence in sequences]
     weights, stop = (tables.tensors, held.ready()), torch.from_numpy(signal)
-    ops.decode.default(program, *weights, tensors, page_counts, is_int8, stop, seconds)
+    ops.decode.default(program, *weights, tensors, page_counts, is_int8, stop, seconds, drafts)
 
 
 class Decoder:
-    def __init__(self, lowered: Lowered, config: Config, weights: Sequence[Tensor]) -> None:
+    def __init__(
+        self, lowered: Lowered, config: Config, weights: Sequence[Tensor], drafts: Tensor | None
+    ) -> None:
         """Takes the model's own tensors as `weights`, since their aliases count no writes."""
         self.is_int8 = config.attention == "int8"
         self.layers, self.memory_size = lowered.layers, lowered.memory_size
@@ -68,7 +71,7 @@ class Decoder:
         ]
         self.page_bytes = self.layers.own[-1].end if self.layers.own else 0
         self._program = to_text(lowered.program)
-        given = self._program, self._tables, Held(lowered.weights), self.is_int8
+        given = self._program, self._tables, Held(lowered.weights), self.is_int8, drafts
         self.steps = SharedSteps(functools.partial(_take_steps, *given))
 
     def new_sequence(self) -> TokenSequence:

@@ -31,6 +31,7 @@ from graph_quant_runtime.program import FOLDER_PROGRAM, INTERFACE_KEY, Flags, Sa
 
 PROGRAM_VERSION = 1
 _CHECKSUM_KEY = "graph_quant_crc32"
+_DRAFTS = "drafts"
 
 
 class _Stored(NamedTuple):
@@ -125,6 +126,9 @@ def write_program(
         "weights": weights.entries,
         "int8_cache": (record.config or {}).get("attention") == "int8",
     }
+    if (drafts := saved.drafts) is not None:
+        weights.own[_DRAFTS] = drafts
+        description[_DRAFTS] = _entry(_Stored("", _DRAFTS, drafts), drafts, _checksum(drafts))
     metadata = {
         RECORD_KEY: record.to_json(),
         PROGRAM_KEY: json.dumps(description),
@@ -132,6 +136,16 @@ def write_program(
     }
     metadata[_CHECKSUM_KEY] = str(zlib.crc32("".join(metadata.values()).encode()))
     path.write_bytes(safetensors.torch.save(weights.own, metadata))
+
+
+def drafts_in(folder: Path) -> Tensor | None:
+    """Returns the table of drafts in a folder's program, if any. No table can change a token."""
+    try:
+        with safetensors.safe_open(folder / FOLDER_PROGRAM, "pt") as file:
+            drafts: Tensor = file.get_tensor(_DRAFTS).clone()
+    except (OSError, safetensors.SafetensorError):
+        return None
+    return drafts if drafts.dtype == torch.int64 else None
 
 
 def record_of(program: SavedProgram) -> Summary:

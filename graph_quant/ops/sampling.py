@@ -8,7 +8,6 @@ from torch import Tensor
 from graph_quant._support.errors import require
 from graph_quant.ops.spec import OpSpec
 
-_LONGEST_MATCH = 8
 _64_BITS = 2**64 - 1
 
 
@@ -122,14 +121,3 @@ def draw_token(scores: Tensor, seed: int, position: int) -> int:
         return -1
     totals = scores.double().softmax(0).cumsum(0)
     return int((totals <= _uniform_at(seed, position) * totals[-1]).sum())
-
-
-def draft_from_sequence(tokens: list[int], most: int) -> list[int]:
-    """Drafts what followed the longest earlier match of the end. A short match drafts little."""
-    for match in range(_LONGEST_MATCH, 0, -1):
-        starts = [x for x in range(match, len(tokens)) if tokens[x - match : x] == tokens[-match:]]
-        if starts and match == _LONGEST_MATCH:
-            return tokens[starts[0] :][:most]
-        if starts:
-            return tokens[starts[-1] :][: min(most, match)]
-    return []

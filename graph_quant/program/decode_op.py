@@ -3,7 +3,8 @@
 The program's inputs are the rows' tokens, their positions, the rows that need logits, the
 `tables` and the held tensors. Its output is those logits. The op changes the sequences' tensors in
 place, and may return after any step. The kernel returns when a sequence wants no more steps, when
-`signal` is not zero, or after `seconds`. The reference takes one step.
+`signal` is not zero, or after `seconds`. The reference takes one step, and makes no drafts,
+since those change no token.
 """
 
 import functools
@@ -105,38 +106,19 @@ def _sequences(
         tensors = tensors[fixed + count :]
 
 
-def _write_draft(sequence: SequenceTensors) -> int:
-    """Writes a draft after the known tokens, and returns its length."""
-    state = sequence.state.tolist()
-    length = state[Field.LENGTH]
-    room = min(state[Field.MOST_DRAFTED], state[Field.END] - length - 1)
-    if sequence.logits.numel() or sequence.memory.numel() or room <= 0:
-        return 0
-    draft = sampling.draft_from_sequence(sequence.tokens[:length].tolist(), room)
-    sequence.tokens[length : length + len(draft)] = sequence.tokens.new_tensor(draft)
-    return len(draft)
-
-
-def _add_tokens(sequence: SequenceTensors, logits: Tensor) -> None:
-    """Adds a token for each row of logits, until one differs from the draft."""
+def _add_token(sequence: SequenceTensors, logits: Tensor) -> None:
     state = sequence.state
-    seed = int(state[Field.SEED])
-    for row in logits:
-        length = int(state[Field.LENGTH])
-        known = sequence.tokens[None, :length]
-        scores = ops.adjust_scores(row[None], known, sequence.settings, sequence.hidden)[0]
-        is_greedy = seed == GREEDY
-        token = int(scores.argmax()) if is_greedy else sampling.draw_token(scores, seed, length)
-        if token < 0:
-            state[Field.STATUS] = Status.NO_DISTRIBUTION
-            break
-        was_drafted = token == sequence.tokens[length]
+    seed, length = int(state[Field.SEED]), int(state[Field.LENGTH])
+    known = sequence.tokens[None, :length]
+    scores = ops.adjust_scores(logits[None], known, sequence.settings, sequence.hidden)[0]
+    token = int(scores.argmax()) if seed == GREEDY else sampling.draw_token(scores, seed, length)
+    if token < 0:
+        state[Field.STATUS] = Status.NO_DISTRIBUTION
+    else:
         sequence.tokens[length] = token
         state[Field.LENGTH] = length + 1
         if token in sequence.stops:
             state[Field.STATUS] = Status.STOPPED
-        if not was_drafted or state[Field.STATUS] != Status.RUNNING:
-            break
     state[Field.CACHED] = state[Field.LENGTH] - 1
 
 
@@ -157,16 +139,15 @@ class Decode(ProgramOp, op="decode"):
     def reference(self) -> list[Tensor]:
         rows: list[_Row] = []
         scored: list[int] = []
-        shares: list[tuple[SequenceTensors, int]] = []
+        stepping: list[SequenceTensors] = []
         for sequence, pages in _sequences(self.texts, self.page_counts):
             state = sequence.state.tolist()
             if wants_a_step(state, gives_logits=bool(sequence.logits.numel())):
-                drafted = _write_draft(sequence)
                 cached = state[Field.CACHED]
-                end = cached + 1 if sequence.memory.numel() else state[Field.LENGTH] + drafted
+                end = cached + 1 if sequence.memory.numel() else state[Field.LENGTH]
                 rows += [_Row(sequence, pages, position) for position in range(cached, end)]
-                scored += range(len(rows) - drafted - 1, len(rows))
-                shares.append((sequence, drafted + 1))
+                scored.append(len(rows) - 1)
+                stepping.append(sequence)
         if not rows:
             return []
 
@@ -182,14 +163,13 @@ class Decode(ProgramOp, op="decode"):
             "write_memory": functools.partial(_write_memory, rows),
         }
         (logits,) = interpret(self.steps, [*inputs, *self.tables], [], self.held, own_steps)
-        counts = [count for _, count in shares]
-        for (sequence, _), own_logits in zip(shares, logits[:, 0].split(counts), strict=True):
+        for sequence, own_logits in zip(stepping, logits[:, 0], strict=True):
             cached, length = sequence.state[Field.CACHED], sequence.state[Field.LENGTH]
             if sequence.memory.numel() and cached + 1 < length:
                 sequence.state[Field.CACHED] += 1
             elif sequence.logits.numel():
-                sequence.logits.copy_(own_logits[0])
+                sequence.logits.copy_(own_logits)
                 sequence.state[Field.CACHED] = length
             else:
-                _add_tokens(sequence, own_logits)
+                _add_token(sequence, own_logits)
         return []

@@ -38,6 +38,8 @@ class Standalone:
     program: Program
     weights: list[Tensor]
     interface: Interface
+    # For a language model.
+    drafts: Tensor | None = None
 
 
 class NoProgram(GraphQuantError):

@@ -1,11 +1,13 @@
 """The `decode` op, on programs written by hand whose "logits" are one attention's output."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
+from graph_quant.cli.export.draft_table import table_of
 from graph_quant.ops import native
 from graph_quant.ops.pages import PagedLayer
 from graph_quant.program.program import Slot
@@ -25,11 +27,11 @@ def take_rows(x, indices):
     return step_text(1, "index", [x, 0, [indices], False])
 
 
-def finish(program, tables, texts, narrow=False):
+def finish(program, tables, texts, narrow=False, drafts=None):
     while any(text.wants_a_step() for text in texts):
         tensors = [x for text in texts for x in tensors_of(text)]
         counts = [len(text.pages) for text in texts]
-        ops.decode(program, tables, 0, tensors, counts, narrow, NO_SIGNAL, 10.0)
+        ops.decode(program, tables, 0, tensors, counts, narrow, NO_SIGNAL, 10.0, drafts)
 
 
 class Problem:
@@ -186,12 +188,80 @@ def test_texts_end_at_their_length_or_their_stop_token(path, most_drafted):
     assert [x.cached for x in texts] == [10, 21, 23]
 
 
-def test_a_right_draft_gives_several_tokens_in_one_step(path):
+def lengths_after_steps(wanted, texts, drafts=None, steps=2):
+    """On a new thread, where the loop has measured nothing yet."""
+
+    def take_steps():
+        for _ in range(steps):
+            tensors = [x for text in texts for x in tensors_of(text)]
+            counts = [len(text.pages) for text in texts]
+            ops.decode(
+                *counting(wanted[1:]), 0, tensors, counts, False, NO_SIGNAL + 1, 10.0, drafts
+            )
+        return [text.length for text in texts]
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(take_steps).result()
+
+
+def test_a_right_draft_from_the_text_gives_several_tokens_in_one_step():
     wanted = [1, 2, 3] * 10
     text = picking_text(wanted[:14], 30, most_drafted=3)
-    program, tables = counting(wanted[1:])
-    ops.decode(program, tables, 0, tensors_of(text), [1], False, NO_SIGNAL + 1, 10.0)
-    assert text.tokens.tolist() == wanted[:18]
+    assert lengths_after_steps(wanted, [text]) == [14 + 1 + 4]
+    assert text.tokens.tolist() == wanted[:19]
+
+
+def test_a_table_drafts_what_is_new_to_a_text_and_another_text_does_not():
+    wanted = [*range(10)] * 2
+    table = table_of([[-1] * 4 + wanted] * 30)
+    assert lengths_after_steps(wanted, [picking_text(wanted[:2], 9, most_drafted=4)], table) == [8]
+    texts = [picking_text(wanted[:length], 19, most_drafted=4) for length in (2, 16)]
+    assert lengths_after_steps(wanted, texts)[0] == 4
+
+
+def test_a_table_with_tokens_that_the_model_lacks_is_harmless():
+    wanted = [*range(10)]
+    table = table_of([[-1] * 4 + [token, 999] for token in wanted] * 30)
+    assert lengths_after_steps(wanted, [picking_text(wanted[:2], 9, most_drafted=4)], table) == [4]
+
+
+def test_drafts_that_keep_failing_get_no_more_rows():
+    """The table always guesses 0, and one right guess at the end shows whether it had a row."""
+    table = table_of([[-1] * 4 + [token, 0] for token in range(10)] * 30)
+
+    def gain_of_the_guess_after(misses):
+        # Each miss is in a text of its own, so that no text can draft from itself.
+        early = [picking_text([1, 2], 5, most_drafted=1) for _ in range(misses)]
+        last = picking_text([1, 2], 6, most_drafted=1)
+
+        def work():
+            for text in early:
+                finish(*counting([2, 3, 4, 5, 6]), [text], drafts=table)
+            for _ in range(2):
+                ops.decode(
+                    *counting([2, 3, 0, 5, 6]),
+                    0,
+                    tensors_of(last),
+                    [1],
+                    False,
+                    NO_SIGNAL + 1,
+                    9.0,
+                    table,
+                )
+            return last.length - 4
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(work).result()
+
+    assert (gain_of_the_guess_after(0), gain_of_the_guess_after(400)) == (1, 0)
+
+
+def test_a_short_prompt_and_a_long_one_share_a_step():
+    wanted = [1] * 2000
+    for lengths in ([1500, 5], [1500, *[100] * 9]):
+        long, short, *_ = texts = [picking_text(wanted[:x], x + 1) for x in lengths]
+        lengths_after_steps(wanted, texts, steps=1)
+        assert (short.length, long.cached >= 66) == (lengths[1] + 1, True)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ import graph_quant.hf
 import graph_quant_runtime as runtime
 from graph_quant import GraphQuantError
 from graph_quant.cli.export import add_program
+from graph_quant.files.programs import drafts_in
 from graph_quant_runtime.program import SavedProgram
 from graph_quant_runtime.sequence import TokenSequence
-from helpers import calls_of
+from helpers import calls_of, ops
 from tools.make_program_fixtures import MESSAGES, quantized, save_chat_model
 
 PROMPT = [7, 30, 99, 7, 30, 41, 8]
@@ -180,3 +181,29 @@ def test_a_template_stays_in_its_sandbox_and_a_message_stays_text():
             ChatTemplate({"default": source}, {}).render([*MESSAGES], {})
     echo = ChatTemplate({"default": "{{ messages[0] }}"}, {})
     assert echo.render(["<b>{{ 1 + 1 }}"], {}) == "<b>{{ 1 + 1 }}"
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "temperature": 0.3, "seed": 2}])
+def test_the_tokens_are_the_same_with_drafts_and_without(tmp_path, monkeypatch, options):
+    save_chat_model(tmp_path)
+    add_program(tmp_path, None, trust_code=False, draft_seconds=30)
+    assert drafts_in(tmp_path).numel() > 100
+    ours, model = runtime.load(tmp_path), compiled_from(tmp_path)
+    options = {"max_new_tokens": 150, **options}
+    batch = torch.randint(2, 258, (3, 5))
+
+    def all_tokens():
+        torch.manual_seed(0)
+        rows = model.generate(batch, **{k: x for k, x in options.items() if k != "seed"})
+        return (
+            [*ours.generate(PROMPT, **options)],
+            tokens_of(model, PROMPT, **options),
+            rows.tolist(),
+        )
+
+    with calls_of(ops.decode, "default") as decode:
+        drafted = all_tokens()
+    assert decode.call_args.args[-1].equal(drafts_in(tmp_path))
+    monkeypatch.setenv("GRAPH_QUANT_DRAFTS", "0")
+    assert all_tokens() == drafted
+    assert drafted[0] == drafted[1]

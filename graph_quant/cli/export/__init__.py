@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,11 @@ import torch
 import graph_quant_runtime as runtime
 from graph_quant._support.errors import GraphQuantError, first_line, naming_write_errors
 from graph_quant.cli.conversions import ADAPTER_CONFIG
+from graph_quant.cli.export.draft_table import draft_table
 from graph_quant.cli.export.encoders import encoder_export
 from graph_quant.cli.export.language_models import language_model_export
 from graph_quant.cli.hugging_face import imported_transformers, naming_load_errors
-from graph_quant.cli.options import add_context
+from graph_quant.cli.options import add_program_options
 from graph_quant.cli.repository import Repository
 from graph_quant.files.programs import write_program
 from graph_quant.files.storage import folders
@@ -23,6 +25,7 @@ from graph_quant.files.storage.ownership import MANIFEST
 from graph_quant.files.tensor_files import Shards, examine_folder
 from graph_quant.quantized_graph.standalone import NoProgram, Standalone
 from graph_quant_runtime.folder import GENERATION_CONFIG, TOKENIZER_FILE, read_text, text_checksum
+from graph_quant_runtime.language_model import LanguageModel
 from graph_quant_runtime.library import required_library
 from graph_quant_runtime.program import FOLDER_PROGRAM
 
@@ -77,7 +80,14 @@ def _export_of(repository: Repository, context: int | None) -> Export:
     )
 
 
-def add_program(folder: Path, context: int | None, *, trust_code: bool) -> str:
+def _drafts_of(folder: Path, seconds: float) -> torch.Tensor:
+    print(f"letting it write for up to {seconds:g} s, to learn its drafts ...", file=sys.stderr)
+    return draft_table(runtime.load(folder, torch.get_num_threads()).part(LanguageModel), seconds)
+
+
+def add_program(
+    folder: Path, context: int | None, *, trust_code: bool, draft_seconds: float = 0
+) -> str:
     """Writes a program into a quantized folder and returns its kind, or raises `NoProgram`."""
     repository = Repository(str(folder), trust_code=trust_code)
     record, _ = examine_folder(folder)
@@ -98,6 +108,12 @@ def add_program(folder: Path, context: int | None, *, trust_code: bool) -> str:
                 saved, check = _export_of(repository, context)
                 saved = replace(saved, interface=saved.interface | {"settings": settings})
                 write_program(staged / FOLDER_PROGRAM, saved, record, weights)
+                can_draft = saved.interface.get("memory_size") == 0
+                if can_draft and draft_seconds:
+                    saved = replace(saved, drafts=_drafts_of(staged, draft_seconds))
+                    # A new file, since the model may still map this one.
+                    (staged / FOLDER_PROGRAM).unlink()
+                    write_program(staged / FOLDER_PROGRAM, saved, record, weights)
                 check(runtime.load(staged, torch.get_num_threads()))
         except (NoProgram, OSError):
             raise
@@ -117,7 +133,7 @@ def note_on_loading(folder: Path, kind: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="FOLDER", type=Path, help="a folder that holds a quantized model")
-    add_context(add)
+    add_program_options(add)
     add("--trust-code", action="store_true", help="run the model's own code")
 
 
@@ -126,7 +142,12 @@ def run(options: argparse.Namespace) -> None:
     if not folder.is_dir():
         raise GraphQuantError(f"{folder} is no folder; name one that holds a quantized model")
     try:
-        kind = add_program(folder, options.context, trust_code=options.trust_code)
+        kind = add_program(
+            folder,
+            options.context,
+            trust_code=options.trust_code,
+            draft_seconds=options.draft_seconds,
+        )
     except NoProgram as error:
         raise GraphQuantError(f"{folder} can have no program, since {error}") from error
     print(note_on_loading(folder, kind))

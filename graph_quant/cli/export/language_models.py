@@ -105,6 +105,7 @@ def _describe_text(tokenizer: Any, folder: Path) -> Interface:
 
 
 def language_model_export(repository: Repository, context: int | None) -> "Export":
+    from graph_quant.hf.loop.caches import longest_window
     from graph_quant.hf.loop.decoders import Decoders
 
     transformers = imported_transformers()
@@ -116,7 +117,9 @@ def language_model_export(repository: Repository, context: int | None) -> "Expor
         raise NoProgram(f"the native loop does not take it: {next(iter(notes), 'it does not run')}")
     own_limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     wanted = min(x for x in (context or DEFAULT_CONTEXT, own_limit) if x and x > 0)
-    reached = watched.reach_as_generate(wanted)
+    reached, windows = watched.reach(wanted), watched.usual_windows()
+    if any(windows):
+        reached = min(reached, watched.decoder.reach_within(windows, 0))
     may_be_longer = reached == wanted and wanted != own_limit
     longer = ", or run graph-quant export with a larger --context" if may_be_longer else ""
 
@@ -134,6 +137,7 @@ def language_model_export(repository: Repository, context: int | None) -> "Expor
         "vocabulary": decoder.vocabulary,
         "longest_token": max(map(len, tokenizer.get_vocab())) if tokenizer else 0,
         "readable_tokens": decoder.readable_tokens,
+        "window": longest_window(windows),
         "page_bytes": decoder.page_bytes,
         "memory_size": decoder.memory_size,
         "reuse_prompts": decoder.kept_tokens,

@@ -12,7 +12,7 @@ namespace gq {
 namespace {
 
 // A long prompt takes several steps, so that the other texts do not stand still meanwhile.
-constexpr int64_t kMostPromptRows = 264;
+constexpr int64_t kMostPromptRows = 264, kLeastRowsOfTheOldest = 66;
 // The tokens, their positions and the rows that need logits.
 constexpr int64_t kOwnInputs = 3;
 
@@ -30,18 +30,48 @@ std::vector<Text> read_texts(Tensors& tensors, const Shape& page_counts) {
   return texts;
 }
 
-// Those that get rows in the next step.
+bool has_prompt(const Text* text) { return text->pending() > 1; }
+
+// Returns the texts that get rows in the next step. The shortest prompts go first, but the oldest
+// always gets a share, so that none waits for all of another.
 std::vector<Text*> begin_step(std::vector<Text>& texts) {
-  std::vector<Text*> chosen;
-  int64_t room = kMostPromptRows;
+  std::vector<Text*> prompts;
   for (Text& text : texts) {
-    const bool has_prompt = text.pending() > 1;
-    if (!text.wants_a_step() || (has_prompt && room <= 0)) continue;
-    text.begin_step(has_prompt ? room : 1);
-    if (has_prompt) room -= text.row_count();
-    chosen.push_back(&text);
+    text.begin_step(text.wants_a_step() && !has_prompt(&text));
+    if (text.wants_a_step() && has_prompt(&text)) prompts.push_back(&text);
+  }
+  int64_t room = kMostPromptRows;
+  if (!prompts.empty()) {
+    prompts[0]->begin_step(kLeastRowsOfTheOldest);
+    room -= prompts[0]->row_count();
+  }
+  std::stable_sort(prompts.begin(), prompts.end(),
+                   [](const Text* a, const Text* b) { return a->pending() < b->pending(); });
+  for (Text* text : prompts) {
+    room += text->row_count();
+    text->begin_step(room);
+    room -= text->row_count();
+  }
+  std::vector<Text*> chosen;
+  for (Text& text : texts) {
+    if (text.row_count()) chosen.push_back(&text);
   }
   return chosen;
+}
+
+// Returns how many rows the step then has.
+int64_t add_drafts(const std::vector<Text*>& texts, const Drafter& drafter,
+                   const DraftTable& table) {
+  int64_t rows = texts.size();
+  if (rows >= kMostDraftingRows) return rows;
+  std::vector<const Draft*> drafts;
+  for (Text* text : texts) drafts.push_back(&text->make_draft(drafter, table));
+  const std::vector<int64_t> lengths = drafter.worthwhile_lengths(drafts);
+  for (size_t i = 0; i < texts.size(); ++i) {
+    texts[i]->use_draft(lengths[i]);
+    rows += lengths[i];
+  }
+  return rows;
 }
 
 Tensor tensor_of(const std::vector<int64_t>& values, const Shape& shape) {
@@ -69,7 +99,9 @@ std::vector<int64_t> fill_inputs(const std::vector<Text*>& texts, Tensors& input
   return first_scored;
 }
 
-void take_step(const Program& program, const std::vector<Text*>& texts, bool narrow, Frame& frame) {
+// Returns the size of the vocabulary.
+int64_t take_step(const Program& program, const std::vector<Text*>& texts, bool narrow,
+                  Frame& frame) {
   Batch batch{{}, {}, narrow};
   for (const Text* text : texts) text->add_rows_to(batch);
   frame.batch = &batch;
@@ -90,12 +122,14 @@ void take_step(const Program& program, const std::vector<Text*>& texts, bool nar
       texts[i]->end_step(rows + first_rows[i] * vocabulary, vocabulary);
     }
   });
+  return vocabulary;
 }
 
 }  // namespace
 
-void decode_texts(const Program& program, const Tensors& weights, Tensors& text_tensors,
-                  const Shape& page_counts, bool narrow, const int64_t* signal, double seconds) {
+void decode_texts(const Program& program, const Tensors& weights, const Tensor& drafts,
+                  Tensors& text_tensors, const Shape& page_counts, bool narrow,
+                  const int64_t* signal, double seconds) {
   Frame frame{Tensors(kOwnInputs)};
   frame.tensors.reserve(program.tensor_count);
   frame.tensors.insert(frame.tensors.end(), weights.begin(), weights.end());
@@ -103,16 +137,29 @@ void decode_texts(const Program& program, const Tensors& weights, Tensors& text_
            "the program does not fit its tensors");
   std::vector<Text> texts = read_texts(text_tensors, page_counts);
 
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  GQ_CHECK(!drafts || (drafts.dtype() == DType::int64 && drafts.is_contiguous()),
+           "drafts must be contiguous int64 values");
+  const DraftTable table{drafts.data<uint64_t>(), drafts.numel()};
+  // One of two calls at once starts afresh, and what it learns is lost.
+  const std::unique_lock guard(program.drafting->mutex, std::try_to_lock);
+  Drafter spare;
+  Drafter& drafter = guard ? program.drafting->drafter : spare;
+
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
   Team::lead([&] {
     const ArenaUse arena(true);
     for (bool goes_on = true; goes_on;) {
       const std::vector<Text*> chosen = begin_step(texts);
       if (chosen.empty()) break;
-      take_step(program, chosen, narrow, frame);
+      const auto start = Clock::now();
+      const bool has_prompts = std::any_of(chosen.begin(), chosen.end(), has_prompt);
+      const int64_t rows = has_prompts ? 0 : add_drafts(chosen, drafter, table);
+      drafter.set_vocabulary(take_step(program, chosen, narrow, frame));
+      for (const Text* text : chosen) text->report_draft(drafter);
+      drafter.learn_cost(rows, std::chrono::duration<double>(Clock::now() - start).count());
       goes_on = std::all_of(chosen.begin(), chosen.end(), std::mem_fn(&Text::wants_a_step)) &&
-                !__atomic_load_n(signal, __ATOMIC_RELAXED) &&
-                std::chrono::steady_clock::now() < deadline;
+                !__atomic_load_n(signal, __ATOMIC_RELAXED) && Clock::now() < deadline;
     }
   });
   frame = {};
@@ -122,12 +169,13 @@ void decode_texts(const Program& program, const Tensors& weights, Tensors& text_
 namespace ops {
 
 Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_tensors,
-               Shape& page_counts, bool narrow, Tensor& signal, double seconds) {
+               Shape& page_counts, bool narrow, Tensor& signal, double seconds,
+               OptionalTensor& drafts) {
   GQ_CHECK(signal.dtype() == DType::int64 && signal.numel() == 1, "signal must be one int64");
   if (held) append_held(held, tables);
   // The weights empty the caches at each step, so what describes them must lie close together.
   std::vector<int64_t> numbers;
-  decode_texts(parsed(steps), borrowed(tables, numbers), text_tensors, page_counts, narrow,
+  decode_texts(parsed(steps), borrowed(tables, numbers), drafts, text_tensors, page_counts, narrow,
                signal.data<int64_t>(), seconds);
   return {};
 }

@@ -14,8 +14,9 @@ void run_step(const Step&, Frame&);
 Tensors run_program(const Program&, Frame);
 
 // The decoding loop, which graph_quant/program/decode_op.py describes. `weights` begins with the
-// tables.
-void decode_texts(const Program&, const Tensors& weights, Tensors& text_tensors,
-                  const Shape& page_counts, bool narrow, const int64_t* signal, double seconds);
+// tables, and `drafts` may be absent.
+void decode_texts(const Program&, const Tensors& weights, const Tensor& drafts,
+                  Tensors& text_tensors, const Shape& page_counts, bool narrow,
+                  const int64_t* signal, double seconds);
 
 }  // namespace gq

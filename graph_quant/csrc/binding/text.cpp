@@ -72,13 +72,23 @@ bool Text::wants_a_step() const {
 }
 
 void Text::begin_step(int64_t most) {
-  // Each token must see what the one before has left in the memory, and no draft can be undone.
+  // Each token must see what the one before has left in the memory.
   fed_ = std::min(pending(), memory_.numel() ? 1 : most);
   drafted_ = 0;
+  draft_.clear();
+  length_before_step_ = state_.length;
+}
+
+const Draft& Text::make_draft(const Drafter& drafter, const DraftTable& table) {
+  // No draft can be undone in a memory.
+  if (logits_.numel() || memory_.numel()) return draft_;
   const int64_t room = std::min(state_.most_drafted, state_.end - state_.length - 1);
-  if (fed_ < pending() || room <= 0 || logits_.numel() || memory_.numel()) return;
-  const Tokens draft = draft_from_text({tokens_, state_.length}, room);
-  std::copy_n(draft.values, drafted_ = draft.count, tokens_ + state_.length);
+  return draft_ = drafter.draft(table, tokens_, state_.length, room, state_.seed >= 0);
+}
+
+void Text::report_draft(Drafter& drafter) const {
+  drafter.learn_chances(draft_,
+                        {tokens_ + length_before_step_, state_.length - length_before_step_});
 }
 
 void Text::add_rows_to(Batch& batch) const {

@@ -1,6 +1,7 @@
 // One text of `decode`. graph_quant/program/decode_op.py describes its tensors.
 #pragma once
 
+#include "../drivers/drafts.h"
 #include "batch.h"
 #include "score_rules.h"
 
@@ -17,8 +18,11 @@ class Text {
   // The positions whose tokens are known, and whose keys are not.
   int64_t pending() const { return state_.length - state_.cached; }
 
-  // Chooses this step's rows: up to `most` of the pending tokens, and then a draft.
+  // Gives this step up to `most` of the pending tokens as rows.
   void begin_step(int64_t most);
+  // Guesses what follows the one pending token. The guesses get no rows until `use_draft`.
+  const Draft& make_draft(const Drafter&, const DraftTable&);
+  void use_draft(int64_t length) { drafted_ = length; }
   int64_t row_count() const { return fed_ + drafted_; }
   // How many of the last rows need logits.
   int64_t scored_count() const { return fed_ == pending() ? 1 + drafted_ : 0; }
@@ -31,6 +35,8 @@ class Text {
   void check_vocabulary(int64_t size) const;
   // Takes its `scored_count` rows of logits, and may change them.
   void end_step(float* logits, int64_t vocabulary);
+  // Tells the drafter how the step's guesses fared.
+  void report_draft(Drafter&) const;
 
  private:
   enum Status : int64_t { kRunning, kStopped, kNoDistribution };
@@ -52,7 +58,8 @@ class Text {
   std::vector<uint8_t*> pages_, source_pages_;
   uint8_t* const* source_ = nullptr;
   int64_t page_bytes_ = INT64_MAX, source_page_bytes_ = 0;
-  int64_t fed_ = 0, drafted_ = 0;
+  int64_t fed_ = 0, drafted_ = 0, length_before_step_ = 0;
+  Draft draft_;
 };
 
 }  // namespace gq

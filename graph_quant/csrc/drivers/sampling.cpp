@@ -164,21 +164,4 @@ int64_t pick_token(const ScoreRules& rules, Tokens text, float* scores, int64_t 
   return seed < 0 ? best_token(scores, count) : draw_token(scores, count, seed, text.count);
 }
 
-Tokens draft_from_text(Tokens text, int64_t most) {
-  constexpr int64_t kLongestMatch = 8;
-  const int64_t* const end = text.values + text.count;
-  int64_t best_match = 0, best_start = 0;
-  for (int64_t start = 1; start < text.count && best_match < kLongestMatch; ++start) {
-    int64_t match = 0;
-    while (match < std::min(start, kLongestMatch) &&
-           text.values[start - 1 - match] == end[-1 - match]) {
-      ++match;
-    }
-    if (match && match >= best_match) best_match = match, best_start = start;
-  }
-  // A drafted row costs a tenth of a step or so, and a short match is seldom followed for long.
-  const int64_t trusted = best_match == kLongestMatch ? most : std::min(most, best_match);
-  return {text.values + best_start, std::min(trusted, text.count - best_start)};
-}
-
 }  // namespace gq

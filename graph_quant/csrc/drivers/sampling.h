@@ -39,7 +39,4 @@ int64_t draw_token(const float* scores, int64_t count, int64_t seed, int64_t pos
 // one.
 int64_t pick_token(const ScoreRules&, Tokens text, float* scores, int64_t count, int64_t seed);
 
-// What followed the longest earlier match of the text's end. It may be empty.
-Tokens draft_from_text(Tokens text, int64_t most);
-
 }  // namespace gq

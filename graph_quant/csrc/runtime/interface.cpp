@@ -141,7 +141,7 @@ int32_t gq_decode(gq_model* model, const gq_array* arrays, size_t array_count,
     GQ_CHECK(page_counts && signal, "the page counts or the signal are null");
     const SavedProgram& saved = *model->saved;
     Tensors texts = tensors_over(arrays, array_count);
-    decode_texts(saved.program(), saved.weights(), texts,
+    decode_texts(saved.program(), saved.weights(), saved.drafts(), texts,
                  {page_counts, page_counts + sequence_count}, saved.has_int8_cache(), signal,
                  seconds);
   });

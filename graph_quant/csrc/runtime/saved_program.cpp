@@ -39,9 +39,15 @@ SavedProgram::SavedProgram(const std::string& path, bool verifies_checksums) : p
   reading("", [&] {
     files_.emplace("", path);
     const Json description = read_description();
-    const std::vector<Json>& entries = description["weights"].items;
+    std::vector<Json> entries = description["weights"].items;
+    const Json* const drafts = description.find("drafts");
+    if (drafts) entries.push_back(*drafts);
     for (const Json& entry : entries) map_weight(entry);
     if (verifies_checksums) verify_weights(entries);
+    if (drafts) {
+      drafts_ = weights_.back();
+      weights_.pop_back();
+    }
     has_int8_cache_ = description["int8_cache"].text == "true";
     program_.emplace(description["steps"].text);
     GQ_CHECK(program_->input_count >= int64_t(weights_.size()), "it has too many weights");

@@ -16,6 +16,8 @@ class SavedProgram {
   const Program& program() const { return *program_; }
   // The program's last inputs. They count no references, and last as long as this object.
   const Tensors& weights() const { return borrowed_; }
+  // A language model's table of drafts, which may be absent.
+  const Tensor& drafts() const { return drafts_; }
   // Whether a language model's KV cache is in int8.
   bool has_int8_cache() const { return has_int8_cache_; }
   const std::string* metadata(std::string_view key) const { return files_.at("").metadata(key); }
@@ -34,6 +36,7 @@ class SavedProgram {
   std::map<std::string, TensorFile> files_;
   std::optional<Program> program_;
   bool has_int8_cache_ = false;
+  Tensor drafts_;
   Tensors weights_, borrowed_;
   std::vector<int64_t> sizes_and_strides_;
 };

@@ -62,6 +62,7 @@ class Batch:
             prompt = prompts[row, padding:]
             sequence = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
             sequence = sequence or decoder.new_sequence()
+            sequence.window = caches.longest_window(self._windows)
             if self._past:
                 caches.add_past(sequence, self._past, row, padding, is_int8=is_int8)
             if self._source:

@@ -110,6 +110,11 @@ def windows_of(cache: Cache, like: Cache) -> list[int | None]:
     return [getattr(layers.get(index), "sliding_window", None) for index in filled_layers(like)]
 
 
+def longest_window(windows: Sequence[int | None]) -> int | None:
+    """Returns how far back any layer reads, or None if one reads everything."""
+    return max(filter(None, windows), default=None) if all(windows) else None
+
+
 def keys_and_values(cache: Cache) -> tuple[KeysAndValues, KeysAndValues]:
     own, source = (
         [(part.layers[i].keys, part.layers[i].values) for i in filled_layers(part)]

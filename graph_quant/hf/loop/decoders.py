@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from graph_quant.engine.replay.journal import Copies, Journal
 from graph_quant.engine.replay.journal_recorder import JournaledCall
 from graph_quant.engine.replay.model_guard import Functions, ModelGuard, Unwatchable
 from graph_quant.engine.strategy import is_training
+from graph_quant.files.programs import drafts_in
 from graph_quant.hf.loop import caches
 from graph_quant_runtime.locks import Lock
 
@@ -204,7 +206,8 @@ class Builder:
             masked = self._source_mask()[0] == 0
             follows_mask = all(torch.equal(x, masked) for x in lowered.hidden_sources)
             refuse_unless(follows_mask, "it derives the source's mask from another")
-        decoder = Decoder(lowered, self._forward.plans.config, _tensors_of(self._model))
+        drafts = drafts_in(Path(self._model.name_or_path))
+        decoder = Decoder(lowered, self._forward.plans.config, _tensors_of(self._model), drafts)
         self._check(decoder, expected[0])
         return decoder
 
@@ -279,13 +282,9 @@ class WatchedDecoder:
     def reach(self, positions: int) -> int:
         return self.decoder.reach(positions, self._lower_at)
 
-    def reach_as_generate(self, positions: int) -> int:
-        """Returns how many of those positions are right for the cache that `generate` makes."""
-        reached = self.reach(positions)
-        windows = caches.windows_of(
-            DynamicCache(config=self._model.config), self.builder.filled_cache
-        )
-        return min(reached, self.decoder.reach_within(windows, 0)) if any(windows) else reached
+    def usual_windows(self) -> list[int | None]:
+        """Returns each layer's sliding window in the cache that `generate` makes, or None."""
+        return caches.windows_of(DynamicCache(config=self._model.config), self.builder.filled_cache)
 
     def is_current(self) -> bool:
         return self._guard.holds() and self.builder.copies.are_unchanged()

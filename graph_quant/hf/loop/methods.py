@@ -118,8 +118,8 @@ def _decode(
         batch.start(kind)
         if name == _BEAMS:
             return BeamSearch(request, batch).run()
-        most_drafted = request.config.prompt_lookup_num_tokens if name == _ASSISTED else 0
-        return Sampler(request, batch, most_drafted).run()
+        lookup_tokens = request.config.prompt_lookup_num_tokens if name == _ASSISTED else 0
+        return Sampler(request, batch, lookup_tokens).run()
 
 
 def _method(kind: type, name: str) -> Callable[..., object]:

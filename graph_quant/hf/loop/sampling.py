@@ -1,4 +1,4 @@
-"""Greedy search and sampling, with or without drafts from the prompt."""
+"""Greedy search and sampling."""
 
 import numpy as np
 import torch
@@ -13,7 +13,14 @@ from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.scoring import Rules, Scoring
 from graph_quant.ops import ops
-from graph_quant_runtime.sequence import GREEDY, NO_DISTRIBUTION, PAGE, Picking, Status
+from graph_quant_runtime.sequence import (
+    GREEDY,
+    NO_DISTRIBUTION,
+    PAGE,
+    Picking,
+    Status,
+    drafts_by_default,
+)
 
 _NATIVE_CRITERIA = (EosTokenCriteria, MaxLengthCriteria)
 
@@ -21,8 +28,10 @@ _NATIVE_CRITERIA = (EosTokenCriteria, MaxLengthCriteria)
 class Sampler:
     """The loop of one request. If nothing needs to see the scores, the decoder picks the tokens."""
 
-    def __init__(self, request: Request, batch: Batch, most_drafted: int) -> None:
-        self._request, self._batch, self._most_drafted = request, batch, most_drafted
+    def __init__(self, request: Request, batch: Batch, lookup_tokens: int) -> None:
+        """Takes the request's `prompt_lookup_num_tokens`, or zero."""
+        self._request, self._batch, self._looks_up = request, batch, bool(lookup_tokens)
+        self._most_drafted = lookup_tokens or drafts_by_default()
         self._scoring = Scoring(request.processors, batch.paddings)
         self._input_ids = request.prompts.long()
         rows = len(request.prompts)
@@ -88,7 +97,8 @@ class Sampler:
         is_streaming = is_watched and self._may_run_ahead()
         if is_watched and not is_streaming:
             pause = length + 1
-            end = pause if self._other_criteria else end
+            # Only with a lookup does the library itself go past a token that nobody has seen.
+            end = end if self._looks_up and not self._other_criteria else pause
         pickings = [
             Picking(*rules.without_padding(padding), self._stops.numpy(), seed, self._most_drafted)
             for padding, seed in zip(batch.paddings, self._seeds.tolist(), strict=True)
@@ -142,9 +152,9 @@ class Sampler:
         self._stream(tokens[:, None])
 
     def _stream(self, tokens: Tensor) -> None:
-        """Streams tokens as the library does: a whole row with drafts, or else one for each row."""
+        """Streams as the library does: a whole row with a lookup, or else a token for each row."""
         if self._request.streamer is not None:
-            for part in [tokens] if self._most_drafted else tokens.unbind(1):
+            for part in [tokens] if self._looks_up else tokens.unbind(1):
                 self._request.streamer.put(part)
 
     def _output(self) -> ModelOutput:

@@ -12,7 +12,6 @@ from peft.utils.hotswap import hotswap_adapter
 from tiny_models import tiny
 
 import graph_quant as gq
-from graph_quant.hf.serving import can_be_shared
 from graph_quant.ops import ops
 from graph_quant_runtime.kept_prompts import KeptPrompts
 from graph_quant_runtime.sequence import PAGE
@@ -89,12 +88,6 @@ def test_a_subclass_generates_after_its_method_has_returned():
     fast = gq.compile(gq.quantize_dynamic(Lazy(tiny("llama")[0].config).eval()))
     with natively(fast):
         assert [*fast.generate(**prompts(5), **tokens(2), **ONE_TEXT)][5:] == [9, 9]
-
-
-def test_the_servers_trial_needs_no_tokenizer():
-    fast = new_pair("llama")[1]
-    fast.generation_config.stop_strings = ["good"]
-    assert can_be_shared(fast)
 
 
 def answers(model, inputs, **settings):

@@ -125,3 +125,16 @@ def test_beside_other_callers_who_fail_or_wait():
     assert_same_bits([*found, stalled.result()], [*expected, expected[0]])
     assert isinstance(failed.exception(), KeyboardInterrupt)
     assert max(len(call.args[4]) for call in steps.call_args_list) > 1
+
+
+def test_pages_behind_every_window_are_freed_and_never_reused(monkeypatch):
+    fast, given = new_pair("mistral", reuse_prompts=1024)[1], prompts(5) | tokens(300)
+    with calls_of(TokenSequence, "arrays") as arrays:
+        output = fast.generate(**given, **SCORED)
+    assert len({id(page) for page in arrays.call_args.args[0].pages}) <= 5
+    monkeypatch.setattr(TokenSequence, "_free_old_pages", lambda *_: None)
+    whole = new_pair("mistral")[1]
+    assert_same_bits(output.logits, whole.generate(**given, **SCORED).logits)
+    for length in (100, 290):
+        again = {"input_ids": output.sequences[:, :length], **tokens(2)}
+        assert_same_bits(logits_of(fast, **again), logits_of(whole, **again))
