@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tools.bench import (
     decoding,
+    drafts,
     features,
     first_calls,
     jobs,
@@ -28,6 +29,7 @@ SECTIONS = (
     "jobs",
     "runtime",
     "decoding",
+    "drafts",
     "shapes",
     "speech",
     "first_calls",
@@ -62,6 +64,7 @@ def main() -> None:
         "jobs": (lambda: jobs.run(options.rounds, options.data), jobs.table),
         "runtime": (lambda: runtime.run(options.rounds, options.data), runtime.table),
         "decoding": (lambda: decoding.run(options.rounds, options.data), decoding.table),
+        "drafts": (lambda: drafts.run(options.rounds), drafts.table),
         "shapes": (lambda: shapes.run(options.rounds), shapes.table),
         "speech": (lambda: long_speech.run(options.rounds), long_speech.table),
         "first_calls": (lambda: first_calls.run(options.rounds, options.data), first_calls.table),

@@ -1,6 +1,7 @@
 """The native decoding loop on 2 threads: against llama.cpp, against a plain read, and in use."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ Timed = Callable[[], float]
 class _Jobs:
     def __init__(self, name: str, weights: str, data: Path) -> None:
         torch.set_num_threads(_THREADS)
+        # These prompts lead to repetitive text, which would flatter drafts.
+        os.environ["GRAPH_QUANT_DRAFTS"] = "0"
         model, self._tokenizer = pretrained(name, "AutoModelForCausalLM")
         self._memory = torch.ones(sum(x.numel() for x in model.parameters()) // 4)
         self._model = gq.compile(gq.quantize_dynamic(model, gq.Config(weights), inplace=True))
