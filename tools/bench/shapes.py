@@ -1,6 +1,7 @@
 """Decoding with random weights in the shapes of current models, against a plain read of them."""
 
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -73,6 +74,8 @@ class _Model:
     def time(self, rounds: int) -> dict[str, float]:
         """Milliseconds for each token."""
         model, memory = gq.compile(self._model), torch.ones(self._read_weights() // 4)
+        # Random weights repeat one token, so drafts would hide the time of a step.
+        os.environ["GRAPH_QUANT_DRAFTS"] = "0"
         prompt = torch.arange(100, 100 + _PROMPT)[None]
 
         def generate(count: int) -> None:
