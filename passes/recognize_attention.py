@@ -18,6 +18,7 @@ from graph_quant.graph.nodes import (
     rank_of,
     shape_of,
 )
+from graph_quant.passes._folded_heads import unfold_heads
 from graph_quant.passes._patterns import ADD, KERNEL_FLOATS, MUL, is_float_cast
 from graph_quant.passes.fuse_attention import replace_attention
 
@@ -133,6 +134,9 @@ def recognize_attention(module: GraphModule) -> None:
     softmax(q @ k.T * scale + mask) @ v  ->  scaled_dot_product_attention(q, k, v, mask)
     """
     exposed = exposed_values(module.graph)
+    for node in find(module, aten.bmm.default):
+        if node not in exposed:
+            unfold_heads(node)
     for node in find(module, aten.matmul.default):
         if node not in exposed:
             _recognize(node)

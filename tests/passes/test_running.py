@@ -140,6 +140,29 @@ def test_spelled_out_attention_is_fused(scores, fused):
     assert_close(q(*given), model(*given))
 
 
+@pytest.mark.parametrize(
+    ("product", "axis", "fused"),
+    [
+        (lambda q, k, bias: torch.bmm(q, k), -1, 1),
+        (lambda q, k, bias: bias.baddbmm(q, k, beta=0.5, alpha=0.25), -1, 1),
+        (lambda q, k, bias: (bias / 0).baddbmm(q, k, beta=0), -1, 0),
+        (lambda q, k, bias: torch.bmm(q, k), 1, 0),
+    ],
+)
+def test_attention_with_heads_folded_into_the_batch_is_fused(product, axis, fused):
+    def forward(m, x):
+        batch, length, _ = x.shape
+        heads = (y.unflatten(2, (2, 16)).transpose(1, 2) for y in m.linear(x).chunk(3, -1))
+        q, k, v = (y.reshape(batch * 2, length, 16) for y in heads)
+        weights = product(q, k.transpose(1, 2), q[:, None, :, 0]).softmax(axis)
+        return torch.bmm(weights, v).view(batch, 2, length, 16).sum(1)
+
+    model, x = Net(forward, linear=nn.Linear(32, 96)), torch.randn(4, 7, 32) * 2
+    q = gq.quantize(model, torch.randn(3, 5, 32))
+    assert count(q, ops.attention) == fused
+    assert_close(q(x), model(x))
+
+
 @pytest.mark.slow
 def test_bfloat16_attention_is_close_and_survives_a_new_state():
     model, inputs = hidden_states("bert")
