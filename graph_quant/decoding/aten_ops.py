@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graph_quant._support.calls import leaves_of, map_leaves
 from graph_quant._support.compat import torch_ops
+from graph_quant.decoding.histories import AGE
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.decoding.rows import Arithmetic, Fixed, Rows
 from graph_quant.ops.geometry import Window
@@ -22,6 +23,11 @@ _MOST_COPIED_WEIGHTS = 2**21
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
+def _is_small_integer(x: Tensor) -> bool:
+    """Whether it is like a position or a count, which float32 holds exactly."""
+    return x.dtype in (torch.int32, torch.int64) and int(x.abs().max()) < 2**20
+
+
 class AtenOps:
     """A table of rules. Each returns the columns of an op's results, or None if it cannot."""
 
@@ -34,9 +40,12 @@ class AtenOps:
             "_to_copy clone copy": self._copy,
             "clamp clamp_max clamp_min hardtanh": self._clamp,
             "convolution": self._convolution,
+            "cumsum": self._cumulative_sum,
+            "eq ne": self._comparison,
             "empty_like new_empty new_zeros zeros_like": self._zeros,
             "gather": self._gather,
             "index": self._index,
+            "index_select": self._index_select,
             "masked_fill": self._masked_fill,
             "addmm bmm mm": self._product,
             "native_layer_norm": self._layer_norm,
@@ -75,7 +84,7 @@ class AtenOps:
         return columns if result.is_floating_point() or not source.is_floating_point() else None
 
     def _zeros(self, name: str, given: Given, result: Tensor) -> Tensor:
-        one_column = self._columns(given["self"]).flatten()[:1]
+        one_column = self._columns(given["self"]).flatten()[:1] % AGE
         return self._math.fill(one_column, None, 0)[0].expand(result.shape)
 
     def _activation(self, name: str, given: Given, result: Tensor) -> Tensor:
@@ -110,11 +119,26 @@ class AtenOps:
     def _binary(self, name: str, given: Given, result: Tensor) -> Tensor | None:
         is_plain = given.get("alpha", 1) == 1 and not given.get("rounding_mode")
         left, right = map(self._math.term, (given["self"], given["other"]))
-        if isinstance(left, float) or not (is_plain and result.is_floating_point()):
+        is_exact = result.is_floating_point() or _is_small_integer(result)
+        if isinstance(left, float) or not (is_plain and is_exact):
             return None
         if name == "rsub":
             return self._math.binary("mul", self._math.binary("sub", left, right), -1.0)
         return self._math.binary(name, left, right)
+
+    def _comparison(self, name: str, given: Given, result: Tensor) -> Tensor | None:
+        if not (type(given["other"]) is int and self._rows.is_token(given["self"])):
+            return None
+        return self._math.compare_token(name, given["other"], result.shape)
+
+    def _cumulative_sum(self, name: str, given: Given, result: Tensor) -> Tensor | None:
+        return self._columns(given["self"]) if result.numel() == 1 else None
+
+    def _index_select(self, name: str, given: Given, result: Tensor) -> Tensor | None:
+        table = given["self"]
+        if not (self._rows.is_constant(table) and table.dim() == 2 and given["dim"] == 0):
+            return None
+        return self._math.rows_of(table, self._columns(given["index"])).reshape(result.shape)
 
     def _clamp(self, name: str, given: Given, result: Tensor) -> Tensor:
         x = self._columns(given["self"])

@@ -59,6 +59,7 @@ class Decoder:
         self.is_int8 = config.attention == "int8"
         self.layers, self.memory_size = lowered.layers, lowered.memory_size
         self.vocabulary, self.readable_tokens = lowered.vocabulary, lowered.readable_tokens
+        self.special_tokens = lowered.special_tokens
         self._lowered, self._tables = lowered, Tables()
         self._extending = Lock()
         # Why the tables go no further, once that is known.

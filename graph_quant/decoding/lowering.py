@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graph_quant._support.calls import Args, Kwargs, leaves_of
+from graph_quant._support.calls import Args, Kwargs, leaves_of, map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant.decoding.dependence import (
@@ -33,6 +33,8 @@ from graph_quant.program.program import Program, Slot, Step, Values, filled
 from graph_quant.program.running import BoundProgram
 
 _READS_VALUES = "its Python reads values that a token gives"
+_NEEDS_LENGTH = "an op outside its attention needs the cache's length"
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 KeysAndValues = list[tuple[Tensor, Tensor]]
 
 
@@ -65,6 +67,8 @@ class Lowered:
     # How many tokens it has logits for, and how many it can read.
     vocabulary: int
     readable_tokens: int
+    # The tokens that it compares with. After one of those, a prompt may differ from single steps.
+    special_tokens: list[int]
     # For each attention to the source, the positions that it did not see.
     hidden_sources: list[Tensor]
 
@@ -106,11 +110,22 @@ class _Follower(torch_ops.OpWatcher):
     def _follow_plan(self, step: Step, plan: BoundProgram, values: Values) -> None:
         inputs = zip(plan.program.inputs, step.args, strict=True)
         growing = {slot for slot, given in inputs if slot.is_size and type(given) is Slot}
-        reads_length = any(growing.intersection(inner.reads) for inner in plan.program.steps)
-        refuse_unless(not reads_length, "an op outside its attention needs the cache's length")
         self._dependence.add_constants([*plan.weights])
-        args = (*step.args, *plan.weights)
-        self._run(replace(step, op=plan.program.run, args=args), values)
+
+        def run_plan(*given: object) -> object:
+            own = plan.program.start(*given, *plan.weights)
+            for inner in plan.program.steps:
+                if growing.intersection(inner.reads):
+                    operands = tensors_in(filled(inner.reads, own))
+                    refuse_unless(self._has_history(operands), _NEEDS_LENGTH)
+                self._run(inner, own)
+            return filled(plan.program.outputs, own)
+
+        replace(step, op=run_plan).run(values)
+
+    def _has_history(self, operands: list[Tensor]) -> bool:
+        """Whether an op is on a history. It can only rearrange that, so it may take the length."""
+        return any(map(self._row_ops.is_history, operands))
 
     def _follow_guard(self, step: Step, values: Values) -> None:
         """Gives the position program each guard on what it computes."""
@@ -122,6 +137,26 @@ class _Follower(torch_ops.OpWatcher):
             step.run(values)
         except RuntimeError:
             raise Refusal("it changes its inputs") from None
+
+    def _size_as_tensor(self, leaf: object, values: Values) -> object:
+        if not (type(leaf) is Slot and leaf.is_size):
+            return leaf
+        x = torch.tensor(values[leaf.key], device="cpu")
+        in_positions = Step(torch.tensor, (self._dependence.varying[leaf],), {"device": "cpu"})
+        self._dependence.follow(in_positions, [x])
+        return x
+
+    def _follow_token(self, step: Step, values: Values, has_history: bool) -> None:
+        name = name_of(step.op)
+        if has_history and name == "scaled_dot_product_attention":
+            step.run(values)
+            given = torch_ops.named_arguments(_ATTENTION, *filled((step.args, step.kwargs), values))
+            return self._row_ops.attention.attend_to_history(given, values[step.results[0].key])
+        if not has_history and any(slot.is_size for slot in step.reads):
+            refuse_unless(name == "add", _NEEDS_LENGTH)
+            args = map_leaves(lambda x: self._size_as_tensor(x, values), step.args)
+            step = replace(step, args=args)
+        self._run(step, values)
 
     def follow(self, step: Step, values: Values) -> None:
         """Runs one step of the journal on its example, and lowers it."""
@@ -140,9 +175,7 @@ class _Follower(torch_ops.OpWatcher):
             refuse_unless(counts_one, "it reads how many tokens a recurrent layer has taken")
             values[step.results[0].key] = operands[0]
         elif dependence.needs_token(operands):
-            reads_length = any(slot.is_size for slot in step.reads)
-            refuse_unless(not reads_length, "it mixes a token with the cache's length")
-            self._run(step, values)
+            self._follow_token(step, values, self._has_history(operands))
             results = filled(step.results, values)
             refuse_unless(tensors_in(results) or results[0] is None, _READS_VALUES)
         else:
@@ -151,11 +184,18 @@ class _Follower(torch_ops.OpWatcher):
 
 
 def _layers_of(inputs: StepInputs, *, is_int8: bool) -> Layers:
-    for keys, values in inputs.own_cache + inputs.source_cache:
+    are_expanded = any(keys.shape != values.shape for keys, values in inputs.own_cache)
+    stored = [] if are_expanded else inputs.own_cache
+    for keys, values in stored + inputs.source_cache:
         fits = keys.shape == values.shape and keys.shape[-1] <= LARGEST_HEAD
         refuse_unless(fits, f"its keys are wider than its values, or than {LARGEST_HEAD}")
-    own, source = ([keys for keys, _ in x] for x in (inputs.own_cache, inputs.source_cache))
-    return Layers(paged_layers(own, is_int8=is_int8), paged_layers(source, is_int8=is_int8))
+    is_mixed = are_expanded and (inputs.source_cache or inputs.states)
+    refuse_unless(not is_mixed, "it has a compressed cache beside one of another kind")
+    own, source = (
+        paged_layers([keys for keys, _ in x], is_int8=is_int8)
+        for x in (stored, inputs.source_cache)
+    )
+    return Layers(own, source, is_int8, are_expanded)
 
 
 def _describe_inputs(inputs: StepInputs, state: CallState, rows: Rows) -> None:
@@ -224,12 +264,16 @@ def lower(
             follower.follow(step, values)
     for x, offset in zip(inputs.states, offsets, strict=True):
         rows.writer.add(WRITE_MEMORY, None, rows.gathered(rows.columns(x)), offset)
-    only_grows = all(isinstance(dependence[x], Cached) for x in stored)
+    histories = [*map(id, row_ops.attention.histories)]
+    only_grows = all(isinstance(dependence[x], Cached) or id(x) in histories for x in stored)
     stored_layers = len(row_ops.attention.stored_layers)
     refuse_unless(
-        only_grows and len(stored) == 2 * stored_layers == 2 * len(layers.own),
+        only_grows and len(stored) == 2 * stored_layers == 2 * len(inputs.own_cache),
         "its cache holds more than keys and values that attention reads",
     )
+    # Only `generate` checks a prompt for those, and the runtime takes no model with an encoder.
+    is_checked = inputs.source_cache or not rows.special_tokens
+    refuse_unless(is_checked, "it computes with the tokens' numbers")
     logits = filled(program.outputs, values)["logits"]
     refuse_unless(logits.dtype != torch.float64, "it is in float64")
     refuse_unless(
@@ -247,5 +291,6 @@ def lower(
         memory_size=memory_size,
         vocabulary=logits.numel(),
         readable_tokens=min(row_ops.vocabularies),
+        special_tokens=sorted(rows.special_tokens),
         hidden_sources=row_ops.attention.hidden_sources,
     )

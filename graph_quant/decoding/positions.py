@@ -12,6 +12,7 @@ from graph_quant.decoding.refusal import refuse_unless
 from graph_quant.program.program import Program, Slot
 
 _ODD_MASK = "its mask is neither a window nor a bias by distance"
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
 def hidden_keys(mask: Tensor) -> Tensor:
@@ -72,8 +73,14 @@ def _with_row(table: Tensor | None, index: int, row: Tensor) -> Tensor:
 
 def _longer_bias(known: Tensor | None, longer: Tensor) -> Tensor:
     """Returns the longer bias, once it has checked that only the distance decides it."""
-    refuse_unless(known is None or torch.equal(longer[:, 1:], known), _ODD_MASK)
-    return longer
+    if known is None:
+        return longer
+    # ALiBi may count from the first key. A softmax ignores what is added to all its scores.
+    shift = known[:, -1:] - longer[:, -1:]
+    shifted = longer + shift
+    is_within_rounding = (shifted[:, 1:] - known).abs() <= _ROUNDING * shift.abs()
+    refuse_unless((is_within_rounding | (shifted[:, 1:] == known)).all(), _ODD_MASK)
+    return torch.cat([shifted[:, :1], known], 1)
 
 
 class Tables:

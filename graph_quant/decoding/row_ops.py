@@ -1,5 +1,6 @@
 """Turns each op on one token's tensors into steps that do the same to every row."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard
@@ -10,11 +11,20 @@ from torch import Tensor
 from graph_quant._support.calls import map_leaves
 from graph_quant._support.compat import torch_dispatch, torch_ops
 from graph_quant.decoding.aten_ops import AtenOps, Given
-from graph_quant.decoding.dependence import Cached, Constant, OfPosition, OfSource, OfToken, Value
+from graph_quant.decoding.dependence import (
+    Cached,
+    Constant,
+    OfPosition,
+    OfSource,
+    OfToken,
+    Value,
+    tensors_in,
+)
+from graph_quant.decoding.histories import MIXES_POSITIONS, history_of, is_history, newest_of
 from graph_quant.decoding.positions import hidden_keys, is_bias
 from graph_quant.decoding.refusal import Refusal, refuse_unless
-from graph_quant.decoding.rows import ATTENTION, FIRST_KEYS, TOKEN_COLUMN, TOKENS, Rows
-from graph_quant.ops.pages import PagedLayer
+from graph_quant.decoding.rows import ATTENTION, FIRST_KEYS, TOKENS, Rows
+from graph_quant.ops.pages import LARGEST_HEAD, PagedLayer
 from graph_quant.ops.spec import SPECS
 from graph_quant.program.program import Slot
 
@@ -27,6 +37,9 @@ class Layers(NamedTuple):
 
     own: list[PagedLayer]
     source: list[PagedLayer]
+    is_int8: bool
+    # Whether the pages hold what the model expands its cache to, and not that cache itself.
+    are_expanded: bool
 
 
 def _is_upright_cache(value: Value) -> TypeGuard[Cached]:
@@ -43,6 +56,9 @@ class _Attention:
         self.windows: list[Slot | None] = []
         self.attended_layers: list[int] = []
         self.stored_layers: set[int] = set()
+        # The compressed caches that have grown by the token, and their length.
+        self.histories: list[Tensor] = []
+        self.history_length = 0
         # For each attention to the source, the positions that it does not see.
         self.hidden_sources: list[Tensor] = []
 
@@ -50,8 +66,42 @@ class _Attention:
         cache = self._dependence[given["cache"]]
         if not _is_upright_cache(cache) or cache.added or cache.is_source:
             raise Refusal("it grows a cache twice")
-        added = OfToken(self._rows.columns(given["added"]).clone())
-        self._dependence[result] = replace(cache, added=added)
+        added = self._rows.columns(given["added"]).clone()
+        if self._layers.are_expanded:
+            self.histories.append(result)
+            self.history_length = result.shape[2]
+            self._rows.define(result, history_of(added, self.history_length))
+        else:
+            self._dependence[result] = replace(cache, added=OfToken(added))
+
+    def grows_a_history(self, op: torch_ops.OpOverload, given: Given) -> bool:
+        if not (self._layers.are_expanded and op is torch.ops.aten.cat.default):
+            return False
+        cache, *added = given["tensors"]
+        is_one_position = [x.shape[2:-1] for x in added] == [(1,)] and given["dim"] in (2, -2)
+        return is_one_position and isinstance(self._dependence[cache], Cached)
+
+    def attend_to_history(self, given: Given, result: Tensor) -> None:
+        """Lowers ATen's attention to expanded keys and values, which get pages of their own."""
+        rows, own = self._rows, self._layers.own
+        keys, values = (
+            newest_of(rows.columns(given[x]), self.history_length) for x in ("key", "value")
+        )
+        query, size, value_size = rows.columns(given["query"]), keys.shape[-1], values.shape[-1]
+        is_plain = query.dim() == 4 and query.shape[::2] == (1, 1) and not given["is_causal"]
+        fits = keys.shape[:3] == values.shape[:3] and value_size <= size <= LARGEST_HEAD
+        refuse_unless(is_plain and fits and not given["dropout_p"], _ODD_CACHE)
+        # A page's values are as wide as its keys. What the further ones give is dropped.
+        values = torch.cat([values, keys[..., value_size:]], -1)
+        self.stored_layers.add(len(own))
+        mask = self._own_mask(given["attn_mask"], len(own))
+        layer = PagedLayer(own[-1].end if own else 0, keys.shape[1], size, self._layers.is_int8)
+        own.append(layer)
+        scale = 1 / math.sqrt(size) if given["scale"] is None else float(given["scale"])
+        tensors = map(rows.gathered, (query, keys, values))
+        pages = False, layer.offset, layer.heads, size
+        columns = rows.step(query.shape, ATTENTION, None, *tensors, *pages, scale, *mask, 0.0, None)
+        rows.define(result, columns[..., :value_size])
 
     def turns_a_cache(self, op: torch_ops.OpOverload, given: Given) -> bool:
         if op is not torch.ops.aten.transpose.int:
@@ -87,6 +137,8 @@ class _Attention:
         by_head = queries.unflatten(2, (-1, layer.head_size)).transpose(1, 2)
         query = self._rows.gathered(by_head)
         sinks = self._sinks(given["sinks"], by_head.shape)
+        # A bias is stored but for a shift, which a sink would notice.
+        refuse_unless(sinks is None or mask[2] is None, "its attention has both sinks and a bias")
         scale, cap = float(given["scale"]), float(given["cap"])
         operands = None, query, *added, *pages, scale, *mask, cap, sinks
         columns = self._rows.step(by_head.shape, ATTENTION, *operands)
@@ -146,6 +198,8 @@ class RowOps:
             self._rows.overwrite(source, self._aten_ops.lower(op, given, source)[0])
         elif self.attention.turns_a_cache(op, given):
             self.attention.turn(source, results[0])
+        elif self.attention.grows_a_history(op, given):
+            self.attention.append(dict(zip(("cache", "added"), source, strict=True)), results[0])
         elif namespace == "aten" and _is_view(results, source):
             for x in results:
                 self._rows.define_view(x, source)
@@ -181,11 +235,31 @@ class RowOps:
             refuse_unless(SPECS[name].row_arguments, f"it has no native step for {name}")
             if reason := SPECS[name](**given).why_rows_mix():
                 raise Refusal(reason)
+            if any(map(self.is_history, tensors_in(given))):
+                return self._op_on_history(name, given, shapes)
         return self._rows.op(name, [*given.values()], shapes)
 
+    def is_history(self, x: Tensor) -> bool:
+        value = self._rows.dependence[x]
+        return isinstance(value, OfToken) and is_history(value.columns)
+
+    def _op_on_history(self, name: str, given: Given, shapes: list[torch.Size]) -> list[Tensor]:
+        """Lowers an op that has a row for each position, for the new token's row alone."""
+        rows, length = self._rows, self.attention.history_length
+
+        def newest_row(x: object) -> object:
+            if not isinstance(x, Tensor) or rows.is_constant(x):
+                return x
+            row = x.new_empty(1, x.shape[-1])
+            rows.define(row, newest_of(rows.columns(x).flatten(0, -2), length))
+            return row
+
+        refuse_unless(all(x.numel() == length * x[-1] for x in shapes), MIXES_POSITIONS)
+        newest = rows.op(name, map_leaves(newest_row, [*given.values()]), [x[-1:] for x in shapes])
+        return [history_of(y, length).view(x) for y, x in zip(newest, shapes, strict=True)]
+
     def _note_lookup(self, indices: Tensor, vocabulary: int) -> None:
-        is_token = self._rows.columns(indices).flatten().tolist() == [TOKEN_COLUMN]
-        refuse_unless(is_token, "it computes with the tokens' numbers")
+        refuse_unless(self._rows.is_token(indices), "it computes with the tokens' numbers")
         self.vocabularies.append(vocabulary)
 
     def _embedding(self, given: Given, shape: torch.Size) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graph_quant._support.calls import map_leaves
 from graph_quant.decoding.dependence import Cached, Constant, Dependence, OfPosition, OfToken
+from graph_quant.decoding.histories import MIXES_POSITIONS, is_history
 from graph_quant.decoding.positions import TableSource
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.program.program import Program, ProgramBuilder, Slot, Step, needed_steps
@@ -108,6 +109,8 @@ class Rows:
         self._table_columns: dict[Slot, Tensor] = {}
         # The program's inputs after the first ones, by what fills each from the position.
         self.tables: dict[TableSource, Slot] = {}
+        # Those that the step compares its token with.
+        self.special_tokens: set[int] = set()
 
     def is_constant(self, x: Tensor) -> bool:
         return isinstance(self.dependence[x], Constant)
@@ -150,7 +153,11 @@ class Rows:
         """Returns a value of shape (rows, 1, columns) that has these columns."""
         refuse_unless(columns.numel(), "it computes with an empty tensor")
         refuse_unless(int(columns.min()) != TOKEN_COLUMN, "it computes with the tokens' numbers")
+        refuse_unless(not is_history(columns), MIXES_POSITIONS)
         return self.writer.gathered(columns)
+
+    def is_token(self, x: Tensor) -> bool:
+        return self.columns(x).flatten().tolist() == [TOKEN_COLUMN]
 
     def step(self, shape: Sequence[int], name: str, *operands: object) -> Tensor:
         """Adds a step that gives (rows, 1, columns), and returns those columns in that shape."""
@@ -232,6 +239,16 @@ class Arithmetic:
 
     def is_zero(self, x: Tensor) -> Tensor:
         return self._as_columns(x.shape, self._add("eq", self._rows.gathered(x), 0.0))
+
+    def compare_token(self, name: str, token: int, shape: Sequence[int]) -> Tensor:
+        self._rows.special_tokens.add(token)
+        return self._as_columns(shape, self._add(name, TOKENS, token))
+
+    def rows_of(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Looks rows up in a constant matrix."""
+        picks = self._add("to", self._in_shape(indices), torch.int64)
+        found = self._rows.writer.take_rows(self._rows.held(table), picks)
+        return self._as_columns((*indices.shape, table.shape[1]), found)
 
     def softplus(self, x: Tensor) -> Tensor:
         values = self._rows.gathered(x)
