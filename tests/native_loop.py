@@ -10,7 +10,8 @@ from tiny_models import VOCABULARY, tiny
 
 import graph_quant as gq
 from graph_quant.hf.loop.batch import Batch
-from helpers import calls_of, eager_notes
+from graph_quant.hf.loop.caches import keys_and_values
+from helpers import assert_close, calls_of, eager_notes
 
 SCORED = {"output_logits": True, "return_dict_in_generate": True}
 
@@ -45,6 +46,25 @@ def logits_of(model, **given):
 
 def cache_of(output):
     return output["cache" if "cache" in output else "past_key_values"]
+
+
+def forced(input_ids, scores):
+    """Keeps two models on one text."""
+    return scores.index_fill(1, torch.tensor([3 + 7 * input_ids.shape[1] % 100]), 1e4)
+
+
+def assert_same_outputs(plain, fast, given, tolerance=0.03):
+    """The logits of each step, and the cache."""
+    given = given | SCORED | {"logits_processor": [forced]}
+    expected, found = plain.generate(**given), fast.generate(**given)
+    for a, b in zip(found.logits, expected.logits, strict=True):
+        assert_close(a, b, tolerance)
+    assert type(cache_of(found)) is type(cache_of(expected))
+    # The last few, since padding gets zeros.
+    a, b = (keys_and_values(cache_of(x)) for x in (found, expected))
+    for layer, wanted in zip(a[0] + a[1], b[0] + b[1], strict=True):
+        assert layer[0].shape == wanted[0].shape
+        assert_close([x[:, :, -3:] for x in layer], [x[:, :, -3:] for x in wanted], tolerance)
 
 
 @contextlib.contextmanager

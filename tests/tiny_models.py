@@ -67,12 +67,35 @@ _PROJECTIONS = (
 )
 NAMES = list(_MODELS)
 _GROUPED = {**_ENCODER, **_TOKENS, "num_key_value_heads": 2, "head_dim": 16}
+_DECODER = {"d_model": 64, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 96}
+_M2M = {
+    **_TOKENS,
+    **_DECODER,
+    "encoder_layers": 1,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 96,
+}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 48, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+_DEEPSEEK = {**_ENCODER, **_TOKENS, **_LATENT, "v_head_dim": 16, "num_key_value_heads": 4}
+# An image takes four positions, which this token marks.
+IMAGE_TOKEN = 1
+_LLAVA = {
+    "text_config": {**_GROUPED, "model_type": "llama"},
+    "vision_config": {**_ENCODER, "image_size": 8, "patch_size": 4},
+    "image_token_index": IMAGE_TOKEN,
+}
 # Each has something that only the engine's tests need.
 _MODELS |= {
     "mistral": (hf.MistralForCausalLM, {**_GROUPED, "sliding_window": 4}, text),
     "qwen3": (hf.Qwen3ForCausalLM, _GROUPED, text),
     "gemma": (hf.GemmaForCausalLM, _GROUPED, text),
     "neox": (hf.GPTNeoXForCausalLM, {**_ENCODER, **_TOKENS}, text),
+    "bloom": (hf.BloomForCausalLM, {"hidden_size": 64, "n_head": 4, **_TOKENS}, text),
+    "falcon": (hf.FalconForCausalLM, {**_ENCODER, **_TOKENS, "alibi": True}, text),
+    "trocr": (hf.TrOCRForCausalLM, {**_TOKENS, **_DECODER}, text),
+    "m2m_100": (hf.M2M100ForConditionalGeneration, _M2M, translation),
+    "deepseek": (hf.DeepseekV3ForCausalLM, _DEEPSEEK, text),
+    "llava": (hf.LlavaForConditionalGeneration, _LLAVA, text),
     "mpnet": (hf.MPNetModel, {**_ENCODER, **_TOKENS}, text),
 }
 

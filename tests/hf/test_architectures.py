@@ -11,7 +11,7 @@ from zoo import ZOO
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", ZOO)]
 measured = functools.cache(measure)
 # The page says why the native loop cannot take these.
-IN_THE_LIBRARYS_LOOP = {"deepseek_v3", "qwen3_vl"}
+IN_THE_LIBRARYS_LOOP = {"qwen3_vl"}
 # On the measured text, rounding gives one token another expert, and later tokens attend to it.
 UNSTABLE_ROUTING = {"qwen3_moe"}
 

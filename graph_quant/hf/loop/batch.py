@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from graph_quant.decoding.lowering import KeysAndValues
 from graph_quant.decoding.refusal import refuse_unless
@@ -12,8 +14,18 @@ from graph_quant.engine.recorder import call_eagerly
 from graph_quant.hf.loop import caches
 from graph_quant.hf.loop.decoders import Kind, WatchedDecoder
 from graph_quant.hf.loop.request import Request
-from graph_quant_runtime.sequence import Picking, Status, TokenSequence
+from graph_quant_runtime.sequence import Picking, Status, Tokens, TokenSequence
 from graph_quant_runtime.sharing import Caller
+
+
+def _without_padding(tokens: Tokens, padding: int) -> Tokens:
+    """Returns a token for each real position. One that was given as a vector gets -1."""
+    return tokens[padding:] if padding >= 0 else np.pad(tokens, (-padding, 0), constant_values=-1)
+
+
+def _last_logits(outputs: ModelOutput) -> Tensor:
+    logits: Tensor = outputs.logits
+    return logits[:, -1].to(torch.float32, copy=True)
 
 
 class Batch:
@@ -23,21 +35,38 @@ class Batch:
     """
 
     def __init__(
-        self, request: Request, watched: WatchedDecoder, caller: Caller, note: Callable[[str], None]
+        self,
+        request: Request,
+        kind: Kind,
+        watched: WatchedDecoder,
+        caller: Caller,
+        note: Callable[[str], None],
     ) -> None:
         """Checks that the decoder can take the request. A `Refusal` leaves everything unchanged."""
         self._request, self._watched, self._caller, self._note = request, watched, caller, note
+        self._kind = kind
         self._decoder = decoder = watched.decoder
         self.paddings, prompts = request.paddings, request.prompts
-        pad_token = request.pad_token or 0
-        lowest, highest = min(int(prompts.min()), pad_token), max(int(prompts.max()), pad_token)
-        is_readable = lowest >= 0 and highest < decoder.readable_tokens
+        # Those in a cache, which also has the positions that `input_ids` lacks.
+        self._cache_paddings = [x + request.unlisted_positions for x in self.paddings]
+        fed = torch.tensor([request.pad_token or 0])
+        fed = fed if request.prompt_inputs else torch.cat([fed, prompts.flatten()])
+        is_readable = fed.min() >= 0 and fed.max() < decoder.readable_tokens
         refuse_unless(is_readable, "a token is outside its vocabulary")
+        has_special = any(x in prompts[:, :-1] for x in decoder.special_tokens)
+        refuse_unless(not has_special, "its prompt has a token that the model treats apart")
+        has_past = request.prompt_inputs or request.cache.get_seq_length()
+        continues_compressed = has_past and decoder.layers.are_expanded
+        refuse_unless(not continues_compressed, "it continues a compressed cache")
         self._windows = caches.windows_of(request.cache, watched.builder.filled_cache)
         # Up to this many positions, no window has been found that the decoder's masks lack.
         self._checked_positions = min(filter(None, self._windows), default=sys.maxsize)
         refuse_unless(self._reach(prompts.shape[1]) == prompts.shape[1], self._limit)
         self._past = caches.keys_and_values(request.cache)[0]
+        # The logits of the prompts' last positions, from when `forward` gives them until their use.
+        self._first_logits: Tensor | None = None
+        if request.prompt_inputs:
+            self._run_prompts_in_forward()
         if self._past:
             expected = [(len(prompts), x.heads, x.head_size) for x in decoder.layers.own]
             found = [(*keys.shape[:2], keys.shape[3]) for keys, _ in self._past]
@@ -48,29 +77,47 @@ class Batch:
         self._source: KeysAndValues = []
         self.sequences: list[TokenSequence] = []
 
-    def start(self, kind: Kind) -> None:
+    def _run_prompts_in_forward(self) -> None:
+        """Runs prompts with inputs that the decoder cannot read, such as images."""
+        request, cache = self._request, self._kind.new_cache()
+        given = request.arguments | {request.cache_name: cache, "is_first_iteration": True}
+        inputs = request.model.prepare_inputs_for_generation(request.prompts, **given)
+        self._first_logits = _last_logits(request.model(**inputs, return_dict=True))
+        self._past = caches.keys_and_values(cache)[0]
+        lengths = {keys.shape[2] for keys, _ in self._past}
+        length = request.prompts.shape[1] + request.unlisted_positions
+        refuse_unless(lengths == {length}, "its prompt leaves more than its keys in the cache")
+        refuse_unless(self._watched.is_current(), "its prompt changes the model")
+
+    @property
+    def has_first_logits(self) -> bool:
+        return self._first_logits is not None
+
+    def start(self) -> None:
         """Gives each prompt a sequence, with as much of its past as is known."""
         request, decoder, is_int8 = self._request, self._decoder, self._decoder.is_int8
         prompts = request.prompts.long().numpy()
         # Beams and samples of one prompt come one after another.
         repeats = max(request.config.num_beams or 1, request.config.num_return_sequences or 1)
         repeats = 1 if self._past else repeats
-        self._source = self._encoded_source(kind, repeats)
+        self._source = self._encoded_source(repeats)
         self._weights_version = decoder.drop_outdated_prompts()
         for row in range(0, len(prompts), repeats):
             padding = self.paddings[row]
-            prompt = prompts[row, padding:]
+            prompt = _without_padding(prompts[row], padding)
             sequence = decoder.prompts.beginning_of(prompt) if self._may_share_prompts else None
             sequence = sequence or decoder.new_sequence()
             sequence.window = caches.longest_window(self._windows)
             if self._past:
-                caches.add_past(sequence, self._past, row, padding, is_int8=is_int8)
+                caches.add_past(
+                    sequence, self._past, row, self._cache_paddings[row], is_int8=is_int8
+                )
             if self._source:
                 mask = request.source_mask if self._watched.builder.masks_source else None
                 seen = None if mask is None else mask[row] != 0
                 caches.add_source(sequence, self._source, row // repeats, seen, is_int8=is_int8)
             if decoder.memory_size and len(prompt) > 1:
-                self._take_prompt(kind, sequence, request.prompts[row, padding:-1])
+                self._take_prompt(sequence, request.prompts[row, padding:-1])
             sequence.set_tokens(prompt[:-1] if repeats > 1 else prompt)
             self.sequences.append(sequence)
         if repeats > 1:
@@ -81,15 +128,15 @@ class Batch:
         # The source's keys and values are large, and only a returned cache needs them again.
         self._source = self._source if request.needs_cache else []
 
-    def _take_prompt(self, kind: Kind, sequence: TokenSequence, tokens: Tensor) -> None:
+    def _take_prompt(self, sequence: TokenSequence, tokens: Tensor) -> None:
         """Runs a recurrent model's prompt through `forward`, which takes it in chunks.
 
         The decoder would take it a token at a time. Each prompt goes alone, so that no other can
         change its bits.
         """
-        cache = kind.new_cache()
-        given = kind.arguments(tokens[None], cache)
-        if kind.has_logits_to_keep:
+        cache = self._kind.new_cache()
+        given = self._kind.arguments(tokens[None], cache)
+        if self._kind.has_logits_to_keep:
             given["logits_to_keep"] = 1
         self._request.model(**given)
         sequence.memory = caches.memory_of(cache).numpy(force=True)
@@ -97,9 +144,9 @@ class Batch:
         if past := caches.keys_and_values(cache)[0]:
             caches.add_past(sequence, past, row=0, padding=0, is_int8=self._decoder.is_int8)
 
-    def _encoded_source(self, kind: Kind, repeats: int) -> KeysAndValues:
+    def _encoded_source(self, repeats: int) -> KeysAndValues:
         """Returns the keys and values of the encoder's output, from the model's first step."""
-        request = self._request
+        request, kind = self._request, self._kind
         if not request.has_encoder:
             return []
         cache, outputs = kind.new_cache(), request.arguments["encoder_outputs"]
@@ -127,7 +174,7 @@ class Batch:
     def set_tokens(self, input_ids: Tensor) -> None:
         rows = zip(self.sequences, input_ids.long().numpy(), self.paddings, strict=True)
         for sequence, tokens, padding in rows:
-            sequence.set_tokens(tokens[padding:])
+            sequence.set_tokens(_without_padding(tokens, padding))
 
     def _run_for_logits(self) -> Tensor:
         logits = torch.empty(len(self.sequences), self._decoder.vocabulary, dtype=torch.float32)
@@ -175,6 +222,9 @@ class Batch:
 
     def logits(self, input_ids: Tensor) -> Tensor:
         """Returns the logits of each row's last token."""
+        if (first := self._first_logits) is not None:
+            self._first_logits = None
+            return first
         if self.can_step(input_ids.shape[1]):
             self.set_tokens(input_ids)
             return self._run_for_logits()
@@ -182,9 +232,13 @@ class Batch:
         return self._logits_from_forward(input_ids)
 
     def _logits_from_forward(self, input_ids: Tensor) -> Tensor:
-        request, length = self._request, input_ids.shape[1]
-        given = dict(request.arguments)
-        positions = torch.arange(length) - torch.tensor(self.paddings)[:, None]
+        return _last_logits(self._run_forward(input_ids))
+
+    def _run_forward(self, input_ids: Tensor) -> ModelOutput:
+        """Runs the tokens that the request's own cache lacks."""
+        request, given = self._request, dict(self._request.arguments)
+        length = input_ids.shape[1] + request.unlisted_positions
+        positions = torch.arange(length) - torch.tensor(self._cache_paddings)[:, None]
         if given.get(request.mask_name) is not None:
             given[request.mask_name] = (positions >= 0).long()
         if given.get("position_ids") is not None:
@@ -192,10 +246,9 @@ class Batch:
         inputs = request.model.prepare_inputs_for_generation(
             input_ids, next_sequence_length=length - int(request.cache.get_seq_length()), **given
         )
-        outputs = request.model(**inputs, return_dict=True)
+        outputs: ModelOutput = request.model(**inputs, return_dict=True)
         request.arguments[request.cache_name] = outputs.get(request.cache_name, request.cache)
-        logits: Tensor = outputs.logits
-        return logits[:, -1].to(torch.float32, copy=True)
+        return outputs
 
     def reorder(self, parents: Sequence[int]) -> None:
         """Makes each row go on from its parent's sequence. Beams share the pages of their past."""
@@ -217,12 +270,17 @@ class Batch:
         request = self._request
         if input_ids.shape[1] == request.prompts.shape[1]:
             return
+        if self._decoder.layers.are_expanded:
+            # The pages cannot be compressed again.
+            self._run_forward(input_ids[:, :-1])
+            return
         # The library feeds padding to the sequences that have ended.
         self.set_tokens(input_ids[:, :-1])
         self._run_for_logits()
         own, source = caches.parts_of(request.cache)
         like = self._watched.builder.filled_cache
-        caches.extend_cache(own, like, self._decoder.layers.own, self.sequences, self.paddings)
+        layers = self._decoder.layers.own
+        caches.extend_cache(own, like, layers, self.sequences, self._cache_paddings)
         for index, pair in enumerate(self._source):
             repeats = len(self.sequences) // len(pair[0])
             source.update(*(x.repeat_interleave(repeats, 0) for x in pair), index)

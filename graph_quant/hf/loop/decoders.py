@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationMixin, PreTrainedModel
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -26,9 +26,9 @@ from graph_quant.engine.replay.model_guard import Functions, ModelGuard, Unwatch
 from graph_quant.engine.strategy import is_training
 from graph_quant.files.programs import drafts_in
 from graph_quant.hf.loop import caches
+from graph_quant.hf.loop.preparation import CacheOfLength, check_preparation, has_own_preparation
 from graph_quant_runtime.locks import Lock
 
-_STOCK = GenerationMixin.prepare_inputs_for_generation
 # Two prompts that differ in their last token alone, in hundredths of the vocabulary. The special
 # tokens, whose large values make rounding matter more, lie at its ends.
 _PROMPTS = [[11, 23, 37, 41], [11, 23, 37, 53]]
@@ -40,35 +40,6 @@ _LARGEST_ERROR = 0.25
 # A model that was refused so often in a row is not tried again when it changes.
 _MOST_REFUSALS = 3
 _log = logging.getLogger("graph_quant")
-
-
-class _CacheOfLength(DynamicCache):
-    """A cache without tensors, for code that only asks how long it is."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self._length = length
-
-    def __bool__(self) -> bool:
-        return True
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._length
-
-
-def has_own_preparation(model: PreTrainedModel) -> bool:
-    return type(model).prepare_inputs_for_generation is not _STOCK
-
-
-def _is_same(a: object, b: object) -> bool:
-    return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
-
-
-def check_preparation(model: PreTrainedModel, input_ids: Tensor, given: dict[str, object]) -> None:
-    own = model.prepare_inputs_for_generation(input_ids, **given)
-    stock = _STOCK(model, input_ids, **given)
-    is_alike = all(_is_same(own.get(name), stock.get(name)) for name in own.keys() | stock.keys())
-    refuse_unless(is_alike, "it prepares its inputs in a way of its own")
 
 
 class Kind(NamedTuple):
@@ -168,7 +139,7 @@ class Builder:
 
     def _check_preparation(self, position: int) -> None:
         given = self._step_arguments(position) | {"use_cache": True, "next_sequence_length": 1}
-        given[self._kind.cache_name] = _CacheOfLength(position)
+        given[self._kind.cache_name] = CacheOfLength(position)
         check_preparation(self._model, torch.zeros(1, position + 1, dtype=torch.int64), given)
 
     def _journal(self, position: int) -> tuple[JournaledCall, Journal | None, StepInputs]:

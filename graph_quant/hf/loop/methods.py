@@ -25,7 +25,7 @@ from graph_quant.engine.replay import call_state
 from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.hf.loop.batch import Batch
 from graph_quant.hf.loop.beams import BeamSearch
-from graph_quant.hf.loop.decoders import Decoders, Kind
+from graph_quant.hf.loop.decoders import Decoders
 from graph_quant.hf.loop.request import Request
 from graph_quant.hf.loop.sampling import Sampler
 
@@ -76,8 +76,8 @@ def _check_method(name: str, request: Request, keywords: dict[str, Any]) -> None
 
 def _prepare(
     name: str, request: Request, keywords: dict[str, Any], stack: contextlib.ExitStack
-) -> tuple[Batch, Kind]:
-    """Returns the request's batch and kind. A `Refusal` leaves everything unchanged."""
+) -> Batch:
+    """Returns the request's batch. A `Refusal` leaves everything unchanged."""
     model = request.model
     forward: CompiledForward = vars(model)["forward"]
     _check_model(model)
@@ -86,7 +86,7 @@ def _prepare(
     longest = request.prompts.shape[1] - min(request.paddings)
     watched = forward.attachment(Decoders).get(model, forward, kind, longest)
     caller = stack.enter_context(watched.decoder.steps.joined())
-    return Batch(request, watched, caller, functools.partial(note_own_loop, model)), kind
+    return Batch(request, kind, watched, caller, functools.partial(note_own_loop, model))
 
 
 def _decode(
@@ -108,14 +108,14 @@ def _decode(
                 has_callbacks=current.has_callbacks,
                 was_given_a_cache=current.was_given_a_cache,
             )
-            batch, kind = _prepare(name, request, keywords, stack)
+            batch = _prepare(name, request, keywords, stack)
         except Refusal as refusal:
             note_own_loop(current.model, refusal)
             return None
         except (AttributeError, KeyError) as error:
             note_unknown_release(current.model, error)
             return None
-        batch.start(kind)
+        batch.start()
         if name == _BEAMS:
             return BeamSearch(request, batch).run()
         lookup_tokens = request.config.prompt_lookup_num_tokens if name == _ASSISTED else 0

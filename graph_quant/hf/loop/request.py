@@ -18,7 +18,12 @@ from transformers.generation import BaseStreamer
 
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.hf.loop.caches import is_plain, is_recurrent, parts_of, state_count, states_of
-from graph_quant.hf.loop.decoders import Kind, check_preparation, has_own_preparation
+from graph_quant.hf.loop.decoders import Kind
+from graph_quant.hf.loop.preparation import (
+    check_preparation,
+    has_own_preparation,
+    is_for_the_prompt,
+)
 from graph_quant_runtime.locks import cached_property
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -27,6 +32,10 @@ _FOLLOWED = frozenset(
     "use_cache".split()
 ).union(_CACHE_NAMES)
 _LENGTHS = ("max_length", "min_length", "begin_index", "prompt_lookup_num_tokens")
+
+
+def _is_off(name: str, value: object) -> bool:
+    return value is None or (value is False and name.startswith("output_"))
 
 
 @dataclass
@@ -63,6 +72,21 @@ class Request:
     @property
     def source_mask(self) -> Tensor | None:
         return self.arguments.get("attention_mask") if self.has_encoder else None
+
+    @cached_property
+    def prompt_inputs(self) -> list[str]:
+        """The names of the arguments that the loop does not follow, such as images."""
+        return [
+            name
+            for name, value in self.arguments.items()
+            if name not in _FOLLOWED and not _is_off(name, value)
+        ]
+
+    @property
+    def unlisted_positions(self) -> int:
+        """How many more positions the prompts have than tokens, as with `inputs_embeds`."""
+        vectors = self.arguments.get("inputs_embeds")
+        return 0 if vectors is None else int(vectors.shape[1] - self.prompts.shape[1])
 
     @cached_property
     def pad_token(self) -> int | None:
@@ -121,9 +145,6 @@ class Request:
         )
 
     def _check_arguments(self) -> None:
-        for name, value in self.arguments.items():
-            is_off = value is None or (value is False and name.startswith("output_"))
-            refuse_unless(is_off or name in _FOLLOWED, f"it is given {name}")
         refuse_unless(
             not (self.returns("attentions") or self.returns("hidden_states")),
             "it returns attentions or hidden states",
@@ -139,14 +160,25 @@ class Request:
         )
         prompts = self.prompts
         is_usual = prompts.dim() == 2 and prompts.dtype in (torch.int64, torch.int32)
-        refuse_unless(is_usual and prompts.numel() and prompts.is_cpu, "its prompt is not tokens")
-        if has_own_preparation(self.model):
+        is_filled = len(prompts) and prompts.shape[-1] + self.unlisted_positions
+        refuse_unless(is_usual and is_filled and prompts.is_cpu, "its prompt is not tokens")
+        if self.prompt_inputs:
+            self._check_prompt_inputs()
+        elif has_own_preparation(self.model):
             check_preparation(self.model, prompts, self.arguments | {"is_first_iteration": True})
         if known := self.cache.get_seq_length():
             has_positions = self.arguments.get("position_ids") is not None
             is_continued = has_positions and known < prompts.shape[1]
             refuse_unless(is_continued, "its prompt does not repeat the cache's tokens")
             refuse_unless((self.config.num_beams or 1) == 1, "its beams continue a cache")
+
+    def _check_prompt_inputs(self) -> None:
+        """Refuses the request unless `forward` can take those with the prompts, and be done."""
+        has_state = self.has_encoder or any(map(is_recurrent, parts_of(self.cache)[0].layers))
+        is_new = not (has_state or self.cache.get_seq_length()) and self.unlisted_positions >= 0
+        for name in self.prompt_inputs:
+            is_done = is_new and is_for_the_prompt(self.model, self.arguments, name)
+            refuse_unless(is_done, f"it is given {name}")
 
     def _check_numbers(self) -> None:
         """Refuses lengths that are floats or tensors, which the library takes too."""
@@ -160,9 +192,12 @@ class Request:
 
     @cached_property
     def paddings(self) -> list[int]:
-        """The number of padding tokens before each prompt. Leaving them out must change nothing."""
+        """The number of padding tokens before each prompt. Leaving them out must change nothing.
+
+        Each unlisted position counts against them, so the number can be negative.
+        """
         mask, position_ids = self.arguments.get(self.mask_name), self.arguments.get("position_ids")
-        rows, length = self.prompts.shape
+        rows, length = len(self.prompts), self.prompts.shape[1] + self.unlisted_positions
         if mask is None:
             mask = torch.ones(rows, length, dtype=torch.bool)
         refuse_unless(mask.dim() == 2 and mask.shape[1] == length, "its mask has another length")
@@ -182,4 +217,4 @@ class Request:
         else:
             is_counted = (position_ids == positions) | ~is_real
             refuse_unless(is_counted.all(), "its positions do not count from zero")
-        return paddings.flatten().tolist()
+        return (paddings - self.unlisted_positions).flatten().tolist()

@@ -66,7 +66,7 @@ class Sampler:
             if not (rules and batch.can_step(length)):
                 self._may_pick = False
                 self._pick_one()
-            elif length in self._scoring.forced_lengths:
+            elif batch.has_first_logits or length in self._scoring.forced_lengths:
                 self._pick_one()
                 batch.set_tokens(self._input_ids)
                 self._may_pick = bool(self._is_running.all())

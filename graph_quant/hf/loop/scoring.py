@@ -98,7 +98,7 @@ def _is_native(processor: LogitsProcessor, paddings: Sequence[int]) -> bool:
         ignored = processor.prompt_ignore_length
         if isinstance(ignored, Tensor):
             return ignored.tolist() == list(paddings)
-        return all(x == (ignored or 0) for x in paddings)
+        return all(max(x, 0) == (ignored or 0) for x in paddings)
     keeps_one = getattr(processor, "min_tokens_to_keep", 1) == 1
     return keeps_one and getattr(processor, "filter_value", -math.inf) == -math.inf
 

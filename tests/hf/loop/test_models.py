@@ -10,7 +10,9 @@ import transformers as hf
 from native_loop import (
     SCORED,
     Collector,
+    assert_same_outputs,
     cache_of,
+    forced,
     logits_of,
     natively,
     new_pair,
@@ -29,38 +31,19 @@ from helpers import assert_close, assert_same_bits, calls_of, eager_notes
 slow = pytest.mark.slow
 
 
-def forced(input_ids, scores):
-    """Keeps two models on one text."""
-    return scores.index_fill(1, torch.tensor([3 + 7 * input_ids.shape[1] % 100]), 1e4)
-
-
 def request_for(name, *lengths):
     if name == "whisper":
         return {"input_features": torch.randn(len(lengths), 8, 20)}
-    if name == "t5":
+    if name in ("t5", "m2m_100"):
         return text(len(lengths), max(lengths)) | {"decoder_start_token_id": 0}
     return prompts(*lengths)
-
-
-def assert_same_outputs(plain, fast, given, tolerance=0.03):
-    """The logits of each step, and the cache."""
-    given = given | SCORED | {"logits_processor": [forced]}
-    expected, found = plain.generate(**given), fast.generate(**given)
-    for a, b in zip(found.logits, expected.logits, strict=True):
-        assert_close(a, b, tolerance)
-    assert type(cache_of(found)) is type(cache_of(expected))
-    # The last few, since padding gets zeros.
-    a, b = (keys_and_values(cache_of(x)) for x in (found, expected))
-    for layer, wanted in zip(a[0] + a[1], b[0] + b[1], strict=True):
-        assert layer[0].shape == wanted[0].shape
-        assert_close([x[:, :, -3:] for x in layer], [x[:, :, -3:] for x in wanted], tolerance)
 
 
 @pytest.mark.parametrize(
     "name",
     [
         *("llama", "gpt2", "mistral", "t5", "whisper"),
-        *(pytest.param(x, marks=slow) for x in ("qwen3", "gemma", "neox")),
+        *(pytest.param(x, marks=slow) for x in ("qwen3", "gemma", "neox", "m2m_100", "deepseek")),
     ],
 )
 def test_one_decoder_takes_every_batch_and_length(name):
@@ -71,6 +54,48 @@ def test_one_decoder_takes_every_batch_and_length(name):
         assert_same_outputs(plain, fast, request_for(name, 40) | tokens(4))
         assert_same_outputs(plain, fast, request_for(name, 1, 1, 1) | tokens(35))
     assert not built.called
+
+
+@pytest.mark.parametrize("name", ["bloom", "falcon", "trocr"])
+def test_alibi_and_heads_that_are_folded_into_the_batch(name):
+    plain, fast = new_pair(name)
+    with natively(fast):
+        assert_same_outputs(plain, fast, prompts(7, 7) | tokens(40))
+
+
+@slow
+def test_a_padding_token_that_the_model_gives_no_position():
+    plain, fast = shared_pair("m2m_100")
+    padding, given = plain.config.pad_token_id, request_for("m2m_100", 6) | tokens(6)
+    start = given.pop("decoder_start_token_id") + 5
+
+    def pad_the_third(ids, scores):
+        return scores.index_fill(1, torch.tensor([padding if ids.shape[1] == 3 else 7]), 1e4)
+
+    for prompt in ([start], [start, padding, 9]):
+        more = {"decoder_input_ids": torch.tensor([prompt]), "decoder_start_token_id": start}
+        found, expected = (
+            logits_of(model, **given, **more, logits_processor=[pad_the_third])
+            for model in (fast, plain)
+        )
+        assert_close(found, expected)
+    assert "treats apart" in eager_notes(fast)
+
+
+@slow
+def test_a_compressed_cache_serves_beams_and_can_be_continued():
+    plain, fast = new_pair("deepseek")
+    given = prompts(9) | tokens(4) | {"logits_processor": [forced]}
+    with natively(fast):
+        found = logits_of(fast, **given, num_beams=2)
+    assert_close(found[0], logits_of(plain, **given, num_beams=2)[0])
+    logits = []
+    for model in (plain, fast):
+        first = model.generate(**given, return_dict_in_generate=True)
+        more = tokens(3) | {"sequence_bias": [[[9], 100.0]], "past_key_values": cache_of(first)}
+        logits.append(logits_of(model, input_ids=first.sequences, **more))
+    assert_close(logits[1], logits[0])
+    assert "it continues a compressed cache" in eager_notes(fast)
 
 
 @slow
@@ -215,8 +240,7 @@ REQUESTS = {
     "its cache is no DynamicCache": lambda x: x | {"cache_implementation": "static"},
     "more than padding": lambda x: x | {"attention_mask": torch.tensor([[1, 0, 1, 1]])},
     "do not count from zero": lambda x: x | {"position_ids": torch.tensor([[0, 2, 4, 6]])},
-    "it is given inputs_embeds": lambda x: {"inputs_embeds": torch.randn(1, 4, 64)},
-    "output_hidden_states": lambda x: x | {"output_hidden_states": True},
+    "hidden states": lambda x: x | {"output_hidden_states": True},
 }
 
 
