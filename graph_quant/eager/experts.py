@@ -1,39 +1,84 @@
-"""The experts of a mixture, for any module that has transformers' interface for them."""
+"""The experts of a mixture: their stacked weights, and layers with transformers' interface."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from graph_quant._support.calls import Args, Kwargs
 from graph_quant._support.compat import torch_ops
 from graph_quant._support.errors import GraphQuantError
 from graph_quant.config import Scheme
 from graph_quant.eager.layers import QuantizedLayer
-from graph_quant.eager.lazy_weight import READ_ONLY, ReadOnly
+from graph_quant.eager.lazy_weight import READ_ONLY, ReadOnly, is_traced
 from graph_quant.eager.matrices import Matrix
 from graph_quant.ops.experts import reason_to_stay_float
 from graph_quant.quant.weight import Form
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
-_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class LazyExperts(ReadOnly):
-    """The experts' weight as the model's own code sees it. Each use dequantizes it."""
+    """The weight of all the experts, or of one, as the model's own code sees it.
+
+    Products run on the kernels. Any other use dequantizes it for that call.
+    """
 
     matrix: Matrix
+    expert_count: int
     transposed: bool
+    expert: int | None
     _is_param = True
 
-    def __new__(cls, matrix: Matrix, *, transposed: bool) -> "LazyExperts":
-        form = matrix.quantized_weight(transposed=transposed).form
-        self = torch_ops.make_storageless(cls, form.source_shape, form.dtype)
-        self.matrix, self.transposed = matrix, transposed
+    def __new__(
+        cls, matrix: Matrix, count: int, *, transposed: bool, expert: int | None = None
+    ) -> "LazyExperts":
+        shape = [matrix.out_features // count, matrix.in_features]
+        shape = shape[::-1] if transposed else shape
+        shape = [count, *shape] if expert is None else shape
+        self = torch_ops.make_storageless(cls, shape, matrix.like.dtype)
+        self.matrix, self.expert_count = matrix, count
+        self.transposed, self.expert = transposed, expert
         return self
 
     def dense(self) -> Tensor:
-        weight = self.matrix.quantized_weight(transposed=self.transposed)
-        return weight.as_source(weight.form.source_shape).to(weight.form.dtype).contiguous()
+        weights = self.matrix.dequantized().unflatten(0, (self.expert_count, -1))
+        weights = weights.mT.contiguous() if self.transposed else weights
+        return weights if self.expert is None else weights[self.expert]
+
+    def _multiply(self, x: Tensor, experts: Tensor) -> Tensor:
+        """Multiplies each row by an expert's weight. `experts` broadcasts to the rows."""
+        indices = experts.expand(x.shape[:-1])
+        if not x.requires_grad:
+            # Llama 4 gives a token to the experts that it has not picked too, as zeros.
+            indices = indices.where(x.any(-1), self.expert_count)
+        rows, indices = x.reshape(-1, 1, x.shape[-1]), indices.reshape(-1, 1)
+        y = self.matrix.of_experts(rows, None, self.expert_count, indices)
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    def _product(self, func: object, x: Tensor) -> Tensor | None:
+        if func is functional.linear and self.expert is not None and not self.transposed:
+            return self._multiply(x, torch.tensor(self.expert, device="cpu"))
+        has_all = self.expert is None and x.dim() == 3 and len(x) == self.expert_count
+        if func is torch.bmm and self.transposed and has_all:
+            return self._multiply(x, torch.arange(self.expert_count, device="cpu")[:, None])
+        return None
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        a, b = args if len(args) == 2 and not kwargs else (None, None)
+        picks_one = func is Tensor.__getitem__ and type(b) is int
+        if picks_one and isinstance(a, cls) and a.expert is None and b in range(a.expert_count):
+            return cls(a.matrix, a.expert_count, transposed=a.transposed, expert=cast(int, b))
+        if isinstance(b, cls) and isinstance(a, Tensor) and not isinstance(a, ReadOnly):
+            product = b._product(func, a)
+            if product is not None:
+                return product
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def has_experts_interface(layer: nn.Module) -> bool:
@@ -43,18 +88,11 @@ def has_experts_interface(layer: nn.Module) -> bool:
     return all(isinstance(x, Tensor) and x.dim() == 3 for x in weights)
 
 
-class _Experts(QuantizedLayer):
+class StackedWeights(QuantizedLayer):
+    """A layer each of whose weights has a matrix for every expert."""
+
     stored: nn.ModuleDict
     expert_count: int
-
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        """Whether transformers has wrapped the class's `forward` and given it `_apply_gate`."""
-        return hasattr(kind, "_apply_gate") and hasattr(vars(kind).get("forward"), "__wrapped__")
-
-    @classmethod
-    def weight_names(cls, layer: nn.Module) -> list[str]:
-        return ["gate_up_proj" if layer.has_gate else "up_proj", "down_proj"]
 
     @classmethod
     def reason_to_stay_float(cls, layer: nn.Module) -> str | None:
@@ -78,7 +116,11 @@ class _Experts(QuantizedLayer):
 
     @classmethod
     def note_layout(cls, module: nn.Module) -> None:
-        vars(module)["expert_count"] = len(cast(Tensor, module.down_proj))
+        vars(module)["expert_count"] = cls.count_of(module)
+
+    @classmethod
+    def count_of(cls, layer: nn.Module) -> int:
+        return len(getattr(layer, cls.weight_names(layer)[0]))
 
     def adopt(self, matrices: dict[str, Matrix]) -> None:
         self.stored = nn.ModuleDict(matrices).train(self.training)
@@ -89,15 +131,31 @@ class _Experts(QuantizedLayer):
     def matrices(self) -> dict[str, Matrix]:
         return {name: x for name, x in self.stored.items() if isinstance(x, Matrix)}
 
+    def _is_stored(self, name: str) -> bool:
+        return name != "stored" and name in getattr(self, "stored", ())
+
     def __getattr__(self, name: str) -> Tensor | nn.Module:
-        if name in _WEIGHTS and name in self.stored:
-            return LazyExperts(self.matrices()[name], transposed=self.weights_are_transposed)
-        return super().__getattr__(name)
+        if not self._is_stored(name):
+            return super().__getattr__(name)
+        matrix = self.matrices()[name]
+        weight = LazyExperts(matrix, self.expert_count, transposed=self.weights_are_transposed)
+        return weight.dense() if is_traced(matrix.like) else weight
 
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
-        if name in _WEIGHTS:
+        if self._is_stored(name):
             raise GraphQuantError(READ_ONLY)
-        super().__setattr__(name, value)
+        nn.Module.__setattr__(self, name, value)
+
+
+class _Experts(StackedWeights):
+    @classmethod
+    def replaces(cls, kind: type) -> bool:
+        """Whether transformers has wrapped the class's `forward` and given it `_apply_gate`."""
+        return hasattr(kind, "_apply_gate") and hasattr(vars(kind).get("forward"), "__wrapped__")
+
+    @classmethod
+    def weight_names(cls, layer: nn.Module) -> list[str]:
+        return ["gate_up_proj" if layer.has_gate else "up_proj", "down_proj"]
 
     def _product(self, name: str, x: Tensor, indices: Tensor) -> Tensor:
         bias = getattr(self, f"{name}_bias") if self.has_bias else None

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 from graph_quant._support.compat import torch_modules
 from graph_quant._support.pickling import class_pickled_as
-from graph_quant.eager import convolution, experts, layers, own_linear, recurrent
+from graph_quant.eager import convolution, experts, layers, own_experts, own_linear, recurrent
 from graph_quant.eager.attention import QuantizedMultiheadAttention
 from graph_quant.eager.layers import QuantizedLayer, quantized_class
 from graph_quant.eager.matrices import Matrix, matrix_of
@@ -58,6 +58,8 @@ KINDS: dict[type[QuantizedLayer], str] = {
     QuantizedMultiheadAttention: "attention",
     experts.QuantizedExperts: "experts",
     experts.QuantizedTransposedExperts: "experts",
+    own_experts.QuantizedOwnTransposedExperts: "experts",
+    own_experts.QuantizedOwnExperts: "experts",
     layers.QuantizedEmbedding: "embedding",
     layers.QuantizedEmbeddingBag: "embedding",
     recurrent.QuantizedLSTM: "lstm",
@@ -102,7 +104,7 @@ def replacement_for(layer: nn.Module) -> type[QuantizedLayer] | None:
         if not experts.has_experts_interface(layer):
             return None
         return experts.QuantizedTransposedExperts if layer.is_transposed else found
-    return found or own_linear.own_linear_class(layer)
+    return found or own_linear.own_linear_class(layer) or own_experts.own_experts_class(layer)
 
 
 class Matrices:

@@ -82,18 +82,25 @@ class QuantizedOwnTransposedLinear(QuantizedOwnLinear):
     weights_are_transposed = True
 
 
-class _TrialMatrix(Matrix):
+class TrialMatrix(Matrix):
     """A matrix without values, which notes how it is used."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, most_products: int) -> None:
         super().__init__(shape, dtype)
-        self.product_count, self.has_other_use = 0, False
+        self.product_count, self.most_products, self.has_other_use = 0, most_products, False
+
+    @property
+    def was_only_multiplied(self) -> bool:
+        return self.product_count > 0 and not self.has_other_use
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         self.product_count += 1
-        if self.product_count > _MOST_TRIAL_PRODUCTS:
+        if self.product_count > self.most_products:
             raise RuntimeError("a loop might not end on zeros")
         return x.new_zeros(*x.shape[:-1], self.out_features)
+
+    def of_experts(self, x: Tensor, bias: Tensor | None, count: int, indices: Tensor) -> Tensor:
+        return self.linear(x, bias)[..., : self.out_features // count].contiguous()
 
     def dense(self) -> Tensor:
         self.has_other_use = True
@@ -106,7 +113,8 @@ class _TrialMatrix(Matrix):
 def _only_multiplies(layer: nn.Module, name: str, *, transposed: bool) -> bool:
     """Calls a copy of the layer, and returns whether all its uses of the weight are products."""
     weight = getattr(layer, name)
-    matrix = _TrialMatrix(weight.shape[::-1] if transposed else weight.shape, weight.dtype)
+    shape = weight.shape[::-1] if transposed else weight.shape
+    matrix = TrialMatrix(shape, weight.dtype, _MOST_TRIAL_PRODUCTS)
     like = {"dtype": weight.dtype, "device": weight.device}
     # A second argument is often a graph's adjacency.
     with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -116,7 +124,7 @@ def _only_multiplies(layer: nn.Module, name: str, *, transposed: bool) -> bool:
         needed = [x for x in others if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD]
         x = torch.zeros(_TRIAL_ROWS, matrix.in_features, **like)
         type(layer).forward(trial, x, *(torch.eye(_TRIAL_ROWS, **like) for _ in needed))
-    return matrix.product_count > 0 and not matrix.has_other_use
+    return matrix.was_only_multiplied
 
 
 _verdicts: weakref.WeakKeyDictionary[nn.Module, type[QuantizedOwnLinear] | None]

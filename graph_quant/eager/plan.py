@@ -11,11 +11,12 @@ from torch.nn.utils import parametrize
 
 from graph_quant._support.errors import GraphQuantError
 from graph_quant._support.tensors import identity
-from graph_quant.eager.experts import has_experts_interface
+from graph_quant.eager.experts import StackedWeights
 from graph_quant.eager.kinds import (
     BARE_WEIGHTS,
     KINDS,
     has_derived_weights,
+    has_quantized_class,
     is_unbuilt,
     kind_of,
     refresh_weights,
@@ -176,8 +177,11 @@ def _planned(
 
 
 def _routers_in(model: nn.Module) -> list[nn.Module]:
-    mixtures = {name: x for name, x in model.named_modules() if has_experts_interface(x)}
-    counts = {name: len(getattr(x, "down_proj", ())) for name, x in mixtures.items()}
+    counts = {
+        name: kind.count_of(layer)
+        for name, layer in model.named_modules()
+        if has_quantized_class(layer) and issubclass(kind := kind_of(layer), StackedWeights)
+    }
     matrices = {
         name: x
         for name, x in model.named_parameters()

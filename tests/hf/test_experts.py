@@ -1,16 +1,19 @@
 """Mixtures of experts, through both entry points."""
 
 import copy
+import pickle
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from zoo import ZOO
 
 import graph_quant as gq
+from graph_quant.eager.experts import LazyExperts
 from graph_quant.hf import QuantizationConfig
 from graph_quant.quant.table import ROUTER
-from helpers import assert_close, assert_same_bits, reloaded
+from helpers import assert_close, assert_same_bits, calls_of, reloaded
 
 slow = pytest.mark.slow
 # gpt-oss has transposed weights, biases and a gate of its own.
@@ -157,3 +160,46 @@ def test_quantizing_while_loading_gives_the_same_weights(tmp_path):
     assert "experts" in {layer.kind for layer in gq.summary(loaded).quantized}
     expected = gq.quantize_dynamic(type(model).from_pretrained(tmp_path), gq.Config("uint4"))
     assert_same_bits(dict(loaded.state_dict()), dict(expected.state_dict()))
+
+
+def own_mixture(name):
+    """Every token picks every expert, so that no near tie can change a pick."""
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    sizes |= {"num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 4}
+    if name == "jetmoe":
+        model = hf.JetMoeForCausalLM(hf.JetMoeConfig(**sizes, kv_channels=16))
+    else:
+        more = {"num_attention_heads": 4, "head_dim": 16, "intermediate_size_mlp": 64}
+        model = hf.Llama4ForCausalLM(hf.Llama4TextConfig(**sizes, **more))
+    for weight in (x for x in model.parameters() if x.dim() == 3):
+        nn.init.normal_(weight, std=0.15)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ["llama4", pytest.param("jetmoe", marks=slow)])
+@torch.no_grad()
+def test_experts_without_the_librarys_interface_run_on_the_kernels(name):
+    model, ids = own_mixture(name), torch.randint(3, 128, (2, 11))
+    q = gq.quantize_dynamic(model, gq.Config(probe=False))
+    assert not [x for x in q.parameters() if x.dim() == 3]
+    assert {layer.reason for layer in gq.summary(q).left_in_float} == {ROUTER}
+    with calls_of(LazyExperts, "dense") as dequantized:
+        found = q(ids).logits
+    assert not dequantized.called
+    assert_close(found, model(ids).logits)
+
+
+@slow
+@pytest.mark.parametrize("weights", ["int8", "uint4"])
+@pytest.mark.parametrize("name", ["llama4", "jetmoe"])
+@torch.no_grad()
+def test_such_experts_are_fitted_stored_and_compiled(name, weights, tmp_path):
+    model, ids = own_mixture(name), torch.randint(3, 128, (2, 11))
+    q = gq.quantize_dynamic(model, gq.Config(weights), data=[ids])
+    expected = q(ids).logits
+    assert_close(expected, model(ids).logits, 0.03 if weights == "int8" else 0.3)
+    q.save_pretrained(tmp_path)
+    for opened in (type(model).from_pretrained(tmp_path), pickle.loads(pickle.dumps(q))):
+        assert_same_bits(opened(ids).logits, expected)
+    assert_close(gq.compile(q)(ids).logits, expected)
+    assert q.generate(ids, min_new_tokens=2, max_new_tokens=2).shape == (2, 13)
