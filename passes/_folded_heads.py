@@ -2,10 +2,10 @@
 
 from typing import cast
 
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import Argument
 
+from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant.graph.editing import Builder, replace
 from graph_quant.graph.nodes import (
     arguments,
