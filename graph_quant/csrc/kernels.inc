@@ -29,6 +29,12 @@ GQ_KERNEL(void, scale_and_add, (const float* x, int64_t count, float factor, con
 GQ_KERNEL(float, highest_score, (const float* scores, int64_t count))
 // Returns their sum.
 GQ_KERNEL(float, softmax_numerators, (const float* scores, int64_t count, float highest, float* numerators))
+// Copies one panel of int8 weights, less the mean channel, as two-level ones.
+GQ_KERNEL(void, sketch_panel, (const Weight&, int64_t panel, const float* mean, const SketchPanel&))
+// Adds the terms to the scores, and gives each panel's highest, with NaN as infinity.
+// `of_channels` is (panels, kBoundTerms, 16).
+GQ_KERNEL(void, bound_scores, (const float* of_channels, const BoundTerms&, int64_t count,
+                               float* scores, float* highest))
 // As `convolution_strip`.
 GQ_KERNEL(void, float_strip, (const Stencil&, const Output&, const Strip&))
 GQ_KERNEL(void, pool, (const PoolWindow&, float* result))

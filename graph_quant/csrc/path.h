@@ -274,6 +274,20 @@ struct QueryTile {
 // What a segment gives one query: the weighted values, the highest score and the weights' sum.
 constexpr int64_t partial_floats(int64_t size) { return size + kKeyAlign; }
 
+// Room for one panel of two-level weights, and for what it says of each channel.
+struct SketchPanel {
+  uint8_t* codes;
+  int32_t* blocks;
+  float *scale, *squared_errors, *squared_lengths;
+};
+
+constexpr int kBoundTerms = 9;
+
+// What one row adds to each rough score: the shift, and the channel's terms times the factors.
+struct BoundTerms {
+  float shift, factors[kBoundTerms];
+};
+
 enum class Cell { lstm, gru, rnn_tanh, rnn_relu };
 
 // The types that element-wise functions compute in. A boolean is a byte that is 0 or 1.

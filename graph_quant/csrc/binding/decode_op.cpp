@@ -3,6 +3,7 @@
 
 #include "../drivers/runtime.h"
 #include "arena.h"
+#include "experience.h"
 #include "held.h"
 #include "ops.h"
 #include "running.h"
@@ -99,16 +100,28 @@ std::vector<int64_t> fill_inputs(const std::vector<Text*>& texts, Tensors& input
   return first_scored;
 }
 
+// Returns nothing if any score may matter.
+std::vector<BestTokens> wanted_tokens(const Program& program, const std::vector<Text*>& texts) {
+  if (program.outputs[0] != program.tensor_count - 1) return {};
+  std::vector<BestTokens> wanted;
+  for (const Text* text : texts) {
+    if (!text->add_wanted_to(wanted)) return {};
+  }
+  return wanted;
+}
+
 // Returns the size of the vocabulary.
 int64_t take_step(const Program& program, const std::vector<Text*>& texts, bool narrow,
-                  Frame& frame) {
+                  TwoStageHead& head, Frame& frame) {
   Batch batch{{}, {}, narrow};
   for (const Text* text : texts) text->add_rows_to(batch);
   frame.batch = &batch;
   frame.tensors.resize(program.input_count);
   frame.sizes.clear();
   const std::vector<int64_t> first_rows = fill_inputs(texts, frame.tensors);
-  for (const Step& step : program.steps) run_step(step, frame);
+  std::for_each(program.steps.begin(), program.steps.end() - 1,
+                [&](const Step& step) { run_step(step, frame); });
+  head.run(program.steps.back(), frame, wanted_tokens(program, texts));
 
   Tensor logits = frame.tensors[program.outputs[0]];
   GQ_CHECK(logits.dim() == 3 && logits.numel() && logits.size(0) == frame.tensors[2].numel() &&
@@ -128,12 +141,13 @@ int64_t take_step(const Program& program, const std::vector<Text*>& texts, bool 
 }  // namespace
 
 void decode_texts(const Program& program, const Tensors& weights, const Tensor& drafts,
-                  Tensors& text_tensors, const Shape& page_counts, bool narrow,
-                  const int64_t* signal, double seconds) {
+                  Experience& experience, Tensors& text_tensors, const Shape& page_counts,
+                  bool narrow, const int64_t* signal, double seconds) {
   Frame frame{Tensors(kOwnInputs)};
   frame.tensors.reserve(program.tensor_count);
   frame.tensors.insert(frame.tensors.end(), weights.begin(), weights.end());
-  GQ_CHECK(int64_t(frame.tensors.size()) == program.input_count && program.outputs.size() == 1,
+  GQ_CHECK(int64_t(frame.tensors.size()) == program.input_count && program.outputs.size() == 1 &&
+               !program.steps.empty(),
            "the program does not fit its tensors");
   std::vector<Text> texts = read_texts(text_tensors, page_counts);
 
@@ -141,9 +155,11 @@ void decode_texts(const Program& program, const Tensors& weights, const Tensor& 
            "drafts must be contiguous int64 values");
   const DraftTable table{drafts.data<uint64_t>(), drafts.numel()};
   // One of two calls at once starts afresh, and what it learns is lost.
-  const std::unique_lock guard(program.drafting->mutex, std::try_to_lock);
-  Drafter spare;
-  Drafter& drafter = guard ? program.drafting->drafter : spare;
+  const std::unique_lock guard(experience.mutex, std::try_to_lock);
+  std::optional<Experience> spare;
+  Experience& known = guard ? experience : spare.emplace();
+  Drafter& drafter = known.drafter;
+  if (known.weights_may_change) known.head.doubt_weights();
 
   using Clock = std::chrono::steady_clock;
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
@@ -155,7 +171,7 @@ void decode_texts(const Program& program, const Tensors& weights, const Tensor& 
       const auto start = Clock::now();
       const bool has_prompts = std::any_of(chosen.begin(), chosen.end(), has_prompt);
       const int64_t rows = has_prompts ? 0 : add_drafts(chosen, drafter, table);
-      drafter.set_vocabulary(take_step(program, chosen, narrow, frame));
+      drafter.set_vocabulary(take_step(program, chosen, narrow, known.head, frame));
       for (const Text* text : chosen) text->report_draft(drafter);
       drafter.learn_cost(rows, std::chrono::duration<double>(Clock::now() - start).count());
       goes_on = std::all_of(chosen.begin(), chosen.end(), std::mem_fn(&Text::wants_a_step)) &&
@@ -175,8 +191,8 @@ Tensors decode(std::string& steps, Tensors& tables, int64_t held, Tensors& text_
   if (held) append_held(held, tables);
   // The weights empty the caches at each step, so what describes them must lie close together.
   std::vector<int64_t> numbers;
-  decode_texts(parsed(steps), borrowed(tables, numbers), drafts, text_tensors, page_counts, narrow,
-               signal.data<int64_t>(), seconds);
+  decode_texts(parsed(steps), borrowed(tables, numbers), drafts, *experience_of_held(held),
+               text_tensors, page_counts, narrow, signal.data<int64_t>(), seconds);
   return {};
 }
 GQ_DEFINE_OP(decode)

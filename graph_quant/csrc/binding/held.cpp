@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "experience.h"
 #include "ops.h"
 
 namespace gq {
@@ -15,6 +16,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::unordered_map<int64_t, std::shared_ptr<const Tensors>> lists;
+  std::unordered_map<int64_t, std::shared_ptr<Experience>> experiences;
 };
 
 // Never destroyed: torch may be gone by then.
@@ -38,12 +40,21 @@ void append_held(int64_t number, Tensors& tensors) {
     tensors.push_back(has_moved && tensor.has_moved() ? tensor.described_anew() : tensor);
 }
 
+std::shared_ptr<Experience> experience_of_held(int64_t number) {
+  const std::lock_guard guard(registry.mutex);
+  if (!registry.lists.count(number)) return std::make_shared<Experience>();
+  std::shared_ptr<Experience>& experience = registry.experiences[number];
+  if (!experience) experience = std::make_shared<Experience>();
+  return experience;
+}
+
 void release_held(int64_t number) {
   // Freed after the lock, since that may need Python's.
   std::shared_ptr<const Tensors> list;
   const std::lock_guard guard(registry.mutex);
   list.swap(registry.lists[number]);
   registry.lists.erase(number);
+  registry.experiences.erase(number);
 }
 
 namespace ops {

@@ -5,8 +5,13 @@
 
 namespace gq {
 
+struct Experience;
+
 // Adds the tensors that `hold` keeps under that number.
 void append_held(int64_t number, Tensors&);
+
+// Of the model whose tensors those are. It lasts as long as they are held.
+std::shared_ptr<Experience> experience_of_held(int64_t number);
 
 // Whether or not the kernels are selected.
 void release_held(int64_t number);

@@ -1,24 +1,14 @@
 // Joins neighbouring steps that are quicker together. Their results stay the same, within rounding.
 #include <algorithm>
 
-#include "program.h"
+#include "linear_step.h"
 
 namespace gq {
 namespace {
 
+using namespace linear_step;
 using Kind = Operand::Kind;
 using Steps = std::vector<Step>;
-
-// The places of some operands of `dynamic_linear`.
-enum {
-  kActivation = 7,
-  kResidual = 8,
-  kMore = 9,
-  kNorm = 11,
-  kEps = 12,
-  kWindow = 13,
-  kCount = 14
-};
 
 // The first part has the norm and any activation in its output stage, and the others are the steps
 // as they were. Only a matrix has its channels, which the norm takes from axis 1, on its last axis.
@@ -56,7 +46,7 @@ class Joiner {
     for (step_ = steps_.begin(); step_ != steps_.end(); result_ += all.back().result_count) {
       if (are_directions()) {
         all.push_back(take(kRecurrentPair, 2));
-      } else if (is_plain_linear() && is_norm_of_axis_1()) {
+      } else if (is_plain(*step_) && is_norm_of_axis_1()) {
         all.push_back(take_normed_linear());
       } else {
         all.push_back(*step_++);
@@ -84,14 +74,6 @@ class Joiner {
     bool is_independent = true;
     for_tensors(step_[1].operands, [&](int64_t index) { is_independent &= index < result_; });
     return is_independent;
-  }
-
-  bool is_plain_linear() const {
-    const Operands& given = step_->operands;
-    return is(0, "dynamic_linear") && step_->result_count == 1 && given.size() == kCount &&
-           given[0].kind == Kind::tensor && given[kActivation].word == "none" &&
-           given[kResidual].kind == Kind::none && given[kMore].items.empty() &&
-           given[kNorm].items.empty() && given[kWindow].items.empty();
   }
 
   bool is_norm_of_axis_1() const {

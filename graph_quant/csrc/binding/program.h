@@ -1,11 +1,9 @@
 // The steps of the `run` op. docs/format.md describes their text.
 #pragma once
 
-#include <mutex>
 #include <string>
 #include <string_view>
 
-#include "../drivers/drafts.h"
 #include "boxing.h"
 #include "expression.h"
 
@@ -82,12 +80,6 @@ struct Step {
   std::vector<Step> parts;
 };
 
-// What the calls of `decode` have found out about a program's drafts.
-struct SharedDrafter {
-  std::mutex mutex;
-  Drafter drafter;
-};
-
 // Every index in it names a tensor that exists by then.
 struct Program {
   explicit Program(const std::string& text);
@@ -98,7 +90,6 @@ struct Program {
   int64_t input_count = 0, tensor_count = 0;
   std::vector<Step> steps;
   std::vector<int64_t> outputs;
-  std::shared_ptr<SharedDrafter> drafting = std::make_shared<SharedDrafter>();
 };
 
 void join_steps(Program&);

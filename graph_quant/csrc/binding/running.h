@@ -5,6 +5,8 @@
 
 namespace gq {
 
+struct Experience;
+
 // Each thread remembers the programs that it has read.
 const Program& parsed(const std::string& text);
 
@@ -15,7 +17,7 @@ Tensors run_program(const Program&, Frame);
 
 // The decoding loop, which graph_quant/program/decode_op.py describes. `weights` begins with the
 // tables, and `drafts` may be absent.
-void decode_texts(const Program&, const Tensors& weights, const Tensor& drafts,
+void decode_texts(const Program&, const Tensors& weights, const Tensor& drafts, Experience&,
                   Tensors& text_tensors, const Shape& page_counts, bool narrow,
                   const int64_t* signal, double seconds);
 

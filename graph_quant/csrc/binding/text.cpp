@@ -101,6 +101,14 @@ void Text::add_rows_to(Batch& batch) const {
   batch.source.page_bytes = std::min(batch.source.page_bytes, source_page_bytes_);
 }
 
+bool Text::add_wanted_to(std::vector<BestTokens>& wanted) const {
+  for (int64_t row = 0; row < scored_count(); ++row) {
+    wanted.push_back(deciding_tokens(rules_, {tokens_, state_.length + row}, state_.seed));
+    if (logits_.numel() || !wanted.back().count) return false;
+  }
+  return true;
+}
+
 void Text::check_vocabulary(int64_t size) const {
   GQ_CHECK(!logits_.numel() || logits_.numel() == size, "logits must hold ", size, " values");
 }

@@ -32,6 +32,9 @@ class Text {
   void share_source_with(const Text& earlier);
   void add_rows_to(Batch&) const;
 
+  // Adds what each scored row's pick depends on. Returns false if that may be any score.
+  bool add_wanted_to(std::vector<BestTokens>&) const;
+
   void check_vocabulary(int64_t size) const;
   // Takes its `scored_count` rows of logits, and may change them.
   void end_step(float* logits, int64_t vocabulary);

@@ -42,6 +42,10 @@ struct Weights {
 
 void linear(const LinearInput&, Weights, const Output&);
 
+// For a few rows, and only the listed panels, which ascend. `out.width` is the rows' stride.
+void linear_panels(const LinearInput&, const Weight&, const std::vector<int64_t>& panels,
+                   const Output&);
+
 // Each of `count` picks multiplies one float row by one expert's channels, and gives one output
 // row. The index `experts` picks none, and gives zeros.
 struct Routing {

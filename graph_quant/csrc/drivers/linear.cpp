@@ -38,4 +38,32 @@ void linear(const LinearInput& input, Weights weights, const Output& out) {
   });
 }
 
+void linear_panels(const LinearInput& input, const Weight& weight,
+                   const std::vector<int64_t>& panels, const Output& out) {
+  constexpr int64_t kMostColumns = kMaxStrip / 2;
+  struct Run {
+    int64_t first, end;
+  };
+  std::vector<Run> runs;
+  for (const int64_t panel : panels) {
+    const int64_t first = panel * kPanel, end = std::min(first + kPanel, weight.out_features);
+    const bool continues = !runs.empty() && runs.back().end == first;
+    if (continues && end - runs.back().first <= kMostColumns) {
+      runs.back().end = end;
+    } else {
+      runs.push_back({first, end});
+    }
+  }
+  const Path& kernels = path();
+  const RowPreparer preparer(kernels, input, weight, kMostColumns);
+  const int64_t count = runs.size(), bytes = panels.size() * weight.panel_bytes;
+  run_tasks(count, workers_for(bytes * kLeastCountedRows, kLeastProductsPerWorker), [&] {
+    return [&, rows = preparer.prepare(0, input.rows)](int64_t task) {
+      const auto [first, end] = runs[task];
+      const Channels own{&weight, first}, next{&weight, runs[(task + 1) % count].first};
+      kernels.linear_strip(rows, out, {0, first, end - first, {own, own}, {next, next}, 0});
+    };
+  });
+}
+
 }  // namespace gq

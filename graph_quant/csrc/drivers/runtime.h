@@ -122,6 +122,8 @@ class Scratch {
     return data_.get();
   }
 
+  T* data() const { return data_.get(); }
+
  private:
   static constexpr std::align_val_t kAlignment{64};
   struct Free {

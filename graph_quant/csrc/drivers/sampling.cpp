@@ -106,6 +106,21 @@ double uniform_at(uint64_t seed, uint64_t position) {
 
 }  // namespace
 
+bool BestTokens::may_lower(int64_t token) const {
+  const auto is_it = [&](const HiddenToken& hidden) { return hidden.token == token; };
+  const int64_t penalized = rules->repetition_penalty == 1 ? 0 : text.count;
+  return std::any_of(rules->hidden, rules->hidden + rules->hidden_count, is_it) ||
+         std::count(text.values, text.values + penalized, token);
+}
+
+BestTokens deciding_tokens(const ScoreRules& rules, Tokens text, int64_t seed) {
+  // Otherwise a low score could rise, or all could round to one.
+  const bool keeps_order =
+      rules.repetition_penalty >= 1 && rules.temperature > 1e-6f && rules.temperature < 1e6f;
+  const int64_t count = seed < 0 ? 1 : std::max<int64_t>(rules.top_k, 0);
+  return {keeps_order ? count : 0, &rules, text};
+}
+
 void adjust_scores(const ScoreRules& rules, Tokens text, float* scores, int64_t count) {
   if (rules.repetition_penalty != 1) penalize(rules.repetition_penalty, text, scores, count);
   for (int64_t i = 0; i < rules.hidden_count; ++i) {

@@ -25,6 +25,18 @@ struct ScoreRules {
   double top_p = 1, min_p = 0;
 };
 
+// All that a pick depends on: the highest scores, apart from those that the rules may lower.
+struct BestTokens {
+  bool may_lower(int64_t token) const;
+
+  int64_t count;
+  const ScoreRules* rules;
+  Tokens text;
+};
+
+// The count is zero if any score may matter.
+BestTokens deciding_tokens(const ScoreRules&, Tokens text, int64_t seed);
+
 // Tokens outside the vocabulary are ignored.
 void adjust_scores(const ScoreRules&, Tokens text, float* scores, int64_t count);
 

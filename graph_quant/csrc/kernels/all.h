@@ -10,6 +10,7 @@
 #include "pointwise.h"
 #include "pool.h"
 #include "scores.h"
+#include "sketch.h"
 
 #ifndef GQ_BLOCK_PRODUCT
 #define GQ_BLOCK_PRODUCT nullptr

@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "../../../graph_quant_runtime/include/graph_quant.h"
+#include "../binding/experience.h"
 #include "../binding/running.h"
 #include "../binding/score_rules.h"
 #include "../drivers/runtime.h"
@@ -12,6 +13,7 @@ struct gq_model {
   // Null if it runs on torch's threads.
   std::unique_ptr<gq::ThreadPool> pool;
   std::optional<gq::SavedProgram> saved;
+  gq::Experience experience{/*weights_may_change=*/false};
 };
 
 namespace gq {
@@ -141,7 +143,7 @@ int32_t gq_decode(gq_model* model, const gq_array* arrays, size_t array_count,
     GQ_CHECK(page_counts && signal, "the page counts or the signal are null");
     const SavedProgram& saved = *model->saved;
     Tensors texts = tensors_over(arrays, array_count);
-    decode_texts(saved.program(), saved.weights(), saved.drafts(), texts,
+    decode_texts(saved.program(), saved.weights(), saved.drafts(), model->experience, texts,
                  {page_counts, page_counts + sequence_count}, saved.has_int8_cache(), signal,
                  seconds);
   });
