@@ -10,7 +10,6 @@ constexpr int64_t kPanel = 16;          // output channels stored side by side
 constexpr int64_t kMaxStrip = 128;      // most output channels in one call of `linear_strip`
 constexpr int64_t kMaxSpan = 32768;     // most products in one int32 sum: 32768 * 255 * 255 < 2^31
 constexpr int64_t kTwoLevelBlock = 32;  // weights that share a zero point and a multiplier
-constexpr int kMostDirectRows = 4;      // that multiply by two-level weights without unpacking them
 constexpr int64_t kKeyAlign = 16;       // attention pads keys and head sizes to this
 constexpr int64_t kKeyBlock = 32;  // keys are skipped in such blocks, which keeps the sums' order
 constexpr int64_t kQueryTile = 6;  // queries whose scores are held at once
@@ -316,6 +315,8 @@ struct Tile {
 struct Path {
   // The tile takes codes less 128, since Arm's dot product wants equal signs.
   bool signed_codes;
+  // So many rows multiply by two-level weights without unpacking them.
+  int tile_rows;
   const BlockProduct* block_product;  // may be null
   void (*attend)(const Head&, const Queries&, float* scores);
   // Attention on words of two bfloat16 values; null on a path that has no such product. A key

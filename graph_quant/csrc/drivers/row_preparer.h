@@ -59,7 +59,7 @@ class RowPreparer {
       if (input_.codes) std::memcpy(copies + r * stride, codes, width_);
       finish_copy(copies + r * stride);
     }
-    const bool unpacks = weight_.format == WeightFormat::two_level && count > kMostDirectRows;
+    const bool unpacks = weight_.format == WeightFormat::two_level && count > path_.tile_rows;
     Rows rows{in_place ? input_.codes + first * width_ : copies,
               terms,
               count,

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "team.h"
 
@@ -51,19 +52,22 @@ class Tasks {
     }
   }
 
-  // Returns -1 when none is left.
-  int64_t take(int worker) {
+  // Returns the first and the end of some tasks, which are equal when none is left. An atomic
+  // write waits for the loads under way, so a worker takes a third of its own run at once.
+  std::pair<int64_t, int64_t> take(int worker) {
     for (int i = 0; i < workers_; ++i) {
       std::atomic<uint64_t>& bounds = runs_[(worker + i) % workers_].bounds;
       uint64_t seen = bounds.load(std::memory_order_relaxed);
       while (uint32_t(seen) < seen >> 32) {
-        const uint64_t rest = i == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
+        const uint64_t begin = uint32_t(seen), end = seen >> 32;
+        const uint64_t count = i == 0 ? ceil_div(end - begin, 3) : 1;
+        const uint64_t rest = i == 0 ? seen + count : seen - (count << 32);
         if (bounds.compare_exchange_weak(seen, rest, std::memory_order_relaxed)) {
-          return i == 0 ? uint32_t(seen) : rest >> 32;
+          return i == 0 ? std::pair(begin, begin + count) : std::pair(end - count, end);
         }
       }
     }
-    return -1;
+    return {};
   }
 
  private:
@@ -91,7 +95,11 @@ void run_tasks(int64_t count, int workers, MakeRunner make_runner) {
   Tasks tasks(count, workers);
   auto work = [&](int worker) {
     auto run = make_runner();
-    for (int64_t task; (task = tasks.take(worker)) >= 0;) run(task);
+    while (true) {
+      const auto [first, end] = tasks.take(worker);
+      if (first == end) return;
+      for (int64_t task = first; task < end; ++task) run(task);
+    }
   };
   if (Team* team = Team::current())
     return team->share(workers, call_with_worker<decltype(work)>, &work);

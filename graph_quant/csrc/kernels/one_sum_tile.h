@@ -25,17 +25,6 @@ GQ_INLINE Words block_byte(const int32_t* scales, int64_t block) {
   return load<Words>(scales + block / 4 * kPanel) >> int(block % 4 * 8);
 }
 
-#ifndef GQ_HAS_NIBBLE_PRODUCTS
-// Sixteen codes times four steps of nibbles, times each channel's multiplier.
-GQ_INLINE Ints nibble_products(const uint8_t* codes, const Ints (&nibbles)[4], Ints multiplier) {
-  Ints sums{};
-  GQ_UNROLL for (int i = 0; i < 4; ++i) {
-    sums = dot<true>(sums, splat(load<int32_t>(codes + 4 * i)), nibbles[i]);
-  }
-  return sums * multiplier;
-}
-#endif
-
 // Turns the nibbles of one block of two-level weights into int8 codes.
 struct Widener {
   Halves multiplier;
@@ -97,88 +86,47 @@ Panels read_panels(const Channels& channels, int64_t count, int32_t* sums, uint8
   return {unpacked, 2 * weight.panel_bytes, nullptr, 0, sums};
 }
 
-template <int R, int P, bool TwoLevel>
-__attribute__((noinline)) void multiply_one_sum(const Panels& panels, const Rows& rows, int64_t row,
-                                                Prefetcher& next_strip, float* __restrict totals) {
+// Starts each sum at its row's zero point, lets `multiply` add the products, and scales them.
+template <int R, int P, class Multiply>
+GQ_INLINE void with_sums(const Panels& panels, const BlockTerm* terms, float* __restrict totals,
+                         Multiply multiply) {
   constexpr int V = P * kPanelVectors;
-  const int64_t stride = rows.stride, panel_bytes = panels.panel_bytes;
-  const uint8_t* codes = rows.codes + row * stride;
-  const uint8_t* weights = panels.codes;
-  const uint8_t* const end = weights + panel_bytes;
-  const BlockTerm* const terms = rows.terms + row;
-  Prefetcher prefetcher = next_strip;
-
   Ints sums[R][V];
   for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
     sums[r][v] = Ints(load<Words>(panels.sums + v * kLanes) * uint32_t(terms[r].minus_zero_point));
   });
-  if constexpr (TwoLevel) {
-    for (int64_t block = 0; weights != end; ++block) {
-      GQ_UNROLL for (int i = 0; i < kTwoLevelBytes / kStepBytes; ++i) prefetcher.step<P>();
-      GQ_UNROLL for (int v = 0; v < V; ++v) {
-        const int panel = v / kPanelVectors, lane = v % kPanelVectors * kLanes;
-        const Words byte = block_byte(panels.scales + panel * panels.panel_words + lane, block);
-        const Ints multiplier = Ints(byte >> 4 & 15u);
-        const Ints offset = multiply_pairs(Ints(byte & 15u), multiplier);
-        GQ_UNROLL for (int half = 0; half < 2; ++half) {
-          Ints nibbles[4];
-          GQ_UNROLL for (int step = 0; step < 2; ++step) {
-            const uint8_t* const stored =
-                weights + panel * panel_bytes + (2 * half + step) * kStepBytes + 4 * lane;
-            nibbles[2 * step] = load_weights<WeightFormat::uint4, 0>(stored);
-            nibbles[2 * step + 1] = load_weights<WeightFormat::uint4, 1>(stored);
-          }
-          GQ_UNROLL for (int r = 0; r < R; ++r) {
-            sums[r][v] += nibble_products(codes + r * stride + 16 * half, nibbles, multiplier);
-          }
-        }
-        GQ_UNROLL for (int r = 0; r < R; ++r) {
-          sums[r][v] -= multiply_pairs(offset, splat(rows.code_sums[block * rows.count + row + r]));
-        }
-      }
-      codes += kTwoLevelBlock;
-      weights += kTwoLevelBytes;
-    }
-  } else if constexpr (R == 1 && P == kStreams) {
-    // Its panels are as many streams as memory needs, so each is fetched just ahead.
-    const int64_t lead = smaller<int64_t>(kStreamLead, panel_bytes);
-    const auto multiply_until = [&](const uint8_t* stop, uintptr_t ahead) GQ_LAMBDA {
-      for (; weights != stop; weights += kStepBytes, ahead += kStepBytes, codes += 4) {
-        GQ_UNROLL for (int p = 0; p < P; ++p) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead + p * panel_bytes));
-        }
-        multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
-      }
-    };
-    multiply_until(end - lead, reinterpret_cast<uintptr_t>(weights) + lead);
-    multiply_until(end, prefetcher.address);
-  } else {
+  multiply(sums);
+  for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
+    store(totals + r * kSumsStride + v * kLanes, to_floats(sums[r][v]) * terms[r].scale);
+  });
+}
+
+// One of a strip's several tiles of rows, which fetch the next strip between them.
+template <int R, int P>
+__attribute__((noinline)) void multiply_one_sum(const Panels& panels, const Rows& rows, int64_t row,
+                                                Prefetcher& next_strip, float* __restrict totals) {
+  const int64_t stride = rows.stride, panel_bytes = panels.panel_bytes;
+  const uint8_t* codes = rows.codes + row * stride;
+  const uint8_t* weights = panels.codes;
+  const uint8_t* const end = weights + panel_bytes;
+  Prefetcher prefetcher = next_strip;
+  with_sums<R, P>(panels, rows.terms + row, totals, [&](auto& sums) GQ_LAMBDA {
     do {
       prefetcher.step<prefetch_lines(R, P)>();
       multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
       codes += 4;
       weights += kStepBytes;
     } while (weights != end);
-  }
-  for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
-    store(totals + r * kSumsStride + v * kLanes, to_floats(sums[r][v]) * terms[r].scale);
   });
   next_strip = prefetcher;
 }
 
-// The nibbles take registers.
-constexpr int two_level_panels(int rows) {
-  const int fit = (rows <= 2 ? 4 : 2) / kPanelVectors;
-  return fit > 1 ? fit : 1;
-}
-
-template <int R, bool TwoLevel>
+template <int R>
 void multiply_one_sum_panels(const Panels& panels, int64_t count, const Rows& rows, int64_t row,
                              Prefetcher& prefetcher, float* totals) {
-  constexpr int P = TwoLevel ? two_level_panels(R) : tile_panels(R);
-  for_panel_tiles<P, !TwoLevel>(count, [&](int64_t p, auto width) GQ_LAMBDA {
-    multiply_one_sum<R, decltype(width)::value, TwoLevel>(panels.from(p), rows, row, prefetcher,
-                                                          totals + p * kPanel);
+  for_panel_tiles<tile_panels(R), true>(count, [&](int64_t p, auto width) GQ_LAMBDA {
+    multiply_one_sum<R, decltype(width)::value>(panels.from(p), rows, row, prefetcher,
+                                                totals + p * kPanel);
   });
 }
 

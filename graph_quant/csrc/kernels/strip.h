@@ -5,6 +5,7 @@
 #include "block_product.h"
 #include "quantize.h"
 #include "rotate.h"
+#include "stream_tile.h"
 
 namespace gq {
 namespace {
@@ -40,15 +41,10 @@ MultiplyPanels multiplier_for(const Weight& weight, int64_t rows) {
   return chosen;
 }
 
-auto one_sum_multiplier_for(bool is_two_level, int64_t rows) {
-  auto chosen = multiply_one_sum_panels<1, false>;
-  with_constant<kTileRows>(rows, [&](auto count) {
-    constexpr int R = decltype(count)::value;
-    chosen = multiply_one_sum_panels<R, false>;
-    if constexpr (R <= kMostDirectRows) {
-      if (is_two_level) chosen = multiply_one_sum_panels<R, true>;
-    }
-  });
+auto one_sum_multiplier_for(int64_t rows) {
+  auto chosen = multiply_one_sum_panels<1>;
+  with_constant<kTileRows>(
+      rows, [&](auto count) { chosen = multiply_one_sum_panels<decltype(count)::value>; });
   return chosen;
 }
 
@@ -154,60 +150,67 @@ void block_strip(const Rows& rows, const Output& out, const Strip& strip, const 
   });
 }
 
+void stream_strip(const Rows& rows, const Output& out, const Strip& strip, const Panels* weights,
+                  int64_t panels, float* totals) {
+  const uintptr_t next = next_codes(strip, 0, panels);
+  for_tiles(rows.count, out, strip, totals, [&](int64_t, int64_t) GQ_LAMBDA {
+    stream_panels(weights[0], panels, rows, out.gated ? uintptr_t(weights[1].codes) : next, totals);
+    if (out.gated) stream_panels(weights[1], panels, rows, next, totals + kMaxStrip);
+  });
+}
+
+// It is paced so that the next strip has arrived by the last tile.
+Prefetcher prefetcher_for(const Rows& rows, const Strip& strip, int64_t half, int64_t panel_count) {
+  const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
+  const int tile_rows = int((rows.count + tiles - 1) / tiles), panels = tile_panels(tile_rows);
+  const int lines = prefetch_lines(tile_rows, panels);
+  const uintptr_t start = next_codes(strip, half, panel_count);
+  if (tiles == 1) {
+    return Prefetcher::in_streams(start, panel_count * strip.next[half].weight->panel_bytes, lines);
+  }
+  const int64_t step_bytes = panels * kStepBytes / (rows.unpacked ? 2 : 1);
+  return Prefetcher::in_order(start,
+                              smaller<int64_t>((step_bytes + tiles - 1) / tiles, lines * 64));
+}
+
+// Inlined, since GCC drops the calls of a function that only prefetches.
+GQ_INLINE void prefetch_channels(const Channels& channels, int64_t columns) {
+  const auto& [weight, first] = channels;
+  const int64_t panels = (smaller(columns, weight->out_features - first) + kPanel - 1) / kPanel;
+  prefetch_rows<false>(weight->blocks + first / kPanel * weight->panel_words, 1,
+                       panels * weight->panel_words, 0);
+  prefetch_rows<false>(weight->scale + first, 1, panels * kPanel, 0);
+}
+
 void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
   alignas(64) float totals[kTileRows * kSumsStride];
-  const int64_t columns = strip.columns;
-  const int64_t tiles = (rows.count + kTileRows - 1) / kTileRows;
-  const int64_t halves = out.gated ? 2 : 1;
-
+  const int64_t columns = strip.columns, halves = out.gated ? 2 : 1;
   const int64_t panel_count = (columns + kPanel - 1) / kPanel;
   alignas(64) int32_t sums[2][kMaxStrip];
   Panels one_sum[2] = {};
   for (int64_t half = 0; half < (rows.is_one_sum ? halves : 0); ++half) {
+    // A job's first strip has had no earlier one to do this for it.
+    prefetch_channels(strip.channels[half], columns);
     const int64_t before = half * panel_count * kPanel * strip.channels[0].weight->in_features;
     one_sum[half] = read_panels(strip.channels[half], panel_count, sums[half],
                                 rows.unpacked ? rows.unpacked + before : nullptr);
-  }
-  const bool is_direct = one_sum[0].scales;
-
-  // Paced so that the next strip has arrived by the last tile.
-  const int tile_rows = int((rows.count + tiles - 1) / tiles);
-  const int panels = is_direct ? two_level_panels(tile_rows) : tile_panels(tile_rows);
-  const int64_t step_bytes = panels * kStepBytes / (rows.unpacked ? 2 : 1);
-  const int64_t pace =
-      smaller<int64_t>((step_bytes + tiles - 1) / tiles, prefetch_lines(tile_rows, panels) * 64);
-  Prefetcher prefetchers[2];
-  for (int64_t half = 0; half < halves; ++half) {
-    const auto& [weight, first] = strip.next[half];
-    if (rows.is_one_sum) {
-      const int64_t panels = (smaller(columns, weight->out_features - first) + kPanel - 1) / kPanel;
-      prefetch_rows<false>(weight->blocks + first / kPanel * weight->panel_words, 1,
-                           panels * weight->panel_words, 0);
-      prefetch_rows<false>(weight->scale + first, 1, panels * kPanel, 0);
-    }
-    const int64_t bytes = panel_count * weight->panel_bytes;
-    const uintptr_t start = next_codes(strip, half, panel_count);
-    const int lines = is_direct ? panels : prefetch_lines(tile_rows, panels);
-    const bool is_one_read = tiles == 1 && !rows.unpacked;
-    prefetchers[half] = is_one_read ? Prefetcher::in_streams(start, bytes, lines)
-                                    : Prefetcher::in_order(start, pace);
+    prefetch_channels(strip.next[half], columns);
   }
   if (rows.blocks) return block_strip(rows, out, strip, one_sum, panel_count, totals);
-  if (rows.count == 1 && rows.is_one_sum && !is_direct && out.gated) {
-    // This tile looks only a little ahead, and the gate's weights are followed by the other half.
-    prefetchers[1] = prefetchers[0];
-    prefetchers[0].address = uintptr_t(one_sum[1].codes);
-    prefetchers[0].other_address =
-        prefetchers[0].address + panel_count * one_sum[1].panel_bytes / 2;
+  if (rows.is_one_sum && rows.count <= kTileRows) {
+    return stream_strip(rows, out, strip, one_sum, panel_count, totals);
   }
 
+  Prefetcher prefetchers[2];
+  for (int64_t half = 0; half < halves; ++half) {
+    prefetchers[half] = prefetcher_for(rows, strip, half, panel_count);
+  }
   for_tiles(rows.count, out, strip, totals, [&](int64_t row, int64_t count) GQ_LAMBDA {
     for (int64_t half = 0; half < halves; ++half) {
       const auto& [weight, first] = strip.channels[half];
       float* const to = totals + half * kMaxStrip;
       if (rows.is_one_sum) {
-        one_sum_multiplier_for(is_direct, count)(one_sum[half], panel_count, rows, row,
-                                                 prefetchers[half], to);
+        one_sum_multiplier_for(count)(one_sum[half], panel_count, rows, row, prefetchers[half], to);
       } else {
         multiplier_for(*weight, count)(*weight, rows, row, first, columns, prefetchers[half], to);
       }

@@ -10,10 +10,6 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int64_t kStepBytes = 4 * kPanel;
 constexpr int64_t kSumsStride = 2 * kMaxStrip;
 
-// Memory serves several sequential streams a sixth faster than one.
-constexpr int kStreams = 4;
-constexpr int64_t kStreamLead = 6 * kStepBytes;
-
 constexpr int tile_panels(int rows) {
   const int fit = kAccumulators / (rows * kPanelVectors);
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;

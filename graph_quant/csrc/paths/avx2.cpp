@@ -26,6 +26,7 @@ GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
 }
 
 // Four pairs of products with nibbles fit in int16, and widening them multiplies for free.
+// Both halves of a lane have the multiplier.
 #define GQ_HAS_NIBBLE_PRODUCTS
 GQ_INLINE Ints nibble_products(const uint8_t* codes, const Ints (&nibbles)[4], Ints multiplier) {
   Halves sums{};
@@ -33,7 +34,7 @@ GQ_INLINE Ints nibble_products(const uint8_t* codes, const Ints (&nibbles)[4], I
     sums += pair_products(splat(load<int32_t>(codes + 4 * i)), nibbles[i]);
     asm("" : "+x"(sums));
   }
-  return multiply_pairs(Ints(sums), multiplier | multiplier << 16);
+  return multiply_pairs(Ints(sums), multiplier);
 }
 
 }  // namespace
