@@ -1,11 +1,13 @@
 // Runs seeded random problems on every path that this CPU has, with no torch, so that it can
 // run under an emulator. Prints a checksum of each path's bits; they must all be equal.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
 
 #include "../../graph_quant/csrc/drivers/dispatch.h"
 #include "../../graph_quant/csrc/drivers/drivers.h"
+#include "../../graph_quant/csrc/drivers/head_sketch.h"
 #include "../../graph_quant/csrc/drivers/pages.h"
 #include "../../graph_quant/csrc/drivers/patches.h"
 #include "../../graph_quant/csrc/drivers/runtime.h"
@@ -187,6 +189,45 @@ void absorb_sampling() {
                 draw_token(scores.data(), scores.size(), between(0, 99), 1)});
 }
 
+// Half of the rows are near the sketch's samples, where its bounds leave almost no room.
+void check_head_sketch(int rows) {
+  const int in = 32 * between(1, 3), out = between(1500, 1600), first_panel = between(0, 3);
+  RandomWeight weight(out, in, WeightFormat::int8);
+  for (float& scale : weight.scale) scale = between(1, 999) / 3e5f;
+  const vector<float> bias = random_floats(out);
+  weight.view.bias = rows % 2 ? bias.data() : nullptr;
+  vector<uint8_t> codes(rows * in);
+  for (uint8_t& code : codes) code = between(0, 255);
+  vector<float> samples((rows + 1) / 2 * in);
+  const float scale = 0.05f;
+  const int32_t zero_point = between(100, 150);
+  for (size_t i = 0; i < samples.size(); ++i) samples[i] = float(codes[i] - zero_point);
+  const LinearInput input{rows, in, nullptr, nullptr, codes.data(), &scale, &zero_point, 0};
+  vector<float> exact(rows * out), found(rows * out);
+  Output output{out};
+  output.values = exact.data();
+  linear(input, weight.view, output);
+
+  const ScoreRules rules;
+  const int wanted = between(1, 3);
+  const int64_t panels =
+      HeadSketch(weight.view, first_panel, samples)
+          .score(input, weight.view, vector<BestTokens>(rows, {wanted, &rules, {}}), found.data());
+  bool holds = panels < out / kPanel * 3 / 4;
+  for (int r = 0; r < rows; ++r) {
+    vector<float> sorted(exact.begin() + r * out, exact.begin() + (r + 1) * out);
+    std::sort(sorted.rbegin(), sorted.rend());
+    for (int i = r * out; i < (r + 1) * out; ++i) {
+      holds &= found[i] == exact[i] || (exact[i] < found[i] && found[i] < sorted[wanted - 1]);
+    }
+  }
+  if (!holds) {
+    std::fprintf(stderr, "%s: a sketch's bounds are wrong, or rule out little\n", path_name());
+    std::exit(1);
+  }
+  absorb(found);
+}
+
 void absorb_convolution(bool transposed) {
   const auto axis = [&] {
     Axis made{between(7, 12), 0, between(1, 3), between(1, 3), between(0, 2), between(1, 2)};
@@ -312,6 +353,7 @@ int main(int argument_count, char**) {
       if (trial % 3 == 1) absorb_paged_attention(trial % 2);
       if (trial % 10 == 2) absorb_integer_attention();
       absorb_sampling();
+      if (trial % 10 == 3) check_head_sketch(1 + trial / 10);
       absorb_recurrence(trial % 4, rows);
     }
     std::printf("%s %016llx\n", name.c_str(), static_cast<unsigned long long>(checksum));

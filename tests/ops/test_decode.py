@@ -1,7 +1,6 @@
 """The `decode` op, on programs written by hand whose "logits" are one attention's output."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from graph_quant.cli.export.draft_table import table_of
 from graph_quant.ops import native
 from graph_quant.ops.pages import PagedLayer
 from graph_quant.program.program import Slot
+from graph_quant.program.running import Held
 from graph_quant.program.text import step_text
 from graph_quant_runtime.sequence import Field, Picking, Status, TokenSequence
 from helpers import assert_close, assert_same_bits, on_every_path, ops, threads
@@ -188,20 +188,18 @@ def test_texts_end_at_their_length_or_their_stop_token(path, most_drafted):
     assert [x.cached for x in texts] == [10, 21, 23]
 
 
+def take_one_step(model, held, texts, drafts):
+    """The loop keeps what it has measured with `held`."""
+    tensors = [x for text in texts for x in tensors_of(text)]
+    counts = [len(text.pages) for text in texts]
+    ops.decode(*model, held.ready(), tensors, counts, False, NO_SIGNAL + 1, 10.0, drafts)
+
+
 def lengths_after_steps(wanted, texts, drafts=None, steps=2):
-    """On a new thread, where the loop has measured nothing yet."""
-
-    def take_steps():
-        for _ in range(steps):
-            tensors = [x for text in texts for x in tensors_of(text)]
-            counts = [len(text.pages) for text in texts]
-            ops.decode(
-                *counting(wanted[1:]), 0, tensors, counts, False, NO_SIGNAL + 1, 10.0, drafts
-            )
-        return [text.length for text in texts]
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(take_steps).result()
+    held = Held([])
+    for _ in range(steps):
+        take_one_step(counting(wanted[1:]), held, texts, drafts)
+    return [text.length for text in texts]
 
 
 def test_a_right_draft_from_the_text_gives_several_tokens_in_one_step():
@@ -233,25 +231,13 @@ def test_drafts_that_keep_failing_get_no_more_rows():
         # Each miss is in a text of its own, so that no text can draft from itself.
         early = [picking_text([1, 2], 5, most_drafted=1) for _ in range(misses)]
         last = picking_text([1, 2], 6, most_drafted=1)
-
-        def work():
-            for text in early:
-                finish(*counting([2, 3, 4, 5, 6]), [text], drafts=table)
-            for _ in range(2):
-                ops.decode(
-                    *counting([2, 3, 0, 5, 6]),
-                    0,
-                    tensors_of(last),
-                    [1],
-                    False,
-                    NO_SIGNAL + 1,
-                    9.0,
-                    table,
-                )
-            return last.length - 4
-
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(work).result()
+        held = Held([])
+        for text in early:
+            while text.wants_a_step():
+                take_one_step(counting([2, 3, 4, 5, 6]), held, [text], table)
+        for _ in range(2):
+            take_one_step(counting([2, 3, 0, 5, 6]), held, [last], table)
+        return last.length - 4
 
     assert (gain_of_the_guess_after(0), gain_of_the_guess_after(400)) == (1, 0)
 
