@@ -1,15 +1,18 @@
-"""What drafts gain on chats, through the runtime on 2 threads."""
+"""Chats through the runtime on 2 threads: what drafts gain, and how ik_llama.cpp compares."""
 
 import functools
+import itertools
 import os
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import graph_quant_runtime
 from graph_quant_runtime.language_model import LanguageModel
+from tools.bench import llama_cpp
 from tools.bench.serving import COMMAND
 from tools.bench.turns import in_turns, seconds_of
 from tools.common import SMOLLM, SMOLLM_LARGE, markdown_table
@@ -44,14 +47,22 @@ _JOBS = {
     "temperature 0.7": (_SAMPLED, 1),
     f"greedy, {_CALLERS} callers": (_GREEDY, _CALLERS),
 }
-# For each job, the tokens a second without drafts and with them.
-Speeds = dict[str, list[float]]
+_SCHEMES = {"int8": "Q8_0", "uint4": "Q4_0"}
+_PEER_OPTIONS = (
+    "",
+    "-rtr",
+    "-rtr --spec-type ngram-mod:n_max=3,n_min=1,ngram_size_n=3",
+    "-rtr --spec-type suffix:n_max=3,n_min=1,suffix_min_match_len=2",
+)
+# A contender gives its tokens a second.
+Contenders = dict[str, Callable[[], float]]
+# For each job and each contender.
+Speeds = dict[str, dict[str, float]]
 
 
-def _speeds(
-    model: LanguageModel, options: dict[str, object], callers: int, rounds: int
-) -> list[float]:
-    prompts = [model.chat_prompt([{"role": "user", "content": x}], {}) for x in _QUESTIONS]
+def _ours(
+    model: LanguageModel, prompts: list[list[int]], options: dict[str, object], callers: int
+) -> Contenders:
     answers: dict[tuple[int, ...], list[int]] = {}
 
     def answer(prompt: list[int]) -> None:
@@ -59,35 +70,65 @@ def _speeds(
         if answers.setdefault((*prompt,), tokens) != tokens:
             raise SystemExit("drafts have changed a token")
 
-    def seconds(switch: str) -> float:
+    def speed(switch: str) -> float:
         os.environ["GRAPH_QUANT_DRAFTS"] = switch
         with ThreadPoolExecutor(callers) as pool:
-            return seconds_of(lambda: [*pool.map(answer, prompts)])
+            seconds = seconds_of(lambda: [*pool.map(answer, prompts)])
+        del os.environ["GRAPH_QUANT_DRAFTS"]
+        return sum(map(len, answers.values())) / seconds
 
-    turns = in_turns({switch: functools.partial(seconds, switch) for switch in "01"}, rounds)
-    del os.environ["GRAPH_QUANT_DRAFTS"]
-    return [sum(map(len, answers.values())) / statistics.median(turns[x]) for x in "01"]
+    return {"off": functools.partial(speed, "0"), "on": functools.partial(speed, "1")}
 
 
-def measure(folder: Path, rounds: int) -> Speeds:
+def _peers(file: Path, prompts: list[list[int]], options: dict[str, object]) -> Contenders:
+    picking = {"temperature": 0, "top_k": 1, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
+    requests = [{"prompt": x, "n_predict": _MOST_TOKENS, **picking, **options} for x in prompts]
+    speed = functools.partial(llama_cpp.tokens_a_second, file, _THREADS)
+    return {f"peer {x}": functools.partial(speed, x, requests) for x in _PEER_OPTIONS}
+
+
+def _best_peer(speeds: dict[str, float]) -> str | None:
+    return max((x for x in speeds if x.startswith("peer")), key=speeds.__getitem__, default=None)
+
+
+def _continues(name: str, first_round: dict[str, float]) -> bool:
+    return name in ("off", "on", _best_peer(first_round))
+
+
+def measure(folder: Path, peer_file: Path | None, rounds: int) -> Speeds:
     model = graph_quant_runtime.load(folder, threads=_THREADS).part(LanguageModel)
-    return {name: _speeds(model, *job, rounds) for name, job in _JOBS.items()}
+    prompts = [model.chat_prompt([{"role": "user", "content": x}], {}) for x in _QUESTIONS]
+    speeds = {}
+    for job, (options, callers) in _JOBS.items():
+        contenders = _ours(model, prompts, options, callers)
+        if peer_file and callers == 1:
+            contenders |= _peers(peer_file, prompts, options)
+        turns = in_turns(contenders, rounds, continues=_continues)
+        speeds[job] = {x: statistics.median(y) for x, y in turns.items() if len(y) == rounds}
+        print(folder.name, job, turns, flush=True)
+    return speeds
 
 
 def run(rounds: int) -> dict[str, Speeds]:
+    has_peer = llama_cpp.FORK in llama_cpp.available()
     results = {}
-    for name, weights in ((SMOLLM, "int8"), (SMOLLM, "uint4"), (SMOLLM_LARGE, "int8")):
+    for name, weights in itertools.product((SMOLLM, SMOLLM_LARGE), _SCHEMES):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch) / "chat"
+            folder, scheme = Path(scratch) / weights, _SCHEMES[weights]
             arguments = ["quantize", name, "--weights", weights, "-o", f"{folder}/"]
             subprocess.run([*COMMAND, *arguments], check=True)
-            results[f"{name.partition('/')[2]}, `{weights}`"] = measure(folder, rounds)
+            file = llama_cpp.quantized_file(name, scheme, Path(scratch)) if has_peer else None
+            results[f"{name.partition('/')[2]}, `{weights}`"] = measure(folder, file, rounds)
     return results
 
 
+def _cell(speeds: dict[str, float]) -> str:
+    ours = f"{speeds['off']:.0f}; {speeds['on']:.0f}"
+    peer = _best_peer(speeds)
+    return f"{ours}; {speeds[peer]:.0f} ({speeds['on'] / speeds[peer]:.2f}x)" if peer else ours
+
+
 def table(results: dict[str, Speeds]) -> str:
-    rows = [
-        [name, *(f"{off:.0f}; {on:.0f} ({on / off:.2f}x)" for off, on in speeds.values())]
-        for name, speeds in results.items()
-    ]
-    return markdown_table(["tokens a second: without drafts; with them", *_JOBS], rows)
+    rows = [[name, *map(_cell, speeds.values())] for name, speeds in results.items()]
+    heading = "tokens a second: without drafts; with them; ik_llama.cpp (our speed-up)"
+    return markdown_table([heading, *_JOBS], rows)

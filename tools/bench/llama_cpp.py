@@ -1,11 +1,17 @@
-"""Runs `llama-bench` of llama.cpp and of its fork ik_llama.cpp."""
+"""Runs the programs of llama.cpp and of its fork ik_llama.cpp."""
 
 import json
 import os
 import subprocess
 import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from tools.bench.serving import HOST, free_port
 
 
 class Build(NamedTuple):
@@ -54,3 +60,34 @@ def seconds(build: Build, file: Path, threads: int, options: str) -> float:
     given = f"-t {threads} -r 1 -o json {options}".split()
     output = _call(build.home / "build" / "bin" / "llama-bench", "-m", file, *given)
     return float(json.loads(output[output.index("[") :])[0]["avg_ns"]) / 1e9
+
+
+def _completion(port: int, request: Mapping[str, object]) -> dict[str, float]:
+    """Returns the server's own counts and times. It first waits for the server to be ready."""
+    url, body = f"http://{HOST}:{port}/completion", json.dumps(request).encode()
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            with urllib.request.urlopen(url, body) as response:
+                return dict(json.load(response)["timings"])
+        except urllib.error.URLError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def tokens_a_second(
+    file: Path, threads: int, options: str, requests: Iterable[Mapping[str, object]]
+) -> float:
+    """By the fork's server's own clock. It starts afresh, so that it has seen no answer before."""
+    port = free_port()
+    given = f"-t {threads} -c 1024 --host {HOST} --port {port} {options}".split()
+    command = [str(FORK.home / "build" / "bin" / "llama-server"), "-m", str(file), *given]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            _completion(port, {"prompt": "Hello", "n_predict": 16})
+            timings = [_completion(port, {**x, "cache_prompt": False}) for x in requests]
+        finally:
+            server.kill()
+    milliseconds = sum(x["prompt_ms"] + x["predicted_ms"] for x in timings)
+    return 1e3 * sum(x["predicted_n"] for x in timings) / milliseconds

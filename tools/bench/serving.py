@@ -22,7 +22,7 @@ from tools.common import markdown_table
 COMMAND = [Path(sys.executable).with_name("graph-quant")]
 _PEER_COMMAND = [sys.executable, "-m", "tools.bench.onnx_server"]
 _TOKENS, _CHAT_CLIENTS, _EMBEDDING_CLIENTS = 64, 4, 16
-_HOST = "127.0.0.1"
+HOST = "127.0.0.1"
 
 
 class Server(NamedTuple):
@@ -36,17 +36,21 @@ class Server(NamedTuple):
         return next(int(x.split()[1]) for x in lines if x.startswith("RssAnon")) * 1024 / 1e6
 
 
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as free:
+        return int(free.getsockname()[1])
+
+
 def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0
+        return probe.connect_ex((HOST, port)) == 0
 
 
 @contextlib.contextmanager
 def served(command: list[Any], *folders: Path) -> Iterator[Server]:
     import openai
 
-    with socket.create_server((_HOST, 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     start = time.perf_counter()
     with subprocess.Popen([*command, "serve", *folders, "--port", str(port)]) as process:
         try:
@@ -55,7 +59,7 @@ def served(command: list[Any], *folders: Path) -> Iterator[Server]:
                     raise SystemExit("the server stopped")
                 time.sleep(0.01)
             seconds = time.perf_counter() - start
-            address = f"http://{_HOST}:{port}/v1"
+            address = f"http://{HOST}:{port}/v1"
             yield Server(
                 openai.OpenAI(base_url=address, api_key="none", max_retries=0), process.pid, seconds
             )

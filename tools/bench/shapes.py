@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import graph_quant as gq
-from graph_quant._support.timing import median_seconds
 from graph_quant.hf import QuantizationConfig
 from tools.bench.loading import peak_while
+from tools.bench.plain_read import seconds_to_read
+from tools.bench.turns import in_turns, median_ms, seconds_of
 from tools.bench.worker import Worker
 from tools.common import markdown_table
 
@@ -73,7 +74,7 @@ class _Model:
 
     def time(self, rounds: int) -> dict[str, float]:
         """Milliseconds for each token."""
-        model, memory = gq.compile(self._model), torch.ones(self._read_weights() // 4)
+        model = gq.compile(self._model)
         # Random weights repeat one token, so drafts would hide the time of a step.
         os.environ["GRAPH_QUANT_DRAFTS"] = "0"
         prompt = torch.arange(100, 100 + _PROMPT)[None]
@@ -83,15 +84,12 @@ class _Model:
 
         generate(1 + _TOKENS)
         calls = {
-            "prompt": functools.partial(generate, 1),
-            "whole": functools.partial(generate, 1 + _TOKENS),
-            "read": lambda: [memory.sum() for _ in range(_TOKENS)],
+            "prompt": lambda: seconds_of(lambda: generate(1)),
+            "whole": lambda: seconds_of(lambda: generate(1 + _TOKENS)),
+            "read": functools.partial(seconds_to_read, self._read_weights()),
         }
-        seconds = median_seconds(calls, rounds=rounds, pause=0.25)
-        return {
-            "token": 1e3 * (seconds["whole"] - seconds["prompt"]) / _TOKENS,
-            "read": 1e3 * seconds["read"] / _TOKENS,
-        }
+        ms = median_ms(in_turns(calls, rounds))
+        return {"token": (ms["whole"] - ms["prompt"]) / _TOKENS, "read": ms["read"]}
 
 
 def _measure(label: str, rounds: int, folder: Path) -> dict[str, float]:
