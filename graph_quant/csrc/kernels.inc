@@ -42,6 +42,9 @@ GQ_KERNEL(float, sum, (const float* x, int64_t count))
 // The function must be one that the lane's type has.
 GQ_KERNEL(void, map_tile, (Function, Lane, const Tile&))
 GQ_KERNEL(float, dot_product, (const float* x, const float* y, int64_t count))
+// Multiplies the rows by (channels, rank) weights, and then by the factor.
+GQ_KERNEL(void, expand_low_rank, (const FloatRows&, const float* weights, int64_t channels, float factor,
+                                  float* y, int64_t stride))
 GQ_KERNEL(void, add_scaled_codes, (const int8_t* codes, float scale, int64_t count, float* sums))
 
 #undef GQ_KERNEL

@@ -1,6 +1,7 @@
 // Joins neighbouring steps that are quicker together. Their results stay the same, within rounding.
 #include <algorithm>
 
+#include "../drivers/drivers.h"
 #include "linear_step.h"
 
 namespace gq {
@@ -9,6 +10,8 @@ namespace {
 using namespace linear_step;
 using Kind = Operand::Kind;
 using Steps = std::vector<Step>;
+
+constexpr int64_t kLargestRank = 128;
 
 // The first part has the norm and any activation in its output stage, and the others are the steps
 // as they were. Only a matrix has its channels, which the norm takes from axis 1, on its last axis.
@@ -23,6 +26,50 @@ void call_normed_linear(const Step& step, Frame& frame) {
 }
 
 const StepKind kNormedLinear{"dynamic_linear", call_normed_linear};
+
+// The parts are two products of float rows and matrices, and perhaps one with a number.
+void call_low_rank(const Step& step, Frame& frame) {
+  const auto operand = [&](int part, int index) -> const Operand& {
+    return step.parts[part].operands[index];
+  };
+  const Tensor& x = frame.tensors[operand(0, 0).integer];
+  const Tensor& down = frame.tensors[operand(0, 1).integer];
+  const Tensor& up = frame.tensors[operand(1, 1).integer];
+  const auto is_dense = [](const Tensor& one, int64_t dim) {
+    return one && one.dtype() == DType::float32 && one.dim() == dim && one.numel() &&
+           one.is_contiguous();
+  };
+  if (!is_dense(x, 3) || !is_dense(down, 2) || !is_dense(up, 2) || down.size(1) != x.size(2) ||
+      up.size(1) != down.size(0) || up.size(1) > kLargestRank) {
+    for (const Step& part : step.parts) part.kind->call(part, frame);
+    return;
+  }
+  const float factor = step.parts.size() == 3 ? float(operand(2, 1).real) : 1;
+  Tensor y = Tensor::empty({x.size(0), x.size(1), up.size(0)}, DType::float32);
+  low_rank({x.data<float>(), x.size(0) * x.size(1), x.size(2), x.size(2)},
+           {down.data<float>(), up.data<float>(), up.size(1), up.size(0), factor}, y.data<float>());
+  frame.tensors.resize(frame.tensors.size() + step.result_count - 1);
+  frame.tensors.push_back(std::move(y));
+}
+
+const StepKind kLowRank{"float_convolution", call_low_rank};
+
+// Whether the step is a `float_convolution` that only multiplies each position by a matrix.
+bool is_float_product(const Step& step, int64_t input_count) {
+  const Operands& given = step.operands;
+  const auto is_list = [&](int index, size_t count, int64_t value) {
+    const Operands& items = given[index].items;
+    const auto has_it = [&](const Operand& x) {
+      return x.kind == Kind::integer && x.integer == value;
+    };
+    return items.size() == count && std::all_of(items.begin(), items.end(), has_it);
+  };
+  return step.kind->name == "float_convolution" && step.result_count == 1 && given.size() == 9 &&
+         given[0].kind == Kind::tensor && given[1].kind == Kind::tensor &&
+         given[1].integer < input_count && given[2].kind == Kind::none && is_list(3, 1, 1) &&
+         is_list(4, 1, 1) && is_list(5, 2, 0) && is_list(6, 1, 1) &&
+         given[7].kind == Kind::integer && given[7].integer == 1 && given[8].word == "none";
+}
 
 // Its operands are all those of its parts, which shows what it reads.
 Step joined(const StepKind& kind, Steps::iterator first, Steps::iterator end) {
@@ -39,7 +86,10 @@ Step joined(const StepKind& kind, Steps::iterator first, Steps::iterator end) {
 class Joiner {
  public:
   explicit Joiner(Program& program)
-      : steps_(program.steps), read_counts_(program.read_counts()), result_(program.input_count) {}
+      : steps_(program.steps),
+        read_counts_(program.read_counts()),
+        input_count_(program.input_count),
+        result_(program.input_count) {}
 
   void run() {
     Steps all;
@@ -48,6 +98,9 @@ class Joiner {
         all.push_back(take(kRecurrentPair, 2));
       } else if (is_plain(*step_) && is_norm_of_axis_1()) {
         all.push_back(take_normed_linear());
+      } else if (is_low_rank()) {
+        const bool scales = continues(2, "mul", 2) && step_[2].operands[1].kind == Kind::real;
+        all.push_back(take(kLowRank, 2 + scales));
       } else {
         all.push_back(*step_++);
       }
@@ -76,6 +129,11 @@ class Joiner {
     return is_independent;
   }
 
+  bool is_low_rank() const {
+    return continues(1, "float_convolution", 9) && is_float_product(step_[0], input_count_) &&
+           is_float_product(step_[1], input_count_);
+  }
+
   bool is_norm_of_axis_1() const {
     return continues(1, "batch_norm", 4) && step_[1].operands[3].integer == 1;
   }
@@ -99,6 +157,7 @@ class Joiner {
 
   Steps& steps_;
   const std::vector<int64_t> read_counts_;
+  const int64_t input_count_;
   Steps::iterator step_;
   int64_t result_;
 };

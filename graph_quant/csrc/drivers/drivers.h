@@ -116,6 +116,15 @@ struct Product {
 
 void matmul(const Matrices& a, const Matrices& b, const Product&, float* result);
 
+// An adapter such as LoRA's. `down` is (rank, in_features), and `up` is (channels, rank).
+struct LowRank {
+  const float *down, *up;
+  int64_t rank, channels;
+  float factor;
+};
+
+void low_rank(const FloatRows&, const LowRank&, float* y);
+
 // The inverse gives back what was rotated.
 void rotate(const float* x, int64_t rows, int64_t width, Rotation, bool inverse, float* y);
 

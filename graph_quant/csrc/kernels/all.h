@@ -5,6 +5,7 @@
 #include "cell.h"
 #include "convolution.h"
 #include "float_convolution.h"
+#include "low_rank.h"
 #include "norm.h"
 #include "paged_attention.h"
 #include "pointwise.h"
