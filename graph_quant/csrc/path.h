@@ -316,7 +316,7 @@ struct Path {
   // The tile takes codes less 128, since Arm's dot product wants equal signs.
   bool signed_codes;
   // So many rows multiply by two-level weights without unpacking them.
-  int tile_rows;
+  int stream_rows;
   const BlockProduct* block_product;  // may be null
   void (*attend)(const Head&, const Queries&, float* scores);
   // Attention on words of two bfloat16 values; null on a path that has no such product. A key

@@ -6,11 +6,16 @@
 
 namespace gq {
 
+inline bool takes_block_product(const Path& kernels, int64_t rows, int64_t width) {
+  const BlockProduct* const product = kernels.block_product;
+  return product && rows >= product->least_rows && width >= product->least_width;
+}
+
 // Packs rows of one sum for each of `parts` stretches of `width` codes, in this thread's scratch.
 // The rows stay as they are where the path would gain nothing.
 inline void add_packed_blocks(const Path& kernels, int64_t width, int64_t parts, Rows& rows) {
+  if (!takes_block_product(kernels, rows.count, width)) return;
   const BlockProduct* const product = kernels.block_product;
-  if (!product || rows.count < product->least_rows || width < product->least_width) return;
   thread_local Scratch<uint8_t> code_scratch;
   thread_local Scratch<PackedBlock> block_scratch;
   thread_local Scratch<int32_t> sum_scratch;

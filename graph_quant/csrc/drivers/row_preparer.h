@@ -59,7 +59,9 @@ class RowPreparer {
       if (input_.codes) std::memcpy(copies + r * stride, codes, width_);
       finish_copy(copies + r * stride);
     }
-    const bool unpacks = weight_.format == WeightFormat::two_level && count > path_.tile_rows;
+    const bool is_streamed =
+        count <= path_.stream_rows && !takes_block_product(path_, count, width_);
+    const bool unpacks = weight_.format == WeightFormat::two_level && !is_streamed;
     Rows rows{in_place ? input_.codes + first * width_ : copies,
               terms,
               count,

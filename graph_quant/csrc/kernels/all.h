@@ -21,7 +21,7 @@ namespace gq {
 
 extern const Path GQ_PATH;
 const Path GQ_PATH = {
-    kSignedCodes, kTileRows, GQ_BLOCK_PRODUCT, attend<InFloats>, GQ_PAIR_KERNELS,
+    kSignedCodes, kStreamRows, GQ_BLOCK_PRODUCT, attend<InFloats>, GQ_PAIR_KERNELS,
 #define GQ_KERNEL(result, name, parameters) name,
 #include "../kernels.inc"
 };

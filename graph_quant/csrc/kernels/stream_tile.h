@@ -6,6 +6,10 @@
 namespace gq {
 namespace {
 
+// With registers enough, more rows than the usual tile's still leave room for two panels.
+constexpr int kRowsOfTwoPanels = kAccumulators / (2 * kPanelVectors);
+constexpr int kStreamRows = kRowsOfTwoPanels > kTileRows ? kRowsOfTwoPanels : kTileRows;
+
 // One block of two-level weights, without its zero points.
 template <int R, int V>
 GQ_INLINE void multiply_nibbles(Ints (&sums)[R][V], const uint8_t* codes, int64_t stride,
@@ -108,7 +112,7 @@ constexpr int two_level_panels(int rows) {
 // For all the rows at once. `following` is where the weights that are read next begin.
 void stream_panels(const Panels& panels, int64_t count, const Rows& rows, uintptr_t following,
                    float* totals) {
-  with_constant<kTileRows>(rows.count, [&](auto row_count) {
+  with_constant<kStreamRows>(rows.count, [&](auto row_count) {
     constexpr int R = decltype(row_count)::value;
     const auto multiply = [&](auto is_two_level) {
       constexpr bool kTwoLevel = decltype(is_two_level)::value;

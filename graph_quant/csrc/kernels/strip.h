@@ -104,24 +104,33 @@ void quantize_output(const Output& out, int64_t row, int64_t count, int64_t colu
                  out.width, groups});
 }
 
+GQ_INLINE void prefetch_outputs(const Output& out, const Strip& strip, int64_t row, int64_t count) {
+  const int64_t corner = (strip.first_row + row) * out.width + strip.first_column;
+  if (out.values) prefetch_rows<true>(out.values + corner, count, strip.columns, out.width);
+  if (out.residual) prefetch_rows<false>(out.residual + corner, count, strip.columns, out.width);
+  if (out.codes) prefetch_rows<true>(out.codes + corner, count, strip.columns, out.width);
+}
+
+GQ_INLINE void finish_tile(const Output& out, const Strip& strip, int64_t row, int64_t count,
+                           float* totals) {
+  const int64_t first = strip.first_row + row;
+  with_constant<kTileRows>(count, [&](auto tile_rows) {
+    finish_rows<decltype(tile_rows)::value>(out, strip, first, totals);
+  });
+  if (out.codes) quantize_output(out, first, count, strip.first_column, strip.columns, totals);
+}
+
 // Calls `multiply(row, count)` for each tile, and then runs its output stage on `totals`.
 template <class Multiply>
 GQ_INLINE void for_tiles(int64_t rows, const Output& out, const Strip& strip, float* totals,
                          Multiply multiply) {
-  const int64_t column = strip.first_column, columns = strip.columns;
   const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
   for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
     // Even tiles: a lone row at the end would cost almost as much as a full tile.
     const int64_t count = rows / tiles + (tile < rows % tiles);
-    const int64_t corner = (strip.first_row + row) * out.width + column;
-    if (out.values) prefetch_rows<true>(out.values + corner, count, columns, out.width);
-    if (out.residual) prefetch_rows<false>(out.residual + corner, count, columns, out.width);
-    if (out.codes) prefetch_rows<true>(out.codes + corner, count, columns, out.width);
+    prefetch_outputs(out, strip, row, count);
     multiply(row, count);
-    with_constant<kTileRows>(count, [&](auto tile_rows) {
-      finish_rows<decltype(tile_rows)::value>(out, strip, strip.first_row + row, totals);
-    });
-    if (out.codes) quantize_output(out, strip.first_row + row, count, column, columns, totals);
+    finish_tile(out, strip, row, count, totals);
     row += count;
   }
 }
@@ -153,10 +162,13 @@ void block_strip(const Rows& rows, const Output& out, const Strip& strip, const 
 void stream_strip(const Rows& rows, const Output& out, const Strip& strip, const Panels* weights,
                   int64_t panels, float* totals) {
   const uintptr_t next = next_codes(strip, 0, panels);
-  for_tiles(rows.count, out, strip, totals, [&](int64_t, int64_t) GQ_LAMBDA {
-    stream_panels(weights[0], panels, rows, out.gated ? uintptr_t(weights[1].codes) : next, totals);
-    if (out.gated) stream_panels(weights[1], panels, rows, next, totals + kMaxStrip);
-  });
+  prefetch_outputs(out, strip, 0, rows.count);
+  stream_panels(weights[0], panels, rows, out.gated ? uintptr_t(weights[1].codes) : next, totals);
+  if (out.gated) stream_panels(weights[1], panels, rows, next, totals + kMaxStrip);
+  for (int64_t row = 0; row < rows.count; row += kTileRows) {
+    finish_tile(out, strip, row, smaller<int64_t>(kTileRows, rows.count - row),
+                totals + row * kSumsStride);
+  }
 }
 
 // It is paced so that the next strip has arrived by the last tile.
@@ -183,7 +195,7 @@ GQ_INLINE void prefetch_channels(const Channels& channels, int64_t columns) {
 }
 
 void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
-  alignas(64) float totals[kTileRows * kSumsStride];
+  alignas(64) float totals[kStreamRows * kSumsStride];
   const int64_t columns = strip.columns, halves = out.gated ? 2 : 1;
   const int64_t panel_count = (columns + kPanel - 1) / kPanel;
   alignas(64) int32_t sums[2][kMaxStrip];
@@ -197,7 +209,7 @@ void linear_strip(const Rows& rows, const Output& out, const Strip& strip) {
     prefetch_channels(strip.next[half], columns);
   }
   if (rows.blocks) return block_strip(rows, out, strip, one_sum, panel_count, totals);
-  if (rows.is_one_sum && rows.count <= kTileRows) {
+  if (rows.is_one_sum && rows.count <= kStreamRows) {
     return stream_strip(rows, out, strip, one_sum, panel_count, totals);
   }
 
