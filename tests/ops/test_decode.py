@@ -276,3 +276,31 @@ def test_the_kernel_refuses_pages_and_tables_that_are_too_small():
         ops.decode(
             *counting([1]), 0, tensors_of(picking_text([1], 2))[:-1], [0], False, NO_SIGNAL, 10.0
         )
+
+
+@pytest.mark.parametrize("rank", [1, 8, 21, 200])
+@pytest.mark.parametrize("factor", [None, 0.3])
+def test_a_low_rank_product_is_right_and_the_same_beside_other_rows(path, rank, factor):
+    x, down, up = torch.randn(40, 1, 70), torch.randn(rank, 70), torch.randn(150, rank)
+    window = [[1], [1], [0, 0], [1], 1, "none"]
+    steps = [
+        step_text(6, "inputs"),
+        take_rows(Slot(3), POSITIONS),
+        step_text(1, "float_convolution", [Slot(6), Slot(4), None, *window]),
+        step_text(1, "float_convolution", [Slot(7), Slot(5), None, *window]),
+        *([step_text(1, "mul", [Slot(8), factor])] if factor else []),
+    ]
+    steps.append(take_rows(Slot(len(steps) + 4), SCORED))
+    program = "".join([*steps, step_text(0, "return", [Slot(len(steps) + 4)])])
+
+    def last_rows(*parts):
+        text, found = TokenSequence(64), torch.empty(150)
+        for length in parts:
+            text.set_tokens(np.zeros(length, np.int64))
+            text.ask_for_logits(found.numpy())
+            finish(program, [x, down, up], [text])
+        return found
+
+    assert_close(last_rows(40), x[-1, 0] @ down.T @ up.T * (factor or 1), 1e-5)
+    if path != native.REFERENCE:
+        assert_same_bits(last_rows(40), last_rows(39, 40))

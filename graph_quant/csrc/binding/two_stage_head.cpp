@@ -21,7 +21,7 @@ constexpr int64_t kSampleRows = 128;
 constexpr int64_t kLeastHeadBytes = 4 << 20;
 constexpr double kMostShareOfWeights = 0.13;
 // With more, most panels hold a token that may be among them.
-constexpr int64_t kMostWanted = 64;
+constexpr int64_t kMostWanted = 32;
 
 // Of each channel's scale and its first block's sum, which a new row would change.
 uint64_t checksum_of(const Weight& head) {

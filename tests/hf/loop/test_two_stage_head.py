@@ -53,7 +53,7 @@ OPTIONS = [
     {"suppress_tokens": [*range(0, VOCABULARY, 2)]},
     {"do_sample": True, "top_k": 2},
     {"do_sample": True, "top_k": 20, "temperature": 0.7, "repetition_penalty": 1.5},
-    {"do_sample": True, "top_k": 50, "top_p": 0.8},
+    {"do_sample": True, "top_k": 30, "top_p": 0.8},
     {"do_sample": True, "top_k": 0, "top_p": 0.9},
 ]
 
