@@ -65,12 +65,11 @@ def test_the_tokens_are_those_of_the_whole_head(compiled, has_bias):
         assert answers(staged, **options) == answers(whole, **options), options
 
 
-def test_a_head_that_is_loaded_in_place_gets_a_new_copy(compiled):
+def test_a_head_that_is_overwritten_gets_a_new_copy(compiled):
     whole, staged = compiled("0"), compiled("1")
     before = answers(staged)
-    negated = torch.nn.Sequential(torch.nn.Linear(64, VOCABULARY, bias=False))
-    negated[0].weight.data = -quantized().lm_head.weight.detach().clone()
-    state = gq.quantize_dynamic(negated, gq.Config(probe=False))[0].state_dict()
     for model in (whole, staged):
-        model.lm_head.load_state_dict(state)
+        matrix = model.lm_head.matrix
+        for x in (matrix.codes, matrix.blocks):
+            x.data.copy_(x.roll(7, 0))
     assert answers(staged) == answers(whole) != before
