@@ -83,7 +83,9 @@ def tokens_a_second(
     port = free_port()
     given = f"-t {threads} -c 1024 --host {HOST} --port {port} {options}".split()
     command = [str(FORK.home / "build" / "bin" / "llama-server"), "-m", str(file), *given]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    quiet = subprocess.DEVNULL
+    # It writes a log into its working folder.
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet, cwd=file.parent) as server:
         try:
             _completion(port, {"prompt": "Hello", "n_predict": 16})
             timings = [_completion(port, {**x, "cache_prompt": False}) for x in requests]
