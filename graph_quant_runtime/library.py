@@ -12,8 +12,15 @@ from graph_quant_runtime.errors import GraphQuantError, require
 PATH_VARIABLE = "GRAPH_QUANT_KERNELS"
 # The kernel path of the ops' Python definitions, which need torch.
 REFERENCE = "reference"
+# The path that stands in for the native ones where there is no library.
+FLOAT = "float"
+HOW_TO_GET_KERNELS = (
+    "Install a wheel for this platform, or reinstall with pip -v to see why they did not compile; "
+    "Linux and macOS need a C++17 compiler for that"
+)
 _PACKAGE = Path(__file__).parent
-_LIBRARY_NAME = "libgraph_quant.dylib" if sys.platform == "darwin" else "libgraph_quant.so"
+_LIBRARY_NAMES = {"darwin": "libgraph_quant.dylib", "win32": "graph_quant.dll"}
+_LIBRARY_NAME = _LIBRARY_NAMES.get(sys.platform, "libgraph_quant.so")
 # Each function's result, and then its arguments. include/graph_quant.h declares those with gq_.
 _FUNCTIONS: dict[str, tuple[type | None, ...]] = {
     "gq_last_error": (c_char_p,),
@@ -66,7 +73,9 @@ def load_library() -> ctypes.CDLL:
 
 def paths_of(library: ctypes.CDLL | None) -> list[str]:
     """Returns the kernel paths that this machine can run, slowest first."""
-    return library.graph_quant_available_paths().decode().split() if library else [REFERENCE]
+    if library is None:
+        return [REFERENCE, FLOAT]
+    return str(library.graph_quant_available_paths().decode()).split()
 
 
 def select_path(library: ctypes.CDLL | None, name: str) -> None:
@@ -84,6 +93,6 @@ def required_library() -> ctypes.CDLL:
         return load_library()
     except OSError as error:
         raise GraphQuantError(
-            f"a saved program needs graph-quant's native kernels, but {error}. Reinstall it with "
-            "a C++17 compiler, on Linux or macOS"
+            f"a saved program needs graph-quant's native kernels, but {error}. "
+            + HOW_TO_GET_KERNELS
         ) from error

@@ -30,6 +30,7 @@ from graph_quant.engine.plans import Plans, SizedPlan
 from graph_quant.engine.recording import Recording, Rules
 from graph_quant.engine.trace import Trace
 from graph_quant.graph.nodes import aten
+from graph_quant.ops import native
 
 Result = TypeVar("Result")
 NEEDS_GRADIENT = "calls that may need a gradient; use torch.no_grad()"
@@ -123,9 +124,14 @@ def is_inside_a_call() -> bool:
     return deferral.thread.recorder is not None or torch_dispatch.has_watcher()
 
 
+def is_switched_off() -> bool:
+    """Whether compiled models run uncompiled. Without the kernels, fusing would only cost time."""
+    return os.environ.get("TORCH_COMPILE_DISABLE") == "1" or native.current_path() == native.FLOAT
+
+
 def can_record(plans: Plans) -> bool:
     """Whether the call that is about to begin may be recorded."""
-    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+    if is_switched_off():
         return False
     if torch_dispatch.is_autocast_enabled():
         plans.note("calls under autocast; load the model in bfloat16 instead")

@@ -92,7 +92,7 @@ class WeightCodes(NamedTuple):
     block_scale: Tensor | None  # float32 (N, blocks); bfloat16 values at 4 bits
     block_size: int
     bits: int
-    multiplier: Tensor | None = None  # int32 (N, blocks), from 1 to 15
+    multiplier: Tensor | None = None  # int32 (N, blocks), from 1 to 8
 
     def per_value(self, per_block: Tensor) -> Tensor:
         return per_block.repeat_interleave(self.block_size, 1)[:, : self.codes.shape[1]]

@@ -48,13 +48,17 @@ class Embedding(OpSpec, op="embedding"):
             (*self.indices.shape, width), dtype=self.dtype or torch.float32
         )
 
-    def reference(self) -> Tensor:
+    def check_indices(self) -> None:
         indices, weight_scale = self.indices, self.weight_scale
         outside = indices[(indices < 0) | (indices >= len(weight_scale))]
         if len(outside):
             raise GraphQuantError(
                 f"index {outside[0].item()} is out of range for a table of {len(weight_scale)} rows"
             )
+
+    def reference(self) -> Tensor:
+        self.check_indices()
+        indices, weight_scale = self.indices, self.weight_scale
         flat = indices.flatten()
         if self.weight_blocks is None:
             rows = self.weight[flat] * weight_scale[flat, None]

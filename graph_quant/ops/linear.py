@@ -116,7 +116,7 @@ class LinearOp(WeightedOp, WithOutputStage):
     def why_rows_mix(self) -> str | None:
         return ONE_SCALE if self.group_size == _PER_TENSOR else None
 
-    def _layers(self) -> list[tuple[PackedWeight, Tensor | None]]:
+    def layers(self) -> list[tuple[PackedWeight, Tensor | None]]:
         """Returns each weight with its bias."""
         flat = [*self.packed, self.bias, *(self.more or ())]
         require(
@@ -132,7 +132,7 @@ class LinearOp(WeightedOp, WithOutputStage):
 
     def _output_width(self) -> int:
         weights = []
-        for weight, bias in self._layers():
+        for weight, bias in self.layers():
             check_weight(weight, bias, self.in_features, self.group_size)
             weights.append(weight)
         layouts = [(format_of(weight), *weight.blocks.shape[1:]) for weight in weights]
@@ -165,7 +165,7 @@ class LinearOp(WeightedOp, WithOutputStage):
         if self.group_size == _PER_TENSOR:
             scale, zero_point = scale.reshape(1), zero_point.reshape(1)
         products = []
-        for weight, bias in self._layers():
+        for weight, bias in self.layers():
             total = totals(codes, scale, zero_point, unpack(weight, self.in_features), group)
             products.append(self.scaled(total, weight.scale, bias))
         return self.finished(torch.cat(products, -1), dtype)

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch  # noqa: F401  (the library resolves its functions from the loaded libtorch)
 
 from graph_quant_runtime import library
-from graph_quant_runtime.library import REFERENCE
+from graph_quant_runtime.library import FLOAT as FLOAT
+from graph_quant_runtime.library import REFERENCE as REFERENCE
 
 
 def _load() -> tuple[ctypes.CDLL | None, Path | None]:
@@ -21,15 +22,17 @@ def _load() -> tuple[ctypes.CDLL | None, Path | None]:
             raise OSError(problem.decode())
     except OSError as error:
         logging.getLogger("graph_quant").warning(
-            "graph-quant has no native kernels (%s) and runs on its slow reference ops. "
-            "Reinstall it with a C++17 compiler, on Linux or macOS, to get them.",
+            "graph-quant has no native kernels (%s), so a quantized model runs no faster than in "
+            "float and takes more memory. %s.",
             error,
+            library.HOW_TO_GET_KERNELS,
         )
         return None, None
     return loaded, library.library_file()
 
 
 _library, library_file = _load()
+_path_without_library = FLOAT
 
 
 def available_paths() -> list[str]:
@@ -42,7 +45,13 @@ def paths_not_built() -> list[str]:
 
 
 def current_path() -> str:
-    return REFERENCE if _library is None else str(_library.graph_quant_path().decode())
+    return _path_without_library if _library is None else str(_library.graph_quant_path().decode())
+
+
+def _select(name: str) -> None:
+    global _path_without_library
+    library.select_path(_library, name)
+    _path_without_library = name
 
 
 def releaser(number: int) -> Callable[[object], object] | None:
@@ -54,12 +63,12 @@ def releaser(number: int) -> Callable[[object], object] | None:
 def use_kernels(name: str) -> Iterator[None]:
     """Forces a kernel path for the whole process. No other thread may be inside an op."""
     previous = current_path()
-    library.select_path(_library, name)
+    _select(name)
     try:
         yield
     finally:
-        library.select_path(_library, previous)
+        _select(previous)
 
 
 if _forced := os.environ.get(library.PATH_VARIABLE):
-    library.select_path(_library, _forced)
+    _select(_forced)

@@ -40,7 +40,7 @@ def slope_of(name: str) -> float | None:
     return float(found[1]) if found else None
 
 
-def _function_named(name: str) -> Callable[[Tensor], Tensor]:
+def function_named(name: str) -> Callable[[Tensor], Tensor]:
     if (slope := slope_of(name)) is not None:
         return functools.partial(functional.leaky_relu, negative_slope=slope)
     if name not in _FUNCTIONS:
@@ -58,14 +58,14 @@ class Activate(OpSpec, op="activate"):
 
     def describe(self) -> Tensor:
         check_float(self.x.dtype, "the input")
-        _function_named(self.activation)
+        function_named(self.activation)
         return self.x.new_empty(self.x.shape)
 
     def reference(self) -> Tensor:
         x = self.x
         # A row at a time, since torch rounds the last values of a tensor in another way.
         rows = x.float().contiguous().reshape(len(x) if x.dim() > 1 and x.numel() else 1, -1)
-        results = [*map(_function_named(self.activation), rows)]
+        results = [*map(function_named(self.activation), rows)]
         return torch.stack(results).reshape(x.shape).to(x.dtype)
 
 
@@ -93,7 +93,7 @@ class WithOutputStage(OpSpec):
 
     def check_output_stage(self, channels: int, y: Tensor) -> None:
         """Checks the stage of a product that has that many channels, and the result `y`."""
-        _function_named(function_name(self.activation))
+        function_named(function_name(self.activation))
         norm = self.norm or ()
         require(len(norm) in (0, 4), "norm must hold a mean, a variance, a gain and a shift")
         for part in (part for part in norm if part is not None):
@@ -126,14 +126,14 @@ class WithOutputStage(OpSpec):
 
     def finished(self, y: Tensor, dtype: torch.dtype | None) -> Tensor:
         """Applies the activation and adds the residual."""
-        activate = _function_named(function_name(self.activation))
+        activate = function_named(function_name(self.activation))
         residual = self.residual
         if residual is not None and self.activation.endswith(LAST):
             y, residual = y + residual.float(), None
         if self.is_gated:
             gate, y = y.chunk(2, -1)
             y = activate(gate) * y
-        else:
+        elif self.activation != "none":
             y = activate(y)
         if residual is not None:
             # A 16-bit model rounds before it adds.

@@ -24,7 +24,7 @@ SPECS: dict[str, type["OpSpec"]] = {}
 
 def _read_schemas() -> dict[str, tuple[str, str]]:
     """Maps each op's name to its macro and signature in the file that the library reads too."""
-    text = (Path(__file__).parents[1] / "csrc" / "schemas.inc").read_text()
+    text = (Path(__file__).parents[1] / "csrc" / "schemas.inc").read_text(encoding="utf-8")
     entries = re.findall(r'(GQ_\w+)\(\s*(\w+),((?:\s*"[^"]*")+)\)', text)
     return {
         name: (macro, "".join(re.findall(r'"([^"]*)"', pieces))) for macro, name, pieces in entries

@@ -49,7 +49,7 @@ class Held:
 
         The op then takes these tensors as its last inputs.
         """
-        if not self._is_native and native.current_path() != native.REFERENCE:
+        if not self._is_native and native.current_path() not in (native.REFERENCE, native.FLOAT):
             ops.hold([torch.empty(0, device="cpu"), *self.tensors], self.number)
             self._is_native = True
         return self.number

@@ -8,7 +8,6 @@ makes `generate` drop the tokenizer that `stop_strings` needs, and skip its own 
 import contextlib
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from transformers.utils import ModelOutput
 from graph_quant._support.compat import torch_dispatch, torch_modules
 from graph_quant.decoding.refusal import Refusal, refuse_unless
 from graph_quant.engine.compiled import CompiledForward, note_own_loop, note_unknown_release
-from graph_quant.engine.recorder import is_inside_a_call
+from graph_quant.engine.recorder import is_inside_a_call, is_switched_off
 from graph_quant.engine.replay import call_state
 from graph_quant.engine.replay.model_guard import is_other_code
 from graph_quant.hf.loop.batch import Batch
@@ -93,7 +92,7 @@ def _decode(
     name: str, current: call_state.Loop, input_ids: Tensor, keywords: dict[str, Any]
 ) -> Tensor | ModelOutput | None:
     """Runs the native loop, or returns None if the library's own method is to run."""
-    if os.environ.get("TORCH_COMPILE_DISABLE") == "1" or is_inside_a_call():
+    if is_switched_off() or is_inside_a_call():
         return None
     with contextlib.ExitStack() as stack:
         try:
