@@ -32,7 +32,7 @@ from graph_quant.cli.tasks import check_labels
 from graph_quant.files.onnx.files import Session, move_in_with_data
 from graph_quant.files.storage import folders
 from graph_quant.files.storage.files import (
-    check_not_read_only,
+    check_may_replace,
     files_in,
     prepare_to_replace,
     real_path,
@@ -58,7 +58,7 @@ def _check_writable(path: Path) -> None:
         target = real_path(path)
         if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
             raise GraphQuantError(f"cannot write {path}: its folder is missing or read-only")
-        check_not_read_only(target)
+        check_may_replace(target)
 
 
 class _Destination:

@@ -1,8 +1,10 @@
 """The `export` command: adds a program to a folder, once it is checked against the libraries."""
 
 import argparse
+import gc
 import importlib
 import logging
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -85,6 +87,29 @@ def _drafts_of(folder: Path, seconds: float) -> torch.Tensor:
     return draft_table(runtime.load(folder, torch.get_num_threads()).part(LanguageModel), seconds)
 
 
+def _link_files(folder: Path, staged: Path) -> None:
+    """Makes `staged` look like the folder without its program, so that a new one can be tried."""
+    for source in folder.absolute().glob("[!.]*"):
+        link = staged / source.name
+        if source.name == FOLDER_PROGRAM:
+            continue
+        try:
+            link.symlink_to(source, source.is_dir())
+        except OSError:
+            # Windows lets few users make links, and some file systems have none.
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)
+
+
+def _leave_only_the_program(staged: Path) -> None:
+    # Windows moves and removes no file that a model still maps.
+    gc.collect()
+    for path in staged.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif path.name != FOLDER_PROGRAM:
+            path.unlink()
+
+
 def add_program(
     folder: Path, context: int | None, *, trust_code: bool, draft_seconds: float = 0
 ) -> str:
@@ -99,9 +124,7 @@ def add_program(
     # Before the model loads, so that a save meanwhile cannot get this model's program.
     settings, weights = _settings(repository), _weights(repository)
     with naming_write_errors(folder), folders.staging(folder) as staged:
-        links = [staged / x.name for x in folder.glob("[!.]*") if x.name != FOLDER_PROGRAM]
-        for link in links:
-            link.symlink_to((folder / link.name).absolute())
+        _link_files(folder, staged)
         try:
             required_library()
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -111,7 +134,8 @@ def add_program(
                 can_draft = saved.interface.get("memory_size") == 0
                 if can_draft and draft_seconds:
                     saved = replace(saved, drafts=_drafts_of(staged, draft_seconds))
-                    # A new file, since the model may still map this one.
+                    # Windows removes no file that a model still maps.
+                    gc.collect()
                     (staged / FOLDER_PROGRAM).unlink()
                     write_program(staged / FOLDER_PROGRAM, saved, record, weights)
                 check(runtime.load(staged, torch.get_num_threads()))
@@ -120,8 +144,7 @@ def add_program(
         except Exception as error:
             logging.getLogger("graph_quant").debug("The export failed here:", exc_info=True)
             raise NoProgram(f"making or checking it failed ({first_line(error)[:300]})") from error
-        for link in links:
-            link.unlink()
+        _leave_only_the_program(staged)
         folders.commit(staged, folder, is_superseded=lambda _: False)
     return str(saved.interface["kind"])
 

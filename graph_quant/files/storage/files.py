@@ -4,27 +4,28 @@ import contextlib
 import errno
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
 import stat
 import sys
-import tempfile
 import threading
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-if sys.platform != "win32":
-    import fcntl
+from graph_quant.files.storage.system import has_ended, is_held_open, lock_file
 
 _LOCK = ".graph_quant_lock"
 _SUFFIX = ".partial"
 _OWNER = re.compile(r"\.graph_quant\.(?P<host>\d+)\.(?P<process>\d+)\.")
 # After so long, a save whose process cannot be looked up is taken to have been killed.
 _LONGEST_SAVE_SECONDS = 24 * 3600
-_STOPPING_SIGNALS = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP") if hasattr(signal, x)]
+_STOPPING_SIGNALS = [
+    getattr(signal, x) for x in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, x)
+]
 # What a mount answers to a call that it does not have, or to an owner that it cannot map.
 _UNSUPPORTED = {
     errno.EACCES,
@@ -36,48 +37,17 @@ _UNSUPPORTED = {
 }
 
 
-def _is_still_at(path: Path, handle: int) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(handle), path.stat())
-    return False
-
-
-@contextlib.contextmanager
-def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+def locked(folder: Path, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
     """Locks a folder against other saves. Yields False if another has the lock and `wait` is off.
 
-    It locks a file, since NFS keeps a folder's own lock within one host. Windows and some network
-    file systems have no locks, and the block then runs without one.
+    It locks a file, since NFS keeps a folder's own lock within one host.
     """
-    path = folder / _LOCK
-    is_taken = False
-    with contextlib.ExitStack() as stack:
-        try:
-            while sys.platform != "win32":
-                handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                stack.callback(os.close, handle)
-                fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # A child that was forked meanwhile would keep it otherwise.
-                stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)
-                # The holder before this one removes the file as it leaves.
-                if _is_still_at(path, handle):
-                    break
-                stack.close()
-        except OSError as error:
-            is_taken = isinstance(error, BlockingIOError)
-        if not is_taken:
-            stack.callback(_remove_lock, path)
-        yield not is_taken
-
-
-def _remove_lock(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
+    return lock_file(folder / _LOCK, wait=wait)
 
 
 @contextlib.contextmanager
 def _unwinding_on_signal() -> Iterator[None]:
-    """Runs the stack's clean-ups before SIGTERM or SIGHUP ends the process.
+    """Runs the stack's clean-ups before SIGTERM, SIGHUP or Ctrl+Break ends the process.
 
     A handler of the program's own is left alone.
     """
@@ -106,19 +76,9 @@ def _this_host() -> str:
     return str(zlib.crc32(socket.gethostname().encode()))
 
 
-def _has_ended(process: int) -> bool:
-    try:
-        # On Windows, this call would end the process.
-        if sys.platform != "win32":
-            os.kill(process, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
-
-
 def _is_abandoned(folder: Path) -> bool:
     owner = _OWNER.match(folder.name)
-    if owner and owner["host"] == _this_host() and _has_ended(int(owner["process"])):
+    if owner and owner["host"] == _this_host() and has_ended(int(owner["process"])):
         return True
     return time.time() - folder.stat().st_mtime > _LONGEST_SAVE_SECONDS
 
@@ -140,16 +100,17 @@ def remove_abandoned(parent: Path) -> None:
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yields an empty folder below `parent`, which can be renamed into place."""
     remove_abandoned(parent)
-    prefix = f".graph_quant.{_this_host()}.{os.getpid()}."
-    with (
-        _unwinding_on_signal(),
-        tempfile.TemporaryDirectory(_SUFFIX, prefix, parent) as private,
-        locked(Path(private)),
-    ):
-        # Unlike its parent, it has the permissions of any new folder.
-        folder = Path(private, "new")
-        folder.mkdir()
-        yield folder
+    private = parent / f".graph_quant.{_this_host()}.{os.getpid()}.{secrets.token_hex(4)}{_SUFFIX}"
+    with _unwinding_on_signal():
+        try:
+            # On Windows, what is made in a private folder stays private after it has moved.
+            private.mkdir(0o777 if sys.platform == "win32" else 0o700)
+            with locked(private):
+                # Unlike its parent, it has the permissions of any new folder.
+                (private / "new").mkdir()
+                yield private / "new"
+        finally:
+            shutil.rmtree(private, ignore_errors=True)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -173,17 +134,23 @@ def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def check_not_read_only(path: Path) -> None:
-    """Refuses a read-only file. It checks the mode bits too, since root may write to anything."""
+def check_may_replace(path: Path) -> None:
+    """Refuses a file that is read-only or in use. Root may write to any, so the mode counts too."""
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise PermissionError(
             errno.EACCES, f"{path.name} is read-only; make it writable or name another"
+        )
+    if path.is_file() and is_held_open(path):
+        raise PermissionError(
+            errno.EACCES,
+            f"{path.name} is in use, and Windows cannot replace it; end the program or delete the "
+            "model that has it open, or name another",
         )
 
 
 def prepare_to_replace(new: Path, target: Path) -> None:
     """Flushes `new` to disk, and gives it the owner and mode of the file that it is to replace."""
-    check_not_read_only(target)
+    check_may_replace(target)
     # Windows flushes only through a handle that can write.
     with new.open("r+b") as stream, _where_supported():
         os.fsync(stream.fileno())
@@ -204,7 +171,7 @@ def prepare_to_replace(new: Path, target: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then replaces `path` or what it links to."""
     target = real_path(path)
-    check_not_read_only(target)
+    check_may_replace(target)
     with scratch_folder(target.parent) as scratch:
         new = scratch / target.name
         yield new

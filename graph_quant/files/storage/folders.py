@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from graph_quant.files.storage.files import (
-    check_not_read_only,
+    check_may_replace,
     files_in,
     locked,
     prepare_to_replace,
@@ -121,7 +121,7 @@ def switch(staged: Path, folder: Path, removed: set[str]) -> None:
     for name in written:
         prepare_to_replace(staged / name, folder / name)
     for name in removed:
-        check_not_read_only(folder / name)
+        check_may_replace(folder / name)
     names = _config_last({*written, *removed})
     work = folder / _WORK
     try:
