@@ -1,19 +1,12 @@
-#include <arm_neon.h>
-
-#define GQ_LANES 4
-#include "../simd/portable.h"
+#include "../simd/neon.h"
 
 namespace gq {
 namespace {
-
-using namespace portable;
 
 constexpr bool kSignedCodes = true;
 constexpr int kTileRows = 5;
 constexpr int kAccumulators = 20;
 constexpr int kFloatAccumulators = 24;
-
-GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
 template <bool PairSafe>
 GQ_INLINE Ints dot(Ints sums, Ints codes, Ints weights) {
