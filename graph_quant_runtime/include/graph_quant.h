@@ -13,7 +13,13 @@
 extern "C" {
 #endif
 
+#if !defined(_WIN32)
 #define GQ_API __attribute__((visibility("default")))
+#elif defined(GQ_BUILDS_THE_LIBRARY)
+#define GQ_API __declspec(dllexport)
+#else
+#define GQ_API __declspec(dllimport)
+#endif
 
 /* A later version only adds to this header. */
 #define GQ_INTERFACE_VERSION 1
@@ -55,7 +61,7 @@ GQ_API int32_t gq_interface_version(void);
 GQ_API const char* gq_last_error(void);
 
 /* Maps a .gq file, with the files beside it that hold its weights. With zero `threads`, it takes
- * one for each core that the process may use. */
+ * one for each core that the process may use. On Windows the path is in UTF-8. */
 GQ_API gq_model* gq_open(const char* path, int32_t threads, uint32_t flags);
 
 /* No call may be using the model. */

@@ -109,8 +109,10 @@ void describe(T& argument) {
   }
 }
 
+// Returns null, or a message that lasts until this thread's next one.
 template <class Result, class... Arguments>
-void call_boxed(const char* name, Result (*op)(Arguments...), Boxed* stack, uint64_t inputs) {
+__attribute__((noinline)) const char* try_boxed(const char* name, Result (*op)(Arguments...),
+                                                Boxed* stack, uint64_t inputs) {
   try {
     GQ_CHECK(inputs == sizeof...(Arguments), "the library does not match the op's schema");
     // Every argument has an owner before anything can throw.
@@ -119,8 +121,19 @@ void call_boxed(const char* name, Result (*op)(Arguments...), Boxed* stack, uint
     std::apply([](auto&... argument) { (describe(argument), ...); }, arguments);
     Result result = std::apply(op, arguments);
     box(stack, result);
+    return nullptr;
   } catch (const std::exception& error) {
-    throw std::runtime_error(std::string("graph_quant::") + name + ": " + error.what());
+    thread_local std::string message;
+    return (message = std::string("graph_quant::") + name + ": " + error.what()).c_str();
+  }
+}
+
+// Torch throws the error, since it may have another C++ runtime, whose exceptions differ from ours.
+// That passes only this frame, which has nothing to destroy.
+template <class Op>
+void call_boxed(const char* name, Op op, Boxed* stack, uint64_t inputs) {
+  if (const char* message = try_boxed(name, op, stack, inputs)) {
+    api.aoti_torch_check(false, name, __FILE__, __LINE__, message);
   }
 }
 

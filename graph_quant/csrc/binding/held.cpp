@@ -1,12 +1,11 @@
 #include "held.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <functional>
 #include <mutex>
 #include <unordered_map>
 
+#include "../drivers/forks.h"
 #include "experience.h"
 #include "ops.h"
 
@@ -24,7 +23,7 @@ Registry& registry = *new Registry;
 
 void lock() { registry.mutex.lock(); }
 void unlock() { registry.mutex.unlock(); }
-[[maybe_unused]] const int kIsForkSafe = pthread_atfork(lock, unlock, unlock);
+[[maybe_unused]] const int kIsForkSafe = around_fork(lock, unlock, unlock);
 
 }  // namespace
 

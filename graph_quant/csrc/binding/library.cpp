@@ -1,4 +1,5 @@
 // Registers the ops if torch is there when the library loads, and exports the switch between paths.
+#include "../../../graph_quant_runtime/include/graph_quant.h"
 #include "../drivers/dispatch.h"
 #include "held.h"
 #include "ops.h"
@@ -58,7 +59,7 @@ std::string join_paths() {
 }  // namespace
 }  // namespace gq
 
-#define GQ_EXPORT extern "C" __attribute__((visibility("default")))
+#define GQ_EXPORT extern "C" GQ_API
 
 // Empty if the ops are registered. The runtime may have loaded the library before torch was there.
 GQ_EXPORT const char* graph_quant_load_error() {

@@ -1,17 +1,21 @@
 #include "torch_api.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <atomic>
 #include <cstring>
+#include <exception>
 #include <stdexcept>
 #include <string>
 
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
 #endif
 
+#include "../drivers/forks.h"
 #include "../drivers/runtime.h"
 #include "../drivers/thread_pool.h"
 
@@ -34,7 +38,9 @@ void in_forked_child() { threads_lost = threads_lost || (threads_started && !thr
 
 // Python loads libtorch privately, so its symbols are not in the global scope.
 void* loaded_libtorch() {
-#ifdef __APPLE__
+#if defined(_WIN32)
+  return GetModuleHandleW(L"torch_cpu.dll");
+#elif defined(__APPLE__)
   for (uint32_t i = 0; i < _dyld_image_count(); ++i) {
     const char* name = _dyld_get_image_name(i);
     if (std::strstr(name, "/libtorch_cpu.dylib")) return dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
@@ -47,7 +53,12 @@ void* loaded_libtorch() {
 
 template <class Function>
 bool find(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library ? library : RTLD_DEFAULT, name));
+#ifdef _WIN32
+  void* const address = reinterpret_cast<void*>(GetProcAddress(HMODULE(library), name));
+#else
+  void* const address = dlsym(library ? library : RTLD_DEFAULT, name);
+#endif
+  function = reinterpret_cast<Function>(address);
   return function != nullptr;
 }
 
@@ -62,10 +73,11 @@ void resolve_torch_api() {
     throw std::runtime_error("the process has no " #name "; load torch 2.10 or newer first"); \
   }
   GQ_TORCH_FUNCTIONS(GQ_RESOLVE)
+  GQ_RESOLVE(aoti_torch_check)
 #undef GQ_RESOLVE
   find(library, "torch_delete_stable_ivalue", api.torch_delete_stable_ivalue);
   find(library, "omp_pause_resource_all", pause_openmp);
-  pthread_atfork(before_fork, nullptr, in_forked_child);
+  around_fork(before_fork, nullptr, in_forked_child);
   is_resolved = true;
 }
 
@@ -86,7 +98,20 @@ int host_thread_count() {
 void host_parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
   if (ThreadPool* pool = ThreadPool::current()) return pool->parallel_for(count, body, context);
   if (!threads_started) threads_started = true;
-  succeed(api.torch_parallel_for(0, count, 1, body, context), "run the kernel (out of memory?)");
+  // Torch may have been built with another C++ runtime, and so cannot catch our exceptions.
+  std::atomic<bool> has_failed{false};
+  auto guarded = [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end, context);
+    } catch (const std::exception&) {
+      has_failed = true;
+    }
+  };
+  const auto call = [](int64_t begin, int64_t end, void* work) {
+    (*static_cast<decltype(guarded)*>(work))(begin, end);
+  };
+  const int32_t status = api.torch_parallel_for(0, count, 1, call, &guarded);
+  succeed(status || has_failed, "run the kernel (out of memory?)");
 }
 
 }  // namespace gq

@@ -51,6 +51,9 @@ struct TorchApi {
 #define GQ_DECLARE(name, ...) int32_t (*name)(__VA_ARGS__);
   GQ_TORCH_FUNCTIONS(GQ_DECLARE)
 #undef GQ_DECLARE
+  // Throws torch's own error if the condition is false.
+  void (*aoti_torch_check)(bool condition, const char* function, const char* file, uint32_t line,
+                           const char* message);
   // Null before torch 2.13, where a plain `delete` frees an optional's box.
   int32_t (*torch_delete_stable_ivalue)(Boxed*);
 };

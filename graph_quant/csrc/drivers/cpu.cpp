@@ -25,8 +25,20 @@ constexpr bool kIsEmulated = false;
 struct Features {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 
-  explicit Features(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+  explicit Features(unsigned leaf, unsigned subleaf = 0) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
 };
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Whether the system keeps those registers when it switches between threads.
+bool system_saves(unsigned registers) {
+  if (!has_all(Features(1).ecx, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, registers);
+}
 
 bool may_use_tiles() {
 #ifdef __linux__
@@ -41,25 +53,28 @@ bool may_use_tiles() {
 }  // namespace
 
 bool has_avx2() {
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  constexpr unsigned kYmmRegisters = 0x6;
+  return system_saves(kYmmRegisters) && has_all(Features(1).ecx, bit_AVX | bit_FMA) &&
+         has_all(Features(7).ebx, bit_AVX2);
 }
 
-bool has_avx_vnni() { return has_avx2() && (kIsEmulated || Features(1).eax >> 4 & 1); }
+bool has_avx_vnni() { return has_avx2() && (kIsEmulated || Features(7, 1).eax >> 4 & 1); }
 
 bool has_avx512_vnni() {
+  constexpr unsigned kZmmRegisters = 0xe0;
+  constexpr unsigned kParts = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   if (!has_avx2()) return false;
-  return kIsEmulated || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                         __builtin_cpu_supports("avx512vnni"));
+  const Features found(7);
+  return kIsEmulated || (system_saves(kZmmRegisters) && has_all(found.ebx, kParts) &&
+                         has_all(found.ecx, bit_AVX512VNNI));
 }
 
-bool has_avx512_bfloat16() { return Features(1).eax >> 5 & 1; }
+bool has_avx512_bfloat16() { return Features(7, 1).eax >> 5 & 1; }
 
 bool has_amx() {
   constexpr unsigned kTilesAndInt8 = 3u << 24;
   if (!has_avx512_vnni()) return false;
-  return kIsEmulated || ((Features(0).edx & kTilesAndInt8) == kTilesAndInt8 && may_use_tiles());
+  return kIsEmulated || (has_all(Features(7).edx, kTilesAndInt8) && may_use_tiles());
 }
 #else
 bool has_avx2() { return false; }

@@ -1,7 +1,5 @@
 #include "thread_pool.h"
 
-#include <unistd.h>
-
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -12,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "forks.h"
 #include "waiting.h"
 
 namespace gq {
@@ -34,7 +33,7 @@ class ThreadPool::Workers {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  bool is_of_this_process() const { return process_ == getpid(); }
+  bool is_of_this_process() const { return process_ == fork_identity(); }
 
   // Returns false, and does nothing, if another caller has the threads.
   bool try_to_run(int64_t count, Body body, void* context) {
@@ -100,7 +99,7 @@ class ThreadPool::Workers {
   }
 
   ThreadPool* const pool_;
-  const pid_t process_ = getpid();
+  const int process_ = fork_identity();
   std::vector<std::thread> threads_;
   bool has_started_ = false;
   std::atomic<bool> is_taken_{false}, is_closing_{false};

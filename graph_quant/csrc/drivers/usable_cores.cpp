@@ -3,9 +3,14 @@
 #include <fstream>
 #include <set>
 #include <thread>
+#include <vector>
 
-#ifdef __linux__
+#if defined(__linux__)
 #include <sched.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(_WIN32)
+#include <windows.h>
 #endif
 
 #include "thread_pool.h"
@@ -64,6 +69,32 @@ double container_quota(const std::string& root) {
 int usable_cores(const std::string& root) {
   // Rounded down, since a throttled thread stalls the others.
   return std::max(1, int(std::min<double>(allowed_cores(root), container_quota(root))));
+}
+#elif defined(__APPLE__)
+// The performance cores, as torch takes: a step would wait for an efficiency core's share.
+int usable_cores(const std::string&) {
+  for (const char* name : {"hw.perflevel0.physicalcpu", "hw.physicalcpu"}) {
+    int count = 0;
+    size_t size = sizeof count;
+    if (sysctlbyname(name, &count, &size, nullptr, 0) == 0 && count > 0) return count;
+  }
+  return 1;
+}
+#elif defined(_WIN32)
+// Of the process's group of up to 64 processors.
+int usable_cores(const std::string&) {
+  DWORD bytes = 0;
+  GetLogicalProcessorInformation(nullptr, &bytes);
+  using Entry = SYSTEM_LOGICAL_PROCESSOR_INFORMATION;
+  std::vector<Entry> entries(bytes / sizeof(Entry));
+  DWORD_PTR allowed = 0, all = 0;
+  GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
+  if (!GetLogicalProcessorInformation(entries.data(), &bytes)) entries.clear();
+  const auto is_usable_core = [&](const Entry& entry) {
+    return entry.Relationship == RelationProcessorCore && entry.ProcessorMask & allowed;
+  };
+  const int count = int(std::count_if(entries.begin(), entries.end(), is_usable_core));
+  return count ? count : std::max(1u, std::thread::hardware_concurrency());
 }
 #else
 int usable_cores(const std::string&) { return std::max(1u, std::thread::hardware_concurrency()); }

@@ -11,6 +11,12 @@ constexpr int64_t kProgramVersion = 1;
 constexpr const char *kRecord = "graph_quant", *kProgram = "graph_quant_program",
                      *kInterface = "graph_quant_interface", *kChecksum = "graph_quant_crc32";
 
+#ifdef _WIN32
+constexpr const char* kSeparators = "/\\:";
+#else
+constexpr const char* kSeparators = "/";
+#endif
+
 bool stays_in_the_folder(const std::string& file) {
   return file.find_first_of(std::string("\\:\0", 3)) == file.npos && file[0] != '/' &&
          ("/" + file + "/").find("/../") == file.npos;
@@ -19,7 +25,7 @@ bool stays_in_the_folder(const std::string& file) {
 }  // namespace
 
 std::string SavedProgram::path_of(const std::string& file) const {
-  return file.empty() ? path_ : path_.substr(0, path_.rfind('/') + 1) + file;
+  return file.empty() ? path_ : path_.substr(0, path_.find_last_of(kSeparators) + 1) + file;
 }
 
 template <class Read>

@@ -1,12 +1,6 @@
 #include "tensor_file.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <cstring>
-#include <system_error>
 
 #include "../binding/tensor.h"
 
@@ -17,36 +11,11 @@ constexpr std::string_view kMetadata = "__metadata__";
 // The limit that safetensors itself sets.
 constexpr uint64_t kLongestHeader = 100'000'000;
 
-struct OpenFile {
-  ~OpenFile() {
-    if (descriptor >= 0) close(descriptor);
-  }
-  const int descriptor;
-};
-
 }  // namespace
 
-TensorFile::TensorFile(const std::string& path) {
-  const auto check_system_call = [&](bool has_succeeded) {
-    if (!has_succeeded)
-      throw std::system_error(errno, std::generic_category(), "cannot read " + path);
-  };
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const OpenFile file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status;
-  check_system_call(file.descriptor >= 0 && fstat(file.descriptor, &status) == 0);
-  const size_t size = status.st_size;
-  GQ_CHECK(S_ISREG(status.st_mode) && size, "it is empty, or no regular file");
-  // A damaged program may write to a weight. That must change no file, and cause no fault.
-  void* const start =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.descriptor, 0);
-  check_system_call(start != MAP_FAILED);
-  mapping_.reset(start, [size](void* memory) { munmap(memory, size); });
-#ifdef MADV_HUGEPAGE
-  // Where the file system allows it, what is read from disk then lies in huge pages.
-  madvise(start, size, MADV_HUGEPAGE);
-#endif
-  read_header({static_cast<const char*>(start), size});
+TensorFile::TensorFile(const std::string& path) : file_(map_file(path)) {
+  GQ_CHECK(file_.start, "it is empty, or no regular file");
+  read_header({file_.start.get(), file_.size});
 }
 
 void TensorFile::read_header(std::string_view content) {

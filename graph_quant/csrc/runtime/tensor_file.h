@@ -1,9 +1,8 @@
 // A safetensors file that is mapped into memory, so that processes share its pages.
 #pragma once
 
-#include <memory>
-
 #include "json.h"
+#include "mapped_file.h"
 
 namespace gq {
 
@@ -20,7 +19,7 @@ class TensorFile {
  private:
   void read_header(std::string_view content);
 
-  std::shared_ptr<void> mapping_;
+  MappedFile file_;
   Json header_;
   std::string_view data_;
 };
