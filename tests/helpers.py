@@ -2,7 +2,6 @@ import contextlib
 import io
 import os
 import pickletools
-import resource
 import subprocess
 import sys
 import zipfile
@@ -10,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -111,9 +111,14 @@ def threads(number):
         torch.set_num_threads(before)
 
 
+def needs_posix(feature):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {feature}")
+
+
 @contextlib.contextmanager
 def full_disk():
     """No file can grow past 20 kB."""
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -189,7 +190,9 @@ def load_archive(file: File, stream: IO[bytes], *, trust_code: bool) -> nn.Modul
                 module = module_of(torch.export.load(stream), contents.summary)
         else:
             # From a path, torch does not hold a second copy of the file.
-            module = torch_script.jit_load(name if is_path(file) and is_utf8(name) else stream)
+            # On Windows, torch reads a name in the system's code page.
+            can_open = name.isascii() if sys.platform == "win32" else is_utf8(name)
+            module = torch_script.jit_load(name if is_path(file) and can_open else stream)
     except Exception as error:
         if isinstance(error, GraphQuantError) or is_out_of_memory(error):
             raise

@@ -17,6 +17,7 @@ from helpers import (
     every_form,
     full_disk,
     mlp,
+    needs_posix,
     relative_error,
     reloaded,
     run_python,
@@ -155,6 +156,7 @@ def test_a_kill_leaves_the_old_file(q, tmp_path):
     assert path.read_bytes() == old
 
 
+@needs_posix("such permissions")
 def test_saving_keeps_a_link_and_the_permissions(q, tmp_path):
     (tmp_path / "real.pt").touch(0o600)
     (tmp_path / "link.pt").symlink_to("real.pt")

@@ -12,7 +12,17 @@ import torch
 from torch import fx, nn
 
 import graph_quant as gq
-from helpers import ROOT, Net, assert_close, assert_same_bits, every_form, mlp, reloaded, run_python
+from helpers import (
+    ROOT,
+    Net,
+    assert_close,
+    assert_same_bits,
+    every_form,
+    mlp,
+    needs_posix,
+    reloaded,
+    run_python,
+)
 
 EXTENSIONS = [".pt", ".pt2", ".safetensors"]
 
@@ -59,6 +69,7 @@ def test_a_returned_string(tmp_path):
 
 
 @pytest.mark.parametrize("extension", EXTENSIONS)
+@needs_posix("such names")
 def test_a_file_name_that_is_not_utf8(extension, tmp_path):
     path, x = tmp_path / os.fsdecode(b"caf\xe9" + extension.encode()), torch.randn(3, 32)
     gq.save(q := gq.quantize(mlp(), x), path)
@@ -134,7 +145,7 @@ def test_overwriting_keeps_the_owner_and_heeds_read_only(extension, tmp_path):
         gq.save(q, path)
     assert path.read_bytes() == old
     path.chmod(0o640)
-    if os.geteuid() == 0:
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
         os.chown(path, 1234, 2345)
     before = path.stat()
     gq.save(q, path)

@@ -59,9 +59,12 @@ def test_a_program_that_this_runtime_must_not_run(stored, change, cause):
 
 
 def test_paths_that_hold_no_program(stored):
-    os.mkfifo(stored / "pipe.gq")
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(stored / "pipe.gq")
+    else:
+        (stored / "pipe.gq").touch()
     for path, cause in [
-        (stored / "missing.gq", "cannot read.*No such file"),
+        (stored / "missing.gq", "cannot read.*(No such file|not f[io]u?nd)"),
         (stored, "has no program; run graph-quant export"),
         (stored / "chat" / "model.safetensors", "holds no program"),
         (stored / "expected.npz", "of another kind"),
@@ -95,7 +98,7 @@ def test_any_change_to_a_folders_weights_is_found_unless_that_is_turned_off(stor
 def test_settings_that_changed_after_the_export_are_refused(stored, name):
     file = stored / "embedder" / name
     file.write_text(json.dumps({**(json.loads(file.read_text()) if file.exists() else {}), "x": 1}))
-    with pytest.raises(GraphQuantError, match=f"{name} has changed.*graph-quant export"):
+    with pytest.raises(GraphQuantError, match=f"{file.name} has changed.*graph-quant export"):
         runtime.load(stored / "embedder")
 
 
@@ -106,7 +109,7 @@ def test_a_copy_with_other_line_ends_or_only_the_needed_files_works(stored, embe
     assert np.array_equal(runtime.load(folder).encode(TEXTS), embedder.encode(TEXTS))
     (small := stored / "k\u00e4yt\u00e4 \U0001f600").mkdir()
     for name in (PROGRAM, "model.safetensors", "tokenizer.json"):
-        (small / name).symlink_to(folder / name)
+        (os.link if os.name == "nt" else os.symlink)(folder / name, small / name)
     assert np.array_equal(runtime.load(small).encode(TEXTS), embedder.encode(TEXTS))
     for name in ("tokenizer.json", "model.safetensors"):
         (small / name).unlink()

@@ -93,11 +93,11 @@ def _link_files(folder: Path, staged: Path) -> None:
         link = staged / source.name
         if source.name == FOLDER_PROGRAM:
             continue
-        try:
-            link.symlink_to(source, source.is_dir())
-        except OSError:
-            # Windows lets few users make links, and some file systems have none.
+        if sys.platform == "win32":
+            # Few users may make links there.
             (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)
+        else:
+            link.symlink_to(source)
 
 
 def _leave_only_the_program(staged: Path) -> None:

@@ -92,15 +92,32 @@ def remove_abandoned(parent: Path) -> None:
                 continue
             # Containers may share a host's name, and not see each other's processes.
             with locked(folder, wait=False) as is_unused:
-                if is_unused:
-                    shutil.rmtree(folder, ignore_errors=True)
+                if not is_unused:
+                    continue
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _new_scratch_name(parent: Path) -> Path:
+    return parent / f".graph_quant.{_this_host()}.{os.getpid()}.{secrets.token_hex(4)}{_SUFFIX}"
+
+
+def discard(folder: Path) -> None:
+    """Removes a folder. Windows cannot remove a mapped file, which then waits for a later save."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        return
+    leftovers = _new_scratch_name(folder.parent)
+    leftovers.mkdir()
+    for number, name in enumerate(files_in(folder)):
+        (folder / name).rename(leftovers / str(number))
+    shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yields an empty folder below `parent`, which can be renamed into place."""
     remove_abandoned(parent)
-    private = parent / f".graph_quant.{_this_host()}.{os.getpid()}.{secrets.token_hex(4)}{_SUFFIX}"
+    private = _new_scratch_name(parent)
     with _unwinding_on_signal():
         try:
             # On Windows, what is made in a private folder stays private after it has moved.

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from graph_quant.files.storage.files import (
     check_may_replace,
+    discard,
     files_in,
     locked,
     prepare_to_replace,
@@ -79,7 +80,7 @@ def settle(folder: Path) -> None:
         else:
             path.unlink(missing_ok=True)
             _remove_empty_parents(folder, name)
-    shutil.rmtree(work)
+    discard(work)
 
 
 def _link_old_files(folder: Path, work: Path, names: list[str]) -> bool:

@@ -1,6 +1,5 @@
 """Saves and loads of one folder at the same time give one whole model, or a refusal."""
 
-import fcntl
 import os
 import socket
 import threading
@@ -14,7 +13,7 @@ from tiny_models import tiny, tokenizer
 
 import graph_quant as gq
 import graph_quant.hf
-from graph_quant.files.storage import files, folders
+from graph_quant.files.storage import files, folders, system
 from graph_quant.hf import loading, saving
 from helpers import assert_same_bits
 
@@ -92,9 +91,9 @@ def test_a_host_that_sees_no_locks_leaves_a_running_save_alone(
 
     def save_from_another_host():
         with monkeypatch.context() as patch:
-            patch.setattr(fcntl, "flock", lambda *_: None)
+            patch.setattr(system, "_lock", lambda *_, wait: None)
             patch.setattr(socket, "gethostname", lambda: "other")
-            patch.setattr(os, "kill", lambda *_: os.getpgid(2**22))
+            patch.setattr(files, "has_ended", lambda _: True)
             second.save_pretrained(tmp_path / "new", is_main_process=is_main_process)
 
     once_after(monkeypatch, saving, "add_notice", save_from_another_host)

@@ -141,7 +141,7 @@ def test_a_mount_that_refuses_a_call_is_saved_to(tmp_path, monkeypatch, function
         raise OSError(code, os.strerror(code))
 
     q = gq.quantize_dynamic(tiny("llama")[0])
-    monkeypatch.setattr(os, function, refuse)
+    monkeypatch.setattr(os, function, refuse, raising=False)
     for _ in range(2):
         q.save_pretrained(tmp_path / "folder")
         gq.save(q, tmp_path / "model.safetensors")

@@ -13,14 +13,17 @@ from tiny_models import tiny
 
 import graph_quant as gq
 import graph_quant.hf
-from helpers import assert_same_bits, files_of, mlp
+import graph_quant_runtime as runtime
+from helpers import assert_same_bits, files_of, mlp, run_python
 
 CHANGES = ("os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir")
 IDS = torch.tensor([[5, 6, 7]])
 
 
-def stopped_at(step, save, number=signal.SIGKILL, events=CHANGES):
+def stopped_at(step, save, number=9, events=CHANGES):
     """Saves in a child that gets the signal before that change to a file. True if it did."""
+    if not hasattr(os, "fork"):
+        pytest.skip("Windows has no fork")
     if (child := os.fork()) == 0:
         steps = itertools.count()
 
@@ -146,6 +149,35 @@ def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
     assert [*tmp_path.glob(".*")]
     gq.save(q, tmp_path / "model.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
+
+
+def test_the_next_save_removes_what_a_process_that_has_ended_left(tmp_path):
+    code = """if True:
+        import os, pathlib, sys
+        from graph_quant.files.storage import files
+        with files.replacing(pathlib.Path(sys.argv[1])) as new:
+            new.write_text("half")
+            os._exit(0)"""
+    run_python(code, tmp_path / "model.pt")
+    assert [*tmp_path.glob(".*")]
+    gq.save(gq.quantize_dynamic(mlp()), tmp_path / "model.pt")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
+
+
+def test_a_file_that_a_model_maps_is_replaced_or_on_windows_refused(tmp_path):
+    x, file = torch.randn(2, 32), tmp_path / "model.gq"
+    old, new = (gq.quantize(mlp(), (x,)) for _ in range(2))
+    gq.save(old, file)
+    running = runtime.load(file)
+    if sys.platform == "win32":
+        with pytest.raises(gq.GraphQuantError, match=r"model\.gq is in use"):
+            gq.save(new, file)
+    else:
+        gq.save(new, file)
+    assert_same_bits(torch.from_numpy(running(x.numpy())), old(x))
+    del running
+    gq.save(new, file)
+    assert_same_bits(gq.load(file)(x), new(x))
 
 
 @pytest.mark.parametrize("event", ["os.mkdir", "open", "os.rename"])
