@@ -49,7 +49,13 @@ PATH_FLAGS = {
 # Where 32 registers leave room, GCC's early scheduler overlaps long chains. Clang refuses these.
 TUNING_FLAGS = {"avx512_vnni": ["-fschedule-insns", "-fsched-pressure"]}
 _LINK_FLAGS = {
-    "linux": ["-shared", f"-Wl,-soname,{LIBRARY_NAMES['linux']}", "-ldl", "-pthread"],
+    "linux": [
+        "-shared",
+        f"-Wl,-soname,{LIBRARY_NAMES['linux']}",
+        "-ldl",
+        "-pthread",
+        f"-Wl,--version-script={SOURCES / 'exports.map'}",
+    ],
     "darwin": ["-dynamiclib", f"-Wl,-install_name,@rpath/{LIBRARY_NAMES['darwin']}"],
     "win32": ["-shared"],
 }
@@ -108,7 +114,7 @@ class Toolchain:
     def for_wheel(cls, platform_tag: str) -> "Toolchain":
         """The clang in the package `ziglang`, which builds for each target on any host."""
         system, machine, triple = TARGETS[platform_tag]
-        compiler = [sys.executable, "-m", "ziglang", "c++", "-target", triple, "-g0"]
+        compiler = [sys.executable, "-m", "ziglang", "c++", "-target", triple, "-g0", "-s"]
         flags = _ZIG_ARM_FLAGS if machine == "aarch64" else PATH_FLAGS[machine]
         return cls(compiler, flags, system=system)
 

@@ -32,6 +32,7 @@ from graph_quant.ops.output_stage import Activate, WithOutputStage, function_nam
 from graph_quant.ops.spec import OpSpec
 
 _LEAST_SCALE = 1e-30
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 class _FloatCopy(NamedTuple):
@@ -44,15 +45,18 @@ class _FloatCopy(NamedTuple):
 _copies = WeakIdKeyDictionary()
 
 
-def _float_rows(weight: PackedWeight, width: int, rotation: Tensor | None = None) -> Tensor:
+def _float_rows(
+    weight: PackedWeight, width: int, rotation: Tensor | None = None, *, for_onednn: bool = False
+) -> Tensor:
     """Returns the rows that multiply an input to which `rotation` has not been applied."""
     codes = weight.codes
     sources = [weight.scale, weight.blocks, *(() if rotation is None else [rotation])]
     known: dict[object, _FloatCopy] = _copies.setdefault(codes.untyped_storage(), {})
-    place = codes.storage_offset(), codes.shape, codes.stride(), width, len(sources)
+    place = codes.storage_offset(), codes.shape, codes.stride(), width, len(sources), for_onednn
     if place not in known or not all(map(torch.equal, sources, known[place].made_from)):
         rows = stock_ops.unrotate_weight(unpack(weight, width).dequantize(), rotation)
-        known[place] = _FloatCopy(rows.contiguous(), [x.clone() for x in sources])
+        rows = rows.to_mkldnn() if for_onednn else rows.contiguous()
+        known[place] = _FloatCopy(rows, [x.clone() for x in sources])
     return known[place].rows
 
 
@@ -95,11 +99,18 @@ def _with_output_stage(call: WithOutputStage, y: Tensor, dtype: torch.dtype | No
     return call.finished(y, dtype)
 
 
+def _times_weight(call: LinearOp, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    # On some CPUs oneDNN is twice as fast as torch's default, which pays for this path's Python.
+    uses_onednn = _HAS_ONEDNN and x.numel() > 0
+    rows = _float_rows(weight, call.in_features, call.rotation, for_onednn=uses_onednn)
+    if not uses_onednn:
+        return functional.linear(x, rows, _float(bias))
+    y = functional.linear(x.reshape(-1, x.shape[-1]).to_mkldnn(), rows, _float(bias))
+    return y.to_dense().view(*x.shape[:-1], -1)
+
+
 def _product(call: LinearOp, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    products = [
-        functional.linear(x, _float_rows(weight, call.in_features, call.rotation), _float(bias))
-        for weight, bias in call.layers()
-    ]
+    products = [_times_weight(call, x, weight, bias) for weight, bias in call.layers()]
     y = products[0] if len(products) == 1 else torch.cat(products, -1)
     return _with_output_stage(call, y, dtype)
 

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 from graph_quant._support.tensors import collector_paused
-from helpers import run_python
+from helpers import needs_posix, run_python
 
 MODELS = """
 import os, signal, sys, threading, time, torch, graph_quant as gq
@@ -86,6 +86,7 @@ os._exit(os.waitpid(child, 0)[1] != 0)
     [FORK, FORK_WHILE_BUILDING, INTERRUPTS],
     ids=["fork", "early fork", "interrupts"],
 )
+@needs_posix("fork or timer signal")
 def test_in_a_process_of_its_own(code):
     run_python(MODELS + code)
 

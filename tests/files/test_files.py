@@ -140,6 +140,7 @@ def test_a_full_disk_leaves_the_old_file(q, saved):
 
 
 @pytest.mark.slow
+@needs_posix("limit on a file's size")
 def test_a_kill_leaves_the_old_file(q, tmp_path):
     path = tmp_path / "model.pt"
     gq.save(gq.quantize_dynamic(mlp()), path)
