@@ -34,7 +34,7 @@ class BuildKernels(build_ext):
             output.unlink(missing_ok=True)
             if self.distribution.get_name() == "graph-quant-runtime":
                 raise SystemExit(f"the runtime needs its kernels: {error}") from error
-            print(f"graph-quant will run no faster than float: {error}", file=sys.stderr)
+            print(f"graph-quant will run in float: {error}", file=sys.stderr)
 
 
 class WheelForAnyPython(bdist_wheel):

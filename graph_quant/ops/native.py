@@ -22,8 +22,8 @@ def _load() -> tuple[ctypes.CDLL | None, Path | None]:
             raise OSError(problem.decode())
     except OSError as error:
         logging.getLogger("graph_quant").warning(
-            "graph-quant has no native kernels (%s), so a quantized model runs no faster than in "
-            "float and takes more memory. %s.",
+            "graph-quant has no native kernels (%s), so a quantized model runs on float copies of "
+            "its weights, which is slower and takes more memory. %s.",
             error,
             library.HOW_TO_GET_KERNELS,
         )

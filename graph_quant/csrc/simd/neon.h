@@ -10,17 +10,13 @@
 namespace gq {
 namespace {
 
+// The portable pair products are the shorter in a tile, where each operand is unpacked only once.
+using portable::add_pair_products;
 using portable::load_first;
+using portable::multiply_pairs;
 using portable::store_first;
 
 GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-
-GQ_INLINE Ints multiply_pairs(Ints a, Ints b) {
-  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
-  return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
-
-GQ_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) { return sums + multiply_pairs(a, b); }
 
 GQ_INLINE int16x8_t rounded_shorts(Floats a, Floats b) {
   return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b));
