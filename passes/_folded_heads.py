@@ -96,15 +96,20 @@ def _can_unfold(path: list[Node], groups: tuple[object, ...]) -> bool:
 def unfold_heads(output: Node) -> None:
     """Respells the attention that ends in that `bmm`, if it is one."""
     weights, folded_values = output.args
-    if not (_regroups(folded_values) and (path := _path_to(weights))):
+    if not (path := _path_to(weights)):
         return
     assert isinstance(folded_values, Node)
-    values = input_of(folded_values)
-    batch, heads, _, _ = shape_of(values) or ()
+    # Values from a cache may have been folded before the graph begins.
+    queries = path[0].args[-2]
+    regrouped = next((x for x in (folded_values, queries) if _regroups(x)), None)
+    if not isinstance(regrouped, Node):
+        return
+    batch, heads, _, _ = shape_of(input_of(regrouped)) or ()
     if not (is_fixed(heads) and _can_unfold(path, (batch, heads))):
         return
     builder = Builder(output)
-    x = _Unfolder(builder, (batch, int(heads))).product(path[0])
+    unfold = _Unfolder(builder, (batch, int(heads)))
+    values, x = unfold(folded_values), unfold.product(path[0])
     for node in path[1:]:
         if calls(node, aten.softmax.int):
             x = builder.call(aten.softmax.int, x, -1, *node.args[2:], **node.kwargs)

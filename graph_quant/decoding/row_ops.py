@@ -30,6 +30,7 @@ from graph_quant.program.program import Slot
 
 _CONVOLUTION = "it has a convolution that has no native step"
 _ODD_CACHE = "its attention does not read its cache as it is"
+_FOLDS = [getattr(torch.ops.aten, x).default for x in ("view", "reshape", "unsqueeze")]
 
 
 class Layers(NamedTuple):
@@ -107,7 +108,14 @@ class _Attention:
         if op is not torch.ops.aten.transpose.int:
             return False
         is_cache = isinstance(self._dependence[given["self"]], Cached)
-        return is_cache and {given["dim0"] % 4, given["dim1"] % 4} == {2, 3}
+        rank = given["self"].dim()
+        return is_cache and {given["dim0"] % rank, given["dim1"] % rank} == {rank - 2, rank - 1}
+
+    def folds_a_cache(self, op: torch_ops.OpOverload, given: Given, result: Tensor) -> bool:
+        """Whether the op only drops a cache's batch axis, as for `bmm`, or puts it back."""
+        if op not in _FOLDS or not isinstance(self._dependence[given["self"]], Cached):
+            return False
+        return bool(result.shape[-3:] == given["self"].shape[-3:] and result.dim() in (3, 4))
 
     def turn(self, x: Tensor, result: Tensor) -> None:
         cache = self._dependence[x]
@@ -196,6 +204,8 @@ class RowOps:
             is_plain = namespace == "aten" and name.endswith("_")
             refuse_unless(is_plain, "it writes to a tensor in place")
             self._rows.overwrite(source, self._aten_ops.lower(op, given, source)[0])
+        elif self.attention.folds_a_cache(op, given, results[0]):
+            self._rows.dependence[results[0]] = self._rows.dependence[given["self"]]
         elif self.attention.turns_a_cache(op, given):
             self.attention.turn(source, results[0])
         elif self.attention.grows_a_history(op, given):

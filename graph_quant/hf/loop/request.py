@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import (
     Cache,
+    DynamicCache,
+    EncoderDecoderCache,
     GenerationConfig,
     LogitsProcessorList,
     PreTrainedModel,
@@ -51,6 +53,14 @@ class Request:
     # Whether the user's code runs between the steps.
     has_callbacks: bool
     was_given_a_cache: bool
+
+    def __post_init__(self) -> None:
+        # TrOCR's checkpoints turn the cache off, which changes nothing but the time.
+        is_off_by_default = self.has_encoder and self.model.generation_config.use_cache is False
+        if is_off_by_default and self.cache is None and not self.config.return_dict_in_generate:
+            settings = self.model.config.get_text_config(decoder=True)
+            cache = EncoderDecoderCache(*(DynamicCache(config=settings) for _ in range(2)))
+            self.arguments |= {"use_cache": True, "past_key_values": cache}
 
     @property
     def cache_name(self) -> str:
@@ -130,7 +140,9 @@ class Request:
         if not self.has_encoder:
             return kind
         outputs, mask = given["encoder_outputs"], self.source_mask
-        is_usual = isinstance(outputs, dict) and list(outputs) == ["last_hidden_state"]
+        # A vision encoder pools its states too. A decoder that read those would fail to lower.
+        names = {*outputs} - {"pooler_output"} if isinstance(outputs, dict) else None
+        is_usual = names == {"last_hidden_state"}
         refuse_unless(is_usual, "its encoder gives more than one tensor")
         states = outputs["last_hidden_state"]
         refuse_unless(states.dim() == 3 and states.numel(), "its encoder gives no sequence")

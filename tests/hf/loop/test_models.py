@@ -64,6 +64,22 @@ def test_alibi_and_heads_that_are_folded_into_the_batch(name):
 
 
 @slow
+def test_trocr_as_its_checkpoints_are_with_a_pooler_and_no_cache():
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 64}
+    encoder = hf.ViTConfig(image_size=16, patch_size=4, num_hidden_layers=1, **sizes)
+    sizes = {"d_model": 64, "decoder_attention_heads": 4, "decoder_ffn_dim": 64, "init_std": 0.2}
+    decoder = hf.TrOCRConfig(vocab_size=99, decoder_layers=2, **sizes)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    model = hf.VisionEncoderDecoderModel(config).eval()
+    model.generation_config.update(use_cache=False, decoder_start_token_id=2)
+    plain = gq.quantize_dynamic(model, gq.Config(probe=False))
+    fast, given = gq.compile(copy.deepcopy(plain)), {"pixel_values": torch.randn(2, 3, 16, 16)}
+    for options in (tokens(5), tokens(5) | {"num_beams": 2}):
+        with natively(fast):
+            assert fast.generate(**given, **options).equal(plain.generate(**given, **options))
+
+
+@slow
 def test_a_padding_token_that_the_model_gives_no_position():
     plain, fast = shared_pair("m2m_100")
     padding, given = plain.config.pad_token_id, request_for("m2m_100", 6) | tokens(6)
