@@ -1,5 +1,6 @@
 """The whole product in brief, for a platform that is emulated or has only a wheel installed."""
 
+import locale
 import zlib
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 import graph_quant as gq
 import graph_quant_runtime as runtime
 from graph_quant.ops import native
-from helpers import assert_close, assert_same_bits, ops
+from helpers import assert_close, assert_same_bits, ops, reloaded
 from tools.make_fixtures import FIXTURES
 
 
@@ -54,3 +55,11 @@ def test_weights_from_x86_linux_give_the_same_integer_sums(path):
         checksum = zlib.crc32(sums.numpy().tobytes(), checksum)
     # As every path gives it on x86 Linux.
     assert checksum == 1173710598
+
+
+def test_a_program_is_read_after_the_locale_has_changed():
+    before = locale.setlocale(locale.LC_ALL)
+    for name in ("", "C", before):
+        locale.setlocale(locale.LC_ALL, name)
+    model, x = nn.Sequential(nn.Linear(64, 7), nn.LeakyReLU(0.25)), torch.randn(5, 64)
+    assert_close(reloaded(gq.quantize(model, (x,)))(x), model(x), 0.03)

@@ -15,7 +15,13 @@
 
 namespace gq {
 
-int host_thread_count() { return 3; }
+// The library chooses its path before it has found torch, or the runtime's threads.
+bool has_threads = false;
+
+int host_thread_count() {
+  if (!has_threads) std::abort();
+  return 3;
+}
 
 void host_parallel_for(int64_t count, void (*body)(int64_t, int64_t, void*), void* context) {
   for (int64_t i = count; i-- > 0;) body(i, i + 1, context);
@@ -334,6 +340,7 @@ void absorb_recurrence(int kind, int batch) {
 // With any argument, it only lists the paths.
 int main(int argument_count, char**) {
   std::printf("default %s\n", path_name());
+  has_threads = true;
   for (const std::string& name : available_paths()) {
     if (argument_count > 1) {
       std::printf("%s\n", name.c_str());

@@ -26,7 +26,8 @@ bool read_slope(std::string_view name, float& slope) {
   text.imbue(std::locale::classic());
   double number = 0;
   std::string rest;
-  text >> number >> rest;
+  // Nothing here asks for white space, which `split` in program.cpp explains.
+  std::getline(text >> std::noskipws >> number, rest);
   slope = float(number);
   return rest == ")";
 }

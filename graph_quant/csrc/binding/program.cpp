@@ -48,10 +48,23 @@ Operand read_operand(const std::string& token) {
   return operand;
 }
 
-Operands read_operands(std::istream& line) {
+// Leaves out empty parts. A stream would do, but on Windows libc++'s table of white space dangles
+// once the process changes its locale.
+std::vector<std::string> split(std::string_view text, std::string_view separators) {
+  std::vector<std::string> parts;
+  for (size_t end = 0, at; (at = text.find_first_not_of(separators, end)) != text.npos;) {
+    end = text.find_first_of(separators, at);
+    parts.emplace_back(text.substr(at, end - at));
+  }
+  return parts;
+}
+
+// The first two words are the step's number of results and its name.
+Operands read_operands(const std::vector<std::string>& words) {
   Operands operands;
   Operands* open = &operands;
-  for (std::string token; line >> token;) {
+  for (size_t i = 2; i < words.size(); ++i) {
+    const std::string& token = words[i];
     if (token == "[" && open == &operands) {
       open = &operands.emplace_back(Operand{Kind::list}).items;
     } else if (token == "]") {
@@ -103,12 +116,11 @@ std::vector<int64_t> Program::read_counts() const {
 
 Program::Program(const std::string& text) {
   constexpr int64_t kMostResults = 1 << 20;
-  std::istringstream lines(text);
-  for (std::string line, name; std::getline(lines, line, ';');) {
-    std::istringstream words(line);
-    std::string count;
-    words >> count >> name;
-    const int64_t results = read_integer(count.c_str());
+  for (const std::string& line : split(text, ";")) {
+    const std::vector<std::string> words = split(line, " \t\r\n");
+    GQ_CHECK(words.size() >= 2, "the program is damaged at '", line, "'");
+    const std::string& name = words[1];
+    const int64_t results = read_integer(words[0].c_str());
     GQ_CHECK(results >= 0 && results <= kMostResults, "the program is damaged at '", line, "'");
     Operands operands = read_operands(words);
     for_tensors(operands, [&](int64_t index) {

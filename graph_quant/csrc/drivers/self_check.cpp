@@ -6,6 +6,8 @@
 namespace gq {
 
 std::vector<float> self_check_results() {
+  // It runs as the library loads, when there may be no threads to ask for.
+  const Solo solo;
   // Each size leaves a tile unfinished.
   constexpr int64_t kRows = 37, kWidth = 268, kPanels = 3, kChannels = kPanels * kPanel - 5;
   constexpr int64_t kBlockSize = 128, kBlocks = ceil_div(kWidth, kBlockSize);

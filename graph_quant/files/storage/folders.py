@@ -14,6 +14,7 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -134,7 +135,12 @@ def switch(staged: Path, folder: Path, removed: set[str]) -> None:
             shutil.rmtree(work / "old")
             _switch_by_renames(folder, work, names)
     finally:
-        settle(folder)
+        try:
+            settle(folder)
+        except OSError:
+            # On Windows a virus scanner may hold a new file for a moment, and no link stands in.
+            time.sleep(0.2)
+            settle(folder)
 
 
 def check_folder_is_replaceable(folder: Path) -> None:
