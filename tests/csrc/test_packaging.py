@@ -25,7 +25,7 @@ USE = """if True:
 @pytest.fixture
 def source(tmp_path):
     ignored = shutil.ignore_patterns(
-        ".*", "*.so", "*.pt", "*.egg-info", "build", "dist", "__pycache__"
+        ".*", "*.so", "*.dll", "*.pt", "*.egg-info", "build", "dist", "__pycache__"
     )
     return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
 
@@ -60,7 +60,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     run(sys.executable, "-m", "build", cwd=source, CXXFLAGS="-O0")
     (wheel,) = source.glob("dist/*-py3-none-*.whl")
     result = install_and_use(wheel, tmp_path)
-    assert result.stdout.strip() != "reference"
+    assert result.stdout.strip() not in ("reference", "float")
     assert "no native kernels" not in result.stderr
     # The checkout hides the installed package, and borrows its library.
     assert run_python(USE, source, cwd=source, PYTHONPATH=tmp_path / "site").stdout == result.stdout
@@ -74,7 +74,7 @@ def test_a_git_url_without_a_compiler(source, tmp_path):
     (source / "graph_quant" / "csrc" / "path.h").write_text("")
     run("git", *identity, "commit", "-am", "other", cwd=source)
     result = install_and_use(f"git+file://{source}", tmp_path, CXX="no-such-compiler")
-    assert result.stdout.strip() == "reference"
+    assert result.stdout.strip() == "float"
     assert result.stderr.count("no native kernels") == 1
 
 

@@ -35,7 +35,7 @@ def test_it_needs_no_torch_which_may_still_come_later():
     kept = runtime.load(folder + "/chat")
     print("model.safetensors" in open("/proc/self/maps").read())
     import torch, graph_quant as gq
-    print(gq.ops.native.current_path() != "reference")
+    print(gq.ops.native.current_path() not in ("reference", "float"))
     print(np.array_equal(gq.load(folder + "/graph.gq")(torch.from_numpy(rows))["tags"], expected))
     """
     assert output_of(code) == ["False", "False", "False", "True", "True", "True"]
