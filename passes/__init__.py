@@ -21,6 +21,7 @@ from graph_quant.passes.rewrite_experts import rewrite_experts
 from graph_quant.passes.rewrite_linear import rewrite_linear
 from graph_quant.passes.rewrite_recurrent import rewrite_recurrent
 from graph_quant.passes.simplify import simplify
+from graph_quant.passes.skip_unread_rows import skip_unread_rows
 
 simplify = public_pass(simplify)
 fold_constants = public_pass(fold_constants)
@@ -36,6 +37,7 @@ fuse = public_pass(fuse)
 recognize_formulas = public_pass(recognize_formulas)
 fuse_attention = public_pass(fuse_attention)
 fuse_output_stage = public_pass(fuse_output_stage)
+skip_unread_rows = public_pass(skip_unread_rows)
 merge_linears = public_pass(merge_linears)
 fuse_norm = public_pass(fuse_norm)
 fuse_quantization = public_pass(fuse_quantization)
@@ -58,4 +60,5 @@ __all__ = [
     "rewrite_linear",
     "rewrite_recurrent",
     "simplify",
+    "skip_unread_rows",
 ]

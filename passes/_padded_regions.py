@@ -5,7 +5,6 @@ that attention, ops that treat each position alone need not compute it.
 """
 
 import functools
-import operator
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,22 +16,10 @@ from torch.fx.node import Argument
 
 from graph_quant._support.compat.torch_ops import OpOverload
 from graph_quant.graph.editing import Builder
-from graph_quant.graph.effects import is_pure
 from graph_quant.graph.guards import without_gradient
-from graph_quant.graph.nodes import (
-    arguments,
-    aten,
-    calls,
-    dtype_of,
-    is_op,
-    op_of,
-    rank_of,
-    shape_of,
-    spec_of,
-)
-from graph_quant.ops import LINEARS, ops, ops_where
-from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
-from graph_quant.passes._translator import is_size
+from graph_quant.graph.nodes import arguments, aten, calls, dtype_of, rank_of, shape_of
+from graph_quant.ops import LINEARS, ops
+from graph_quant.passes._rowwise import OUR_ROW_OPS, batch_and_length, is_float_rows, row_inputs
 
 _READERS = (
     ops.attention.default,
@@ -41,14 +28,6 @@ _READERS = (
     aten.gather.default,
     aten.slice.Tensor,
     aten.select.int,
-)
-_OURS = (*ops_where(lambda spec: spec.row_arguments), ops.attention.default)
-_ALONG_AN_AXIS = (
-    aten.split_with_sizes.default,
-    aten.split.Tensor,
-    aten.chunk.default,
-    aten.slice.Tensor,
-    aten.cat.default,
 )
 # An added score this low leaves a weight of zero. Older models mask with -10000.
 _HIDDEN = -5000.0
@@ -155,52 +134,11 @@ def _read_by(reader: Node, x: Node, is_independent: _IsIndependent) -> _Read | N
     return None
 
 
-def _batch_and_length(node: Node) -> tuple[Any, ...]:
-    return (shape_of(node) or ())[:2]
-
-
-def _is_float_rows(node: Node) -> bool:
-    return rank_of(node) == 3 and dtype_of(node) in KERNEL_FLOATS
-
-
-def _row_inputs(node: Node) -> list[Node] | None:
-    """Returns the inputs that have positions, if the node treats each position alone."""
-    if calls(node, operator.getitem):
-        return node.all_input_nodes if _row_inputs(node.all_input_nodes[0]) else None
-    if not (is_op(node) and is_pure(node)):
-        return None
-    given = arguments(node)
-    if (spec := spec_of(node)) and calls(node, *_OURS):
-        names = spec.row_arguments or ("query", "key", "value")
-        rows = [given[name] for name in names if given[name] is not None]
-        # After a state is loaded, values between our ops have no shapes. A region's edges do.
-        is_rows = shape_of(rows[0]) is None or rank_of(rows[0]) == 3
-        return rows if is_rows and not spec.why_rows_mix() else None
-    if calls(node, aten.layer_norm.default, aten.rms_norm.default):
-        rows = [given["input"]] if len(given["normalized_shape"]) == 1 else []
-    elif calls(node, aten.linear.default):
-        rows = [given["input"]] if all(x.op == "get_attr" for x in node.all_input_nodes[1:]) else []
-    elif calls(node, *_ALONG_AN_AXIS):
-        rows = [x for x in node.all_input_nodes if shape_of(x)] if given["dim"] in (-1, 2) else []
-        if given["dim"] == -1 and calls(node.args[0], *LINEARS):
-            return node.all_input_nodes[:1]
-    elif (
-        torch.Tag.pointwise in op_of(node).tags
-        or is_float_cast(node)
-        or calls(node, aten.contiguous.default)
-    ):
-        rows = [x for x in node.all_input_nodes if rank_of(x) > 1]
-    else:
-        return None
-    is_known = all(shape_of(x) is not None or is_size(x) for x in node.all_input_nodes)
-    return rows if rows and all(map(_is_float_rows, rows)) and is_known else None
-
-
 @dataclass
 class Region:
-    # In the graph's order, each with its inputs that have positions.
     """Connected nodes around self-attentions, each of which treats its positions alone."""
 
+    # In the graph's order, each with its inputs that have positions.
     nodes: dict[Node, list[Node]]
     attentions: list[Node]
     # The positions that later ops read.
@@ -234,8 +172,8 @@ class Region:
     @property
     def whole_entry(self) -> Node | None:
         """An input that has the batch and the length themselves, and is not broadcast."""
-        size = _batch_and_length(self.attentions[0])
-        return next((x for x in self.entries if _batch_and_length(x) == size), None)
+        size = batch_and_length(self.attentions[0])
+        return next((x for x in self.entries if batch_and_length(x) == size), None)
 
 
 def _sources(node: Node, rowwise: dict[Node, list[Node]]) -> set[Node]:
@@ -289,9 +227,9 @@ def _flaw(region: Region, later: set[Node]) -> str | None:
     if any(mask in region.nodes for mask in masks):
         return "its mask is computed from its values"
     edges = [*region.entries, *(x for x in region.nodes if region.readers(x))]
-    lengths = {_batch_and_length(x) for x in region.nodes if rank_of(x) == 3}
+    lengths = {batch_and_length(x) for x in region.nodes if rank_of(x) == 3}
     has_one_length = len(lengths) == 1 and region.whole_entry is not None
-    is_plain = all(map(_is_float_rows, edges)) and has_one_length
+    is_plain = all(map(is_float_rows, edges)) and has_one_length
     return None if is_plain else "its values change their shape on the way"
 
 
@@ -311,7 +249,7 @@ def padded_regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> Iterat
 
     `read_later` has the outputs that go to more of the model's code, and not to its caller.
     """
-    rowwise = {node: rows for node in graph.nodes if (rows := _row_inputs(node))}
+    rowwise = {node: rows for node in graph.nodes if (rows := row_inputs(node))}
     seeds = [x for x in rowwise if calls(x, ops.attention.default)]
     for node in [x for x in seeds if not _is_masked_self_attention(x, rowwise)]:
         seeds.remove(node)
@@ -319,7 +257,7 @@ def padded_regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> Iterat
     # What comes before the first of our ops, such as a sum of embeddings, costs little.
     members: dict[Node, list[Node]] = {}
     for node, rows in rowwise.items():
-        if calls(node, *_OURS) or any(x in members for x in rows):
+        if calls(node, *OUR_ROW_OPS) or any(x in members for x in rows):
             members[node] = rows
     while seeds:
         found = _connected(seeds[0], members)

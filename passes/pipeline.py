@@ -41,6 +41,7 @@ from graph_quant.passes.rewrite_recurrent import RECURRENT_OPS, RecurrentNode, r
 from graph_quant.passes.share_rotations import share_rotations
 from graph_quant.passes.simplify import simplify
 from graph_quant.passes.skip_padding import zero_padding
+from graph_quant.passes.skip_unread_rows import skip_unread_rows
 from graph_quant.quant.raw_features import leave_raw_features_in_float
 from graph_quant.quant.table import WeightTable
 from graph_quant.record import attach_summary, log_surprises, own_summary, summary
@@ -64,6 +65,7 @@ FUSE = (
     fuse_float_convolutions,
     *_FUSE_LAYOUTS_AND_ATTENTION,
     fuse_output_stage,
+    skip_unread_rows,
     merge_linears,
     fuse_norm,
     fuse_quantization,

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 
-from graph_quant.graph.editing import Builder, sort_nodes
+from graph_quant.graph.editing import Builder, drop_dead_nodes, replace, sort_nodes
 from graph_quant.graph.effects import is_functional
 from graph_quant.graph.nodes import (
     Described,
@@ -24,6 +24,9 @@ from graph_quant.passes._padded_regions import Region, padded_regions
 
 _NO_ATTENTION = "it has no fused self-attention with a mask and without a cache"
 _ANY_SIZE = 512
+# A key of `meta`, for zeros that none of their readers can see.
+_IS_UNSEEN = "graph_quant.is_unseen"
+_SEE_NO_PADDING = (ops.attention.default, aten.select.int, aten.slice.Tensor, aten.index.Tensor)
 
 
 def _regions(graph: fx.Graph, read_later: Collection[Node] = ()) -> list[Region | str]:
@@ -47,6 +50,7 @@ def zero_padding(module: GraphModule, read_later: Collection[Node] = ()) -> list
             if readers := region.value_readers(node):
                 zeroed = builder.call(aten.masked_fill.Scalar, node, padded, 0)
                 zeroed.meta["val"] = node.meta["val"]
+                zeroed.meta[_IS_UNSEEN] = all(calls(x, *_SEE_NO_PADDING) for x in readers)
                 for reader in readers:
                     reader.replace_input_with(node, zeroed)
     sort_nodes(graph)
@@ -107,7 +111,9 @@ def pack_padding(graph: fx.Graph) -> None:
             unpacked = builder.call(ops.unpack_rows.default, node, real)
             unpacked.meta["val"] = node.meta.get("val")
             for reader in readers:
-                if not calls(reader, aten.sym_size.int):
+                if reader.meta.get(_IS_UNSEEN):
+                    replace(reader, unpacked)
+                elif not calls(reader, aten.sym_size.int):
                     reader.replace_input_with(node, unpacked)
                 elif arguments(reader)["dim"] not in (2, -1):
                     # Packing keeps only the width.
@@ -115,4 +121,5 @@ def pack_padding(graph: fx.Graph) -> None:
         for x, new in packed.items():
             new.meta["val"] = x.meta.get("val")
     sort_nodes(graph)
+    drop_dead_nodes(reversed(graph.nodes))
     _describe_new_nodes(graph)
