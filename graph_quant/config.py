@@ -24,7 +24,7 @@ _LAYER_CHOICES: dict[str, tuple[object, ...]] = {
 _MODEL_CHOICES: dict[str, tuple[object, ...]] = {
     "embeddings": (True, False),
     "fuse": (True, False),
-    "attention": ("float32", "bfloat16", "int8"),
+    "attention": ("auto", "float32", "bfloat16", "int8"),
     "skip_padding": (True, False),
     "probe": (True, False),
 }
@@ -162,7 +162,7 @@ class Config:
     weight_group_size: int | None = None
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     rotate: bool = True
-    attention: str = "float32"
+    attention: str = "auto"
     skip_padding: bool = False
     probe: bool = True
     int8_share: float = 0.07
@@ -192,6 +192,10 @@ class Config:
     def has_four_bits(self) -> bool:
         kinds = [self.weights, *(changes.get("weights", "") for changes in self.overrides.values())]
         return any(Scheme(kind).bits == 4 for kind in kinds)
+
+    @property
+    def asks_for_narrow_attention(self) -> bool:
+        return self.attention in ("bfloat16", "int8")
 
     def skips(self, name: str) -> bool:
         return any(matches(pattern, name) for pattern in self.skip)

@@ -53,9 +53,7 @@ def _group_norm(t: Translation) -> Slot:
     x, groups, weight, bias, eps, _ = t.given.values()
     need(t.rank(x) >= 2 and all(dtype_of(y) == t.dtype for y in (weight, bias) if y))
     need(t.dtype in KERNEL_FLOATS)
-    by_group = t.step("unflatten", x, 1, [groups, t.fixed_size(x, 1) // groups])
-    rows = t.step("to", t.step("flatten", by_group, 2, -1), torch.float32)
-    y = t.step("reshape_as", t.step("norm", rows, None, None, eps, True), x)
+    y = t.step("group_norm", x, groups, float(eps))
     for name, factor in (("mul", weight), ("add", bias)):
         if factor is not None:
             y = t.step(name, y, t.step("reshape", factor, [-1, *[1] * (t.rank(x) - 2)]))

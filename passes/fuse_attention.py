@@ -1,6 +1,7 @@
 """Runs scaled dot-product attention on the native op, straight from the projections."""
 
 import math
+import platform
 from typing import Any
 
 import torch
@@ -27,6 +28,13 @@ from graph_quant.passes._patterns import (
     rows_shape,
     swaps_heads_and_length,
     uncopied,
+)
+_QUANTIZING = (
+    ops.dynamic_linear.default,
+    ops.static_linear.default,
+    ops.rotate.default,
+    ops.choose_qparams.default,
+    ops.quantize.default,
 )
 
 
@@ -133,9 +141,20 @@ def fuse_attention(module: GraphModule) -> None:
         replace_attention(node, arguments(node))
 
 
+def _gains_from_integers(attention: Node) -> bool:
+    """Whether 16 bits are faster than floats, and far finer than what becomes of the result."""
+    # Arm multiplies int16 more slowly than floats.
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and all(calls(user, *_QUANTIZING) for user in attention.users)
+
+
 @graph_pass
 def set_attention_precision(module: GraphModule, config: Config) -> None:
     """Lets fused attention multiply in the type that the config names."""
-    if flag := {"bfloat16": "bfloat16", "int8": "integers"}.get(config.attention):
-        for node in find(module, ops.attention.default):
-            set_arguments(node, **{flag: True})
+    for node in find(module, ops.attention.default):
+        if config.attention == "bfloat16":
+            set_arguments(node, bfloat16=True)
+        elif config.attention == "int8" or (
+            config.attention == "auto" and _gains_from_integers(node)
+        ):
+            set_arguments(node, integers=True)

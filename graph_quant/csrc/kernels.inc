@@ -4,8 +4,8 @@
 GQ_KERNEL(Range, scan, (const float* x, int64_t count))
 GQ_KERNEL(void, quantize, (const float* x, int64_t count, QParams qparams, int32_t quant_min,
                    int32_t quant_max, uint8_t* codes))
-// `y` may be `x`, and the factors may be null.
-GQ_KERNEL(void, rotate, (const float* x, int64_t count, Rotation, float* y))
+// `y` has the stride of the rows, and may be those. The factors may be null.
+GQ_KERNEL(void, rotate, (const FloatRows&, Rotation, float* y))
 GQ_KERNEL(void, quantize_rows, (const FloatRows&, int64_t group_size, const CodeRows&))
 GQ_KERNEL(void, sum_blocks, (const uint8_t* codes, int64_t count, int64_t block_size, BlockTerm* terms,
                      int64_t terms_stride))

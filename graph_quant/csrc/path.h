@@ -64,10 +64,16 @@ struct BlockTerm {
   int16_t minus_zero_point, minus_sum;
 };
 
+// A convolution reads its padding as this row. The row has a term, whose scale is zero, but no
+// codes.
+constexpr int64_t kPaddingRow = -1;
+
+// Some rows, each with one term.
 struct BlockSource {
   const uint8_t* codes;
   const BlockTerm* terms;
-  int64_t count, width, stride, terms_stride;
+  int64_t count, width, stride;
+  const int64_t* picks;  // which rows; null for the first `count`
 };
 
 struct PackedBlock {
@@ -120,6 +126,8 @@ struct Rows {
   uint8_t* unpacked;
   // Where two-level weights are not unpacked: (blocks, count) sums of the rows' codes.
   const int32_t* code_sums = nullptr;
+  // For a convolution: (taps, count) indices into the codes and the terms, which are the image's.
+  const int64_t* picks = nullptr;
   // For a block product, or null: the rows again, one block for each tap, and room for a strip.
   const BlockProduct* block_product = nullptr;
   const PackedBlock* blocks = nullptr;
@@ -181,10 +189,9 @@ struct Tap {
   int64_t skip;  // channels before the strip's first: under two panels
 };
 
-// Each input row has `width` codes and one term for each tap.
 struct Taps {
   const Tap* taps;
-  int64_t count, width, panels, panel_bytes;
+  int64_t count, panels, panel_bytes;
 };
 
 // The float inputs of a strip of channels, at `count` positions.

@@ -43,7 +43,7 @@ def strategy_for(module: nn.Module, config: Config) -> Strategy:
         may_replay = not (is_training(module) or has_users_hooks(module))
         if pretrained or (may_replay and len(parts) >= LEAST_REPLAYED_MODULES):
             return Strategy.FUSE
-    elif config.attention == "float32" and any(map(_is_all_of_libraries, pretrained)):
+    elif not config.asks_for_narrow_attention and any(map(_is_all_of_libraries, pretrained)):
         return Strategy.STEP_ASIDE
     # Narrow attention is part of the result too.
-    return Strategy.WEIGH if config.attention == "float32" else Strategy.FUSE
+    return Strategy.FUSE if config.asks_for_narrow_attention else Strategy.WEIGH

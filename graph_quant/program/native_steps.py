@@ -125,6 +125,7 @@ REFERENCES: dict[str, Function] = {
     "embedding_bag": _embedding_bag,
     "full": lambda sizes, value, dtype: torch.full(sizes, value, dtype=dtype, device="cpu"),
     "full_like": lambda x, value, dtype=None: x.new_full(x.shape, value, dtype=dtype),
+    "group_norm": lambda x, groups, eps: functional.group_norm(x.float(), groups, eps=eps),
     "index": _index,
     "maximum": _extreme(torch.maximum, torch.clamp_min),
     "minimum": _extreme(torch.minimum, torch.clamp_max),

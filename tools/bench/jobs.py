@@ -1,4 +1,4 @@
-"""Whole jobs on 2 threads, through the libraries' own calls: encode, generate and transcribe."""
+"""Whole jobs on 2 threads, through the libraries' own calls: encode, rerank, generate, transcribe."""
 
 import csv
 import functools
@@ -14,9 +14,10 @@ from tools.bench.turns import in_turns, median_ms
 from tools.bench.worker import Worker
 from tools.common import MINILM, SMOLLM, markdown_table, pretrained, speech, torch_ao
 
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-base"
 FLOAT, AO, DROP_IN, COMPILED = "fp32", "torch.ao", "drop-in", "compiled"
-NARROW, FOUR_BIT = "compiled, bfloat16 attention", "compiled, uint4"
+IN_FLOATS, FOUR_BIT = "compiled, float32 attention", "compiled, uint4"
 ONNX, CT2 = "ONNX Runtime", "CTranslate2"
 _GENERATING = ("`generate`, SmolLM2-135M, 64 tokens after 32", "a prompt of 512 tokens")
 Runs = dict[str, Callable[[], Any]]
@@ -31,18 +32,25 @@ def converted(model: Any, contender: str, **settings: Any) -> Any:
     torch.set_num_threads(_THREADS)
     if contender in (FLOAT, AO):
         return model if contender == FLOAT else torch_ao(model)
-    settings |= {NARROW: {"attention": "bfloat16"}, FOUR_BIT: {"weights": "uint4"}}.get(
+    settings |= {IN_FLOATS: {"attention": "float32"}, FOUR_BIT: {"weights": "uint4"}}.get(
         contender, {}
     )
     q = gq.quantize_dynamic(model, gq.Config(**settings))
     return q if contender == DROP_IN else gq.compile(q)
 
 
+def _in_onnx_runtime(model: Any, example: dict[str, Any], folder: Path, name: str) -> Any:
+    from tools.bench.contenders import CONTENDERS, Source
+
+    peer = next(one for one in CONTENDERS if one.name == f"{ONNX}, optimizer")
+    peer.build(Source(model.eval(), example, [], folder, name), folder / "int8")
+    return peer.read(folder / "int8", _THREADS)
+
+
 def _onnx_encoder(sentences: list[str], folder: Path) -> Callable[[], Any]:
     """On the batches that `encode` makes, with tokenizing and pooling."""
     import torch
 
-    from tools.bench.contenders import CONTENDERS, Source
     from tools.bench.encoder import LastHiddenState
 
     model, tokenizer = pretrained(MINILM)
@@ -52,9 +60,7 @@ def _onnx_encoder(sentences: list[str], folder: Path) -> Callable[[], Any]:
         return {name: encoded[name].astype(np.int64) for name in ("input_ids", "attention_mask")}
 
     example = {name: torch.from_numpy(x) for name, x in tokens(sentences[:2]).items()}
-    peer = next(one for one in CONTENDERS if one.name == f"{ONNX}, optimizer")
-    peer.build(Source(LastHiddenState(model).eval(), example, [], folder, MINILM), folder / "int8")
-    bind = peer.read(folder / "int8", _THREADS)
+    bind = _in_onnx_runtime(LastHiddenState(model), example, folder, MINILM)
 
     def encode() -> Any:
         ordered = sorted(sentences, key=len, reverse=True)
@@ -67,9 +73,13 @@ def _onnx_encoder(sentences: list[str], folder: Path) -> Callable[[], Any]:
     return encode
 
 
-def sentences_of(data: Path) -> list[str]:
+def _pairs_of(data: Path) -> list[list[str]]:
     with (data / "stsb-dev.csv").open(encoding="utf-8-sig", newline="") as file:
-        return [row[0] for row in filter(None, csv.reader(file))][:500]
+        return [*filter(None, csv.reader(file))]
+
+
+def sentences_of(data: Path) -> list[str]:
+    return [row[0] for row in _pairs_of(data)[:500]]
 
 
 def encode(contender: str, data: Path, folder: Path) -> Runs:
@@ -81,6 +91,23 @@ def encode(contender: str, data: Path, folder: Path) -> Runs:
 
     model = converted(SentenceTransformer(MINILM, device="cpu"), contender, skip_padding=True)
     return {label: functools.partial(model.encode, sentences)}
+
+
+def rerank(contender: str, data: Path, folder: Path) -> Runs:
+    import torch
+
+    from tools.bench.encoder import Logits
+
+    model, tokenizer = pretrained(RERANKER, "AutoModelForSequenceClassification")
+    firsts, seconds = zip(*(row[:2] for row in _pairs_of(data)[:64]), strict=True)
+    batch = dict(tokenizer([*firsts], [*seconds], padding=True, return_tensors="pt"))
+    batch = {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids")}
+    label = "the ms-marco MiniLM reranker, one padded batch of 64 pairs"
+    if contender == ONNX:
+        bind = _in_onnx_runtime(Logits(model), batch, folder, RERANKER)
+        return {label: bind({name: x.numpy() for name, x in batch.items()})}
+    model = converted(model, contender, skip_padding=True)
+    return {label: torch.no_grad()(functools.partial(model, **batch))}
 
 
 def generate(contender: str, data: Path, folder: Path) -> Runs:
@@ -129,8 +156,9 @@ def transcribe(contender: str, data: Path, folder: Path) -> Runs:
 
 JOBS = {
     encode: [FLOAT, AO, DROP_IN, COMPILED, ONNX],
+    rerank: [FLOAT, AO, DROP_IN, COMPILED, ONNX],
     generate: [FLOAT, AO, DROP_IN, COMPILED, FOUR_BIT],
-    transcribe: [FLOAT, AO, DROP_IN, COMPILED, NARROW, CT2],
+    transcribe: [FLOAT, AO, DROP_IN, COMPILED, IN_FLOATS, CT2],
 }
 
 

@@ -127,6 +127,7 @@ StepKind kind_of(std::string_view name, bool is_view = false) {
 using StepKinds = std::vector<StepKind>;
 StepKinds copy_steps();
 StepKinds element_steps();
+StepKinds group_norm_steps();
 StepKinds product_steps();
 StepKinds reduction_steps();
 StepKinds size_steps();

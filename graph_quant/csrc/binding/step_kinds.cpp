@@ -24,8 +24,8 @@ using KindsByName = std::unordered_map<std::string_view, StepKind>;
 
 const KindsByName* all_kinds() {
   auto* const all = new KindsByName;
-  for (const auto kinds : {op_steps, decoding_steps, copy_steps, element_steps, product_steps,
-                           reduction_steps, size_steps, view_steps}) {
+  for (const auto kinds : {op_steps, decoding_steps, copy_steps, element_steps, group_norm_steps,
+                           product_steps, reduction_steps, size_steps, view_steps}) {
     for (const StepKind& kind : kinds()) all->emplace(kind.name, kind);
   }
   return all;

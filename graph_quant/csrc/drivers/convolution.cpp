@@ -8,36 +8,48 @@
 namespace gq {
 namespace {
 
-// The whole input as codes. Each position is quantized once, however many patches hold it.
+// The whole input as the tile reads it. Each position is quantized once, however many patches hold
+// it, and is read where it lies.
 class Image {
  public:
   Image(const Path& kernels, const LinearInput& input, int64_t width)
-      : owned_(input.codes ? nullptr : new uint8_t[input.rows * width]),
-        terms_(new BlockTerm[input.rows]),
-        codes_(input.codes ? input.codes : owned_.get()) {
+      // The tile reads codes in fours, and multiplies those past a row's end by zero.
+      : owned_(input.codes && width % 4 == 0 && !kernels.signed_codes
+                   ? nullptr
+                   : new uint8_t[input.rows * width + 3]),
+        terms_(new BlockTerm[input.rows + 1]),
+        codes_(owned_ ? owned_.get() : input.codes) {
+    terms_[0] = {};
+    if (owned_) std::memset(owned_.get() + input.rows * width, 0, 3);
     const int flip = kernels.signed_codes ? 128 : 0;
     for_rows(input.rows, width + 32, [&](int64_t begin, int64_t end) {
       thread_local Scratch<float> scales;
       thread_local Scratch<int32_t> zero_points;
+      uint8_t* const own = owned_ ? owned_.get() + begin * width : nullptr;
+      const int64_t bytes = (end - begin) * width;
       const float* scale = input.codes ? input.scale + begin : nullptr;
       const int32_t* zero_point = input.codes ? input.zero_point + begin : nullptr;
       if (!input.codes) {
-        const CodeRows made{owned_.get() + begin * width, scales.reserve(end - begin),
-                            zero_points.reserve(end - begin), width, 1};
+        const CodeRows made{own, scales.reserve(end - begin), zero_points.reserve(end - begin),
+                            width, 1};
         rotate_and_quantize({input.values + begin * width, end - begin, width, width},
                             input.rotation, width, made);
         scale = made.scale;
         zero_point = made.zero_point;
+      } else if (own) {
+        std::memcpy(own, input.codes + begin * width, bytes);
       }
       for (int64_t row = begin; row < end; ++row, ++scale, ++zero_point) {
-        terms_[row] = {usable_scale(*scale, codes_ + row * width, width, *zero_point),
-                       int16_t(flip - *zero_point), 0};
+        terms_[row + 1] = {usable_scale(*scale, codes_ + row * width, width, *zero_point),
+                           int16_t(flip - *zero_point), 0};
       }
+      for (int64_t i = 0; i < (flip ? bytes : 0); ++i) own[i] ^= 0x80;
     });
   }
 
   const uint8_t* codes() const { return codes_; }
-  const BlockTerm* terms() const { return terms_.get(); }
+  // The first is that of `kPaddingRow`.
+  const BlockTerm* terms() const { return terms_.get() + 1; }
 
  private:
   const std::unique_ptr<uint8_t[]> owned_;
@@ -128,53 +140,35 @@ class Convolver {
     return shape_.transposed ? (output - shift) / axis.stride : output * axis.stride + shift;
   }
 
-  // One row of the kernel, from input `x` on. Padding has a scale of zero.
-  void gather_across(const Reach& across, int64_t x, int64_t size, int64_t first_row,
-                     uint8_t* codes, BlockTerm* terms) const {
-    const int64_t width = width_, groups = shape_.groups;
-    const bool are_neighbours = across.input_step == 1 && groups == 1;
-    for (int64_t t = 0, run; t < across.count; t += run, x += run * across.input_step) {
-      const bool is_inside = x >= 0 && x < size;
-      run = is_inside && are_neighbours ? std::min(across.count - t, size - x) : 1;
-      if (!is_inside) {
-        std::memset(codes + t * width, 0, width);
-        terms[t] = {};
-        continue;
-      }
-      const int64_t row = first_row + x * groups;
-      copy_short(codes + t * width, image_.codes() + row * width, run * width);
-      copy_short(terms + t, image_.terms() + row, run * sizeof *terms);
-    }
-  }
-
+  // For each tap, the image's rows that the line's outputs from `first` to `end` read.
   Rows gather(const Line& line, int64_t first, int64_t end, int64_t group) const {
-    thread_local Scratch<uint8_t> code_scratch;
-    thread_local Scratch<BlockTerm> term_scratch;
+    thread_local Scratch<int64_t> scratch;
     const Axis &height = shape_.height, &width = shape_.width;
-    // The tile reads codes in fours, and multiplies those past a tap's end by zero.
-    const int64_t taps = line.taps(), used = taps * width_, stride = round_up(used + 3, 64);
-    uint8_t* const codes = code_scratch.reserve((end - first) * stride);
-    BlockTerm* const terms = term_scratch.reserve((end - first) * taps + 1);
-    for (int64_t r = 0; r < end - first;) {
-      const int64_t position = line.first + (first + r) * line.step,
-                    output_row = position / width.out_size;
+    const int64_t taps = line.taps(), count = end - first, groups = shape_.groups;
+    const int64_t size = width.size, step = shape_.transposed ? 1 : width.stride;
+    int64_t* const picks = scratch.reserve(taps * count + 1);
+    for (int64_t r = 0, run; r < count; r += run) {
+      const int64_t position = line.first + (first + r) * line.step;
+      const int64_t output_row = position / width.out_size, output = position % width.out_size;
       const int64_t top = source(height, output_row % height.out_size, line.down.first);
+      const int64_t left = source(width, output, line.across.first);
       const int64_t above = output_row / height.out_size * height.size;
-      int64_t output = position % width.out_size, x = source(width, output, line.across.first);
-      for (; output < width.out_size && r < end - first; output += line.step, ++r) {
-        uint8_t* const patch = codes + r * stride;
-        for (int64_t t = 0; t < line.down.count; ++t) {
-          const int64_t y = top + t * line.down.input_step, done = t * line.across.count;
-          gather_across(line.across, x, y >= 0 && y < height.size ? width.size : 0,
-                        (above + y) * width.size * shape_.groups + group, patch + done * width_,
-                        terms + r * taps + done);
+      run = std::min(count - r, ceil_div(width.out_size - output, line.step));
+      int64_t* to = picks + r;
+      for (int64_t down = 0; down < line.down.count; ++down) {
+        const int64_t y = top + down * line.down.input_step;
+        const uint64_t inside = y >= 0 && y < height.size ? size : 0;
+        for (int64_t across = 0; across < line.across.count; ++across, to += count) {
+          int64_t x = left + across * line.across.input_step;
+          int64_t row = ((above + y) * size + x) * groups + group;
+          for (int64_t i = 0; i < run; ++i, x += step, row += step * groups) {
+            to[i] = uint64_t(x) < inside ? row : kPaddingRow;
+          }
         }
-        std::memset(patch + used, 0, 3);
-        for (int64_t i = 0; i < (kernels_.signed_codes ? used : 0); ++i) patch[i] ^= 0x80;
-        x += shape_.transposed ? 1 : width.stride;
       }
     }
-    Rows rows{codes, terms, end - first, stride, 1, true, nullptr};
+    Rows rows{image_.codes(), image_.terms(), count, width_, 1, true, nullptr};
+    rows.picks = picks;
     // Each tap's channels must begin at a panel.
     const bool has_whole_panels = group_channels_ % kPanel == 0;
     if (taps && has_whole_panels) add_packed_blocks(kernels_, width_, taps, rows);
@@ -220,7 +214,7 @@ class Convolver {
     out.width *= line.step;
     out.values += line.first * out_.width;
     if (out.residual) out.residual += line.first * out_.width;
-    kernels_.convolution_strip(rows, {taps, line.taps(), width_, panels, weight_.panel_bytes}, out,
+    kernels_.convolution_strip(rows, {taps, line.taps(), panels, weight_.panel_bytes}, out,
                                {first, column, columns, {{&last_stage_, column}}, {}});
   }
 

@@ -99,7 +99,7 @@ void read_row(const Path& kernels, const Table& table, int64_t index, float* row
   const auto& [weight, rotation] = table;
   row_reader(weight)(weight, index, row);
   if (!rotation.block) return;
-  kernels.rotate(row, weight.in_features, {nullptr, rotation.block}, row);
+  kernels.rotate({row, 1, weight.in_features, 0}, {nullptr, rotation.block}, row);
   for (int64_t k = 0; k < weight.in_features; ++k) row[k] *= rotation.factors[k];
 }
 

@@ -11,7 +11,7 @@ inline bool takes_block_product(const Path& kernels, int64_t rows, int64_t width
   return product && rows >= product->least_rows && width >= product->least_width;
 }
 
-// Packs rows of one sum for each of `parts` stretches of `width` codes, in this thread's scratch.
+// Packs rows of one sum, or each of `parts` taps' picks of them, in this thread's scratch.
 // The rows stay as they are where the path would gain nothing.
 inline void add_packed_blocks(const Path& kernels, int64_t width, int64_t parts, Rows& rows) {
   if (!takes_block_product(kernels, rows.count, width)) return;
@@ -24,8 +24,8 @@ inline void add_packed_blocks(const Path& kernels, int64_t width, int64_t parts,
   uint8_t* const room = code_scratch.reserve(parts * bytes);
   PackedBlock* const blocks = block_scratch.reserve(parts);
   for (int64_t part = 0; part < parts; ++part) {
-    const BlockSource source{
-        rows.codes + part * width, rows.terms + part, rows.count, width, rows.stride, parts};
+    const int64_t* const picks = rows.picks ? rows.picks + part * rows.count : nullptr;
+    const BlockSource source{rows.codes, rows.terms, rows.count, width, rows.stride, picks};
     blocks[part] = product->pack(source, room + part * bytes);
   }
   const int64_t of_a_panel = block_sums_of_a_panel(rows.count);

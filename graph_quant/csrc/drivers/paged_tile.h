@@ -15,7 +15,8 @@ class PreparedHead {
   PreparedHead(const PagedLayer& layer, const float* values) : values_(values) {
     if (!layer.rotation.block && layer.format.size == layer.head_size) return;
     std::fill(std::copy_n(values_, layer.head_size, room_), room_ + layer.format.size, 0.0f);
-    if (layer.rotation.block) path().rotate(room_, layer.format.size, layer.rotation, room_);
+    if (layer.rotation.block)
+      path().rotate({room_, 1, layer.format.size, 0}, layer.rotation, room_);
     values_ = room_;
   }
 
@@ -97,7 +98,7 @@ inline void merge_segments(const PagedLayer& layer, const float* partials, int64
   }
   if (sink && highest != -INFINITY) total += std::exp(*sink - highest) * (1 << kWeightBits);
   if (layer.rotation.block) {
-    kernels.rotate(sums, size, layer.rotation, sums);
+    kernels.rotate({sums, 1, size, 0}, layer.rotation, sums);
     total *= float(layer.rotation.block);
   }
   // A query that may see nothing gives zeros, as in torch.

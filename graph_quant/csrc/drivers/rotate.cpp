@@ -11,7 +11,7 @@ void rotate(const float* x, int64_t rows, int64_t width, Rotation rotation, bool
   for_rows(rows, width, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       float* const row = y + r * width;
-      kernels.rotate(x + r * width, width, applied, row);
+      kernels.rotate({x + r * width, 1, width, width}, applied, row);
       for (int64_t k = 0; k < (inverse ? width : 0); ++k) {
         row[k] /= rotation.factors[k] * float(rotation.block);
       }
@@ -25,13 +25,11 @@ void rotate_and_quantize(const FloatRows& x, Rotation rotation, int64_t group_si
   if (!rotation.block) return kernels.quantize_rows(x, group_size, out);
   thread_local Scratch<float> scratch;
   const int64_t batch = rows_in_l1(x.width);
-  float* const rotated = scratch.reserve(batch * x.width);
+  float* const rotated = scratch.reserve(batch * x.stride);
   for (int64_t first = 0; first < x.count; first += batch) {
     const int64_t count = std::min(batch, x.count - first), at = first * out.qparams_stride;
-    for (int64_t r = 0; r < count; ++r) {
-      kernels.rotate(x.values + (first + r) * x.stride, x.width, rotation, rotated + r * x.width);
-    }
-    kernels.quantize_rows({rotated, count, x.width, x.width}, group_size,
+    kernels.rotate({x.values + first * x.stride, count, x.width, x.stride}, rotation, rotated);
+    kernels.quantize_rows({rotated, count, x.width, x.stride}, group_size,
                           {out.codes + first * out.stride, out.scale + at, out.zero_point + at,
                            out.stride, out.qparams_stride});
   }

@@ -126,8 +126,15 @@ GQ_INLINE float mask_scores(float* scores, const MaskRow& mask, int64_t padded) 
   if (const uint8_t* __restrict keep = mask.keep) {
     for (int64_t i = 0; i < end; ++i) scores[i] = keep[i] ? scores[i] : kHidden;
   }
-  Floats highest = splat(kHidden);
+  // Four chains, since each comparison waits for the one before it.
+  Floats chains[4] = {splat(kHidden), splat(kHidden), splat(kHidden), splat(kHidden)};
   int64_t at = 0;
+  for (; at + 4 * kLanes <= end; at += 4 * kLanes) {
+    GQ_UNROLL for (int i = 0; i < 4; ++i) {
+      chains[i] = larger(load<Floats>(scores + at + i * kLanes), chains[i]);
+    }
+  }
+  Floats highest = larger(larger(chains[0], chains[1]), larger(chains[2], chains[3]));
   for (; at + kLanes <= end; at += kLanes) highest = larger(load<Floats>(scores + at), highest);
   for (; at < padded; at += kLanes) {
     const Ints visible = Ints(Lanes{0, int(larger<int64_t>(end - at, 0))}.zero_rest(splat(1.0f)));

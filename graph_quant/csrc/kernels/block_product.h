@@ -8,9 +8,9 @@ namespace gq {
 namespace {
 
 // What the register tile gives for one row and a vector of channels.
-GQ_INLINE Floats scaled_block_sums(const int32_t* sums, const int32_t* weight_sums, int32_t centre,
+GQ_INLINE Floats scaled_block_sums(const int32_t* sums, Words weight_sums, int32_t centre,
                                    const BlockTerm& term) {
-  const Words offsets = load<Words>(weight_sums) * uint32_t(centre + term.minus_zero_point);
+  const Words offsets = weight_sums * uint32_t(centre + term.minus_zero_point);
   return to_floats(Ints(load<Words>(sums) + offsets)) * term.scale;
 }
 
@@ -25,7 +25,7 @@ GQ_INLINE void totals_from_block(const Rows& rows, const int32_t* sums, const in
       GQ_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
         const int32_t* const own = sums + p * of_a_panel + (row + r) * kPanel + at;
         store(totals + r * kSumsStride + p * kPanel + at,
-              scaled_block_sums(own, weight_sums + p * kPanel + at, centre, term));
+              scaled_block_sums(own, load<Words>(weight_sums + p * kPanel + at), centre, term));
       }
     }
   }

@@ -17,11 +17,18 @@ __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, in
                                              int64_t panel, const Rows& rows, int64_t row,
                                              Lookahead ahead, float* __restrict totals) {
   constexpr int V = P * kPanelVectors;
-  const int64_t stride = rows.stride, panel_bytes = taps.panel_bytes, count = taps.count;
+  const int64_t stride = rows.stride, panel_bytes = taps.panel_bytes;
+  const BlockTerm* const terms = rows.terms;
   for (int64_t t = first; t < end; ++t) {
     const Tap& tap = taps.taps[t];
-    const uint8_t* codes = rows.codes + row * stride + t * taps.width;
-    const BlockTerm* const terms = rows.terms + row * count + t;
+    const int64_t* const picks = rows.picks + t * rows.count + row;
+    // Any codes will do for padding, whose scale is zero.
+    const uint8_t* starts[R];
+    GQ_UNROLL for (int r = 0; r < R; ++r) {
+      starts[r] = rows.codes + larger<int64_t>(picks[r], 0) * stride;
+    }
+    int64_t at = 0;
+    const auto codes_of = [&](int r) GQ_LAMBDA { return starts[r] + at; };
     const uint8_t* weights = tap.codes + panel * panel_bytes;
     const uint8_t* const stop = weights + panel_bytes;
     Prefetcher prefetcher =
@@ -29,12 +36,12 @@ __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, in
     Ints sums[R][V];
     for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
       sums[r][v] = Ints(load<Words>(tap.sums + panel * kPanel + v * kLanes) *
-                        uint32_t(terms[r * count].minus_zero_point));
+                        uint32_t(terms[picks[r]].minus_zero_point));
     });
     do {
       prefetcher.step<1>();
-      multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
-      codes += 4;
+      multiply_step<R, P, WeightFormat::int8, 0>(sums, codes_of, weights, panel_bytes);
+      at += 4;
       weights += kStepBytes;
     } while (weights != stop);
     // Keeps the totals in memory: the registers belong to the integer sums.
@@ -43,7 +50,7 @@ __attribute__((noinline)) void multiply_taps(const Taps& taps, int64_t first, in
     const float* const scale = tap.scale + panel * kPanel;
     for_tile<R, V>([&](int r, int v) GQ_LAMBDA {
       float* const total = corner + r * kSumsStride + v * kLanes;
-      store(total, fma(to_floats(sums[r][v]) * terms[r * count].scale,
+      store(total, fma(to_floats(sums[r][v]) * terms[picks[r]].scale,
                        load<Floats>(scale + v * kLanes), load<Floats>(total)));
     });
   }
@@ -85,16 +92,21 @@ GQ_INLINE void add_block_tap(const Rows& rows, const Taps& taps, int64_t t, int6
   rows.block_product->multiply(rows.blocks[t], {codes, panels, taps.panel_bytes, ahead},
                                rows.block_sums);
   const int32_t centre = rows.blocks[t].centre;
+  const BlockTerm* const terms = rows.terms;
+  const int64_t* const picks = rows.picks + t * count;
   for (int64_t p = 0; p < panels; ++p) {
     const int32_t* __restrict sums = rows.block_sums + p * of_a_panel;
     float* __restrict totals = rows.block_totals + (first + p) * of_a_panel;
-    const int64_t channel = (first + p) * kPanel;
-    const BlockTerm* term = rows.terms + t;
-    for (int64_t r = 0; r < count; ++r, term += taps.count, sums += kPanel, totals += kPanel) {
-      GQ_UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-        const Floats product = scaled_block_sums(sums + at, tap.sums + channel + at, centre, *term);
-        const Floats before = t ? load<Floats>(totals + at) : Floats{};
-        store(totals + at, fma(product, load<Floats>(tap.scale + channel + at), before));
+    Words weight_sums[kPanelVectors];
+    Floats scales[kPanelVectors];
+    memcpy(weight_sums, tap.sums + (first + p) * kPanel, sizeof weight_sums);
+    memcpy(scales, tap.scale + (first + p) * kPanel, sizeof scales);
+    for (int64_t r = 0; r < count; ++r, sums += kPanel, totals += kPanel) {
+      const BlockTerm term = terms[picks[r]];
+      GQ_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats product = scaled_block_sums(sums + v * kLanes, weight_sums[v], centre, term);
+        const Floats before = t ? load<Floats>(totals + v * kLanes) : Floats{};
+        store(totals + v * kLanes, fma(product, scales[v], before));
       }
     }
   }

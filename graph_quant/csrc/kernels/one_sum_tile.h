@@ -109,11 +109,12 @@ __attribute__((noinline)) void multiply_one_sum(const Panels& panels, const Rows
   const uint8_t* codes = rows.codes + row * stride;
   const uint8_t* weights = panels.codes;
   const uint8_t* const end = weights + panel_bytes;
+  const auto codes_of = [&](int r) GQ_LAMBDA { return codes + r * stride; };
   Prefetcher prefetcher = next_strip;
   with_sums<R, P>(panels, rows.terms + row, totals, [&](auto& sums) GQ_LAMBDA {
     do {
       prefetcher.step<prefetch_lines(R, P)>();
-      multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
+      multiply_step<R, P, WeightFormat::int8, 0>(sums, codes_of, weights, panel_bytes);
       codes += 4;
       weights += kStepBytes;
     } while (weights != end);

@@ -81,35 +81,44 @@ struct Groups {
   int64_t count, size, values_stride, codes_stride, qparams_stride;
 };
 
-// Several groups go through each step together, so that one vector holds all their ranges.
+// Many groups go through each step before any goes through the next, which hides the long chain
+// from a range to its qparams.
 GQ_INLINE void quantize_run(const float* x, Groups groups, uint8_t* codes, float* scale,
                             int32_t* zero_point) {
-  constexpr int kBatch = kLanes / 2;
+  // One vector holds the ranges of so many.
+  constexpr int kInVector = kLanes / 2, kBatch = 48;
   for (int64_t first = 0; first < groups.count; first += kBatch) {
     const int count = int(smaller<int64_t>(kBatch, groups.count - first));
-    Words bounds[kLanes];
-    for (int g = 0; g < kBatch; ++g) {
-      const Extremes found =
-          g < count ? extremes_of(x + (first + g) * groups.values_stride, groups.size) : Extremes{};
-      bounds[g] = found.low;
-      bounds[kBatch + g] = Words(found.high);
-    }
-    float ranges[kLanes], scales[kBatch], reciprocals[kBatch];
+    const float* const values = x + first * groups.values_stride;
+    float lows[kBatch], highs[kBatch], scales[kBatch], reciprocals[kBatch];
     int32_t zero_points[kBatch];
-    store(ranges, largest_lanes(bounds));
-    _Pragma("GCC unroll 1") for (int g = 0; g < kBatch; ++g) {
-      scales[g] = activation_scale(ranges[g], ranges[kBatch + g]);
-      zero_points[g] = zero_point_for(ranges[g], scales[g], kActivationTarget);
-      reciprocals[g] = 1 / scales[g];
+    for (int done = 0; done < count; done += kInVector) {
+      Words bounds[kLanes];
+      GQ_UNROLL for (int g = 0; g < kInVector; ++g) {
+        const Extremes found =
+            done + g < count ? extremes_of(values + (done + g) * groups.values_stride, groups.size)
+                             : Extremes{};
+        bounds[g] = found.low;
+        bounds[kInVector + g] = Words(found.high);
+      }
+      float ranges[kLanes];
+      store(ranges, largest_lanes(bounds));
+      memcpy(lows + done, ranges, sizeof ranges / 2);
+      memcpy(highs + done, ranges + kInVector, sizeof ranges / 2);
+    }
+    for (int done = 0; done < count; done += kInVector) {
+      _Pragma("GCC unroll 1") for (int i = 0; i < kInVector; ++i) {
+        const int g = done + i;
+        scales[g] = activation_scale(lows[g], highs[g]);
+        zero_points[g] = zero_point_for(lows[g], scales[g], kActivationTarget);
+        reciprocals[g] = 1 / scales[g];
+      }
     }
     for (int g = 0; g < count; ++g) {
-      const float* from = x + (first + g) * groups.values_stride;
-      uint8_t* to = codes + (first + g) * groups.codes_stride;
-      const float reciprocal = reciprocals[g];
-      const int32_t shift = zero_points[g];
       scale[(first + g) * groups.qparams_stride] = scales[g];
-      zero_point[(first + g) * groups.qparams_stride] = shift;
-      quantize_in_range(from, groups.size, reciprocal, shift, to);
+      zero_point[(first + g) * groups.qparams_stride] = zero_points[g];
+      quantize_in_range(values + g * groups.values_stride, groups.size, reciprocals[g],
+                        zero_points[g], codes + (first + g) * groups.codes_stride);
     }
   }
 }

@@ -65,26 +65,33 @@ void rotate_short_blocks(const float* x, int64_t count, Rotation rotation, float
   }
 }
 
-template <int Block = 128>
-GQ_INLINE void rotate_blocks(const float* x, int64_t count, Rotation rotation, float* y) {
-  if constexpr (Block < kLanes) {
-    rotate_short_blocks(x, count, rotation, y);
-  } else if (rotation.block < Block) {
-    rotate_blocks<Block / 2>(x, count, rotation, y);
-  } else if (rotation.factors) {
-    for (int64_t at = 0; at < count; at += Block) {
-      rotate_block<Block / kLanes, true>(x + at, rotation.factors + at, y + at);
-    }
-  } else {
-    for (int64_t at = 0; at < count; at += Block) {
-      rotate_block<Block / kLanes, false>(x + at, nullptr, y + at);
+template <int Block, bool HasFactors>
+GQ_INLINE void rotate_each(const FloatRows& x, const float* factors, float* y) {
+  const auto [values, count, width, stride] = x;
+  for (int64_t r = 0; r < count; ++r) {
+    for (int64_t at = 0; at < width; at += Block) {
+      rotate_block<Block / kLanes, HasFactors>(values + r * stride + at, factors + HasFactors * at,
+                                               y + r * stride + at);
     }
   }
 }
 
-void rotate(const float* x, int64_t count, Rotation rotation, float* y) {
-  rotate_blocks(x, count, rotation, y);
+template <int Block = 128>
+GQ_INLINE void rotate_blocks(const FloatRows& x, Rotation rotation, float* y) {
+  if constexpr (Block < kLanes) {
+    for (int64_t r = 0; r < x.count; ++r) {
+      rotate_short_blocks(x.values + r * x.stride, x.width, rotation, y + r * x.stride);
+    }
+  } else if (rotation.block < Block) {
+    rotate_blocks<Block / 2>(x, rotation, y);
+  } else if (rotation.factors) {
+    rotate_each<Block, true>(x, rotation.factors, y);
+  } else {
+    rotate_each<Block, false>(x, nullptr, y);
+  }
 }
+
+void rotate(const FloatRows& x, Rotation rotation, float* y) { rotate_blocks(x, rotation, y); }
 
 }  // namespace
 }  // namespace gq

@@ -94,7 +94,8 @@ __attribute__((noinline)) void multiply_streams(const Panels& panels, const Rows
       if constexpr (TwoLevel) {
         multiply_two_level_block(sums, panels, uint64_t(weights - panels.codes) / kTurnBytes, rows);
       } else {
-        multiply_step<R, P, WeightFormat::int8, 0>(sums, codes, stride, weights, panel_bytes);
+        const auto codes_of = [&](int r) GQ_LAMBDA { return codes + r * stride; };
+        multiply_step<R, P, WeightFormat::int8, 0>(sums, codes_of, weights, panel_bytes);
         codes += 4;
       }
       ahead += kTurnBytes;

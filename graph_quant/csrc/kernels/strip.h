@@ -93,9 +93,9 @@ __attribute__((noinline)) void finish_rows(const Output& out, const Strip& strip
 
 void quantize_output(const Output& out, int64_t row, int64_t count, int64_t column, int64_t columns,
                      float* totals) {
-  for (int64_t r = 0; r < (out.rotation.block ? count : 0); ++r) {
-    float* const values = totals + r * kSumsStride;
-    rotate(values, columns, {out.rotation.factors + column, out.rotation.block}, values);
+  if (out.rotation.block) {
+    rotate({totals, count, columns, kSumsStride},
+           {out.rotation.factors + column, out.rotation.block}, totals);
   }
   const int64_t groups = (out.width + out.group_size - 1) / out.group_size;
   const int64_t at = row * groups + column / out.group_size;

@@ -79,9 +79,10 @@ GQ_INLINE Floats load_block_scale(const int32_t* block) {
   return load<Floats>(block + kPanel);
 }
 
-template <int R, int P, WeightFormat Format, int Half>
-GQ_INLINE void multiply_step(Ints (&sums)[R][P * kPanelVectors], const uint8_t* codes,
-                             int64_t stride, const uint8_t* weights, int64_t panel_bytes) {
+// `codes_of(r)` points at a row's codes for this step.
+template <int R, int P, WeightFormat Format, int Half, class CodesOf>
+GQ_INLINE void multiply_step(Ints (&sums)[R][P * kPanelVectors], CodesOf codes_of,
+                             const uint8_t* weights, int64_t panel_bytes) {
   constexpr int V = P * kPanelVectors;
   Ints columns[V];
   GQ_UNROLL for (int v = 0; v < V; ++v) {
@@ -89,7 +90,7 @@ GQ_INLINE void multiply_step(Ints (&sums)[R][P * kPanelVectors], const uint8_t* 
                                             v % kPanelVectors * sizeof(Ints));
   }
   GQ_UNROLL for (int r = 0; r < R; ++r) {
-    const Ints four_codes = splat(load<int32_t>(codes + r * stride + 4 * Half));
+    const Ints four_codes = splat(load<int32_t>(codes_of(r) + 4 * Half));
     GQ_UNROLL for (int v = 0; v < V; ++v) {
       sums[r][v] = dot<Format != WeightFormat::uint8>(sums[r][v], four_codes, columns[v]);
     }
@@ -117,6 +118,7 @@ __attribute__((noinline)) void multiply_tile(const Weight& weight, const Rows& r
   const int64_t blocks_per_sum = ScalePerBlock ? 1 : rows.blocks_per_sum, row_count = rows.count;
   Prefetcher prefetcher = next_strip;
 
+  const auto codes_of = [&](int r) GQ_LAMBDA { return codes + r * stride; };
   const auto block_of = [&](int v) GQ_LAMBDA {
     return blocks + v / kPanelVectors * panel_words + v % kPanelVectors * kLanes;
   };
@@ -151,9 +153,9 @@ __attribute__((noinline)) void multiply_tile(const Weight& weight, const Rows& r
     const uint8_t* const stop = weights + smaller<int64_t>(bytes, weights_end - weights);
     do {
       prefetcher.step<prefetch_lines(R, P)>();
-      multiply_step<R, P, Format, 0>(sums, codes, stride, weights, panel_bytes);
+      multiply_step<R, P, Format, 0>(sums, codes_of, weights, panel_bytes);
       if constexpr (Format == WeightFormat::uint4) {
-        multiply_step<R, P, Format, 1>(sums, codes, stride, weights, panel_bytes);
+        multiply_step<R, P, Format, 1>(sums, codes_of, weights, panel_bytes);
       }
       codes += kStepCodes;
       weights += kStepBytes;

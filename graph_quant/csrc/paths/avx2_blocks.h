@@ -36,11 +36,15 @@ GQ_INLINE uint16_t limit_for(int32_t squared_codes) {
   return uint16_t(smaller(32767 * 32767 / larger(squared_codes, 1), 65534));
 }
 
+GQ_INLINE int64_t index_of(const BlockSource& rows, int64_t r) {
+  return rows.picks ? rows.picks[r] : r;
+}
+
 // The mean zero point of the rows that count.
 GQ_INLINE int32_t centre_of(const BlockSource& rows) {
   int32_t total = 0, count = 0;
   for (int64_t r = 0; r < rows.count; ++r) {
-    const BlockTerm& term = rows.terms[r * rows.terms_stride];
+    const BlockTerm& term = rows.terms[index_of(rows, r)];
     if (term.scale != 0) total -= term.minus_zero_point, ++count;
   }
   return count ? total / count : 0;
@@ -52,9 +56,11 @@ GQ_INLINE void pack_chunks(const BlockSource& rows, int64_t first, int64_t tail,
                            uint8_t* packed, Limits* limits) {
   Ints four_steps[Chunks] = {}, two_steps[Chunks] = {};
   for (int64_t r = 0; r < rows.count; ++r) {
-    const bool counts = rows.terms[r * rows.terms_stride].scale != 0;
+    const int64_t index = index_of(rows, r);
+    const bool counts = rows.terms[index].scale != 0;
     GQ_UNROLL for (int c = 0; c < Chunks; ++c) {
-      const uint8_t* const from = rows.codes + r * rows.stride + (first + c) * kChunk;
+      const uint8_t* const from =
+          rows.codes + (counts ? index : 0) * rows.stride + (first + c) * kChunk;
       __m128i codes = _mm_set1_epi8(char(centre));
       if (counts) tail ? void(memcpy(&codes, from, tail)) : void(codes = load<__m128i>(from));
       store(packed + ((first + c) * rows.count + r) * kChunk, codes);
@@ -116,7 +122,7 @@ struct ChunkWeights {
 };
 
 // Adds one chunk to each row's sums, and widens after every `Steps` steps.
-template <int Steps>
+template <int Steps, bool IsFirst>
 GQ_INLINE void add_chunk(const ChunkWeights& weights, Ints centre, const uint8_t* codes,
                          int64_t count, int32_t* __restrict sums) {
   constexpr int kParts = kChunkSteps / Steps;
@@ -143,7 +149,7 @@ GQ_INLINE void add_chunk(const ChunkWeights& weights, Ints centre, const uint8_t
       GQ_UNROLL for (int v = 0; v < 2; ++v) wide[v] += widened(narrow[v]);
     }
     GQ_UNROLL for (int v = 0; v < 2; ++v) {
-      store(sums + v * kLanes, load<Ints>(sums + v * kLanes) + wide[v]);
+      store(sums + v * kLanes, IsFirst ? wide[v] : load<Ints>(sums + v * kLanes) + wide[v]);
     }
   }
 }
@@ -154,7 +160,6 @@ void multiply_block(const PackedBlock& block, const BlockWeights& weights, int32
   const Limits* const limits = limits_of(block);
   const Ints centre = splat(int32_t(block.centre * 0x01010101u));
   for (int64_t p = 0; p < weights.panels; ++p, sums += block_sums_of_a_panel(count)) {
-    memset(sums, 0, count * kPanel * sizeof *sums);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const uint8_t* from = weights.codes + p * weights.panel_bytes + chunk * kChunkBytes;
       GQ_UNROLL for (int line = 0; line < kChunkBytes; line += 64) {
@@ -171,22 +176,19 @@ void multiply_block(const PackedBlock& block, const BlockWeights& weights, int32
         loaded.codes[step][v] = load<Ints>(from + (2 * step + v) * sizeof(Ints));
       });
       const uint8_t* const codes = block.codes + chunk * count * kChunk;
-      switch (loaded.safe_steps(limits[chunk])) {
-        case 4:
-          add_chunk<4>(loaded, centre, codes, count, sums);
-          break;
-        case 2:
-          add_chunk<2>(loaded, centre, codes, count, sums);
-          break;
-        default:
-          add_chunk<1>(loaded, centre, codes, count, sums);
-      }
+      const auto add = [&](auto steps) GQ_LAMBDA {
+        constexpr int kSteps = decltype(steps)::value;
+        chunk ? add_chunk<kSteps, false>(loaded, centre, codes, count, sums)
+              : add_chunk<kSteps, true>(loaded, centre, codes, count, sums);
+      };
+      const int steps = loaded.safe_steps(limits[chunk]);
+      steps == 4 ? add(Constant<4>{}) : steps == 2 ? add(Constant<2>{}) : add(Constant<1>{});
     }
   }
 }
 
 // Narrower rows have larger codes, and mostly miss the bound for four steps.
-constexpr BlockProduct kAvx2Blocks = {14, 256, pack_block, multiply_block};
+constexpr BlockProduct kAvx2Blocks = {14, 64, pack_block, multiply_block};
 
 }  // namespace
 }  // namespace gq

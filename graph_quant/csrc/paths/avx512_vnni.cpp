@@ -28,6 +28,11 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 #else
 GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+// Beside a constant, GCC would compare and blend.
+GQ_INLINE Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+
+GQ_INLINE Floats smaller(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+
 // The driver checks that the CPU has it.
 #define GQ_HAS_PAIR_PRODUCT
 GQ_INLINE Floats pair_product(Floats a, Floats b, Floats sums) {

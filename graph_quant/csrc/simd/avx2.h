@@ -13,6 +13,11 @@ constexpr int kFloatAccumulators = 12;
 
 GQ_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+// Beside a constant, GCC would compare and blend.
+GQ_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+GQ_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
 GQ_INLINE __m256i first_lanes(int count) { return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
 
 GQ_INLINE Floats load_first(const float* from, int count) {
