@@ -119,6 +119,17 @@ def _roll(t: Translation) -> Operand:
     return x
 
 
+@RULES.of("diff")
+def _diff(t: Translation) -> Slot:
+    x, times, axis, before, after = t.given.values()
+    parts = [part for part in (before, x, after) if part is not None]
+    need(times == 1 and all(dtype_of(part) == t.dtype for part in parts))
+    whole = t.step("cat", parts, axis)
+    later = t.step("slice", whole, axis, 1, SLICE_END, 1)
+    earlier = t.step("slice", whole, axis, 0, -1, 1)
+    return t.step("ne" if t.dtype == torch.bool else "sub", later, earlier)
+
+
 @RULES.of("arange")
 def _arange(t: Translation) -> Slot:
     bounds = [t.given.get("start", 0), t.given["end"], t.given.get("step", 1)]

@@ -112,14 +112,18 @@ class Unfuser(abc.ABC):
         y = Builder(node).call(stock_ops.experts, *operands)
         replace(node, self._output_stage(node, [y]))
 
+    def float_patches(self, builder: Builder, x: Node, window: list[int], *layer: Node) -> Node:
+        """Multiplies the patches of `x` by a float matrix, and adds any bias."""
+        return builder.call(aten.linear.default, patches_of(builder, x, window), *layer)
+
     def float_convolution(self, node: Node) -> None:
         given, builder = arguments(node), Builder(node)
         kernel, stride, padding, dilation = (given[name] for name in Window._fields[:4])
         x = builder.call(aten.movedim.int, given["x"], -1, -len(kernel) - 1)
         layer = given["weight"], given["bias"]
         if rank_of(given["weight"]) == 2:
-            rows = patches_of(builder, x, stock_ops.by_axis(kernel, stride, padding, dilation))
-            y = builder.call(aten.linear.default, rows, *layer)
+            window = stock_ops.by_axis(kernel, stride, padding, dilation)
+            y = self.float_patches(builder, x, window, *layer)
         else:
             before, after = padding[0::2], padding[1::2]
             if before != after:

@@ -136,7 +136,9 @@ class _PreparingRewriter(PortableRewriter):
             y = builder.call(stock_ops.rotated_convolution, x, rows, layer.bias, *window, None)
         else:
             weight = self._prepared(node, layer, width, Use.LINEARS)
-            y = builder.method("linear", weight, x, layer.bias)
+            # The layers that one node has merged share their rotation.
+            shared = self.once(node, lambda: builder.method("quantized", weight, x))
+            y = builder.method("linear", weight, x, layer.bias, shared)
         return y if dtype is None else builder.call(aten.to.dtype, y, dtype)
 
 

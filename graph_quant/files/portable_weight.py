@@ -128,8 +128,9 @@ class PreparedWeight(nn.Module):
 
     def _prepare(self) -> None:
         nothing = self.scale.new_empty([0])
-        self.floats, self.integers, self.hadamard = nothing, nothing, nothing
-        self.offset, self.zeros = nothing, nothing
+        self.floats, self.integers, self.offset, self.zeros = nothing, nothing, nothing, nothing
+        block = self.rotation.size(1) if self.rotation.numel() > 0 else 1
+        self.hadamard = stock_ops.hadamard_factors(block)
         self.prepared_version, self.prepared_scale = _version(self.codes), self.scale[:, 0].clone()
         if self.channel_scale.numel() > 0 and _has_integer_product():
             self._prepare_integers()
@@ -145,7 +146,6 @@ class PreparedWeight(nn.Module):
         self.zeros = torch.zeros_like(self.channel_scale, dtype=torch.int64)
         # Given the input's zero point, oneDNN would add these sums up at each call.
         self.offset = -128 * codes.sum(1, dtype=torch.int32) * self.channel_scale
-        self.hadamard = stock_ops.hadamard_matrix(self.rotation.size(1))
 
     def _is_current(self) -> bool:
         """Whether the weight is as it was prepared. The scales show a write with no version."""
@@ -162,19 +162,34 @@ class PreparedWeight(nn.Module):
     def lookup(self, indices: Tensor) -> Tensor:
         zero_point = _optional(self.zero_point)
         rows = stock_ops.lookup(indices, self.codes, self.scale, zero_point, self.width)
-        return stock_ops.unrotate_weight(rows, _optional(self.rotation))
+        return stock_ops.unrotate_weight(rows, _optional(self.rotation), self.hadamard)
 
     @torch.jit.export
     def dense(self) -> Tensor:
         """Returns the weight in float32, for inputs that are not rotated."""
         return self.floats if self.floats.numel() > 0 and self._is_current() else self._decoded()
 
-    def _integer_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        rows = stock_ops.rotate(x.reshape(-1, self.width), self.rotation, [self.hadamard]).float()
+    def _takes_integers(self, x: Tensor) -> bool:
+        wants_gradient = x.requires_grad and torch.is_grad_enabled()
+        is_usual = x.is_floating_point() and x.numel() > 0 and x.size(-1) == self.width
+        return self.offset.numel() > 0 and is_usual and not wants_gradient
+
+    @torch.jit.export
+    def quantized(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Returns the codes and scales of `x`, for every weight that has this one's rotation."""
+        return self._quantize(x) if self._takes_integers(x) else None
+
+    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = stock_ops.rotate(x.reshape(-1, self.width), self.rotation, self.hadamard).float()
         # Symmetric, since the product takes one zero point for all rows. It carries a NaN.
         row_scale = rows.abs().amax(1, True).mul_(1 / 127).clamp_min_(1e-37)
         # The cast drops the fraction, so the half rounds.
-        codes = rows.div_(row_scale).add_(128.5).to(torch.uint8)
+        return rows.div_(row_scale).add_(128.5).to(torch.uint8), row_scale
+
+    def _integer_product(
+        self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        codes, row_scale = self._quantize(x) if quantized is None else quantized
         y: Tensor = torch.ops.onednn.qlinear_pointwise(
             codes,
             x_scale=1.0,
@@ -196,11 +211,11 @@ class PreparedWeight(nn.Module):
         return y.view(list(x.shape[:-1]) + [-1]).to(x.dtype)  # noqa: RUF005
 
     @torch.jit.export
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        wants_gradient = x.requires_grad and torch.is_grad_enabled()
-        is_usual = x.is_floating_point() and x.numel() > 0 and x.size(-1) == self.width
-        if self.hadamard.numel() > 0 and is_usual and not wants_gradient and self._is_current():
-            return self._integer_product(x, bias)
+    def linear(
+        self, x: Tensor, bias: Tensor | None, quantized: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        if self._takes_integers(x) and self._is_current():
+            return self._integer_product(x, bias, quantized)
         return stock_ops.linear(x, self.dense(), bias)
 
 

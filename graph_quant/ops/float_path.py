@@ -72,13 +72,13 @@ def _dequantized(codes: Tensor, scale: Tensor, zero_point: Tensor, group_size: i
 
 
 @functools.cache
-def _hadamard_matrix(size: int) -> Tensor:
-    return stock_ops.hadamard_matrix(size)
+def _hadamard_factors(size: int) -> list[Tensor]:
+    return stock_ops.hadamard_factors(size)
 
 
 def _quantized(x: Tensor, rotation: Tensor | None, group_size: int) -> tuple[Tensor, ...]:
     if rotation is not None:
-        x = stock_ops.rotate(x, rotation, [_hadamard_matrix(rotation.shape[1])])
+        x = stock_ops.rotate(x, rotation, _hadamard_factors(rotation.shape[1]))
     if group_size != PER_TOKEN:
         return qparams.quantize_activation(x, group_size)
     low, high = x.amin(-1, keepdim=True).clamp_(max=0), x.amax(-1, keepdim=True).clamp_(min=0)

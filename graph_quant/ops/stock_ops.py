@@ -32,21 +32,28 @@ def hadamard_matrix(size: int) -> Tensor:
     return hadamard(torch.eye(size, dtype=torch.float32, device="cpu"), size)
 
 
+def hadamard_factors(block: int, inner: int = 16) -> list[Tensor]:
+    """Returns the one or two matrices whose Kronecker product is the block's Hadamard matrix."""
+    # Two small products are quicker than a large one.
+    sizes = [block] if block <= 32 else [block // inner, inner]
+    return [hadamard_matrix(size) for size in sizes]
+
+
 def _mixed(x: Tensor, block: int, matrices: list[Tensor] | None) -> Tensor:
     """Does the work of `hadamard` in matrix products, which stock ops run much faster.
 
-    The block's matrix is the Kronecker product of the one or two `matrices`, if they are given.
+    `matrices` are the block's `hadamard_factors`, if the caller keeps those. The first of two may
+    have a third axis, which makes it a convolution's kernel.
     """
     if block == 1:
         return x
     if matrices is None:
-        matrices = [hadamard_matrix(block)]
+        matrices = hadamard_factors(block)
     size = matrices[-1].size(0)
-    if len(matrices) == 1:
-        mixed = x.reshape(-1, size) @ matrices[0]
-    else:
-        inner = x.reshape(-1, block // size, size) @ matrices[1]
-        mixed = torch.conv1d(inner, matrices[0].unsqueeze(-1))
+    mixed = x.reshape(-1, size) @ matrices[-1]
+    if len(matrices) == 2:
+        outer, parts = matrices[0], mixed.reshape(-1, block // size, size)
+        mixed = outer @ parts if outer.dim() == 2 else torch.conv1d(parts, outer)
     return mixed.reshape(x.shape)
 
 

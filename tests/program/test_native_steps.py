@@ -261,6 +261,7 @@ COPIES = {
     "roll": lambda x, a, b, n: x.roll([n, 1], [a, b]),
     "flip": lambda x, a, b, n: x.flip(list({a % max(x.dim(), 1), b % max(x.dim(), 1)})),
     "repeat": lambda x, a, b, n: x.repeat(2, *[abs(n)] * x.dim()),
+    "diff": lambda x, a, b, n: (x.diff(dim=a), x.diff(dim=a, prepend=x.flip(b), append=x)),
     "tile": lambda x, a, b, n: x.tile([2]),
     "expand": lambda x, a, b, n: x.unsqueeze(a).expand(2, *[-1] * (x.dim() + 1)).clone(),
     "slice": lambda x, a, b, n: x.movedim(a, 0)[n : n + 7 : 2].clone(),

@@ -1,6 +1,11 @@
 #include "arena.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <algorithm>
+#include <cstdint>
 #include <iterator>
 #include <new>
 #include <utility>
@@ -27,6 +32,17 @@ thread_local bool is_in_use = false;
 
 }  // namespace
 
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  // Only those that lie wholly inside it, so that it takes no more memory.
+  const uintptr_t first = (uintptr_t(data) + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 Block take_block(size_t bytes) {
   size_t capacity = 256;
   while (capacity < bytes && capacity << 1) capacity <<= 1;
@@ -37,6 +53,7 @@ Block take_block(size_t bytes) {
     // The form that throws would end the process under the address sanitizer.
     void* const data = ::operator new(capacity, kAlignment, std::nothrow);
     if (!data) throw std::bad_alloc();
+    ask_for_huge_pages(data, bytes);
     return {data, capacity, bytes};
   }
   const Block block{found->data, capacity, std::max(found->most_used, bytes)};

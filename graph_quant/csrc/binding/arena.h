@@ -12,6 +12,9 @@ struct Block {
   size_t capacity = 0, most_used = 0;
 };
 
+// Asks for huge pages under a large new tensor, whose small pages would each take a fault.
+void ask_for_huge_pages(void* data, size_t bytes);
+
 Block take_block(size_t bytes);
 void give_back(Block);
 

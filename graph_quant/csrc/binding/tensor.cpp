@@ -251,6 +251,7 @@ Tensor Tensor::empty(const Shape& shape, DType dtype, Shape strides) {
            "out of memory for a tensor of shape ", shape);
   Tensor tensor(handle);
   tensor.describe();
+  ask_for_huge_pages(tensor.data_, tensor.numel_ * bytes_of(dtype));
   return tensor;
 }
 

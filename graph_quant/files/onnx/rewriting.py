@@ -63,8 +63,10 @@ class _Rewriter(PortableRewriter):
         """Returns constants that all the weights share, which keeps the export short."""
         rotation = stored_rotation(layer.codes)
         block = 1 if rotation is None else rotation.shape[1]
-        sizes = [size for size in (block // _INNER_BLOCK, min(block, _INNER_BLOCK)) if size > 1]
-        matrices = map(stock_ops.hadamard_matrix, sizes)
+        matrices = stock_ops.hadamard_factors(block, _INNER_BLOCK) if block > 1 else []
+        if len(matrices) == 2:
+            # ONNX Runtime convolves faster than it multiplies many small matrices.
+            matrices[0] = matrices[0][..., None]
         return self.once(
             block, lambda: [Builder(node).constant(x, Origin("hadamard")) for x in matrices]
         )
@@ -102,6 +104,10 @@ class _Rewriter(PortableRewriter):
             parts = self.once(layer.codes.target, lambda: _blockwise(builder, stored.packed, width))
             y = builder.call(operators.blockwise_product, rows, *parts, width, scheme.bits)
         return builder.call(operators.as_result, y, x, layer.bias, given.get("dtype"))
+
+    def float_patches(self, builder: Builder, x: Node, window: list[int], *layer: Node) -> Node:
+        # As a matrix product, it would cost ONNX Runtime a change of layout on either side.
+        return builder.call(operators.patch_convolution, x, *layer, window)
 
 
 @graph_pass
