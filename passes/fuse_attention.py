@@ -29,6 +29,7 @@ from graph_quant.passes._patterns import (
     swaps_heads_and_length,
     uncopied,
 )
+
 _QUANTIZING = (
     ops.dynamic_linear.default,
     ops.static_linear.default,
@@ -143,7 +144,7 @@ def fuse_attention(module: GraphModule) -> None:
 
 def _gains_from_integers(attention: Node) -> bool:
     """Whether 16 bits are faster than floats, and far finer than what becomes of the result."""
-    # Arm multiplies int16 more slowly than floats.
+    # On Arm, int16 products take more instructions than float ones.
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return is_x86 and all(calls(user, *_QUANTIZING) for user in attention.users)
 

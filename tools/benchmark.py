@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from graph_quant.ops import native
 from tools.bench import (
     decoding,
     drafts,
@@ -14,6 +15,7 @@ from tools.bench import (
     loading,
     long_speech,
     models,
+    only_avx2,
     other_forms,
     own_models,
     queries,
@@ -59,7 +61,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the evaluation folder, for real text")
     parser.add_argument("--out", type=Path, default=Path("build"), help="for the JSON and the plot")
     parser.add_argument("--write-docs", action="store_true", help="update the figures in docs/")
+    parser.add_argument("--avx2", action="store_true", help="hide later instruction sets from all")
     options = parser.parse_args()
+    if options.avx2 and native.current_path() != "avx2":
+        raise SystemExit(only_avx2.run_again())
     folder = DOCS if options.write_docs else options.out
     folder.mkdir(parents=True, exist_ok=True)
     sections = {
@@ -72,7 +77,7 @@ def main() -> None:
         "first_calls": (lambda: first_calls.run(options.rounds, options.data), first_calls.table),
         "models": (
             lambda: models.run(options.threads, options.rounds, options.data),
-            models.tables,
+            models.speed_table if options.avx2 else models.tables,
         ),
         "interfaces": (lambda: interfaces.run(options.rounds), interfaces.table),
         "own_models": (lambda: own_models.run(options.rounds), own_models.table),
@@ -94,9 +99,10 @@ def main() -> None:
     for name in options.only:
         measure, describe = sections[name]
         results = measure()
-        update_json(folder / "benchmark.json", name, {"machine": machine(), "results": results})
-        publish("speed.md", name, describe(results), options.write_docs)
-        if name in ("jobs", "models"):
+        section = f"{name}_avx2" if options.avx2 else name
+        update_json(folder / "benchmark.json", section, {"machine": machine(), "results": results})
+        publish("speed.md", section, describe(results), options.write_docs)
+        if section in ("jobs", "models"):
             plot(folder / "benchmark.json", folder / "speed.png")
 
 

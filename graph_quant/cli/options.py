@@ -55,7 +55,7 @@ def _add_settings(add: Callable[..., object]) -> None:
     add("--rotate", action=switch, help="spread outliers before quantizing (on)")
     add("--embeddings", action=switch, help="quantize embedding tables (on)")
     add("--fuse", action=switch, help="fuse the graph (on)")
-    add("--attention", help="float32 (the default), bfloat16 or int8")
+    add("--attention", help="auto (the default), float32, bfloat16 or int8")
     add("--skip-padding", action=switch, help="do not compute padded tokens (off)")
     add("--probe", action=switch, help="measure the channels on synthetic input (on)")
     add("--int8-share", metavar="X", type=float, help="of 4-bit weights that data may keep in 8")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import graph_quant as gq
-from helpers import ROOT, assert_close, assert_same_bits, reloaded, run_python
+from helpers import ROOT, Net, assert_close, assert_same_bits, ops_run_by, reloaded, run_python
 
 INTEGER_PRODUCT = "onednn::qlinear_pointwise"
 needs_x86 = pytest.mark.skipif(
@@ -52,8 +52,19 @@ def test_the_integer_sums_do_not_saturate(rows):
     (weight,) = (x for x in portable(nn.Sequential(layer)).modules() if hasattr(x, "integers"))
     # Rows that rotate into the codes 255 and 1, where the weights are positive and negative.
     signs = weight.codes[:rows, 0].sign().float().unflatten(1, (-1, 128))
-    x = (signs @ weight.hadamard / 128).flatten(1) / weight.rotation.flatten()
+    x = (signs @ torch.kron(*weight.hadamard) / 128).flatten(1) / weight.rotation.flatten()
     assert_close(weight.linear(x, None), x @ weight.dense().T, 1e-5)
+
+
+@needs_x86
+def test_layers_that_read_one_input_quantize_it_once():
+    layers = {name: nn.Linear(256, size) for name, size in zip("qkv", (384, 384, 16), strict=True)}
+    model, x = Net(lambda m, x: (m.q(x), m.k(x), m.v(x)), **layers), torch.randn(3, 256)
+    loaded = reloaded(gq.quantize(model, x), portable=True)
+    for found, expected in zip(loaded(x), model(x), strict=True):
+        assert_close(found, expected)
+    names = ops_run_by(lambda: loaded(x))
+    assert (names.count(INTEGER_PRODUCT), names.count("aten::amax")) == (2, 1)
 
 
 def test_each_row_stands_alone():

@@ -120,8 +120,9 @@ def test_tensor_files_and_folders(version):
 
 
 def test_a_config(folder):
-    # Format 1 spelled out its default, and keeps it.
-    expected = dataclasses.replace(MIXED, activations="group") if folder.name == "v1" else MIXED
+    # Each format spelled out its defaults, and keeps them.
+    kept = {"activations": "group"} if folder.name == "v1" else {"attention": "float32"}
+    expected = dataclasses.replace(MIXED, **kept)
     assert gq.Config.from_json((folder / "config.json").read_text()) == expected
 
 

@@ -246,8 +246,9 @@ def test_a_pooling_or_a_group_norm(case, name):
     return case.check(lambda x: ON_CHANNELS[name](x, number), x, slack=10)
 
 
+@each_of("group_norm")
 @cases(12)
-def test_a_group_norm_of_many_positions_with_their_channels_last(case):
+def test_many_positions_with_their_channels_last(case, name):
     x = (torch.randn(2, case.one_of(128, 129, 700), 6) + torch.arange(6.0) * 3).mT
     groups = case.one_of(1, 2, 6)
     return case.check(lambda x: F.group_norm(x, groups), x, slack=50)

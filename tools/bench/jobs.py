@@ -1,4 +1,4 @@
-"""Whole jobs on 2 threads, through the libraries' own calls: encode, rerank, generate, transcribe."""
+"""Whole jobs on 2 threads, through the libraries' own calls."""
 
 import csv
 import functools

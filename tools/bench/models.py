@@ -121,6 +121,10 @@ def _speed_table(results: dict[str, Any], threads: str, in_thread: bool) -> str:
     return markdown_table(header, rows)
 
 
+def speed_table(results: dict[str, Any]) -> str:
+    return _speed_table(results, max(results["MiniLM"]), in_thread=False)
+
+
 def tables(results: dict[str, Any]) -> str:
     counts = sorted(results["MiniLM"], reverse=True)
     minilm, bert = (results[label][counts[0]] for label in WORKLOADS)

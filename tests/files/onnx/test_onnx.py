@@ -212,7 +212,8 @@ def test_a_transposed_convolution_with_an_output_size(exported):
 
 
 @pytest.mark.slow
-def test_onnx_runtime_folds_a_residual_block_into_plain_convolutions(tmp_path):
+@pytest.mark.parametrize("is_skipped_late", [False, True])
+def test_onnx_runtime_folds_a_residual_block_into_plain_convolutions(tmp_path, is_skipped_late):
     def normed(*arguments):
         layers = nn.Sequential(nn.Conv2d(*arguments, bias=False), nn.BatchNorm2d(arguments[1]))
         layers[1].running_var.uniform_(0.5, 2)
@@ -226,7 +227,15 @@ def test_onnx_runtime_folds_a_residual_block_into_plain_convolutions(tmp_path):
         last=normed(64, 128, 1),
     )
     x = torch.randn(2, 128, 8, 8)
-    gq.save(gq.quantize(model, x, config=gq.Config(skip=["last"])), tmp_path / "model.onnx")
+    if is_skipped_late:
+        # As the probe leaves a layer in float, once it has become a linear.
+        whole = nn.Sequential(model).eval()
+        q = gq.passes.normalize(torch.fx.symbolic_trace(whole), example_inputs=(x,))
+        gq.passes.insert_choose_qparams(q, gq.Config(skip=["0.last"]))
+        gq.passes.fuse(gq.passes.rewrite_linear(q))
+    else:
+        q = gq.quantize(model, x, config=gq.Config(skip=["last"]))
+    gq.save(q, tmp_path / "model.onnx")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(tmp_path / "folded.onnx")
