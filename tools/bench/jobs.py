@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -111,6 +112,8 @@ def rerank(contender: str, data: Path, folder: Path) -> Runs:
 
 
 def generate(contender: str, data: Path, folder: Path) -> Runs:
+    # Its greedy text repeats itself, which would flatter drafts.
+    os.environ["GRAPH_QUANT_DRAFTS"] = "0"
     model, tokenizer = pretrained(SMOLLM, "AutoModelForCausalLM")
     text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8-sig")[:8000]
     model, encoded = converted(model, contender), tokenizer(text, return_tensors="pt")

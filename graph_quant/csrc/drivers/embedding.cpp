@@ -151,7 +151,15 @@ void embedding(const int64_t* indices, int64_t count, const Table& table, float*
   const Path& kernels = path();
   const int64_t width = table.weight.in_features;
   for_rows(count, width, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) read_row(kernels, table, indices[i], rows + i * width);
+    for (int64_t i = begin; i < end; ++i) {
+      float* const row = rows + i * width;
+      // Padding and token types come in runs.
+      if (i > begin && indices[i] == indices[i - 1]) {
+        std::copy_n(row - width, width, row);
+      } else {
+        read_row(kernels, table, indices[i], row);
+      }
+    }
   });
 }
 
