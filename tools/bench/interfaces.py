@@ -36,7 +36,11 @@ class _FirstOutput(nn.Module):
         self.model, self.names = model, names
 
     def forward(self, first: Tensor, second: Tensor | None = None) -> Any:
-        return self.model(**dict(zip(self.names, (first, second), strict=False)))[0]
+        given = dict(zip(self.names, (first, second), strict=False))
+        if "input_features" in given and second is not None and torch.onnx.is_in_onnx_export():
+            # Without a mask, Whisper calls an op that the peer's exporter lacks.
+            given["decoder_attention_mask"] = torch.ones_like(second)
+        return self.model(**given)[0]
 
 
 def _inputs(model: Any, batch: int, length: int) -> Inputs:
