@@ -90,8 +90,11 @@ class _Pick:
 
     def _inputs_to_narrow(self, node: Node) -> list[Node] | None:
         inputs = row_inputs(node)
-        if not inputs or calls(node, operator.getitem):
-            return inputs
+        if not inputs:
+            return None
+        if calls(node, operator.getitem):
+            # Its source gives several tensors, and so cannot be picked from, only computed again.
+            return inputs if _is_quantizing(node) and self._inputs_to_narrow(inputs[0]) else None
         if calls(node, ops.attention.default):
             inputs = inputs[:1] if self._may_drop_queries(node) else []
         return inputs if all(map(self._has_every_position, inputs)) else None

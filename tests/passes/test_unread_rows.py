@@ -38,6 +38,11 @@ def causal(m, x, mask):
     return layer(m, x, is_causal=True)
 
 
+def with_one_projection(m, x, mask):
+    heads = (part.unflatten(2, (2, 16)).transpose(1, 2) for part in m.qkv(x).split(WIDTH, 2))
+    return m.out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+
 def twice(m, x, mask):
     return encoded(m, encoded(m, x, mask), mask)
 
@@ -53,6 +58,7 @@ def last_real(h, mask):
 def network(body, read):
     torch.manual_seed(0)
     layers = {name: nn.Linear(WIDTH, WIDTH) for name in ("q", "k", "v", "out", "up", "down")}
+    layers["qkv"] = nn.Linear(WIDTH, 3 * WIDTH)
     return Net(lambda m, x, mask: read(body(m, x, mask), mask), norm=nn.LayerNorm(WIDTH), **layers)
 
 
@@ -70,6 +76,7 @@ def narrowed_linears(q):
     [
         (encoded, first, 4),
         (encoded, last_real, 3),
+        (with_one_projection, first, 1),
         (banded, lambda h, mask: h[:, -1], 4),
         (banded, lambda h, mask: h[:, -1:], 4),
         (causal, lambda h, mask: h[:, -1], 3),
