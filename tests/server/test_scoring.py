@@ -11,6 +11,7 @@ from saved_programs import STORED
 
 import graph_quant_runtime as runtime
 from graph_quant_runtime.server.backends import EMBEDDER, Encoded
+from graph_quant_runtime.server.scoring import Scoring
 
 TEXTS = ["a good film", "the film was bad .", "far"]
 LONG = "good " * 23
@@ -98,7 +99,10 @@ def wait_for(condition):
         time.sleep(0.005)
 
 
-def test_waiting_requests_share_a_batch_and_one_that_has_left_is_dropped(serve):
+def test_waiting_requests_share_a_batch_and_one_that_has_left_is_dropped(serve, monkeypatch):
+    # A request counts as running before its body is read, and so before it waits for a batch.
+    queued, run = [], Scoring._run
+    monkeypatch.setattr(Scoring, "_run", lambda *given: queued.append(given) or run(*given))
     client = serve({"embedder": (model := Slow())}, most_requests=5)
     with ThreadPoolExecutor(5) as pool:
         first = pool.submit(vectors, client, "1")
@@ -106,8 +110,9 @@ def test_waiting_requests_share_a_batch_and_one_that_has_left_is_dropped(serve):
         with pytest.raises(openai.APITimeoutError):
             vectors(client, "99", timeout=0.2)
         wait_for(lambda: running(client) == 1)
+        queued.clear()
         others = [pool.submit(vectors, client, [str(x), str(x + 1)]) for x in (2, 4, 6, 8)]
-        wait_for(lambda: running(client) == 5)
+        wait_for(lambda: len(queued) == 4)
         with pytest.raises(openai.RateLimitError):
             vectors(client, "10")
         model.may_go_on.set()
