@@ -23,6 +23,7 @@ from graph_quant.passes._patterns import KERNEL_FLOATS, is_float_cast
 from graph_quant.passes._translator import is_size
 
 OUR_ROW_OPS = (*ops_where(lambda spec: spec.row_arguments), ops.attention.default)
+QUANTIZING = (ops.rotate.default, ops.choose_qparams.default, ops.quantize.default)
 _ALONG_AN_AXIS = (
     aten.split_with_sizes.default,
     aten.split.Tensor,

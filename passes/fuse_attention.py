@@ -29,14 +29,9 @@ from graph_quant.passes._patterns import (
     swaps_heads_and_length,
     uncopied,
 )
+from graph_quant.passes._rowwise import QUANTIZING
 
-_QUANTIZING = (
-    ops.dynamic_linear.default,
-    ops.static_linear.default,
-    ops.rotate.default,
-    ops.choose_qparams.default,
-    ops.quantize.default,
-)
+_QUANTIZE_THEIR_INPUT = (*QUANTIZING, ops.dynamic_linear.default, ops.static_linear.default)
 
 
 def _before_repeat(node: Node) -> Node:
@@ -146,7 +141,7 @@ def _gains_from_integers(attention: Node) -> bool:
     """Whether 16 bits are faster than floats, and far finer than what becomes of the result."""
     # On Arm, int16 products take more instructions than float ones.
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return is_x86 and all(calls(user, *_QUANTIZING) for user in attention.users)
+    return is_x86 and all(calls(user, *_QUANTIZE_THEIR_INPUT) for user in attention.users)
 
 
 @graph_pass

@@ -19,9 +19,7 @@ from graph_quant.graph.nodes import (
     shape_of,
 )
 from graph_quant.ops import LINEARS, ops
-from graph_quant.passes._rowwise import batch_and_length, row_inputs
-
-_QUANTIZING = (ops.rotate.default, ops.choose_qparams.default, ops.quantize.default)
+from graph_quant.passes._rowwise import QUANTIZING, batch_and_length, row_inputs
 
 
 def _picks_positions(reader: Node) -> bool:
@@ -37,7 +35,7 @@ def _picks_positions(reader: Node) -> bool:
 
 
 def _is_quantizing(node: Node) -> bool:
-    return calls(node.args[0] if calls(node, operator.getitem) else node, *_QUANTIZING)
+    return calls(node.args[0] if calls(node, operator.getitem) else node, *QUANTIZING)
 
 
 def _mask_rows(mask: Node) -> object:

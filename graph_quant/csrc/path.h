@@ -76,6 +76,11 @@ struct BlockSource {
   const int64_t* picks;  // which rows; null for the first `count`
 };
 
+// Static, so that each instruction set has its own copy.
+static inline int64_t index_of(const BlockSource& rows, int64_t r) {
+  return rows.picks ? rows.picks[r] : r;
+}
+
 struct PackedBlock {
   const uint8_t* codes;
   int64_t count, width;

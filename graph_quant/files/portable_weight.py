@@ -156,7 +156,9 @@ class PreparedWeight(nn.Module):
         return stock_ops.decode(self.codes, self.scale, _optional(self.zero_point), self.width)
 
     def _decoded(self) -> Tensor:
-        return stock_ops.unrotate_weight(self._rotated_rows(), _optional(self.rotation))
+        return stock_ops.unrotate_weight(
+            self._rotated_rows(), _optional(self.rotation), self.hadamard
+        )
 
     @torch.jit.export
     def lookup(self, indices: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Image {
   }
 
   const uint8_t* codes() const { return codes_; }
-  // The first is that of `kPaddingRow`.
+  // By row. That of `kPaddingRow` lies before the first.
   const BlockTerm* terms() const { return terms_.get() + 1; }
 
  private:

@@ -36,10 +36,6 @@ GQ_INLINE uint16_t limit_for(int32_t squared_codes) {
   return uint16_t(smaller(32767 * 32767 / larger(squared_codes, 1), 65534));
 }
 
-GQ_INLINE int64_t index_of(const BlockSource& rows, int64_t r) {
-  return rows.picks ? rows.picks[r] : r;
-}
-
 // The mean zero point of the rows that count.
 GQ_INLINE int32_t centre_of(const BlockSource& rows) {
   int32_t total = 0, count = 0;
@@ -187,7 +183,7 @@ void multiply_block(const PackedBlock& block, const BlockWeights& weights, int32
   }
 }
 
-// Narrower rows have larger codes, and mostly miss the bound for four steps.
+// Narrow rows often miss the bound for four steps, but from 64 codes on two steps still gain.
 constexpr BlockProduct kAvx2Blocks = {14, 64, pack_block, multiply_block};
 
 }  // namespace

@@ -15,7 +15,7 @@ PackedBlock pack_tiles(const BlockSource& rows, uint8_t* room) {
   const int64_t tiles_in_a_row = (rows.width + Depth - 1) / Depth;
   for (int64_t r = 0; r < padded_block_rows(rows.count); ++r) {
     uint8_t* to = room + (r / Rows * tiles_in_a_row * Rows + r % Rows) * Depth;
-    const int64_t index = r >= rows.count ? kPaddingRow : rows.picks ? rows.picks[r] : r;
+    const int64_t index = r < rows.count ? index_of(rows, r) : kPaddingRow;
     for (int64_t at = 0; at < rows.width; at += Depth, to += Rows * Depth) {
       const int64_t left = index == kPaddingRow ? 0 : rows.width - at;
       if (left >= Depth) {
